@@ -76,7 +76,7 @@ def _in_registers(layout: Layout) -> _Cell:
 
 def _in_memory(layout: SharedLayout) -> _Cell:
     def cell(at: _At) -> tuple[float, list[str]]:
-        address = layout.placed(expr(_index(layout.bits, BIT, at) // 8)).low
+        address = layout.placed(_index(layout.bits, BIT, at) // 8)
         return address // _CHUNK_BYTES % _CHUNKS_A_ROUND / _CHUNKS_A_ROUND, [str(address)]
 
     return cell

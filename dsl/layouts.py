@@ -19,14 +19,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from operator import xor
+from typing import Any, TypeVar
 
 from tilewright.index import ZERO, Expr, equal, every, expr
 
 REG, LANE, WARP, CTA, BIT = "reg", "lane", "warp", "cta", "bit"
 PADDING_BYTES = 16
 Coordinates = dict[Any, Expr]
+_Offset = TypeVar("_Offset", Expr, int)
 
 
 @dataclass(frozen=True)
@@ -196,26 +198,39 @@ class SharedLayout:
 
     Within rows of `swizzle` bytes, the chunk number is XORed with the address's bits from 7 up. That is TMA's and
     wgmma's pattern, and it spreads any eight consecutive rows over all banks. A swizzle of 16 changes nothing.
+
+    `flips` is any other pattern: for each (high, low), the address's bit of weight `high` flips that of weight `low`.
     """
 
     bits: Layout
     dense_bytes: int
     swizzle: int = 16
     padded_every: int = 0  # bytes
+    flips: tuple[tuple[int, int], ...] = ()
 
     def __str__(self) -> str:
         swizzle, padding = f"  swizzle {self.swizzle}", f"  padded every {self.padded_every}"
-        return f"{self.bits}" + swizzle * (self.swizzle > 16) + padding * bool(self.padded_every)
+        flips = "".join(f"  {high} flips {low}" for high, low in self.flips)
+        return f"{self.bits}" + swizzle * (self.swizzle > 16) + padding * bool(self.padded_every) + flips
 
     @property
     def nbytes(self) -> int:
-        return self.padded(expr(self.dense_bytes)).low
+        return self.padded(self.dense_bytes)
 
-    def padded(self, offset: Expr) -> Expr:
+    @property
+    def unbroken_bytes(self) -> int:
+        """The aligned runs of the dense tile that stay together."""
+        return min((16, *(low for _, low in self.flips)))
+
+    def padded(self, offset: _Offset) -> _Offset:
         return offset + offset // self.padded_every * PADDING_BYTES if self.padded_every else offset
 
-    def placed(self, offset: Expr) -> Expr:
+    def placed(self, offset: _Offset) -> _Offset:
         """Where a byte of the dense tile lies. A swizzle is its own inverse."""
+        for low in sorted({low for _, low in self.flips}):
+            bit = offset // low % 2
+            flipped = reduce(xor, (offset // high % 2 for high, other in self.flips if other == low), bit)
+            offset = offset // (2 * low) * (2 * low) + flipped * low + offset % low
         chunks = self.swizzle // 16
         chunk = (offset // 16 % chunks) ^ (offset // 128 % chunks)
         return self.padded(offset // self.swizzle * self.swizzle + chunk * 16 + offset % 16)

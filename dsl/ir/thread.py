@@ -27,6 +27,7 @@ FUNCTIONS = {
     "to_i64": "from i32; or as to_i32 does",
     "widen_*": "(word): the element of that dtype in the word's low bits, as f32. Higher bits are ignored",
     "pack_*": "(low, high): two f32 rounded to that dtype, side by side in a word. FP8 saturates",
+    "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster is a run of consecutive blocks",
     "shared_base": "(): the address of the block's shared memory, a multiple of 1024",

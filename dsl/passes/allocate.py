@@ -7,7 +7,6 @@ A block that takes one item has idle rings when its last loop ends. It exchanges
 
 from itertools import takewhile
 
-from tilewright.index import expr
 from tilewright.ir.tile import Op
 from tilewright.layouts import WARP, SharedLayout, volume
 from tilewright.passes.assign_layouts import registers_of
@@ -34,7 +33,7 @@ def allocate(launch: Launch, plan: Plan) -> None:
             for fetch in sorted(channel, key=lambda fetch: -fetch["box"].layout.swizzle):
                 box = fetch["box"]
                 fetch.attrs["offset"] = _aligned(end, 8 * box.layout.swizzle)
-                covered = box.layout.padded(expr(copies_a_thread(fetch, threads) * threads * box.chunk_bytes)).low
+                covered = box.layout.padded(copies_a_thread(fetch, threads) * threads * box.chunk_bytes)
                 end = fetch["offset"] + (box.layout.nbytes if engine.moves_boxes else covered)
             ring.slot_bytes = max(ring.slot_bytes, _aligned(end))
             in_flight = sum(copies_a_thread(fetch, threads) for fetch in channel) * (stages - 2)

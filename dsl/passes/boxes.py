@@ -51,11 +51,23 @@ class Box:
     chunk_bytes: int  # rows start on multiples of this
     panel_bytes: int
     layout: SharedLayout
+    turning: Layout | None = None  # in which the threads hold it, if they leave it contiguous along its other axis
 
 
 def copies_a_thread(fetch: Op, threads: int) -> int:
     """How many chunks each thread copies, where all take part. The last round may overhang the tile."""
     return -(-int(fetch["box"].layout.dense_bytes) // (threads * int(fetch["box"].chunk_bytes)))
+
+
+def count_panels(access: Op) -> int:
+    plane, box = access["plane"], access["box"]
+    return int(box.atoms[plane.contiguous] * plane.atom_bytes // box.panel_bytes)
+
+
+def paddings(fetch: Op) -> list[int]:
+    """The intervals at which a fetch could pad its box, the cheapest first. Each panel must start at one."""
+    panel = fetch["box"].layout.dense_bytes // count_panels(fetch)
+    return [every for every in (_LONGEST_INTERVAL >> i for i in range(6)) if panel % every == 0]
 
 
 def make_box(

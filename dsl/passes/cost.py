@@ -18,7 +18,7 @@ _PERMUTED_ELEMENTS = 20  # a cycle, that threads put back in shared memory in an
 _GENERIC_DECODE = 4  # times as slow as a target's decoder
 _SHORT_RING, _SHORT_ROWS = 1.35, 1.5  # the slowdowns of two stages, and of reading memory in under 128 bytes
 _HOPELESS = 100  # the price of a ring that won't fit. It is finite, so that such a wish still gets its error
-_CONFLICTS = 2  # further passes through the banks, for an operand that lies the other way round
+_TURNING = 4  # instructions for each word of an operand that lies the other way round
 _CROWDED = 1.05  # the slowdown of more than eight warps
 _RESERVED_BYTES = 32 * 1024  # of shared memory, for stores
 
@@ -112,10 +112,13 @@ def _trip_cycles(target: Target, shape: Shape) -> dict[tuple[Axis, ...], tuple[f
                 waiting += _STASH_CYCLES + decoding  # sums change layout before they can be summed along columns
             if instruction.b and operand.loads and not is_ready:
                 load = operand.loads[0]
-                if load.contiguous_axis is not multiply.depth:
-                    is_wide = any(other.bits == load.result.dtype.bits for other in target.transposing_loads)
-                    arithmetic += size * depth * readers / target.lanes * (not is_wide)
-                    shared += size * depth * readers * (load.result.dtype.bits / 8 if is_wide else 4) * _CONFLICTS
+                bits = load.result.dtype.bits
+                if load.contiguous_axis is not multiply.depth and not target.reads_transposed(bits):
+                    if target.turns_in_registers(bits):
+                        arithmetic += size * depth * bits / 32 * _TURNING / target.lanes
+                    else:
+                        arithmetic += size * depth * readers / target.lanes
+                        shared += size * depth * readers * 4
             if from_shared and not is_ready and (is_permuted or not operand.is_plain):
                 stashing = size * depth / _PERMUTED_ELEMENTS if operand.is_plain else _STASH_CYCLES + decoding
                 waiting += stashing if instruction.a else _STASH_CYCLES / 4

@@ -19,7 +19,7 @@ from tilewright.passes.plan import Launch, Plan
 from tilewright.passes.select_mma import CHUNK_ROWS, CHUNK_SCALES, POSITION, Tiling, scale_chunks
 from tilewright.passes.simplify import ELEMENTWISE, is_repeatable
 from tilewright.passes.stage_stores import is_large
-from tilewright.passes.vectors import by_rows
+from tilewright.passes.vectors import by_rows, turning
 
 
 def scalars_known_ahead(launch: Launch) -> set[Value]:
@@ -152,11 +152,21 @@ def _box(load: Op, uses: list[tuple[Tiling, Axis]], launch: Launch, plan: Plan) 
         summed += [op["axis"] for op in launch.body.find("reduce", "blockmax")]
         summed += [op["index"][-1].axis for op in launch.body.find("store") if op["tensor"].storage < 0]
     box = fetch_box(load, summed, plan.target, max(widest, 16))
-    is_turned = load.result.dtype.bits == 16 and any(load.contiguous_axis is axis for _, axis in uses)
-    if is_turned and isinstance(box, Box) and box.layout.padded_every and box.panel_bytes >= 64:
-        # A transposing load takes 32 bytes of each row at once, so each is padded twice.
-        return replace(box, layout=replace(box.layout, padded_every=min(box.panel_bytes // 2, box.layout.padded_every)))
-    return box
+    return box if isinstance(box, str) else _turned(box, load, {tiling.depth for tiling, _ in uses}, launch, plan)
+
+
+def _turned(box: Box, load: Op, depths: set[Axis], launch: Launch, plan: Plan) -> Box:
+    """An operand that lies the other way round is turned while it passes through registers, if no read can do that."""
+    target, plane, dtype, rows = plan.target, load["plane"], load.result.dtype, load.contiguous_axis
+    is_plain = not plane.atom.digits and all(box.atoms[d] == axis.size for d, axis in load.dimensions.items())
+    if not (target.turns_in_registers(dtype.bits) and is_plain and rows and depths == set(load.result.axes) - {rows}):
+        return box
+    (depth,) = depths
+    if not (found := turning(rows, depth, dtype.bits, box.chunk_bytes, target.lanes, launch.warps)):
+        return box
+    span = math.gcd(MAX_SWIZZLE, depth.size * dtype.bits // 8)
+    layout = panelled([whole(depth)], [whole(rows)], dtype, span, max(span, 16))
+    return replace(box, chunk_bytes=found[1], layout=layout, turning=found[0])
 
 
 def _stash_layout(value: Value, axis: Axis, tiling: Tiling) -> SharedLayout:

@@ -140,14 +140,12 @@ def _multiply(
     product: Product, rows: Operand, columns: Operand, tiling: Tiling, build: Builder, plan: Plan
 ) -> tuple[Value, float]:
     """A chain of `mma`s, and how many times too large their sum is."""
-    if rows.scaling:
-        plan.note(product.op, str(tiling))
-        planes = [plane for pair in zip(rows.planes, columns.planes, strict=True) for plane in pair]
-        return build.add("mma", planes, Value(F32, product.op.result.axes), tiling=tiling), 1.0
-
-    in_registers = [operand for operand, layout in zip((rows, columns), tiling.operands, strict=True) if layout]
+    in_registers = [operand for operand, layout in zip((rows, columns), tiling.operands, strict=False) if layout]
     tiling = replace(tiling, order=_order(tiling, in_registers, plan))
     plan.note(product.op, str(tiling))
+    if rows.scaling:
+        planes = [plane for pair in zip(rows.planes, columns.planes, strict=True) for plane in pair]
+        return build.add("mma", planes, Value(F32, product.op.result.axes), tiling=tiling), 1.0
 
     sides, gain = [], 1.0
     for operand in rows, columns:
@@ -199,6 +197,12 @@ def _order(tiling: Tiling, in_registers: list[Operand], plan: Plan) -> Layout | 
     depth, one = tiling.depth, tiling.instruction
     if depth.size & (depth.size - 1) or not in_registers:
         return None
+    raw = [x.loads[0] for x in in_registers if x.loads and not x.is_prepared(plan.schedule.prepass)]
+    # Padding spreads over the banks only rows that follow each other. These runs stay inside a block of scales.
+    turned = {load.result.dtype.bits for load in raw if load.contiguous_axis is not depth and plan.target.pads_rows}
+    runs = [load.run for load in plan.target.transposing_loads if load.bits in turned]
+    if one.scaling:
+        return _in_runs(tiling, min(runs), Layout()) if runs and one.dtypes[0].bits == one.dtypes[1].bits else None
     if one.b and any(not operand.recipe for operand in in_registers):
         return _in_runs(tiling, one.acc.of(REG)[0].extent, Layout())
     for operand in (x for x in in_registers if not x.is_prepared(plan.schedule.prepass)):
@@ -207,9 +211,8 @@ def _order(tiling: Tiling, in_registers: list[Operand], plan: Plan) -> Layout | 
             packed_along = [entry.axis for d, entry in enumerate(codes["index"]) if codes["plane"].atom.along(d)]
             if packed_along == [depth] or (decoder.element.bits == 8 and operand.is_contiguous(depth)):
                 return _in_runs(tiling, longest, decoder.order)
-    raw = [x.loads[0] for x in in_registers if x.loads and not x.is_prepared(plan.schedule.prepass)]
     bits = min([one.dtypes[0].bits, *(load.result.dtype.bits for load in raw if load.contiguous_axis is depth)])
-    return _in_runs(tiling, _WIDEST_BITS // bits, Layout()) if one.b else None
+    return _in_runs(tiling, min([_WIDEST_BITS // bits, *runs]), Layout()) if one.b else None
 
 
 def _in_runs(tiling: Tiling, longest: int, word: Layout) -> Layout | None:

@@ -34,6 +34,7 @@ from tilewright.passes.size_axes import size_axes
 from tilewright.passes.split_k import split_k
 from tilewright.passes.split_launches import split_launches
 from tilewright.passes.split_reductions import split_reductions
+from tilewright.passes.spread_banks import spread_banks
 from tilewright.passes.stage_stores import stage_stores
 from tilewright.schedule import Schedule
 from tilewright.targets import Target
@@ -54,6 +55,7 @@ STEPS: tuple[Callable[[Launch, Plan], None], ...] = (
     place_operands,
     assign_layouts,
     find_grains,
+    spread_banks,
     split_reductions,
     insert_barriers,
     stage_stores,

@@ -96,6 +96,26 @@ def by_rows(rows: Axis, depth: Axis, grain: int, lanes: int, warps: int) -> Layo
     return Layout([*packed([own, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)])
 
 
+def turning(rows: Axis, depth: Axis, bits: int, widest: int, lanes: int, warps: int) -> tuple[Layout, int] | None:
+    """The layout in which each thread has whole words both ways, and how many bytes it has along the rows.
+
+    Eight lanes follow the rows, and the next fill 16 bytes of the depth, so that their stores can meet every bank.
+    None if the tile is too small to give every thread such a block.
+    """
+    word = 32 // bits
+    for nbytes in (nbytes for nbytes in (16, 8, 4) if nbytes <= widest):
+        along, across = take([whole(rows)], nbytes * 8 // bits)
+        first, across = _deal(across, 8)
+        spare = rows.size * depth.size // (lanes * warps * volume(along))
+        deep, down = take([whole(depth)], math.gcd(_WIDEST_BITS // bits, max(spare, word)))
+        second, down = _deal(down, _WIDEST_BITS // bits // volume(deep))
+        by_lane, rest = _deal([*first, *second, *across, *down], lanes)
+        by_warp, rest = _deal(rest, warps)
+        if volume(deep) >= word and volume([*by_lane, *by_warp]) == lanes * warps:
+            return Layout([*packed([*along, *deep, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)]), nbytes
+    return None
+
+
 def coalesced(
     axes: tuple[Axis, ...], access: Op | None, lanes: int, warps: int, together: Mapping[Axis, int] = {}
 ) -> Layout:

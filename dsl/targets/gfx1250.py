@@ -13,6 +13,7 @@ from tilewright.targets.model import (
     MatrixInstruction,
     Rates,
     Scaling,
+    Served,
     Target,
     TransposingLoad,
     in_order,
@@ -71,4 +72,5 @@ TARGET = Target(
     code_dots=CODE_DOTS,
     transposing_loads=(TransposingLoad(16, 8, Layout(_HALVES)), TransposingLoad(8, 8, Layout(_BYTES))),
     pads_rows=True,
+    served_loads={nbytes: Served(range(min(32, 256 // nbytes)), 256) for nbytes in (1, 2, 4, 8, 16)},
 )

@@ -6,7 +6,18 @@ from itertools import product
 from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3
 from tilewright.layouts import LANE, REG, Digit, Layout
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
-from tilewright.targets.model import DEPTH, PLAIN, ROWS, Engine, Rates, Scaling, Target, TransposingLoad, in_order
+from tilewright.targets.model import (
+    DEPTH,
+    PLAIN,
+    ROWS,
+    Engine,
+    Rates,
+    Scaling,
+    Served,
+    Target,
+    TransposingLoad,
+    in_order,
+)
 
 _mfma = partial(matrix_instruction, "mfma", 64)
 # Each group of lanes gives the scales of one block, which for FP8 is not where its own codes lie.
@@ -53,4 +64,5 @@ TARGET = Target(
     parameter_bytes=4096,
     code_dots=CODE_DOTS,
     transposing_loads=(_transposing(16), _transposing(8)),
+    served_loads={8: Served(range(32), 256), 16: Served([*range(4), *range(12, 16), *range(20, 28)], 256)},
 )

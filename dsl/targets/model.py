@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -99,6 +100,13 @@ class TransposingLoad:
     addressed: Layout
 
 
+class Served(NamedTuple):
+    """The lanes that shared memory serves together with the first, and the width of the banks that they see."""
+
+    lanes: Sequence[int]
+    row_bytes: int
+
+
 @dataclass(frozen=True)
 class Engine:
     """A way to copy tiles to shared memory ahead of their use."""
@@ -157,10 +165,22 @@ class Target:
     moves_matrices: bool = False  # has load_matrix and store_matrix
     pads_rows: bool = False  # spreads them over the banks by padding, not by a swizzle
     tensor_columns: int = 0  # of tensor memory
+    served_loads: Mapping[int, Served] = field(default_factory=dict)  # by their bytes, where not as usual
 
     @property
     def engine(self) -> Engine:
         return self.engines[0]
+
+    def reads_transposed(self, bits: int) -> bool:
+        return any(load.bits == bits for load in self.transposing_loads)
+
+    def turns_in_registers(self, bits: int) -> bool:
+        """Whether such elements are best transposed on their way to shared memory."""
+        return self.engine.through_registers and 8 <= bits <= 32 and not self.reads_transposed(bits)
+
+    def served_together(self, nbytes: int, *, is_load: bool) -> Served:
+        usual = Served(range(128 // max(nbytes, 4)), 128)
+        return self.served_loads.get(nbytes, usual) if is_load else usual
 
     @cache  # noqa: B019 (targets live for good)
     def narrowed(self, engine: str | None, *, decodes: bool) -> Target:

@@ -72,7 +72,8 @@ def least_cover(loop):
 
 @pytest.mark.parametrize(("arch", "kind"), PRODUCTS)
 def test_a_main_loop_multiplies_natively_while_wide_copies_are_in_flight(arch, kind):
-    binary = product(arch, kind)
+    # To turn words of FP8 that came 16 bytes at a time, a thread needs 64 bytes.
+    binary = product(arch, kind, *[128] * ((arch, kind) == ("gfx942", "fp8 turned")))
     loop = main_loop(binary)
     assert set(re.findall(MATRIX, loop)) == {INSTRUCTIONS[kind.split()[0]][ARCHES.index(arch)]}
     assert re.search(COPIES[arch], loop)
@@ -83,12 +84,12 @@ def test_a_main_loop_multiplies_natively_while_wide_copies_are_in_flight(arch, k
         assert loop.count("tensor_load_to_lds") == loop.count("s_wait_tensorcnt 0xa")
     else:
         assert least_cover(loop) >= (1 if arch == "gfx942" else 2) - 0.25
-        assert "ds_write_b128" in loop if arch == "gfx942" else "ds_write" not in loop
+        assert "ds_write" not in loop if arch == "gfx950" else "turned" in kind or "ds_write_b128" in loop
 
     reads = set(re.findall(r"ds_(?:read|load)_?(\w+)", loop))
-    if arch == "gfx942" and ("turned" in kind or kind == "MXFP8"):
-        return  # it has neither a transposing read nor a decoder of FP8
-    if "turned" in kind:
+    if (arch, kind) == ("gfx942", "MXFP8"):
+        return  # it has no decoder of FP8
+    if "turned" in kind and arch != "gfx942":
         assert reads and all("tr" in read for read in reads)
     else:
         assert "b128" in reads and (kind.isupper() or len(reads) == 1)  # only scales are read narrowly
@@ -98,6 +99,12 @@ def test_a_main_loop_multiplies_natively_while_wide_copies_are_in_flight(arch, k
 def test_fp4_is_decoded_a_word_at_a_time(arch, kind):
     codes = 2 * 32 * 256 // 64  # of a lane, in a trip
     assert len(re.findall(r"^v_(?!mfma)", main_loop(product(arch, kind)), re.MULTILINE)) < 3 * codes
+
+
+@pytest.mark.parametrize(("kind", "permutes"), [("bf16", 1), ("fp8", 2)])
+def test_gfx942_turns_a_word_in_one_or_two_permutes(kind, permutes):
+    loop, words = main_loop(product("gfx942", f"{kind} turned", 128)), 2 * 128 * 32 // 256
+    assert loop.count("v_perm_b32") == permutes * words and not re.search("v_lsh|v_and|v_or", loop)
 
 
 @pytest.mark.parametrize(("arch", "warps"), [("gfx942", 8), ("gfx1250", 16)])

@@ -1,21 +1,17 @@
-"""AMD's copy engines give the same bits, run ahead in casts too, and leave the banks free of conflicts."""
+"""AMD's copy engines give the same bits, and run ahead in casts too."""
 
-from dataclasses import replace
+import re
 
 import pytest
 import torch
 
 import tilewright as tw
 from tests.passes import calls
-from tests.passes.calls import BF16, SWIZZLED, TURNED
+from tests.passes.calls import BF16, TURNED
 from tests.passes.devices import bits
-from tilewright.cli.calls import diverted, record
-from tilewright.cli.compare import check
-from tilewright.cli.problem import find_problems
 from tilewright.targets import TARGETS
 
 AMD = [arch for arch, target in TARGETS.items() if target.language == "hip"]
-SMALL = {"m": 64, "n": 128, "k": 256}
 TILES = {"m": 64, "n": 32, "k": 128, "warps": 2, "swap": True, "prepass": ()}
 
 
@@ -51,31 +47,11 @@ def test_tdm_takes_any_alignment():
     call.run("gfx1250", **TILES)
 
 
-KINDS = [(BF16, {}), ("fp8", {}), (tw.MXFP8, {}), (tw.MXFP4, {}), (tw.NVFP4, {}), (tw.NVFP4, SWIZZLED)]
-
-
-@pytest.mark.parametrize(
-    ("arch", "kind", "options"), [*((arch, *pair) for arch in AMD for pair in KINDS), ("gfx1250", BF16, TURNED)]
-)
-def test_a_main_loop_has_no_bank_conflicts(arch, kind, options):
-    call = calls.matmul(128, 64, 256, tw.fp8_dtype(arch) if kind == "fp8" else kind, a=options, b=options)
-    wishes = {"m": 128, "n": 64, "prepass": ()}
-    report = call.scheduled(arch, **wishes).simulate(arch, *call.arguments)
-    call.check(*call.arguments)
-    product = call.lower(arch, **wishes).notes[0].split(": ")[0]
-    assert report.instructions["load_shared"] + report.instructions["load_transposed"]
-    assert not {key: count for key, count in report.instruction_conflicts.items() if count and str(key[0]) == product}
-
-
-@pytest.mark.parametrize("arch", AMD)
-@pytest.mark.parametrize("name", ["fp8_mm", "nvfp4_gemm"])
-def test_the_leaderboards_products_read_their_operands_without_conflicts(arch, name):
-    """Under the first benchmark's schedule. A pre-pass may have conflicts when it stores."""
-    (problem,) = find_problems([name])
-    (large,) = record(problem, problem.first_case)
-    kernel = large.kernel._with_schedule(arch, **large.kernel._lower(arch, large.args, {})[0].schedule.choices)
-    reports, small = [], replace(problem.first_case, arguments={**problem.first_case.arguments, **SMALL})
-    with diverted(lambda call: reports.append(kernel.simulate(arch, *call.args))):
-        check(problem, small, torch.device("cpu"))
-    conflicts = {key[1] for key, count in reports[0].instruction_conflicts.items() if count}
-    assert reports[0].instructions["load_shared"] and conflicts <= {"store_shared"}
+@pytest.mark.parametrize("way", ["gfx942", "gfx942 text"])
+@pytest.mark.parametrize("kind", [BF16, torch.float8_e4m3fnuz, torch.float32], ids=str)
+@pytest.mark.parametrize("wishes", [{"m": 96, "n": 32, "k": 64, "warps": 2}, {"m": 64, "n": 64, "k": 64, "warps": 4}])
+def test_an_operand_that_lies_the_other_way_round_is_turned_on_its_way(way, kind, wishes):
+    """Every edge is ragged."""
+    call = calls.matmul(112, 80, 150, kind, a=TURNED, b=TURNED)
+    assert set(re.findall(r"load_shared_(\d+)", call.source("gfx942", **wishes, prepass=()))) <= {"8", "16"}
+    call.run(way, **wishes, prepass=())

@@ -34,8 +34,9 @@ def test_a_pre_pass_that_an_odd_stride_forces_is_a_slow_path():
     assert " b " not in found
 
 
-def test_an_operand_that_lies_the_other_way_round_is_slow_only_without_a_transposing_read():
+def test_an_operand_that_lies_the_other_way_round_is_slow_only_where_nothing_can_turn_it():
     arguments = meta(512, 256).T, meta(256, 512), meta(256, 256)
-    assert "a is read from shared memory an element at a time" in slow_paths(kernels.matmul, "gfx942", *arguments)
-    for arch in "sm_90a", "sm_100a", "gfx950", "gfx1250":
+    direct = kernels.matmul._with_schedule("gfx942", engine="lds", prepass=())
+    assert "a is read from shared memory an element at a time" in slow_paths(direct, "gfx942", *arguments)
+    for arch in "sm_90a", "sm_100a", "gfx942", "gfx950", "gfx1250":
         assert not slow_paths(kernels.matmul, arch, *arguments)

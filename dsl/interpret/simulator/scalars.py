@@ -92,6 +92,11 @@ def _pack(dtype: DType, low: Value, high: Value) -> Value:
     return low | high << dtype.bits
 
 
+def _pick_bytes(low: Value, high: Value, selector: int) -> Value:
+    picks = (selector >> 4 * i & 7 for i in range(4))
+    return sum(((high if pick > 3 else low) >> pick % 4 * 8 & 255) << 8 * i for i, pick in enumerate(picks))
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne", "xor")},
     "and": operator.and_,
@@ -117,6 +122,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": _rounded(np.sqrt),
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
     "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
+    "pick_bytes": _pick_bytes,
     "to_f32": lambda x: _settled(np.asarray(x).astype(np.float32)),
     "to_i32": partial(_to_integer, 32),
     "to_i64": partial(_to_integer, 64),
@@ -125,6 +131,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pack_f16", "pack_bf16"}
+WRAPPING |= {"pick_bytes"}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -11,6 +11,7 @@ from tilewright.dtypes import I32
 from tilewright.index import TRUE, Expr, call, equal, every, maximum, minimum, select, wide
 from tilewright.ir.tile import Op
 from tilewright.layouts import PADDING_BYTES
+from tilewright.passes.boxes import count_panels
 from tilewright.passes.threads import shared_memory
 from tilewright.passes.threads.channels import corner_address, first_atoms, in_range
 from tilewright.passes.threads.state import Thread
@@ -22,11 +23,6 @@ def _dealt(thread: Thread, channel: list[Op]) -> list[list[Op]]:
     return [channel[warp::warps] for warp in range(warps)]
 
 
-def _panels(access: Op) -> int:
-    plane, box = access["plane"], access["box"]
-    return int(box.atoms[plane.contiguous] * plane.atom_bytes // box.panel_bytes)
-
-
 def copy(thread: Thread, channel: list[Op], is_wanted: Expr, slot: Expr) -> None:
     for warp, fetches in enumerate(_dealt(thread, channel)):
         with thread.write.when(equal(thread.place.warp, warp)):
@@ -35,7 +31,7 @@ def copy(thread: Thread, channel: list[Op], is_wanted: Expr, slot: Expr) -> None
 
 
 def wait(thread: Thread, channel: list[Op], later_requests: int) -> None:
-    fewest = min(sum(map(_panels, fetches)) for fetches in _dealt(thread, channel))
+    fewest = min(sum(map(count_panels, fetches)) for fetches in _dealt(thread, channel))
     thread.write.do("tdm_wait", pending=min(later_requests * fewest, 63))
 
 
@@ -70,7 +66,7 @@ def _move(thread: Thread, access: Op, shared: Expr, is_wanted: Expr = TRUE) -> N
     height = thread.write.let("height", select(exists, maximum(plane.atoms[outer] - corner[outer], 0), 0))
     left = (plane.atoms[plane.contiguous] - corner[plane.contiguous]) * (plane.atom_bytes // size)
     columns, rows, stride = box.panel_bytes // size, box.atoms[outer], wide(plane.strides[outer]) // size
-    with thread.write.unrolled(_panels(access), "panel") as panel:
+    with thread.write.unrolled(count_panels(access), "panel") as panel:
         place = shared + box.layout.placed(panel * (rows * box.panel_bytes))
         address, width = corner_address(access, corner) + panel * box.panel_bytes, maximum(left - panel * columns, 0)
         if access.kind == "fetch":

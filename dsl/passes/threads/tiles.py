@@ -6,7 +6,7 @@ match the elements of two tiles that the same threads hold, whatever their regis
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -124,7 +124,18 @@ class Held(Tile):
         in_order = all(index - first == expr(i) for i, index in enumerate(rest, 1))
         if in_order and divides(len(places), first) and self.per_word % len(places) == 0:
             return self.element(places[0])
+        words, position = [self.array[index // self.per_word] for index in (first, *rest)], first % self.per_word
+        is_column = all(index % self.per_word == position for index in rest)
+        if is_column and len(places) == self.per_word == 32 // self.dtype.bits and self.per_word in (2, 4):
+            return _column(words, position)
         return super().word(places)
+
+
+def _column(words: Sequence[Expr], position: Expr) -> Expr:
+    """The elements at one position of each word. Neighbouring columns of bytes share all but their last step."""
+    if len(words) == 4:
+        words = [call("pick_bytes", I32, *pair, position // 2 * 0x2222 + 0x5140) for pair in (words[:2], words[2:])]
+    return call("pick_bytes", I32, *words, position % 2 * 0x2222 + 0x5410)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 from tests import kernels
+from tests.passes import calls
 from tests.interpret.simulator.programs import SHARED, THREAD, launch, op, registers
 from tilewright.dtypes import I32
 from tilewright.index import Var, expr
@@ -24,16 +25,19 @@ def convert_and_multiply(a, b, c):
         c[m, n] = acc
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "has_conflicts"),
-    [(convert_and_multiply, torch.float32, True), (kernels.matmul, torch.bfloat16, False)],
+    ("arch", "kernel", "kind", "k", "has_conflicts"),
+    [
+        ("sm_90a", convert_and_multiply, torch.float32, 64, True),
+        ("sm_90a", kernels.matmul, torch.bfloat16, 64, False),
+        ("gfx950", kernels.matmul, tw.NVFP4, 32, True),
+        ("gfx950", convert_and_multiply, torch.float32, 64, False),
+    ],
 )
-def test_explain_reports_what_a_simulation_counts(arch, kernel, dtype, has_conflicts):
-    choices = {"m": 64, "n": 64, "k": 64, "warps": WARPS, "stages": 2, "cluster": 1, "split_k": 1, "prepass": ()}
+def test_explain_reports_what_a_simulation_counts(arch, kernel, kind, k, has_conflicts):
+    choices = {"m": 64, "n": 64, "k": k, "warps": WARPS, "stages": 2, "cluster": 1, "split_k": 1, "prepass": ()}
     kernel = kernel._with_schedule(arch, swap=False, **choices)
-    rows, depth = 64 * TILES, 64 * TRIPS
-    args = [torch.ones(shape, dtype=dtype) for shape in ((rows, depth), (64, depth), (rows, 64))]
+    args = calls.matmul(64 * TILES, 64, k * TRIPS, kind, out=torch.bfloat16).arguments
     report = kernel.simulate(arch, *args)
     assert bool(report.bank_conflicts) == has_conflicts
     assert report.instructions["load_shared"] + report.instructions["store_matrix"] > 0

@@ -1,0 +1,78 @@
+"""The simulator, whose model of the banks is its own, finds no conflict in the main loops of AMD's products."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tests.passes import calls
+from tests.passes.calls import BF16, F32, SWIZZLED, TURNED
+from tests.passes.test_engines import AMD
+from tilewright.cli.calls import diverted, record
+from tilewright.cli.compare import check
+from tilewright.cli.problem import find_problems
+from tilewright.layouts import Layout, SharedLayout
+
+PRODUCTS = {
+    "bf16": (BF16, BF16, {}, {}),
+    "bf16 turned": (BF16, BF16, TURNED, TURNED),
+    "fp8": ("fp8", "fp8", {}, {}),
+    "fp8 turned": ("fp8", "fp8", TURNED, TURNED),
+    "fp8, one turned": ("fp8", "fp8", {}, TURNED),
+    "fp32, one turned": (F32, F32, {}, TURNED),
+    "mxfp8": (tw.MXFP8, tw.MXFP8, {}, {}),
+    "mxfp8 turned": (tw.MXFP8, tw.MXFP8, TURNED, TURNED),
+    "mxfp4": (tw.MXFP4, tw.MXFP4, {}, {}),
+    "nvfp4": (tw.NVFP4, tw.NVFP4, {}, {}),
+    "nvfp4 128x4": (tw.NVFP4, tw.NVFP4, SWIZZLED, SWIZZLED),
+    "bf16 by mxfp8": (BF16, tw.MXFP8, {}, {}),
+    "bf16 by nvfp4": (BF16, tw.NVFP4, {}, {}),
+}
+SMALL = {"m": 64, "n": 128, "k": 256}
+
+
+@pytest.mark.parametrize("arch", AMD)
+@pytest.mark.parametrize(
+    ("name", "tiles"),
+    [*((name, {"m": 128, "n": 64}) for name in PRODUCTS), *((name, {"k": 64}) for name in ("nvfp4", "fp8 turned"))],
+    ids=str,
+)
+def test_a_main_loop_has_no_bank_conflicts(arch, name, tiles):
+    *kinds, a, b = (tw.fp8_dtype(arch) if x == "fp8" else x for x in PRODUCTS[name])
+    call = calls.matmul(128, 64, 256, *kinds, a=a, b=b)
+    report = call.scheduled(arch, **tiles, prepass=()).simulate(arch, *call.arguments)
+    call.check(*call.arguments)
+    assert report.instructions["load_shared"] + report.instructions["load_transposed"]
+    assert not +report.instruction_conflicts
+
+
+@pytest.mark.parametrize("arch", AMD)
+@pytest.mark.parametrize("name", ["fp8_mm", "mxfp4_mm", "nvfp4_gemm", "nvfp4_linear"])
+def test_the_leaderboards_products_read_their_operands_without_conflicts(arch, name):
+    """Under the first benchmark's schedule. A pre-pass or a staged result may have conflicts when it is stored."""
+    (problem,) = find_problems([name])
+    large = record(problem, problem.first_case)[-1]
+    kernel = large.kernel._with_schedule(arch, **large.kernel._lower(arch, large.args, {})[0].schedule.choices)
+    reports, small = [], replace(problem.first_case, arguments={**problem.first_case.arguments, **SMALL})
+
+    def run(call):
+        reports.append(
+            (kernel if call.kernel is large.kernel else call.kernel).simulate(arch, *call.args, **call.kwargs)
+        )
+
+    with diverted(run):
+        check(problem, small, torch.device("cpu"))
+    conflicts = {key[1] for key, count in reports[-1].instruction_conflicts.items() if count}
+    assert reports[-1].instructions["load_shared"] and conflicts <= {"store_shared"}
+
+
+@settings(derandomize=True, max_examples=20)
+@given(st.lists(st.tuples(st.sampled_from([256, 512, 1024]), st.sampled_from([8, 16, 32, 64, 128])), unique=True))
+def test_flips_are_their_own_inverse_and_keep_runs_together(flips):
+    layout = SharedLayout(Layout(), 2048, flips=tuple(flips))
+    for offset in range(0, 2048, 4):
+        assert layout.placed(layout.placed(offset)) == offset
+        assert layout.placed(offset) % layout.unbroken_bytes == offset % layout.unbroken_bytes
