@@ -48,6 +48,17 @@ def both_ways(m, n, form, dtype=BF16, **options):
     return Call(kernels.quantize_both_ways, [source((m, n), form, dtype), *outputs], check)
 
 
+def near_ties(m, n):
+    """Within two steps of fp32 of every quarter up to 8, in blocks whose scale is 1."""
+    quarters = torch.arange(1, 32).div(4).view(torch.int32)
+    sizes = torch.cat([*((quarters + step).view(F32) for step in range(-2, 3)), torch.tensor([0, 1e-44, torch.nan])])
+    values = torch.cat([sizes, -sizes])
+    x = values[torch.randint(len(values), (m, n), generator=torch.Generator().manual_seed(0))]
+    x[torch.arange(m)[:, None] % 32 == torch.arange(n) % 32] = 4
+    y = destination((m, n), tw.MXFP4.replace(rule="floor"))
+    return Call(kernels.copy, [x, y], lambda x, y: assert_quantized(y, x))
+
+
 def filled(shape, form, **options):
     """A tensor whose every byte is random, padding and NaN included."""
     tensor, generator = tw.Scaled.empty(shape, form, **with_amax(options)), torch.Generator().manual_seed(1)
@@ -184,6 +195,7 @@ def cases(more_rows=0, more_columns=0):
         "mxfp8 fnuz 128x4": sized(both_ways, 130, 160, tw.MXFP8.replace(element=FNUZ), F16, layout="128x4"),
         "mxfp8 of a transpose": sized(store, 72, 64, tw.MXFP8, view="transposed", global_scale=0.3),
         "mxfp4 even": sized(both_ways, 66, 80, tw.MXFP4.replace(rule="even"), F32),
+        "mxfp4 near ties": sized(near_ties, 64, 128),
         "mxfp4 shuffled": sized(store, 48, 320, tw.MXFP4, **shuffled),
         "mxfp8 shuffled": sized(both_ways, 48, 80, tw.MXFP8, **shuffled),
         "nvfp4": sized(store, 65, 96, tw.NVFP4),

@@ -26,7 +26,7 @@ FUNCTIONS = {
     "to_i32": "from f32 as the tile IR does; from bool; or the low half of an i64",
     "to_i64": "from i32; or as to_i32 does",
     "widen_*": "(word): the element of that dtype in the word's low bits, as f32. Higher bits are ignored",
-    "pack_*": "(low, high): two f32 rounded to that dtype, side by side in a word. FP8 saturates",
+    "pack_*": "(low, high): two f32 rounded to that dtype, side by side in a word; eight for FP4. FP8 saturates",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster is a run of consecutive blocks",
@@ -55,8 +55,8 @@ INSTRUCTIONS = {
     "mbarrier_wait": "<- barrier, parity. Returns once the phase of that parity has completed",
     "mbarrier_expect": "<- barrier, nbytes. Arrives, and makes the phase wait for that many more bytes",
     "mbarrier_arrive": "<- barrier. The warp meets, and arrives once",
-    "mbarrier_arrive_all": "<- barrier, lane; blocks. The warp meets, and arrives once in each block of the cluster",
-    "mbarrier_arrive_if": "<- barrier, lane, condition; blocks. As mbarrier_arrive_all if it holds, with no branch",
+    "mbarrier_arrive_if": "<- barrier, lane, condition; blocks. The warp meets, and if the condition holds, arrives "
+    "once in each block of the cluster. It doesn't branch",
     "mbarrier_arrive_first": "<- barrier. The warp meets, and arrives once in the first block of its pair",
     "tma_prefetch": "<- map. A hint",
     "tma_load": "<- destination, map, barrier, *coordinates; rank, blocks, pair. With blocks > 1, to every block. With "

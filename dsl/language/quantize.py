@@ -69,7 +69,8 @@ def quantize(
 
 def _block_amax(x: Value, runs: Sequence[tuple[Axis, int]]) -> Value:
     top = compute("abs", x)
-    for axis, run in runs:
+    # In one order, so that stores of square blocks both ways share their maxima.
+    for axis, run in sorted(runs, key=lambda pair: pair[0] not in x.axes[-1:]):
         if axis.whole and axis.size <= run:
             top = build().reduce(top, axis, "max")
         elif run > 1:

@@ -19,11 +19,12 @@ from tilewright.targets import Target
 from tilewright.targets.model import ROWS
 
 _SIZES = (16, 32, 64, 128, 192, 256)
-_MOST_WARPS = 12  # for a product
+_MOST_WARPS, _TRANSFORM_WARPS = 12, 16  # for a product, and for one whose rows are a tile's runs
 _GROUPINGS = ((2, 1), (1, 2), (1, 4), (1, 8))  # (cluster, split_k)
 _GROUPED_TRIALS = 10
 _MOST_PARTS = 8
 _NARROW_STORES = 1.02  # the price of the orientation in which a thread's results aren't neighbours in memory
+_LATENCY = 0.3  # the power by which a transform's time falls with its warps, on an H100
 _LONGEST_COUNTED_ROW = 2**20  # of a workspace that an engine reaches by 32-bit offsets
 
 
@@ -52,18 +53,20 @@ def _for_products(study: Study, wishes: Schedule, extents: Mapping[Axis, int], f
     elif target.max_cluster > 1:
         groupings += [(c, s) for c, s in _GROUPINGS if (wishes.cluster or c, wishes.split_k or s) == (c, s)]
     stored = {op.contiguous_axis for op in study.accesses if op.kind == "store"}
+    written = {axis for op in study.accesses if op.kind == "store" for axis in op.accessed_axes}
 
     timed: list[tuple[float, Shape, bool, tuple[int, int]]] = []
     for swap in (False, True) if wishes.swap is None else [wishes.swap]:
         multiplies = study.multiplies[swap]
         adjacent = multiplies[0].rows if target.instructions[0].acc.of(REG)[0].axis == ROWS else multiplies[0].columns
+        # A transform of runs is mostly the threads' work on its results, whose latencies only more warps can hide.
+        is_transform = any(x.rows.runs and x.rows.axis in written for x in multiplies)
         price = 1 if adjacent.axis in stored else _NARROW_STORES
         for prepass in _prepasses(target, multiplies, extents) if wishes.prepass is None else [wishes.prepass]:
             for shape in _shapes(study, multiplies, prepass, wishes, extents, fitted):
                 times = cycles(target, shape, study.grid, extents, groupings)
-                timed += [
-                    (time * price, shape, swap, grouping) for time, grouping in zip(times, groupings, strict=True)
-                ]
+                factor = price * (_TRANSFORM_WARPS / shape.warps) ** (_LATENCY * is_transform)
+                timed += [(time * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]
     timed.sort(key=lambda entry: entry[0])
     # A kernel that can't be split fails for every tile, so the plain schedules must stay within reach.
     ranked = timed[:_GROUPED_TRIALS] + [entry for entry in timed[_GROUPED_TRIALS:] if entry[3] == groupings[0]]
@@ -131,11 +134,12 @@ def _shapes(
     widths = {*_SIZES, *(-(-part // least.columns) * least.columns for part in parts if _SIZES[1] < part <= _SIZES[-1])}
     sizes = options([m.depth for m in multiplies], depths, 1), options(columns, tuple(sorted(widths)), least.columns)
     found = itertools.product(*sizes, options(rows, _SIZES, least.rows))
+    most_warps = _TRANSFORM_WARPS if any(multiply.rows.runs for multiply in multiplies) else _MOST_WARPS
     is_wished = any(axis and axis.name in wishes.tiles for axis in (*rows, *columns))
     for tiles in dict.fromkeys(tuple((others | d | c | r | dict(wishes.tiles)).items()) for d, c, r in found):
         shape = Shape(multiplies, tiles, 0, prepass)
         sums = max(shape.size(row) * shape.size(column) for row, column in zip(rows, columns, strict=True))
-        able = [warps for warps in target.warps if warps >= least.warps and warps <= _MOST_WARPS]
+        able = [warps for warps in target.warps if warps >= least.warps and warps <= most_warps]
         roomy = [warps for warps in able if sums <= _most_sums(target, warps)]
         for warps in [wishes.warps] if wishes.warps else roomy or able * is_wished:
             yield replace(shape, warps=warps)

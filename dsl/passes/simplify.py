@@ -1,7 +1,9 @@
 """Tidies the tile IR between passes: hoists scalars out of loops, merges equal operations and drops dead ones."""
 
+from collections.abc import Sequence
+
 from tilewright.ir.dead_code import remove_dead
-from tilewright.ir.tile import Block, Op, Value
+from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.passes.plan import Launch, Plan
 
 ELEMENTWISE = ("map", "cast", "decode", "code_dot", "first")
@@ -23,19 +25,25 @@ def is_repeatable(op: Op, stored: set[int]) -> bool:
     return op.kind in (*SOURCES, *ELEMENTWISE, "blockmax", "ahead")
 
 
-def _hoist_scalars(loop: Op, outer: Block, stored: set[int]) -> None:
-    (body,) = loop.blocks
+def invariant_scalars(body: Block, axes: Sequence[Axis], stored: set[int]) -> list[Op]:
+    """The operations of `body` that give the same scalar for every tile of `axes`."""
     if body.find("bind", "pick"):  # these give variables values that change from trip to trip
-        return
-    inside = set(body.parameters)
-    for op in list(body.ops):
-        axes = [op.attrs.get("axis"), *(entry.axis for entry in op.attrs.get("index", ()))]
-        varies = loop["axis"] in axes or inside.intersection(op.operands)
+        return []
+    inside, found = set(body.parameters), []
+    for op in body.ops:
+        used = [op.attrs.get("axis"), *(entry.axis for entry in op.attrs.get("index", ()))]
+        varies = any(axis in used for axis in axes) or inside.intersection(op.operands)
         if is_repeatable(op, stored) and not op.result.axes and not varies:
-            body.ops.remove(op)
-            outer.ops.insert(outer.ops.index(loop), op)
+            found.append(op)
         else:
             inside.update(op.results)
+    return found
+
+
+def _hoist_scalars(loop: Op, outer: Block, stored: set[int]) -> None:
+    for op in invariant_scalars(loop.blocks[0], [loop["axis"]], stored):
+        loop.blocks[0].ops.remove(op)
+        outer.ops.insert(outer.ops.index(loop), op)
 
 
 def _merge_equal(block: Block, seen: dict[object, Value], merged: dict[Value, Value], stored: set[int]) -> None:

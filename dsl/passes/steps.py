@@ -17,6 +17,7 @@ from tilewright.passes.assign_roles import assign_roles
 from tilewright.passes.defer import defer
 from tilewright.passes.expand_formats import expand_formats
 from tilewright.passes.find_grains import find_grains
+from tilewright.passes.gather_scales import gather_scales
 from tilewright.passes.hand_over import hand_over
 from tilewright.passes.insert_barriers import insert_barriers
 from tilewright.passes.mask_edges import mask_edges
@@ -55,6 +56,7 @@ STEPS: tuple[Callable[[Launch, Plan], None], ...] = (
     place_operands,
     assign_layouts,
     find_grains,
+    gather_scales,
     spread_banks,
     split_reductions,
     insert_barriers,

@@ -21,14 +21,20 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
+DEVICE void load_global_4_f32(float *words, long address, bool valid) {
+    using Chunk = Vector<float, 1>;
+    Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
+    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
+}
+
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 64 rows by 128 elements, clipped to the height and the width.
-// In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_128_64_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+// In LDS, 16 bytes are skipped after each 1024.
+DEVICE void tdm_load_2_128_64_1024(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
-        0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
+        0x07D10000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
         64, int(stride), int(stride >> 32), 0,
     };
     __builtin_amdgcn_s_wait_tensorcnt(10);  // the hardware needs this between two copies, and clang doesn't know
@@ -99,12 +105,6 @@ DEVICE void merge_global_max_f32(long address, float value, bool valid) {
     if (valid && value == value) __atomic_fetch_max((GLOBAL float *)address, value, __ATOMIC_RELAXED);
 }
 
-DEVICE void load_global_4_f32(float *words, long address, bool valid) {
-    using Chunk = Vector<float, 1>;
-    Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
-}
-
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
@@ -142,6 +142,11 @@ DEVICE void tdm_store_1_144_64(char *lds, int shared, long address, unsigned wid
 }
 
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
 
 DEVICE void store_shared_4_i32(char *lds, int address, const int *words) {
     using Chunk = Vector<int, 1>;
@@ -196,6 +201,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int turn = 0;
     int m_tiles = (x_shape0 + 63) >> 6;
     int n_tiles = x_shape1 >> 7;
+    float scale_tile[1];
+    load_global_4_f32(scale_tile, scale, 0 < scale_shape0);
+    float number = scale_tile[0];
     int current = 0;
     int free = 34816;
     #pragma unroll
@@ -207,7 +215,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int m0 = 64 * rest;
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_128_64_256(
+            tdm_load_2_128_64_1024(
                 lds, shared + 17408 * ahead,
                 x + long(m0) * x_stride0 + 2 * long(n0),
                 max_i32(x_shape1 - n0, 0),
@@ -230,7 +238,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int m0_2 = 64 * rest_2;
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_128_64_256(
+            tdm_load_2_128_64_1024(
                 lds, shared + free,
                 x + long(m0_2) * x_stride0 + 2 * long(n0_2),
                 max_i32(x_shape1 - n0_2, 0),
@@ -241,10 +249,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int slot = shared + free;
         current = (free == 34816) ? 0 : (free + 17408);
         int v[32];
-        int row = slot + 32 * (lane & 7) + 1088 * (lane >> 3) + 4352 * warp;
+        int row = slot + 32 * (lane & 7) + 1040 * (lane >> 3) + 4160 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_16_i32(lds, &v[4 * i], row + 16 * (i % 2) + 272 * (i / 2));
+            load_shared_16_i32(lds, &v[4 * i], row + 16 * (i % 2) + 256 * (i / 2));
         }
         float tile[64];
         #pragma unroll
@@ -291,9 +299,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         }
         bool is_owner = (lane == 0) & (warp == 0);
         merge_global_max_f32(amax, total_2[0], (0 < amax_shape0) & is_owner);
-        float scale_tile[1];
-        load_global_4_f32(scale_tile, scale, 0 < scale_shape0);
-        float number = scale_tile[0];
         int tile_2[16];
         #pragma unroll
         for (int part = 0; part < 2; ++part) {
@@ -337,7 +342,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             int by_column_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_column_out[i] = ((((tile_2[2 * part + i / 4] >> (8 * (i % 4))) & 255) | (((tile_2[2 * part + i / 4 + 4] >> (8 * (i % 4))) & 255) << 8)) | (((tile_2[2 * part + i / 4 + 8] >> (8 * (i % 4))) & 255) << 16)) | (((tile_2[2 * part + i / 4 + 12] >> (8 * (i % 4))) & 255) << 24);
+                by_column_out[i] = pick_bytes(pick_bytes(tile_2[2 * part + i / 4], tile_2[2 * part + i / 4 + 4], 8738 * ((i / 2) % 2) + 20800), pick_bytes(tile_2[2 * part + i / 4 + 8], tile_2[2 * part + i / 4 + 12], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {

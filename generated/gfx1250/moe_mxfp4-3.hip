@@ -61,10 +61,9 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
-// The conversion takes eight values, and saturates. The minimum is for NaN, which gives 6.
-DEVICE int pack_e2m1(float low, float high) {
-    Vector<float, 2> pair = {__builtin_fminf(low, 6.0f), __builtin_fminf(high, 6.0f)};
-    return __builtin_amdgcn_cvt_scalef32_pk8_fp4_f32(__builtin_shufflevector(pair, pair, 0, 1, -1, -1, -1, -1, -1, -1), 1.0f) & 255;
+// The conversion saturates. The minimum is for NaN, which gives 6.
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
+    return __builtin_amdgcn_cvt_scalef32_pk8_fp4_f32((Vector<float, 8>{__builtin_fminf(values, 6.0f)...}), 1.0f);
 }
 
 DEVICE void store_shared_4_i32(char *lds, int address, const int *words) {
@@ -206,7 +205,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     int rows_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        rows_out[i] = add_i32(add_i32(pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i]), pack_e2m1(tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i]) << 8), add_i32(pack_e2m1(tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i]), pack_e2m1(tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]) << 8) << 16);
+        rows_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]);
     }
     int row = staging + 128 * warp + 4 * lane;
     #pragma unroll

@@ -187,10 +187,9 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
 
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
-// The conversion takes eight values, and saturates. The minimum is for NaN, which gives 6.
-DEVICE int pack_e2m1(float low, float high) {
-    Vector<float, 2> pair = {__builtin_fminf(low, 6.0f), __builtin_fminf(high, 6.0f)};
-    return __builtin_amdgcn_cvt_scalef32_pk8_fp4_f32(__builtin_shufflevector(pair, pair, 0, 1, -1, -1, -1, -1, -1, -1), 1.0f) & 255;
+// The conversion saturates. The minimum is for NaN, which gives 6.
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
+    return __builtin_amdgcn_cvt_scalef32_pk8_fp4_f32((Vector<float, 8>{__builtin_fminf(values, 6.0f)...}), 1.0f);
 }
 
 DEVICE void store_shared_4_i32(char *lds, int address, const int *words) {
@@ -493,7 +492,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                 float common_3[1];
                 common_3[0] = bit_cast<float>(common_2[0]);
                 int hidden_out[1];
-                hidden_out[0] = add_i32(add_i32(pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]), pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8), add_i32(pack_e2m1(tile[4] * common_3[0], tile[5] * common_3[0]), pack_e2m1(tile[6] * common_3[0], tile[7] * common_3[0]) << 8) << 16);
+                hidden_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0]);
                 store_shared_4_i32(lds, staging + 16 * (lane & 15) + 4 * (lane >> 4) + 8 * warp, hidden_out);
                 if (warp == 1) {
                     tdm_wait_0();
@@ -517,7 +516,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                 float common_3[1];
                 common_3[0] = bit_cast<float>(common_2[0]);
                 int hidden_out[1];
-                hidden_out[0] = add_i32(add_i32(pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]), pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8), add_i32(pack_e2m1(tile[4] * common_3[0], tile[5] * common_3[0]), pack_e2m1(tile[6] * common_3[0], tile[7] * common_3[0]) << 8) << 16);
+                hidden_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0]);
                 store_global_4_i32(
                     hidden + long(m0 + (lane & 15)) * int(hidden_stride0) + long((n0 >> 1) + 4 * (lane >> 4) + 8 * warp),
                     hidden_out,

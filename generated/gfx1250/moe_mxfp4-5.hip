@@ -131,6 +131,11 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
+
 DEVICE void wmma_128_e2m1_e2m1_e8m0_32(float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales) {
     auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
@@ -361,7 +366,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                     int n_scales[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_scales[i] = ((((b_scales_tile[4 * (i / 2)] >> (8 * (i % 2) + 16 * part)) & 255) | (((b_scales_tile[4 * (i / 2) + 1] >> (8 * (i % 2) + 16 * part)) & 255) << 8)) | (((b_scales_tile[4 * (i / 2) + 2] >> (8 * (i % 2) + 16 * part)) & 255) << 16)) | (((b_scales_tile[4 * (i / 2) + 3] >> (8 * (i % 2) + 16 * part)) & 255) << 24);
+                        n_scales[i] = pick_bytes(pick_bytes(b_scales_tile[4 * (i / 2)], b_scales_tile[4 * (i / 2) + 1], 8738 * part + 20800), pick_bytes(b_scales_tile[4 * (i / 2) + 2], b_scales_tile[4 * (i / 2) + 3], 8738 * part + 20800), 8738 * (i % 2) + 21520);
                     }
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {

@@ -112,11 +112,17 @@ DEVICE void tdm_store_1_272_32(char *lds, int shared, long address, unsigned wid
 
 DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
 
-DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
+DEVICE void store_shared_1_i32(char *lds, int address, const int *words) {
     using Chunk = Vector<unsigned char, 1>;
     Chunk chunk;
     for (int i = 0; i < 1; ++i) chunk[i] = words[i];
-    if (valid) *(GLOBAL Chunk *)address = chunk;
+    *(SHARED Chunk *)(lds + address) = chunk;
+}
+
+DEVICE void load_shared_8_i32(char *lds, int *words, int address) {
+    using Chunk = Vector<int, 2>;
+    Chunk chunk = *(SHARED Chunk *)(lds + address);
+    for (int i = 0; i < 2; ++i) words[i] = chunk[i];
 }
 
 DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
@@ -146,7 +152,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     long by_column_scales,
     long by_column_scales_stride0
 ) {
-    __attribute__((shared, aligned(1024))) char lds[18432];
+    __attribute__((shared, aligned(1024))) char lds[18720];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
@@ -275,21 +281,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             by_row_stride0);
     }
     turn = turn ^ 1;
-    bool is_owner = (lane - 4 * (lane >> 2)) == 0;
-    int by_row_scales_out[8];
+    sync_block();
+    int tile_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        by_row_scales_out[i] = pack_e8m0(bit_cast<float>(tile_2[i]), 0.0f);
+        tile_out[i] = pack_e8m0(bit_cast<float>(tile_2[i]), 0.0f);
     }
-    int m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3);
-    long by_row_scales_at = by_row_scales + long(m0 + 8 * (lane >> 3)) * int(by_row_scales_stride0) + long((n0 >> 5) + 2 * warp + ((lane >> 2) & 1));
+    int row_2 = shared + 64 * (lane >> 3) + 2 * warp + ((lane >> 2) & 1) + 16 * (lane >> 4);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        store_global_1_i32(
-            by_row_scales_at + long(i) * int(by_row_scales_stride0),
-            &by_row_scales_out[i],
-            (i < m_left_2) & is_owner);
+        store_shared_1_i32(lds, row_2 + 8 * i + 18432, &tile_out[i]);
     }
+    sync_block();
+    int scales[2];
+    load_shared_8_i32(lds, scales, shared + 8 * lane + 16 * (lane >> 4) + 18432);
+    bool is_owner = warp == 0;
+    store_global_8_i32(
+        by_row_scales + long(m0 + lane) * int(by_row_scales_stride0) + long(n0 >> 5),
+        scales,
+        (0 < (by_row_shape0 - m0 - lane)) & is_owner);
     float total_2[8];
     for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
     int m_first = m0 + 8 * (lane >> 3);
@@ -335,7 +345,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         tile_3[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
     }
     int staging_2 = shared + 9216 * turn;
-    int row_2 = staging_2 + 64 * warp + 2176 * (lane >> 3) + 8 * (lane & 7);
+    int row_3 = staging_2 + 64 * warp + 2176 * (lane >> 3) + 8 * (lane & 7);
     #pragma unroll
     for (int part = 0; part < 2; ++part) {
         int common_3[8];
@@ -360,7 +370,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_8_i32(lds, row_2 + 1088 * part + 272 * i, &by_column_out[2 * i]);
+            store_shared_8_i32(lds, row_3 + 1088 * part + 272 * i, &by_column_out[2 * i]);
         }
     }
     if (warp == 3) {

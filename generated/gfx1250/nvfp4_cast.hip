@@ -21,13 +21,20 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
+DEVICE void load_global_4_f32(float *words, long address, bool valid) {
+    using Chunk = Vector<float, 1>;
+    Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
+    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
+}
+
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 4096 elements, clipped to the height and the width.
-DEVICE void tdm_load_2_4096_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+// In LDS, 16 bytes are skipped after each 256.
+DEVICE void tdm_load_2_4096_1_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
-        0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 4096u << 16),
+        0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 4096u << 16),
         1, int(stride), int(stride >> 32), 0,
     };
     __builtin_amdgcn_s_wait_tensorcnt(10);  // the hardware needs this between two copies, and clang doesn't know
@@ -67,12 +74,6 @@ DEVICE float widen_bf16(unsigned word) {
     return bit_cast<float>(word << 16);
 }
 
-DEVICE void load_global_4_f32(float *words, long address, bool valid) {
-    using Chunk = Vector<float, 1>;
-    Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
-}
-
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_ue4m3(float low, float high) {
     auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
@@ -83,12 +84,9 @@ DEVICE float widen_ue4m3(unsigned word) {
     return __builtin_fabsf(__builtin_amdgcn_cvt_f32_fp8(word, 0));
 }
 
-DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
-
-// The conversion takes eight values, and saturates. The minimum is for NaN, which gives 6.
-DEVICE int pack_e2m1(float low, float high) {
-    Vector<float, 2> pair = {__builtin_fminf(low, 6.0f), __builtin_fminf(high, 6.0f)};
-    return __builtin_amdgcn_cvt_scalef32_pk8_fp4_f32(__builtin_shufflevector(pair, pair, 0, 1, -1, -1, -1, -1, -1, -1), 1.0f) & 255;
+// The conversion saturates. The minimum is for NaN, which gives 6.
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
+    return __builtin_amdgcn_cvt_scalef32_pk8_fp4_f32((Vector<float, 8>{__builtin_fminf(values, 6.0f)...}), 1.0f);
 }
 
 DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
@@ -144,18 +142,29 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     long by_row_amax,
     int processors
 ) {
-    __attribute__((shared, aligned(1024))) char lds[28672];
+    __attribute__((shared, aligned(1024))) char lds[31744];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 8192 bytes: x at 0.
+    // From byte 0, 3 slots of 9216 bytes: x at 0.
     int turn = 0;
     int m_tiles = x_shape0;
     int n_tiles = (x_shape1 + 4095) >> 12;
+    float by_row_amax_tile[1];
+    load_global_4_f32(by_row_amax_tile, by_row_amax, true);
+    float number = by_row_amax_tile[0];
+    float number_2 = 2688.0f / number;
+    float number_3 = __builtin_fminf(number_2, 3.4028234663852886e+38f);
+    bool number_4 = number == 0.0f;
+    bool number_5 = number_3 == 0.0f;
+    bool number_6 = number_4 | number_5;
+    float number_7 = number_6 ? 1.0f : number_3;
+    float number_8 = 1.0f / number_7;
+    float number_9 = number_7 * 0.1666666716337204f;
     int current = 0;
-    int free = 16384;
+    int free = 18432;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         int later = block + (8 * processors) * ahead;
@@ -165,8 +174,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int m0 = rest;
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_4096_1_0(
-                lds, shared + 8192 * ahead,
+            tdm_load_2_4096_1_256(
+                lds, shared + 9216 * ahead,
                 x + long(m0) * x_stride0 + 2 * long(n0),
                 max_i32(x_shape1 - n0, 0),
                 height,
@@ -188,7 +197,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int m0_2 = rest_2;
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_4096_1_0(
+            tdm_load_2_4096_1_256(
                 lds, shared + free,
                 x + long(m0_2) * x_stride0 + 2 * long(n0_2),
                 max_i32(x_shape1 - n0_2, 0),
@@ -197,9 +206,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         }
         free = current;
         int slot = shared + free;
-        current = (free == 16384) ? 0 : (free + 8192);
+        current = (free == 18432) ? 0 : (free + 9216);
         int v[16];
-        int row = slot + 64 * lane + 2048 * warp;
+        int row = slot + 64 * lane + 2176 * warp + 16 * (lane >> 2);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &v[4 * i], row + 16 * i);
@@ -209,26 +218,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         for (int i = 0; i < 32; ++i) {
             tile[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
-        float by_row_amax_tile[1];
-        load_global_4_f32(by_row_amax_tile, by_row_amax, true);
-        float number = by_row_amax_tile[0];
         float total[2];
         for (auto &total__ : total) total__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             total[i / 16] = __builtin_fmaxf(total[i / 16], __builtin_fabsf(tile[i]));
         }
-        float number_2 = 2688.0f / number;
-        float number_3 = __builtin_fminf(number_2, 3.4028234663852886e+38f);
-        bool number_4 = number == 0.0f;
-        bool number_5 = number_3 == 0.0f;
-        bool number_6 = number_4 | number_5;
-        float number_7 = number_6 ? 1.0f : number_3;
-        float number_8 = 1.0f / number_7;
-        float number_9 = number_7 * 0.1666666716337204f;
         int tile_2[1];
         tile_2[0] = pack_ue4m3(__builtin_fmaxf(total[0], 0.0f) * number_9, __builtin_fmaxf(total[1], 0.0f) * number_9);
-        int staging = shared + 2048 * turn + 24576;
+        int staging = shared + 2048 * turn + 27648;
         float common[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -252,7 +250,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_row_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            by_row_out[i] = add_i32(add_i32(pack_e2m1(tile[8 * i] * common_4[i / 2], tile[8 * i + 1] * common_4[i / 2]), pack_e2m1(tile[8 * i + 2] * common_4[i / 2], tile[8 * i + 3] * common_4[i / 2]) << 8), add_i32(pack_e2m1(tile[8 * i + 4] * common_4[i / 2], tile[8 * i + 5] * common_4[i / 2]), pack_e2m1(tile[8 * i + 6] * common_4[i / 2], tile[8 * i + 7] * common_4[i / 2]) << 8) << 16);
+            by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i / 2], tile[8 * i + 1] * common_4[i / 2], tile[8 * i + 2] * common_4[i / 2], tile[8 * i + 3] * common_4[i / 2], tile[8 * i + 4] * common_4[i / 2], tile[8 * i + 5] * common_4[i / 2], tile[8 * i + 6] * common_4[i / 2], tile[8 * i + 7] * common_4[i / 2]);
         }
         store_shared_16_i32(lds, staging + 16 * lane + 512 * warp, by_row_out);
         if (warp == 3) {

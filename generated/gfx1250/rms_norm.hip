@@ -162,6 +162,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
     // From byte 0, 3 slots of 16384 bytes: x at 0.
     int turn = 0;
     int m_tiles = x_shape0;
+    float number = float(x_shape1);
     int current = 0;
     int free = 32768;
     #pragma unroll
@@ -224,7 +225,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
             load_shared_4_f32(lds, other, shared + 4 * j + 81920);
             total[0] = total[0] + other[0];
         }
-        float number = float(x_shape1);
         int staging = shared + 16384 * turn + 49152;
         float mean_square[1];
         mean_square[0] = total[0] / number;

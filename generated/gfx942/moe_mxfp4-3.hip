@@ -58,13 +58,15 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // A code is the least of 2x, x + 2, x / 2 + 4 and 7, rounded, which adding 2^23 does. NaN gives 7.
-DEVICE int pack_e2m1(float low, float high) {
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
     auto round = [](float x) {
         float size = __builtin_fabsf(x), small = __builtin_fminf(2.0f * size + 0x1p23f, size + 8388610.0f);
         float code = __builtin_fminf(small, __builtin_fminf(0.5f * size + 8388612.0f, 8388615.0f));
         return (bit_cast<int>(code) & 7) | (x == x ? bit_cast<int>(x) >> 28 & 8 : 0);
     };
-    return round(low) | round(high) << 4;
+    unsigned word = 0, shift = 0;
+    ((word |= unsigned(round(values)) << shift, shift += 4), ...);
+    return word;
 }
 
 DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
@@ -143,7 +145,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     float common_4[1];
     common_4[0] = bit_cast<float>(common_3[0]);
     int rows_out[1];
-    rows_out[0] = add_i32(add_i32(pack_e2m1(tile[0] * common_4[0], tile[1] * common_4[0]), pack_e2m1(tile[2] * common_4[0], tile[3] * common_4[0]) << 8), add_i32(pack_e2m1(tile[4] * common_4[0], tile[5] * common_4[0]), pack_e2m1(tile[6] * common_4[0], tile[7] * common_4[0]) << 8) << 16);
+    rows_out[0] = pack_e2m1(tile[0] * common_4[0], tile[1] * common_4[0], tile[2] * common_4[0], tile[3] * common_4[0], tile[4] * common_4[0], tile[5] * common_4[0], tile[6] * common_4[0], tile[7] * common_4[0]);
     store_global_4_i32(
         rows + long(m0) * int(rows_stride0) + long((k0 >> 1) + 4 * lane + 256 * warp),
         rows_out,

@@ -56,6 +56,11 @@ DEVICE void decode_e2m1_bf16_e8m0(int *words, unsigned codes, int scale) {
     }
 }
 
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
+
 DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<int, 4>;
     Chunk chunk;
@@ -162,13 +167,15 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // A code is the least of 2x, x + 2, x / 2 + 4 and 7, rounded, which adding 2^23 does. NaN gives 7.
-DEVICE int pack_e2m1(float low, float high) {
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
     auto round = [](float x) {
         float size = __builtin_fabsf(x), small = __builtin_fminf(2.0f * size + 0x1p23f, size + 8388610.0f);
         float code = __builtin_fminf(small, __builtin_fminf(0.5f * size + 8388612.0f, 8388615.0f));
         return (bit_cast<int>(code) & 7) | (x == x ? bit_cast<int>(x) >> 28 & 8 : 0);
     };
-    return round(low) | round(high) << 4;
+    unsigned word = 0, shift = 0;
+    ((word |= unsigned(round(values)) << shift, shift += 4), ...);
+    return word;
 }
 
 DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
@@ -238,7 +245,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int rows_bf16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        rows_bf16_out[i] = ((x[2 * (i % 2) + 4 * (i / 4)] >> (16 * ((i / 2) % 2))) & 65535) | (((x[2 * (i % 2) + 4 * (i / 4) + 1] >> (16 * ((i / 2) % 2))) & 65535) << 16);
+        rows_bf16_out[i] = pick_bytes(x[2 * (i % 2) + 4 * (i / 4)], x[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
     }
     int m_left_3 = rows_shape0 - m0 - (lane >> 5) - 2 * warp;
     long rows_bf16_at = rows_bf16 + 16 * (lane & 31) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(rows_shape1)) + 512 * long(k0 >> 8);
@@ -460,7 +467,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     int n_fragments[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_fragments[i] = ((decoded[2 * (i % 2)] >> (16 * (i / 2))) & 65535) | (((decoded[2 * (i % 2) + 1] >> (16 * (i / 2))) & 65535) << 16);
+                        n_fragments[i] = pick_bytes(decoded[2 * (i % 2)], decoded[2 * (i % 2) + 1], 8738 * (i / 2) + 21520);
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
@@ -488,7 +495,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     int n_fragments[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_fragments[i] = ((decoded[2 * (i % 2)] >> (16 * (i / 2))) & 65535) | (((decoded[2 * (i % 2) + 1] >> (16 * (i / 2))) & 65535) << 16);
+                        n_fragments[i] = pick_bytes(decoded[2 * (i % 2)], decoded[2 * (i % 2) + 1], 8738 * (i / 2) + 21520);
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
@@ -534,7 +541,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
             float common_3[1];
             common_3[0] = bit_cast<float>(common_2[0]);
             int hidden_out[1];
-            hidden_out[0] = add_i32(pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]), pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8);
+            hidden_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], 0.0f, 0.0f, 0.0f, 0.0f);
             store_global_2_i32(
                 hidden + long(m0 + (lane & 15)) * int(hidden_stride0) + long((n0 >> 1) + 2 * (lane >> 4) + 8 * warp),
                 hidden_out,

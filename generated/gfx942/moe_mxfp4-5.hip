@@ -56,6 +56,11 @@ DEVICE void decode_e2m1_bf16_e8m0(int *words, unsigned codes, int scale) {
     }
 }
 
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
+
 DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<int, 4>;
     Chunk chunk;
@@ -191,7 +196,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_bf16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_bf16_out[i] = ((decoded[2 * (i % 2) + 4 * (i / 4)] >> (16 * ((i / 2) % 2))) & 65535) | (((decoded[2 * (i % 2) + 4 * (i / 4) + 1] >> (16 * ((i / 2) % 2))) & 65535) << 16);
+        a_bf16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
     }
     int m_left_3 = c_shape0 - m0 - (lane >> 5) - 2 * warp;
     long a_bf16_at = a_bf16 + 16 * (lane & 31) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 512 * long(k0 >> 8);
@@ -359,7 +364,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                     int n_fragments[8];
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
-                        n_fragments[i] = ((decoded[2 * (i % 4)] >> (16 * (i / 4))) & 65535) | (((decoded[2 * (i % 4) + 1] >> (16 * (i / 4))) & 65535) << 16);
+                        n_fragments[i] = pick_bytes(decoded[2 * (i % 4)], decoded[2 * (i % 4) + 1], 8738 * (i / 4) + 21520);
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {

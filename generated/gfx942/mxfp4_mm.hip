@@ -48,13 +48,15 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // A code is the least of 2x, x + 2, x / 2 + 4 and 7, rounded, which adding 2^23 does. NaN gives 7.
-DEVICE int pack_e2m1(float low, float high) {
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
     auto round = [](float x) {
         float size = __builtin_fabsf(x), small = __builtin_fminf(2.0f * size + 0x1p23f, size + 8388610.0f);
         float code = __builtin_fminf(small, __builtin_fminf(0.5f * size + 8388612.0f, 8388615.0f));
         return (bit_cast<int>(code) & 7) | (x == x ? bit_cast<int>(x) >> 28 & 8 : 0);
     };
-    return round(low) | round(high) << 4;
+    unsigned word = 0, shift = 0;
+    ((word |= unsigned(round(values)) << shift, shift += 4), ...);
+    return word;
 }
 
 DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
@@ -123,7 +125,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void qua
     float common_3[1];
     common_3[0] = bit_cast<float>(common_2[0]);
     int q_out[1];
-    q_out[0] = add_i32(add_i32(pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]), pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8), add_i32(pack_e2m1(tile[4] * common_3[0], tile[5] * common_3[0]), pack_e2m1(tile[6] * common_3[0], tile[7] * common_3[0]) << 8) << 16);
+    q_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0]);
     store_global_4_i32(q + long(m0) * int(q_stride0) + long((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner);
     bool is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0);
     int q_scales_out[1];

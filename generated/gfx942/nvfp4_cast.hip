@@ -65,13 +65,15 @@ DEVICE float widen_ue4m3(unsigned word) {
 }
 
 // A code is the least of 2x, x + 2, x / 2 + 4 and 7, rounded, which adding 2^23 does. NaN gives 7.
-DEVICE int pack_e2m1(float low, float high) {
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
     auto round = [](float x) {
         float size = __builtin_fabsf(x), small = __builtin_fminf(2.0f * size + 0x1p23f, size + 8388610.0f);
         float code = __builtin_fminf(small, __builtin_fminf(0.5f * size + 8388612.0f, 8388615.0f));
         return (bit_cast<int>(code) & 7) | (x == x ? bit_cast<int>(x) >> 28 & 8 : 0);
     };
-    return round(low) | round(high) << 4;
+    unsigned word = 0, shift = 0;
+    ((word |= unsigned(round(values)) << shift, shift += 4), ...);
+    return word;
 }
 
 DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
@@ -171,7 +173,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int by_row_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        by_row_out[i] = add_i32(add_i32(pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i]), pack_e2m1(tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i]) << 8), add_i32(pack_e2m1(tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i]), pack_e2m1(tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]) << 8) << 16);
+        by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]);
     }
     int n_left_2 = by_row_shape1 - n0 - 8 * lane - 512 * warp;
     long by_row_at = by_row + long(m0) * int(by_row_stride0) + long((n0 >> 1) + 4 * lane + 256 * warp);

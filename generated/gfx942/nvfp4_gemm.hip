@@ -47,6 +47,11 @@ DEVICE void decode_e2m1_f16_ue4m3(int *words, unsigned codes, int scale) {
     }
 }
 
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
+
 DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<int, 4>;
     Chunk chunk;
@@ -182,7 +187,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_f16_out[i] = ((decoded[2 * (i % 2) + 4 * (i / 4)] >> (16 * ((i / 2) % 2))) & 65535) | (((decoded[2 * (i % 2) + 4 * (i / 4) + 1] >> (16 * ((i / 2) % 2))) & 65535) << 16);
+        a_f16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
     }
     int m_left_3 = c_shape1 - m0 - (lane >> 5) - 2 * warp;
     long a_f16_at = a_f16 + 16 * (lane & 31) + batch * ((2 * long(a_shape2)) * c_shape1) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape2)) + 512 * long(k0 >> 8);
@@ -332,7 +337,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = ((a_f16_tile[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2)] >> (16 * (i % 2))) & 65535) | (((a_f16_tile[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2) + 2] >> (16 * (i % 2))) & 65535) << 16);
+                m_fragments[i] = pick_bytes(a_f16_tile[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2)], a_f16_tile[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2) + 2], 8738 * (i % 2) + 21520);
             }
             int scales[1];
             spread_scale_ue4m3_f16(scales[0], b_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));

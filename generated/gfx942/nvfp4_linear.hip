@@ -89,6 +89,11 @@ DEVICE void decode_e2m1_f16_ue4m3(int *words, unsigned codes, int scale) {
     }
 }
 
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
+
 DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{b[0], b[1]});
@@ -133,7 +138,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 13312 bytes: a at 0, b at 8192, b_scales at 12288.
+    // From byte 0, 2 slots of 13312 bytes: b at 0, a at 4096, b_scales at 12288.
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 5;
     int item = block;
@@ -183,15 +188,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         (((8 * thread) < 512) & ((n0 + (thread & 31)) < b_shape0)) ? ((thread & 31) * int(b_scales_stride0) + 8 * ((thread >> 5) & 1)) : 0x7FFFFFF0);
     #pragma nounroll
     for (int k = 0; k < (k_trips); k += 1) {
-        int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
+        int row_2 = shared + current + 64 * (thread >> 2) + 32 * (((thread >> 1) & 1) ^ ((thread >> 4) & 1)) + 16 * ((thread & 1) ^ ((thread >> 3) & 1));
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 2048 * i, &a_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 2048 * i + 4096, &a_next[4 * i]);
         }
         int row_3 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_16_i32(lds, row_3 + 2048 * i + 8192, &b_next[4 * i]);
+            store_shared_16_i32(lds, row_3 + 2048 * i, &b_next[4 * i]);
         }
         store_shared_8_i32(lds, shared + current + 8 * thread + 12288, b_scales_next);
         long a_corner_2 = a + long(m0) * a_stride0 + 2 * long(256 * k + 256);
@@ -226,18 +231,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         int slot = shared + free;
         current = 13312 - free;
         int a_tile[32];
-        int row_4 = slot + 128 * (lane & 15) + 2048 * (lane >> 5);
+        int row_4 = slot + 64 * ((lane >> 4) & 1) + 128 * (lane & 15) + 2048 * (lane >> 5);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(
                 lds, &a_tile[4 * i],
-                row_4 + 4096 * (i / 4) + 16 * ((4 * ((lane >> 4) & 1) + i % 4) ^ (lane & 7)));
+                row_4 + 4096 * (i / 4) + 32 * (((i / 2) % 2) ^ ((lane >> 1) & 1)) + 16 * ((i % 2) ^ (lane & 1)) + 4096);
         }
         int b_tile[8];
         int row_5 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_5 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + 8192);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_5 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
         }
         int b_scales_tile[2];
         int row_6 = slot + 128 * warp + 2 * (lane >> 4) + 8 * (lane & 15);
@@ -254,7 +259,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             int m_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                m_fragments[i] = ((a_tile[4 * part + i / 2] >> (16 * (i % 2))) & 65535) | (((a_tile[4 * part + i / 2 + 2] >> (16 * (i % 2))) & 65535) << 16);
+                m_fragments[i] = pick_bytes(a_tile[4 * part + i / 2], a_tile[4 * part + i / 2 + 2], 8738 * (i % 2) + 21520);
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {

@@ -87,6 +87,11 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
+DEVICE int pick_bytes(int low, int high, int selector) {
+    int pairs = (selector | selector << 8) & 0x00FF00FF;
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
+}
+
 // ---- Kernels ----
 
 extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
@@ -207,7 +212,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_column_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_column_out[i] = ((((tile_2[part + 8 * (i % 2)] >> (8 * (i / 2))) & 255) | (((tile_2[part + 8 * (i % 2) + 2] >> (8 * (i / 2))) & 255) << 8)) | (((tile_2[part + 8 * (i % 2) + 4] >> (8 * (i / 2))) & 255) << 16)) | (((tile_2[part + 8 * (i % 2) + 6] >> (8 * (i / 2))) & 255) << 24);
+            by_column_out[i] = pick_bytes(pick_bytes(tile_2[part + 8 * (i % 2)], tile_2[part + 8 * (i % 2) + 2], 8738 * (i / 4) + 20800), pick_bytes(tile_2[part + 8 * (i % 2) + 4], tile_2[part + 8 * (i % 2) + 6], 8738 * (i / 4) + 20800), 8738 * ((i / 2) % 2) + 21520);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {

@@ -128,8 +128,14 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion saturates. The minimum is for NaN, which gives 6.
-DEVICE int pack_e2m1(float low, float high) {
-    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, __builtin_fminf(low, 6.0f), __builtin_fminf(high, 6.0f), 1.0f, 0);
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
+    float x[] = {__builtin_fminf(values, 6.0f)...};
+    unsigned word = 0;
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[0], x[1], 1.0f, 0);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[2], x[3], 1.0f, 1);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[4], x[5], 1.0f, 2);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[6], x[7], 1.0f, 3);
+    return word;
 }
 
 DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
@@ -416,7 +422,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
             float common_3[1];
             common_3[0] = bit_cast<float>(common_2[0]);
             int hidden_out[1];
-            hidden_out[0] = add_i32(pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]), pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8);
+            hidden_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], 0.0f, 0.0f, 0.0f, 0.0f);
             store_global_2_i32(
                 hidden + long(m0 + (lane & 15)) * int(hidden_stride0) + long((n0 >> 1) + 2 * (lane >> 4) + 8 * warp),
                 hidden_out,

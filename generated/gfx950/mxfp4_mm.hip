@@ -48,8 +48,14 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion saturates. The minimum is for NaN, which gives 6.
-DEVICE int pack_e2m1(float low, float high) {
-    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, __builtin_fminf(low, 6.0f), __builtin_fminf(high, 6.0f), 1.0f, 0);
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
+    float x[] = {__builtin_fminf(values, 6.0f)...};
+    unsigned word = 0;
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[0], x[1], 1.0f, 0);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[2], x[3], 1.0f, 1);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[4], x[5], 1.0f, 2);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[6], x[7], 1.0f, 3);
+    return word;
 }
 
 DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
@@ -118,7 +124,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void qua
     float common_3[1];
     common_3[0] = bit_cast<float>(common_2[0]);
     int q_out[1];
-    q_out[0] = add_i32(add_i32(pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]), pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8), add_i32(pack_e2m1(tile[4] * common_3[0], tile[5] * common_3[0]), pack_e2m1(tile[6] * common_3[0], tile[7] * common_3[0]) << 8) << 16);
+    q_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0]);
     store_global_4_i32(q + long(m0) * int(q_stride0) + long((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner);
     bool is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0);
     int q_scales_out[1];

@@ -60,8 +60,14 @@ DEVICE float widen_ue4m3(unsigned word) {
 }
 
 // The conversion saturates. The minimum is for NaN, which gives 6.
-DEVICE int pack_e2m1(float low, float high) {
-    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, __builtin_fminf(low, 6.0f), __builtin_fminf(high, 6.0f), 1.0f, 0);
+template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
+    float x[] = {__builtin_fminf(values, 6.0f)...};
+    unsigned word = 0;
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[0], x[1], 1.0f, 0);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[2], x[3], 1.0f, 1);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[4], x[5], 1.0f, 2);
+    word = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, x[6], x[7], 1.0f, 3);
+    return word;
 }
 
 DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
@@ -161,7 +167,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int by_row_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        by_row_out[i] = add_i32(add_i32(pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i]), pack_e2m1(tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i]) << 8), add_i32(pack_e2m1(tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i]), pack_e2m1(tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]) << 8) << 16);
+        by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]);
     }
     int n_left_2 = by_row_shape1 - n0 - 8 * lane - 512 * warp;
     long by_row_at = by_row + long(m0) * int(by_row_stride0) + long((n0 >> 1) + 4 * lane + 256 * warp);

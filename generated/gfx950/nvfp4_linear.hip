@@ -137,7 +137,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 13312 bytes: a at 0, b at 8192, b_scales at 12288.
+    // From byte 0, 3 slots of 13312 bytes: b at 0, a at 4096, b_scales at 12288.
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 5;
     int item = block;
@@ -162,17 +162,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + 13312 * ahead + 2048 * i + 1024 * warp,
+                lds, shared + 13312 * ahead + 2048 * i + 1024 * warp + 4096,
                 a_corner,
                 a_limit,
-                ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * ahead);
         int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 13312 * ahead + 2048 * i + 1024 * warp + 8192,
+                lds, shared + 13312 * ahead + 2048 * i + 1024 * warp,
                 b_corner,
                 b_limit,
                 ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
@@ -194,17 +194,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 2048 * i + 1024 * warp,
+                lds, shared + free + 2048 * i + 1024 * warp + 4096,
                 a_corner,
                 a_limit,
-                ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * k + 256);
         int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 2048 * i + 1024 * warp + 8192,
+                lds, shared + free + 2048 * i + 1024 * warp,
                 b_corner,
                 b_limit,
                 ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
@@ -220,18 +220,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         int slot = shared + free;
         current = (free == 26624) ? 0 : (free + 13312);
         int a_tile[32];
-        int row_2 = slot + 128 * (lane & 15) + 2048 * (lane >> 5);
+        int row_2 = slot + 64 * ((lane >> 4) & 1) + 128 * (lane & 15) + 2048 * (lane >> 5);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(
                 lds, &a_tile[4 * i],
-                row_2 + 4096 * (i / 4) + 16 * ((4 * ((lane >> 4) & 1) + i % 4) ^ (lane & 7)));
+                row_2 + 4096 * (i / 4) + 32 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 16 * ((i % 2) ^ ((lane >> 1) & 1)) + 4096);
         }
         int b_tile[8];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + 8192);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
         }
         int b_scales_tile[2];
         int row_4 = slot + 128 * warp + 2 * (lane >> 4) + 8 * (lane & 15);

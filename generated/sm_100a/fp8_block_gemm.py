@@ -145,13 +145,13 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def mbarrier_arrive_all_2(barrier, lane):
+def mbarrier_arrive_if_2(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
-        bar.warp.sync -1;  setp.lt.u32 p, $1, 2;
+        bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
         @p mapa.shared::cluster.u32 far, $0, $1;  @p mbarrier.arrive.shared::cluster.b64 _, [far];
     }"""
-    ptx(text, barrier, lane)
+    ptx(text, barrier, lane, condition)
 
 
 def tmem_load_8(address):
@@ -367,7 +367,7 @@ def matmul_kernel(
                 for i in range_constexpr(3):
                     b_scales_tile[i : i + 1] = load_shared_4_f32(row_3 + 16 * ((i + ((n0 >> 6) & 1)) >> 1) + 41472)
                 fence_async()
-                mbarrier_arrive_all_2(empty + 8 * stage, lane)
+                mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                 phase = select_i32(stage == 3, phase ^ 1, phase)
                 stage = select_i32(stage == 3, 0, stage + 1)
                 mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)

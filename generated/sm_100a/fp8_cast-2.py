@@ -46,7 +46,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def max_f32(x, y):
@@ -98,6 +98,10 @@ def pack_e4m3(low, high):
 
 def store_global_8_i32(address, words, valid):
     ptx("@$1 st.global.v2.b32 [$0], {$2, $3};", address, valid, *words)
+
+
+def pick_bytes(low, high, selector):
+    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
 
 
 # ---- Kernels ----
@@ -197,7 +201,7 @@ def cast_kernel(
     for part in range_constexpr(2):
         by_column_out = [None] * 8
         for i in range_constexpr(8):
-            by_column_out[i] = ((((tile_2[part + 8 * (i % 2)] >> (8 * (i // 2))) & 255) | (((tile_2[part + 8 * (i % 2) + 2] >> (8 * (i // 2))) & 255) << 8)) | (((tile_2[part + 8 * (i % 2) + 4] >> (8 * (i // 2))) & 255) << 16)) | (((tile_2[part + 8 * (i % 2) + 6] >> (8 * (i // 2))) & 255) << 24)
+            by_column_out[i] = pick_bytes(pick_bytes(tile_2[part + 8 * (i % 2)], tile_2[part + 8 * (i % 2) + 2], 8738 * (i // 4) + 20800), pick_bytes(tile_2[part + 8 * (i % 2) + 4], tile_2[part + 8 * (i % 2) + 6], 8738 * (i // 4) + 20800), 8738 * ((i // 2) % 2) + 21520)
         for i in range_constexpr(4):
             store_global_8_i32(
                 by_column_at + Int64(4 * part + i) * Int32(by_column_stride1),

@@ -63,7 +63,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def max_f32(x, y):
@@ -86,9 +86,16 @@ def from_bits_i32(word):
     return ptx("mov.b32 $0, $1;", word, outputs=[Float32], pure=True)[0]
 
 
-def pack_e2m1(low, high):
-    text = "{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, $2, $1; cvt.u32.u8 $0, codes; }"
-    return ptx(text, low, high, outputs=[Int32], pure=True)[0]
+def pack_e2m1(*values):
+    text = """{
+        .reg .b8 codes<4>;
+        cvt.rn.satfinite.e2m1x2.f32 codes0, $2, $1;
+        cvt.rn.satfinite.e2m1x2.f32 codes1, $4, $3;
+        cvt.rn.satfinite.e2m1x2.f32 codes2, $6, $5;
+        cvt.rn.satfinite.e2m1x2.f32 codes3, $8, $7;
+        mov.b32 $0, {codes0, codes1, codes2, codes3};
+    }"""
+    return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def store_global_4_i32(address, words, valid):
@@ -171,7 +178,7 @@ def dispatch_kernel(
         common_4[i] = from_bits_i32(common_3[i])
     rows_out = [None] * 2
     for i in range_constexpr(2):
-        rows_out[i] = (pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i]) + (pack_e2m1(tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i]) << 8)) + ((pack_e2m1(tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i]) + (pack_e2m1(tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]) << 8)) << 16)
+        rows_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i])
     k_left_2 = rows_shape1 - k0 - 8 * lane - 256 * warp
     rows_at = rows + Int64(m0) * Int32(rows_stride0) + Int64((k0 >> 1) + 4 * lane + 128 * warp)
     for i in range_constexpr(2):

@@ -166,13 +166,13 @@ def mbarrier_arrive(barrier):
     ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
 
 
-def mbarrier_arrive_all_2(barrier, lane):
+def mbarrier_arrive_if_2(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
-        bar.warp.sync -1;  setp.lt.u32 p, $1, 2;
+        bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
         @p mapa.shared::cluster.u32 far, $0, $1;  @p mbarrier.arrive.shared::cluster.b64 _, [far];
     }"""
-    ptx(text, barrier, lane)
+    ptx(text, barrier, lane, condition)
 
 
 def tmem_load_2(address):
@@ -233,9 +233,16 @@ def load_shared_16_f32(address):
     return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Float32] * 4)
 
 
-def pack_e2m1(low, high):
-    text = "{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, $2, $1; cvt.u32.u8 $0, codes; }"
-    return ptx(text, low, high, outputs=[Int32], pure=True)[0]
+def pack_e2m1(*values):
+    text = """{
+        .reg .b8 codes<4>;
+        cvt.rn.satfinite.e2m1x2.f32 codes0, $2, $1;
+        cvt.rn.satfinite.e2m1x2.f32 codes1, $4, $3;
+        cvt.rn.satfinite.e2m1x2.f32 codes2, $6, $5;
+        cvt.rn.satfinite.e2m1x2.f32 codes3, $8, $7;
+        mov.b32 $0, {codes0, codes1, codes2, codes3};
+    }"""
+    return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def store_global_16_i32(address, words, valid):
@@ -606,7 +613,7 @@ def up_kernel(
                     for i in range_constexpr(8):
                         w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_6 + 64 * (i // 2) + 2 * (i % 2) + 36096)
                     fence_async()
-                    mbarrier_arrive_all_2(empty + 8 * stage, lane)
+                    mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                     phase = select_i32(stage == 2, phase ^ 1, phase)
                     stage = select_i32(stage == 2, 0, stage + 1)
                     mbarrier_wait(stash_empty_2 + 8 * stash_stage_2, stash_phase_2 ^ 1)
@@ -696,7 +703,7 @@ def up_kernel(
                 is_owner = (warp - (warp & 1)) == 0
                 hidden_out = [None] * 4
                 for i in range_constexpr(4):
-                    hidden_out[i] = (pack_e2m1(shared_tile[8 * i], shared_tile[8 * i + 1]) + (pack_e2m1(shared_tile[8 * i + 2], shared_tile[8 * i + 3]) << 8)) + ((pack_e2m1(shared_tile[8 * i + 4], shared_tile[8 * i + 5]) + (pack_e2m1(shared_tile[8 * i + 6], shared_tile[8 * i + 7]) << 8)) << 16)
+                    hidden_out[i] = pack_e2m1(shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3], shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7])
                 store_global_16_i32(
                     hidden + Int64(m0 + (lane >> 2) + 8 * (warp & 1)) * Int32(hidden_stride0) + Int64((n0 >> 1) + 16 * (lane & 3)),
                     hidden_out,

@@ -60,7 +60,7 @@ def select_f32(condition, x, y):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def pack_bf16(low, high):

@@ -46,7 +46,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def max_f32(x, y):
@@ -69,9 +69,16 @@ def from_bits_i32(word):
     return ptx("mov.b32 $0, $1;", word, outputs=[Float32], pure=True)[0]
 
 
-def pack_e2m1(low, high):
-    text = "{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, $2, $1; cvt.u32.u8 $0, codes; }"
-    return ptx(text, low, high, outputs=[Int32], pure=True)[0]
+def pack_e2m1(*values):
+    text = """{
+        .reg .b8 codes<4>;
+        cvt.rn.satfinite.e2m1x2.f32 codes0, $2, $1;
+        cvt.rn.satfinite.e2m1x2.f32 codes1, $4, $3;
+        cvt.rn.satfinite.e2m1x2.f32 codes2, $6, $5;
+        cvt.rn.satfinite.e2m1x2.f32 codes3, $8, $7;
+        mov.b32 $0, {codes0, codes1, codes2, codes3};
+    }"""
+    return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def store_global_4_i32(address, words, valid):
@@ -135,7 +142,7 @@ def quantize_kernel(
     common_3 = [None] * 1
     common_3[0] = from_bits_i32(common_2[0])
     q_out = [None] * 1
-    q_out[0] = (pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]) + (pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8)) + ((pack_e2m1(tile[4] * common_3[0], tile[5] * common_3[0]) + (pack_e2m1(tile[6] * common_3[0], tile[7] * common_3[0]) << 8)) << 16)
+    q_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0])
     store_global_4_i32(q + Int64(m0) * Int32(q_stride0) + Int64((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner)
     is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0)
     q_scales_out = [None] * 1

@@ -46,7 +46,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def abs_f32(x):
@@ -81,12 +81,20 @@ def store_global_8_i32(address, words, valid):
     ptx("@$1 st.global.v2.b32 [$0], {$2, $3};", address, valid, *words)
 
 
+def sync_block():
+    ptx("bar.sync 0;")
+
+
 def pack_e8m0(low, high):
     return ptx("{ .reg .b16 h; cvt.rz.ue8m0x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
 
 
-def store_global_1_i32(address, words, valid):
-    ptx("@$1 st.global.u8 [$0], $2;", address, valid, *words)
+def store_shared_1_i32(address, words):
+    ptx("st.shared.u8 [$0], $1;", address, *words)
+
+
+def load_shared_8_i32(address):
+    return ptx("ld.shared.v2.b32 {$0, $1}, [$2];", address, outputs=[Int32] * 2)
 
 
 # ---- Kernels ----
@@ -113,6 +121,7 @@ def cast_kernel(
     ptx("", x_shape0, x_shape1, x, x_stride0, by_row_shape0, by_row)
     ptx("", by_row_stride0, by_row_scales, by_row_scales_stride0, by_column_shape0, by_column, by_column_stride0)
     ptx("", by_column_scales, by_column_scales_stride0)
+    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
@@ -176,18 +185,21 @@ def cast_kernel(
                 by_row_out[2 * i : 2 * i + 2],
                 (4 * part + i) < m_left_2,
             )
-    is_owner = (lane - 4 * (lane >> 2)) == 0
-    by_row_scales_out = [None] * 8
+    sync_block()
+    tile_out = [None] * 8
     for i in range_constexpr(8):
-        by_row_scales_out[i] = pack_e8m0(from_bits_i32(tile_2[i]), Float32(0.0))
-    m_left_3 = by_row_shape0 - m0 - 8 * (lane >> 3)
-    by_row_scales_at = by_row_scales + Int64(m0 + 8 * (lane >> 3)) * Int32(by_row_scales_stride0) + Int64((n0 >> 5) + 2 * warp + ((lane >> 2) & 1))
+        tile_out[i] = pack_e8m0(from_bits_i32(tile_2[i]), Float32(0.0))
+    row = shared + 64 * (lane >> 3) + 2 * warp + ((lane >> 2) & 1) + 16 * (lane >> 4)
     for i in range_constexpr(8):
-        store_global_1_i32(
-            by_row_scales_at + Int64(i) * Int32(by_row_scales_stride0),
-            by_row_scales_out[i : i + 1],
-            (i < m_left_3) & is_owner,
-        )
+        store_shared_1_i32(row + 8 * i, tile_out[i : i + 1])
+    sync_block()
+    scales = load_shared_8_i32(shared + 8 * lane + 16 * (lane >> 4))
+    is_owner = warp == 0
+    store_global_8_i32(
+        by_row_scales + Int64(m0 + lane) * Int32(by_row_scales_stride0) + Int64(n0 >> 5),
+        scales,
+        (0 < (by_row_shape0 - m0 - lane)) & is_owner,
+    )
     total_2 = [Float32(float("nan"))] * 8
     for part in range_constexpr(2):
         common_2 = [None] * 32
@@ -206,7 +218,7 @@ def cast_kernel(
         common_2[i] = bits_f32(max_f32(total_2[i], Float32(0.0)) * Float32(0.0022321429569274187))
     for i in range_constexpr(8):
         tile_3[i] = select_i32(common_2[i] <= Int32(0x400000), Int32(0), cutlass.min((common_2[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
-    m_left_4 = by_column_shape0 - m0 - 8 * (lane >> 3)
+    m_left_3 = by_column_shape0 - m0 - 8 * (lane >> 3)
     by_column_at = by_column + Int64(m0 + 8 * (lane >> 3)) * Int32(by_column_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
     for part in range_constexpr(2):
         common_3 = [None] * 8
@@ -225,7 +237,7 @@ def cast_kernel(
             store_global_8_i32(
                 by_column_at + Int64(4 * part + i) * Int32(by_column_stride0),
                 by_column_out[2 * i : 2 * i + 2],
-                (4 * part + i) < m_left_4,
+                (4 * part + i) < m_left_3,
             )
     is_owner_2 = (lane - (lane & 7)) == 0
     by_column_scales_out = [None] * 2
@@ -265,6 +277,6 @@ def cast(
     ).launch(
         grid=(((x_shape0 + 31) >> 5) * (x_shape1 >> 8), 1, 1),
         block=(128, 1, 1),
-        smem=0,
+        smem=288,
         use_pdl=True,
     )

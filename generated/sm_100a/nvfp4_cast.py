@@ -46,7 +46,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def load_global_4_f32(address, valid):
@@ -91,9 +91,16 @@ def widen_ue4m3(word):
     return ptx(text, word, outputs=[Float32], pure=True)[0]
 
 
-def pack_e2m1(low, high):
-    text = "{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, $2, $1; cvt.u32.u8 $0, codes; }"
-    return ptx(text, low, high, outputs=[Int32], pure=True)[0]
+def pack_e2m1(*values):
+    text = """{
+        .reg .b8 codes<4>;
+        cvt.rn.satfinite.e2m1x2.f32 codes0, $2, $1;
+        cvt.rn.satfinite.e2m1x2.f32 codes1, $4, $3;
+        cvt.rn.satfinite.e2m1x2.f32 codes2, $6, $5;
+        cvt.rn.satfinite.e2m1x2.f32 codes3, $8, $7;
+        mov.b32 $0, {codes0, codes1, codes2, codes3};
+    }"""
+    return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def store_global_4_i32(address, words, valid):
@@ -175,7 +182,7 @@ def cast_kernel(
         common_4[i] = min_f32(common_3[i], Float32(3.4028234663852886e+38))
     by_row_out = [None] * 4
     for i in range_constexpr(4):
-        by_row_out[i] = (pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i]) + (pack_e2m1(tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i]) << 8)) + ((pack_e2m1(tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i]) + (pack_e2m1(tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]) << 8)) << 16)
+        by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i])
     n_left_2 = by_row_shape1 - n0 - 8 * lane - 256 * warp
     by_row_at = by_row + Int64(m0) * Int32(by_row_stride0) + Int64((n0 >> 1) + 4 * lane + 128 * warp)
     for i in range_constexpr(4):

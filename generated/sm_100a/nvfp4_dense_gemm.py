@@ -141,13 +141,13 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def mbarrier_arrive_all_2(barrier, lane):
+def mbarrier_arrive_if_2(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
-        bar.warp.sync -1;  setp.lt.u32 p, $1, 2;
+        bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
         @p mapa.shared::cluster.u32 far, $0, $1;  @p mbarrier.arrive.shared::cluster.b64 _, [far];
     }"""
-    ptx(text, barrier, lane)
+    ptx(text, barrier, lane, condition)
 
 
 def store_shared_4_i32(address, words):
@@ -400,7 +400,7 @@ def matmul_kernel(
                 for i in range_constexpr(3):
                     b_scales_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 1024 * i + 61440)
                 fence_async()
-                mbarrier_arrive_all_2(empty + 8 * stage, lane)
+                mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                 phase = select_i32(stage == 1, phase ^ 1, phase)
                 stage = select_i32(stage == 1, 0, stage + 1)
                 mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)

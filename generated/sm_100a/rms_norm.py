@@ -41,7 +41,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def shuffle_xor_f32(value, mask):

@@ -130,13 +130,13 @@ def pin(values):
     return ptx("", updates=values)
 
 
-def mbarrier_arrive_all_2(barrier, lane):
+def mbarrier_arrive_if_2(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
-        bar.warp.sync -1;  setp.lt.u32 p, $1, 2;
+        bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
         @p mapa.shared::cluster.u32 far, $0, $1;  @p mbarrier.arrive.shared::cluster.b64 _, [far];
     }"""
-    ptx(text, barrier, lane)
+    ptx(text, barrier, lane, condition)
 
 
 def tma_store_wait_0():
@@ -287,7 +287,7 @@ def scaled_matmul_kernel(
                     short_sum = pin(short_sum)
                     for i in range_constexpr(64):
                         acc[64 * piece + i] = acc[64 * piece + i] + short_sum[i]
-                mbarrier_arrive_all_2(empty + 8 * stage, lane)
+                mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                 phase = select_i32(stage == 3, phase ^ 1, phase)
                 stage = select_i32(stage == 3, 0, stage + 1)
             staging = shared + 4096 * warp + 196608

@@ -152,13 +152,13 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def mbarrier_arrive_all_2(barrier, lane):
+def mbarrier_arrive_if_2(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
-        bar.warp.sync -1;  setp.lt.u32 p, $1, 2;
+        bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
         @p mapa.shared::cluster.u32 far, $0, $1;  @p mbarrier.arrive.shared::cluster.b64 _, [far];
     }"""
-    ptx(text, barrier, lane)
+    ptx(text, barrier, lane, condition)
 
 
 def load_global_4_f32(address, valid):
@@ -415,7 +415,7 @@ def matmul_kernel(
                 wgmma_wait_0()
                 product = pin(product)
                 fence_async()
-                mbarrier_arrive_all_2(empty + 8 * stage, lane)
+                mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                 phase = select_i32(stage == 5, phase ^ 1, phase)
                 stage = select_i32(stage == 5, 0, stage + 1)
                 acc_2 = [None] * 48

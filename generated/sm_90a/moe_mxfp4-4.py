@@ -84,6 +84,10 @@ def decode_e2m1_bf16_e8m0(word, scale):
     return ptx(text, word, scale, outputs=[Int32] * 4, pure=True)
 
 
+def pick_bytes(low, high, selector):
+    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
+
+
 def store_global_16_i32(address, words, valid):
     ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
 
@@ -241,25 +245,41 @@ def load_shared_16_f32(address):
     return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Float32] * 4)
 
 
-def pack_e2m1(low, high):
-    """The code is 4 * sat(x / 2) + 2 * sat(x / 2 - 1) + sat(x / 2 - 2), summed beside 2^23, which rounds it.
+def pack_e2m1(*values):
+    """Up to 5, the code of x is the least of 2x, x + 2 and 6, rounded. Subnormals round so, and are integers.
 
-    NaN gives 7. It comes from arithmetic, which clears its sign.
+    The top bits of x times just under 0.4 are its sign, and whether it is past 5 or NaN, which makes the code 7.
     """
     text = """{
-        .reg .b32 size, part, code<2>, signs;
-        abs.f32 size, $1;  min.f32 size, size, 6.0;
-        mul.sat.f32 part, size, 0.5;           fma.rn.f32 code0, part, 4.0, 8388608.0;
-        fma.rn.sat.f32 part, size, 0.5, -1.0;  fma.rn.f32 code0, part, 2.0, code0;
-        fma.rn.sat.f32 part, size, 0.5, -2.0;  add.rn.f32 code0, part, code0;
-        abs.f32 size, $2;  min.f32 size, size, 6.0;
-        mul.sat.f32 part, size, 0.5;           fma.rn.f32 code1, part, 4.0, 8388608.0;
-        fma.rn.sat.f32 part, size, 0.5, -1.0;  fma.rn.f32 code1, part, 2.0, code1;
-        fma.rn.sat.f32 part, size, 0.5, -2.0;  add.rn.f32 code1, part, code1;
-        mad.lo.u32 code0, code1, 16, code0;  shr.u32 signs, $2, 28;  shf.l.wrap.b32 signs, $1, signs, 4;
-        lop3.b32 $0, code0, signs, 0x77, 0xE4;
+        .reg .b32 size, small, large, top, codes, tops;
+        mov.b32 codes, 0;  mov.b32 tops, 0;
+        abs.f32 size, $8;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $8, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $7;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $7, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $6;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $6, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $5;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $5, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $4;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $4, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $3;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $3, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $2;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $2, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $1;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $1, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        lop3.b32 codes, codes, tops, 0x88888888, 0xF8;  shr.u32 tops, tops, 2;  lop3.b32 $0, codes, tops, 0x11111111, 0xF8;
     }"""
-    return ptx(text, low, high, outputs=[Int32], pure=True)[0]
+    return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def pack_e8m0(low, high):
@@ -319,7 +339,7 @@ def prepare_rows(
         x[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(rows_tile[i], scales[i])
     rows_bf16_out = [None] * 16
     for i in range_constexpr(16):
-        rows_bf16_out[i] = ((x[2 * (i % 2) + 4 * (i // 4)] >> (16 * ((i // 2) % 2))) & 65535) | (((x[2 * (i % 2) + 4 * (i // 4) + 1] >> (16 * ((i // 2) % 2))) & 65535) << 16)
+        rows_bf16_out[i] = pick_bytes(x[2 * (i % 2) + 4 * (i // 4)], x[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
     m_left_3 = rows_shape0 - m0 - warp
     rows_bf16_at = rows_bf16 + (m0 + warp) * (2 * Int64(rows_shape1)) + 2 * Int64(k0 + 8 * lane)
     for i in range_constexpr(4):
@@ -646,7 +666,7 @@ def up_kernel(
                 is_owner = warp == 0
                 hidden_out = [None] * 4
                 for i in range_constexpr(4):
-                    hidden_out[i] = (pack_e2m1(shared_tile[8 * i], shared_tile[8 * i + 1]) + (pack_e2m1(shared_tile[8 * i + 2], shared_tile[8 * i + 3]) << 8)) + ((pack_e2m1(shared_tile[8 * i + 4], shared_tile[8 * i + 5]) + (pack_e2m1(shared_tile[8 * i + 6], shared_tile[8 * i + 7]) << 8)) << 16)
+                    hidden_out[i] = pack_e2m1(shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3], shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7])
                 store_global_16_i32(
                     hidden + Int64(m0 + (lane >> 1)) * Int32(hidden_stride0) + Int64((n0 >> 1) + 16 * (lane & 1)),
                     hidden_out,

@@ -84,6 +84,10 @@ def decode_e2m1_bf16_e8m0(word, scale):
     return ptx(text, word, scale, outputs=[Int32] * 4, pure=True)
 
 
+def pick_bytes(low, high, selector):
+    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
+
+
 def store_global_16_i32(address, words, valid):
     ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
 
@@ -285,7 +289,7 @@ def prepare_a(
         decoded[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(a_tile[i], scales[i])
     a_bf16_out = [None] * 16
     for i in range_constexpr(16):
-        a_bf16_out[i] = ((decoded[2 * (i % 2) + 4 * (i // 4)] >> (16 * ((i // 2) % 2))) & 65535) | (((decoded[2 * (i % 2) + 4 * (i // 4) + 1] >> (16 * ((i // 2) % 2))) & 65535) << 16)
+        a_bf16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
     m_left_3 = c_shape0 - m0 - warp
     a_bf16_at = a_bf16 + (m0 + warp) * (2 * Int64(a_shape1)) + 2 * Int64(k0 + 8 * lane)
     for i in range_constexpr(4):

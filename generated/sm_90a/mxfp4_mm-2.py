@@ -135,6 +135,10 @@ def decode_e2m1_bf16_e8m0(word, scale):
     return ptx(text, word, scale, outputs=[Int32] * 4, pure=True)
 
 
+def pick_bytes(low, high, selector):
+    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
+
+
 def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
 
@@ -330,7 +334,7 @@ def matmul_kernel(
                     decoded[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(a_tile[i], scales[0])
                 tile_out = [None] * 16
                 for i in range_constexpr(16):
-                    tile_out[i] = ((decoded[2 * (i % 2) + 4 * (i // 4)] >> (16 * ((i // 2) % 2))) & 65535) | (((decoded[2 * (i % 2) + 4 * (i // 4) + 1] >> (16 * ((i // 2) % 2))) & 65535) << 16)
+                    tile_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
                 row_4 = shared + 128 * (lane >> 3) + 512 * warp + 2048 * ((lane >> 1) & 3)
                 for i in range_constexpr(4):
                     store_shared_16_i32(

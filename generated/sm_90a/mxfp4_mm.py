@@ -46,7 +46,7 @@ def load_global_16_i32(address, valid):
 
 
 def widen_bf16(word):
-    return ptx("shl.b32 $0, $1, 16;", word, outputs=[Float32], pure=True)[0]
+    return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
 def max_f32(x, y):
@@ -69,25 +69,41 @@ def from_bits_i32(word):
     return ptx("mov.b32 $0, $1;", word, outputs=[Float32], pure=True)[0]
 
 
-def pack_e2m1(low, high):
-    """The code is 4 * sat(x / 2) + 2 * sat(x / 2 - 1) + sat(x / 2 - 2), summed beside 2^23, which rounds it.
+def pack_e2m1(*values):
+    """Up to 5, the code of x is the least of 2x, x + 2 and 6, rounded. Subnormals round so, and are integers.
 
-    NaN gives 7. It comes from arithmetic, which clears its sign.
+    The top bits of x times just under 0.4 are its sign, and whether it is past 5 or NaN, which makes the code 7.
     """
     text = """{
-        .reg .b32 size, part, code<2>, signs;
-        abs.f32 size, $1;  min.f32 size, size, 6.0;
-        mul.sat.f32 part, size, 0.5;           fma.rn.f32 code0, part, 4.0, 8388608.0;
-        fma.rn.sat.f32 part, size, 0.5, -1.0;  fma.rn.f32 code0, part, 2.0, code0;
-        fma.rn.sat.f32 part, size, 0.5, -2.0;  add.rn.f32 code0, part, code0;
-        abs.f32 size, $2;  min.f32 size, size, 6.0;
-        mul.sat.f32 part, size, 0.5;           fma.rn.f32 code1, part, 4.0, 8388608.0;
-        fma.rn.sat.f32 part, size, 0.5, -1.0;  fma.rn.f32 code1, part, 2.0, code1;
-        fma.rn.sat.f32 part, size, 0.5, -2.0;  add.rn.f32 code1, part, code1;
-        mad.lo.u32 code0, code1, 16, code0;  shr.u32 signs, $2, 28;  shf.l.wrap.b32 signs, $1, signs, 4;
-        lop3.b32 $0, code0, signs, 0x77, 0xE4;
+        .reg .b32 size, small, large, top, codes, tops;
+        mov.b32 codes, 0;  mov.b32 tops, 0;
+        abs.f32 size, $8;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $8, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $7;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $7, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $6;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $6, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $5;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $5, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $4;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $4, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $3;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $3, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $2;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $2, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        abs.f32 size, $1;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
+        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
+        mul.rn.f32 top, $1, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
+        lop3.b32 codes, codes, tops, 0x88888888, 0xF8;  shr.u32 tops, tops, 2;  lop3.b32 $0, codes, tops, 0x11111111, 0xF8;
     }"""
-    return ptx(text, low, high, outputs=[Int32], pure=True)[0]
+    return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def store_global_4_i32(address, words, valid):
@@ -151,7 +167,7 @@ def quantize_kernel(
     common_3 = [None] * 1
     common_3[0] = from_bits_i32(common_2[0])
     q_out = [None] * 1
-    q_out[0] = (pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0]) + (pack_e2m1(tile[2] * common_3[0], tile[3] * common_3[0]) << 8)) + ((pack_e2m1(tile[4] * common_3[0], tile[5] * common_3[0]) + (pack_e2m1(tile[6] * common_3[0], tile[7] * common_3[0]) << 8)) << 16)
+    q_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0])
     store_global_4_i32(q + Int64(m0) * Int32(q_stride0) + Int64((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner)
     is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0)
     q_scales_out = [None] * 1

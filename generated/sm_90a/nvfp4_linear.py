@@ -47,6 +47,10 @@ def load_global_16_i32(address, valid):
     return ptx("@$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address, valid, updates=zeros)
 
 
+def pick_bytes(low, high, selector):
+    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
+
+
 def store_global_16_i32(address, words, valid):
     ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
 
@@ -253,7 +257,7 @@ def prepare_a(
         a_tile[4 * i : 4 * i + 4] = load_global_16_i32(a_at + 128 * i, 0 < m_left)
     a_f16_out = [None] * 16
     for i in range_constexpr(16):
-        a_f16_out[i] = ((a_tile[4 * (i % 4) + i // 8] >> (16 * ((i // 4) % 2))) & 65535) | (((a_tile[4 * (i % 4) + i // 8 + 2] >> (16 * ((i // 4) % 2))) & 65535) << 16)
+        a_f16_out[i] = pick_bytes(a_tile[4 * (i % 4) + i // 8], a_tile[4 * (i % 4) + i // 8 + 2], 8738 * ((i // 4) % 2) + 21520)
     m_left_2 = c_shape0 - m0 - (lane >> 3) - 4 * warp
     a_f16_at = a_f16 + 64 * (lane & 7) + (m0 + (lane >> 3) + 4 * warp) * (2 * Int64(a_shape1)) + 512 * Int64(k0 >> 8)
     for i in range_constexpr(4):

@@ -171,7 +171,7 @@ def test_narrow_floats_widen_and_round_exactly(arch):
     def body(given, made):
         pair = [call("from_bits", F32, given[i]) for i in range(2)]
         for i, dtype in enumerate(kinds):
-            yield Assign(made[2 * i], call(f"pack_{dtype}", I32, *pair))
+            yield Assign(made[2 * i], call(f"pack_{dtype}", I32, *pair * (4 if dtype.bits == 4 else 1)))
             yield Assign(made[2 * i + 1], call("bits", I32, call(f"widen_{dtype}", F32, given[2])))
 
     got, _ = each_thread(arch, inputs, 2 * len(kinds), body)
@@ -181,7 +181,7 @@ def test_narrow_floats_widen_and_round_exactly(arch):
         wanted = np.clip(np.where(np.isnan(x) & (dtype.bits == 4), 6, x), -largest, largest).astype(kind)
         codes = unpacked(got[:, 2 * i, None].copy(), dtype)
         assert_same(codes[:, :2].astype(np.uint8).view(kind).astype(np.float32), wanted.astype(np.float32))
-        assert not codes[:, 2:].any()
+        assert (codes[:, 2:] == (np.tile(codes[:, :2], 3) if dtype.bits == 4 else 0)).all()
         assert_same(got[:, 2 * i + 1].view(np.float32), values(inputs[:, 2] & 2**dtype.bits - 1, dtype))
 
 

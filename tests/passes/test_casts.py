@@ -6,11 +6,14 @@ As in test_on_gpu.py, one test that needs no GPU leaves the builds of those that
 from functools import partial
 
 import pytest
+import torch
 from torch.utils._pytree import tree_map
 
+import tilewright as tw
 from tests import casts
-from tests.passes.calls import WAYS
+from tests.passes.calls import WAYS, Call
 from tests.passes.devices import to_device
+from tests.quantizing import assert_quantized, destination
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
 
@@ -51,3 +54,30 @@ def test_the_device_gives_the_references_bytes(name):
     arguments = tree_map(partial(to_device, device="cuda"), call.arguments)
     call.scheduled(ARCH)(*arguments, **call.constants)
     call.check(*tree_map(partial(to_device, device="cpu"), arguments))
+
+
+@tw.kernel
+def transform_columns(x, h, y):
+    for m, n in tw.grid(*x.shape):
+        y[m, n] = (x[m, n].T.reshape(n, -1, 16) @ h[:, :]).reshape(n, m).T.to(torch.bfloat16)
+
+
+def transform(m, n):
+    """Each run's sums grow, so where a run is cut short, its largest lie past the edge."""
+    x, h = torch.randint(1, 9, (m, n), generator=torch.Generator().manual_seed(0)), torch.arange(1, 17).expand(16, 16)
+    runs = torch.nn.functional.pad(x.T, (0, -m % 16)).view(n, -1, 16)
+    expected = (runs @ h).flatten(1)[:, :m].T.bfloat16()
+    y = destination((m, n), tw.NVFP4, axis=0, amax=torch.tensor([2048.0]))
+    arguments = [x.bfloat16(), h.bfloat16().contiguous(), y]
+    return Call(transform_columns, arguments, lambda x, h, y: assert_quantized(y, expected))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_what_a_transform_leaves_past_the_edge_reaches_no_scale(way):
+    transform(136, 72).run(way)
+
+
+def test_a_transforms_warps_neither_meet_nor_divide_for_each_tile():
+    _, _, trip = transform(256, 256).source(ARCH, m=64, n=256, warps=16).rpartition("for item in")
+    assert "sync_warp()" in trip and "sync_warps" not in trip
+    assert "y_amax_tile" not in trip

@@ -235,11 +235,6 @@ def mbarrier_arrive(warp: Warp, barrier: Value) -> None:
 
 
 @instruction("all", on=NVIDIA)
-def mbarrier_arrive_all(warp: Warp, barrier: Value, lane: Value, *, blocks: int) -> None:
-    _arrive(warp, barrier, [warp.block.cluster.block(rank) for rank in warp.each(lane).tolist() if rank < blocks])
-
-
-@instruction("all", on=NVIDIA)
 def mbarrier_arrive_if(warp: Warp, barrier: Value, lane: Value, condition: Value, *, blocks: int) -> None:
     ranks = warp.each(lane)[(warp.each(lane) < blocks) & warp.each(condition).astype(bool)].tolist()
     if ranks:

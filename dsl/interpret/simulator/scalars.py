@@ -85,11 +85,9 @@ def _widen(dtype: DType, word: Value) -> Value:
     return code_values(dtype)[word & (1 << dtype.bits) - 1]
 
 
-def _pack(dtype: DType, low: Value, high: Value) -> Value:
-    low, high = (
-        rounded(np.asarray(x), dtype).view(f"u{max(1, dtype.bits // 8)}").astype(np.int64) for x in (low, high)
-    )
-    return low | high << dtype.bits
+def _pack(dtype: DType, *values: Value) -> Value:
+    codes = (rounded(np.asarray(x), dtype).view(f"u{max(1, dtype.bits // 8)}").astype(np.int64) for x in values)
+    return sum(code << i * dtype.bits for i, code in enumerate(codes))
 
 
 def _pick_bytes(low: Value, high: Value, selector: int) -> Value:
@@ -130,8 +128,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{f"pack_{dtype}": partial(_pack, dtype) for dtype in NARROW_TYPES},
 }
 # Those whose integer results may pass their type's range, and wrap.
-WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pack_f16", "pack_bf16"}
-WRAPPING |= {"pick_bytes"}
+WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
+WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1"}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {

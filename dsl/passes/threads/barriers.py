@@ -6,7 +6,7 @@ the blocks that share it. Threads arrive a warp at a time; the multiplier has it
 
 from contextlib import nullcontext
 
-from tilewright.index import ZERO, Expr, Var, expr, not_negative
+from tilewright.index import TRUE, ZERO, Expr, Var, expr, not_negative
 from tilewright.ir.tile import Op
 from tilewright.passes.plan import COMPUTE, LOAD, MULTIPLY, Launch, Ring
 from tilewright.passes.threads import tensor_memory
@@ -73,7 +73,7 @@ def _arrive(thread: Thread, ring: Ring, side: str, stage: Expr) -> None:
     if launch.pair:
         write.do("mbarrier_arrive_first", barrier)
     elif blocks > 1:
-        write.do("mbarrier_arrive_all", barrier, thread.place.lane, blocks=blocks)
+        write.do("mbarrier_arrive_if", barrier, thread.place.lane, TRUE, blocks=blocks)
     else:
         write.do("mbarrier_arrive", barrier)
 

@@ -1,9 +1,9 @@
 """Lowers the operations in which threads combine their values: reductions, and the sums of a split loop."""
 
-from tilewright.dtypes import F32, I32
+from tilewright.dtypes import BOOL, F32, I32
 from tilewright.index import Const, Expr, call, equal, expr
 from tilewright.ir.thread import Array
-from tilewright.ir.tile import Op
+from tilewright.ir.tile import Op, Value
 from tilewright.layouts import BIT, CTA, LANE, REG, WARP, Layout, packed, volume
 from tilewright.passes.assign_layouts import registers_of
 from tilewright.passes.mask_edges import neutral
@@ -21,11 +21,24 @@ def reduce(thread: Thread, op: Op) -> None:
     held = thread.tiles[op.result] = thread.registers(op.result, layout, op.result.name or "total", _start(op))
     # A maximum needs one element of each constant run, and a sum of `code_dot`s counts each once.
     grains = value.grains if op["function"] != "add" else {op["axis"]: op.attrs.get("run", 1)}
-    with thread.parts(registers_of(value).coarsen(grains)) as part:
-        (tile,) = thread.evaluate([value], part)
-        with write.unrolled(part.count) as i:
-            total = held.array[layout.index(REG, part.at(i))]
-            write.assign(total, call(op["function"], held.dtype, total, tile.element(part.at(i))))
+
+    def include(value: Value) -> None:
+        with thread.parts(registers_of(value).coarsen(grains)) as part:
+            (tile,) = thread.evaluate([value], part)
+            with write.unrolled(part.count) as i:
+                total = held.array[layout.index(REG, part.at(i))]
+                write.assign(total, call(op["function"], held.dtype, total, tile.element(part.at(i))))
+
+    # Beside a matrix unit, masks are what the threads can't afford. So only a grid's tile at the edge has them.
+    axis, mask, body = op["axis"], thread.definitions.get(value), thread.launch.body
+    is_masked = mask and "masks" in mask.attrs and value not in thread.tiles
+    if mask and is_masked and body.find("mma") and any(axis in grid["axes"] for grid in body.find("grid")):
+        with write.when(call("lt", BOOL, axis.stop, thread.origin(axis) + axis.size)):
+            include(value)
+        with write.otherwise():
+            include(mask.operands[1])
+    else:
+        include(value)
 
 
 def combine(thread: Thread, op: Op) -> None:

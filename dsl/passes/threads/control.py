@@ -12,6 +12,7 @@ from tilewright.ir.tile import Block, Op, Value
 from tilewright.passes.assign_layouts import registers_of
 from tilewright.passes.homes import relabelled
 from tilewright.passes.persist import resident_clusters
+from tilewright.passes.simplify import invariant_scalars
 from tilewright.passes.stage_stores import PART_REGISTERS
 from tilewright.passes.threads import (
     barriers,
@@ -127,15 +128,21 @@ def _grid(thread: Thread, op: Op) -> None:
 
     rotation = Rotation(thread, op, move_to)
 
+    (body,) = op.blocks
+    if launch.persistent and not body.find("loop", "grid"):  # an item is too short to hide its scalars' latency
+        once = invariant_scalars(body, op["axes"], launch.stored())
+        lower_block(thread, Block(once))
+        body = replace(body, ops=[inner for inner in body.ops if inner not in once])
+
     def run_item() -> None:
         move_to(items.item, 0)
         rotation.start(items.item)
-        lower_block(thread, op.blocks[0])
+        lower_block(thread, body)
 
     if not launch.persistent:
         write.declare(items.item, cluster)
         run_item()
-    elif op.blocks[0].find("grid"):
+    elif body.find("grid"):
         thread.next_item = thread.next_item or write.declare(Var("next_item"), cluster)
         with write.loop(items.item, ZERO, items.total):
             run_item()

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tilewright.dtypes import I32, DType, elements_a_word, register_type
 from tilewright.index import ZERO, Expr, call, divides, expr
 from tilewright.ir.thread import Span
 from tilewright.ir.tile import Op, Value
-from tilewright.layouts import BIT, LANE, REG, Coordinates, Layout, SharedLayout
+from tilewright.layouts import BIT, LANE, REG, WARP, Coordinates, Layout, SharedLayout, volume
 from tilewright.passes.assign_layouts import registers_of
 from tilewright.passes.stage_stores import has_core_matrices
 from tilewright.passes.threads.state import Thread
@@ -107,14 +108,33 @@ def put_all(thread: Thread, value: Value, layout: Layout, tile: InShared, name: 
         put(thread, thread.evaluate([value], part)[0], part, tile, name)
 
 
+def _stays_in_warps(thread: Thread, stash: Op) -> bool:
+    """Whether each warp reads back only what it alone wrote, at a place that no other tile uses."""
+    passing = [op for op in thread.launch.body.find("stash") if not op["asynchronous"]]
+    if stash["asynchronous"] or len(passing) > 1:
+        return False
+    tiles = stash.operands[0], *(op.result for op in thread.users[stash.result] if isinstance(op, Op))
+    own, *others = (registers_of(tile).of(WARP) for tile in tiles)
+    return volume(own) == thread.launch.warps and all(other == own for other in others)
+
+
 def stash(thread: Thread, op: Op) -> None:
     """One that goes to a ring has been given its place, and is ordered by that ring's barriers."""
     (value,), write, is_alone = op.operands, thread.write, "ring" not in op.attrs
+    sync = partial(write.do, "sync_warp") if _stays_in_warps(thread, op) else thread.sync
     if is_alone:
-        thread.in_shared[op.result] = InShared(thread.place.shared + expr(op["offset"]), op.result.shared_layout)
-        thread.sync()  # whoever still reads the tile that was here before
-    put_all(thread, value, registers_of(value), thread.in_shared[op.result], f"{value.name or 'tile'}_out")
+        thread.in_shared[op.result] = InShared(
+            thread.place.shared + expr(op["offset"]), op.result.shared_layout, grains=op.result.grains
+        )
+        sync()  # whoever still reads the tile that was here before
+    put_all(
+        thread,
+        value,
+        registers_of(value).coarsen(op.result.grains),
+        thread.in_shared[op.result],
+        f"{value.name or 'tile'}_out",
+    )
     if is_alone:
         if op["asynchronous"]:
             write.do("fence_async")
-        thread.sync()
+        sync()

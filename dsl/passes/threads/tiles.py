@@ -87,19 +87,17 @@ class Lazy(Tile):
 
 @dataclass
 class Rounded(Tile):
-    """An f32 tile as a narrower one. Rounding takes two elements at once, so it waits to be told which."""
+    """An f32 tile as a narrower one. Rounding takes several elements at once, so it waits to be told which."""
 
     dtype: DType
     source: Tile
 
     def element(self, at: Coordinates) -> Expr:
-        return call(f"pack_{self.dtype}", I32, self.source.element(at), 0.0)
+        return self.word([at])
 
     def word(self, places: list[Coordinates]) -> Expr:
-        if len(places) == 1:
-            return self.element(places[0])
-        if len(places) == 2:
-            return call(f"pack_{self.dtype}", I32, *map(self.source.element, places))
+        if (spare := (8 if self.dtype.bits == 4 else 2) - len(places)) >= 0:
+            return call(f"pack_{self.dtype}", I32, *map(self.source.element, places), *[0.0] * spare)
         half = len(places) // 2
         upper = call("shl", I32, self.word(places[half:]), half * self.dtype.bits)
         return call("add", I32, self.word(places[:half]), upper)  # one instruction, where `or` takes two

@@ -5,8 +5,8 @@ import torch
 
 import tilewright as tw
 from tests import kernels
-from tests.passes import calls
 from tests.interpret.simulator.programs import SHARED, THREAD, launch, op, registers
+from tests.passes import calls
 from tilewright.dtypes import I32
 from tilewright.index import Var, expr
 from tilewright.interpret.simulator.survey import survey

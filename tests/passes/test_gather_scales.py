@@ -1,0 +1,32 @@
+"""Scales that warps have only a few bytes of leave through shared memory, in wider stores."""
+
+import re
+
+import pytest
+
+import tilewright as tw
+from tests import casts
+from tests.passes.calls import WAYS
+
+SQUARE = {"m": 128, "k": 128}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("form", [tw.NVFP4, casts.NVFP4_SQUARE, tw.MXFP4], ids=["nvfp4", "squares", "mxfp4"])
+@pytest.mark.parametrize("shape", [(256, 256), (160, 224)], ids=str)
+def test_they_keep_their_bytes(way, form, shape):
+    casts.both_ways(*shape, form).run(way, **SQUARE, warps=4)
+
+
+def test_a_row_of_a_tiles_scales_is_one_store():
+    source = casts.both_ways(256, 256, tw.NVFP4).source("sm_90a", **SQUARE, warps=4)
+    assert re.findall(r"store_global_(\d+)_i32\(\s*\w+_scales", source) == ["8", "8"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [casts.store(256, 256, tw.NVFP4), casts.both_ways(256, 256, tw.NVFP4, layout="128x4")],
+    ids=["rows", "128x4"],
+)
+def test_long_rows_and_shuffled_scales_go_straight(call):
+    assert "sync_block" not in call.source("sm_90a")
