@@ -27,6 +27,7 @@ FUNCTIONS = {
     "to_i64": "from i32; or as to_i32 does",
     "widen_*": "(word): the element of that dtype in the word's low bits, as f32. Higher bits are ignored",
     "pack_*": "(low, high): two f32 rounded to that dtype, side by side in a word; eight for FP4. FP8 saturates",
+    "larger_*": "(word, word): in each half, the larger magnitude of that 16-bit type, with either sign. Skips NaN",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster is a run of consecutive blocks",

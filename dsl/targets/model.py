@@ -159,6 +159,7 @@ class Target:
     engines: tuple[Engine, ...]
     parameter_bytes: int
     code_dots: tuple[CodeDot, ...] = ()
+    compares_pairs: tuple[DType, ...] = ()  # has larger_* for these
     transposing_loads: tuple[TransposingLoad, ...] = ()
     max_cluster: int = 1
     overlaps_launches: bool = False

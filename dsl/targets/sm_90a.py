@@ -65,6 +65,7 @@ TARGET = Target(
     engines=(TMA,),
     parameter_bytes=32764,
     code_dots=(CodeDot(E2M1, 4.0, I32, 32),),
+    compares_pairs=(F16, BF16),
     max_cluster=8,
     overlaps_launches=True,
     moves_matrices=True,

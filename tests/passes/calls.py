@@ -266,3 +266,23 @@ def functions(count):
         assert not worst, worst
 
     return Call(apply_functions, [as_view(x, "contiguous"), poisoned((len(FUNCTIONS) + 1, len(x)))], check)
+
+
+@tw.kernel
+def find_largest(x, y):
+    for m in tw.grid(x.shape[0]):
+        y[m] = abs(x[m, :]).max(1)
+
+
+def largest_magnitudes(dtype, m, n=64):
+    """Any bits, in rows that reach ever less far, down to subnormals. One row is all NaN, and another all -0."""
+    patterns = torch.randint(-(2**15), 2**15, (m, n), generator=torch.Generator().manual_seed(0))
+    x = (patterns & -(2**15) | (patterns & 2**15 - 1) >> torch.arange(m)[:, None] % 15).short().view(dtype)
+    x[1], x[2], x[3, 5], x[4:, 6] = math.nan, -0.0, -math.inf, math.nan
+    largest = x.float().abs().nan_to_num(-1, math.inf).amax(1)
+
+    def check(_, y):
+        same(y, largest.where(largest >= 0, math.nan))
+        assert not y[2].signbit()
+
+    return Call(find_largest, [x, poisoned((m,))], check)

@@ -72,6 +72,8 @@ CASES = {
     "every nvfp4 value, prepared, bf16": case(calls.every_nvfp4_value, BF16, True, wishes={"prepass": ("a",)}),
     "extremes": case(calls.extremes, BF16, F16),
     "functions": case(calls.functions, 2**19),
+    "largest bf16": case(calls.largest_magnitudes, BF16, 1001),
+    "largest fp16": case(calls.largest_magnitudes, F16, 1001),
     "gated bf16": case(calls.gated_matmul, 3, 700, 1032, 328),
     "gated nvfp4": case(calls.gated_matmul, 2, 250, 3080, 1024, NVFP4),
     "gated, many batches": case(calls.gated_matmul, 70_000, 1, 16, 32),

@@ -90,6 +90,12 @@ def _pack(dtype: DType, *values: Value) -> Value:
     return sum(code << i * dtype.bits for i, code in enumerate(codes))
 
 
+def _larger(dtype: DType, x: Value, y: Value) -> Value:
+    """The signs are the operands' exclusive or, as NVIDIA's are."""
+    sizes = (np.fmax(abs(_widen(dtype, x >> shift)), abs(_widen(dtype, y >> shift))) for shift in (0, 16))
+    return _pack(dtype, *sizes) | (x ^ y) & 0x80008000
+
+
 def _pick_bytes(low: Value, high: Value, selector: int) -> Value:
     picks = (selector >> 4 * i & 7 for i in range(4))
     return sum(((high if pick > 3 else low) >> pick % 4 * 8 & 255) << 8 * i for i, pick in enumerate(picks))
@@ -126,10 +132,11 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_i64": partial(_to_integer, 64),
     **{f"widen_{dtype}": partial(_widen, dtype) for dtype in NARROW_TYPES},
     **{f"pack_{dtype}": partial(_pack, dtype) for dtype in NARROW_TYPES},
+    **{f"larger_{dtype}": partial(_larger, dtype) for dtype in (dtypes.F16, dtypes.BF16)},
 }
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
-WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1"}
+WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "larger_f16", "larger_bf16"}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {

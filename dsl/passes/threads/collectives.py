@@ -1,14 +1,14 @@
 """Lowers the operations in which threads combine their values: reductions, and the sums of a split loop."""
 
 from tilewright.dtypes import BOOL, F32, I32
-from tilewright.index import Const, Expr, call, equal, expr
+from tilewright.index import ZERO, Const, Expr, call, equal, expr
 from tilewright.ir.thread import Array
 from tilewright.ir.tile import Op, Value
-from tilewright.layouts import BIT, CTA, LANE, REG, WARP, Layout, packed, volume
+from tilewright.layouts import BIT, CTA, LANE, REG, WARP, Layout, packed, take, volume
 from tilewright.passes.assign_layouts import registers_of
 from tilewright.passes.mask_edges import neutral
 from tilewright.passes.threads.state import Thread
-from tilewright.passes.threads.tiles import Part, moved
+from tilewright.passes.threads.tiles import Held, Part, moved
 
 
 def _start(op: Op) -> Expr:
@@ -23,6 +23,9 @@ def reduce(thread: Thread, op: Op) -> None:
     grains = value.grains if op["function"] != "add" else {op["axis"]: op.attrs.get("run", 1)}
 
     def include(value: Value) -> None:
+        if narrow := _magnitudes_of(thread, op, value):
+            _largest_in_pairs(thread, narrow, registers_of(value), held)
+            return
         with thread.parts(registers_of(value).coarsen(grains)) as part:
             (tile,) = thread.evaluate([value], part)
             with write.unrolled(part.count) as i:
@@ -39,6 +42,38 @@ def reduce(thread: Thread, op: Op) -> None:
             include(mask.operands[1])
     else:
         include(value)
+
+
+def _magnitudes_of(thread: Thread, op: Op, value: Value) -> Value | None:
+    """The 16-bit tile of which `op` finds the largest magnitudes, if it pays to compare two at a time."""
+    size = thread.definitions.get(value)
+    cast = thread.definitions.get(size.operands[0]) if size and size.attrs.get("function") == "abs" else None
+    if op["function"] != "max" or not cast or cast.kind != "cast" or max(value.grains.values(), default=1) > 1:
+        return None
+    (narrow,), layout = cast.operands, registers_of(value)
+    is_at_hand = narrow in thread.tiles or not (value in thread.tiles or cast.result in thread.tiles)
+    has_pairs = layout.registers >= 4 * op["kept"].registers and volume(take(layout.of(REG), 2)[0]) == 2
+    return narrow if narrow.dtype in thread.target.compares_pairs and is_at_hand and has_pairs else None
+
+
+def _largest_in_pairs(thread: Thread, narrow: Value, layout: Layout, totals: Held) -> None:
+    """The halves of a word belong either to one total, or to two that are `apart`."""
+    write, dtype = thread.write, narrow.dtype
+    apart = totals.layout.index(REG, layout.coordinates(reg=1))
+    pairs = write.array("pairs", I32, totals.array.count, expr(-1))  # NaN in both halves
+    with thread.parts(layout) as part:
+        (tile,) = thread.evaluate([narrow], part)
+        with write.unrolled(part.count // 2) as i:
+            places = [part.at(2 * i), part.at(2 * i + 1)]
+            pair = pairs[totals.layout.index(REG, places[0])]
+            write.assign(pair, call(f"larger_{dtype}", I32, pair, tile.word(places)))
+    with write.unrolled(pairs.count) as i:
+        if apart == ZERO:
+            word = call(f"larger_{dtype}", I32, pairs[i], call("pick_bytes", I32, pairs[i], pairs[i], 0x1032))
+        else:
+            half = i // apart % 2
+            word = call("shr", I32, pairs[i - half * apart], 16 * half)
+        write.assign(totals.array[i], call("abs", F32, call(f"widen_{dtype}", F32, word)))
 
 
 def combine(thread: Thread, op: Op) -> None:
