@@ -34,7 +34,8 @@ def defer(launch: Launch, plan: Plan) -> None:
             if op.kind not in (*ELEMENTWISE, "load", "index", "collect") or not op.result.axes:
                 continue
             root, *others = {roots.get(user) for user in users[op.result]}
-            if root and others and all(others) and op.attrs.get("function") in ("abs", "neg"):
+            is_free = op.kind == "index" or op.attrs.get("function") in ("abs", "neg")
+            if root and others and all(others) and is_free:
                 op.attrs["deferred"] = True  # to each user, whose instruction takes it for nothing
             if root is None or others or (root.kind == "mma" and op.result in root.added[:1]):
                 continue
@@ -88,7 +89,7 @@ def _addresses(launch: Launch) -> int:
 def _words(values: set[Value], definitions: dict[Value, Op]) -> int:
     total = 0
     for value in values:
-        if isinstance(value.layout, Layout):
+        if isinstance(value.layout, Layout) and (value.axes or value.dtype.is_float):  # a warp shares its integers
             layout, op = value.layout.coarsen(value.grains), definitions.get(value)
             packed = elements_a_word(value.dtype)
             if op and op.kind == "read" and (run := op["run"]) < packed:

@@ -106,7 +106,7 @@ def _changes(schedule: Schedule, study: Study, extents: Mapping[str, int]) -> It
         if isinstance(value, bool):
             yield {name: not value}
         elif isinstance(value, int) and name not in (*schedule.tiles, "warps"):
-            steps = (value - 1, value + 1) if name == "stages" else (2 * value, value // 2)
+            steps = (value // 2, value - 1, value + 1) if name == "stages" else (2 * value, value // 2)
             yield from ({name: step} for step in steps if step)
     if schedule.stages and not schedule.engine:
         yield from ({"engine": engine.name} for engine in target.engines[1:])
