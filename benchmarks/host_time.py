@@ -6,6 +6,7 @@
 Triton's kernels are empty and take no sizes or strides, which is its cheapest launch. A ratio is its time over ours.
 """
 
+import gc
 import os
 import resource
 import statistics
@@ -100,6 +101,7 @@ def cpu_seconds() -> float:
 
 def first_builds(arch: str) -> None:
     """In a new process: prints the CPU seconds of a first build, and of one for a size that was never met."""
+    gc.collect()  # importing torch leaves a full collection due, which takes 0.1 s wherever it falls
     for rows in 128, 123:
         a, b = (tw.Scaled.empty((count, 7168), tw.NVFP4, device="meta") for count in (rows, 4096))
         c = torch.empty(rows, 4096, dtype=torch.float16, device="meta")
