@@ -4,8 +4,9 @@ import pytest
 
 import tilewright as tw
 from tests import casts
+from tests.operands import poisoned
 from tests.passes import calls
-from tests.passes.calls import BF16, F16
+from tests.passes.calls import BF16, F16, Call
 
 ARCHS = ["sm_90a", "sm_100a"]
 
@@ -18,9 +19,16 @@ def test_pairs_skip_nan_and_keep_subnormals(dtype, arch):
     call.run(arch)
 
 
+@tw.kernel
+def keep_and_quantize(x, y, kept):
+    for m, n in tw.grid(*x.shape):
+        kept[m, n] = y[m, n] = x[m, n]
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_blocks_along_either_axis_are_compared_in_pairs(axis, arch):
-    call = casts.store(96, 160, tw.MXFP8, axis=axis)
-    assert "= larger_bf16(" in call.source(arch)
-    call.run(arch)
+    plain = casts.store(96, 160, tw.MXFP8, axis=axis)
+    call = Call(keep_and_quantize, [*plain.arguments, poisoned((96, 160), BF16)], lambda x, y, _: plain.check(x, y))
+    assert "= larger_bf16(" in call.source(arch, m=128, n=128, warps=4)
+    call.run(arch, m=128, n=128, warps=4)
