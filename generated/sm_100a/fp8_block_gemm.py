@@ -421,8 +421,6 @@ def matmul_kernel(
         if warp == 2:
             tcgen05_fence_after()
             tmem_free_512(tensor_memory)
-    # A block must outlive the others' arrivals at its barriers.
-    sync_cluster()
 
 
 # ---- Host ----

@@ -727,8 +727,6 @@ def up_kernel(
         if warp == 2:
             tcgen05_fence_after()
             tmem_free_128(tensor_memory)
-    # A block must outlive the others' arrivals at its barriers.
-    sync_cluster()
 
 
 # ---- Host ----

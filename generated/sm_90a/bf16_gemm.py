@@ -228,6 +228,10 @@ def matmul_kernel(
                         tma_load_2_2(slot + 16384 * rank + 16384, map_address(b_map), barrier, 64 * k, n0 + 128 * rank)
                         phase = select_i32(stage == 3, phase ^ 1, phase)
                         stage = select_i32(stage == 3, 0, stage + 1)
+                for last in cutlass.range(4, unroll=1):
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
+                    phase = select_i32(stage == 3, phase ^ 1, phase)
+                    stage = select_i32(stage == 3, 0, stage + 1)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -289,8 +293,6 @@ def matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(map_address(c_map), staging + 2048 * (part % 2), n0 + 64 * part, m0 + 16 * warp)
         tma_store_wait_0()
-    # A block must outlive the others' arrivals at its barriers.
-    sync_cluster()
 
 
 # ---- Host ----

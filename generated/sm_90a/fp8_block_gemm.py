@@ -238,6 +238,10 @@ def matmul_kernel(
                         tma_load_2_1(slot + 49664, map_address(b_scales_map), barrier, 4 * (k >> 2), n0 >> 7)
                         phase = select_i32(stage == 3, phase ^ 1, phase)
                         stage = select_i32(stage == 3, 0, stage + 1)
+                for last in cutlass.range(4, unroll=1):
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
+                    phase = select_i32(stage == 3, phase ^ 1, phase)
+                    stage = select_i32(stage == 3, 0, stage + 1)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -317,8 +321,6 @@ def matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(map_address(c_map), staging, n0 + 64 * part, m0 + 16 * warp)
         tma_store_wait_0()
-    # A block must outlive the others' arrivals at its barriers.
-    sync_cluster()
 
 
 # ---- Host ----

@@ -339,6 +339,10 @@ def matmul_kernel(
                         tma_load_2_1(slot + 32768, map_address(a_scales_map), barrier, m0, k >> 1)
                         phase = select_i32(stage == 5, phase ^ 1, phase)
                         stage = select_i32(stage == 5, 0, stage + 1)
+                for last in cutlass.range(6, unroll=1):
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
+                    phase = select_i32(stage == 5, phase ^ 1, phase)
+                    stage = select_i32(stage == 5, 0, stage + 1)
         # Warp 9: load a_f16 and b_f16.
         if warp == 9:
             with cute.arch.elect_one():
@@ -371,6 +375,10 @@ def matmul_kernel(
                         )
                         phase = select_i32(stage == 5, phase ^ 1, phase)
                         stage = select_i32(stage == 5, 0, stage + 1)
+                for last in cutlass.range(6, unroll=1):
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
+                    phase = select_i32(stage == 5, phase ^ 1, phase)
+                    stage = select_i32(stage == 5, 0, stage + 1)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
@@ -460,8 +468,6 @@ def matmul_kernel(
                         m0 + 16 * (warp & 3),
                     )
         tma_store_wait_0()
-    # A block must outlive the others' arrivals at its barriers.
-    sync_cluster()
 
 
 # ---- Host ----

@@ -219,7 +219,8 @@ def _arrive(warp: Warp, address: Value, blocks: list[Block], nbytes: int = 0) ->
     clock = warp.clock.release()
     for block in blocks:
         barrier = find_barrier(warp, address, block)
-        block.visit(warp.clock.first + races.STEP, event)
+        # Nothing but a wait at its barrier shows that an arrival has reached another block.
+        block.visit(warp.clock.first + races.STEP if block is warp.block else barrier.column, event)
         barrier.count(warp, clock, 1, nbytes)
     warp.overtake_loads()
 

@@ -38,10 +38,8 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
     if plan.target.engine.has_role:
         _start(write, place, launch, list(maps.values()))
     _dispatch(write, place, launch, programs)
-    if launch.cluster > 1:
-        write.comment("A block must outlive the others' arrivals at its barriers.")
-        write.do("sync_cluster")
     if launch.pair:
+        write.do("sync_cluster")
         tensor_memory.free_memory(write, place, launch)
 
     used = set(prune(write.body))
@@ -99,8 +97,7 @@ def _lower_role(thread: Thread) -> list[Statement]:
             open_ring(thread, ring, side)
         thread.staging_turn = write.declare(Var("turn", high=1), 0)
         lower_block(thread, role.body)
-        if role.fetches:
-            barriers.outlive_commits(thread)
+        barriers.outlive_arrivals(thread)
         if any("staging" in op.attrs for op in role.body.find("store")):
             (tma if thread.target.engine.has_role else tdm).finish_stores(thread)
         if thread.launch.tensor_columns and COMPUTE in role.sides and not thread.launch.pair:

@@ -116,12 +116,18 @@ def release(thread: Thread, op: Op) -> None:
     advance(thread, ring, side)
 
 
-def outlive_commits(thread: Thread) -> None:
-    """A multiplier's arrival comes later than its instruction, and must find the block still there."""
-    for ring in (ring for ring in thread.launch.rings if MULTIPLY in ring.consumers):
-        with thread.write.loop(Var("last"), ZERO, expr(ring.stages)):
-            wait(thread, ring, LOAD)
-            advance(thread, ring, LOAD)
+def outlive_arrivals(thread: Thread) -> None:
+    """An arrival from a multiplier or another block lands late, and must find the block still there.
+
+    So the producer waits for every slot to come back. A sync_cluster would not do: being relaxed, it can overtake them.
+    What the computing warps stash comes back before the sums that are made of it, which they have waited for.
+    """
+    for ring in thread.launch.all_rings:
+        lands_late = MULTIPLY in ring.consumers or _sharing_blocks(thread.launch, ring) > 1
+        if lands_late and ring.producer != COMPUTE and ring.producer in thread.role.sides:
+            with thread.write.loop(Var("last"), ZERO, expr(ring.stages)):
+                wait(thread, ring, ring.producer)
+                advance(thread, ring, ring.producer)
 
 
 def drain(thread: Thread, ring: Ring) -> None:

@@ -178,6 +178,7 @@ class Product:
     def check(self, *plant):
         arrivals = {FULL: 1, EMPTY: self.cluster, READY: 1, FREE: 4 * (1 + self.pair)}
         setup = [*(op("mbarrier_init", barrier, count) for barrier, count in arrivals.items()), op("mbarrier_publish")]
+        outlive = [op("mbarrier_wait", FREE, (TILES + 1) % 2)] if self.pair else []
         body = [
             Declare(TMEM),
             If(equal(WARP, 4), [Elect(setup)]),
@@ -186,7 +187,7 @@ class Product:
             op("sync_block"),
             op("load_shared", BASE, out=TMEM, **WORD),
             If(equal(WARP, 4), [loop(TILES * TRIPS, self.load)]),
-            If(equal(WARP + 6 * BLOCK * self.pair, 5), [loop(TILES, self.multiply)]),
+            If(equal(WARP + 6 * BLOCK * self.pair, 5), [loop(TILES, self.multiply), *outlive]),
             If(less(WARP, 4), [loop(TILES, self.store), op("sync_warps", threads=128)]),
             *self.meet(),
             If(equal(WARP, 0), [self.op("tmem_free", TMEM, columns=self.columns)]),

@@ -67,7 +67,7 @@ FAULTS = {
     "dropped first barrier": ("tma", "sync_block", FIRST, drop, Kind.RACE),
     "dropped barrier in the ring": ("lds", "sync_block", FIRST, drop, Kind.UNWRITTEN_MEMORY),
     "dropped barrier before the exchange": ("split", "sync_cluster", FIRST, drop, Kind.RACE),
-    "dropped last barrier": ("cluster", "sync_cluster", LAST, drop, Kind.EXIT_IN_FLIGHT),
+    "loader that leaves at once": ("cluster", "mbarrier_wait", slice(1, 2), drop, Kind.EXIT_IN_FLIGHT),
     "block's barrier for a cluster's": ("cluster", "sync_cluster", FIRST, as_sync_block, Kind.RACE),
     "dropped arrival": ("tma", "mbarrier_arrive_if", LAST, drop, Kind.HANG),
     "dropped wait for an empty slot": ("tma", "mbarrier_wait", FIRST, drop, Kind.RACE),

@@ -161,10 +161,10 @@ def test_blocks_exchange_and_exited_warps_count_as_arrived():
 def test_a_block_outlives_arrivals_on_its_barriers():
     setup = [op("mbarrier_init", EMPTY, 2), op("mbarrier_publish"), op("sync_cluster")]
     body = [*setup, op("mbarrier_arrive_if", EMPTY, LANE, True, blocks=2)]
-    run(launch([*body, op("sync_cluster")], blocks=2, cluster=2))
     run(launch([*body, op("mbarrier_wait", EMPTY, 0)], blocks=2, cluster=2))
-    with fault(Kind.EXIT_IN_FLIGHT):
-        run(launch(body, blocks=2, cluster=2))
+    for end in [], [op("sync_cluster")]:
+        with fault(Kind.EXIT_IN_FLIGHT):
+            run(launch([*body, *end], blocks=2, cluster=2))
 
 
 def accesses(pointer=Y):
