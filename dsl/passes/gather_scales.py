@@ -14,6 +14,7 @@ from tilewright.passes.plan import Launch, Plan
 from tilewright.passes.vectors import coalesced, grains
 
 _SHORT = 64  # elements of a row, in one warp
+_WORTH = 8  # scales in a row of the tile. Measured: gathering 4 costs more in registers and barriers than it saves
 _BANK_BYTES = 128
 
 
@@ -39,4 +40,5 @@ def _is_scattered(store: Op) -> bool:
     if plane is not store["tensor"].scales or plane.atom.digits or not is_matrix or not along:
         return False
     span = next((digit.weight for digit in store["layout"].along(along) if digit.unit == WARP), along.size)
-    return 1 < runs[along] == math.prod(runs.values()) <= span <= _SHORT < along.size
+    is_split = 1 < runs[along] == math.prod(runs.values()) <= span <= _SHORT < along.size
+    return is_split and along.size >= _WORTH * runs[along]
