@@ -12,7 +12,7 @@ SQUARE = {"m": 128, "k": 128}
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("form", [tw.NVFP4, casts.NVFP4_SQUARE], ids=["nvfp4", "squares"])
+@pytest.mark.parametrize("form", [tw.NVFP4, casts.NVFP4_SQUARE, tw.MXFP4], ids=["nvfp4", "squares", "mxfp4"])
 @pytest.mark.parametrize("shape", [(256, 256), (160, 224)], ids=str)
 def test_they_keep_their_bytes(way, form, shape):
     casts.both_ways(*shape, form).run(way, **SQUARE, warps=4)
