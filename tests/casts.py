@@ -59,6 +59,22 @@ def near_ties(m, n):
     return Call(kernels.copy, [x, y], lambda x, y: assert_quantized(y, x))
 
 
+def near_carries(m, n):
+    """As `near_ties`, but around the least size that each element's noise takes to the next code."""
+    generator = torch.Generator().manual_seed(0)
+
+    def any_of(*values):
+        return torch.tensor(values)[torch.randint(len(values), (m, n), generator=generator)]
+
+    code = any_of(0.5, 1, 1.5, 2, 3, 4, 6, 8)
+    step = torch.where(code <= 2, 0.5, torch.where(code <= 4, 1, 2))
+    size = code - step * torch.from_numpy(quantizing.noise((m, n), 1, int(SEED))) / 256 - any_of(0, 2**-24, 2**-23)
+    x = (size.view(torch.int32) + any_of(-2, -1, 0, 1).int()).view(F32).clamp(max=7.999) * any_of(-1, 1)
+    x[torch.arange(m)[:, None] % 32 == torch.arange(n) % 32] = 4
+    y = destination((m, n), tw.MXFP4.replace(rule="floor"), seed=SEED)
+    return Call(kernels.copy, [x, y], lambda x, y: assert_quantized(y, x))
+
+
 def filled(shape, form, **options):
     """A tensor whose every byte is random, padding and NaN included."""
     tensor, generator = tw.Scaled.empty(shape, form, **with_amax(options)), torch.Generator().manual_seed(1)
@@ -196,6 +212,9 @@ def cases(more_rows=0, more_columns=0):
         "mxfp8 of a transpose": sized(store, 72, 64, tw.MXFP8, view="transposed", global_scale=0.3),
         "mxfp4 even": sized(both_ways, 66, 80, tw.MXFP4.replace(rule="even"), F32),
         "mxfp4 near ties": sized(near_ties, 64, 128),
+        "mxfp4 near carries": sized(near_carries, 64, 128),
+        "mxfp4 stochastic": sized(both_ways, 66, 80, tw.MXFP4, F32, seed=SEED),
+        "product to stochastic nvfp4": sized(product, 70, 112, 72, tw.NVFP4, amax=900.0, seed=SEED),
         "mxfp4 shuffled": sized(store, 48, 320, tw.MXFP4, **shuffled),
         "mxfp8 shuffled": sized(both_ways, 48, 80, tw.MXFP8, **shuffled),
         "nvfp4": sized(store, 65, 96, tw.NVFP4),

@@ -21,12 +21,13 @@ from tilewright.schedule import Schedule
 
 # The functions that a `Call` may name, with the tile IR's. An integer division by zero is 0.
 FUNCTIONS = {
-    **dict.fromkeys(tile.FUNCTIONS, "as in the tile IR, and on i64 too"),
+    **dict.fromkeys(sorted(tile.FUNCTIONS.keys() - {"stochastic_e2m1"}), "as in the tile IR, and on i64 too"),
     "to_f32": "from an integer, to nearest even; or from bool",
     "to_i32": "from f32 as the tile IR does; from bool; or the low half of an i64",
     "to_i64": "from i32; or as to_i32 does",
     "widen_*": "(word): the element of that dtype in the word's low bits, as f32. Higher bits are ignored",
     "pack_*": "(low, high): two f32 rounded to that dtype, side by side in a word; eight for FP4. FP8 saturates",
+    "dither_e2m1": "(*bits, noise, noise): stochastic_e2m1 of eight elements and two words of bytes, as FP4 in a word",
     "larger_*": "(word, word): in each half, the larger magnitude of that 16-bit type, with either sign. Skips NaN",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",

@@ -58,6 +58,7 @@ FUNCTIONS: dict[str, tuple[int, tuple[DType, ...], DType | None]] = {
     **dict.fromkeys(("neg", "abs"), (1, _NUMBERS, None)),
     **dict.fromkeys(("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt"), (1, (F32,), None)),
     "rough_exp": (1, (F32,), None),  # only from a pass
+    "stochastic_e2m1": (2, (I32,), F32),  # likewise: an f32's bits, rounded to e2m1 with a byte of noise
     **dict.fromkeys(("lt", "le", "eq", "ne"), (2, _NUMBERS, BOOL)),
     **dict.fromkeys(("floordiv", "mod"), (2, (I32, I64), None)),
     **dict.fromkeys(("and", "or", "xor"), (2, _BITS, None)),

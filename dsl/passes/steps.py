@@ -17,6 +17,7 @@ from tilewright.passes.assign_roles import assign_roles
 from tilewright.passes.defer import defer
 from tilewright.passes.expand_formats import expand_formats
 from tilewright.passes.find_grains import find_grains
+from tilewright.passes.fuse_dithering import fuse_dithering
 from tilewright.passes.gather_scales import gather_scales
 from tilewright.passes.hand_over import hand_over
 from tilewright.passes.insert_barriers import insert_barriers
@@ -45,6 +46,7 @@ STEPS: tuple[Callable[[Launch, Plan], None], ...] = (
     size_axes,
     promote_scales,
     relax_exponentials,
+    fuse_dithering,
     mask_edges,  # before any operand is decoded or moved to a pre-pass, which then masks it too
     simplify,
     select_mma,

@@ -160,6 +160,7 @@ class Target:
     parameter_bytes: int
     code_dots: tuple[CodeDot, ...] = ()
     compares_pairs: tuple[DType, ...] = ()  # has larger_* for these
+    dithers: bool = False  # has dither_e2m1
     transposing_loads: tuple[TransposingLoad, ...] = ()
     max_cluster: int = 1
     overlaps_launches: bool = False

@@ -59,6 +59,7 @@ TARGET = Target(
     parameter_bytes=32764,
     code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight products of codes add up exactly in each half
     compares_pairs=(F16, BF16),
+    dithers=True,
     max_cluster=8,
     overlaps_launches=True,
     moves_matrices=True,

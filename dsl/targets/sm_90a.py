@@ -66,6 +66,7 @@ TARGET = Target(
     parameter_bytes=32764,
     code_dots=(CodeDot(E2M1, 4.0, I32, 32),),
     compares_pairs=(F16, BF16),
+    dithers=True,
     max_cluster=8,
     overlaps_launches=True,
     moves_matrices=True,

@@ -90,6 +90,18 @@ def _pack(dtype: DType, *values: Value) -> Value:
     return sum(code << i * dtype.bits for i, code in enumerate(codes))
 
 
+def _dither(*words: Value) -> Value:
+    def rounded_down(i: int) -> Value:
+        x = np.asarray(words[i]).astype(np.int32).view(np.float32)
+        size = np.fmin(abs(x), np.float32(6))
+        size = np.where(size < 1, size + np.float32(1) - np.float32(1), size).astype(np.float64)
+        step = np.select([size < 2, size < 4], [0.5, 1.0], 2.0)
+        size = np.floor(size / step + (words[8 + i // 4] >> i % 4 * 8 & 255) / 256) * step
+        return np.where(np.isnan(x), x, np.copysign(size, x)).astype(np.float32)
+
+    return _pack(dtypes.E2M1, *map(rounded_down, range(8)))
+
+
 def _larger(dtype: DType, x: Value, y: Value) -> Value:
     """The signs are the operands' exclusive or, as NVIDIA's are."""
     sizes = (np.fmax(abs(_widen(dtype, x >> shift)), abs(_widen(dtype, y >> shift))) for shift in (0, 16))
@@ -127,6 +139,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
     "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
     "pick_bytes": _pick_bytes,
+    "dither_e2m1": _dither,
     "to_f32": lambda x: _settled(np.asarray(x).astype(np.float32)),
     "to_i32": partial(_to_integer, 32),
     "to_i64": partial(_to_integer, 64),
@@ -136,7 +149,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
-WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "larger_f16", "larger_bf16"}
+WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "dither_e2m1", "larger_f16", "larger_bf16"}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {

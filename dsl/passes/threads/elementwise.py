@@ -1,12 +1,14 @@
 """Lowers the operations that compute each element from the elements at the same coordinates."""
 
-from tilewright.dtypes import BOOL, BYTES, F32, I8, I32, elements_a_word
+from dataclasses import replace
+
+from tilewright.dtypes import BOOL, BYTES, E2M1, F32, I8, I32, elements_a_word
 from tilewright.index import TRUE, ZERO, Const, Expr, call, expr, select
 from tilewright.ir.tile import Axis, Op
 from tilewright.layouts import REG, Coordinates, Digit, take, volume
 from tilewright.passes.assign_layouts import registers_of
 from tilewright.passes.threads.state import Thread
-from tilewright.passes.threads.tiles import Held, Lazy, Part, Rounded, Tile, moved
+from tilewright.passes.threads.tiles import Dithered, Held, Lazy, Part, Rounded, Tile, moved
 from tilewright.targets.model import DEPTH
 
 
@@ -49,6 +51,8 @@ def apply(thread: Thread, op: Op, part: Part, operands: list[Tile]) -> Tile:
     dtype = op.result.dtype
     if "masks" in op.attrs and operands[0].element(part.at(0)) == TRUE:
         return Lazy(dtype, operands[1].element)
+    if op["function"] == "stochastic_e2m1":
+        return Dithered(dtype, *operands)
     return Lazy(dtype, lambda at: call(op["function"], dtype, *(tile.element(at) for tile in operands)))
 
 
@@ -64,6 +68,8 @@ def cast(thread: Thread, op: Op, part: Part, operands: list[Tile]) -> Tile:
         return Lazy(I32, lambda at: call("and", I32, source.element(at), 255))
     if dtype == F32:
         return widened(source)
+    if dtype == E2M1 and isinstance(source, Dithered):
+        return replace(source, dtype=dtype)
     if dtype.is_float:
         return Rounded(dtype, source)
     if dtype == BOOL:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
-from tilewright.dtypes import I32, DType
+from tilewright.dtypes import F32, I32, U8, DType
 from tilewright.index import ZERO, Call, Expr, call, divides, expr
 from tilewright.ir.thread import Array
 from tilewright.ir.tile import Axis, Value
@@ -101,6 +101,25 @@ class Rounded(Tile):
         half = len(places) // 2
         upper = call("shl", I32, self.word(places[half:]), half * self.dtype.bits)
         return call("add", I32, self.word(places[:half]), upper)  # one instruction, where `or` takes two
+
+
+@dataclass
+class Dithered(Tile):
+    """The bits of an f32 tile, rounded to FP4 with a byte of noise each: as codes, or as their values in f32."""
+
+    dtype: DType
+    source: Tile
+    noise: Tile
+
+    def element(self, at: Coordinates) -> Expr:
+        return call("widen_e2m1", F32, self._codes([at])) if self.dtype == F32 else self._codes([at])
+
+    def word(self, places: list[Coordinates]) -> Expr:
+        return super().word(places) if self.dtype == F32 else self._codes(places)
+
+    def _codes(self, places: list[Coordinates]) -> Expr:
+        noise = [Lazy(U8, self.noise.element).word(four) if four else ZERO for four in (places[:4], places[4:])]
+        return call("dither_e2m1", I32, *map(self.source.element, places), *[ZERO] * (8 - len(places)), *noise)
 
 
 @dataclass
