@@ -14,6 +14,7 @@ from tilewright.passes.accumulate import accumulate
 from tilewright.passes.allocate import allocate
 from tilewright.passes.assign_layouts import assign_layouts
 from tilewright.passes.assign_roles import assign_roles
+from tilewright.passes.carry_maxima import carry_maxima
 from tilewright.passes.defer import defer
 from tilewright.passes.expand_formats import expand_formats
 from tilewright.passes.find_grains import find_grains
@@ -61,6 +62,7 @@ STEPS: tuple[Callable[[Launch, Plan], None], ...] = (
     gather_scales,
     spread_banks,
     split_reductions,
+    carry_maxima,
     insert_barriers,
     stage_stores,
     note_narrow,

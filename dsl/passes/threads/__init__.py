@@ -10,7 +10,7 @@ from tilewright.ir.thread import PROCESSORS, Function, Statement, TensorMap
 from tilewright.passes.describe import describe
 from tilewright.passes.persist import resident_clusters
 from tilewright.passes.plan import COMPUTE, Launch, Plan, Role
-from tilewright.passes.threads import barriers, tdm, tensor_memory, tma
+from tilewright.passes.threads import barriers, global_memory, tdm, tensor_memory, tma
 from tilewright.passes.threads.channels import open_ring
 from tilewright.passes.threads.control import COMPUTATIONS, lower_block
 from tilewright.passes.threads.prune import prune
@@ -96,7 +96,8 @@ def _lower_role(thread: Thread) -> list[Statement]:
         for ring, side in itertools.product(thread.launch.all_rings, role.sides):
             open_ring(thread, ring, side)
         thread.staging_turn = write.declare(Var("turn", high=1), 0)
-        lower_block(thread, role.body)
+        with global_memory.carrying_maxima(thread):
+            lower_block(thread, role.body)
         barriers.outlive_arrivals(thread)
         if any("staging" in op.attrs for op in role.body.find("store")):
             (tma if thread.target.engine.has_role else tdm).finish_stores(thread)

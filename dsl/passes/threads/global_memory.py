@@ -1,7 +1,11 @@
 """Lowers the loads and stores that threads make themselves: as wide as alignment allows, and masked at the edges."""
 
-from tilewright.dtypes import I32, elements_a_word, register_type
-from tilewright.index import ZERO, Expr, call, divides, every, known, less, narrow, not_negative, wide
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilewright.dtypes import F32, I32, elements_a_word, register_type
+from tilewright.index import ZERO, Expr, Var, call, divides, equal, every, expr, known, less, narrow, not_negative, wide
 from tilewright.ir.tile import Axis, Op
 from tilewright.layouts import BIT, Coordinates
 from tilewright.passes.threads.state import Thread
@@ -82,6 +86,9 @@ def load(thread: Thread, op: Op, part: Part, positions: list[Tile]) -> Tile:
 
 def store(thread: Thread, op: Op) -> None:
     dtype, place, write = op["plane"].dtype, thread.place, thread.write
+    if running := thread.maxima.get(op):
+        write.assign(running, call("max", F32, running, thread.scalar(op.operands[0])))
+        return
     layout, run = global_order(op, op["layout"])
     per_word, rank = min(run, elements_a_word(dtype)), place.rank if thread.launch.split_k > 1 else ZERO
     owners = layout.within(grains(op))[1]
@@ -97,6 +104,22 @@ def store(thread: Thread, op: Op) -> None:
                 write.do("merge_global", address, span.array[span.start], valid, function=op["merge"], type=dtype)
             else:
                 write.do("store_global", address, span, valid, nbytes=run * dtype.bits // 8, type=span.type)
+
+
+@contextmanager
+def carrying_maxima(thread: Thread) -> Iterator[None]:
+    """Around all of a role's items."""
+    write = thread.write
+    for op in (op for op in thread.role.body.find("store") if "carried" in op.attrs):
+        thread.maxima[op] = write.declare(Var(f"{op['plane']}_so_far", F32), expr(math.nan))
+    yield
+    for op, running in thread.maxima.items():
+        write.location, other = op.location, write.array("other", F32, 1)
+        with write.unrolled(thread.target.lanes.bit_length() - 1, "step") as step:
+            write.do("shuffle_xor", running, call("shl", I32, 1, step), out=other[0], type=F32)
+            write.assign(running, call("max", F32, running, other[0]))
+        address, valid, _ = _locate(thread, op, {}, [thread.scalar(x) for x in op.positions])
+        write.do("merge_global", address, running, every(valid, equal(thread.place.lane, 0)), function="max", type=F32)
 
 
 def sync(thread: Thread, op: Op) -> None:

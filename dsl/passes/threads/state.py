@@ -60,6 +60,7 @@ class Thread:
     cursors: dict[tuple[Ring, str], Cursor] = field(default_factory=dict)
     adds: dict[Sums, Var] = field(default_factory=dict)  # 0 until a multiply has written them
     in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a fetch passes through
+    maxima: dict[Op, Var] = field(default_factory=dict)  # this thread's so far, for each carried store
     staging_turn: Var | None = None  # which of the block's buffers its next store fills
     next_item: Var | None = None  # this block's, counted from the start of the next inner grid
 
