@@ -119,12 +119,17 @@ def tensor_scales(amax: tw.Tensor, scale: tw.Tensor, inverses: list[tw.Tensor], 
 
 
 @tw.kernel
-def hadamard_matrix(h: tw.Tensor) -> None:
-    """h[i, j] = sign[i] * (-1) ** popcount(i & j) / 4. Made on the device, since a copy from the host would wait."""
+def hadamard_matrix(h: tw.Tensor, amaxes: tw.Tensor | None) -> None:
+    """h[i, j] = sign[i] * (-1) ** popcount(i & j) / 4. Made on the device, since a copy from the host would wait.
+
+    It also zeroes `amaxes`, which saves a launch.
+    """
     for i, j in tw.grid(*h.shape):
         row = i.index[:, None]
         shared, flips = row & j.index[None, :], sum(row == bit for bit in range(16) if HADAMARD_SIGNS >> bit & 1)
         h[i, j] = 0.25 - 0.5 * ((flips + shared + shared // 2 + shared // 4 + shared // 8) % 2)
+        if amaxes is not None:
+            amaxes[16 * row + j.index[None, :]] = 0.0
 
 
 @tw.kernel

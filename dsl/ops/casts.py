@@ -92,12 +92,6 @@ def dequantize(q: tw.Scaled, dtype: torch.dtype = torch.float32) -> torch.Tensor
     return y
 
 
-def hadamard_matrix(device: torch.device) -> torch.Tensor:
-    h = torch.empty(16, 16, dtype=torch.bfloat16, device=device)
-    kernels.hadamard_matrix(h)
-    return h
-
-
 @custom_op("tilewright::quantize", mutates=["running_amax", "dbias"])
 def _quantize(
     x: torch.Tensor,
@@ -157,13 +151,15 @@ def _cast(
         _check_tensor("dbias", dbias, x, FLOATS, [(shape[-1],)])
 
     differ = len(axes) > 1 and (hadamard or (amax is not None and amax.numel() > 1))
-    amaxes = x.new_zeros(1 + differ, dtype=torch.float32) if has_amax else None
+    amaxes = (x.new_empty if hadamard else x.new_zeros)(1 + differ, dtype=torch.float32) if has_amax else None
     results = {}
     for i, d in enumerate(axes):
         held = amaxes[i * differ] if amaxes is not None and not per_tensor else None
         results[d] = allocate(shape, format, d, layout, padded, transpose and d == _COLUMNS, x.device, held, seed)
 
-    h = hadamard_matrix(x.device) if hadamard else None
+    h = x.new_empty(16, 16, dtype=torch.bfloat16) if hadamard else None
+    if hadamard:
+        kernels.hadamard_matrix(h, amaxes)
     if amaxes is not None and amax is not None:
         amaxes.copy_(amax.view(-1))  # so that a later change to the caller's doesn't change what a result means
     elif amaxes is not None:
