@@ -70,38 +70,29 @@ def from_bits_i32(word):
 
 
 def pack_e2m1(*values):
-    """Up to 5, the code of x is the least of 2x, x + 2 and 6, rounded. Subnormals round so, and are integers.
+    """Adds half a step and truncates, by way of fp16.
 
-    The top bits of x times just under 0.4 are its sign, and whether it is past 5 or NaN, which makes the code 7.
+    The ties that go down have significands of 1 or 1.25, and those that go up 1.5 or 1.75. So first an ulp is added
+    from 1.375 on, and one is taken from all.
     """
     text = """{
-        .reg .b32 size, small, large, top, codes, tops;
-        mov.b32 codes, 0;  mov.b32 tops, 0;
-        abs.f32 size, $8;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $8, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $7;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $7, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $6;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $6, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $5;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $5, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $4;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $4, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $3;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $3, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $2;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $2, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        abs.f32 size, $1;  mul.rn.f32 small, size, 0f00000002;  fma.rn.f32 large, size, 0f00000001, 0f00000002;
-        min.s32 small, small, large;  min.s32 small, small, 6;  mad.lo.u32 codes, codes, 16, small;
-        mul.rn.f32 top, $1, 0f3ECCCCCC;  shf.l.wrap.b32 tops, top, tops, 4;
-        lop3.b32 codes, codes, tops, 0x88888888, 0xF8;  shr.u32 tops, tops, 2;  lop3.b32 $0, codes, tops, 0x11111111, 0xF8;
+        .reg .b32 scaled<8>;
+        fma.rn.f32 scaled0, $1, 0f333A2E8C, $1;  mul.rz.f32 scaled0, scaled0, 0f387FFFFF;
+        fma.rn.f32 scaled1, $2, 0f333A2E8C, $2;  mul.rz.f32 scaled1, scaled1, 0f387FFFFF;
+        fma.rn.f32 scaled2, $3, 0f333A2E8C, $3;  mul.rz.f32 scaled2, scaled2, 0f387FFFFF;
+        fma.rn.f32 scaled3, $4, 0f333A2E8C, $4;  mul.rz.f32 scaled3, scaled3, 0f387FFFFF;
+        fma.rn.f32 scaled4, $5, 0f333A2E8C, $5;  mul.rz.f32 scaled4, scaled4, 0f387FFFFF;
+        fma.rn.f32 scaled5, $6, 0f333A2E8C, $6;  mul.rz.f32 scaled5, scaled5, 0f387FFFFF;
+        fma.rn.f32 scaled6, $7, 0f333A2E8C, $7;  mul.rz.f32 scaled6, scaled6, 0f387FFFFF;
+        fma.rn.f32 scaled7, $8, 0f333A2E8C, $8;  mul.rz.f32 scaled7, scaled7, 0f387FFFFF;
+        .reg .b32 pair<4>, sixes, even, odd, high;  mov.b32 sixes, 0x0E000E00;
+        cvt.rz.f16x2.f32 pair0, scaled2, scaled0;  min.xorsign.abs.f16x2 pair0, pair0, sixes;
+        cvt.rz.f16x2.f32 pair1, scaled6, scaled4;  min.xorsign.abs.f16x2 pair1, pair1, sixes;
+        cvt.rz.f16x2.f32 pair2, scaled3, scaled1;  min.xorsign.abs.f16x2 pair2, pair2, sixes;
+        cvt.rz.f16x2.f32 pair3, scaled7, scaled5;  min.xorsign.abs.f16x2 pair3, pair3, sixes;
+        prmt.b32 even, pair0, pair1, 0x7531;  mad.lo.u32 high, even, 8, 0x08080808;  lop3.b32 even, high, even, 0x80808080, 0xD8;
+        prmt.b32 odd, pair2, pair3, 0x7531;  mad.lo.u32 high, odd, 8, 0x08080808;  lop3.b32 odd, high, odd, 0x80808080, 0xD8;
+        shr.u32 even, even, 4;  lop3.b32 $0, even, odd, 0xF0F0F0F0, 0xD8;
     }"""
     return ptx(text, *values, outputs=[Int32], pure=True)[0]
 

@@ -62,6 +62,16 @@ def load_shared_4_f32(address):
 
 def div_f32(x, y):
     """CuTe DSL would divide two constants in Python, which refuses a zero."""
+    if isinstance(Float32(x).value, float) and Float32(x).value == 1:
+        # One second-order step rounds a reciprocal correctly. The min lets zero and infinity through.
+        text = """{
+            .reg .pred small; .reg .f32 scale, guess, error;
+            abs.f32 scale, $1;  setp.lt.f32 small, scale, 1.0;  selp.f32 scale, 0f4B800000, 0f3D800000, small;
+            mul.rn.f32 guess, $1, scale;  rcp.approx.ftz.f32 guess, guess;  mul.rn.f32 guess, guess, scale;
+            neg.f32 error, $1;  fma.rn.f32 error, error, guess, 1.0;  fma.rn.f32 error, error, error, error;
+            min.f32 error, error, 1.0;  fma.rn.f32 $0, guess, error, guess;
+        }"""
+        return ptx(text, Float32(y), outputs=[Float32], pure=True)[0]
     return Float32(Float32(x).ir_value()) / y
 
 
