@@ -61,7 +61,8 @@ class Memory:
     def __init__(self, plane: Plane, values: Mapping[Var, Any]) -> None:
         tensor, bits = values[plane.pointer], plane.dtype.bits
         self.plane, self.strides = plane, [evaluate(stride, values) * 8 // bits for stride in plane.strides]
-        raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+        # `Tensor.numpy` would forbid resizing the storage for good, which is how FSDP frees a weight.
+        raw = np.from_dlpack(torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()))
         raw = raw[tensor.storage_offset() * tensor.itemsize :]
         if plane.dtype.is_float and bits <= 8:
             self.elements = raw

@@ -317,11 +317,11 @@ def as_value(operand: object, dtype: DType, target: Dims | None = None) -> Value
 
 def as_stored(operand: object, dtype: DType, target: Dims | None = None) -> Value:
     """What a tensor of `dtype` would load after `operand` was stored to it, under the axes of `target`."""
-    value = as_value(operand, BYTES.get(dtype, dtype), target)
     if BYTES.get(dtype) != I32:
-        return value
-    limits = torch.iinfo(TORCH_DTYPES[dtype])
-    return build().map("min", build().map("max", value, constant(limits.min, I32)), constant(limits.max, I32))
+        return as_value(operand, BYTES.get(dtype, dtype), target)
+    wide, limits = I64 if dtype_of(operand) == I64 else I32, torch.iinfo(TORCH_DTYPES[dtype])
+    raised = build().map("max", as_value(operand, wide, target), constant(limits.min, wide))
+    return build().cast(build().map("min", raised, constant(limits.max, wide)), I32)
 
 
 def apply(function: str, *operands: object) -> Tile:

@@ -142,7 +142,8 @@ def fetch_box(load: Op, summed: list[Axis], target: Target, widest: int = MAX_SW
     inner = plane.contiguous
     is_regrouped = plane is load["tensor"].scales and not engine.moves_boxes
     most = min(plane.alignment, _SCALE_BYTES if is_regrouped else 16)
-    for chunk_bytes in (nbytes for nbytes in engine.chunks if nbytes <= most):
+    least = 0 if engine.moves_boxes else plane.dtype.bits // 8  # a lane finds its chunk by an element's coordinates
+    for chunk_bytes in (nbytes for nbytes in engine.chunks if least <= nbytes <= most):
         chunk_atoms = max(1, chunk_bytes // plane.atom_bytes)
         atoms = [1] * len(plane.shape)
         for d, axis in axes.items():

@@ -1,7 +1,7 @@
 """Orders a work item's accesses to global memory where different threads may touch the same element."""
 
 from tilewright.ir.tile import Block, Op
-from tilewright.layouts import CTA, LANE, WARP, Layout, volume
+from tilewright.layouts import Layout, volume
 from tilewright.passes.assign_layouts import registers_of
 from tilewright.passes.plan import Launch, Plan
 
@@ -18,8 +18,9 @@ def insert_barriers(launch: Launch, plan: Plan) -> None:
             return False
         if first.attrs.get("merge") and first["merge"] == second.attrs.get("merge"):
             return False
-        layout = holders(first)
-        is_private = volume(d for d in layout.digits if d.unit in (LANE, WARP, CTA)) == threads
+        # Threads that hold different elements of a block still share its scale.
+        layout, shared = holders(first), {axis: first["plane"].grain(d) for d, axis in first.dimensions.items()}
+        is_private = volume(d for d in layout.digits if d.weight % shared.get(d.axis, 1) == 0) == threads
         same_thread = first.same_elements(second) and layout == holders(second) and not first.positions
         return not (same_thread and (is_private or first.kind == second.kind))
 

@@ -197,3 +197,17 @@ def test_nothing_is_written_if_a_requirement_fails(run):
     ):
         run(kernels.matmul_each, a, b, c)
     assert all(map(math.isnan, torch.cat(c).flatten()))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_int64_saturates_to_a_byte_without_wrapping_first(dtype):
+    x, limits = torch.tensor([[300, 2**31, 2**32, 2**32 + 5, -(2**32), -(2**63), 7]]), torch.iinfo(dtype)
+    kernels.copy(x, y := torch.zeros(x.shape, dtype=dtype))
+    assert torch.equal(y.long(), x.clamp(limits.min, limits.max))
+
+
+def test_a_storage_can_still_be_resized_after_a_call():
+    x, y = torch.ones(2, 3), torch.empty(2, 3)
+    kernels.copy(x, y)
+    kernels.copy.simulate("gfx950", x, y)
+    assert x.untyped_storage().resizable() and y.untyped_storage().resizable()

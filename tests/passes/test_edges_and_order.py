@@ -1,10 +1,13 @@
 """What lies past an edge counts for nothing, and a work item's accesses happen in the order written."""
 
 import pytest
+import torch
 
 import tilewright as tw
 from tests.operands import poisoned
 from tests.passes.calls import BF16, F32, WAYS, Call, attention, draw, expect, same
+from tests.quantizing import round_trip
+from tilewright.targets import TARGETS
 
 TILES = {"m": 128, "n": 32, "k": 32}
 
@@ -59,3 +62,45 @@ def test_only_the_tile_at_the_edge_is_masked(arch, keys):
     call.run(arch, j=64)
     full, edge = call.source(arch, j=64).split("The tile at the edge")
     assert "j_first" not in full and "j_first" in edge  # the coordinates that a mask compares
+
+
+@tw.kernel
+def residual(x, q, y):
+    """The threads of a block each hold their own codes, but only one of them stores its scale."""
+    for m, n in tw.grid(*x.shape):
+        q[m, n] = x[m, n]
+        y[m, n] = x[m, n] - q[m, n]
+        q[m, n] = q[m, n] * 2
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("form", [tw.MXFP8, tw.NVFP4, tw.MXFP8.replace(block=(32, 32))], ids=["mx", "nv", "squares"])
+def test_a_load_of_a_scaled_tile_follows_the_store_of_its_scales(form, axis, arch):
+    x = torch.randn(96, 160, generator=torch.Generator().manual_seed(0))
+
+    def check(x, q, y):
+        same(y, x.double() - round_trip(x, form, axis=axis))
+
+    Call(residual, [x, tw.Scaled.empty(x.shape, form, axis=axis), poisoned(x.shape)], check).run(arch)
+
+
+@tw.kernel
+def masked_product(mask, a, b, c):
+    for m, n in tw.grid(*c.shape):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[1]):
+            acc += tw.where(mask[m, k] == 2**32, a[m, k], 0).to(BF16) @ b[n, k].T
+        c[m, n] = acc
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("depth", [63, 64])
+def test_an_int64_operand_is_copied_in_whole_elements(depth, way):
+    inputs, (x, y) = draw(((33, depth), BF16), ((24, depth), BF16))
+    keep = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < 0.5
+
+    def check(mask, a, b, c):
+        expect(c, (x * keep) @ y.T, x.abs() @ y.abs().T)
+
+    Call(masked_product, [keep.long() << 32, *inputs, poisoned((33, 24))], check).run(way)
