@@ -72,7 +72,7 @@ def key_for(program: Program, binding: Binding, values: Mapping[Var, Any], arch:
             parts.append(f"{name}={value}")
     # Names, lines, constants' values and the amount of arithmetic are left out: they don't sway the choice.
     work = sorted(_summarize(op, values) for op in program.body.walk() if op.kind in _SHAPING)
-    functions = sorted({op["function"] for op in program.body.find("map")})
+    functions = sorted({op["function"] for op in program.body.find("map")} - {"if_finite"})
     memory = [_layout(tensor) for tensor in program.tensors]
     digest = hashlib.sha256(json.dumps([work, functions, memory]).encode()).hexdigest()[:12]
     wishes = ", ".join(f"{name}={value}" for name, value in sorted(given.choices.items()))

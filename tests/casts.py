@@ -51,7 +51,7 @@ def both_ways(m, n, form, dtype=BF16, **options):
 def near_ties(m, n):
     """Within two steps of fp32 of every quarter up to 8, in blocks whose scale is 1."""
     quarters = torch.arange(1, 32).div(4).view(torch.int32)
-    sizes = torch.cat([*((quarters + step).view(F32) for step in range(-2, 3)), torch.tensor([0, 1e-44, torch.nan])])
+    sizes = torch.cat([*((quarters + step).view(F32) for step in range(-2, 3)), torch.tensor([0, 1e-44])])
     values = torch.cat([sizes, -sizes])
     x = values[torch.randint(len(values), (m, n), generator=torch.Generator().manual_seed(0))]
     x[torch.arange(m)[:, None] % 32 == torch.arange(n) % 32] = 4

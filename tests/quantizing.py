@@ -61,12 +61,12 @@ def wild(shape, dtype=torch.float32, *, seed=0, special=True):
     return torch.from_numpy(x).to(dtype).reshape(tuple(shape))
 
 
-def _block_amax(x, rows, run):
+def _block_amax(x, rows, run, skips_nan):
     """Of a (..., rows, columns) array, at each element."""
     *batch, height, width = x.shape
     padded = np.pad(np.abs(x), [(0, 0)] * len(batch) + [(0, -height % rows), (0, -width % run)])
     blocks = padded.reshape(*batch, padded.shape[-2] // rows, rows, padded.shape[-1] // run, run)
-    top = np.where(np.isnan(blocks), F(0), blocks).max((-3, -1))
+    top = np.where(np.isnan(blocks) & skips_nan, F(0), blocks).max((-3, -1))
     return top.repeat(rows, -2).repeat(run, -1)[..., :height, :width]
 
 
@@ -90,19 +90,21 @@ def scale(x, form, *, axis=-1, amax=None, global_scale=None):
     encode = np.fmin(F(1) / decode, FLT_MAX)
     if form.scale in (torch.float8_e8m0fnu, torch.float32):
         x = x * (F(1) / decode)
-    top = _block_amax(x, max(form.block[0], form.amax_rows), form.block[1])
+    top = _block_amax(x, max(form.block[0], form.amax_rows), form.block[1], form.element != FP4)
+    is_lost, top = ~np.isfinite(top), np.fmax(top, F(0))  # the codes can't hold it, so the scale is NaN
     if form.scale == torch.float8_e8m0fnu:
         exponents = _exponents(top, form)
-        scales, factor = (exponents + 127).astype(np.uint8).view(TYPES[form.scale]), np.exp2(-exponents).astype(F)
+        scales = np.where(is_lost, 255, exponents + 127).astype(np.uint8).view(TYPES[form.scale])
+        factor = np.exp2(-exponents).astype(F)
     elif form.scale == torch.float32:
         factor = np.where((top == 0) | np.isinf(top), F(1), np.fmin(top_code / top, FLT_MAX))
-        scales = F(1) / factor
+        scales = np.where(is_lost, F(np.nan), F(1) / factor)
     else:
         if amax is not None:
             encode = np.fmin(largest(form.scale) * top_code / F(float(amax)), FLT_MAX)
             encode = F(1) if float(amax) == 0 or encode == 0 else encode
             decode = F(1) / encode
-        scales = saturate(top * (encode * (F(1) / top_code)), form.scale)
+        scales = saturate(np.where(is_lost, F(np.nan), top * (encode * (F(1) / top_code))), form.scale)
         factor = np.fmin(F(1) / (scales.astype(F) * decode), FLT_MAX)
     scales = scales[..., :: form.block[0], :: form.block[1]]
     scales = scales[0] if len(shape) == 1 else scales

@@ -1,19 +1,20 @@
 """The interpreter, which defines the language: runs a traced program on CPU tensors, one tile at a time, in NumPy.
 
 A value is an array with a dimension for each of its axes, in their order; a float of any width is held as fp32. Tiles
-are clipped to their extents, so what lies past an edge doesn't exist here. Their sizes are the interpreter's own.
+are clipped to their extents, so what lies past an edge doesn't exist here. Their sizes are the interpreter's own:
+large for speed, but small along an axis on whose tiles the results might depend, so that a mistake there shows.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.dtypes import F32, DType
-from tilewright.index import Var, evaluate
+from tilewright.index import Expr, Var, evaluate
 from tilewright.interpret.interpreter_memory import NUMPY_TYPES, Array, Memory, rounded
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.tile import Axis, Block, Op, Program, Value, tile_axes
@@ -21,10 +22,11 @@ from tilewright.language import check
 from tilewright.language.printing import PrintingProgram
 
 _TILE_ELEMENTS = 2**20
+_SMALL_TILE, _FEWEST_TILES = 64, 3
 
 
 def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    return lambda x: function(x.astype(np.float64)).astype(np.float32)
+    return lambda x: function(x.astype(np.float64)).astype(x.dtype)
 
 
 _FUNCTIONS: dict[str, Any] = {
@@ -36,6 +38,8 @@ _FUNCTIONS: dict[str, Any] = {
     "mod": np.mod,
     "min": np.fmin,
     "max": np.fmax,
+    "max_nan": np.maximum,
+    "if_finite": lambda x, y: x + y * np.float32(-0.0),
     "neg": np.negative,
     "abs": np.abs,
     "exp": _rounded(np.exp),
@@ -66,11 +70,30 @@ def interpret(program: Program, values: Mapping[Var, Any], tile_size: int | None
     check(program, values)
     with np.errstate(all="ignore"):
         body = program.with_prints if isinstance(program, PrintingProgram) else program.body
-        _Interpreter(values, _tile_size(body, tile_size)).run(body)
+        size, runs = tile_size or _large_tile(body), run_lengths(body)
+        axes = [axis for op in body.find("grid", "loop") for axis in op.attrs.get("axes") or [op["axis"]]]
+        tilings = {axis: Tiling(size, runs.get(axis, 1), axis.name in program.doubtful_axes) for axis in axes}
+        Interpreter(values, tilings).run(body)
 
 
-def _tile_size(body: Block, wish: int | None) -> int:
-    """A size that keeps every tile near `_TILE_ELEMENTS`, and holds a whole number of runs."""
+class Tiling(NamedTuple):
+    size: int
+    run: int  # which divides a tile's size
+    is_small: bool
+
+
+def run_lengths(body: Block) -> dict[Axis, int]:
+    """For the axes that are cut into blocks or runs, what a tile's size must be a multiple of."""
+    runs: dict[Axis, int] = {}
+    for op in body.walk():
+        cuts = [(axis.parent, axis.run) for value in op.results for axis in value.axes if axis.parent]
+        for axis, run in [*cuts, (op["axis"], op["run"])] if op.kind == "blockmax" else cuts:
+            runs[axis] = math.lcm(runs.get(axis, 1), run)
+    return {axis: run for axis, run in runs.items() if not axis.whole}
+
+
+def _large_tile(body: Block) -> int:
+    """A size that keeps every tile near `_TILE_ELEMENTS`."""
     shapes = [result.axes for op in body.walk() for result in op.results]
     shapes += [tile_axes(op["index"], op.operands) for op in body.find("store")]
     bits = 16
@@ -78,12 +101,10 @@ def _tile_size(body: Block, wish: int | None) -> int:
         if rank := sum(not axis.whole for axis in axes):
             room = _TILE_ELEMENTS // max(1, math.prod(axis.size for axis in axes if axis.whole))
             bits = min(bits, max(4, (room.bit_length() - 1) // rank))
-    runs = [op["run"] for op in body.find("blockmax") if not op["axis"].whole]
-    run = math.lcm(*runs, *(axis.run for axes in shapes for axis in axes))
-    return -(-(wish or 2**bits) // run) * run
+    return 1 << bits
 
 
-def _convert(x: Array, dtype: DType) -> Array:
+def convert(x: Array, dtype: DType) -> Array:
     target = NUMPY_TYPES[dtype]
     if dtype.is_float:
         return rounded(x, dtype).astype(np.float32, copy=False)
@@ -102,17 +123,30 @@ def _arrange(x: Array, own: Sequence[Axis], axes: Sequence[Axis]) -> Array:
     return x[(*(slice(None) if axis in own else None for axis in axes), ...)]
 
 
-class _Interpreter:
+class Interpreter:
     """Has a method for each kind of operation, which returns its result if it has exactly one and no blocks."""
 
-    def __init__(self, values: Mapping[Var, Any], tile_size: int) -> None:
+    def __init__(self, values: Mapping[Var, Any], tilings: Mapping[Axis, Tiling]) -> None:
         self.variables: dict[Any, Any] = dict(values)
-        self.tile_size = tile_size
+        self.tilings = tilings
         self.arrays: dict[Value, Array] = {}
         self.unscaled: dict[Value, tuple[Array, Array]] = {}  # a load before its global scale, and that scale
         self.tiles: dict[Axis, range] = {}
         self.picked: dict[Plane, Plane] = {}
-        self.open = functools.cache(lambda plane: Memory(plane, values))
+        self.memories: dict[Plane, Any] = {}
+
+    def open(self, plane: Plane) -> Memory:
+        if plane not in self.memories:
+            self.memories[plane] = Memory(plane, self.variables)
+        memory: Memory = self.memories[plane]
+        return memory
+
+    def convert(self, x: Array, dtype: DType) -> Array:
+        return convert(x, dtype)
+
+    def limit(self, extent: Expr) -> int:
+        """Where a dimension ends, for the positions that are computed."""
+        return int(self.variables[extent])
 
     def memory(self, plane: Plane) -> Memory:
         return self.open(self.picked.get(plane, plane))
@@ -133,10 +167,14 @@ class _Interpreter:
     def shape(self, axes: Sequence[Axis]) -> list[int]:
         return [len(self.positions(axis)) for axis in axes]
 
+    def span(self, axis: Axis) -> range:
+        return range(evaluate(axis.start, self.variables), evaluate(axis.stop, self.variables))
+
     def cut(self, axis: Axis) -> Iterator[range]:
-        start, stop = evaluate(axis.start, self.variables), evaluate(axis.stop, self.variables)
-        size = 1 if axis.each else self.tile_size
-        return (range(first, min(first + size, stop)) for first in range(start, stop, size))
+        whole, (size, run, is_small) = self.span(axis), self.tilings[axis]
+        size = min(size, _SMALL_TILE, len(whole) // _FEWEST_TILES + 1) if is_small else size
+        size = 1 if axis.each else -(-size // run) * run
+        return (whole[first : first + size] for first in range(0, len(whole), size))
 
     def run_grid(self, op: Op) -> None:
         for tiles in itertools.product(*map(self.cut, op["axes"])):
@@ -163,10 +201,10 @@ class _Interpreter:
         op["show"](self.get, self.positions)
 
     def run_constant(self, op: Op) -> Array:
-        return np.broadcast_to(_convert(np.array(op["value"]), op.result.dtype), self.shape(op.result.axes))
+        return np.broadcast_to(self.convert(np.array(op["value"]), op.result.dtype), self.shape(op.result.axes))
 
     def run_scalar(self, op: Op) -> Array:
-        return _convert(np.array(evaluate(op["expr"], self.variables)), op.result.dtype)
+        return self.convert(np.array(evaluate(op["expr"], self.variables)), op.result.dtype)
 
     def run_bind(self, op: Op) -> None:
         self.variables[op["var"]] = int(self.arrays[op.operands[0]])
@@ -198,7 +236,7 @@ class _Interpreter:
                 coordinate = _arrange(np.arange(span.start, span.stop).reshape(self.shape(own)), own, axes)
             if entry.axis is None or entry.offset is not None:
                 coordinate = coordinate + (evaluate(entry.offset, self.variables) if entry.offset else 0)
-                inside = (coordinate >= 0) & (coordinate < self.variables[extent])
+                inside = (coordinate >= 0) & (coordinate < self.limit(extent))
                 coordinate, valid = np.where(inside, coordinate, 0), valid & inside
             coordinates.append(coordinate)
         return tensor, coordinates, valid
@@ -207,7 +245,7 @@ class _Interpreter:
         tensor, coordinates, valid = self.locate(op, op.operands, op.result.axes)
         self.unscaled.pop(op.result, None)
         if not valid.any():
-            return np.broadcast_to(_convert(np.array(0), op.result.dtype), self.shape(op.result.axes))
+            return np.broadcast_to(self.convert(np.array(0), op.result.dtype), self.shape(op.result.axes))
         tile = self.memory(op.attrs.get("plane", tensor.data)).read(coordinates)
         if tensor.scales:
             tile = tile * self.memory(tensor.scales).read(coordinates)
@@ -215,7 +253,7 @@ class _Interpreter:
         if (source := tensor.global_scale) is None:
             return tile
         factor = self.memory(source).read([]) if isinstance(source, Plane) else np.array(self.variables[source])
-        self.unscaled[op.result] = tile, (factor := _convert(factor, F32))
+        self.unscaled[op.result] = tile, (factor := self.convert(factor, F32))
         return np.where(valid, tile * factor, 0)
 
     def run_store(self, op: Op) -> None:
@@ -228,24 +266,28 @@ class _Interpreter:
         operands = [self.get(operand, op.result.axes) for operand in op.operands]
         if op.attrs.get("after_sum"):
             self.unscaled[op.result] = operands[0], self.arrays[op.operands[1]]
+        return self.apply(op, operands)
+
+    def apply(self, op: Op, operands: list[Array]) -> Any:
         return _FUNCTIONS[op["function"]](*operands)
 
     def run_cast(self, op: Op) -> Array:
-        converted = _convert(self.get(op.operands[0], op.result.axes), op.result.dtype)
+        converted = self.convert(self.get(op.operands[0], op.result.axes), op.result.dtype)
         return np.broadcast_to(converted, self.shape(op.result.axes))
 
     def run_reduce(self, op: Op) -> Any:
         x, function = self.get(op.operands[0], (*op.result.axes, op["axis"])), op["function"]
         if x.shape[-1] == 0:
-            identity = {"add": 0.0, "max": -math.inf, "min": math.inf}[function]
-            return _convert(np.full(x.shape[:-1], identity), op.result.dtype)
+            identity = {"add": 0.0, "min": math.inf}.get(function, -math.inf)
+            return self.convert(np.full(x.shape[:-1], identity), op.result.dtype)
         return _FUNCTIONS[function].reduce(x, axis=-1, dtype=x.dtype)
 
     def run_blockmax(self, op: Op) -> Any:
         x, d = self.get(op.operands[0], op.result.axes), op.result.axes.index(op["axis"])
         x = np.broadcast_to(x, self.shape(op.result.axes))
         positions = np.arange(x.shape[d])
-        return np.fmax.reduceat(x, positions[:: op["run"]], d).take(positions // op["run"], d) if x.size else x
+        largest = _FUNCTIONS[op["function"]].reduceat
+        return largest(x, positions[:: op["run"]], d).take(positions // op["run"], d) if x.size else x
 
     def run_dot(self, op: Op) -> Array:
         a, b = op.operands

@@ -85,6 +85,11 @@ class Tensor:
     amax: Tensor | None = None
     seed: Tensor | None = None
 
+    @property
+    def planes(self) -> list[Plane]:
+        numbers = [tensor.data for tensor in (self.amax, self.seed) if tensor]
+        return [x for x in (self.data, self.scales, self.global_scale, *numbers) if isinstance(x, Plane)]
+
     def __deepcopy__(self, memo: object) -> Tensor:
         return self
 

@@ -29,6 +29,7 @@ FUNCTIONS = {
     "pack_*": "(low, high): two f32 rounded to that dtype, side by side in a word; eight for FP4. FP8 saturates",
     "dither_e2m1": "(*bits, noise, noise): stochastic_e2m1 of eight elements and two words of bytes, as FP4 in a word",
     "larger_*": "(word, word): in each half, the larger magnitude of that 16-bit type, with either sign. Skips NaN",
+    "larger_nan_*": "(word, word): the same, but NaN if either is",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster is a run of consecutive blocks",

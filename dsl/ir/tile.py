@@ -18,8 +18,8 @@ operation's type rule. The tracer makes these:
 | store    | x, positions | tensor, index, merge   | x has the tensor's dtype. `merge` is None, "add" or "max"       |
 | map      | 1 to 3       | function               | elementwise, by `FUNCTIONS`                                     |
 | cast     | x            |                        | to the result's dtype and axes, which include x's               |
-| reduce   | x            | axis, function         | "add", "max" or "min" over the part of `axis` that is in range  |
-| blockmax | x            | axis, run              | the max of each aligned run of magnitudes; of all NaN, NaN or 0 |
+| reduce   | x            | axis, function         | that of `map`, over the part of `axis` that is in range         |
+| blockmax | x            | axis, run, function    | the max of each aligned run of magnitudes; of all NaN, NaN or 0 |
 | dot      | a, b         | axis                   | the f32 sum over `axis` of a * b, which are floats of any width |
 | relabel  | x            | old, new               | the same elements under other axes: see below                   |
 
@@ -57,6 +57,8 @@ FUNCTIONS: dict[str, tuple[int, tuple[DType, ...], DType | None]] = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), (2, _NUMBERS, None)),
     **dict.fromkeys(("neg", "abs"), (1, _NUMBERS, None)),
     **dict.fromkeys(("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt"), (1, (F32,), None)),
+    "max_nan": (2, (F32,), None),  # NaN if either is
+    "if_finite": (2, (F32,), None),  # the first if the second, a magnitude, is finite; else NaN
     "rough_exp": (1, (F32,), None),  # only from a pass
     "stochastic_e2m1": (2, (I32,), F32),  # likewise: an f32's bits, rounded to e2m1 with a byte of noise
     **dict.fromkeys(("lt", "le", "eq", "ne"), (2, _NUMBERS, BOOL)),
@@ -82,6 +84,7 @@ class Axis:
     whole: bool = False  # one tile covers the extent, which is a constant; no grid or loop runs over it
     bounds: tuple[Expr, Expr] | None = None  # a ragged group's own range, within the extent; tiles start at its start
     open: bool = False  # the kernel computes where its `bounds` stop, and the extent is only the most that any can be
+    group: tuple[Axis, Tensor] | None = None  # the `each` axis that chooses a ragged range, and the groups' ends
     parent: Axis | None = None  # counts the runs of `run` elements in a tile of `parent`, and has no extent of its own
     run: int = 1
     size: int = 1
@@ -266,6 +269,7 @@ class Program:
     body: Block
     requirements: list[Requirement] = field(default_factory=list)
     constants: dict[Var, int] = field(default_factory=dict)  # extents that the trace took as compile-time values
+    doubtful_axes: tuple[str, ...] = ()  # on whose tiles its results aren't proved not to depend
 
     @property
     def written(self) -> list[Tensor]:

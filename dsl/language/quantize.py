@@ -3,6 +3,8 @@
 It takes an f32 tile and the axes that blocks run along, and gives codes and scales with the tile's axes. A scale
 depends only on `blockmax` and scalars, so a back end computes it once a block: an element costs an abs, a max, a
 product and a cast. No product feeds a sum, so fusing them can't change a byte. docs/formats.md has the rules.
+
+Codes saturate, and FP4 has no NaN. What they can't hold makes their block's scale NaN.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import E8M0, F32, I32, DType
+from tilewright.dtypes import E2M1, E8M0, F32, I32, DType
 from tilewright.formats import DTYPES, RANGES, Format, amax_range, scale_dtype
 from tilewright.ir.tile import Axis, Value
 from tilewright.language.recorder import build
@@ -55,7 +57,7 @@ def quantize(
     element, scale = DTYPES[form.element], scale_dtype(form)
     if global_scale and scale in (E8M0, F32):
         x = compute("mul", x, compute("div", 1.0, global_scale))
-    top = _block_amax(x, runs)
+    top = _block_amax(x, runs, "max_nan" if element == E2M1 else "max")
     if scale == E8M0:
         scales, factors, multiplier = _power_of_two_scales(top, element, form.rule)
     elif scale == F32:
@@ -67,25 +69,31 @@ def quantize(
     return Quantized(codes, scales, factors)
 
 
-def _block_amax(x: Value, runs: Sequence[tuple[Axis, int]]) -> Value:
+class _Amax(NamedTuple):
+    size: Value  # zero in place of NaN
+    witness: Value  # not finite if the block's scale must be NaN
+
+
+def _block_amax(x: Value, runs: Sequence[tuple[Axis, int]], function: str) -> _Amax:
     top = compute("abs", x)
     # In one order, so that stores of square blocks both ways share their maxima.
     for axis, run in sorted(runs, key=lambda pair: pair[0] not in x.axes[-1:]):
         if axis.whole and axis.size <= run:
-            top = build().reduce(top, axis, "max")
+            top = build().reduce(top, axis, function)
         elif run > 1:
-            top = build().add("blockmax", [top], Value(F32, top.axes), axis=axis, run=run)
-    return compute("max", top, 0.0)  # a block of nothing but NaN
+            top = build().add("blockmax", [top], Value(F32, top.axes), axis=axis, run=run, function=function)
+    size = compute("max", top, 0.0)
+    return _Amax(size, top if function == "max_nan" else size)
 
 
-def _power_of_two_scales(top: Value, element: DType, rule: str) -> tuple[Value, Value, Value]:
+def _power_of_two_scales(top: _Amax, element: DType, rule: str) -> tuple[Value, Value, Value]:
     limits = RANGES[element]
     if rule == "up":
-        bits = compute("bits", compute("mul", top, reciprocal(limits.largest)))
+        bits = compute("bits", compute("mul", top.size, reciprocal(limits.largest)))
         ceiling = compute("shr", compute("add", bits, 2**_MANTISSA_BITS - 1), _MANTISSA_BITS)
         exponent = compute("select", compute("le", bits, _LEAST_SCALE_BITS), 0, compute("min", ceiling, 254))
     else:
-        bits = compute("bits", top)
+        bits = compute("bits", top.size)
         if rule == "even":
             bits = compute("add", bits, 2 ** (_MANTISSA_BITS - limits.mantissa_bits - 1))
         top_exponent = math.floor(math.log2(limits.largest))
@@ -95,12 +103,13 @@ def _power_of_two_scales(top: Value, element: DType, rule: str) -> tuple[Value, 
         compute("from_bits", compute("max", bits, _LEAST_SCALE_BITS))
         for bits in (field, compute("sub", 254 << _MANTISSA_BITS, field))
     )
-    return build().cast(compute("from_bits", field), E8M0), factors, multiplier
+    scales, factors = (compute("if_finite", x, top.witness) for x in (compute("from_bits", field), factors))
+    return build().cast(scales, E8M0), factors, multiplier
 
 
-def _exact_scales(top: Value, element: DType) -> tuple[Value, Value, Value]:
-    multiplier = _stretch(RANGES[element].largest, top)
-    scales = compute("div", 1.0, multiplier)
+def _exact_scales(top: _Amax, element: DType) -> tuple[Value, Value, Value]:
+    multiplier = _stretch(RANGES[element].largest, top.size)
+    scales = compute("if_finite", compute("div", 1.0, multiplier), top.witness)
     return scales, scales, multiplier
 
 
@@ -119,13 +128,13 @@ def _global_scales(form: Format, global_scale: Value | None, amax: Value | None)
 
 
 def _rounded_scales(
-    top: Value, element: DType, scale: DType, encode: Value | None, decode: Value | None
+    top: _Amax, element: DType, scale: DType, encode: Value | None, decode: Value | None
 ) -> tuple[Value, Value, Value]:
     share = reciprocal(RANGES[element].largest)
-    wanted = compute("mul", top, compute("mul", encode, share) if encode else share)
+    wanted = compute("mul", top.size, compute("mul", encode, share) if encode else share)
     if scale.bits > 8:  # only casts to FP8 saturate
         wanted = compute("max", compute("min", wanted, RANGES[scale].largest), -RANGES[scale].largest)
-    scales = build().cast(wanted, scale)
+    scales = build().cast(compute("if_finite", wanted, top.witness), scale)
     factors = build().cast(scales, F32)
     step = compute("mul", factors, decode) if decode else factors
     return scales, factors, compute("min", compute("div", 1.0, step), FLT_MAX)

@@ -1,6 +1,6 @@
 """Activations and their slopes, as functions of tiles, and the ways in which a cast fuses them.
 
-The formulas are Transformer Engine's, operation for operation.
+For finite inputs the formulas are Transformer Engine's, operation for operation. Any other gives no finite result.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,16 @@ Function = Callable[[Tile], Tile]
 
 def identity(x: Tile) -> Tile:
     return x
+
+
+def if_finite(y: Tile, x: Tile) -> Tile:
+    """y, to the sign of its zero, where x is finite. Elsewhere NaN."""
+    return y - (x - x)
+
+
+def _strict(function: Function) -> Function:
+    """For a function that would take NaN or an infinity to a number."""
+    return lambda x: if_finite(function(x), x)
 
 
 def gelu(x: Tile) -> Tile:
@@ -44,10 +54,10 @@ def sigmoid_slope(x: Tile) -> Tile:
 ACTIVATIONS: dict[str, tuple[Function, Function]] = {
     "gelu": (gelu, gelu_slope),
     "qgelu": (lambda x: x * tw.sigmoid(1.702 * x), lambda x: silu_slope(1.702 * x)),
-    "relu": (lambda x: tw.maximum(x, 0.0), lambda x: tw.where(x > 0, 1.0, 0.0)),
-    "sigmoid": (tw.sigmoid, sigmoid_slope),
+    "relu": (_strict(lambda x: tw.maximum(x, 0.0)), _strict(lambda x: tw.where(x > 0, 1.0, 0.0))),
+    "sigmoid": (_strict(tw.sigmoid), _strict(sigmoid_slope)),
     "silu": (silu, silu_slope),
-    "srelu": (lambda x: tw.where(x > 0, x * x, 0.0), lambda x: tw.maximum(2 * x, 0.0)),
+    "srelu": (_strict(lambda x: tw.where(x > 0, x * x, 0.0)), _strict(lambda x: tw.maximum(2 * x, 0.0))),
 }
 
 
@@ -76,11 +86,13 @@ class Fusion(NamedTuple):
             return [(n, self.act(v) if grad is None else grad[*rows, n] * self.slope(v))]
         left, right = n.offset(0), n.offset(self.width(x))
         v, u, limit = x[*rows, left], x[*rows, right], self.limit
-        inner, gate = (v, u) if limit is None else (tw.minimum(v, limit), tw.minimum(tw.maximum(u, -limit), limit) + 1)
+        inner, gate = v, u
+        if limit is not None:
+            inner, gate = if_finite(tw.minimum(v, limit), v), if_finite(tw.minimum(tw.maximum(u, -limit), limit) + 1, u)
         if grad is None:
             return [(n, self.act(inner) * gate)]
         g = grad[*rows, n]
         dv, du = self.slope(inner) * g * gate, self.act(inner) * g
         if limit is not None:
-            dv, du = tw.where(v > limit, 0.0, dv), tw.where(abs(u) > limit, 0.0, du)
+            dv, du = tw.where(v > limit, dv - dv, dv), tw.where(abs(u) > limit, du - du, du)  # zero, or else NaN
         return [(left, dv), (right, du)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright.ops.activations import Fusion, Tile
+from tilewright.ops.activations import Fusion, Tile, if_finite
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 HADAMARD_SIGNS = 0xD7E8  # bit i is set if element i of a run is negated first
@@ -53,7 +53,7 @@ def cast(
             if amax is not None:
                 amax.at[0].max(abs(v).max())
             if scale is not None:
-                v = v * scale[0]
+                v = if_finite(v * scale[0], v)  # FP8 would saturate an infinity
             if by_row is not None:
                 by_row[*batch, m, columns] = v
             if by_column is not None:
@@ -104,7 +104,7 @@ def cast_rows(
             amax.at[0].max(top.max())
         for n in tw.loop(fusion.width(x)):
             for columns, v in fusion.tiles(x, grad, [*batch, m], n):
-                codes[*batch, m, columns] = v * scale[:, None]
+                codes[*batch, m, columns] = if_finite(v * scale[:, None], v)
                 if dbias is not None:
                     dbias.at[columns].add(v.sum(0))
 

@@ -14,8 +14,6 @@ from tilewright.passes.boxes import overhangs
 from tilewright.passes.plan import Launch, Plan
 from tilewright.passes.products import find_products
 
-_FUNCTIONS = {"dot": "add", "blockmax": "max", "reduce": None}
-
 
 def _has_edge(op: Op) -> bool:
     """A whole axis has its one tile even if it is empty."""
@@ -26,6 +24,8 @@ def _has_edge(op: Op) -> bool:
 def neutral(function: str, value: Value) -> float:
     if function == "add":
         return 0.0 if value.dtype.is_float else 0
+    if function == "max_nan":
+        return -math.inf
     if value.dtype.is_float:
         return math.nan  # max and min skip it, and a range of nothing but NaN stays NaN
     limit = 1 << value.dtype.bits - 1
@@ -54,8 +54,8 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
     for block in launch.body.blocks():
         ops, block.ops = block.ops, []
         for op in ops:
-            if op.kind in _FUNCTIONS and _has_edge(op):
-                function, build = _FUNCTIONS[op.kind] or op["function"], Builder(block.ops, op.location)
+            if op.kind in ("dot", "blockmax", "reduce") and _has_edge(op):
+                function, build = op.attrs.get("function", "add"), Builder(block.ops, op.location)
                 for i, operand in enumerate(op.operands):
                     if (function != "add" and op.kind != "blockmax") or not is_zero_past(operand, op):
                         op.operands[i] = _masked(operand, op["axis"], function, build, definitions)

@@ -20,7 +20,7 @@ def split_reductions(launch: Launch, plan: Plan) -> None:
             meeting = _meeting(
                 registers_of(op.operands[0]), {axis: op["run"] if op.kind == "blockmax" else axis.size}, partial
             )
-            op.attrs |= {"function": op.attrs.get("function", "max"), "kept": meeting["kept"]}
+            op.attrs["kept"] = meeting["kept"]
             attrs = {"function": op["function"], **meeting}
             block.ops.insert(block.ops.index(op) + 1, Op("combine", [partial], op.results, op.location, attrs))
             op.results = [partial]

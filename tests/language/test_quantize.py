@@ -41,7 +41,7 @@ def blocks(form, *starts):
         ((448, 1, -3, 0.0625), E4M3, "floor", "7F", "7E 38 C4 18"),
         ((480, 1, -3, 0.0625), E4M3, "up", "80", "77 30 BC 10"),
         ((480, 1, -3, 0.0625), E4M3, "floor", "7F", "7E 38 C4 18"),
-        ((math.inf, 1, -3, 0), E4M3, "up", "FE", "7E 00 80 00"),
+        ((math.inf, 1, -3, 0), E4M3, "up", "FF", "7E 00 80 00"),
         ((0, -0.0), E4M3, "up", "00", "00 80"),
         *(((6, 1, -2.5, 0.25), FP4, rule, "7F", "27 0C") for rule in RULES),
         *(((6.5, 1, -2.5, 0.25), FP4, rule, "7F", "27 0C") for rule in ("floor", "even")),
@@ -49,7 +49,7 @@ def blocks(form, *starts):
         ((7, 1, -2.5, 0.25), FP4, "floor", "7F", "27 0C"),
         *(((7, 1, -2.5, 0.25), FP4, rule, "80", "16 0A") for rule in ("even", "up")),
         *(((1, -0.3125, 0.625, -0.03125), FP4, rule, "7D", "A6 84") for rule in RULES),
-        ((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, math.nan), FP4, "up", "7F", "20 42 64 76"),
+        ((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6), FP4, "up", "7F", "20 42 64 76"),
     ],
 )
 def test_mx_examples(elements, element, rule, scale, codes):

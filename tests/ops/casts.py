@@ -39,15 +39,19 @@ def is_whole(form):
 
 
 def expected(v, form, axis, amax=None, seed=None):
-    """Codes and scales."""
+    """Codes and scales. With one scale for a whole row or tensor, an infinity is NaN in its own code."""
     if form.block == tw.ops.FP8_PER_TENSOR.block:
         top = (largest(v) if amax is None else amax).numpy().reshape(())
         with np.errstate(all="ignore"):
             scale = np.fmin(quantizing.largest(form.element) / top, quantizing.FLT_MAX) if 0 < top < np.inf else 1
-            codes = quantizing.saturate(v.float().numpy() * np.float32(scale), form.element)
+            codes = quantizing.saturate(
+                v.where(v.isfinite(), torch.nan).float().numpy() * np.float32(scale), form.element
+            )
         return codes, np.full((*v.shape[:-2], 1, 1), 1 / np.float32(scale), np.float32)
     if is_whole(form):
-        form = form.replace(block=(1, v.shape[axis]))
+        scaled, scales = quantizing.scale(v, form.replace(block=(1, v.shape[axis])), axis=axis)
+        codes = quantizing.saturate(np.where(v.isfinite(), scaled, np.float32("nan")), form.element)
+        return codes, np.nan_to_num(scales, nan=1)
     if amax is None and form.scale.itemsize == 1 and form.scale != torch.float8_e8m0fnu:
         amax = largest(v)
     scaled, scales = quantizing.scale(v, form, axis=axis, amax=amax)

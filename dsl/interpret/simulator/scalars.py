@@ -102,9 +102,9 @@ def _dither(*words: Value) -> Value:
     return _pack(dtypes.E2M1, *map(rounded_down, range(8)))
 
 
-def _larger(dtype: DType, x: Value, y: Value) -> Value:
+def _larger(dtype: DType, function: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
     """The signs are the operands' exclusive or, as NVIDIA's are."""
-    sizes = (np.fmax(abs(_widen(dtype, x >> shift)), abs(_widen(dtype, y >> shift))) for shift in (0, 16))
+    sizes = (function(abs(_widen(dtype, x >> shift)), abs(_widen(dtype, y >> shift))) for shift in (0, 16))
     return _pack(dtype, *sizes) | (x ^ y) & 0x80008000
 
 
@@ -127,6 +127,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "from_bits": lambda word: _settled(np.asarray(word).astype(np.int32).view(np.float32)),
     "min": partial(_extreme, np.fmin, True),
     "max": partial(_extreme, np.fmax, False),
+    "max_nan": partial(_extreme, np.maximum, False),
+    "if_finite": lambda x, y: x + y * np.float32(-0.0),
     "div": operator.truediv,
     "floordiv": partial(_dividing, operator.floordiv),
     "mod": partial(_dividing, operator.mod),
@@ -145,11 +147,12 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_i64": partial(_to_integer, 64),
     **{f"widen_{dtype}": partial(_widen, dtype) for dtype in NARROW_TYPES},
     **{f"pack_{dtype}": partial(_pack, dtype) for dtype in NARROW_TYPES},
-    **{f"larger_{dtype}": partial(_larger, dtype) for dtype in (dtypes.F16, dtypes.BF16)},
+    **{f"larger_{dtype}": partial(_larger, dtype, np.fmax) for dtype in (dtypes.F16, dtypes.BF16)},
+    **{f"larger_nan_{dtype}": partial(_larger, dtype, np.maximum) for dtype in (dtypes.F16, dtypes.BF16)},
 }
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
-WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "dither_e2m1", "larger_f16", "larger_bf16"}
+WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "dither_e2m1", *(x for x in FUNCTIONS if x.startswith("larger_"))}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -24,7 +24,7 @@ def reduce(thread: Thread, op: Op) -> None:
 
     def include(value: Value) -> None:
         if narrow := _magnitudes_of(thread, op, value):
-            _largest_in_pairs(thread, narrow, registers_of(value), held)
+            _largest_in_pairs(thread, narrow, registers_of(value), held, op["function"] == "max_nan")
             return
         with thread.parts(registers_of(value).coarsen(grains)) as part:
             (tile,) = thread.evaluate([value], part)
@@ -48,7 +48,8 @@ def _magnitudes_of(thread: Thread, op: Op, value: Value) -> Value | None:
     """The 16-bit tile of which `op` finds the largest magnitudes, if it pays to compare two at a time."""
     size = thread.definitions.get(value)
     cast = thread.definitions.get(size.operands[0]) if size and size.attrs.get("function") == "abs" else None
-    if op["function"] != "max" or not cast or cast.kind != "cast" or max(value.grains.values(), default=1) > 1:
+    is_maximum = op["function"] in ("max", "max_nan")
+    if not is_maximum or not cast or cast.kind != "cast" or max(value.grains.values(), default=1) > 1:
         return None
     (narrow,), layout = cast.operands, registers_of(value)
     is_at_hand = narrow in thread.tiles or not (value in thread.tiles or cast.result in thread.tiles)
@@ -56,20 +57,21 @@ def _magnitudes_of(thread: Thread, op: Op, value: Value) -> Value | None:
     return narrow if narrow.dtype in thread.target.compares_pairs and is_at_hand and has_pairs else None
 
 
-def _largest_in_pairs(thread: Thread, narrow: Value, layout: Layout, totals: Held) -> None:
+def _largest_in_pairs(thread: Thread, narrow: Value, layout: Layout, totals: Held, keeps_nan: bool) -> None:
     """The halves of a word belong either to one total, or to two that are `apart`."""
     write, dtype = thread.write, narrow.dtype
+    larger = f"larger_nan_{dtype}" if keeps_nan else f"larger_{dtype}"
     apart = totals.layout.index(REG, layout.coordinates(reg=1))
-    pairs = write.array("pairs", I32, totals.array.count, expr(-1))  # NaN in both halves
+    pairs = write.array("pairs", I32, totals.array.count, expr(0 if keeps_nan else -1))  # -1 is NaN in both halves
     with thread.parts(layout) as part:
         (tile,) = thread.evaluate([narrow], part)
         with write.unrolled(part.count // 2) as i:
             places = [part.at(2 * i), part.at(2 * i + 1)]
             pair = pairs[totals.layout.index(REG, places[0])]
-            write.assign(pair, call(f"larger_{dtype}", I32, pair, tile.word(places)))
+            write.assign(pair, call(larger, I32, pair, tile.word(places)))
     with write.unrolled(pairs.count) as i:
         if apart == ZERO:
-            word = call(f"larger_{dtype}", I32, pairs[i], call("pick_bytes", I32, pairs[i], pairs[i], 0x1032))
+            word = call(larger, I32, pairs[i], call("pick_bytes", I32, pairs[i], pairs[i], 0x1032))
         else:
             half = i // apart % 2
             word = call("shr", I32, pairs[i - half * apart], 16 * half)
