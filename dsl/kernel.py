@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tilewright import invariance, language, tuned_schedules
+from tilewright.checks import check_trace
 from tilewright.errors import ArgumentError, Error, LanguageError, Location, ScheduleError
 from tilewright.explain import Explanation, explain
 from tilewright.index import Expr, Var, variables
@@ -244,8 +245,8 @@ class Kernel:
                     break
             else:
                 program = language.trace(self.__wrapped__, binding)
+                check_trace(program, values := binding.values(program))
                 programs.append(program)
-                values = binding.values(program)
         language.check(program, values)
         return program, values
 

@@ -18,7 +18,6 @@ from tilewright.language.finish import sink
 from tilewright.language.habits import missing_attribute
 from tilewright.language.limits import MOST_ITEMS, limit_chains
 from tilewright.language.memory import Tensor, TensorList
-from tilewright.language.partial_sums import warn_of_partial_sums
 from tilewright.language.printing import PrintingProgram, set_prints_apart
 from tilewright.language.recorder import ACTIVE, Recorder
 from tilewright.language.rewrite import rewrite
@@ -60,7 +59,6 @@ def trace(function: Function, binding: Binding) -> Program:
         remove_dead(body)
         sink(body)
     limit_chains(program.body)
-    warn_of_partial_sums(program.body)
     return program
 
 

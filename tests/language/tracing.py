@@ -6,6 +6,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import language
+from tilewright.checks import check_trace
 from tilewright.interpret import interpret
 
 
@@ -13,7 +14,8 @@ def traced(function, /, *args, **kwargs):
     function = inspect.unwrap(function)
     binding = language.bind(function, args, kwargs)
     program = language.trace(function, binding)
-    return program, binding.values(program)
+    check_trace(program, values := binding.values(program))
+    return program, values
 
 
 def run(function, /, *args, **kwargs):

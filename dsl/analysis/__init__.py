@@ -1,0 +1,1 @@
+"""Questions about the tile IR that several checks and passes ask. Nothing here changes a program."""

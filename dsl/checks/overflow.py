@@ -1,0 +1,138 @@
+"""Refuses a call in which arithmetic on positions, shapes and integer arguments would pass 32 bits.
+
+The call bounds all of those, so interval arithmetic bounds whatever is computed from them alone. Such a value must fit
+if it is made from a shape, or becomes an index, a float, an int64 or a side of a comparison. Any other may wrap, as a
+hash of a position means to: it is stored as int32, or goes on into `%` or a bitwise operation.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tilewright.dtypes import I32, I64
+from tilewright.errors import ArgumentError
+from tilewright.index import Expr, Var, evaluate, variables
+from tilewright.ir.tile import Op, Program, Value
+
+_Interval = tuple[int, int]
+_AT_CORNERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_ARITHMETIC = (*_AT_CORNERS, "neg", "abs", "floordiv", "select")
+_LIMIT = 2**31
+
+
+class _Survey(NamedTuple):
+    ops: list[Op]  # that the bounds pass through, in order
+    exact: set[Value]
+    shaped: set[Value]  # scalars of shapes and arguments, with a shape among them
+    arguments: list[Var]
+
+
+def _passes_on(op: Op) -> bool:
+    """Whether it gives an integer that its integer operands bound."""
+    is_integer = len(op.results) == 1 and op.result.dtype in (I32, I64)
+    if op.kind in ("map", "reduce"):
+        return is_integer and op["function"] in ((*_ARITHMETIC, "mod") if op.kind == "map" else ("min", "max"))
+    return is_integer and op.kind in ("cast", "relabel", "constant", "scalar", "index")
+
+
+@functools.lru_cache(maxsize=256)
+def _survey(program: Program) -> _Survey:
+    ops, host, shaped, exact = list(program.body.walk()), set[Value](), set[Value](), set[Value]()
+    shapes = {var for op in ops for var in getattr(op.attrs.get("tensor"), "shape", ())}
+    shapes |= {var for tensor in program.tensors for var in tensor.shape}
+    for op in filter(_passes_on, ops):
+        if op.kind != "index" and not op.result.axes and host.issuperset(op.operands):
+            host.add(op.result)
+            if shaped.intersection(op.operands) or (op.kind == "scalar" and shapes.intersection(variables(op["expr"]))):
+                shaped.add(op.result)
+        is_sum = op.attrs.get("function") in ("add", "sub")
+        if shaped.intersection(op.operands) or (is_sum and exact.intersection(op.operands)):
+            exact.add(op.result)
+
+    indices: set[Value] = set()
+    for op in reversed(ops):
+        if op.kind in ("load", "store", "bind", "pick"):
+            indices.update(op.positions)
+        elif not op.blocks and op.result.dtype != I32:
+            exact.update(op.operands)
+        if _passes_on(op) and op.result in indices:
+            indices.update(op.operands)
+        elif _passes_on(op) and op.result in exact and op.attrs.get("function") != "mod" and op.result not in shaped:
+            exact.update(op.operands)
+    exact |= indices
+    scalars = [op["expr"] for op in ops if op.kind == "scalar" and op.result.dtype == I32]
+    arguments = [var for var in scalars if var in program.parameters and var not in shapes]
+    ops = [op for op in ops if _passes_on(op) or op.kind in ("bind", "pick")]
+    return _Survey(ops, exact, shaped, [*dict.fromkeys(arguments)])
+
+
+def refuse_overflow(program: Program, values: Mapping[Var, Any]) -> dict[Var, range]:
+    """Returns, for the integer arguments, values for which the call would pass as well."""
+    survey = _survey(program)
+    own = {var: (int(values[var]), int(values[var])) for var in survey.arguments}
+    if failure := _first_failure(survey, values, own):
+        raise failure
+    for bits in range(31, max((abs(low).bit_length() for low, _ in own.values()), default=31) - 1, -1):
+        for wide in (
+            {var: (-(2**bits) * (low < 0 or both), 2**bits - 1) for var, (low, _) in own.items()} for both in (1, 0)
+        ):
+            if not _first_failure(survey, values, wide):
+                return {var: range(low, high + 1) for var, (low, high) in wide.items()}
+    return {var: range(low, low + 1) for var, (low, _) in own.items()}
+
+
+def _first_failure(survey: _Survey, values: Mapping[Var, Any], arguments: dict[Var, _Interval]) -> ArgumentError | None:
+    found: dict[Value, _Interval | None] = {}
+    bound: dict[Expr, _Interval | None] = {**arguments}  # type: ignore[dict-item]
+    items: dict[Any, list[int]] = {}  # the extents of each item that a list may give
+
+    def host(size: Expr) -> _Interval | None:
+        if size in bound:
+            return bound[size]
+        own = [var for var in variables(size) if var in items]
+        choices = zip(*map(items.__getitem__, own)) if own else [()]
+        numbers = [evaluate(size, {**values, **dict(zip(own, x))} if own else values) for x in choices]
+        return min(numbers), max(numbers)
+
+    for op in survey.ops:
+        if op.kind == "bind":
+            bound[op["var"]] = found.get(op.operands[0])
+        elif op.kind == "pick":
+            tensor = op["tensor"]
+            items |= {var: [values[item.shape[d]] for item in tensor.items] for d, var in enumerate(tensor.shape)}
+        elif op.kind == "constant":
+            found[op.result] = op["value"], op["value"]
+        elif op.kind == "scalar":
+            found[op.result] = host(op["expr"])
+        elif op.kind == "index":
+            stop = host(op["axis"].stop if op["axis"].open else op["axis"].extent)
+            found[op.result] = (0, stop[1] - 1) if stop and stop[1] > 0 else None
+        else:
+            operands = [found.get(x) for x in op.operands[op.attrs.get("function") == "select" :]]
+            if op.result in survey.shaped and op.attrs.get("function") in ("floordiv", "mod") and operands[1] == (0, 0):
+                return ArgumentError("This arithmetic on a shape divides by zero.", "Pass other sizes.", op.location)
+            own = _bounds(op.attrs.get("function"), *filter(None, operands)) if all(operands) else None
+            if own and op.result.dtype == I32 and not -_LIMIT <= own[0] <= own[1] < _LIMIT:
+                if op.result in survey.exact and op.kind == "map":
+                    fact = (
+                        f"This arithmetic on positions or sizes reaches {max(own, key=abs)}, which needs over 32 bits."
+                    )
+                    return ArgumentError(fact, "Convert an operand first, with .to(torch.int64) or * 1.0.", op.location)
+                own = None
+            found[op.result] = own
+    return None
+
+
+def _bounds(function: str | None, x: _Interval, y: _Interval | None = None) -> _Interval:
+    if y is None:
+        return {"neg": (-x[1], -x[0]), "abs": (0, max(-x[0], x[1]))}.get(function or "", x)
+    if function == "mod":
+        return (x[0] % y[0],) * 2 if x[0] == x[1] and y[0] == y[1] != 0 else (min(0, y[0] + 1), max(0, y[1] - 1))
+    if function == "select":
+        corners = [*x, *y]
+    elif function == "floordiv":
+        corners = [a // b if b else 0 for a in x for b in (*y, -1, 0, 1) if y[0] <= b <= y[1]]
+    else:
+        corners = [_AT_CORNERS[function or ""](a, b) for a in x for b in y]
+    return min(corners), max(corners)
