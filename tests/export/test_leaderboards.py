@@ -3,12 +3,14 @@
 import ast
 import functools
 import importlib.util
+import os
 import subprocess
 import sys
 
 import kernelguard
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 from tests.export.running import HIP_RUNTIME, calls_of, case, on_hip_cpu, simulated, with_cases
 from tilewright.cli.compare import check
@@ -121,6 +123,32 @@ def test_hip_compiles_for_the_device_and_the_host(name, arch, tmp_path):
         assert not done.returncode
     assert f"amdhsa--{arch}" in (tmp_path / "device").read_text()
     assert "start:" in (tmp_path / "host").read_text()
+
+
+@pytest.mark.parametrize(("name", "arch"), AMD)
+@pytest.mark.parametrize("before", [None, "", "gfx90a;gfx1100"])
+def test_torch_is_told_to_compile_for_the_one_chip(name, arch, before, monkeypatch):
+    problem, submission = file_of(name, arch)
+    module, flags = on_hip_cpu(submission, arch, runs=False), []
+    monkeypatch.delenv("PYTORCH_ROCM_ARCH", raising=False)
+    if before is not None:
+        monkeypatch.setenv("PYTORCH_ROCM_ARCH", before)
+
+    def fail(*args, **options):
+        raise RuntimeError("no hipcc")
+
+    def note(*args, build=module.load_inline, **options):
+        flags.extend(cpp_extension._get_rocm_arch_flags())  # which load_inline asks before it reads its own flags
+        return build(*args, **options)
+
+    data, module.load_inline = problem.generate_input(problem.first_case, "cpu"), fail
+    with pytest.raises(RuntimeError, match="no hipcc"):
+        module.custom_kernel(data)
+    assert os.environ.get("PYTORCH_ROCM_ARCH") == before
+    module.load_inline = note
+    module.custom_kernel(data)
+    assert {flag for flag in flags if "arch" in flag} == {f"--offload-arch={arch}"}
+    assert os.environ.get("PYTORCH_ROCM_ARCH") == before
 
 
 def test_cute_dsl_compiles_what_the_file_loads(tmp_path):
