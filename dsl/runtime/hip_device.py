@@ -1,43 +1,56 @@
-"""An AMD GPU, through hip-python."""
+"""An AMD GPU, through hip-python, on the HIP runtime that torch has loaded."""
 
-import contextlib
 import ctypes
+import importlib.util
 import os
-from collections.abc import Iterator
+import re
+import threading
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from hip import hip
 
+from tilewright.errors import TargetError
 from tilewright.runtime import clang
 from tilewright.runtime.build import Launch
 from tilewright.runtime.device import Device, Start, checked
 
+_STARTING = threading.Lock()
 
-@contextlib.contextmanager
-def _torchs_runtime() -> Iterator[None]:
-    """Points hip-python, whose first call loads the HIP under ROCM_PATH, at the one in torch's wheel if it has one.
 
-    A second runtime would know none of torch's streams, and would not wait for its work.
-    """
-    home, before = Path(torch.__file__).parent, os.environ.get("ROCM_PATH")
-    if (home / "lib" / "libamdhip64.so").exists():
-        os.environ["ROCM_PATH"] = str(home)
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop("ROCM_PATH", None)
-        else:
-            os.environ["ROCM_PATH"] = before
+def _loaded_runtime() -> bytes:
+    """Its path. A second one would know none of torch's streams, and would not wait for its work."""
+    paths = sorted({*re.findall(rb"(?m) (/(?:.*/)?libamdhip64[^/\n]*)$", Path("/proc/self/maps").read_bytes())})
+    if not paths:
+        fact = "Torch has loaded no HIP runtime (libamdhip64), so its work could not be ordered with a kernel's."
+        raise TargetError(fact, "Install a ROCm build of torch from pytorch.org or from AMD.")
+    if len(paths) > 1:
+        raise TargetError(
+            f"This process has loaded {len(paths)} HIP runtimes, which share no streams: "
+            f"{', '.join(map(os.fsdecode, paths))}.",
+            "Keep only torch's. LD_DEBUG=files shows what loads each.",
+        )
+    return bytes(paths[0])
+
+
+def _start_bindings(path: bytes) -> None:
+    """hip-python opens a runtime at its first call. Left to search, it may find another, such as ROCM_PATH's."""
+    directed: Any
+    if importlib.util.find_spec("hip.chip"):  # version 7
+        directed = mock.patch("hip.chip.DLL", path)
+    else:
+        directed = mock.patch("rocm.bindings.util.paths.get_library_path", return_value=path)
+    with _STARTING, directed:
+        checked(hip.hipInit(0), "start")
 
 
 class HipDevice(Device):
     def __init__(self, device: torch.device, properties: Any) -> None:
         super().__init__(device, properties.gcnArchName.split(":")[0], properties.multi_processor_count)
-        with _torchs_runtime():
-            checked(hip.hipInit(0), "start")
+        _start_bindings(_loaded_runtime())
+        _loaded_runtime()  # still one
 
     def enter(self) -> int | None:
         current: int = checked(hip.hipGetDevice(), "name the current device")

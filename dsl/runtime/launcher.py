@@ -46,7 +46,7 @@ def open_device(device: torch.device) -> Device:
         raise TargetError(fact, f"Run `pip install 'tilewright[{extra}]'`.") from None
     except RuntimeError as error:
         fact = f"{package} could not load the GPU's driver ({error})."
-        raise TargetError(fact, "Put the driver's library on LD_LIBRARY_PATH; for AMD, set ROCM_PATH.") from None
+        raise TargetError(fact, "Put the driver's library on LD_LIBRARY_PATH.") from None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Real code objects, through hip-python, on a HIP that reads their metadata. test_hip_device.py runs these."""
 
+import _ctypes
+import ctypes
 import dataclasses
-import os
+import shutil
 import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tilewright as tw
-from tests.runtime.fake_drivers import Hip, LoadingHip
+from tests.runtime.fake_drivers import LoadingHip
 from tests.runtime.kernels import gemm, matmul, nvfp4, operands
 from tilewright import language
 from tilewright.runtime import clang
@@ -28,15 +31,17 @@ WORKSPACE = 0x7F00_1234_5600
 
 @pytest.fixture(scope="session")
 def runtimes(tmp_path_factory):
-    """One in torch's wheel, and one of the system's."""
-    wheel, system = tmp_path_factory.mktemp("torch"), tmp_path_factory.mktemp("rocm")
-    return wheel, system, LoadingHip(wheel / "lib" / "libamdhip64.so"), Hip(system / "lib" / "libamdhip64.so")
+    """Torch has loaded one that no search would find. Another ROCm's is only installed."""
+    own, other = tmp_path_factory.mktemp("torch's own"), tmp_path_factory.mktemp("rocm")
+    hip = LoadingHip(own / "lib64" / "libamdhip64.so.7.1.70100")
+    (other / "lib").mkdir()
+    return hip, Path(shutil.copy(hip.library._name, other / "lib" / "libamdhip64.so"))
 
 
 @pytest.fixture
 def hip(arch, runtimes, monkeypatch):
     """Torch's runtime, with a device that CPU tensors seem to be on."""
-    wheel, system, hip, _ = runtimes
+    hip, other = runtimes
     hip.reset()
     hip.arch, bind, empty, gpu = arch, language.bind, torch.empty, torch.device("cuda", 0)
     processors = TARGETS[arch].processors if arch in TARGETS else 1
@@ -45,8 +50,7 @@ def hip(arch, runtimes, monkeypatch):
     def allocate(*shape, **options):
         return SimpleNamespace(data_ptr=lambda: WORKSPACE) if options.get("device") == gpu else empty(*shape, **options)
 
-    monkeypatch.setenv("ROCM_PATH", str(system))
-    monkeypatch.setattr(torch, "__file__", str(wheel / "__init__.py"))
+    monkeypatch.setenv("ROCM_PATH", str(other.parents[1]))
     monkeypatch.setattr(torch, "empty", allocate)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
@@ -92,11 +96,20 @@ def test_a_launch_agrees_with_the_code_objects_metadata(hip, arch, call, monkeyp
 
 
 @pytest.mark.parametrize("arch", ["gfx950"])
-def test_torchs_own_runtime_is_used_beside_the_systems(hip, runtimes):
-    _, system, _, other = runtimes
+def test_torchs_runtime_is_used_wherever_rocm_path_points(hip, runtimes):
     tw.kernel(gemm)(*CALLS["numbers"][2]())
-    assert hip.launches and not other.modules
-    assert os.environ["ROCM_PATH"] == str(system)
+    assert hip.launches and str(runtimes[1]) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("arch", ["gfx950"])
+def test_a_second_runtime_is_refused(hip, runtimes):
+    second = ctypes.CDLL(str(runtimes[1]))
+    try:
+        with pytest.raises(tw.TargetError, match="2 HIP runtimes") as refusal:
+            tw.kernel(gemm)(*CALLS["numbers"][2]())
+    finally:
+        _ctypes.dlclose(second._handle)
+    assert not hip.launches and str(runtimes[1]) in refusal.value.fact and hip.library._name in refusal.value.fact
 
 
 @pytest.mark.parametrize("arch", ["gfx1250"])
