@@ -24,6 +24,7 @@ from tilewright.language import Binding
 from tilewright.passes.choose_schedule import rough_extents
 from tilewright.runtime.binary import Binary
 from tilewright.runtime.launcher import Recipe, write_recipe
+from tilewright.runtime.limits import Limit, check_limits, find_limits
 from tilewright.runtime.plans import Plans
 from tilewright.runtime.toolchains import compile_module
 from tilewright.schedule import Schedule
@@ -61,6 +62,14 @@ class Lowered:
     def outline(self) -> Module:
         """The module less its statements, which is all that a launch needs."""
         return self.recalled[0]
+
+    @functools.cached_property
+    def limits(self) -> list[Limit]:
+        return find_limits(self.program, self.target, self.schedule)
+
+    @functools.cached_property
+    def recalled_limits(self) -> list[Limit]:
+        return _plans(self.program).recall(f"limits of {self.target.name} under {self.schedule}", lambda: self.limits)
 
     def compile(self) -> Binary:
         """Always by way of the cache, so that `build` fills whichever one is now in use."""
@@ -120,6 +129,16 @@ class Request:
 
     def choose(self, gpu: str | None) -> tuple[Lowered, str]:
         """Also says where the schedule came from. An entry of another `gpu` serves if it has none of its own."""
+        lowered, origin = self._choose(gpu)
+        self.check(lowered)
+        return lowered, origin
+
+    def check(self, lowered: Lowered) -> None:
+        """Refuses a call that is too large for the chip under that schedule."""
+        limits = lowered.recalled_limits if self.recalls else lowered.limits
+        check_limits(limits, self.target, self.values, self.program.body.find("grid")[-1].location)
+
+    def _choose(self, gpu: str | None) -> tuple[Lowered, str]:
         origin = f"from {self.declared}; the compiler filled in the rest" if self.declared else "the compiler's own"
         if invariance.is_on:
             return self.lower(self._complete(invariance.choose_invariant, self.wishes)), f"{origin}; batch invariant"
@@ -143,6 +162,7 @@ class Request:
         return self.lowered.setdefault(key, Lowered(self.program, self.target, schedule, self.declared))
 
     def recipe(self, lowered: Lowered, processors: int) -> Recipe:
+        self.check(lowered)
         values = {**self.values, PROCESSORS: processors}
         return write_recipe(lowered.outline, lowered.binary, values, *self.binding.variables(self.program))
 

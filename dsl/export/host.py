@@ -113,6 +113,10 @@ def require(holds: bool, fact: str, *values: object) -> None:
         raise Unfit(fact)
 
 
+def at_most(most: int, fact: str, *counts: int) -> None:
+    require(max(counts) <= most, fact + ", and the most is {}. Split the call.", max(counts), most)
+
+
 def expect(arguments: Sequence[Any], classes: Sequence[Any]) -> None:
     """A class is a `Takes`, a list of them, a `Constant`, or a type of number."""
     if not has_types(arguments, classes):
@@ -183,7 +187,6 @@ class Plan:
         self, entry: Any, values: list[Any], blocks: list[int], apart: list[tuple[list[Plane], list[Plane]]]
     ) -> None:
         require(all(blocks) or not any(blocks), "Only some of the launches have work.")
-        require(max(blocks) < 2**31, "A launch of {} blocks is too large.", max(blocks))
         self.entry, self.has_work, words = entry, any(blocks), [*values, *blocks]
         self.workspaces = [word.nbytes for word in words if isinstance(word, Workspace)]
         self.numbers = [word for word in words if not isinstance(word, Plane | Workspace)]

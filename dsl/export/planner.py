@@ -11,6 +11,8 @@ from tilewright.index import Call, Const, Expr, Sum, Var, known
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import PROCESSORS
 from tilewright.language.binding import Constant, Parameters, Tensors
+from tilewright.runtime.limits import find_limits
+from tilewright.targets import find_target
 
 _OPERATORS = {"mul": "*", "floordiv": "//", "mod": "%", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "and": "&"}
 
@@ -20,6 +22,7 @@ class Planner:
     parameters: list[str]
     classes: list[str]
     requirements: list[str]  # the arguments of `host.require`
+    limits: list[str]  # and of `host.at_most`
     values: list[str]
     blocks: list[str]
     apart: list[tuple[list[str], list[str]]]
@@ -93,6 +96,10 @@ def print_planner(
     for needed in program.requirements:
         holds, *values = (_python(x, texts) for x in (needed.holds, *needed.values))
         requirements.append(", ".join([holds, repr(needed.fact), *values]))
+    limits = [
+        ", ".join([str(limit.most), repr(limit.fact), *(_python(count, texts) for count in limit.counts)])
+        for limit in find_limits(program, find_target(module.arch), module.schedule)
+    ]
     apart = [
         (
             [texts[var] for var, own in storages.items() if own == storage and var in written],
@@ -101,7 +108,7 @@ def print_planner(
         for storage in sorted({storages[var] for var in written})
     ]
     blocks = [_python(function.blocks, texts) for function in module.functions]
-    return Planner(parameters, classes, requirements, [texts[var] for var in passed], blocks, apart)
+    return Planner(parameters, classes, requirements, limits, [texts[var] for var in passed], blocks, apart)
 
 
 def _memory(plane: Plane, is_written: bool) -> str:

@@ -7,6 +7,7 @@ from tilewright.layouts import LANE, REG, Digit, Layout
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
 from tilewright.targets.model import (
     DEPTH,
+    HIP_GRID,
     PLAIN,
     ROWS,
     TDM,
@@ -69,6 +70,7 @@ TARGET = Target(
     ),
     engines=(TDM, PLAIN),
     parameter_bytes=4096,
+    largest_grid=HIP_GRID,
     code_dots=CODE_DOTS,
     transposing_loads=(TransposingLoad(16, 8, Layout(_HALVES)), TransposingLoad(8, 8, Layout(_BYTES))),
     pads_rows=True,

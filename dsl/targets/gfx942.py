@@ -5,7 +5,7 @@ from itertools import product
 
 from tilewright.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, UE4M3
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
-from tilewright.targets.model import HALF_A_WORD_APART, PLAIN, Decoder, Engine, Rates, Served, Target
+from tilewright.targets.model import HALF_A_WORD_APART, HIP_GRID, PLAIN, Decoder, Engine, Rates, Served, Target
 
 _mfma = partial(matrix_instruction, "mfma", 64)
 
@@ -40,6 +40,7 @@ TARGET = Target(
     ),
     engines=(PLAIN, Engine("lds", (4,), 2)),  # a copy straight into LDS moves only 4 bytes a lane
     parameter_bytes=4096,
+    largest_grid=HIP_GRID,
     code_dots=CODE_DOTS,
     served_loads={16: Served([*range(4), *range(20, 24)], 128)},
 )

@@ -8,6 +8,7 @@ from tilewright.layouts import LANE, REG, Digit, Layout
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
 from tilewright.targets.model import (
     DEPTH,
+    HIP_GRID,
     PLAIN,
     ROWS,
     Engine,
@@ -62,6 +63,7 @@ TARGET = Target(
     ),
     engines=(Engine("lds", (16, 4), 3), PLAIN),
     parameter_bytes=4096,
+    largest_grid=HIP_GRID,
     code_dots=CODE_DOTS,
     transposing_loads=(_transposing(16), _transposing(8)),
     served_loads={8: Served(range(32), 256), 16: Served([*range(4), *range(12, 16), *range(20, 28)], 256)},

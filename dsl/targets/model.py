@@ -117,6 +117,7 @@ class Engine:
     moves_boxes: bool = False  # of whole rows, both ways. Otherwise each lane copies a chunk, from a 32-bit offset
     has_role: bool = False  # a warp of its own drives it, and barriers count its bytes. Otherwise loops are rotated
     through_registers: bool = False
+    longest_stride: int = 0  # in bytes, if it moves boxes
 
     @property
     def fewest_stages(self) -> int:
@@ -124,9 +125,20 @@ class Engine:
         return 1 if self.through_registers else 2
 
 
-TMA = Engine("tma", (16,), 8, moves_boxes=True, has_role=True)
-TDM = Engine("tdm", (1,), 3, moves_boxes=True)
+TMA = Engine("tma", (16,), 8, moves_boxes=True, has_role=True, longest_stride=2**40 - 16)
+TDM = Engine("tdm", (1,), 3, moves_boxes=True, longest_stride=2**48 - 1)
 PLAIN = Engine("plain", (16, 8, 4), 2, through_registers=True)
+
+
+class LargestGrid(NamedTuple):
+    """The most that a launch may have along its first dimension, which is the only one used."""
+
+    blocks: int
+    threads: int
+
+
+CUDA_GRID = LargestGrid(blocks=2**31 - 1, threads=1024 * (2**31 - 1))
+HIP_GRID = LargestGrid(blocks=2**31 - 1, threads=2**32 - 1)
 
 
 @dataclass(frozen=True)
@@ -158,6 +170,7 @@ class Target:
     rates: Rates
     engines: tuple[Engine, ...]
     parameter_bytes: int
+    largest_grid: LargestGrid
     code_dots: tuple[CodeDot, ...] = ()
     compares_pairs: tuple[DType, ...] = ()  # has larger_* for these
     dithers: bool = False  # has dither_e2m1

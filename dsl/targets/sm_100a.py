@@ -4,7 +4,18 @@ from itertools import product
 
 from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
 from tilewright.layouts import LANE, REG, WARP, Digit, Layout
-from tilewright.targets.model import COLUMNS, ROWS, TMA, CodeDot, MatrixInstruction, Rates, Scaling, Target, in_order
+from tilewright.targets.model import (
+    COLUMNS,
+    CUDA_GRID,
+    ROWS,
+    TMA,
+    CodeDot,
+    MatrixInstruction,
+    Rates,
+    Scaling,
+    Target,
+    in_order,
+)
 
 
 def _tcgen05(a: DType, b: DType, columns: int, warps: int, scaling: Scaling | None) -> MatrixInstruction:
@@ -57,6 +68,7 @@ TARGET = Target(
     ),
     engines=(TMA,),
     parameter_bytes=32764,
+    largest_grid=CUDA_GRID,
     code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight products of codes add up exactly in each half
     compares_pairs=(F16, BF16),
     dithers=True,

@@ -4,6 +4,7 @@ from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DTy
 from tilewright.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.targets.model import (
     COLUMNS,
+    CUDA_GRID,
     DEPTH,
     HALF_A_WORD_APART,
     ROWS,
@@ -64,6 +65,7 @@ TARGET = Target(
     ),
     engines=(TMA,),
     parameter_bytes=32764,
+    largest_grid=CUDA_GRID,
     code_dots=(CodeDot(E2M1, 4.0, I32, 32),),
     compares_pairs=(F16, BF16),
     dithers=True,
