@@ -14,6 +14,9 @@ from tilewright.runtime.toolchains import TENSOR_MAP_BYTES
 
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+# Blackwell's bit 85 of a tensor map promises that many bytes after its base. Some drivers set it from the extents
+# alone, and where rows overlap, loads then fault now and then. NVIDIA's notes on driver 595.71.05 say to clear it.
+_BLACKWELL, _PROMISE_BIT, _PROMISED_BYTES = range(10, 13), 85, 128 * 1024
 
 
 class CudaDevice(Device):
@@ -21,6 +24,7 @@ class CudaDevice(Device):
         # From Hopper on, the matrix instructions belong to one chip, and the "a" says so.
         arch = f"sm_{properties.major}{properties.minor}{'a' if properties.major >= 9 else ''}"
         super().__init__(device, arch, properties.multi_processor_count)
+        self.is_blackwell = properties.major in _BLACKWELL
         checked(driver.cuInit(0), "start")
         handle = checked(driver.cuDeviceGet(self.index), f"find {device}")
         self.context = checked(driver.cuDevicePrimaryCtxRetain(handle), f"open {device}")
@@ -72,7 +76,8 @@ class CudaDevice(Device):
 
     def encoder(self, tensor_map: TensorMapArgument) -> Callable[[int], bytes]:
         shape = tensor_map.extents, tensor_map.strides, tensor_map.box
-        return functools.partial(_encode, _geometry(tensor_map.element_bytes, *shape, tensor_map.swizzle))
+        geometry = _geometry(tensor_map.element_bytes, *shape, tensor_map.swizzle, self.is_blackwell)
+        return functools.partial(_encode, geometry)
 
 
 def _attributes(launch: Launch) -> list[Any]:
@@ -88,11 +93,19 @@ class _Geometry:
     """All of a tensor map but its address, as the driver's binding takes it. Its identity is a quick key."""
 
     def __init__(
-        self, element_bytes: int, extents: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
+        self,
+        element_bytes: int,
+        extents: tuple[int, ...],
+        strides: tuple[int, ...],
+        box: tuple[int, ...],
+        swizzle: int,
+        is_blackwell: bool,
     ) -> None:
         self.text = f"{extents=}, {strides=} and {box=}"
         self.type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[element_bytes]}")
         self.rank = len(extents)
+        reach_bytes = extents[0] * element_bytes + sum((x - 1) * y for x, y in zip(extents[1:], strides))
+        self.clears_promise = is_blackwell and reach_bytes < _PROMISED_BYTES
         self.rest = (
             [driver.cuuint64_t(extent) for extent in extents],
             # One dimension has no stride, but an empty list would reach the driver as a null pointer.
@@ -115,4 +128,7 @@ def _encode(geometry: _Geometry, address: int) -> bytes:
     result = driver.cuTensorMapEncodeTiled(geometry.type, geometry.rank, address, *geometry.rest)
     if result[0]:
         checked(result, f"describe a tensor of {geometry.text} at {address:#x}")
-    return ctypes.string_at(result[1].getPtr(), TENSOR_MAP_BYTES)
+    encoded = ctypes.string_at(result[1].getPtr(), TENSOR_MAP_BYTES)
+    if geometry.clears_promise:
+        return (int.from_bytes(encoded, "little") & ~(1 << _PROMISE_BIT)).to_bytes(TENSOR_MAP_BYTES, "little")
+    return encoded

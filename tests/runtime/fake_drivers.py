@@ -115,6 +115,8 @@ class Driver:
 
 
 class Cuda(Driver):
+    sets_bit_85 = False  # of each tensor map
+
     @property
     def device(self):
         return self.thread.contexts[-1] - 100 if self.thread.contexts else None
@@ -184,6 +186,7 @@ class Cuda(Driver):
             return INVALID_VALUE
         self.encodings += 1
         ctypes.memmove(out, map_bytes(address, type, extents[:rank], strides[: rank - 1], box[:rank], *modes), 128)
+        c_uint64.from_address(out + 8).value |= self.sets_bit_85 << 21
         return SUCCESS
 
     @exported(POINTER(Config), Handle, Out, Handle)

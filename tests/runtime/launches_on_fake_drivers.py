@@ -30,9 +30,7 @@ only_cuda = pytest.mark.parametrize("driver", ["sm_90a"], indirect=True)
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
     rocm = tmp_path_factory.mktemp("rocm")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROCM_PATH", str(rocm))
-        yield {"sm_90a": Cuda(rocm / "cuda" / "libcuda.so.1"), "gfx950": Hip(rocm / "lib" / "libamdhip64.so")}
+    return {"sm_90a": Cuda(rocm / "cuda" / "libcuda.so.1"), "gfx950": Hip(rocm / "lib" / "libamdhip64.so")}
 
 
 @pytest.fixture(params=["sm_90a", "gfx950"])
@@ -172,6 +170,32 @@ def test_a_tensor_map_is_encoded_once_for_each_address(driver, rank, element_byt
 
 
 @only_cuda
+@pytest.mark.parametrize(
+    ("extents", "strides", "is_small"),
+    [
+        ((400, 1025), (16,), True),  # overlapping rows: 820,000 bytes of elements in 17,184
+        ((64, 1023, 1), (128, 2**30), True),
+        ((63, 512, 2), (128, 65536), True),
+        ((64, 512, 2), (128, 65536), False),  # 128 KiB exactly
+        ((8, 2), (2**17,), False),
+    ],
+)
+def test_only_blackwells_small_tensor_maps_lose_bit_85(driver, monkeypatch, extents, strides, is_small):
+    monkeypatch.setattr(driver, "sets_bit_85", True)
+    box = (8, 2, 1)[: len(extents)]
+    tensor_map = TensorMap("map", X, 2, tuple(map(expr, extents)), tuple(map(expr, strides)), box, 16)
+    for major, is_cleared in (9, False), (10, is_small), (9, False):
+        monkeypatch.setattr(PROPERTIES, "major", major)
+        open_device.cache_clear()
+        launcher = launcher_of(driver, Function("mapped", [tensor_map], [], ROWS, 64, 0))
+        for address in 4096, 8192, 4096:
+            launcher((address,), [0.0, 0])
+            expected = bytearray(map_bytes(address, 1, extents, strides, box, 0, 0, 2, 0))
+            expected[10] |= 0 if is_cleared else 0x20
+            assert driver.launches[-1].arguments == [expected]
+
+
+@only_cuda
 def test_a_module_may_be_loaded_during_graph_capture(driver):
     driver.capturing = True
     launcher_of(driver, plain())((4096,), [0.0, 0])
@@ -292,6 +316,29 @@ def test_a_warm_call_follows_a_number_that_sizes_the_grid(driver, cold_calls):
     cold_calls.clear()
     fill(y, 5, 77)
     assert not cold_calls
+
+
+def test_a_grid_that_is_too_large_launches_nothing_cold_or_warm(driver, cold_calls):
+    @tw.kernel
+    def count(y, rows, columns):
+        for _row, _column in tw.grid(tw.each(rows), tw.each(columns)):
+            y.at[0].add(1.0)
+
+    y = torch.zeros(1)
+    for _ in range(2):
+        with pytest.raises(tw.ArgumentError, match="4,295,032,832 work items"):
+            count(y, 2**16 + 1, 2**16)  # whose low 32 bits would make a legal grid
+        assert not driver.launches
+        assert check_call(driver, count, y, 3, 2**16)[0].grid == (3 * 2**16, 1, 1)
+        driver.reset()
+
+
+def test_no_prepass_starts_before_a_grid_is_refused(driver, cold_calls):
+    kernel, rows = tw.kernel(matmul), torch.empty(2**24, 64, dtype=torch.bfloat16, device="meta")
+    kernel.schedule(driver.arch, prepass=("a",))
+    with pytest.raises(tw.ArgumentError, match="The grid over m, n"):
+        kernel(rows, rows, torch.empty(2**24, 2**24, device="meta"))
+    assert not driver.launches and not driver.allocations
 
 
 def test_bad_input_after_good_launches_nothing(driver, cold_calls):
