@@ -93,7 +93,7 @@ def _describe(name: str, op: Op, extents: list[Expr], storage: int) -> tuple[Ten
     strides, nbytes = [expr(granule * dtype.bits // 8)], wide(length) * (dtype.bits // 8)
     for extent in reversed(extents[:-1]):
         strides.insert(0, nbytes)
-        nbytes *= extent
+        nbytes *= extent if nbytes.type == I64 else wide(extent)
     shape = *extents[:-1], length
     plane = Plane(name, dtype, Var(name, I64, multiple=256), shape, tuple(strides), (*[1] * last, granule), atom)
     return Tensor(name, shape, plane, storage=storage), nbytes

@@ -11,10 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import I32
 from tilewright.errors import ArgumentError, Location
-from tilewright.index import ZERO, Expr, Sum, Var, evaluate, known, minimum, substitute, variables, walk
-from tilewright.ir.tensors import Plane
+from tilewright.index import ZERO, Expr, Sum, Var, evaluate, minimum, substitute, variables, walk
 from tilewright.ir.tile import Op, Program, Value
 from tilewright.language.specialise import MAX_EXTENT
 from tilewright.passes.plan import Launch
@@ -45,7 +43,6 @@ def find_limits(program: Program, target: Target, schedule: Schedule) -> list[Li
         limits = [x for grid in launch.body.find("grid") for x in _of_grid(grid, launch, target, is_prepass)]
         limits += _of_tiles(launch)
         limits += [x for op in launch.body.walk() if "box" in op.attrs for x in _of_copy(op, plan.target.engine)]
-        limits += [_of_workspace(op["plane"]) for op in launch.body.find("store") if op["tensor"].storage < 0]
         for limit in limits:
             counts = (x for count in limit.counts if count.high > limit.most for x in _on_host(count, launch))
             if own := tuple(dict.fromkeys(count for count in counts if count.high > limit.most)):
@@ -87,7 +84,7 @@ def _of_tiles(launch: Launch) -> Iterator[Limit]:
     """The longest extent leaves room to round it up to any tile but the very largest."""
     axes = [axis for op in launch.body.find("grid", "loop") for axis in op.attrs.get("axes") or [op["axis"]]]
     for axis in axes:
-        if not axis.open and (most := 2**31 - axis.size) < MAX_EXTENT:
+        if (most := 2**31 - axis.size) < MAX_EXTENT:
             yield Limit((axis.extent,), most, f"{axis} runs over {{}} in tiles of {axis.size:,}", "Use a smaller tile.")
 
 
@@ -106,13 +103,6 @@ def _of_copy(access: Op, engine: Engine) -> Iterator[Limit]:
         box, axes = access["box"], access.dimensions
         spans = tuple(sum((minimum(box.atoms[d], x.atoms[d]) * x.strides[d] for d in axes), ZERO) for x in planes)
         yield Limit(spans, _LONGEST_OFFSET, f"{name} has tiles that span {{}} bytes", _NO_PREPASS)
-
-
-def _of_workspace(own: Plane) -> Limit:
-    """Where its depth is a constant, the strides of its batches are i32, and so are the offsets that they make."""
-    pairs = (pair for plane in own.items or [own] for pair in zip(plane.atoms, plane.strides, strict=True))
-    spans = tuple(atoms * stride for atoms, stride in pairs if stride.type == I32 and known(stride) is None)
-    return Limit(spans, _MOST_I32, f"The workspace {own} takes {{}} bytes", _NO_PREPASS)
 
 
 def _on_host(count: Expr, launch: Launch) -> Iterator[Expr]:

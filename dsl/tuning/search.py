@@ -179,6 +179,7 @@ def _build(
                     trials[i].failure = LATE
                 else:
                     with _blamed(trials, i):
+                        request.check(lowered[i])
                         sources.append(lowered[i].recalled[1])
             batches.append((batch, pool.submit(compile_batch, sources, not first)))
         for batch, future in batches:

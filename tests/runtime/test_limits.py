@@ -8,6 +8,8 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.export.running import exported
+from tilewright.dtypes import I64
+from tilewright.index import evaluate
 from tilewright.targets import TARGETS
 
 
@@ -162,11 +164,6 @@ CASES = {
         lambda k: product(128, 128, k),
         (2**22, 2**24, "workspace a_bf16 has tiles that span"),
     ),
-    "offsets in a workspace of constant depth": (
-        (shallow, "sm_90a", {"prepass": ("a",)}),
-        lambda g: (meta(g, 2**16, 64), meta(128, 64), meta(g, 2**16, 128)),
-        (2**8 - 1, 2**8 + 1, f"workspace a_bf16 takes {2**31 + 2**23:,} bytes"),
-    ),
     "a tensor map's stride": (
         (kernels.matmul, "sm_90a", TILES),
         far_rows,
@@ -211,6 +208,13 @@ def test_a_build_from_the_cache_has_its_limits_too():
         assert kernel.build("gfx950", [meta(8, 256), meta(2**14, 2**16)]).launches
         with pytest.raises(tw.ArgumentError, match=r"test_limits.py:\d+: The grid over i, j"):
             kernel.build("gfx950", [meta(8, 256), meta(2**16, 2**16)])
+
+
+def test_a_workspace_of_constant_depth_is_counted_in_64_bits():
+    arguments = meta(300, 2**16, 64), meta(128, 64), meta(300, 2**16, 128)
+    module, values = shallow._with_schedule("sm_90a", prepass=("a",))._lower("sm_90a", arguments, {})
+    (workspace,) = module.workspaces
+    assert workspace.nbytes.type == I64 and evaluate(workspace.nbytes, values) == 300 * 2**23
 
 
 def test_a_tuners_trial_is_checked_under_its_own_schedule():
