@@ -1,7 +1,7 @@
 """`@tw.kernel`: a function, its schedules, and the memos that take a call from arguments to a launch.
 
     bind -> trace -> check -> Request.choose -> lower_with -> emit -> compile_module -> replay
-    memo:   signature                           program, target, schedule               shapes and strides
+    memo:   signature, guards                   program, target, schedule               shapes and strides
 
 Every requirement is checked before anything is written. A warm call finds a replay that accepts it, and
 does none of the rest.
@@ -16,7 +16,7 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tilewright import invariance, language, tuned_schedules
 from tilewright.errors import ArgumentError, Error, LanguageError, Location, ScheduleError
@@ -25,7 +25,9 @@ from tilewright.index import Expr, Var, variables
 from tilewright.interpret import interpret
 from tilewright.ir.thread import PROCESSORS, Module, TensorMap
 from tilewright.ir.tile import Program
-from tilewright.language.binding import Parameters
+from tilewright.language.binding import Parameters, parameters_of
+from tilewright.language.guards import Holds
+from tilewright.language.watch import Watch
 from tilewright.locations import Blame, author_line, blame, public
 from tilewright.replay import Replay, mark_written, shapes_of, write_replay
 from tilewright.request import Lowered, Request, Values
@@ -41,6 +43,14 @@ if TYPE_CHECKING:
 
 SHAPES_KEPT = 4096  # for each kernel
 VARIANTS_KEPT = 64  # for each of those
+TRACES_KEPT = 1024  # for each kernel
+
+
+class _Trace(NamedTuple):
+    key: int  # the signature's hash, which is quicker to compare
+    signature: Hashable
+    program: Program
+    holds: Holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +92,7 @@ class Kernel:
         functools.update_wrapper(self, function)
         self._location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         self._rules: dict[str, list[_Rule]] = {}
-        self._programs: dict[Hashable, list[Program]] = {}
+        self._traces: list[_Trace] = []  # the latest used first
         self._lowered: dict[tuple[int, str, Schedule], Lowered] = {}
         self._reads_tuned = True
         code = function.__code__
@@ -207,14 +217,14 @@ class Kernel:
         """A copy that has this schedule and no other, not even a tuned one, and shares the work already done."""
         copy = Kernel(self.__wrapped__)
         copy._reads_tuned = False
-        copy._programs, copy._lowered, copy._lock = self._programs, self._lowered, self._lock
+        copy._traces, copy._lowered, copy._lock = self._traces, self._lowered, self._lock
         location = author_line()
         copy._rules[find_target(arch, location).name] = [_Rule(Schedule.parse(choices, location), None, location)]
         return copy
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
-        return Parameters(self.__wrapped__)
+        return parameters_of(self.__wrapped__)
 
     def _forget_calls(self) -> None:
         self._replays = functools.lru_cache(SHAPES_KEPT)(lambda shapes: [])
@@ -234,29 +244,37 @@ class Kernel:
                 raise ScheduleError(fact, remedy, rule.location) from error
         return _NO_RULE
 
-    def _trace(self, binding: language.Binding) -> tuple[Program, Values]:
-        """The program for a call that meets its requirements, and the values of its parameters."""
+    def _trace(self, binding: language.Binding) -> tuple[Program, Values, Holds]:
+        """The program for a call that meets its requirements, the values of its parameters, and its guards."""
+        key, constants = hash(binding.signature), binding.constants.values()
         with self._lock:
-            programs = self._programs.setdefault(binding.signature, [])
-            for program in programs:
-                values = binding.values(program)
-                if all(values[var] == constant for var, constant in program.constants.items()):
-                    break
+            for position, (own, signature, program, holds) in enumerate(self._traces):
+                if own == key and signature == binding.signature and holds(*constants):
+                    values = binding.values(program)
+                    if all(values[var] == constant for var, constant in program.constants.items()):
+                        self._traces.insert(0, self._traces.pop(position))
+                        break
             else:
-                program = language.trace(self.__wrapped__, binding)
-                programs.append(program)
-                values = binding.values(program)
+                program = language.trace(self.__wrapped__, binding, watch := Watch())
+                values, holds = binding.values(program), watch.holds
+                self._traces.insert(0, _Trace(key, binding.signature, program, holds))
+                if len(self._traces) > TRACES_KEPT:
+                    oldest = id(self._traces.pop().program)
+                    for stale in [x for x in list(self._lowered) if x[0] == oldest]:
+                        del self._lowered[stale]
         language.check(program, values)
-        return program, values
+        return program, values, holds
 
     def _request(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any], *, recalls: bool = False) -> Request:
         target = find_target(arch)
         binding = language.bind(self.__wrapped__, args, kwargs)
         binding = invariance.as_if_batched(binding) if invariance.is_on else binding
-        program, values = self._trace(binding)
+        program, values, holds = self._trace(binding)
         rule = self._rule(target.name, args, kwargs)
         files = tuned_schedules.files_for(self._location.file) if self._reads_tuned else []
-        return Request(program, target, binding, values, rule.wishes, rule.location, files, self._lowered, recalls)
+        return Request(
+            program, holds, target, binding, values, rule.wishes, rule.location, files, self._lowered, recalls
+        )
 
     def _plan(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Lowered, Values, str]:
         """The call lowered, the values of its variables, and where its schedule came from."""
@@ -275,7 +293,7 @@ class Kernel:
                 "Call it with CPU or GPU tensors. Its source, explain and build methods take meta tensors too.",
             )
         if binding.device.type == "cpu":
-            program, values = self._trace(binding)
+            program, values, _ = self._trace(binding)
             interpret(program, values)
             mark_written([values[pointer] for pointer in program.written_pointers])
             return
@@ -289,7 +307,7 @@ class Kernel:
         deciding = {numbers.index(x) for x in _deciding_variables(request.program, lowered.outline) if x in numbers}
         has_when = any(other.when for other in self._rules.get(device.arch, ()))
         follows = (lambda *call: self._rule(device.arch, *call) is rule) if has_when else None
-        replay = write_replay(self.__wrapped__, binding, launcher, written, deciding, mode, follows)
+        replay = write_replay(self.__wrapped__, binding, request.holds, launcher, written, deciding, mode, follows)
         replays[:] = replay, *replays[: VARIANTS_KEPT - 1]
         launcher(tuple(tensor.data_ptr() for tensor in binding.tensors), binding.numbers)
         mark_written([binding.tensors[i] for i in written])

@@ -3,7 +3,7 @@
 The function is written for the kind, so it has no loop and asks each argument only what it must. For (a, b, c):
 
     x0, x1, x2, = ordered
-    if not (guard(x0, x1, x2) and token() == k0 and invariance.is_on is k1): return False
+    if not (guard(x0, x1, x2) and holds() and invariance.is_on is k1): return False
     addresses = p0, p1, p2, = x0.data_ptr(), x1.data_ptr(), x2.data_ptr(),
     if (p0 | p1 | p2) & 15 or not (p0 and p1 and p2) or k2 < p0 - p2 < k3 or k4 < p1 - p2 < k5: return False
     launch(addresses, ())
@@ -20,7 +20,7 @@ import torch
 
 from tilewright import invariance
 from tilewright.language.binding import Binding, Constant, Function, Tensors, overlaps, parameters_of, span
-from tilewright.language.watch import EXACT, token_of, watch
+from tilewright.language.guards import Holds
 from tilewright.scaled import _PARTS, Scaled
 
 # Each takes the arguments in the parameters' order, and then as they were spelled. It says whether it made the call.
@@ -47,18 +47,23 @@ def shapes_of(arguments: Sequence[Any]) -> Hashable:
 def write_replay(
     function: Function,
     binding: Binding,
+    holds: Holds,
     launch: Launch,
     written: Sequence[int],
     deciding: Collection[int],
     is_invariant: bool,
     follows_rule: Callable[[Sequence[Any], Mapping[str, Any]], bool] | None,
 ) -> Replay:
-    """`written` are positions among the call's tensors. `deciding` are among its numbers: those that may not change."""
+    """`holds` is the trace's guards, which also check the constants.
+
+    `written` are positions among the call's tensors. `deciding` are among its numbers: those that may not change.
+    """
     writer, parameters = _Writer(), parameters_of(function)
     names = writer.unpack("ordered", len(binding.arguments))
+    constants = []
     for name, (parameter, value), role in zip(names, binding.arguments.items(), parameters.roles):
         if isinstance(known := binding.classes[parameter], Constant):
-            writer.constant(name, value)
+            constants.append(name)
         elif isinstance(known, Tensors):
             writer.tensors(name, value)
         else:
@@ -75,7 +80,7 @@ def write_replay(
         f"guard({', '.join(name for name, _ in first.values())})",
         *(f"{name} is {twin}" for name, twin in twins if name != twin),
         *(f"{writer.number_names[i]} == {keep(binding.numbers[i])}" for i in sorted(deciding)),
-        f"token() == {keep(watch(function).token())}",
+        f"holds({', '.join(constants)})",
         f"invariance.is_on is {keep(is_invariant)}",
         *["follows_rule(args, kwargs)"] * bool(follows_rule),
     )
@@ -84,7 +89,7 @@ def write_replay(
         f"launch(addresses, {_tuple(writer.number_names)})",
         f"mark({_tuple([tensors[i] for i in written])})",
     )
-    scope = {"guard": guard.check, "token": watch(function).token, "follows_rule": follows_rule, "launch": launch}
+    scope = {"guard": guard.check, "holds": holds, "follows_rule": follows_rule, "launch": launch}
     return types.FunctionType(_compile("\n    ".join(writer.lines)), _SCOPE | scope | writer.kept)
 
 
@@ -109,14 +114,6 @@ class _Writer:
 
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return False")
-
-    def constant(self, name: str, value: object) -> None:
-        if value is None:
-            self.require(f"{name} is None")
-        elif type(value) in EXACT:
-            self.require(f"type({name}) is {self.keep(type(value))}", f"{name} == {self.keep(value)}")
-        else:
-            self.require(f"token_of({name}) == {self.keep(token_of(value))}")
 
     def number(self, name: str, value: object, convert: Callable[[object], float]) -> None:
         self.require(f"type({name}) is {self.keep(type(value))}")
@@ -177,4 +174,4 @@ def _compile(body: str) -> types.CodeType:
     return code
 
 
-_SCOPE = {"invariance": invariance, "token_of": token_of, "place": _place, "mark": mark_written}
+_SCOPE = {"invariance": invariance, "place": _place, "mark": mark_written}

@@ -21,6 +21,7 @@ from tilewright.index import Var
 from tilewright.ir.thread import PROCESSORS, Module
 from tilewright.ir.tile import Program
 from tilewright.language import Binding
+from tilewright.language.guards import Holds
 from tilewright.passes.choose_schedule import rough_extents
 from tilewright.runtime.binary import Binary
 from tilewright.runtime.launcher import Recipe, write_recipe
@@ -72,6 +73,7 @@ class Lowered:
 @dataclass(frozen=True, eq=False)
 class Request:
     program: Program
+    holds: Holds  # whether it is still the program of a later call
     target: Target
     binding: Binding
     values: Values

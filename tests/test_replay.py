@@ -1,3 +1,4 @@
+import gc
 import itertools
 import weakref
 
@@ -6,20 +7,23 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.language import bind
+from tilewright.language import bind, trace
 from tilewright.language.binding import parameters_of
+from tilewright.language.watch import Watch
 from tilewright.replay import shapes_of, write_replay
 
 
 def kernel(x, y, number=1, *, flag=0):
-    pass
+    for _ in tw.grid(1):
+        repr(flag)
 
 
 def replay_of(*args, function=kernel, written=None, deciding=(), **kwargs):
     """A function that gives what a call would launch with, or None if the call is refused."""
     binding, launched = bind(function, args, kwargs), []
     written = range(len(binding.tensors)) if written is None else written
-    replay = write_replay(function, binding, lambda *call: launched.append(call), written, deciding, False, None)
+    trace(function, binding, watch := Watch())
+    replay = write_replay(function, binding, watch.holds, lambda *x: launched.append(x), written, deciding, False, None)
 
     def call(*args, **kwargs):
         return launched.pop() if replay(parameters_of(function).order(args, kwargs), args, kwargs) else None
@@ -76,15 +80,18 @@ def test_a_change_of_mode_refuses_the_call_and_no_tensor_is_kept():
     assert replay(y, None) and y._version == 1
     reference = weakref.ref(y)
     del y
+    gc.collect()
     assert reference() is None
 
 
 SOURCE = """
+import tilewright as tw
 FACTOR, TABLE = 2, (1, 2.0)
 def helper(x, bias=0, *, gain=1): return x * FACTOR
 def other(x): return x
 def make(number):
-    def kernel(y, *, act=None): helper(number + TABLE[0])
+    def kernel(y, *, act=abs):
+        for i in tw.grid(4): y[i] = act(helper(number + sum(TABLE)))
     return kernel
 """
 
@@ -103,8 +110,9 @@ def make(number):
         lambda scope, function: delattr(function.__closure__[0], "cell_contents"),
     ],
 )
-def test_a_replay_follows_what_its_function_reaches(change):
-    exec(SOURCE, scope := {})
+def test_a_replay_follows_what_its_function_reaches(change, tmp_path):
+    (path := tmp_path / "kernel.py").write_text(SOURCE)
+    exec(compile(SOURCE, path, "exec"), scope := {})
     function, y = scope["make"](1), torch.zeros(4)
     replay = replay_of(y, function=function, act=lambda v: v)
     assert not replay(y, act=lambda v: -v)
@@ -118,8 +126,12 @@ def test_a_lambda_made_afresh_keeps_a_call_warm_and_a_changed_list_does_not():
     def make():
         return lambda v: v * factors[0]
 
+    def activate(y, *, act):
+        for i in tw.grid(4):
+            y[i] = act(y[i])
+
     factors, y = [1], torch.zeros(4)
-    replay = replay_of(y, None, flag=make())
-    assert replay(y, None, flag=make())
+    replay = replay_of(y, function=activate, act=make())
+    assert replay(y, act=make())
     factors[0] = 2
-    assert not replay(y, None, flag=make())
+    assert not replay(y, act=make())

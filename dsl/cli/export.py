@@ -16,7 +16,7 @@ from tilewright.cli.task import Case
 from tilewright.emit import emit
 from tilewright.errors import Error, Place
 from tilewright.export import ExportError, Submission, rules
-from tilewright.language.captures import fingerprint
+from tilewright.language.captures import Snapshot
 from tilewright.locations import is_library
 from tilewright.runtime.toolchains import MissingCompiler, compile_sources
 from tilewright.targets import TARGETS, Target, find_target
@@ -46,9 +46,9 @@ def export(
 
 def export_problem(problem: Problem, target: Target, header: list[str] | None = None) -> Submission:
     cases = [*problem.task.benchmarks, *problem.task.tests] or [problem.first_case]  # which says that there is none
-    before = fingerprint(problem.custom_kernel)
+    (before := Snapshot()).add("the adapter", problem.custom_kernel)
     calls = [_record(problem, case) for case in cases]
-    if fingerprint(problem.custom_kernel) != before:
+    if before.change():
         fact = f"The adapter of {problem.name} keeps something from one call to the next."
         raise ExportError(fact, "Make it a function of its data alone: allocate in each call.")
     submission = exporting.export(problem.custom_kernel, [x for own in calls for x in own], target, header or ())

@@ -65,20 +65,23 @@ def listed_variants(calls: Sequence[Call], target: Target) -> list[Variant]:
 
 def general_variants(listed: Sequence[Variant], target: Target, notes: list[str]) -> list[Variant]:
     """Those that the compiler can make, the faster first. `notes` is told of the others."""
-    found, seen = [], set()
+    found, seen = [], []
     for what, loosen in ("aligned extents", _aligned), ("any extents", _any_extents), ("any strides", _any_strides):
         for variant in listed:
             kernel, longest = variant.kernel, _longest_list(variant.binding)
             pinned = tuple((var.name, value) for var, value in variant.program.constants.items())
+            constants = _constants(variant)
             # A variant takes lists of one length and grows with it, so they make do without the last kind.
             lengths = [0] if not longest else range(longest, 0, -1) if loosen is not _any_strides else []
             for length in lengths:
                 form = _loosened(variant, _any_strides if loosen is _any_strides else _any_extents, length).signature
-                if (key := (what, kernel, form, pinned)) in seen:
+                if (key := (what, kernel, form, pinned, constants)) in seen:
                     continue
-                seen.add(key)
+                seen.append(key)
                 binding = _loosened(variant, loosen, length)
-                if any(other.kernel is kernel and other.binding.classes == binding.classes for other in listed):
+                if (kernel, binding.classes, constants) in (
+                    (x.kernel, x.binding.classes, _constants(x)) for x in listed
+                ):
                     continue
                 try:
                     program = language.trace(kernel.__wrapped__, binding)
@@ -98,6 +101,11 @@ class _GeneralBinding(Binding):
 
     def values(self, program: Program) -> dict[Var, Any]:
         return {var: self.named.get(var.name, 16) for var in program.parameters}
+
+
+def _constants(variant: Variant) -> object:
+    """As the file tells them apart."""
+    return host.flatten(variant.binding.constants, [])
 
 
 def _longest_list(binding: Binding) -> int:

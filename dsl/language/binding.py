@@ -1,7 +1,7 @@
 """Binds a call's arguments to a kernel's parameters.
 
-`bind` checks them, and splits them into a signature (all that a trace depends on) and run-time values. A warm call
-skips it: see `replay.py`.
+`bind` checks them, and splits them into a signature (all that a trace depends on, besides its guards) and run-time
+values. A warm call skips it: see `replay.py`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tilewright.errors import ArgumentError, LanguageError, Location
 from tilewright.formats import PLAIN, one_of
 from tilewright.index import Var, evaluate
 from tilewright.ir.tile import Program
-from tilewright.language.captures import fingerprint
+from tilewright.language.captures import key_of
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import refuse
 from tilewright.language.specialise import MAX_EXTENT, Argument, TensorClass, address, classify, kind_of
@@ -63,6 +63,10 @@ class Binding:
     sources: list[int | str]  # for each of a program's parameters: its value, or which list above holds it next
     number_storage: int  # that of every global scale, amax and seed, so that a store to their tensor needn't wait
 
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {name: self.arguments[name] for name, known in self.classes.items() if isinstance(known, Constant)}
+
     def values(self, program: Program) -> dict[Var, Argument]:
         lists: dict[str, Iterator[Argument]] = {_TENSOR: iter(self.tensors), _NUMBER: iter(self.numbers)}
         pairs = zip(program.parameters, self.sources, strict=True)
@@ -85,8 +89,13 @@ class Parameters:
             raise LanguageError("A kernel can't take *args or **kwargs.", "Take a list of tensors.", self.location)
         self.names = [p.name for p in parameters]
         self.roles = [_CONSTANT if p.kind == p.KEYWORD_ONLY else _role(p.annotation) for p in parameters]
-        self.defaults = [p.default for p in parameters]
+        self.read_defaults(function)
         self._spellings: set[tuple[Any, ...]] = set()
+
+    def read_defaults(self, function: Function) -> None:
+        """A warm call needn't, since its guards fail if they have changed."""
+        named = dict(zip(self.names[: function.__code__.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
+        self.defaults = [*map((named | (function.__kwdefaults__ or {})).get, self.names)]
 
     def order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """One argument for each parameter."""
@@ -133,6 +142,7 @@ parameters_of = functools.lru_cache(maxsize=1024)(Parameters)
 
 def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
     parameters = parameters_of(function)
+    parameters.read_defaults(function)
     arguments = dict(zip(parameters.names, parameters.order(args, kwargs), strict=True))
     classes: dict[str, Tensors | DType | Constant] = {}
     sources: list[int | str] = []
@@ -144,7 +154,7 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             if isinstance(value, torch.Tensor | Scaled):
                 fact = f"Argument {name} is a tensor, but keyword-only parameters are compile-time constants."
                 parameters.refuse(fact, "Move the parameter before the *.")
-            classes[name] = Constant(fingerprint(value))
+            classes[name] = Constant(key_of(value))
         elif isinstance(value, torch.Tensor | Scaled | list | tuple):
             classes[name], values = _bind_tensors(parameters, name, role, value)
             sources += [x if isinstance(x, int) else _NUMBER if isinstance(x, float) else _TENSOR for x in values]
@@ -168,7 +178,7 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     for name, found in classes.items():
         if isinstance(found, Tensors):
             classes[name] = found._replace(storage=storages[name])
-    signature = (fingerprint(function), *classes.values(), storages[None])
+    signature = (*classes.values(), storages[None])
     return Binding(signature, device, tensors, numbers, arguments, classes, sources, storages[None])
 
 

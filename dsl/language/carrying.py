@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from tilewright.dtypes import DType
 from tilewright.errors import LanguageError
 from tilewright.ir.tile import Value
-from tilewright.language.captures import fingerprint
+from tilewright.language.captures import is_atom, same
 from tilewright.language.dims import Dims, axes_of, broadcast, spread
 from tilewright.language.tiles import Size, Tile, TileVariable, as_value, constant, dims_of, dtype_of, promoted
+from tilewright.language.watch import watching
 
 
 class Form(NamedTuple):
@@ -57,6 +58,9 @@ def with_leaves(tree: Any, replacements: dict[int, Tile]) -> Any:
 
 def join(one: Any, other: Any) -> dict[int, Form]:
     """The form of each leaf that differs, by position. Raises if the two values can't be one."""
+    if one is other:
+        return {}
+    watching().open_tree((one, other))
     if repr(map_leaves(one, lambda _: None)) != repr(map_leaves(other, lambda _: None)):
         raise LanguageError("Its length or nesting changes.")
     pairs = enumerate(zip(leaves(one), leaves(other), strict=True))
@@ -66,7 +70,7 @@ def join(one: Any, other: Any) -> dict[int, Form]:
 def _same(x: object, y: object) -> bool:
     if isinstance(x, Size) and isinstance(y, Size):
         return x._expr == y._expr
-    return x is y or fingerprint(x) == fingerprint(y)
+    return same(x, y) or (not is_atom(x) and watching().are_alike(x, y))
 
 
 def _form(x: object, y: object) -> Form:

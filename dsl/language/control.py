@@ -10,38 +10,27 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import index
-from tilewright.dtypes import BOOL
+from tilewright.dtypes import BOOL, I32
 from tilewright.errors import ArgumentError, Error, LanguageError, Location
-from tilewright.ir.tile import Axis, Op, Value
+from tilewright.ir.tile import Axis, Builder, Op, Value
 from tilewright.language import dims as dimensions
-from tilewright.language.captures import Identity, fingerprint, names_in
+from tilewright.language import reads
+from tilewright.language.captures import MISSING, names_in, same
 from tilewright.language.carrying import Form, join, leaves, with_leaves
-from tilewright.language.habits import guarded
-from tilewright.language.limits import DEEPEST_NEST
-from tilewright.language.memory import Shape
-from tilewright.language.printing import print_tiles
+from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, MOST_BRANCHES, TOO_DEEP
 from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds
 from tilewright.language.recorder import Scope, current, refuse
-from tilewright.language.rewrite import PREFIX, Site, Target, rewrite, star_in
+from tilewright.language.rewrite import PREFIX, Obstacle, Site, Target, star_in
 from tilewright.language.tiles import Size, Tile, TileVariable, as_value
-from tilewright.locations import author_line, is_library
+from tilewright.language.watch import changed, watching
+from tilewright.locations import author_line
 from tilewright.schedule import RESERVED
 
 _MAX_TRACES = 32  # forms only grow, but a body that adds a dimension on every trip would grow for ever
-
-
-def callee(function: Any) -> Any:
-    """What to call in place of `function`: an author's own is rewritten too."""
-    if function is print:
-        return print_tiles
-    if isinstance(function, types.MethodType) and not is_library(function.__module__):
-        return types.MethodType(callee(function.__func__), function.__self__)
-    if isinstance(function, types.FunctionType) and not is_library(function.__globals__.get("__name__")):
-        return rewrite(function, sys.modules[__name__]) or function
-    return guarded(function)
+_NESTED_BRANCHES = 8  # of an `elif` chain. Any more become a balanced tree, since the passes recurse on nesting
 
 
 def name(value: object, label: str) -> None:
@@ -51,10 +40,30 @@ def name(value: object, label: str) -> None:
             current().assigned[label] = author_line()
 
 
-def unpack(value: object, count: int) -> object:
-    if isinstance(value, Shape) and len(value) != count:
-        value.refuse_rank(f"unpacks {count} extents")
-    return value
+class _State:
+    """Python's state as a run-time block began. Of that, the block may change only the names in `assigned`."""
+
+    def __init__(self, frame: types.FrameType, assigned: tuple[str, ...], title: str) -> None:
+        self.frame, self.assigned, self.title, self.location = frame, assigned, title, author_line()
+        variables = self._variables()
+        self.others = {label: value for label, value in variables.items() if label not in assigned}
+        self.snapshot = watching().begin(title, variables, assigned)
+
+    def _variables(self) -> dict[str, Any]:
+        space = self.frame.f_globals
+        found = {label: space.get(label, MISSING) for label in names_in(self.frame.f_code).globals}
+        return {
+            label: value for label, value in {**found, **self.frame.f_locals}.items() if not label.startswith(PREFIX)
+        }
+
+    def check(self, scope: Scope) -> None:
+        now = self._variables()
+        rebound = [(x, (now.get(x),)) for x, value in self.others.items() if not same(now.get(x, MISSING), value)]
+        if found := rebound[0] if rebound else self.snapshot.change():
+            label, held = found
+            made = [tile._line for tile in held if type(tile) is Tile and tile._scope is scope]
+            place = made[0] if made else self.location
+            raise watching().refusal or LanguageError(*changed(label, self.title), place)
 
 
 class _Statement:
@@ -66,43 +75,29 @@ class _Statement:
         self.site = Site(*site)
         self.changes: dict[str, Any] = {}
 
-    def _begin(self, frame: types.FrameType, title: str) -> None:
+    def _begin(self, frame: types.FrameType, title: str, obstacle: Obstacle) -> _State:
         """Starts a run-time statement."""
         self.frame, self.recorder, self.location = frame, current(), author_line()
         self.title = f"the {title} at line {self.location.line}"
-        if self.site.obstacle:
-            keyword, line = self.site.obstacle
+        if obstacle:
+            keyword, line = obstacle
             remedy = "Run-time loops and branches run to their end. Guard the rest with `if`, or use tw.where."
             raise LanguageError(
                 f"`{keyword}` can't be used in {self.title}.", remedy, Location(self.location.file, line)
             )
+        if len(self.recorder.scopes) > DEEPEST_BRANCH:
+            refuse(*TOO_DEEP)
         self.before = self._assigned()
-        self.watched = self._others() | self.before
-        self.prints = {label: fingerprint(value, self.site.assigned) for label, value in self.watched.items()}
+        return _State(frame, self.site.assigned, self.title)
 
     def _assigned(self) -> dict[str, Any]:
         space = self.frame.f_locals
         return {label: space[label] for label in self.site.assigned if label in space}
 
-    def _others(self) -> dict[str, Any]:
-        space = self.frame.f_globals
-        found = {label: space[label] for label in names_in(self.frame.f_code).globals if label in space}
-        found |= self.frame.f_locals
-        return {k: v for k, v in found.items() if k not in self.site.assigned and not k.startswith(PREFIX)}
-
-    def _close(self, scope: Scope) -> dict[str, Any]:
+    def _close(self, scope: Scope, state: _State) -> dict[str, Any]:
         """Ends a block, and gives the names that it leaves. Any other change to Python's state would be lost."""
         self.recorder.close(scope)
-        now = self.watched | self._others()
-        for label, before in self.prints.items():
-            if (after := fingerprint(now[label], self.site.assigned)) != before:
-                held = [leaf.value for leaf in leaves(after) if isinstance(leaf, Identity)]
-                made = [tile._line for tile in held if type(tile) is Tile and tile._scope is scope]
-                raise LanguageError(
-                    f"{label} is changed in place, or as a global or nonlocal, in {self.title}.",
-                    f"Only assignments to local names take effect at run time: build a new value, as in {label} = ...",
-                    made[0] if made else self.location,
-                )
+        state.check(scope)
         return self._assigned()
 
     def _drop(self, label: str, fact: str, remedy: str) -> object:
@@ -123,57 +118,130 @@ class _Statement:
 
 def _fit(trees: dict[str, Any], carried: dict[str, dict[int, Form]]) -> list[Value]:
     """The carried leaves of `trees`, each in its form."""
-    return [form.fit([*leaves(trees[label])][at]) for label, forms in carried.items() for at, form in forms.items()]
+    found = {label: [*leaves(trees[label])] for label, forms in carried.items() if forms}
+    return [form.fit(found[label][at]) for label, forms in carried.items() for at, form in forms.items()]
+
+
+class _Block(NamedTuple):
+    """One that has ended, with the names that it left."""
+
+    scope: Scope
+    names: dict[str, Any]
+
+
+class _Branch(NamedTuple):
+    condition: Value
+    location: Location
+    body: _Block
 
 
 class If(_Statement):
-    def __init__(self, condition: object, site: tuple[Any, ...]) -> None:
+    """A whole chain of `if`, `elif` and `else`. From its first run-time test on, all that may run is traced."""
+
+    def __init__(self, site: tuple[Any, ...]) -> None:
         super().__init__(site)
+        self.is_undecided = True
+        self.branches: list[_Branch] = []
+        self.elses: list[Scope] = []  # the open ones, which hold the later tests
+
+    def test(self, condition: object, obstacle: Obstacle = None) -> bool:
+        """Whether to trace the branch that follows."""
         if isinstance(condition, Size) and (number := index.known(condition._expr)) is not None:
             condition = number
-        self.taken = None if isinstance(condition, Tile) else bool(condition)
-        if isinstance(condition, Tile):
-            if dimensions.axes_of(condition._dims):
-                refuse(f"`if` tests a tile of {dimensions.spell(condition._dims)}.", "Test a scalar, or use tw.where.")
-            self.condition = as_value(condition, BOOL)
-            self.scopes = [Scope("if"), Scope("if")]
-            self._begin(sys._getframe(1), "run-time `if`")
+        if not isinstance(condition, Tile):
+            self.is_undecided = not reads.truth(condition)
+            if not self.is_undecided and len(self.branches) > _NESTED_BRANCHES:
+                self.recorder.scopes.append(Scope("if"))
+            return not self.is_undecided
+        if dimensions.axes_of(condition._dims):
+            refuse(f"`if` tests a tile of {dimensions.spell(condition._dims)}.", "Test a scalar, or use tw.where.")
+        if len(self.branches) == MOST_BRANCHES:
+            fact = f"This chain has over {MOST_BRANCHES} run-time tests, which is the limit."
+            refuse(fact, "Put what its branches differ in into a tensor, and index that.")
+        self.condition = as_value(condition, BOOL)
+        if not self.branches:
+            self.whole = self._begin(sys._getframe(1), "run-time `if`", obstacle)
+        self.state = self._begin(sys._getframe(1), "run-time `if`", obstacle)
+        self.recorder.scopes.append(scope := Scope("if"))
+        self.scope = scope
+        return True
 
-    def enter_then(self) -> bool:
-        if self.taken is None:
-            self.recorder.scopes.append(self.scopes[0])
-        return self.taken is not False
-
-    def enter_else(self) -> bool:
-        if self.taken is None:
-            self.then = self._close(self.scopes[0])
+    def end_branch(self) -> None:
+        self.changes = {}
+        if self.is_undecided:
+            body = _Block(self.scope, self._close(self.scope, self.state))
+            watching().end()
+            self.branches.append(_Branch(self.condition, self.location, body))
             self.changes = {label: self.before.get(label, self.UNBOUND) for label in self.site.assigned}
-            self.recorder.scopes.append(self.scopes[1])
-        return self.taken is not True
+            if len(self.branches) <= _NESTED_BRANCHES:
+                self.elses.append(Scope("if"))
+                self.recorder.scopes.append(self.elses[-1])
+            self.whole.check(self.scope)
 
     def leave(self) -> None:
-        if self.taken is not None:
+        if not self.branches:
             return
-        otherwise = self._close(self.scopes[1])
+        self.whole.check(self.recorder.scope)
+        watching().end()
+        names = self._assigned()
+        if rest := self.branches[_NESTED_BRANCHES:]:
+            names = self._choose(rest, _Block(self.recorder.scopes.pop(), names))
+        for branch, scope in reversed(list(zip(self.branches, self.elses))):
+            self.recorder.close(scope)
+            names = self._merge(branch, _Block(scope, names))
+        self.changes = {label: names.get(label, self.UNBOUND) for label in self.site.assigned}
+
+    def _choose(self, branches: list[_Branch], last: _Block) -> dict[str, Any]:
+        """Finds the position of the first test that holds, and then its branch by halving. So every test is made."""
+        for op in self.recorder.scope.block.find("store", "print"):
+            fact = f"A test that follows {_NESTED_BRANCHES} other run-time tests can't store or print."
+            raise LanguageError(fact, "Do that in a branch, or before the `if`.", op.location)
+        add, blocks = Builder(self.recorder.scope.block.ops, branches[0].location), [*(x.body for x in branches), last]
+        none = add.constant(len(branches), I32)
+
+        def first(start: int, stop: int) -> Value:
+            if (middle := (start + stop) // 2) == start:
+                return add.map("select", branches[start].condition, add.constant(start, I32), none)
+            (least := add.map("min", first(start, middle), first(middle, stop))).name = "branch"
+            return least
+
+        def block(start: int, stop: int) -> _Block:
+            if stop - start == 1:
+                return blocks[start]
+            with self.recorder.inside(scope := Scope("if")):
+                return _Block(scope, halve(start, stop))
+
+        def halve(start: int, stop: int) -> dict[str, Any]:
+            middle = (start + stop) // 2
+            own = Builder(self.recorder.scope.block.ops, location := branches[start].location)
+            is_early = own.map("lt", position, own.constant(middle, I32))
+            return self._merge(_Branch(is_early, location, block(start, middle)), block(middle, stop))
+
+        position = first(0, len(branches))
+        return halve(0, len(blocks))
+
+    def _merge(self, branch: _Branch, otherwise: _Block) -> dict[str, Any]:
+        """Adds an `if`, and gives the names that it leaves."""
+        self.location, then = branch.location, branch.body
+        title = f"the run-time `if` at line {self.location.line}"
         carried: dict[str, dict[int, Form]] = {}
         for label in self.site.assigned:
-            if label in self.then and label in otherwise:
+            if label in then.names and label in otherwise.names:
                 try:
-                    carried[label] = join(self.then[label], otherwise[label])
+                    carried[label] = join(then.names[label], otherwise.names[label])
                 except Error as error:
-                    fact = f"{label} differs between the branches of {self.title}. {error.fact}"
-                    self.changes[label] = self._drop(label, fact, "Give it tiles of one shape in both.")
-            elif label in self.then or label in otherwise:
-                fact = f"{label} is set in only one branch of {self.title}."
-                self.changes[label] = self._drop(label, fact, "Set it before the `if`, or in both branches.")
-            else:
-                self.changes[label] = self.UNBOUND
-        for scope, trees in zip(self.scopes, (self.then, otherwise), strict=True):
+                    fact = f"{label} differs between the branches of {title}. {error.fact}"
+                    self._drop(label, fact, "Give it tiles of one shape in both.")
+            elif label in then.names or label in otherwise.names:
+                fact = f"{label} is set in only one branch of {title}."
+                self._drop(label, fact, "Set it before the `if`, or in both branches.")
+        for scope, names in then, otherwise:
             with self.recorder.inside(scope):
-                scope.block.yields = _fit(trees, carried)
+                scope.block.yields = _fit(names, carried)
         results: list[Value] = []
-        self.changes |= {label: self._tiles(label, self.then[label], carried[label], results) for label in carried}
-        self._add("if", [self.condition], results, self.scopes)
+        names = {label: self._tiles(label, then.names[label], forms, results) for label, forms in carried.items()}
+        self._add("if", [branch.condition], results, [then.scope, otherwise.scope])
+        return names
 
 
 class For(_Statement):
@@ -181,7 +249,7 @@ class For(_Statement):
         super().__init__(site)
         self.iterable = iterable
         if isinstance(iterable, Iteration):
-            self._begin(sys._getframe(1), f"tw.{iterable._kind}")
+            self.state = self._begin(sys._getframe(1), f"tw.{iterable._kind}", self.site.obstacle)
             self.targets = {label.lstrip("*") for label in leaves(self.site.target) if label}
             self.before = {label: value for label, value in self.before.items() if label not in self.targets}
             self.dropped: dict[str, tuple[str, str]] = {}
@@ -189,7 +257,7 @@ class For(_Statement):
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.iterable, Iteration):
             return self._grid() if self.iterable._kind == "grid" else self._loop()
-        items: Iterator[Any] = iter(self.iterable)
+        items: Iterator[Any] = iter(reads.each(self.iterable, self.site.target))
         return items
 
     def _axis(self, target: Target, fallback: str, over: Range) -> Axis:
@@ -209,6 +277,7 @@ class For(_Statement):
         self.changes |= {label: self._drop(label, *reason) for label, reason in self.dropped.items()}
 
     def _finish(self, values: dict[str, Any]) -> None:
+        watching().end()
         self._start_trip(values)
         for label in self.site.assigned:
             if label not in self.before:
@@ -228,7 +297,7 @@ class For(_Statement):
             entry = {x: self._tiles(x, self.before[x], forms, scope.block.parameters) for x, forms in carried.items()}
             self._start_trip(entry)
             yield self._variable(axis)
-            after = self._close(scope)
+            after = self._close(scope, self.state)
             grown = self._grow(carried, entry, after, axis)
             if grown == carried:
                 break
@@ -288,11 +357,11 @@ class For(_Statement):
             items = [(variables[d], x) if d in groups else x for d, x in enumerate(map(self._variable, axes))]
             self._start_trip(self.before)
             yield tuple(items) if as_tuple else items[0]
-            after = self._close(scope)
-            changed = [x for x in self.before if x not in self.dropped and after.get(x, self) is not self.before[x]]
-            if not changed:
+            after = self._close(scope, self.state)
+            rebound = [x for x in self.before if x not in self.dropped and after.get(x, self) is not self.before[x]]
+            if not rebound:
                 break
-            for label in changed:
+            for label in rebound:
                 fact = f"{label} is set both before and inside {self.title}, whose tiles run in no order."
                 self.dropped[label] = fact, "Use a new name inside the grid, or merge results with .at[].add."
         self._finish(self.before)

@@ -87,6 +87,7 @@ def guarded(function: Any) -> Any:
                 raise
         name = getattr(function, "__name__", type(function).__name__)
         remedy = _instead(name, "Build it from the tile language's own operations.")
-        return refuse(f"{package}'s {name} can't take a kernel's tiles, sizes or tensors.", remedy)
+        fact = f"{package}'s {name} can't take a kernel's tiles, sizes or tensors, which are known only at run time."
+        return refuse(fact, remedy)
 
     return call

@@ -6,10 +6,25 @@ from tilewright.ir.tile import Block, Value
 MOST_OPERATIONS = 8192  # once Python's own loops are unrolled
 MOST_ITEMS = 1024  # in a list
 DEEPEST_NEST = 8  # of run-time loops, each of which traces its body at least twice if it carries a value
+DEEPEST_BRANCH = 48  # in run-time branches, loops and grids. Python takes 100 levels, in CuTe DSL too
+MOST_BRANCHES = 512  # with run-time tests, in a chain of `elif`s
 LONGEST_CHAIN = 256  # of elementwise operations, each using the one before. The passes recurse along it
 _LONGEST_EXPRESSION = 32  # vendors' parsers limit the depth of brackets
 
 UNROLLED = "Python's loops are unrolled. Make this one a run-time loop: `for i in tw.loop(tw.each(count))`."
+TOO_DEEP = (
+    f"This is inside {DEEPEST_BRANCH} run-time branches, loops and grids, which is the limit.",
+    "Join tests with &, or use tw.where.",
+)
+
+
+def limit_depth(body: Block, depth: int = 0) -> None:
+    """The tracer's own count misses the levels that a long chain of `elif`s is given when it ends."""
+    for op in body.ops:
+        if op.blocks and depth == DEEPEST_BRANCH:
+            raise LanguageError(*TOO_DEEP, op.location)
+        for block in op.blocks:
+            limit_depth(block, depth + 1)
 
 
 def limit_chains(body: Block) -> None:

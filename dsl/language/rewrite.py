@@ -7,13 +7,15 @@
                                     <apply step.changes>
 
 `changes` sets or deletes the names that the statement assigns, and is empty unless the statement turns out to be a
-run-time one. Besides that, assignments report their names, and callees are offered for the same rewrite.
+run-time one. Besides that, assignments report their names, and every expression that looks into an object reports it
+to `reads.py`: `f(a.b + c)` becomes `reads.callee(f)(reads.operate("add", reads.on(a).b, c))`.
 """
 
 from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
@@ -21,14 +23,14 @@ import linecache
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tilewright.errors import LanguageError, Location
 from tilewright.language.captures import names_in
 
 PREFIX = "_tilewright_"
-HOOKS = f"{PREFIX}hooks"
+HOOKS, READS = f"{PREFIX}hooks", f"{PREFIX}reads"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _JUMPS = {
     ast.Break: "break",
@@ -37,7 +39,14 @@ _JUMPS = {
     ast.Yield: "yield",
     ast.YieldFrom: "yield",
 }
+_OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Div: "truediv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift", ast.FloorDiv: "floordiv", ast.Invert: "invert",
+    ast.BitOr: "or_", ast.BitXor: "xor", ast.BitAnd: "and_", ast.UAdd: "pos", ast.USub: "neg", ast.Is: "is_",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.IsNot: "is_not",
+}
 
+Obstacle = tuple[str, int] | None  # a keyword that no run-time statement can hold, and its line
 Target = str | tuple[Any, ...] | None
 
 
@@ -46,55 +55,89 @@ class Site(NamedTuple):
 
     assigned: tuple[str, ...]  # the local names that it may bind, its target's among them
     target: Target  # a name, which may be starred, a tuple of targets, or None for anything else
-    obstacle: tuple[str, int] | None  # a keyword that no run-time statement can hold, and its line
+    obstacle: Obstacle
 
 
-def rewrite(function: types.FunctionType, hooks: object) -> types.FunctionType | None:
+def is_rewritten(function: types.FunctionType) -> bool:
+    return READS in function.__code__.co_freevars
+
+
+def rewrite(function: types.FunctionType, hooks: Mapping[str, object]) -> types.FunctionType | None:
     """`function` with calls to `hooks`, sharing its globals and closure. None if its source can't be found."""
-    if HOOKS in function.__code__.co_freevars:
+    if is_rewritten(function) or not hooks:
         return function
-    code = _rewritten_code(function.__code__, function.__code__.co_filename, function.__module__)
+    code = _rewritten_code(function.__code__, function.__code__.co_filename, function.__globals__.get("__name__"))
     if code is None:
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    cells[HOOKS] = types.CellType(hooks)
+    cells |= {name: types.CellType(module) for name, module in hooks.items()}
     closure = tuple(cells[name] for name in code.co_freevars)
     result = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
 
 
+class _File(NamedTuple):
+    """Each function's definition and its code, by its name and first line, which lambdas may share."""
+
+    definitions: dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]
+    codes: dict[tuple[str, int], list[types.CodeType]]
+
+
 @functools.lru_cache(maxsize=16)
-def _definitions(source: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    try:
-        functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
-    except SyntaxError:  # being edited
-        return {}
-    return {(node.name, min([node.lineno, *(x.lineno for x in node.decorator_list)])): node for node in functions}
+def _read(source: str, file: str, flags: int) -> _File:
+    found = _File({}, {})
+    with contextlib.suppress(SyntaxError):  # being edited
+        codes = [compile(source, file, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+        for code in codes:
+            found.codes.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+            codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef | ast.Lambda):
+                line = min([node.lineno, *(x.lineno for x in getattr(node, "decorator_list", ()))])
+                found.definitions.setdefault((getattr(node, "name", "<lambda>"), line), []).append(node)
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
 def _rewritten_code(code: types.CodeType, file: str, module: str) -> types.CodeType | None:
     linecache.checkcache(file)
     source = "".join(linecache.getlines(file, getattr(sys.modules.get(module), "__dict__", None)))
-    definition = _definitions(source).get((code.co_name, code.co_firstlineno))
-    if definition is None:
-        return None
-    # Code whose asserts pytest has rewritten, with names that start with @, never matches its source.
-    instrumented = any(name.startswith("@") for name in names_in(code).globals)
-    if not instrumented and _operands(_compile(definition, code)) != _operands(code):
+    key, location = (code.co_name, code.co_firstlineno), Location(file, code.co_firstlineno)
+    try:
+        found = _read(source, file, code.co_flags & __future__.annotations.compiler_flag)
+        definitions = [x for x in found.definitions.get(key, ()) if isinstance(x, ast.FunctionDef) or _spans(x, code)]
+        # Code whose asserts pytest has rewritten, with names that start with @, never matches its source.
+        instrumented = any(name.startswith("@") for name in names_in(code).globals)
+        if instrumented or _operands(code) in map(_operands, found.codes.get(key, ())):
+            return _compile(definitions[-1], code) if definitions else None
+    except RecursionError:
+        fact = f"The source of {code.co_name} nests too deeply for Python to compile it again."
+        raise LanguageError(fact, "Split its longest expression or chain of `elif`s.", location) from None
+    if definitions and code.co_name != "<lambda>":
         fact = f"The source of {code.co_name} has changed since it was imported."
-        raise LanguageError(fact, "Reload its module, or restart Python.", Location(file, code.co_firstlineno))
-    return _compile(_Rewriter().visit(copy.deepcopy(definition)), code)
+        raise LanguageError(fact, "Reload its module, or restart Python.", location)
+    return None
 
 
-def _compile(definition: ast.FunctionDef, like: types.CodeType) -> types.CodeType:
-    """The definition's code, with the free variables of `like` and the hooks."""
+def _spans(node: ast.Lambda, code: types.CodeType) -> bool:
+    """Whether all of `code` came from the body of this lambda. Of those that pass, the innermost is its own."""
+    body: Any = node.body
+    places = [((line, column), (last, end)) for line, last, column, end in code.co_positions() if column or end]
+    start, stop = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    whole = (node.lineno, node.col_offset), stop  # where some versions of Python place the return
+    return bool(places) and all(x == whole or start <= x[0] <= x[1] <= stop for x in places)
+
+
+def _compile(definition: ast.FunctionDef | ast.Lambda, like: types.CodeType) -> types.CodeType:
+    """The definition's rewritten code, with the free variables of `like` and the hooks."""
+    node = _Rewriter().visit(definition)
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     # A class hides the function's own name from its body, and mangles private names as the original's class did.
     # Mangling ignores leading underscores, which keep the class's name from hiding a global.
     owner = "_" * 8 + ["", *re.findall(r"(\w+)\.(?!<locals>)", like.co_qualname)][-1]
-    module: Any = ast.parse(f"def scope({', '.join((HOOKS, *like.co_freevars))}):\n class {owner}: pass")
-    module.body[0].body[0].body = [definition]
+    module: Any = ast.parse(f"def scope({', '.join((HOOKS, READS, *like.co_freevars))}):\n class {owner}: pass")
+    module.body[0].body[0].body = [ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node]
     flags = like.co_flags & __future__.annotations.compiler_flag
     code: types.CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     for name in "scope", owner, like.co_name:
@@ -114,12 +157,13 @@ def _operands(code: types.CodeType) -> list[object]:
 
 def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """The nodes that belong to the current function's scope."""
-    for node in nodes:
-        yield node
+    pending = [*nodes][::-1]
+    while pending:
+        yield (node := pending.pop())
         if isinstance(node, ast.comprehension):
-            yield from _walk([node.iter, *node.ifs])
+            pending += [node.iter, *node.ifs][::-1]
         elif not isinstance(node, _SCOPES):
-            yield from _walk(ast.iter_child_nodes(node))
+            pending += [*ast.iter_child_nodes(node)][::-1]
 
 
 def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
@@ -132,7 +176,7 @@ def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _jump_out_of(body: list[ast.stmt]) -> tuple[str, int] | None:
+def _jump_out_of(body: list[ast.stmt]) -> Obstacle:
     nodes = list(_walk(body))
     inner = {id(node) for loop in nodes if isinstance(loop, ast.For | ast.While) for node in _walk(loop.body)}
     for node in nodes:
@@ -155,77 +199,203 @@ def star_in(target: Target) -> int | None:
     return next((i for i, name in enumerate(names) if isinstance(name, str) and name[0] == "*"), None)
 
 
+def _at(node: Any, at: Any) -> Any:
+    """`node`, reporting the first line of `at` as its own."""
+    vars(node).update(lineno=at.lineno, end_lineno=at.lineno, col_offset=0, end_col_offset=0)
+    return node
+
+
 def _parse(text: str, at: ast.stmt | ast.expr) -> list[Any]:
-    """Statements that report the first line of `at` as theirs."""
     module = ast.parse(text)
     for node in ast.walk(module):
-        vars(node).update(lineno=at.lineno, end_lineno=at.lineno, col_offset=0, end_col_offset=0)
+        _at(node, at)
     return module.body
 
 
-def _hook(name: str, value: ast.expr, at: ast.stmt | ast.expr, rest: str = "") -> ast.Call:
-    call: ast.Call = _parse(f"{HOOKS}.{name}(None, {rest})", at)[0].value
-    call.args[0] = value
-    return call
+def _hook(owner: str, name: str, at: Any, *arguments: Any) -> Any:
+    """A call at the place of `at`. An argument that isn't a node is a constant."""
+    function = _at(ast.Attribute(_at(ast.Name(owner, ast.Load()), at), name, ast.Load()), at)
+    nodes = [x if isinstance(x, ast.expr) else _at(ast.Constant(x), at) for x in arguments]
+    return (ast.copy_location if isinstance(at, ast.expr) else _at)(ast.Call(function, nodes, []), at)
 
 
-class _Rewriter(ast.NodeTransformer):
+def _report(name: str, value: Any, *rest: Any) -> Any:
+    return _hook(READS, name, value, value, *rest)
+
+
+# The fields whose expressions Python itself looks into, and the hook that each goes through first.
+_REPORTED: dict[type[ast.AST], dict[str, str]] = {
+    **{kind: {"test": "truth"} for kind in (ast.If, ast.IfExp, ast.While, ast.Assert)},
+    **{kind: {"value": "on"} for kind in (ast.Attribute, ast.Subscript)},
+    **{kind: {"value": "returned"} for kind in (ast.Return, ast.Yield)},
+    ast.GeneratorExp: {"elt": "returned"},
+    **{kind: {"decorator_list": "callee"} for kind in (ast.FunctionDef, ast.AsyncFunctionDef)},
+    ast.ClassDef: {"decorator_list": "callee", "bases": "used"},
+    ast.Lambda: {"body": "returned"},
+    ast.Call: {"func": "callee"},
+    ast.BoolOp: {"values": "truth"},
+    ast.comprehension: {"ifs": "truth"},
+    ast.Set: {"elts": "used"},
+    ast.SetComp: {"elt": "used"},
+    ast.DictComp: {"key": "used"},
+    ast.withitem: {"context_expr": "used"},
+    ast.match_case: {"guard": "truth"},
+}
+_UNTOUCHED = ("annotation", "returns", "pattern")
+
+
+class _Rewriter:
+    """Gives a rewritten copy of a tree. A method named for a kind of node gets its copy, with the children done."""
+
     def __init__(self) -> None:
         self.outer_names: set[str] = set()  # declared global or nonlocal, so not ours to set
-        self.count = 0
+        self.depth = 0  # of `for` and `if` statements. Each depth has one name for its step
+        self.in_class = False  # where those statements are plain Python
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        saved = self.outer_names
-        declarations = [x for x in _walk(node.body) if isinstance(x, ast.Global | ast.Nonlocal)]
-        self.outer_names = {name for declaration in declarations for name in declaration.names}
-        self.generic_visit(node)
-        self.outer_names = saved
+    def visit(self, original: Any) -> Any:
+        if not isinstance(original, ast.AST):
+            return original
+        if isinstance(original, ast.If | ast.For) and not self.in_class:
+            self.depth += 1
+            step = f"{PREFIX}step{self.depth}"
+            result = self._if(original, step) if isinstance(original, ast.If) else self._for(original, step)
+            self.depth -= 1
+            return result
+        node, saved = copy.copy(original), (self.outer_names, self.in_class)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            declarations = [x for x in _walk(node.body) if isinstance(x, ast.Global | ast.Nonlocal)]
+            self.outer_names = {name for declaration in declarations for name in declaration.names}
+            self.in_class = isinstance(node, ast.ClassDef)
+        for field, old in ast.iter_fields(node):
+            if field not in _UNTOUCHED:
+                new = self._all(old) if isinstance(old, list) else self.visit(old)
+                if new and (hook := _REPORTED.get(type(node), {}).get(field)):
+                    new = [_report(hook, x) for x in new] if isinstance(new, list) else _report(hook, new)
+                setattr(node, field, new)
+        self.outer_names, self.in_class = saved
+        method = getattr(self, f"after_{type(node).__name__}", None)
+        return method(node) or node if method else node
+
+    def _all(self, nodes: list[Any]) -> list[Any]:
+        found = []
+        for node in nodes:
+            found += new if isinstance(new := self.visit(node), list) else [new]
+        return found
+
+    def after_FunctionDef(self, node: ast.FunctionDef) -> None:
+        node.body += _parse(f"if False: {READS}", node)  # by which `is_rewritten` knows it
+
+    def after_BinOp(self, node: ast.BinOp) -> Any:
+        return _hook(READS, "operate", node, _OPERATORS[type(node.op)], node.left, node.right)
+
+    def after_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if not isinstance(node.op, ast.Not):
+            return _hook(READS, "operate", node, _OPERATORS[type(node.op)], node.operand)
+        node.operand = _report("truth", node.operand)
         return node
 
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        node.body = [self.visit(item) if isinstance(item, ast.FunctionDef) else item for item in node.body]
-        return node
+    def after_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) > 1:
+            node.left, *node.comparators = (_report("used", x) for x in (node.left, *node.comparators))
+            return node
+        if (kind := type(node.ops[0])) in _OPERATORS:
+            return _hook(READS, "operate", node, _OPERATORS[kind], node.left, node.comparators[0])
+        is_in = _hook(READS, "is_in", node, node.left, node.comparators[0])
+        return is_in if kind is ast.In else ast.copy_location(ast.UnaryOp(ast.Not(), is_in), node)
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        node.func = _hook("callee", node.func, node)
-        return node
+    def after_FormattedValue(self, node: ast.FormattedValue) -> None:
+        node.value = _report("formatted", node.value, node.conversion, node.format_spec or "")
+        node.conversion, node.format_spec = -1, None
 
-    def visit_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> list[ast.stmt]:
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        self.generic_visit(node)
+    def after_Starred(self, node: ast.Starred) -> None:
+        if isinstance(node.ctx, ast.Load):
+            node.value = _report("iterate", node.value)
+
+    def after_YieldFrom(self, node: ast.YieldFrom) -> None:
+        node.value = _report("returned", _report("iterate", node.value))
+
+    def after_keyword(self, node: ast.keyword) -> None:
+        node.value = node.value if node.arg else _report("keywords", node.value)
+
+    def after_Dict(self, node: ast.Dict) -> None:
+        node.values = [value if key else _report("keywords", value) for key, value in zip(node.keys, node.values)]
+        node.keys = [key and _report("used", key) for key in node.keys]
+
+    def after_comprehension(self, node: ast.comprehension | ast.For) -> None:
+        node.iter = _report("each", node.iter, _target(node.target))
+
+    after_For = after_comprehension
+
+    def after_Expr(self, node: ast.Expr) -> None:
+        call: Any = node.value
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Call):
+            call.func.args.append(_at(ast.Constant(True), node))
+
+    def after_Match(self, node: ast.Match) -> None:
+        named = [
+            x for case in node.cases for x in ast.walk(case.pattern) if isinstance(x, ast.MatchValue | ast.MatchClass)
+        ]
+        node.subject = _report("used", node.subject, *(self.visit(getattr(x, "cls", None) or x.value) for x in named))  # type: ignore[union-attr]
+
+    def after_Import(self, node: ast.Import) -> list[ast.stmt]:
+        return [node, *_parse("\n".join(f"{READS}.imported({x.name!r})" for x in node.names), node)]
+
+    def after_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        module = "." * node.level + (node.module or "")
+        return [node, *_parse(f"{READS}.imported({module!r}, {[x.name for x in node.names]})", node)]
+
+    def after_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> list[ast.stmt]:
+        targets: list[Any] = node.targets if isinstance(node, ast.Assign) else [node.target]
         if node.value is None:
             return [node]
-        if isinstance(target := _target(targets[0]), tuple) and star_in(target) is None:
-            node.value = _hook("unpack", node.value, node, str(len(target)))
+        if any(isinstance(target, ast.Tuple | ast.List) for target in targets):
+            node.value = (
+                _report("used", node.value) if targets[1:] else _report("unpack", node.value, _target(targets[0]))
+            )
         return [node, *_parse("\n".join(f"{HOOKS}.name({name}, {name!r})" for name in _assigned(targets)), node)]
 
-    visit_AugAssign = visit_AnnAssign = visit_Assign
+    after_AnnAssign = after_Assign
 
-    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+    def after_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        target: Any = node.target
+        if isinstance(target, ast.Name):
+            node.value = _hook(READS, "updated", node, _at(ast.Name(target.id, ast.Load()), node), node.value)
+        else:
+            target.value.args.append(_at(ast.Constant(True), node))
+            node.value = _report("settled", node.value)
+        return self.after_Assign(node)
+
+    def _for(self, node: ast.For, step: str) -> list[ast.stmt]:
         obstacle = _jump_out_of(node.body) or (("else", node.orelse[0].lineno) if node.orelse else None)
-        step, site = self._site([node.target, *node.body], _target(node.target), obstacle)
-        self.generic_visit(node)
+        assigned = self._locals([node.target, *node.body])
         start, loop = _parse(f"{step} = None\nfor _ in {step}: pass", node)
-        start.value = _hook("For", node.iter, node, repr(tuple(site)))
-        loop.target, loop.body, loop.orelse = node.target, self._apply(step, site, node) + node.body, node.orelse
-        return [start, loop, *self._apply(step, site, node)]
+        start.value = _hook(HOOKS, "For", node, self.visit(node.iter), (assigned, _target(node.target), obstacle))
+        loop.target, loop.orelse = self.visit(node.target), self._all(node.orelse)
+        loop.body = self._apply(step, assigned, node) + self._all(node.body)
+        return [start, loop, *self._apply(step, assigned, node)]
 
-    def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        step, site = self._site(node.body + node.orelse, None, _jump_out_of(node.body + node.orelse))
-        self.generic_visit(node)
-        text = f"{step} = None\nif {step}.enter_then(): pass\nif {step}.enter_else(): pass\n{step}.leave()"
-        start, then, otherwise, leave = _parse(text, node)
-        start.value = _hook("If", node.test, node, repr(tuple(site)))
-        then.body = node.body
-        otherwise.body += self._apply(step, site, node) + node.orelse
-        return [start, then, otherwise, leave, *self._apply(step, site, node)]
+    def _if(self, node: ast.If, step: str) -> list[ast.stmt]:
+        """A chain of `elif`s, which Python nests, becomes a flat sequence."""
+        chain = [node]
+        while len(rest := chain[-1].orelse) == 1 and isinstance(rest[0], ast.If):
+            chain.append(rest[0])
+        obstacles = [_jump_out_of(rest)]  # from the last branch to the first, each with those that follow it
+        for branch in reversed(chain):
+            obstacles.append(_jump_out_of(branch.body) or obstacles[-1])
+        assigned = self._locals(node.body + node.orelse)
+        statements = _parse(f"{step} = {HOOKS}.If({(assigned, None, None)!r})", node)
+        for branch in chain:
+            (own,) = _parse(f"if {step}.is_undecided and None: {step}.end_branch()", branch)
+            own.test.values[1] = _hook(step, "test", branch, self.visit(branch.test), obstacles.pop())
+            own.body = self._all(branch.body) + own.body + self._apply(step, self._locals(branch.body), branch)
+            statements.append(own)
+        otherwise, leave = _parse(f"if {step}.is_undecided and {step}.test(True): pass\n{step}.leave()", node)
+        otherwise.body += self._all(rest)
+        return [*statements, otherwise, leave, *self._apply(step, assigned, node)]
 
-    def _site(self, nodes: list[Any], target: Target, obstacle: tuple[str, int] | None) -> tuple[str, Site]:
-        self.count += 1
-        assigned = tuple(name for name in _assigned(nodes) if name not in self.outer_names)
-        return f"{PREFIX}step{self.count}", Site(assigned, target, obstacle)
+    def _locals(self, nodes: list[Any]) -> tuple[str, ...]:
+        return tuple(name for name in _assigned(nodes) if name not in self.outer_names)
 
-    def _apply(self, step: str, site: Site, at: ast.stmt) -> list[ast.stmt]:
+    def _apply(self, step: str, names: Iterable[str], at: ast.stmt) -> list[ast.stmt]:
         template = "if {0!r} in {1}.changes:\n {0} = {1}.changes[{0!r}]\n if {0} is {1}.UNBOUND: del {0}\n"
-        return _parse("".join(template.format(name, step) for name in site.assigned), at)
+        return _parse("".join(template.format(name, step) for name in names), at)

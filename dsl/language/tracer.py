@@ -12,32 +12,39 @@ from tilewright.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.index import Var
 from tilewright.ir.dead_code import remove_dead
 from tilewright.ir.tile import Builder, Program
-from tilewright.language import control
+from tilewright.language import control, reads
 from tilewright.language.binding import Binding, Constant, Function, Tensors, location_of
 from tilewright.language.finish import sink
 from tilewright.language.habits import missing_attribute
-from tilewright.language.limits import MOST_ITEMS, limit_chains
+from tilewright.language.limits import MOST_ITEMS, limit_chains, limit_depth
 from tilewright.language.memory import Tensor, TensorList
 from tilewright.language.partial_sums import warn_of_partial_sums
 from tilewright.language.printing import PrintingProgram, set_prints_apart
 from tilewright.language.recorder import ACTIVE, Recorder
-from tilewright.language.rewrite import rewrite
+from tilewright.language.rewrite import HOOKS, READS, rewrite
 from tilewright.language.specialise import declare
 from tilewright.language.tiles import Tile
+from tilewright.language.watch import WATCH, Watch
 from tilewright.locations import is_library
 
 
-def trace(function: Function, binding: Binding) -> Program:
+def trace(function: Function, binding: Binding, watch: Watch | None = None) -> Program:
+    """`watch` is left with the guards, which say whether the program is still that of a later call."""
+    watch = watch or Watch()
+    watch.hooks = {HOOKS: control, READS: reads}
     location, recorder = location_of(function), Recorder(binding.number_storage)
-    rewritten = rewrite(function, control)  # type: ignore[arg-type]
+    rewritten = rewrite(function, watch.hooks)  # type: ignore[arg-type]
     if rewritten is None:
         fact = f"The source of {function.__name__} can't be found."
         raise LanguageError(
             fact, "Define it with `def` in a file or a notebook cell, and reload after edits.", location
         )
     program = Program(function.__name__, location, [], [], recorder.scope.block)
-    token = ACTIVE.set(recorder)
+    token, watching = ACTIVE.set(recorder), WATCH.set(watch)
     try:
+        for name, value in binding.constants.items():
+            watch.add_constant(name, value)
+        watch.enter(function)  # type: ignore[arg-type]
         call = inspect.signature(function, follow_wrapped=False).bind_partial()
         call.arguments.update({name: _stand_in(name, binding, program) for name in binding.arguments})
         recorder.values = binding.values(program)
@@ -49,10 +56,13 @@ def trace(function: Function, binding: Binding) -> Program:
         raise _explain(error, recorder, location).with_traceback(error.__traceback__) from None
     finally:
         ACTIVE.reset(token)
+        WATCH.reset(watching)
     if returned is not None:
         raise LanguageError(f"{program.name} returns a value.", "Store results to an argument.", location)
     if len(recorder.scopes) > 1 or not program.body.find("grid"):
         raise LanguageError(f"{program.name} runs no tw.grid to its end.", "Put its work in one.", location)
+    watch.finish()
+    limit_depth(program.body)
     program.requirements, program.constants = list(recorder.requirements.values()), recorder.constants
     _refuse_lost_stores(program, recorder)
     program = set_prints_apart(program)

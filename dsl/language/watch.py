@@ -1,88 +1,265 @@
-"""Tells in a fraction of a microsecond that a function, or a constant, still has the fingerprint that it had."""
+"""Keeps one promise while a kernel is traced: the trace depends on nothing but its arguments and its guards.
 
+An object from outside starts live. Rewritten code reports each thing that it does to one (`reads.py`), and that becomes
+a guard. Before it reaches code that reports nothing, an object is settled: all that it holds is guarded, with all that
+the functions in it name, and from then on it counts as the trace's own. What can't be settled is refused.
+
+The trace's own objects need no guards. But a run-time loop or branch may change none that is older than itself, so each
+takes a snapshot of them, and of the objects that are settled while it is open.
+"""
+
+import contextvars
+import dataclasses
+import dis
 import functools
-import operator
+import logging
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
+from tilewright.errors import LanguageError
+from tilewright.language import libraries
+from tilewright.language.captures import (
+    CONTAINERS,
+    MISSING,
+    Snapshot,
+    cells_of,
+    is_atom,
+    is_fixed,
+    is_iterator,
+    is_open,
+    is_stand_in,
+    names_in,
+    parts,
+    same,
+)
+from tilewright.language.guards import OUTSIDE, PASS_IT, Guards, Source
+from tilewright.language.libraries import full_name, is_authored, is_output, is_pure
+from tilewright.language.rewrite import PREFIX, is_rewritten
+from tilewright.locations import author_line, is_library
 
-from tilewright.formats import Format
-from tilewright.language.captures import fingerprint, names_in
-from tilewright.locations import is_library
-
-Function = Callable[..., Any]
-_Reads = list[tuple[Callable[[], object], object]]
-EXACT = {int, bool, str, type(None), torch.dtype}  # two that are equal and of one type can't be told apart
-_IMMUTABLE = {*EXACT, float, bytes, range, Format, types.BuiltinFunctionType}
+_RECORDS = (*CONTAINERS, types.SimpleNamespace, types.MethodType, functools.partial)
+WATCH: contextvars.ContextVar["Watch"] = contextvars.ContextVar("watch")
 
 
-def token_of(value: Any) -> Hashable:
-    """Two values have equal tokens only if they have equal fingerprints."""
-    kind: Any = type(value)
-    if kind in EXACT:
-        return kind, value
-    if kind is types.FunctionType:
-        return watch(value).token()
-    return (kind, *map(token_of, value)) if isinstance(value, tuple) else (fingerprint(value),)
+def changed(label: str, statement: str) -> tuple[str, str]:
+    """The fact and the remedy."""
+    return (
+        f"{label} is changed in place, or as a global or nonlocal, in {statement}.",
+        "Only assignments to local names take effect at run time: build a new value, and assign it to one.",
+    )
 
 
-class _Watch:
-    """Stands in for a function's fingerprint, which takes microseconds to make and to hash.
+class Watch(Guards):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooks: Mapping[str, object] = {}  # for the functions that are rewritten
+        self.called_unseen: set[types.CodeType] = set()  # rewritten code whose callers may report nothing
+        self._snapshots: list[tuple[Snapshot, int]] = []  # of the open statements, with the clock at their start
+        self._exposed: dict[int, Source] = {}  # what the trace can change with no report
+        self._names: dict[int, dict[tuple[bool, str], object]] = {}  # what each function sees outside itself
+        self._done: dict[int, object] = {}  # the functions and classes that are settled
+        self.refusal: LanguageError | None = None
 
-    Most functions reach only modules, numbers and other such functions. Nothing about those can change unless a name
-    is bound anew, so it is enough to see that every name still has the same object.
-    """
+    def refuse(self, fact: str, remedy: str = PASS_IT) -> None:
+        """Only once the trace has ended, so that a plainer mistake is told first, and the kernel can't catch it."""
+        self.refusal = self.refusal or LanguageError(fact, remedy, author_line())
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.state: tuple[Sequence[Callable[[], object]], Sequence[object], Hashable] | None = None
-        self.is_watchable = True
+    def refuse_unwatched(self, thing: object) -> None:
+        fact = (
+            f"This depends on {full_name(thing).removeprefix('builtins.')}, in a way that can't be watched for changes."
+        )
+        self.refuse(fact)
 
-    def token(self) -> Hashable:
-        """Equal to an earlier one only if the fingerprint is."""
-        if state := self.state:
+    def finish(self) -> None:
+        if self.refusal:
+            raise self.refusal
+        self.keep_apart([x for x in self._exposed.values() if type(x.value) not in CONTAINERS and not x.is_live])
+        self.keep_apart([x for x in map(self.sources.get, self._done) if x and not is_fixed(x.value)])
+        super().finish()
+
+    def begin(self, title: str, roots: Mapping[str, object], ignored: Collection[str]) -> Snapshot:
+        """Opens a run-time statement, which can reach `roots`."""
+        self.clock += 1
+        snapshot = Snapshot(ignored, lambda value: self.live(value) is not None)
+        for label, value in roots.items():
+            if not self.live(value):
+                snapshot.add(label, value)
+        for source in self._exposed.values():
+            snapshot.add(source.label, source.value)
+        self._snapshots.append((snapshot, self.clock))
+        self.statements.append(title)
+        return snapshot
+
+    def end(self) -> None:
+        self._snapshots.pop()
+        self.statements.pop()
+
+    def protect(self, source: Source, is_shallow: bool = False) -> None:
+        """Has each open statement that is younger than an object notice if it changes."""
+        for snapshot, start in self._snapshots:
+            if source.born < start:
+                snapshot.add(source.label, source.value, is_shallow)
+
+    def advance(self, iterator: object) -> None:
+        """An iterator's position can't be seen, so any use counts as a change."""
+        source = self.source(iterator)
+        if source and source.born == OUTSIDE:
+            self.refuse(f"This advances {source.label}, an iterator from outside the kernel.", "Capture a list.")
+        elif self._snapshots:
+            snapshot, start = self._snapshots[-1]
+            known = snapshot.states.get(id(iterator))
+            if label := source.born < start and source.label if source else known and known[0]:
+                fact = f"The iterator {label} is advanced in {self.statements[-1]}, but was made before it."
+                self.refuse(fact, "Make a list of it beforehand, or put its values in a tensor and index that.")
+
+    def open(self, value: object) -> tuple[Any, ...]:
+        """Guards what an object holds, one level deep, and gives that."""
+        if not (source := self.live(value)):
+            return parts(value)
+        expression = f"{self.keep(parts)}({source.name})"
+        found: tuple[Any, ...] = self.read(expression, source.label)
+        if holder := self.sources.get(id(found)):
+            self.read(f"len({holder.name})", source.label)
+            for position in range(len(found)):
+                self.read(f"{holder.name}[{position}]", source.label, source.born)
+        source.is_live = is_fixed(value) or type(value) is types.FunctionType
+        self._expose(source)
+        if isinstance(value, dict | set | frozenset):
+            self.settle(*value)  # any look-up compares the keys
+        return found
+
+    def open_tree(self, tree: object) -> None:
+        if isinstance(tree, tuple | list | dict):
+            for branch in self.open(tree):
+                self.open_tree(branch)
+
+    def _expose(self, source: Source) -> None:
+        self._exposed[id(source.value)] = source
+        self.protect(source)
+
+    def enter(self, function: types.FunctionType) -> dict[tuple[bool, str], object]:
+        """Guards a function that is about to run. Gives the value of each name, and whether it is a global."""
+        if not (source := self.source(function)):  # the trace's own, which sees what its maker did
+            return {}
+        if id(function) in self._names:
+            return self._names[id(function)]
+        found = self._names[id(function)] = {}
+        code, space = self.attribute(source, "__code__"), self.keep(function.__globals__)
+        if not source.name.startswith("k"):  # another function with the same code may come this way
+            self.read(f"{source.name}.__globals__ is {space}", source.label)
+        if function.__defaults__:
+            self.open(self.attribute(source, "__defaults__"))
+        for name in function.__kwdefaults__ or ():
+            self.read(f"{source.name}.__kwdefaults__[{self.keep(name)}]", name, source.born)
+        for position, (name, value) in enumerate(cells_of(function)):
+            cell = f"{source.name}.__closure__[{position}]"
+            if value is MISSING:
+                self.read(f"raised(lambda: {cell}.cell_contents)", name)
+            elif not name.startswith(PREFIX):
+                found[False, name] = self.read(f"{cell}.cell_contents", name, source.born)
+        # pytest's asserts name its own modules, after an @.
+        for name in (x for x in names_in(code).globals if x[0] != "@" and is_authored(function)):
+            key, builtins = self.keep(name), self.keep(function.__builtins__)
+            fallback = f"{space}[{key}] if {key} in {space} else {builtins}[{key}] if {key} in {builtins} else missing"
+            found[True, name] = self.read(f"{space}[{key}]" if name in function.__globals__ else fallback, name)
+        self._expose(source)
+        return found
+
+    def settle(self, *values: object) -> None:
+        pending, seen = list(values), {}
+        while pending:
+            value = pending.pop()
+            if not (is_atom(value) or is_stand_in(value) or id(value) in seen or id(value) in self._done):
+                seen[id(value)] = value
+                pending += self._reached(value)
+
+    def are_alike(self, one: Any, other: Any, depth: int = 8) -> bool:
+        """Whether either can stand for the other: they are records, methods or functions with like contents."""
+        if same(one, other) or (kind := type(one)) is not type(other) or not depth:
+            return same(one, other)
+        if kind is types.FunctionType and is_authored(one):
+            for function in one, other:
+                self.enter(function)
+            mine, theirs = (
+                (x.__code__, x.__globals__, x.__defaults__, x.__kwdefaults__, *dict(cells_of(x)).values())
+                for x in (one, other)
+            )
+        elif kind in _RECORDS or issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
+            mine, theirs = self.open(one), self.open(other)
+        else:
+            return False
+        return len(mine) == len(theirs) and all(self.are_alike(x, y, depth - 1) for x, y in zip(mine, theirs))
+
+    def _reached(self, value: Any) -> Iterable[object]:
+        """Settles one object, and gives those that must be settled with it."""
+        kind = type(value)
+        if kind in CONTAINERS:
+            return self.open(value)
+        if kind is types.FunctionType and is_rewritten(value):
+            self.enter(value)
+            self.called_unseen.add(value.__code__)
+            return ()
+        if kind is types.FunctionType or is_fixed(value):
+            self._done[id(value)] = value
+            if is_authored(value) and not issubclass(kind, types.ModuleType):
+                return self._named_by(value) if kind is types.FunctionType else (*self.open(value), kind)
+            self._vouch_for(value)
+            return () if is_fixed(value) else self.enter(value).values()
+        if is_output(value) or issubclass(kind, logging.Logger | logging.LoggerAdapter):
+            return ()
+        if kind is types.GeneratorType and not self.source(value) and not is_library(_home(value)):
+            self.advance(value)
+            self.called_unseen.add(value.gi_code)
+            return ()
+        if is_iterator(value) or not is_open(kind):
+            self.refuse_unwatched(value)
+            return ()
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType):
+            self._vouch_for(value)
+        return *self.open(value), kind
+
+    def _vouch_for(self, thing: Any) -> None:
+        is_module = issubclass(type(thing), types.ModuleType)
+        if thing is not MISSING and (is_module or not (is_pure(thing) or is_output(thing))):
+            self.refuse_unwatched(thing)
+        elif setting := libraries.SETTINGS.get(package := full_name(thing).partition(".")[0]):
+            self.read(f"{self.keep(setting)}()", f"A setting of {package}")
+
+    def _named_by(self, function: types.FunctionType) -> Iterator[object]:
+        """All that a function could read if it ran with no reports. Of `a.b.c` only the end need be settled."""
+        names = self.enter(function) | {(True, "__import__"): __import__}
+        yield from (function.__defaults__, function.__kwdefaults__, *self.open(function))
+        for is_global, name, *attributes in _chains(function.__code__):
+            value = names.get((is_global, name))
             try:
-                if all(map(operator.is_, map(operator.call, state[0]), state[1])):
-                    return state[2]
-            except ValueError:  # a captured name was deleted
-                pass
-        reads: _Reads = []
-        self.is_watchable = self.is_watchable and _watchable(self.function, reads, set())
-        if not self.is_watchable:
-            self.state = None
-            return (fingerprint(self.function),)
-        token = _token(fingerprint(self.function))
-        self.state = [read for read, _ in reads], [value for _, value in reads], token
-        return token
+                while attributes and (source := self.live(value)):
+                    value = self.attribute(source, attributes.pop(0))
+            except Exception:  # as the function would find, if it came so far
+                continue
+            yield value
 
 
-watch = functools.lru_cache(maxsize=1024)(_Watch)
-_token = functools.lru_cache(maxsize=4096)(lambda fingerprint: object())
+def _home(generator: Any) -> str | None:
+    return generator.gi_frame and generator.gi_frame.f_globals.get("__name__")  # type: ignore[no-any-return]
 
 
-def _watchable(value: Any, reads: _Reads, seen: set[Function]) -> bool:
-    """Whether only a new binding of a name can change `value`. If so, `reads` gets the way to read each such name."""
-    kind = type(value)
-    if kind is tuple:
-        return all(_watchable(item, reads, seen) for item in value)
-    if kind is types.ModuleType:
-        return is_library(value.__name__)
-    if kind is not types.FunctionType:
-        return kind in _IMMUTABLE or (isinstance(value, type) and is_library(value.__module__))
-    if value in seen or is_library(value.__module__):
-        return True
-    seen.add(value)
-    bind, keywords = functools.partial, value.__kwdefaults__ or {}
-    names = [bind(value.__globals__.get, name) for name in names_in(value.__code__).globals]
-    names += [bind(getattr, cell, "cell_contents") for cell in value.__closure__ or ()]
-    names += [bind(keywords.get, name) for name in keywords]
-    names += [bind(getattr, value, "__defaults__")] * bool(value.__defaults__)
-    fields = [bind(getattr, value, field) for field in ("__code__", "__kwdefaults__")[: 1 + bool(keywords)]]
-    try:
-        reached = [read() for read in names]
-    except ValueError:  # a captured name is not assigned yet
-        return False
-    reads += *zip(names, reached), *[(read, read()) for read in fields]
-    return all(_watchable(item, reads, seen) for item in reached)
+@functools.lru_cache(maxsize=1024)
+def _chains(code: types.CodeType) -> list[list[Any]]:
+    """For each use of a name from outside: whether it is a global, the name, and the attributes that follow."""
+    found, chain = [], []
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            found.append([True, "__import__"])
+        elif step.opname.startswith("LOAD") and step.opname.endswith(("GLOBAL", "NAME", "DEREF")):
+            found.append(chain := [not step.opname.endswith("DEREF"), step.argval])
+        elif step.opname != "EXTENDED_ARG":
+            chain = []
+    return found + [x for const in code.co_consts if isinstance(const, types.CodeType) for x in _chains(const)]
+
+
+def watching() -> Watch:
+    """A function that one trace made may outlive it. What it reports then is dropped."""
+    return WATCH.get(None) or Watch()

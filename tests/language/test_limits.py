@@ -1,5 +1,8 @@
 """A kernel past a limit is refused while it is traced, and one just within it still builds."""
 
+import functools
+import runpy
+
 import pytest
 import torch
 
@@ -77,3 +80,67 @@ def test_a_long_list_is_lowered_and_right():
         kernel.source("gfx950", x, list(torch.zeros(len(x), 4)))
     kernel.simulate("gfx950", x[:40], y := list(torch.zeros(40, 4)))
     assert torch.equal(torch.stack(x[:40]), torch.stack(y))
+
+
+def kernel_of(lines, folder):
+    body = "".join(f"  {line}\n" for line in ["v, w = x[i], 0", *lines, "y[i] = v + w"])
+    head = "import tilewright as tw\n@tw.kernel\ndef kernel(x, y, s, *, c=0):\n for i in tw.grid(x.shape[0]):\n"
+    (path := folder / "kernel.py").write_text(head + body)
+    return runpy.run_path(str(path))["kernel"]
+
+
+def elifs(count, test="s == {}"):
+    return [f"{'el' * bool(n)}if {test.format(n)}: v = v + {n + 1}" for n in range(count)]
+
+
+def ifs(depth):
+    return [line for n in range(depth) for line in (f"{' ' * n}if s > {n}:", f"{' ' * n} v = v + x[i]")]
+
+
+@pytest.mark.parametrize("count", [8, 9, 10, 21])
+def test_the_first_test_that_holds_chooses_the_branch(count, tmp_path):
+    """The tests overlap, a name is set only in the branches, and some tests are compile-time ones or assign."""
+    lines = []
+    for n in range(count):
+        lines += [f"{'el' * bool(n)}if (limit := s * 2) <= {2 * n}:", f" u, w = v * {n}, limit", f" y[i] = {n}"]
+        lines += ["elif c:", " u = -1"] * (n % 4 == 3)
+    kernel = kernel_of([*lines, "else:", " u = 0.5", "v = u + y[i]"], tmp_path)
+    x = torch.rand(5)
+    for s in range(-1, count + 1):
+        n = max(s, 0)
+        for call in kernel, functools.partial(kernel.simulate, "gfx950"):
+            call(x, y := torch.full((5,), 7.0), s)
+            torch.testing.assert_close(y, x * n + n + 2 * s if s < count else torch.full((5,), 7.5))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
+@pytest.mark.parametrize("lines", [elifs(70), ifs(limits.DEEPEST_BRANCH - 1)], ids=["chain", "nest"])
+def test_a_long_chain_and_the_deepest_nest_build(lines, arch, tmp_path):
+    kernel, x, y = kernel_of(lines, tmp_path), torch.ones(4), torch.zeros(4)
+    assert kernel.build(arch, x, y, 40).launches
+    kernel.simulate(arch, x, y, 39)
+    assert y.tolist() == [41 if "elif" in lines[1] else 40] * 4
+
+
+def test_the_longest_chain_is_traced_and_a_compile_time_one_has_no_limit(tmp_path):
+    x, y, last = torch.zeros(1), torch.zeros(1), limits.MOST_BRANCHES - 1
+    kernel_of(elifs(last + 1), tmp_path)(x, y, last)
+    assert y.item() == last + 1
+    kernel_of(elifs(1000, "c == {}"), tmp_path)(x, y, 0, c=999)
+    assert y.item() == 1000
+
+
+@pytest.mark.parametrize(
+    ("lines", "match", "line"),
+    [
+        (elifs(1000), f"over {limits.MOST_BRANCHES} run-time tests", limits.MOST_BRANCHES),
+        (ifs(95), f"inside {limits.DEEPEST_BRANCH} run-time", 2 * limits.DEEPEST_BRANCH - 2),
+        (["def f(n):", " if s > n: f(n + 1)", "f(0)"], f"inside {limits.DEEPEST_BRANCH} run-time", 1),
+        (["def f(): y[i] = 1; return s", *elifs(9), "elif f(): pass"], "can't store", 0),
+    ],
+    ids=["chain", "nest", "recursion", "store"],
+)
+def test_too_many_branches_are_refused(lines, match, line, tmp_path):
+    with pytest.raises(tw.LanguageError, match=match) as caught:
+        kernel_of(lines, tmp_path)(torch.ones(4), torch.zeros(4), 0)
+    assert caught.value.location.line == 6 + line

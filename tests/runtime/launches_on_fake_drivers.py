@@ -294,6 +294,25 @@ def test_a_warm_call_follows_a_number_that_sizes_the_grid(driver, cold_calls):
     assert not cold_calls
 
 
+def test_a_warm_call_follows_captured_state_there_and_back(driver, cold_calls):
+    layer = torch.nn.Linear(2, 2)
+
+    @tw.kernel
+    def fill(y):
+        for i in tw.grid(tw.each(layer.in_features + int(layer.bias[0]))):
+            y[i.offset(0)] = 1
+
+    y, grids, cold = torch.zeros(8), [], []
+    for features, bias in [(2, 0), (5, 0), (5, 1)] * 2:
+        layer.in_features = features
+        layer.bias.data.fill_(bias)
+        driver.reset()
+        fill(y)
+        grids.append(driver.launches[0].grid[0])
+        cold.append(len(cold_calls))
+    assert grids == [2, 5, 6] * 2 and cold[2] == cold[5] > cold[1]
+
+
 def test_bad_input_after_good_launches_nothing(driver, cold_calls):
     kernel, (a, b, c) = tw.kernel(matmul), operands(64, 64, 128)
     kernel(a, b, c)
