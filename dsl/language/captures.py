@@ -160,8 +160,8 @@ def parts(value: Any) -> tuple[Any, ...]:
     """An object's items and attributes, or a class's members."""
     kind: Any = type(value)
     if issubclass(type(value), type):
-        members = [(name, x) for name, x in vars(value).items() if name != "_abc_impl"]
-        return *value.__bases__, *(x for pair in members if pair[0][:2] != "__" or _is_code(pair[1]) for x in pair)
+        members = members_of(value)
+        return *value.__bases__, *members, *members.values()
     if kind is functools.cached_property:  # less its lock
         return (value.func,)
     reader, slots = _layout(kind)
@@ -177,8 +177,14 @@ def parts(value: Any) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def _is_code(member: object) -> bool:
-    return isinstance(member, types.FunctionType | staticmethod | classmethod | property | functools.partialmethod)
+def members_of(kind: type) -> dict[str, object]:
+    """A class's own, less the records that Python keeps in it."""
+    code = (classmethod, property, functools.partialmethod)
+    return {
+        x: y
+        for x, y in vars(kind).items()
+        if x != "_abc_impl" and (x[:2] != "__" or callable(y) or isinstance(y, code))
+    }
 
 
 def hidden_state(value: object) -> bytes | None:

@@ -32,7 +32,7 @@ _PURE = re.compile(
     | _?statistics\.(?!NormalDist).* | decimal\.Decimal.* | array\.array | argparse\.(Namespace|_AttributeHolder)
     | numpy\.(?!random|(.*\.)?(load|save|get|set(?!diff|xor)|.*from(file|txt|regex)|.*memmap|datetime|.*DataSource)).*
     | torch\.(_VariableFunctionsClass\.(?!from_file)|_C\.(TensorBase|_nn|_fft|_linalg|_special)|_tensor\.|functional).*
-    | torch\.(Tensor|Size|finfo|iinfo|(nn\.(functional|modules|parameter)|utils\._contextlib)\..*)
+    | torch\.(Tensor|Size|finfo|iinfo|(nn\.(functional|modules|parameter)|utils\._(contextlib|pytree))\..*)
     | torch\.autograd\.grad_mode\.(no_grad|enable_grad|inference_mode).*
     | tilewright\.(language|formats\.Format).*
     """,
@@ -44,8 +44,8 @@ SETTINGS: dict[str, Callable[[], object]] = {
 }
 LOG_LEVELS = ("trace", "debug", "info", "success", "warning", "warn", "error", "exception", "critical", "log")
 _OUTPUT = re.compile(
-    rf"logging\.(\w+\.)?({'|'.join(LOG_LEVELS)})|builtins\.(print|breakpoint)|_?warnings\.warn|pprint\.pp(rint)?"
-    r"|traceback\.print_\w+|time\.sleep|pdb\.set_trace"
+    rf"logging\.(\w+\.)?({'|'.join(LOG_LEVELS)})|builtins\.(print|breakpoint)|pprint\.pp(rint)?"
+    r"|_?warnings\.\w+|traceback\.print_\w+|time\.sleep|pdb\.set_trace"
 )
 _CHANGES = re.compile(
     r"(pop|set|del|heap|insort|append|extend|put|manual_seed|use_|enable_|disable_|register)\w*|\w*[^_]_|i(add|sub|mul|truediv|or|concat)|update|clear|insert|remove"

@@ -39,11 +39,21 @@ _JUMPS = {
     ast.Yield: "yield",
     ast.YieldFrom: "yield",
 }
+# The module `operator` names most as `ast` does, in lower case.
 _OPERATORS = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Div: "truediv", ast.Mod: "mod",
-    ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift", ast.FloorDiv: "floordiv", ast.Invert: "invert",
-    ast.BitOr: "or_", ast.BitXor: "xor", ast.BitAnd: "and_", ast.UAdd: "pos", ast.USub: "neg", ast.Is: "is_",
-    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.IsNot: "is_not",
+    "Mult": "mul",
+    "MatMult": "matmul",
+    "Div": "truediv",
+    "BitOr": "or_",
+    "BitXor": "xor",
+    "BitAnd": "and_",
+    "UAdd": "pos",
+    "USub": "neg",
+    "NotEq": "ne",
+    "LtE": "le",
+    "GtE": "ge",
+    "Is": "is_",
+    "IsNot": "is_not",
 }
 
 Obstacle = tuple[str, int] | None  # a keyword that no run-time statement can hold, and its line
@@ -223,6 +233,11 @@ def _report(name: str, value: Any, *rest: Any) -> Any:
     return _hook(READS, name, value, value, *rest)
 
 
+def _operate(at: ast.expr, operator: ast.AST, *operands: ast.expr) -> Any:
+    name = type(operator).__name__
+    return _hook(READS, "operate", at, _OPERATORS.get(name, name.lower()), *operands)
+
+
 # The fields whose expressions Python itself looks into, and the hook that each goes through first.
 _REPORTED: dict[type[ast.AST], dict[str, str]] = {
     **{kind: {"test": "truth"} for kind in (ast.If, ast.IfExp, ast.While, ast.Assert)},
@@ -286,11 +301,11 @@ class _Rewriter:
         node.body += _parse(f"if False: {READS}", node)  # by which `is_rewritten` knows it
 
     def after_BinOp(self, node: ast.BinOp) -> Any:
-        return _hook(READS, "operate", node, _OPERATORS[type(node.op)], node.left, node.right)
+        return _operate(node, node.op, node.left, node.right)
 
     def after_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if not isinstance(node.op, ast.Not):
-            return _hook(READS, "operate", node, _OPERATORS[type(node.op)], node.operand)
+            return _operate(node, node.op, node.operand)
         node.operand = _report("truth", node.operand)
         return node
 
@@ -298,8 +313,8 @@ class _Rewriter:
         if len(node.ops) > 1:
             node.left, *node.comparators = (_report("used", x) for x in (node.left, *node.comparators))
             return node
-        if (kind := type(node.ops[0])) in _OPERATORS:
-            return _hook(READS, "operate", node, _OPERATORS[kind], node.left, node.comparators[0])
+        if (kind := type(node.ops[0])) not in (ast.In, ast.NotIn):
+            return _operate(node, node.ops[0], node.left, node.comparators[0])
         is_in = _hook(READS, "is_in", node, node.left, node.comparators[0])
         return is_in if kind is ast.In else ast.copy_location(ast.UnaryOp(ast.Not(), is_in), node)
 

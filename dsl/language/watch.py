@@ -15,7 +15,7 @@ import functools
 import logging
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from tilewright.errors import LanguageError
 from tilewright.language import libraries
@@ -29,6 +29,7 @@ from tilewright.language.captures import (
     is_iterator,
     is_open,
     is_stand_in,
+    members_of,
     names_in,
     parts,
     same,
@@ -38,6 +39,7 @@ from tilewright.language.libraries import full_name, is_authored, is_output, is_
 from tilewright.language.rewrite import PREFIX, is_rewritten
 from tilewright.locations import author_line, is_library
 
+_METHODS = (types.FunctionType, classmethod, staticmethod)
 _RECORDS = (*CONTAINERS, types.SimpleNamespace, types.MethodType, functools.partial)
 WATCH: contextvars.ContextVar["Watch"] = contextvars.ContextVar("watch")
 
@@ -59,6 +61,8 @@ class Watch(Guards):
         self._exposed: dict[int, Source] = {}  # what the trace can change with no report
         self._names: dict[int, dict[tuple[bool, str], object]] = {}  # what each function sees outside itself
         self._done: dict[int, object] = {}  # the functions and classes that are settled
+        self._mentioned = {"keys"}  # the names of the methods that unseen code may call, as `dict` calls this one
+        self._unmentioned: list[tuple[str, object]] = []  # the other methods of the settled classes
         self.refusal: LanguageError | None = None
 
     def refuse(self, fact: str, remedy: str = PASS_IT) -> None:
@@ -160,7 +164,7 @@ class Watch(Guards):
                 found[False, name] = self.read(f"{cell}.cell_contents", name, source.born)
         # pytest's asserts name its own modules, after an @.
         for name in (x for x in names_in(code).globals if x[0] != "@" and is_authored(function)):
-            key, builtins = self.keep(name), self.keep(function.__builtins__)
+            key, builtins = self.keep(name), self.keep(cast(Any, function).__builtins__)
             fallback = f"{space}[{key}] if {key} in {space} else {builtins}[{key}] if {key} in {builtins} else missing"
             found[True, name] = self.read(f"{space}[{key}]" if name in function.__globals__ else fallback, name)
         self._expose(source)
@@ -203,7 +207,7 @@ class Watch(Guards):
         if kind is types.FunctionType or is_fixed(value):
             self._done[id(value)] = value
             if is_authored(value) and not issubclass(kind, types.ModuleType):
-                return self._named_by(value) if kind is types.FunctionType else (*self.open(value), kind)
+                return self._named_by(value) if kind is types.FunctionType else (*self._members(value), kind)
             self._vouch_for(value)
             return () if is_fixed(value) else self.enter(value).values()
         if is_output(value) or issubclass(kind, logging.Logger | logging.LoggerAdapter):
@@ -212,6 +216,8 @@ class Watch(Guards):
             self.advance(value)
             self.called_unseen.add(value.gi_code)
             return ()
+        if full_name(kind) == "functools._lru_cache_wrapper" and not self.source(value):  # so it began empty
+            return (value.__wrapped__,)
         if is_iterator(value) or not is_open(kind):
             self.refuse_unwatched(value)
             return ()
@@ -226,10 +232,28 @@ class Watch(Guards):
         elif setting := libraries.SETTINGS.get(package := full_name(thing).partition(".")[0]):
             self.read(f"{self.keep(setting)}()", f"A setting of {package}")
 
+    def _members(self, kind: type) -> list[object]:
+        """Those that code with no reports could run. A library's base class may call whatever overrides its own."""
+        self.open(kind)
+        inherited = {name for base in kind.__mro__ if not is_authored(base) for name in vars(base)}
+        found: list[object] = [*kind.__bases__]
+        for name, member in members_of(kind).items():
+            if type(member) in _METHODS and name[:2] != "__" and name not in inherited:
+                self._unmentioned.append((name, member))
+            else:
+                found.append(member)
+        return found + self._mention(())
+
+    def _mention(self, names: Iterable[str]) -> list[object]:
+        """Gives the methods that must now be settled."""
+        self._mentioned.update(names)
+        return [x for name, x in self._unmentioned if name in self._mentioned or "getattr" in self._mentioned]
+
     def _named_by(self, function: types.FunctionType) -> Iterator[object]:
         """All that a function could read if it ran with no reports. Of `a.b.c` only the end need be settled."""
         names = self.enter(function) | {(True, "__import__"): __import__}
         yield from (function.__defaults__, function.__kwdefaults__, *self.open(function))
+        yield from self._mention(names_in(function.__code__).every)
         for is_global, name, *attributes in _chains(function.__code__):
             value = names.get((is_global, name))
             try:

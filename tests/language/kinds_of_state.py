@@ -93,6 +93,9 @@ WATCHED = {
     "class method": _method("f = classmethod(lambda cls: G)", "C.f()"),
     "partialmethod": _method("f = functools.partialmethod(lambda self, x: x * G, 1)", "o.f()"),
     "forward": _method("def forward(self, x): return x * G", "o(tw.full(value=1.0))", "torch.nn.Module"),
+    "method of an operator": _method("f, __neg__ = lambda self: G, lambda self: self.f()", "-C()"),
+    "method by its name": _method("ab, __neg__ = lambda self: G, lambda self: getattr(self, 'ba'[::-1])()", "-C()"),
+    "beside an unused method": _method("f, __neg__ = lambda self: time.time(), lambda self: G", "-C()"),
     "replaced method": ("class C:\n def f(self): return 2.0", "C().f()", "C.f = lambda self: 3.0"),
     "super": (
         "class A:\n def f(s): return 2\nclass B(A):\n def f(s): return super().f()",
