@@ -200,11 +200,23 @@ def cells_of(function: types.FunctionType) -> Iterator[tuple[str, object]]:
         yield name, next(iter(gc.get_referents(cell)), MISSING)
 
 
+Ignored = dict[types.CodeType, Collection[str]]  # for each function, the closure variables whose changes don't count
+
+
+def shared_with(code: types.CodeType, names: Collection[str]) -> Ignored:
+    """Which of these variables of `code` each function inside it sees."""
+    found: Ignored = {}
+    for inner in (const for const in code.co_consts if isinstance(const, types.CodeType)):
+        if own := set(inner.co_freevars).intersection(names):
+            found |= {inner: own} | shared_with(inner, own)
+    return found
+
+
 class Snapshot:
     """The state of some objects and of all that they reach, from which to tell later whether any has changed."""
 
-    def __init__(self, ignored: Collection[str] = (), skips: Callable[[object], bool] = lambda value: False) -> None:
-        self.ignored = ignored  # closure variables whose changes don't count
+    def __init__(self, ignored: Ignored | None = None, skips: Callable[[object], bool] = lambda value: False) -> None:
+        self.ignored = ignored or {}
         self.skips = skips
         self.states: dict[int, tuple[str, object, tuple[Any, ...]]] = {}
 
@@ -216,7 +228,9 @@ class Snapshot:
             if id(value) in seen or is_atom(value) or is_stand_in(value):
                 continue
             seen.add(id(value))
-            if value is root or (type(value) in CONTAINERS if is_shallow else not self.skips(value)):
+            if value is root or (
+                type(value) in (*CONTAINERS, collections.deque) if is_shallow else not self.skips(value)
+            ):
                 if id(value) not in self.states:
                     self.states[id(value)] = label, value, self._state(value)
                 elif value is not root:
@@ -233,7 +247,7 @@ class Snapshot:
     def _state(self, value: Any) -> tuple[Any, ...]:
         if type(value) is types.FunctionType and is_authored(value):
             names = names_in(value.__code__)
-            found = [x for name, x in cells_of(value) if name not in self.ignored]
+            found = [x for name, x in cells_of(value) if name not in self.ignored.get(value.__code__, ())]
             found += [value.__globals__.get(name, MISSING) for name in names.globals]
             modules = [vars(x) for x in found if type(x) is types.ModuleType and is_authored(x)]
             found += [module.get(name, MISSING) for module in modules for name in names.every]

@@ -18,7 +18,7 @@ from tilewright.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.ir.tile import Axis, Builder, Op, Value
 from tilewright.language import dims as dimensions
 from tilewright.language import reads
-from tilewright.language.captures import MISSING, names_in, same
+from tilewright.language.captures import MISSING, names_in, same, shared_with
 from tilewright.language.carrying import Form, join, leaves, with_leaves
 from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, MOST_BRANCHES, TOO_DEEP
 from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds
@@ -47,7 +47,8 @@ class _State:
         self.frame, self.assigned, self.title, self.location = frame, assigned, title, author_line()
         variables = self._variables()
         self.others = {label: value for label, value in variables.items() if label not in assigned}
-        self.snapshot = watching().begin(title, variables, assigned)
+        captured = set(frame.f_code.co_cellvars).intersection(assigned)
+        self.snapshot = watching().begin(title, variables, shared_with(frame.f_code, captured) if captured else {})
 
     def _variables(self) -> dict[str, Any]:
         space = self.frame.f_globals

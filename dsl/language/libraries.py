@@ -42,9 +42,9 @@ SETTINGS: dict[str, Callable[[], object]] = {
     "torch": torch.get_default_dtype,
     "decimal": lambda: (decimal.getcontext().prec, decimal.getcontext().rounding),
 }
-LOG_LEVELS = ("trace", "debug", "info", "success", "warning", "warn", "error", "exception", "critical", "log")
+_LOG_LEVELS = ("trace", "debug", "info", "success", "warning", "warn", "error", "exception", "critical", "log")
 _OUTPUT = re.compile(
-    rf"logging\.(\w+\.)?({'|'.join(LOG_LEVELS)})|builtins\.(print|breakpoint)|pprint\.pp(rint)?"
+    rf"logging\.(\w+\.)?({'|'.join(_LOG_LEVELS)})|builtins\.(print|breakpoint)|pprint\.pp(rint)?"
     r"|_?warnings\.\w+|traceback\.print_\w+|time\.sleep|pdb\.set_trace"
 )
 _CHANGES = re.compile(
@@ -138,8 +138,11 @@ def _is_seeded(name: str) -> bool:
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
-def is_output(function: Any) -> bool:
+def is_output(function: Any, is_statement: bool = False) -> bool:
     """Whether it only shows something, or waits, so that no trace can depend on it."""
+    inner = function.__func__ if type(function) is types.MethodType else function
+    if is_statement and is_authored(inner) and is_installed(inner) and inner.__name__ in (*_LOG_LEVELS, "print"):
+        return True
     is_stream = any(owner_of(function) is stream for stream in (sys.stdout, sys.stderr) if stream is not None)
     return is_stream or bool(_OUTPUT.fullmatch(full_name(function)))
 
@@ -147,4 +150,5 @@ def is_output(function: Any) -> bool:
 def is_change(function: Any) -> bool:
     """Whether its name says that it changes something, whatever it returns."""
     name = getattr(function, "__name__", "") if is_routine(function) else ""
-    return function is not set and bool(_CHANGES.fullmatch(name))
+    is_taking = name.startswith("get") and full_name(function).startswith(("queue.", "_queue."))
+    return is_taking or (function is not set and bool(_CHANGES.fullmatch(name)))

@@ -41,6 +41,7 @@ from tilewright.language.printing import print_tiles
 from tilewright.language.recorder import ACTIVE
 from tilewright.language.rewrite import Target, rewrite, star_in
 from tilewright.language.watch import Watch, changed, watching
+from tilewright.locations import author_line
 
 _COLLECTIONS = (*CONTAINERS, collections.deque, collections.OrderedDict)
 _MOVES = {"append", "appendleft", "insert", "copy", "clear", "reverse", "items", "keys", "values", "popitem", "popleft"}
@@ -232,13 +233,10 @@ def _store(owner: Any, key: object, value: object, is_attribute: bool) -> None:
             watch.refuse(*changed(source.label, watch.statements[-1]))
         setters = [_lookup(type(owner), x, None) for x in (str(key), "__setattr__", "__setitem__")]
         watch.settle(key, value, *[x for x in setters if is_authored(x) or type(x) is property])
-    elif (
-        source
-        or not is_attribute
-        or _is_computed(_member(owner, str(key)))
-        or is_authored(_member(owner, "__setattr__"))
-    ):
+    elif source or not is_attribute:
         watch.settle(owner, key, value)
+    elif _is_computed(_member(owner, str(key))) or is_authored(_member(owner, "__setattr__")):
+        watch.settle(owner, value)
 
 
 def _item(owner: Any, key: object) -> Any:
@@ -296,12 +294,14 @@ def callee(function: Any, is_statement: bool = False) -> Any:
         return lambda: watch.read(watch.keep(space), "globals()")
     if kind in (types.BuiltinFunctionType, type) and is_fixed(function) and function in _BUILTINS:
         return _BUILTINS[function]
+    if libraries.is_output(function, is_statement):
+        if kind in (types.FunctionType, *libraries.BOUND):
+            attribute(function, "__qualname__")
+        return function
     if kind is functools.partial:
         inner, first, named = (attribute(function, name) for name in ("func", "args", "keywords"))
         return functools.partial(callee(inner, is_statement), *iterate(first), **keywords(named))
     if kind is types.MethodType and is_authored(function.__func__):
-        if is_statement and function.__name__ in libraries.LOG_LEVELS and is_installed(function.__func__):
-            return function
         return types.MethodType(callee(attribute(function, "__func__"), is_statement), attribute(function, "__self__"))
     if is_authored(function) and callable(function):
         if is_installed(function) and not is_statement:
@@ -311,10 +311,6 @@ def callee(function: Any, is_statement: bool = False) -> Any:
         return lambda *args, **kwargs: callee(_dispatch(function, type(args[0])))(*args, **kwargs)
     if is_authored(kind) and is_authored(_lookup(kind, "__call__", None)):
         return types.MethodType(callee(_member(function, "__call__"), is_statement), function)
-    if libraries.is_output(function):
-        if kind in libraries.BOUND and watch.live(function):
-            attribute(function, "__qualname__")
-        return function
     return lambda *args, **kwargs: _call(function, args, kwargs, is_statement)
 
 
@@ -376,20 +372,17 @@ def _call(
     watch, owner, name = watching(), owner_of(function), full_name(function)
     if type(owner) in _COLLECTIONS and not (function.__name__ == "get" and watch.live(owner)):
         return _call_on_collection(function, args, kwargs)
-    is_effect = (
-        is_statement or "out" in kwargs or libraries.is_change(function) or name.startswith("tilewright.language")
-    )
+    is_effect = is_statement or "out" in kwargs or libraries.is_change(function)
+    if is_effect or name.startswith(("tilewright.language.", "builtins.eval", "builtins.exec")):
+        return otherwise(function)(*args, **kwargs)
     sources: list[Source] = []
-    text = (
-        None
-        if is_effect or name in ("builtins.eval", "builtins.exec")
-        else watch.express_all([function, *args, *kwargs.values()], sources)
-    )
-    if text is None or all(_is_inert(source) for source in sources):
+    if watch.express_all([function, *args, *kwargs.values()], sources) is None or all(map(_is_inert, sources)):
         return otherwise(function)(*args, **kwargs)
     if libraries.is_random(function) and "generator" not in kwargs:
         watch.refuse_unwatched(function)
-    sources += [watch.source(owner) or Source(owner, "", name, OUTSIDE)] if owner is not None else []
+    if owner is not None:
+        sources.append(source := watch.source(owner) or Source(owner, "", name, OUTSIDE))
+        watch.called.append((source, author_line()))
     return _repeat(watch, function, args, kwargs, sources)
 
 
@@ -404,10 +397,8 @@ def _repeat(watch: Watch, function: Any, args: Sequence[Any], kwargs: Mapping[st
     """Makes a call that the guards will make too, so it may change nothing that they don't make afresh."""
     spelled = [watch.express(x, []) for x in args] + [f"**{watch.express(dict(kwargs), [])}"] * bool(kwargs)
     expression = f"{watch.express(function, [])}({', '.join(map(str, spelled))})"
-    name, is_stateful = (
-        full_name(function),
-        any(x.born != OUTSIDE and type(x.value) not in libraries.BOUND for x in sources),
-    )
+    name = full_name(function)
+    is_stateful = any(x.born != OUTSIDE and type(x.value) not in libraries.BOUND for x in sources)
     label = f"{sources[1].label}[...]" if function is operator.getitem and sources[1:] else f"{sources[0].label}(...)"
     own = Snapshot(skips=lambda value: watch.live(value) is not None)
     own.add(label, [*args, *kwargs.values()])

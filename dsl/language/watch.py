@@ -14,14 +14,15 @@ import dis
 import functools
 import logging
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
-from tilewright.errors import LanguageError
+from tilewright.errors import LanguageError, Location
 from tilewright.language import libraries
 from tilewright.language.captures import (
     CONTAINERS,
     MISSING,
+    Ignored,
     Snapshot,
     cells_of,
     is_atom,
@@ -57,6 +58,7 @@ class Watch(Guards):
         super().__init__()
         self.hooks: Mapping[str, object] = {}  # for the functions that are rewritten
         self.called_unseen: set[types.CodeType] = set()  # rewritten code whose callers may report nothing
+        self.called: list[tuple[Source, Location]] = []  # the objects whose methods the guards call
         self._snapshots: list[tuple[Snapshot, int]] = []  # of the open statements, with the clock at their start
         self._exposed: dict[int, Source] = {}  # what the trace can change with no report
         self._names: dict[int, dict[tuple[bool, str], object]] = {}  # what each function sees outside itself
@@ -80,9 +82,17 @@ class Watch(Guards):
             raise self.refusal
         self.keep_apart([x for x in self._exposed.values() if type(x.value) not in CONTAINERS and not x.is_live])
         self.keep_apart([x for x in map(self.sources.get, self._done) if x and not is_fixed(x.value)])
-        super().finish()
+        owners = {id(source.value): (source, location) for source, location in self.called if source.born == OUTSIDE}
+        snapshots = [(Snapshot(), source, location) for source, location in owners.values()]
+        for snapshot, source, _ in snapshots:
+            snapshot.add(source.label, source.value, is_shallow=True)
+        super().finish()  # which makes each call again. One that only filled a cache now changes nothing
+        for snapshot, source, location in snapshots:
+            if snapshot.change():
+                fact = f"This call changes {source.label}, and a kernel's Python runs only when it is traced."
+                raise LanguageError(fact, PASS_IT, location)
 
-    def begin(self, title: str, roots: Mapping[str, object], ignored: Collection[str]) -> Snapshot:
+    def begin(self, title: str, roots: Mapping[str, object], ignored: Ignored) -> Snapshot:
         """Opens a run-time statement, which can reach `roots`."""
         self.clock += 1
         snapshot = Snapshot(ignored, lambda value: self.live(value) is not None)

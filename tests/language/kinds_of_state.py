@@ -6,7 +6,7 @@ Each is a definition, an expression that gives 2, and a statement after which it
 PRELUDE = """
 import argparse, array, builtins, collections, configparser, contextlib, contextvars, copy, ctypes, dataclasses, decimal
 import enum, fractions, functools, io, heapq, itertools, json, logging, math, operator, os, pathlib, queue, random, re
-import statistics, sys, threading, time, types, typing, warnings, weakref
+import statistics, sys, threading, time, types, typing, unittest.mock, warnings, weakref
 import numpy as np, torch
 import tilewright as tw
 G, FILE = 2.0, pathlib.Path(__file__).with_suffix(".txt")
@@ -313,6 +313,9 @@ CHANGES = {
     "flag behind a property": ("o = Touchy()", "_ = o.touch", "o.s"),
     "flag behind an operator": ("o = Touchy()", "_ = -o", "o.s"),
     "flag behind __getattr__": ("o = Touchy()", "_ = o.anything", "o.s"),
+    "taken from a queue": ("o = filled_queue()", "_ = o.get()", "o.qsize()"),
+    "a library's tally": ("o = unittest.mock.Mock(return_value=1)", "_ = o.__call__()", "o.call_count"),
+    "a closure's namesake": ("o = counter()", "count_up = o()", "o()"),
     "heap": ("o = [1, 1, 1, 5]", "_ = heapq.heappop(o)", "len(o)"),
     "random": ("", "_ = random.random()", "1"),
     "seeded generator": ("o = random.Random(0)", "_ = o.random()", "o.random()"),
@@ -343,6 +346,16 @@ class Touchy:
         return 0
     def __getattr__(self, name): return self.__neg__()
     tap, touch = property(lambda self: next(self.taps)), property(__neg__)
+def filled_queue():
+    (made := queue.Queue()).put(1)
+    return made
+def counter():
+    count_up = 0
+    def step():
+        nonlocal count_up
+        count_up += 1
+        return 1
+    return step
 def bump():
     global H
     H += 1
