@@ -8,7 +8,7 @@ from tilewright.invariance import set_batch_invariant
 from tilewright.kernel import kernel
 from tilewright.language.memory import Tensor
 from tilewright.language.operations import exp, full, log, maximum, minimum, rsqrt, sigmoid, sqrt, tanh, where, zeros
-from tilewright.language.ranges import each, grid, loop, ragged
+from tilewright.language.ranges import chunks, each, grid, loop, ragged
 from tilewright.scaled import Scaled
 
 # `ops` is written with the names above. A type checker breaks that cycle here only at an import meant for it.
@@ -30,6 +30,7 @@ __all__ = [
     "ScheduleError",
     "TargetError",
     "Tensor",
+    "chunks",
     "each",
     "exp",
     "fp8_dtype",

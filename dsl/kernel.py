@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tilewright import invariance, language, tuned_schedules
-from tilewright.checks import check_trace
+from tilewright.checks import check_call, check_trace
 from tilewright.errors import ArgumentError, Error, LanguageError, Location, ScheduleError
 from tilewright.explain import Explanation, explain
 from tilewright.index import Expr, Var, variables
@@ -245,8 +245,8 @@ class Kernel:
                 raise ScheduleError(fact, remedy, rule.location) from error
         return _NO_RULE
 
-    def _trace(self, binding: language.Binding) -> tuple[Program, Values, Holds]:
-        """The program for a call that meets its requirements, the values of its parameters, and its guards."""
+    def _trace(self, binding: language.Binding) -> tuple[Program, Values, Holds, dict[Var, range]]:
+        """The program for a legal call, the values of its parameters, its guards, and what `check_call` says."""
         key, constants = hash(binding.signature), binding.constants.values()
         with self._lock:
             for position, (own, signature, program, holds) in enumerate(self._traces):
@@ -265,17 +265,17 @@ class Kernel:
                     for stale in [x for x in list(self._lowered) if x[0] == oldest]:
                         del self._lowered[stale]
         language.check(program, values)
-        return program, values, holds
+        return program, values, holds, check_call(program, values)
 
     def _request(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any], *, recalls: bool = False) -> Request:
         target = find_target(arch)
         binding = language.bind(self.__wrapped__, args, kwargs)
         binding = invariance.as_if_batched(binding) if invariance.is_on else binding
-        program, values, holds = self._trace(binding)
+        program, values, holds, safe = self._trace(binding)
         rule = self._rule(target.name, args, kwargs)
         files = tuned_schedules.files_for(self._location.file) if self._reads_tuned else []
         return Request(
-            program, holds, target, binding, values, rule.wishes, rule.location, files, self._lowered, recalls
+            program, holds, safe, target, binding, values, rule.wishes, rule.location, files, self._lowered, recalls
         )
 
     def _plan(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Lowered, Values, str]:
@@ -295,7 +295,7 @@ class Kernel:
                 "Call it with CPU or GPU tensors. Its source, explain and build methods take meta tensors too.",
             )
         if binding.device.type == "cpu":
-            program, values, _ = self._trace(binding)
+            program, values, *_ = self._trace(binding)
             interpret(program, values)
             mark_written([values[pointer] for pointer in program.written_pointers])
             return
@@ -306,10 +306,12 @@ class Kernel:
         with self._lock:
             launcher = Launcher(device, request.recipe(lowered, device.processors))
         written = [*map(pointers.index, request.program.written_pointers)]
-        deciding = {numbers.index(x) for x in _deciding_variables(request.program, lowered.outline) if x in numbers}
+        deciding = _deciding_variables(request.program, lowered.outline)
+        safe = request.safe | {x: range(request.sizes[x], request.sizes[x] + 1) for x in deciding if x in numbers}
+        ranges = {numbers.index(x): own for x, own in safe.items() if x in numbers}
         has_when = any(other.when for other in self._rules.get(device.arch, ()))
         follows = (lambda *call: self._rule(device.arch, *call) is rule) if has_when else None
-        replay = write_replay(self.__wrapped__, binding, request.holds, launcher, written, deciding, mode, follows)
+        replay = write_replay(self.__wrapped__, binding, request.holds, launcher, written, ranges, mode, follows)
         replays[:] = replay, *replays[: VARIANTS_KEPT - 1]
         launcher(tuple(tensor.data_ptr() for tensor in binding.tensors), binding.numbers)
         mark_written([binding.tensors[i] for i in written])

@@ -13,7 +13,7 @@ What it accepts would pass every check that the first call passed, and suits the
 
 import functools
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,13 +50,14 @@ def write_replay(
     holds: Holds,
     launch: Launch,
     written: Sequence[int],
-    deciding: Collection[int],
+    ranges: Mapping[int, range],
     is_invariant: bool,
     follows_rule: Callable[[Sequence[Any], Mapping[str, Any]], bool] | None,
 ) -> Replay:
     """`holds` is the trace's guards, which also check the constants.
 
-    `written` are positions among the call's tensors. `deciding` are among its numbers: those that may not change.
+    `written` are positions among the call's tensors. `ranges` has, by position among its numbers, the values that
+    an integer may take.
     """
     writer, parameters = _Writer(), parameters_of(function)
     names = writer.unpack("ordered", len(binding.arguments))
@@ -67,7 +68,8 @@ def write_replay(
         elif isinstance(known, Tensors):
             writer.tensors(name, value)
         else:
-            writer.number(name, value, functools.partial(parameters.number, parameter, role))
+            own = ranges.get(len(writer.number_names), range(-(2**31), 2**31))
+            writer.number(name, value, functools.partial(parameters.number, parameter, role), own)
 
     tensors, keep = writer.tensor_names, writer.keep
     first = {id(tensor): (name, tensor) for name, tensor in reversed([*zip(tensors, binding.tensors, strict=True)])}
@@ -79,7 +81,6 @@ def write_replay(
     writer.require(
         f"guard({', '.join(name for name, _ in first.values())})",
         *(f"{name} is {twin}" for name, twin in twins if name != twin),
-        *(f"{writer.number_names[i]} == {keep(binding.numbers[i])}" for i in sorted(deciding)),
         f"holds({', '.join(constants)})",
         f"invariance.is_on is {keep(is_invariant)}",
         *["follows_rule(args, kwargs)"] * bool(follows_rule),
@@ -115,12 +116,12 @@ class _Writer:
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return False")
 
-    def number(self, name: str, value: object, convert: Callable[[object], float]) -> None:
+    def number(self, name: str, value: object, convert: Callable[[object], float], legal: range) -> None:
         self.require(f"type({name}) is {self.keep(type(value))}")
-        if type(value) is int and type(convert(value)) is int:
-            self.require(f"-2147483648 <= {name} <= 2147483647")
-        elif type(value) is not float:
+        if type(converted := convert(value)) is not type(value) or type(value) not in (bool, int, float):
             self.lines.append(f"{name} = {self.keep(convert)}({name})")
+        if not isinstance(converted, float):
+            self.require(f"{self.keep(legal.start)} <= {name} < {self.keep(legal.stop)}")
         self.number_names.append(name)
 
     def tensors(self, name: str, value: Any) -> None:
@@ -154,11 +155,12 @@ class _Writer:
 
 
 def _place(addresses: Sequence[int], spans: Sequence[int]) -> Hashable:
-    """What a build may know of where tensors lie. None is the usual case: aligned, apart, and with memory."""
+    """What a build and its checks may know of where tensors lie. None is aligned, apart, and with memory."""
     reach = 1
     for start, nbytes in sorted(zip(addresses, spans)):
         if start < reach or start & 15:
-            return *[start and start & 15 | 16 for start in addresses], *overlaps(addresses, spans)
+            gaps = [(i, j, addresses[j] - addresses[i]) for i, j in overlaps(addresses, spans)]
+            return *[start and start & 15 | 16 for start in addresses], *gaps
         reach = start + nbytes
     return None
 

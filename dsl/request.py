@@ -83,6 +83,7 @@ class Lowered:
 class Request:
     program: Program
     holds: Holds  # whether it is still the program of a later call
+    safe: dict[Var, range]  # see `check_call`
     target: Target
     binding: Binding
     values: Values

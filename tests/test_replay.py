@@ -18,12 +18,14 @@ def kernel(x, y, number=1, *, flag=0):
         repr(flag)
 
 
-def replay_of(*args, function=kernel, written=None, deciding=(), **kwargs):
+def replay_of(*args, function=kernel, written=None, ranges=(), **kwargs):
     """A function that gives what a call would launch with, or None if the call is refused."""
     binding, launched = bind(function, args, kwargs), []
     written = range(len(binding.tensors)) if written is None else written
     trace(function, binding, watch := Watch())
-    replay = write_replay(function, binding, watch.holds, lambda *x: launched.append(x), written, deciding, False, None)
+    replay = write_replay(
+        function, binding, watch.holds, lambda *x: launched.append(x), written, dict(ranges), False, None
+    )
 
     def call(*args, **kwargs):
         return launched.pop() if replay(parameters_of(function).order(args, kwargs), args, kwargs) else None
@@ -69,7 +71,7 @@ def test_only_what_is_written_may_not_overlap():
 
 
 def test_a_deciding_number_must_stay():
-    replay = replay_of(y := torch.zeros(4), 5, 6, deciding=[0])
+    replay = replay_of(y := torch.zeros(4), 5, 6, ranges={0: range(5, 6)})
     assert replay(y, 5, 7) and not replay(y, 4, 6)
 
 

@@ -4,8 +4,8 @@
         acc += a[m, k] @ b[n, k].T      # a fold by add
         top = tw.maximum(top, x[m, k].max(1))      # by max
 
-Nothing else in the loop sees such a value. So its terms may be regrouped: kept apart by threads, by blocks or in a matrix
-unit, and joined after the loop.
+Nothing else in the loop sees such a value. So its terms may be regrouped: kept apart by threads, by blocks or in a
+matrix unit, and joined after the loop.
 """
 
 from typing import NamedTuple

@@ -1,8 +1,8 @@
 """Proves, where it can, that what a kernel stores doesn't depend on how its extents are cut into tiles.
 
 An elementwise value doesn't. A reduction over a tile does, but a fold or a merge by the same function makes it whole
-again, and so do linear steps on the way for a sum. Any other use is a doubt. It may be a mistake, or an identity such as
-online softmax's; `tile_sizes` finds out which.
+again, and so do linear steps on the way for a sum. Any other use is a doubt. It may be a mistake, or an identity such
+as online softmax's; `tile_sizes` finds out which.
 """
 
 from collections.abc import Iterable

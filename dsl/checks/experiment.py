@@ -39,7 +39,7 @@ class Inputs:
 def _mixed(x: Array) -> Array:
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+    return np.asarray(x ^ x >> np.uint64(31))
 
 
 class _Memory:
@@ -95,7 +95,7 @@ class Experiment(Interpreter):
     def __init__(self, program: Program, inputs: Inputs, sizes: Mapping[Axis, int], rounding: Collection[Op]) -> None:
         self.inputs, self.sizes, self.rounding, self.units = inputs, sizes, rounding, run_lengths(program.body)
         extent = inputs.extent or inputs.length * max(self.units.values(), default=1)
-        extents = {var: extent for tensor in program.tensors for var in tensor.shape}
+        extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
         self.accesses = program.body.find("load", "store")
         super().__init__({**extents, **inputs.numbers, **program.constants}, {})
         self.run(program.body)

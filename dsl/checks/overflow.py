@@ -16,7 +16,7 @@ from tilewright.index import Expr, Var, evaluate, variables
 from tilewright.ir.tile import Op, Program, Value
 
 _Interval = tuple[int, int]
-_AT_CORNERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_AT_CORNERS: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
 _ARITHMETIC = (*_AT_CORNERS, "neg", "abs", "floordiv", "select")
 _LIMIT = 2**31
 
@@ -90,6 +90,8 @@ def _first_failure(survey: _Survey, values: Mapping[Var, Any], arguments: dict[V
     def host(size: Expr) -> _Interval | None:
         if size in bound:
             return bound[size]
+        if any(var in bound and var not in values for var in variables(size)):
+            return None
         own = [var for var in variables(size) if var in items]
         choices = zip(*map(items.__getitem__, own)) if own else [()]
         numbers = [evaluate(size, {**values, **dict(zip(own, x))} if own else values) for x in choices]

@@ -1,8 +1,8 @@
 """Refuses a call in which one work item would read or write what another writes.
 
-A tile may be a single position. So the question for each axis of the grid is whether two accesses can touch one byte from
-different positions of it. Each access covers a strided box of memory, and NumPy decides exactly whether two boxes meet.
-That lets through in-place calls and views that only interleave, and refuses a transpose or a shift in place.
+A tile may be a single position. So the question for each axis of the grid is whether two accesses can touch one byte
+from different positions of it. Each access covers a strided box of memory, and NumPy decides exactly whether two boxes
+meet. That lets through in-place calls and views that only interleave, and refuses a transpose or a shift in place.
 
 Where positions are computed, an access may be anywhere along that dimension. Two arguments that might then meet are
 refused. Within one argument, that and whatever an `if` guards are the author's to keep apart.
@@ -19,7 +19,7 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.index import ZERO, Expr, Var, evaluate, variables
 from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Axis, Block, Op, Program
+from tilewright.ir.tile import Axis, Block, Op, Program, Subscript
 from tilewright.language.binding import span
 from tilewright.language.specialise import address
 
@@ -32,7 +32,7 @@ class _Access(NamedTuple):
 
     name: str
     plane: Plane
-    index: tuple[tuple[Axis | None, Expr | None], ...]  # with no axis, a fixed position or else None
+    entries: tuple[tuple[Axis | None, Expr | None], ...]  # with no axis, a fixed position or else None
     effect: str  # "load", "store", or a merge's function
     axes: tuple[Axis, ...]  # of the grids and loops around it
     picker: Axis | None  # the axis that runs over its list
@@ -57,7 +57,16 @@ def _accesses(program: Program) -> dict[_Access, Op]:
     selectors = {op["tensor"].data: definitions.get(op.operands[0]) for op in program.body.find("pick")}
 
     def fixed(op: Op | None) -> Expr | None:
-        return op and (op["expr"] if op.kind == "scalar" else ZERO + op["value"] if op.kind == "constant" else None)
+        size: Expr | None = op.attrs.get("expr") if op else None
+        return ZERO + int(op["value"]) if op and op.kind == "constant" else size
+
+    chunks = {op["var"]: op["chunk"] for op in program.body.find("bind") if "chunk" in op.attrs}
+
+    def owned(entry: Subscript) -> tuple[Axis | None, Expr | None]:
+        """Chunks lie apart, as ragged groups do."""
+        for start in (var for var in variables(entry.offset or ZERO) if var in chunks):
+            return Axis(start.name, start, group=chunks[start]), (entry.offset or ZERO) - start
+        return entry.axis, entry.offset or ZERO
 
     def visit(block: Block, axes: tuple[Axis, ...], is_guarded: bool) -> Iterator[tuple[_Access, Op]]:
         for op in block.ops:
@@ -67,14 +76,14 @@ def _accesses(program: Program) -> dict[_Access, Op]:
             if op.kind not in ("load", "store") or (tensor := op["tensor"]).storage not in storages:
                 continue
             positions = (fixed(definitions.get(x)) for x in op.positions)
-            index = tuple((x.axis, x.offset or ZERO if x.axis else next(positions)) for x in op["index"])
+            index = tuple(owned(x) if x.axis else (None, next(positions)) for x in op["index"])
             selector = selectors.get(tensor.data)
             picker = selector["axis"] if selector and selector.kind == "index" else None
             is_vague = any(offset is None or (axis and axis.bounds and not axis.group) for axis, offset in index)
             is_certain = not (is_guarded or is_vague or (tensor.items and not picker))
             effect = op.attrs.get("merge") or op.kind
             planes = [op["plane"]] if "plane" in op.attrs else [tensor.data, tensor.scales, tensor.global_scale]
-            for plane in (x for plane in planes if isinstance(plane, Plane) for x in plane.items or [plane]):
+            for plane in (y for x in planes if isinstance(x, Plane) for y in x.items or [x]):
                 yield _Access(plane.name, plane, index[: len(plane.shape)], effect, axes, picker, is_certain), op
 
     for access, op in visit(program.body, (), False):
@@ -123,7 +132,7 @@ class _Judge:
         is_folded = _overlaps_itself(self.values[own[0].plane.pointer])
         kinds: dict[tuple[str, object], list[_Access]] = {}
         for access in (access for access in own if access.is_certain):
-            grid = [(d, *entry) for d, entry in enumerate(access.index) if entry[0] in self.grid]
+            grid = [(d, *entry) for d, entry in enumerate(access.entries) if entry[0] in self.grid]
             is_owned = len(grid) + bool(access.picker) == len(self.grid) and not is_folded
             kinds.setdefault((access.effect, tuple(grid) if is_owned else None), []).append(access)
         for (effect, kind), firsts in kinds.items():
@@ -135,7 +144,7 @@ class _Judge:
     def conflict(self, first: _Access, second: _Access) -> Axis | None:
         """An axis from two positions of which they may touch one byte."""
         boxes, is_one = self.boxes(first, second), first.plane is second.plane
-        if is_one and any(self.value(offset) is None for x in (first, second) for _, offset in x.index):
+        if is_one and any(self.value(offset) is None for x in (first, second) for _, offset in x.entries):
             return None
         # The trips of a loop are ordered, but those positions that share one aren't.
         loops = [x for x in first.axes if x in second.axes and not x.each and not is_one]
@@ -158,7 +167,7 @@ class _Judge:
         own, other = boxes
         if d is None or e is None or max(d - len(own.ranges), e - len(other.ranges)) >= 0:
             return [boxes]
-        (axis, offset), (other_axis, other_offset) = first.index[d], second.index[e]
+        (axis, offset), (other_axis, other_offset) = first.entries[d], second.entries[e]
         is_alike = axis is other_axis or (axis and other_axis and axis.group == other_axis.group)
         shifts = (0, 0) if offset == other_offset else (self.value(offset), self.value(other_offset))
         if own.strides[d] != other.strides[e] or not is_alike or shifts[0] is None or shifts[1] is None:
@@ -179,7 +188,7 @@ class _Judge:
         def box(access: _Access) -> _Box:
             plane, memory = access.plane, self.values[access.plane.pointer]
             origin, shape = address(memory), [evaluate(extent, self.values) for extent in plane.shape]
-            ranges = [self.covered(*entry, extent) for entry, extent in zip(access.index, shape, strict=True)]
+            ranges = [self.covered(*entry, extent) for entry, extent in zip(access.entries, shape, strict=True)]
             if math.prod(plane.granules) == 1:
                 return _Box(origin, memory.itemsize, [evaluate(x, self.values) for x in plane.strides], ranges)
             if view(first.plane) == view(second.plane):  # blocks and shuffles lie alike, so coordinates will do
@@ -199,7 +208,7 @@ class _Judge:
 
 def _dimension(access: _Access, axis: Axis) -> int | None:
     """The one that `axis` indexes, or else a ragged range that it chooses."""
-    owners = [(own, own.group and own.group[0]) if own else () for own, _ in access.index]
+    owners = [(own, own.group and own.group[0]) if own else () for own, _ in access.entries]
     return next((d for d, own in enumerate(owners) if axis in own), None)
 
 
@@ -221,7 +230,7 @@ def _meet(*boxes: _Box) -> bool:
         return np.asarray(SimpleNamespace(__array_interface__={"version": 3, **fields}))
 
     try:
-        return all(all(box.ranges) for box in boxes) and np.shares_memory(*map(array, boxes), _MOST_WORK)
+        return all(all(box.ranges) for box in boxes) and np.shares_memory(*map(array, boxes), max_work=_MOST_WORK)  # type: ignore[call-arg]
     except np.exceptions.TooHardError:
         return True
 

@@ -1,8 +1,8 @@
 """Refuses a kernel whose results depend on the size of a tile, which is the schedule's to choose.
 
 What `dependence` can't prove is tried: the kernel runs on made-up inputs with large tiles and with small ones, and two
-different results are proof of a mistake. So no right kernel is refused for being clever. Experiments can miss a mistake,
-so the interpreter keeps the tiles of any axis in doubt small, and it then shows on the CPU.
+different results are proof of a mistake. So no right kernel is refused for being clever. Experiments can miss a
+mistake, so the interpreter keeps the tiles of any axis in doubt small, and it then shows on the CPU.
 """
 
 import itertools

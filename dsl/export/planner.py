@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.dtypes import F32
+from tilewright.dtypes import BOOL, F32
 from tilewright.emit.names import Names
 from tilewright.export import host
 from tilewright.export.variants import Variant
@@ -83,6 +83,9 @@ def print_planner(
             case dtype if dtype == F32:
                 classes.append("numbers.Real" if isinstance(signature.number(name, role, 0), float) else "float")
                 scalars.append(f"float({text})")
+            case dtype if dtype == BOOL:
+                classes.append("numbers.Integral" if role else "bool")
+                scalars.append(f"int(bool({text}))")
             case _:
                 classes.append("numbers.Integral")
                 scalars.append(f"int({text})")

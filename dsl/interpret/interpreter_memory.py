@@ -65,7 +65,7 @@ class Memory:
         raw = np.from_dlpack(torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()))
         raw = raw[tensor.storage_offset() * tensor.itemsize :]
         if plane.dtype.is_float and bits <= 8:
-            self.elements = raw
+            self.elements: Array = raw
             self.table = code_values(plane.dtype)
         else:
             self.elements = raw[: len(raw) - len(raw) % (bits // 8)].view(NUMPY_TYPES[plane.dtype])

@@ -84,7 +84,7 @@ class Axis:
     whole: bool = False  # one tile covers the extent, which is a constant; no grid or loop runs over it
     bounds: tuple[Expr, Expr] | None = None  # a ragged group's own range, within the extent; tiles start at its start
     open: bool = False  # the kernel computes where its `bounds` stop, and the extent is only the most that any can be
-    group: tuple[Axis, Tensor] | None = None  # the `each` axis that chooses a ragged range, and the groups' ends
+    group: tuple[Axis, object] | None = None  # the `each` axis that chooses this range, and what cuts the ranges
     parent: Axis | None = None  # counts the runs of `run` elements in a tile of `parent`, and has no extent of its own
     run: int = 1
     size: int = 1

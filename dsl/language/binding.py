@@ -11,12 +11,14 @@ import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 
-from tilewright.dtypes import F32, I32, DType
+from tilewright.dtypes import BOOL, F32, I32, DType
 from tilewright.errors import ArgumentError, LanguageError, Location
 from tilewright.formats import PLAIN, one_of
 from tilewright.index import Var, evaluate
@@ -30,12 +32,13 @@ from tilewright.scaled import Scaled
 
 Function = Callable[..., Any]
 _TENSOR, _LIST, _FLOAT, _INT, _CONSTANT = "a tensor", "a list of tensors", "a float", "an int", "a constant"
-_NUMBER = "a number"
+_NUMBER, _BOOL = "a number", "a bool"
 _ANNOTATIONS = {
     r"([Ll]ist|[Tt]uple|Sequence)\b.*Tensor": _LIST,
     r"Tensor|Scaled": _TENSOR,
     r"\bfloat\b": _FLOAT,
-    r"\b(int|bool)\b": _INT,
+    r"\bint\b": _INT,
+    r"\bbool\b": _BOOL,
 }
 
 
@@ -116,13 +119,22 @@ class Parameters:
     def number(self, name: str, role: str | None, value: object) -> int | float:
         if isinstance(value, Tile | Tensor):
             refuse(f"A kernel can't call the kernel {self.name}.", "Share code through a plain function.")
-        if role in (_TENSOR, _LIST) or not isinstance(value, Integral if role == _INT else Real):
+        value = bool(value) if isinstance(value, np.bool_) else value
+        if role in (_TENSOR, _LIST) or not isinstance(value, Integral if role in (_INT, _BOOL) else Real):
             remedy = f"Pass {role}." if role else "Pass a tensor or a number, or make the parameter keyword-only."
             self.refuse(f"Argument {name} is a {type(value).__name__}.", remedy)
+        if role == _BOOL or (role is None and isinstance(value, bool)):
+            return bool(value)
         if role == _FLOAT or not isinstance(value, Integral):
-            return float(value)
+            try:
+                return float(value)
+            except OverflowError:
+                self.refuse(f"Argument {name} is too large for a float.", "Pass math.inf, or a smaller number.")
         if not -(2**31) <= int(value) < 2**31:
-            self.refuse(f"Argument {name} is {value}, which needs over 32 bits.", "Pass a float, or an int64 tensor.")
+            self.refuse(
+                f"Argument {name} is {Decimal(int(value)):.20}, which needs over 32 bits.",
+                "Pass a float, or an int64 tensor.",
+            )
         return int(value)
 
 
@@ -133,8 +145,10 @@ def location_of(function: Function) -> Location:
 def _role(annotation: object) -> str | None:
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     found = [role for pattern, role in _ANNOTATIONS.items() if re.search(pattern, text)]
-    # A union of a tensor and a number decides nothing.
-    return found[0] if found and (found[0] in (_FLOAT, _INT) or found[-1] == _TENSOR) else None
+    # A union of a tensor and a number decides nothing, and nor does one of an int and a bool.
+    if found == [_INT, _BOOL]:
+        return None
+    return found[0] if found and (found[0] in (_FLOAT, _INT, _BOOL) or found[-1] == _TENSOR) else None
 
 
 parameters_of = functools.lru_cache(maxsize=1024)(Parameters)
@@ -164,9 +178,9 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
                 owners += [name if position < 2 else None for position in range(len(planes_of(item)))]
         else:
             number = parameters.number(name, role, value)
-            classes[name] = F32 if isinstance(number, float) else I32
+            classes[name] = F32 if isinstance(number, float) else BOOL if isinstance(number, bool) else I32
             sources.append(_NUMBER)
-            numbers.append(number)
+            numbers.append(+number)
 
     tensors = [plane for _, plane in planes]
     device = tensors[0].device if tensors else torch.device("cpu")

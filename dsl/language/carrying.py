@@ -10,12 +10,23 @@ from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import I32, DType
 from tilewright.errors import LanguageError
 from tilewright.ir.tile import Value
 from tilewright.language.captures import is_atom, same
-from tilewright.language.dims import Dims, axes_of, broadcast, spread
-from tilewright.language.tiles import Size, Tile, TileVariable, as_value, constant, dims_of, dtype_of, promoted
+from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, spread
+from tilewright.language.tiles import (
+    Size,
+    Tile,
+    TileVariable,
+    apply,
+    as_value,
+    constant,
+    dims_of,
+    dtype_of,
+    fill_past_edge,
+    promoted,
+)
 from tilewright.language.watch import watching
 
 
@@ -65,6 +76,17 @@ def join(one: Any, other: Any) -> dict[int, Form]:
         raise LanguageError("Its length or nesting changes.")
     pairs = enumerate(zip(leaves(one), leaves(other), strict=True))
     return {position: _form(x, y) for position, (x, y) in pairs if not _same(x, y)}
+
+
+def kept_past(edge: Edge, before: Any, after: Any) -> Any:
+    """What a trip over a chunk leaves of a value. Past the chunk's edge, that is what it found."""
+    changed = {}
+    for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
+        dims = tuple(Dim(axis, tuple(x for x in edges if x.length != edge.length)) for axis, edges in dims_of(new))
+        if dims != dims_of(new) and isinstance(old, Tile | Real):
+            mask = fill_past_edge(Tile(constant(1, I32, axes_of(dims)), new._dims), axes_of(dims), 0)
+            changed[position] = apply("select", mask._view(dims), new._view(dims), old)
+    return with_leaves(after, changed)
 
 
 def _same(x: object, y: object) -> bool:

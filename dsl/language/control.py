@@ -19,12 +19,12 @@ from tilewright.ir.tile import Axis, Builder, Op, Value
 from tilewright.language import dims as dimensions
 from tilewright.language import reads
 from tilewright.language.captures import MISSING, names_in, same, shared_with
-from tilewright.language.carrying import Form, join, leaves, with_leaves
+from tilewright.language.carrying import Form, join, kept_past, leaves, with_leaves
 from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, MOST_BRANCHES, TOO_DEEP
-from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds
+from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds, bind_chunk
 from tilewright.language.recorder import Scope, current, refuse
 from tilewright.language.rewrite import PREFIX, Obstacle, Site, Target, star_in
-from tilewright.language.tiles import Size, Tile, TileVariable, as_value
+from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, as_value
 from tilewright.language.watch import changed, watching
 from tilewright.locations import author_line
 from tilewright.schedule import RESERVED
@@ -265,12 +265,18 @@ class For(_Statement):
         label = target.lstrip("*") if isinstance(target, str) else fallback
         if label in RESERVED:
             refuse(f"A tile can't be named {label}, which is a word of schedules.", "Rename it.")
-        return Axis(label, over._extent, each=over._each, bounds=bind_bounds(label, over), open=over._open)
+        return Axis(
+            label, over._extent, over._each, bounds=bind_bounds(label, over), open=over._open, group=over._group
+        )
 
     def _variable(self, axis: Axis) -> TileVariable:
         variable = TileVariable(axis)
         variable._held.name = axis.name
         return variable
+
+    def _chunk(self, axis: Axis, target: Target, over: Range) -> tuple[TileVariable, Chunk]:
+        number = self._variable(axis)
+        return number, bind_chunk(target if isinstance(target, str) else "chunk", number, over)
 
     def _start_trip(self, values: dict[str, Any]) -> None:
         others = [label for label in self.site.assigned if label not in self.targets]
@@ -289,7 +295,9 @@ class For(_Statement):
         recorder = self.recorder
         if sum(scope.kind == "loop" for scope in recorder.scopes) == DEEPEST_NEST:
             refuse(f"This tw.loop is inside {DEEPEST_NEST} others, which is the limit.", "Join some of them into one.")
-        axis = self._axis(self.site.target, "k", self.iterable._ranges[0])
+        over = self.iterable._ranges[0]
+        number, tile = _pair(self.site.target)
+        axis = self._axis(number if over._chunks else self.site.target, "k", over)
         carried: dict[str, dict[int, Form]] = {label: {} for label in self.before}
         requirements = dict(recorder.requirements)
         for _ in range(_MAX_TRACES):
@@ -297,8 +305,12 @@ class For(_Statement):
             recorder.scopes.append(scope := Scope("loop", (axis,)))
             entry = {x: self._tiles(x, self.before[x], forms, scope.block.parameters) for x, forms in carried.items()}
             self._start_trip(entry)
-            yield self._variable(axis)
+            pair = self._chunk(axis, tile, over) if over._chunks else None
+            yield pair or self._variable(axis)
             after = self._close(scope, self.state)
+            with recorder.inside(scope):
+                for edge in pair[1]._edges if pair else ():
+                    after |= {x: kept_past(edge, entry[x], after[x]) for x in entry if x in after}
             grown = self._grow(carried, entry, after, axis)
             if grown == carried:
                 break
@@ -349,13 +361,18 @@ class For(_Statement):
         if nested := bool(groups) or (computed and recorder.scope.kind == "kernel"):
             recorder.scopes.append(outer)
         variables = {d: self._variable(axis) for d, axis in groups.items()}
+        chunked = [d for d, over in enumerate(ranges) if _has_pairs(over) and d not in groups]
         axes = tuple(
-            self._axis(targets[d][1], f"i{d}", over[variables[d]] if d in groups else over)
+            self._axis(targets[d][d not in chunked], f"i{d}", over[variables[d]] if d in groups else over)
             for d, over in enumerate(ranges)
         )
         while True:
             recorder.scopes.append(scope := Scope("grid", axes))
-            items = [(variables[d], x) if d in groups else x for d, x in enumerate(map(self._variable, axes))]
+            items: list[Any] = [
+                self._chunk(axis, targets[d][1], ranges[d]) if d in chunked else self._variable(axis)
+                for d, axis in enumerate(axes)
+            ]
+            items = [(variables[d], x) if d in groups else x for d, x in enumerate(items)]
             self._start_trip(self.before)
             yield tuple(items) if as_tuple else items[0]
             after = self._close(scope, self.state)
@@ -381,10 +398,10 @@ class For(_Statement):
             refuse("This is a second tw.grid, and nothing could order it after the first.", "Write two kernels.")
 
     def _grid_targets(self) -> tuple[list[tuple[Target, Target]], bool]:
-        """For each range the targets of its group and of its tile, and whether the grid yields a tuple."""
+        """For each range the targets of its group or number and of its tile, and whether the grid yields a tuple."""
         ranges, target = self.iterable._ranges, self.site.target
         star = star_in(target)
-        lone_pair = isinstance(ranges[0], Ragged) and isinstance(target, tuple) and len(target) == 2 and star is None
+        lone_pair = _has_pairs(ranges[0]) and isinstance(target, tuple) and len(target) == 2 and star is None
         as_tuple = len(ranges) > 1 or (isinstance(target, tuple) and not lone_pair)
         named = target if isinstance(target, tuple) else [None] * len(ranges)
         targets: list[Target] = list(named) if as_tuple else [target]
@@ -394,4 +411,12 @@ class For(_Statement):
             extents = ", ".join(self.recorder.spell(over._extent) for over in ranges)
             fact = f"tw.grid has {len(ranges)} extents ({extents}), but the loop names {len(targets)} tiles."
             refuse(fact, "Pass tensors of the rank that the kernel expects.", ArgumentError)
-        return [(x[0], x[1]) if isinstance(x, tuple) and len(x) == 2 else (None, x) for x in targets], as_tuple
+        return list(map(_pair, targets)), as_tuple
+
+
+def _has_pairs(over: Range | Ragged) -> bool:
+    return isinstance(over, Ragged) or bool(over._chunks)
+
+
+def _pair(target: Target) -> tuple[Target, Target]:
+    return (target[0], target[1]) if isinstance(target, tuple) and len(target) == 2 else (None, target)

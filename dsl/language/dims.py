@@ -10,13 +10,21 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from tilewright.errors import ArgumentError
+from tilewright.index import Expr
 from tilewright.ir.tile import Axis, Value
 from tilewright.language.recorder import build, current, refuse
 
 
+class Edge(NamedTuple):
+    """Where a dimension ends short of its axis, which the IR doesn't know: that of a chunk, or of a last run."""
+
+    length: Expr | None = None  # of the chunk. With none, the edge is that of the axis which was cut into `runs`
+    runs: Axis | None = None  # that the dimension lies within
+
+
 class Dim(NamedTuple):
     axis: Axis | None = None  # None has size 1, and broadcasts
-    runs: Axis | None = None  # the runs that this dimension lies within, the last of which may be cut short
+    edges: tuple[Edge, ...] = ()
 
 
 Dims = tuple[Dim, ...]
@@ -52,7 +60,7 @@ def broadcast(*operands: Dims) -> Dims:
             held = merged[position]
             if held.axis and dim.axis and not same(held.axis, dim.axis):
                 mismatch(f"Tiles of {' and '.join(map(spell, operands))} don't broadcast.", held.axis, dim.axis)
-            merged[position] = Dim(held.axis or dim.axis, held.runs or dim.runs)
+            merged[position] = Dim(held.axis or dim.axis, tuple(dict.fromkeys(held.edges + dim.edges)))
     return distinct(merged)
 
 

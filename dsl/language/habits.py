@@ -1,6 +1,6 @@
 """What authors write out of habit from torch, NumPy and Triton, and what this language has instead.
 
-Nothing here changes what a kernel may do. It puts a remedy to an exception that Python raises anyway.
+It puts a remedy to an exception that Python raises anyway, or that a library should have raised.
 """
 
 import difflib
@@ -74,16 +74,19 @@ def missing_attribute(error: AttributeError) -> tuple[str, str] | None:
 
 
 def guarded(function: Any) -> Any:
-    """`function`, which says what to write instead if it is another library's and fails on a tile."""
+    """`function`, which says what to write instead if it is a library's that fails on a tile or makes it a constant."""
     package = str(getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
     if package not in ("torch", "numpy", "math", "triton"):
         return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        takes_tiles = any(isinstance(x, Tile | Tensor) for x in leaves([args, kwargs]))
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if not takes_tiles or result is None or any(isinstance(x, Tile | Tensor) for x in leaves(result)):
+                return result
         except Exception:
-            if not any(isinstance(x, Tile | Tensor) for x in leaves([args, kwargs])):
+            if not takes_tiles:
                 raise
         name = getattr(function, "__name__", type(function).__name__)
         remedy = _instead(name, "Build it from the tile language's own operations.")

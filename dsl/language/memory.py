@@ -15,11 +15,13 @@ from tilewright.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
 from tilewright.ir.tile import Subscript, Value
 from tilewright.language import dims as dimensions
-from tilewright.language.dims import Dim, Dims, axes_of, broadcast, distinct, same, spread
+from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, same, spread
 from tilewright.language.recorder import Pick, build, current, refuse
 from tilewright.language.scaled_access import Access
 from tilewright.language.specialise import TensorClass, common_class, declare
 from tilewright.language.tiles import (
+    Chunk,
+    Flag,
     Size,
     Tile,
     TileVariable,
@@ -28,7 +30,9 @@ from tilewright.language.tiles import (
     as_value,
     dims_of,
     fill_past_edge,
+    inside_edge,
     is_colon,
+    promoted,
 )
 
 
@@ -78,7 +82,8 @@ class Tensor:
         if self._tensor.amax:
             tile._held, tile._operand = self._access(subscripts, positions).dequantize(result)
         else:
-            tile._zero_past_edge = not any(position.axes for position in positions)
+            is_moved = any(isinstance(entry, Chunk) and entry._offset is not None for entry in _entries(key))
+            tile._zero_past_edge = not is_moved and not any(position.axes for position in positions)
         return tile
 
     def __setitem__(self, key: Any, tile: Tile | float) -> None:
@@ -90,13 +95,14 @@ class Tensor:
     def __bool__(self) -> NoReturn:  # noqa: PLE0304
         refuse(f"Argument {self._label} is a tensor, which is neither true nor false.", "Test `is not None`.")
 
-    def _refuse_whole(self, *other: object) -> NoReturn:
+    def _refuse_whole(self, *other: object, **options: object) -> NoReturn:
         remedy = f"Load a tile of it, as in {self._label}[m, n], or take an extent from {self._label}.shape."
         refuse(f"Argument {self._label} is a whole tensor, and a kernel computes on tiles.", remedy)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_whole
     __matmul__ = __rmatmul__ = __pow__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_whole
-    __len__ = _refuse_whole
+    __len__ = __eq__ = __ne__ = __contains__ = __array__ = _refuse_whole
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<tensor {self._label}>"
@@ -119,18 +125,41 @@ class Tensor:
             if have and not same(have, want):
                 fact = f"A tile of {dimensions.spell(own)} can't be stored to {label}{dimensions.spell(dims)}."
                 dimensions.mismatch(fact, have, want)
+        edged = broadcast(padded, own)[len(padded) - len(dims) :]
         if self._tensor.scales:
-            self._access(subscripts, positions).store(spread(as_value(tile, F32, padded), dims))
+            whole = Tile(spread(as_value(tile, F32, padded), dims), edged)
+            value = fill_past_edge(whole, [dim.axis for dim in edged if dim.axis and _chunk_edges(dim)], 0)._value
+            self._access(*self._clipped(key, subscripts, positions, edged)).store(value)
         else:
             value = build().cast(as_stored(tile, dtype, padded), dtype)
+            subscripts, positions = self._clipped(key, subscripts, positions, edged)
             build().effect("store", [value, *positions], tensor=self._tensor, index=subscripts, merge=merge)
+
+    def _clipped(
+        self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims
+    ) -> tuple[tuple[Subscript, ...], list[Value]]:
+        """A store's index, which scatters to nowhere past any chunk's edge that isn't the tensor's own."""
+        edges = {dim.axis: _chunk_edges(dim) for dim in dims}
+        remaining, kept, scattered = iter(positions), [], []
+        for entry, given in zip(subscripts, _entries(key), strict=True):
+            known = given._edges if isinstance(given, Chunk) and given._offset is None else ()
+            position = None if entry.axis else next(remaining)
+            for axis in [entry.axis] if entry.axis else position.axes if position else ():
+                for mask in filter(None, (inside_edge(axis, x, ()) for x in edges.get(axis, ()) if x not in known)):
+                    position = position or build().map(
+                        "add", build().index(axis), build().scalar(entry.offset or index.ZERO)
+                    )
+                    position = build().map("select", mask, position, as_value(-1, position.dtype))
+            kept.append(Subscript(None) if position else entry)
+            scattered += [position] if position else []
+        return tuple(kept), scattered
 
     def _access(self, subscripts: tuple[Subscript, ...], positions: list[Value]) -> Access:
         assert self._known.format
         return Access(self._tensor, self._label, self._known.format, self._known.axis, subscripts, positions)
 
     def _index(self, key: Any) -> tuple[tuple[Subscript, ...], list[Value], Dims]:
-        entries = list(key) if isinstance(key, tuple) else [key]
+        entries = _entries(key)
         if len(entries) != len(self._tensor.shape):
             self.shape.refuse_rank(f"indexes it with {len(entries)}", "Give the index one entry for each, or pass")
         gathers = [entry for entry in entries if dims_of(entry)]
@@ -143,12 +172,13 @@ class Tensor:
         for d, entry in enumerate(entries):
             if isinstance(entry, TileVariable) or is_colon(entry):
                 subscripts.append(self._subscript(d, entry, [*gathered, *axes_of(dims)]))
-                own = tuple(Dim(axis) for axis in [subscripts[-1].axis] if axis and not axis.each)
+                edges = entry._edges if isinstance(entry, Chunk) else ()
+                own = tuple(Dim(axis, edges) for axis in [subscripts[-1].axis] if axis and not axis.each)
             else:
                 position = self._position(d, entry)
                 own = joint if joint and position._dims else position._dims
                 subscripts.append(Subscript(None))
-                positions.append(as_value(position, position._dtype, own))
+                positions.append(as_value(position, promoted(position._dtype, I32), own))
             dims += [dim for dim in own if dim.axis and dim.axis not in axes_of(dims)]
         distinct([Dim(entry.axis) for entry in subscripts if entry.axis and not entry.axis.each])
         return tuple(subscripts), positions, tuple(dims)
@@ -159,9 +189,12 @@ class Tensor:
             return Subscript(recorder.whole(recorder.pin(extent), taken))
         axis = entry._live_axis
         if entry._offset is None:
-            fact = f"{self._label}.shape[{d}] is {{}}, but {axis} runs over {_extent_phrase(axis.extent)}."
-            remedy = f"Make the extents equal, or index a longer axis with {axis}.offset(0)."
-            recorder.require(index.equal(extent, axis.extent), fact, remedy, extent, axis.extent)
+            own = entry._extent if isinstance(entry, Chunk) and entry._extent else axis.extent
+            fact = f"{self._label}.shape[{d}] is {{}}, but {entry._name} runs over {_extent_phrase(own)}."
+            remedy = f"Make the extents equal, or index a longer axis with {entry._name}.offset(0)."
+            recorder.require(index.equal(extent, own), fact, remedy, extent, own)
+        if isinstance(entry, Chunk):
+            return Subscript(recorder.whole(axis.size, taken), entry._start + (entry._offset or 0))
         return Subscript(axis, entry._offset)
 
     def _position(self, d: int, entry: object) -> Tile:
@@ -170,10 +203,22 @@ class Tensor:
             fact = f"{self._label}.shape[{d}] is {{}}, so it has no index {number}."
             current().require(index.less(max(number, ~number), extent), fact, "Pass a larger tensor.", extent)
             return Tile(build().scalar(extent + number) if number < 0 else as_value(number, I32))
-        if not isinstance(entry, Tile) or entry._dtype not in (I32, I64):
+        if not isinstance(entry, Tile) or not _is_integer(entry):
             remedy = "Use a tile variable, which .offset(shift) moves, a bare :, an integer or an integer tile."
             refuse(f"{entry!r} can't index dimension {d} of {self._label}.", remedy)
         return fill_past_edge(entry, axes_of(entry._dims), -1)
+
+
+def _entries(key: Any) -> list[Any]:
+    return list(key) if isinstance(key, tuple) else [key]
+
+
+def _is_integer(tile: Tile) -> bool:
+    return tile._dtype in (I32, I64) or isinstance(tile, Flag)
+
+
+def _chunk_edges(dim: Dim) -> list[Edge]:
+    return [edge for edge in dim.edges if not edge.runs]
 
 
 def _extent_phrase(extent: index.Expr) -> str:
@@ -209,6 +254,9 @@ class TensorList:
     def __len__(self) -> int:
         return len(self._items)
 
+    def __eq__(self, other: object) -> NoReturn:
+        refuse(f"Argument {self._name} is a list of tensors, which can't be compared.", "Test its len().")
+
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._items)
 
@@ -220,9 +268,9 @@ class TensorList:
             refuse(f"Argument {name} has {count} items, too few for this index.", "Pass a longer list.", ArgumentError)
         if isinstance(key, Integral):
             return self._items[int(key)]
-        if not isinstance(key, Tile) or key._dims or key._dtype not in (I32, I64):
+        if not isinstance(key, Tile) or key._dims or not _is_integer(key):
             refuse(f"Argument {name} is a list, which {key!r} can't index.", "Choose an item with an integer scalar.")
-        selector, exact = key._value, False
+        selector, exact = as_value(key, promoted(key._dtype, I32)), False
         if isinstance(key, TileVariable) and key._offset is None:
             extent, exact = key._axis.extent, True
             fact = f"Argument {name} has {count} items, but {key._axis} runs over {_extent_phrase(extent)}."

@@ -1,19 +1,22 @@
-"""What a `for` statement runs over: `tw.grid` and `tw.loop`, of plain extents, `tw.each` and `tw.ragged`."""
+"""What a `for` statement runs over: `tw.grid` and `tw.loop`, of plain extents, `each`, `ragged` and `chunks`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from tilewright import index
 from tilewright.dtypes import I32, I64
 from tilewright.errors import ArgumentError
 from tilewright.index import Expr, Var
+from tilewright.ir import tensors as ir
+from tilewright.ir.tile import Axis
+from tilewright.language.dims import Edge
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import build, current, refuse
 from tilewright.language.specialise import MAX_EXTENT
-from tilewright.language.tiles import Size, Tile, apply, as_size, as_value, dims_of
+from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, as_value, dims_of
 from tilewright.locations import public
 
 
@@ -23,6 +26,8 @@ class Range:
     _each: bool = False
     _bounds: tuple[Tile | None, Tile] | None = None  # with no start, it runs from zero
     _open: bool = False  # see `Axis`
+    _group: tuple[Axis, ir.Tensor] | None = None  # likewise
+    _chunks: tuple[Range, int] | None = None  # it counts the chunks of that range, which have that size
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +46,9 @@ class Ragged:
         # Clamped, so that no `ends` can take an access out of bounds. The group before the first loads zero.
         extent = Size(self._extent)
         start = apply("min", apply("max", self._ends[previous], 0), extent)
-        return Range(self._extent, _bounds=(start, apply("min", apply("max", stop, start), extent)))
+        chooser = group._axis if isinstance(group, TileVariable) and group._offset is None else None
+        bounds = start, apply("min", apply("max", stop, start), extent)
+        return Range(self._extent, _bounds=bounds, _group=(chooser, self._ends._tensor) if chooser else None)
 
     def __iter__(self) -> NoReturn:
         refuse("tw.ragged can't be iterated over.", "Pass it to tw.grid.")
@@ -64,7 +71,7 @@ def grid(*extents: Tile | int | Range | Ragged) -> Iteration:
     """Every tile of the extents, in no order. Yields a variable for each extent, and a pair for a `tw.ragged`."""
     ranges = tuple(map(_as_range, extents)) or refuse("tw.grid has no extent.", "Use tw.each(1).")
     if any(isinstance(over, Range) and over._open for over in ranges):
-        remedy = "Run over it with a tw.loop inside the grid, or use tw.ragged."
+        remedy = "Run over it with a tw.loop inside the grid, or over plain tiles of a tw.ragged."
         refuse("An extent of tw.grid can't be a value that the kernel loads or computes.", remedy)
     return Iteration("grid", ranges)
 
@@ -94,17 +101,44 @@ def ragged(extent: Tile | int, ends: Tensor) -> Ragged:
     return Ragged(_extent(extent), ends)
 
 
+@public
+def chunks(extent: Tile | int | Range, size: Tile | int) -> Range:
+    """An extent cut into tiles of a size that belongs to the algorithm. Yields each one's number, and its tile."""
+    whole = _as_range(extent)
+    if isinstance(whole, Ragged) or whole._each:
+        refuse("tw.chunks cuts a plain extent, or one group of a tw.ragged.", "Pass K, or tw.ragged(K, ends)[g].")
+    if isinstance(size, bool) or (given := as_size(size)) is None or (known := current().pin(given)) < 1:
+        refuse(f"A chunk's size can't be {size!r}.", "Pass a positive int, or a shape.")
+    if whole._bounds is None:
+        return Range(index.ceil_div(whole._extent, known), _each=True, _chunks=(whole, known))
+    start, stop = whole._bounds
+    count = ((stop if start is None else stop - start) - 1) // known + 1
+    return replace(_range(count, each=True), _chunks=(whole, known))
+
+
+def _bind(name: str, tile: Tile, multiple: int = 1, **attrs: Any) -> Var:
+    build().effect("bind", [as_value(tile, I32)], var=(var := Var(name, I32, 0, MAX_EXTENT, multiple)), **attrs)
+    return var
+
+
 def bind_bounds(name: str, group: Range) -> tuple[Expr, Expr] | None:
     if group._bounds is None:
         return None
+    start, stop = group._bounds
+    return index.ZERO if start is None else _bind(f"{name}_start", start), _bind(f"{name}_stop", stop)
 
-    def bind(word: str, tile: Tile | None) -> Expr:
-        if tile is None:
-            return index.ZERO
-        build().effect("bind", [as_value(tile, I32)], var=(var := Var(f"{name}_{word}", I32, 0, MAX_EXTENT)))
-        return var
 
-    return bind("start", group._bounds[0]), bind("stop", group._bounds[1])
+def bind_chunk(name: str, number: TileVariable, over: Range) -> Chunk:
+    """The tile of the chunk that has this number."""
+    assert over._chunks
+    (whole, size), recorder = over._chunks, current()
+    first, stop = whole._bounds or (None, Size(whole._extent))
+    place = number.index * size if first is None else number.index * size + first
+    start = _bind(f"{name}_start", place, size if first is None else 1, chunk=(number._axis, size))
+    recorder.chunk_extents[start] = whole._extent
+    is_even = whole._bounds is None and index.divides(size, whole._extent)
+    edges = () if is_even else (Edge(_bind(f"{name}_length", stop - place)),)
+    return Chunk(name, recorder.whole(size), start, edges, None if whole._bounds else whole._extent)
 
 
 def _as_range(extent: object) -> Range | Ragged:

@@ -20,7 +20,9 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewright.language import libraries
+import torch
+
+from tilewright.language import libraries, reflection
 from tilewright.language.captures import (
     CONTAINERS,
     MISSING,
@@ -63,6 +65,13 @@ def used(value: Any, *others: object) -> Any:
     return value
 
 
+def matched(value: Any) -> Any:
+    """The subject of a `match` that has a pattern of a class, `True` or `False`."""
+    for leaf in leaves(value) if not isinstance(value, Shape) else ():
+        reflection.check_identity(leaf, True)
+    return value
+
+
 def returned(value: Any) -> Any:
     return settled(value) if sys._getframe(1).f_code in watching().called_unseen else value
 
@@ -86,6 +95,7 @@ def operate(name: str, *operands: Any) -> Any:
     """The function of the module `operator` with this name."""
     watch, function = watching(), getattr(operator, name)
     if name in ("is_", "is_not"):
+        reflection.check_identity(*operands)
         watch.keep_apart([source for x in operands if not is_fixed(x) and (source := watch.source(x))])
         return function(*operands)
     if name in ("add", "mul") and all(type(x) in (list, tuple, int) for x in operands):
@@ -289,6 +299,8 @@ _state = vars(on)["state"].__get__
 def callee(function: Any, is_statement: bool = False) -> Any:
     """What to call in place of `function`. A statement drops the result, so it is made for some effect."""
     watch, kind = watching(), type(function)
+    if function is torch.is_tensor:
+        return lambda value: _isinstance(value, torch.Tensor)
     if function is globals:
         space = sys._getframe(1).f_globals
         return lambda: watch.read(watch.keep(space), "globals()")
@@ -444,6 +456,7 @@ def _getattr(owner: object, name: str, /, *default: object) -> Any:
     except AttributeError:
         if not default:
             raise
+        reflection.check_attribute(owner, name)
         return default[0]
 
 
@@ -465,7 +478,7 @@ def _isinstance(value: object, kinds: Any) -> Any:
         return any(_isinstance(value, kind) for kind in watching().open(kinds))
     if is_authored(_lookup(type(kinds), "__instancecheck__", None)):
         return _call(isinstance, (value, kinds), {}, False)
-    return isinstance(value, kinds)
+    return reflection.is_instance(value, kinds)
 
 
 def _print(*objects: object, **options: Any) -> None:
@@ -487,9 +500,11 @@ _BUILTINS: dict[Any, Any] = {
     next: lambda iterator, *default: next(iterate(iterator), *default),
     iter: lambda *args: iter(iterate(*args)) if len(args) == 1 else _unseen(iter)(*args),
     map: lambda function, *sequences: map(callee(function), *map(iterate, sequences)),
-    type: lambda *args: type(*args) if len(args) == 1 else _unseen(type)(*args),
+    type: lambda *args: reflection.type_of(*args) if len(args) == 1 else _unseen(type)(*args),
     vars: lambda *args: attribute(args[0], "__dict__") if args else sys._getframe(1).f_locals,
     isinstance: _isinstance,
+    operator.is_: functools.partial(operate, "is_"),
+    operator.is_not: functools.partial(operate, "is_not"),
     getattr: _getattr,
     hasattr: lambda owner, name: _getattr(owner, name, MISSING) is not MISSING,
     setattr: lambda owner, name, value: setattr(on(owner), name, value),

@@ -14,7 +14,7 @@ from tilewright import index
 from tilewright.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.index import TRUE, Call, Expr, Sum, Var
 from tilewright.ir.tensors import Tensor
-from tilewright.ir.tile import Axis, Block, Builder, Requirement
+from tilewright.ir.tile import Axis, Block, Builder, Requirement, Value
 from tilewright.language.limits import MOST_OPERATIONS, UNROLLED
 from tilewright.locations import author_line
 
@@ -68,6 +68,7 @@ class Recorder:
         self.number_storage = number_storage  # see `Binding`
         self.scopes = [Scope("kernel")]
         self.values: dict[Var, Any] = {}  # this call's, for the program's parameters
+        self.arguments: set[Value] = set()  # the run-time numbers
         self.labels: dict[Expr, str] = {}  # as the author would write each: "a.shape[0]"
         self.picks: dict[Expr, Pick] = {}  # by the picked tensor's extents
         self.requirements: dict[Expr, Requirement] = {}
@@ -76,6 +77,7 @@ class Recorder:
         self.code: CodeType | None = None  # the kernel's own, as rewritten
         self.assigned: dict[str, Location] = {}  # where that code gave each name to a tile, in a grid or loop
         self.origins: dict[int, str] = {}  # where a whole axis of each extent was first taken
+        self.chunk_extents: dict[Var, Expr] = {}  # that the chunks which start at each variable cover
         self._wholes: dict[tuple[int, int], Axis] = {}
         self._runs: dict[tuple[Axis, int], Axis] = {}
 

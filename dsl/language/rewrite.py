@@ -347,9 +347,10 @@ class _Rewriter:
             call.func.args.append(_at(ast.Constant(True), node))
 
     def after_Match(self, node: ast.Match) -> None:
-        named = [
-            x for case in node.cases for x in ast.walk(case.pattern) if isinstance(x, ast.MatchValue | ast.MatchClass)
-        ]
+        patterns = [x for case in node.cases for x in ast.walk(case.pattern)]
+        named = [x for x in patterns if isinstance(x, ast.MatchValue | ast.MatchClass)]
+        if any(isinstance(x, ast.MatchClass) or isinstance(getattr(x, "value", None), bool) for x in patterns):
+            node.subject = _report("matched", node.subject)
         node.subject = _report("used", node.subject, *(self.visit(getattr(x, "cls", None) or x.value) for x in named))  # type: ignore[union-attr]
 
     def after_Import(self, node: ast.Import) -> list[ast.stmt]:

@@ -74,7 +74,8 @@ class Access:
             is_one_block = entry.axis and entry.axis.whole and entry.axis not in value.axes
             subscripts.append(Subscript(None) if is_one_block else entry)
             if subscripts[-1].axis is None:
-                operands.append(build().constant(0, I32) if is_one_block else next(remaining))
+                first = build().scalar(entry.offset) if entry.offset else None
+                operands.append(first or build().constant(0, I32) if is_one_block else next(remaining))
         build().effect("store", operands, tensor=self.tensor, index=tuple(subscripts), merge=None, plane=plane)
 
     def _block_axis(self, d: int, run: int) -> Axis:
@@ -86,10 +87,17 @@ class Access:
         if axis.bounds:
             refuse(f"{blocks}, but {axis} is ragged, so a group may end within one.", "Run blocks along another axis.")
         if offset is not None:
+            length = axis.extent
             step = math.lcm(run, NOISE_RUN) if self.tensor.seed and d == self.axis else run
             remedy = f"Move by a multiple of {step}."
+            for start in (var for var in index.variables(offset) if var in current().chunk_extents):
+                if not index.divides(step, start):
+                    refuse(
+                        f"{blocks}, but a chunk may start or end within one.", f"Use chunks of a multiple of {step}."
+                    )
+                offset, length = offset - start, current().chunk_extents[start]
             current().require(index.equal(offset % step, 0), f"{blocks}, but {axis} is offset by {{}}.", remedy, offset)
-            stop = offset + axis.extent
+            stop = offset + length
             cut = index.select(index.equal(stop, extent), 0, index.minimum(stop, extent) % run)
             fact = f"{blocks}, which has {{}} elements, but this store ends at {{}}."
             current().require(index.equal(cut, 0), fact, "End it with a block, or with the tensor.", extent, stop)

@@ -6,6 +6,7 @@ compute, and a `TileVariable` is what a grid or loop yields; both become tiles w
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -22,12 +23,14 @@ from tilewright.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
 from tilewright.index import Expr
 from tilewright.ir.tile import FUNCTIONS, Axis, Value
 from tilewright.language import dims as dimensions
-from tilewright.language.dims import Dim, Dims, axes_of, broadcast, conform, distinct, relabel, same
+from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same
 from tilewright.language.recorder import build, current, refuse
 from tilewright.language.scaled_access import round_to
 from tilewright.locations import public
 
 _SIZE_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
+# Terms and operators. An expression repeats what it uses twice, so a larger one goes on as the kernel's own arithmetic.
+_LARGEST_SIZE = 256
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[[Tile, Any], Any]:
@@ -117,8 +120,13 @@ class Tile:
     def __setitem__(self, key: object, value: object) -> NoReturn:
         refuse("A tile's elements can't be assigned.", "Make a new tile with tw.where.")
 
-    def __format__(self, spec: str) -> NoReturn:
+    def __format__(self, spec: str = "") -> NoReturn:
         refuse("A run-time value can't go into a string.", 'Give it to print by itself, as in print("acc", acc).')
+
+    __str__ = __format__
+
+    def __array__(self, *options: object, **more: object) -> NoReturn:
+        refuse("NumPy can't take a run-time value.", "Build it from the tile language's own operations.")
 
     def __rpow__(self, base: object) -> NoReturn:
         refuse("An exponent can't be a run-time value.", "Use tw.exp(x * math.log(base)).")
@@ -218,25 +226,35 @@ class Size(Tile):
         return self._tile._value
 
 
+class Flag(Tile):
+    """A bool argument, which travels as the integer 0 or 1."""
+
+    _dtype = BOOL
+
+    @property
+    def _value(self) -> Value:
+        return build().map("ne", self._held, constant(0, I32))
+
+
 class TileVariable(Tile):
     """One tile of an extent. That of a `tw.each` is also a scalar."""
 
     def __init__(self, axis: Axis) -> None:
         super().__init__(build().index(axis))
-        self._axis = axis
+        self._axis, self._name = axis, axis.name
         self._offset: Expr | None = index.ZERO if axis.open else None  # no call can check an open extent
 
     @property
     def _value(self) -> Value:
         if not self._axis.each:
-            remedy = f"Use {self._axis}.index for the positions, or {self._axis}.offset(shift) to move the tile."
-            refuse(f"{self._axis} is a range of positions, not a number.", remedy)
+            remedy = f"Use {self._name}.index for the positions, or {self._name}.offset(shift) to move the tile."
+            refuse(f"{self._name} is a range of positions, not a number.", remedy)
         return self.index._value
 
     @property
     def _live_axis(self) -> Axis:
         if self._scope not in current().scopes:
-            refuse(f"This uses {self._axis} after the end of its loop.", "Move it into the loop.")
+            refuse(f"This uses {self._name} after the end of its loop.", "Move it into the loop.")
         return self._axis
 
     @property
@@ -251,13 +269,34 @@ class TileVariable(Tile):
     def offset(self, by: object) -> TileVariable:
         """This tile, moved along a longer axis. It keeps its own edge."""
         if (shift := as_size(by)) is None:
-            refuse("An offset must come from shapes and integer arguments.", f"Gather with {self._axis}.index + shift.")
-        moved = TileVariable(self._live_axis)
+            refuse("An offset must come from shapes and integer arguments.", f"Gather with {self._name}.index + shift.")
+        moved = self._copy()
         moved._offset = current().guard(shift + (self._offset or 0))
         return moved
 
+    def _copy(self) -> TileVariable:
+        return TileVariable(self._live_axis)
+
     def __repr__(self) -> str:
-        return f"<tile variable {self._axis}>"
+        return f"<tile variable {self._name}>"
+
+
+class Chunk(TileVariable):
+    """The tile that `tw.chunks` yields: a whole axis, placed at `start` in an extent, that may end early."""
+
+    def __init__(self, name: str, axis: Axis, start: Expr, edges: tuple[Edge, ...], extent: Expr | None) -> None:
+        super().__init__(axis)
+        self._name, self._start, self._edges, self._extent = name, start, edges, extent
+        self._offset = index.ZERO if extent is None else None
+
+    @property
+    def index(self) -> Tile:
+        within = Tile(build().index(self._live_axis), (Dim(self._axis, self._edges),))
+        positions = within + Tile(build().scalar(self._start))
+        return positions if self._offset is None else apply("add", positions, Size(self._offset))
+
+    def _copy(self) -> TileVariable:
+        return Chunk(self._name, self._live_axis, self._start, self._edges, self._extent)
 
 
 def is_colon(entry: object) -> bool:
@@ -309,7 +348,7 @@ def as_value(operand: object, dtype: DType, target: Dims | None = None) -> Value
     if not isinstance(operand, Tile):
         own = promoted(dtype_of(operand), dtype)
         return constant(bool(operand), BOOL) if dtype == BOOL else build().cast(constant(operand, own), dtype)
-    value = operand._value
+    value = operand._held if isinstance(operand, Flag) and dtype != BOOL else operand._value
     if dtype == BOOL != value.dtype:
         value = apply("ne", operand, 0)._value
     return conform(build().cast(value, dtype), operand._dims, target or operand._dims)
@@ -334,7 +373,9 @@ def apply(function: str, *operands: object) -> Tile:
         and (function in ("add", "sub", "mul") or sizes[1] != index.ZERO)
     ):
         size = _SIZE_OPERATORS[function](*sizes)
-        if all(isinstance(operand, Size | Integral) for operand in operands):
+        if sum(1 for _ in itertools.islice(index.walk(size), _LARGEST_SIZE + 1)) > _LARGEST_SIZE:
+            size = None
+        elif all(isinstance(operand, Size | Integral) for operand in operands):
             return Size(size)
     conditions = operands[:1] if function == "select" else ()
     legal, data = FUNCTIONS[function][1], operands[len(conditions) :]
@@ -351,21 +392,26 @@ def apply(function: str, *operands: object) -> Tile:
 
 
 def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
-    """`tile` with `filler` in the missing part of a last run, where the runs or their elements are among `axes`.
-
-    The IR knows the edge of an axis, but not the one that falls within a run.
-    """
-    for within, runs in tile._dims:
-        if not (within and runs and runs.parent and runs in axes_of(tile._dims) and (within in axes or runs in axes)):
-            continue
-        parent = runs.parent
-        if index.divides(runs.run, parent.stop - parent.start) or (filler == 0 and tile._zero_past_edge):
-            continue
-        inside = build().map("lt", build().index(parent), build().scalar(parent.stop))
-        mask, dtype = relabel(inside, (parent,), (runs, within)), promoted(tile._dtype, I32)
-        value = build().map("select", mask, as_value(tile, dtype), constant(filler, dtype))
-        tile = Tile(build().cast(value, tile._dtype) if tile._dtype in (F16, BF16) else value, tile._dims)
+    """`tile` with `filler` past each `Edge` that crosses one of `axes`."""
+    for axis, edges in tile._dims if filler != 0 or not tile._zero_past_edge else ():
+        for edge in (edge for edge in edges if axis in axes or (edge.runs and edge.runs in axes)):
+            if axis and (mask := inside_edge(axis, edge, axes_of(tile._dims))):
+                dtype = promoted(tile._dtype, I32)
+                value = build().map("select", mask, as_value(tile, dtype), constant(filler, dtype))
+                tile = Tile(build().cast(value, tile._dtype) if tile._dtype in (F16, BF16) else value, tile._dims)
     return tile
+
+
+def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
+    """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
+    runs, parent = edge.runs, edge.runs and edge.runs.parent
+    if runs and parent:
+        if runs not in axes or index.divides(runs.run, edge.length or parent.stop - parent.start):
+            return None
+        inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
+        return relabel(inside, (parent,), (runs, axis))
+    assert edge.length
+    return build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.run)))
 
 
 def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
@@ -411,6 +457,8 @@ def _dot(a: Tile, b: object) -> Tile:
 
 def as_dim(size: object) -> Dim:
     """The dimension that an argument of `tw.zeros` or `reshape` stands for."""
+    if isinstance(size, Chunk):
+        return Dim(size._live_axis, size._edges)
     if isinstance(size, TileVariable) and not size._axis.each:
         return Dim(size._live_axis)
     if isinstance(size, int) and size == 1:
@@ -424,14 +472,21 @@ def as_dim(size: object) -> Dim:
 
 def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
     dims = tile._dims
-    if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and not last.parent and not dims[-1].runs:
-        *leading, count, run = shape
-        if _is_inferred(count) and isinstance(run, int) and run > 0 and _describes(leading, dims[:-1]):
+    if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and not last.parent:
+        (*leading, count, run), edges = shape, dims[-1].edges
+        if (
+            not any(edge.runs for edge in edges)
+            and _is_inferred(count)
+            and isinstance(run, int)
+            and run > 0
+            and _describes(leading, dims[:-1])
+        ):
             runs, within = current().runs(last, run), current().whole(run, axes_of(dims))
             split = relabel(tile._value, (last,), (runs, within))
-            return tile._view((*dims[:-1], Dim(runs), Dim(within, runs)), split)
+            cut = tuple(edge._replace(runs=runs) for edge in (Edge(), *edges))
+            return tile._view((*dims[:-1], Dim(runs, edges), Dim(within, cut)), split)
     if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and outer.parent:
-        joined = (*dims[:-2], Dim(outer.parent))
+        joined = (*dims[:-2], Dim(outer.parent, dims[-2].edges))
         if inner.whole and inner.size != outer.run:
             fact = f"Runs of {outer.run} elements now have {inner.size}."
             refuse(fact, "Join runs of the length that they were split to.", ArgumentError)

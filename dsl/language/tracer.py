@@ -7,7 +7,7 @@ import re
 import traceback
 from typing import Any
 
-from tilewright.dtypes import I32
+from tilewright.dtypes import BOOL, F32, I32
 from tilewright.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.index import Var
 from tilewright.ir.dead_code import remove_dead
@@ -19,10 +19,10 @@ from tilewright.language.habits import missing_attribute
 from tilewright.language.limits import MOST_ITEMS, limit_chains, limit_depth
 from tilewright.language.memory import Tensor, TensorList
 from tilewright.language.printing import PrintingProgram, set_prints_apart
-from tilewright.language.recorder import ACTIVE, Recorder
+from tilewright.language.recorder import ACTIVE, Recorder, current
 from tilewright.language.rewrite import HOOKS, READS, rewrite
 from tilewright.language.specialise import declare
-from tilewright.language.tiles import Tile
+from tilewright.language.tiles import Flag, Tile
 from tilewright.language.watch import WATCH, Watch
 from tilewright.locations import is_library
 
@@ -98,9 +98,10 @@ def _stand_in(name: str, binding: Binding, program: Program) -> Any:
             program.parameters += variables
             items.append(Tensor(tensor, item, label))
         return TensorList(name, items) if known.is_list else items[0]
-    program.parameters.append(var := Var(name, known, -(2**31), 2**31 - 1) if known == I32 else Var(name, known))
-    scalar = Tile(Builder(program.body.ops, program.location).scalar(var))
-    scalar._held.name, scalar._expr = name, var if known == I32 else None
+    program.parameters.append(var := Var(name, F32) if known == F32 else Var(name, I32, -(2**31), 2**31 - 1))
+    scalar = (Flag if known == BOOL else Tile)(Builder(program.body.ops, program.location).scalar(var))
+    scalar._held.name, scalar._expr = name, None if known == F32 else var
+    current().arguments.add(scalar._held)
     return scalar
 
 

@@ -205,11 +205,12 @@ def _hoistability(launch: Launch) -> Callable[[list[Op]], bool]:
 
     def is_hoistable(recipe: list[Op]) -> bool:
         loads, axes = [op for op in recipe if op.kind == "load"], axes_used(recipe)
+        offsets = [entry.offset for op in loads for entry in op["index"] if entry.offset]
         return (
             has_simple_lists
             and any(op.result.axes for op in loads)
             and all(op["plane"].regular for op in loads)
-            and not bound.intersection(variables(*(op["expr"] for op in recipe if op.kind == "scalar")))
+            and not bound.intersection(variables(*(op["expr"] for op in recipe if op.kind == "scalar"), *offsets))
             and not (any(axis.bounds for axis in axes) and any(axis.each for axis in axes))
             and not any(axis.open for axis in axes)
             and sum(axis.each for axis in axes) <= 3

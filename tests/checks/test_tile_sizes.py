@@ -1,4 +1,4 @@
-"""A kernel whose results depend on a tile's size is refused at its line. One that only looks as if they might is not."""
+"""A kernel whose results depend on a tile's size is refused at its line. One that only seems to is not."""
 
 import math
 
