@@ -26,9 +26,10 @@ def locate(position: Tile, ends: tw.Tensor, unit: int, span: int) -> tuple[Tile,
     return within, before, own
 
 
-def word_of(first_tile: Tile, tiles_across: Tile, row: Tile, column: Tile) -> Tile:
-    """Where the word lies that holds the four scales of one row of a tile."""
-    return (first_tile + row // ROWS * tiles_across + column) * ROWS + row % 32 * 4 + row % ROWS // 32
+def word_of(words: tw.Tensor, first_tile: Tile, tiles_across: Tile, row: Tile, column: Tile) -> Tile:
+    """The four scales of one row of a tile. Only the device knows if the buffer is too short: then they are NaN."""
+    place = (first_tile + row // ROWS * tiles_across + column) * ROWS + row % 32 * 4 + row % ROWS // 32
+    return tw.where(place >= words.shape[0], -1, words[place])
 
 
 def byte_weight(byte: Tile) -> Tile:
@@ -39,7 +40,7 @@ def byte_weight(byte: Tile) -> Tile:
 def ungroup_rows(words: tw.Tensor, ends: tw.Tensor, out: tw.Tensor) -> None:
     for m, w in tw.grid(*out.shape):
         row, before, _ = locate(m.index, ends, 1, ROWS)
-        out[m, w] = words[word_of(before[:, None] * out.shape[1], out.shape[1], row[:, None], w.index[None, :])]
+        out[m, w] = word_of(words, before[:, None] * out.shape[1], out.shape[1], row[:, None], w.index[None, :])
 
 
 @tw.kernel
@@ -50,7 +51,7 @@ def ungroup_blocks(words: tw.Tensor, ends: tw.Tensor, out: tw.Tensor, *, block: 
         total = tw.full(m, w, value=0)
         for byte in range(BLOCKS):
             column, before, own = (t[None, :] for t in locate(w.index * BLOCKS + byte, ends, block, BLOCKS))
-            word = words[word_of(before * tiles_down, own, m.index[:, None], column // BLOCKS)]
+            word = word_of(words, before * tiles_down, own, m.index[:, None], column // BLOCKS)
             total += word // byte_weight(column % BLOCKS) % 256 * 256**byte
         out[m, w] = total
 
@@ -58,9 +59,10 @@ def ungroup_blocks(words: tw.Tensor, ends: tw.Tensor, out: tw.Tensor, *, block: 
 def ungrouped_scales(
     name: str, scales: torch.Tensor, ends: torch.Tensor, rows: int, blocks: int, form: tw.Format, is_by_depth: bool
 ) -> torch.Tensor:
-    """Row-major scales, of `rows` by at least `blocks`."""
-    columns = -(-blocks // BLOCKS)
-    if not scales.is_contiguous() or scales.numel() % (ROWS * BLOCKS) or scales.storage_offset() % BLOCKS:
+    """Row-major scales, of `rows` by `blocks`. torchao's room after the last group may end in part of a tile."""
+    columns, tiles, spare = -(-blocks // BLOCKS), scales.numel() // (ROWS * BLOCKS), scales.numel() % (ROWS * BLOCKS)
+    is_short = spare and tiles < -(-rows // ROWS) * columns
+    if not scales.is_contiguous() or is_short or spare % BLOCKS or scales.storage_offset() % BLOCKS:
         fact = f"scale_{name} has shape {tuple(scales.shape)} and strides {scales.stride()}."
         refuse(fact, f"Pass whole tiles of {ROWS} x {BLOCKS}, contiguous and aligned, group after group.")
     words, out = scales.view(-1).view(torch.int32), scales.new_empty((rows, columns), dtype=torch.int32)
@@ -68,4 +70,4 @@ def ungrouped_scales(
         ungroup_blocks(words, ends, out, block=form.block[1])
     else:
         ungroup_rows(words, ends, out)
-    return out.view(scales.dtype)
+    return out.view(scales.dtype)[:, :blocks]

@@ -1,17 +1,20 @@
 """`scaled_mm` and `scaled_grouped_mm`, with the arguments, layouts and results of PyTorch's.
 
-Block scales travel in a `tw.Scaled`. Scales of whole rows or tensors meet the sum in the epilogue.
+PyTorch has two forms of each, which `recipes` brings to one. Scales of rows or tensors meet the sum in the epilogue.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import tilewright as tw
 from tilewright.formats import FP8
-from tilewright.ops.custom import custom_op, describe, refuse
-from tilewright.ops.regroup import ungrouped_scales
+from tilewright.locations import public
+from tilewright.ops import recipes
+from tilewright.ops.custom import custom_op, describe, is_eager, refuse
 
-FP4 = torch.float4_e2m1fn_x2
-_SWIZZLED_BLOCKS = {torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}
+_RESULTS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
 
 
 @tw.kernel
@@ -21,7 +24,6 @@ def scaled_product(
     a_scale: tw.Tensor | None,
     b_scale: tw.Tensor | None,
     bias: tw.Tensor | None,
-    c_scale: tw.Tensor | None,
     c: tw.Tensor,
 ) -> None:
     for m, n in tw.grid(*c.shape):
@@ -34,7 +36,7 @@ def scaled_product(
             acc *= b_scale[n][None, :]
         if bias is not None:
             acc += bias[n][None, :]
-        c[m, n] = acc if c_scale is None else acc * c_scale[0]
+        c[m, n] = acc
 
 
 @tw.kernel
@@ -59,7 +61,7 @@ def grouped_by_rows(
         for k in tw.loop(a.shape[1]):
             acc += a[m, k] @ b[g, n, k].T
         if a_scale is not None and b_scale is not None:
-            acc = acc * a_scale[m][:, None] * b_scale[g, n][None, :]
+            acc = acc * (a_scale[m] if len(a_scale.shape) == 1 else a_scale[g, m])[:, None] * b_scale[g, n][None, :]
         c[m, n] = acc
 
 
@@ -76,59 +78,193 @@ def grouped_by_depth(
         c[g, m, n] = acc
 
 
-@custom_op("tilewright::scaled_mm")
-def scaled_mm(
+@public
+def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """`(a * scale_a) @ (b * scale_b) + bias`, called as `torch.nn.functional.scaled_mm` or `torch._scaled_mm` is."""
+    return _scaled_mm_v2(*args, **kwargs) if _names_recipes(args, kwargs) else _scaled_mm(*args, **_renamed(kwargs))
+
+
+@public
+def scaled_grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """A scaled product for each group, called as `F.scaled_grouped_mm` or `torch._scaled_grouped_mm` is."""
+    if _names_recipes(args, kwargs):
+        return _scaled_grouped_mm_v2(*args, **kwargs)
+    return _scaled_grouped_mm(*args, **_renamed(kwargs))
+
+
+def _names_recipes(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if len(args) < 4:
+        return "scale_recipe_a" in kwargs or "scale_recipe_b" in kwargs
+    return type(args[3]) is not torch.Tensor and isinstance(args[3], (list, tuple, torch.nn.functional.ScalingType))
+
+
+def _renamed(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With torch's names for the operands changed to ours."""
+    if "mat2" in kwargs and "b" not in kwargs:
+        kwargs["b"] = kwargs.pop("mat2")
+    if "input" in kwargs and "a" not in kwargs:
+        kwargs["a"] = kwargs.pop("input")
+    return kwargs
+
+
+@public
+def _scaled_mm(
     a: torch.Tensor,
     b: torch.Tensor,
     scale_a: torch.Tensor,
     scale_b: torch.Tensor,
     bias: torch.Tensor | None = None,
-    scale_result: torch.Tensor | None = None,
+    scale_result: None = None,
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
+    *,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`(a * scale_a) @ (b * scale_b) + bias`, as `torch._scaled_mm` has it. The sum is always fp32."""
-    _check_operands(a, b, scale_a, scale_b, ranks=(2,))
-    (m, _), (_, n) = a.shape, b.shape
-    c = a.new_empty((m, n), dtype=_result_dtype(out_dtype or a.dtype))
-    if bias is not None and bias.numel() != n:
-        refuse(f"bias has {bias.numel()} elements, but b has {n} columns.", "Pass one for each column.")
-    if scale_result is not None and (scale_result.numel() != 1 or scale_result.dtype != torch.float32):
-        refuse(f"scale_result is {describe(scale_result)}.", "Pass an fp32 tensor of one element.")
-    left, a_scale = _operand("a", a, scale_a, is_turned=False)
-    right, b_scale = _operand("b", b.T, scale_b, is_turned=True)
-    c_scale = scale_result.view(1) if scale_result is not None and c.dtype in FP8 else None
-    scaled_product(left, right, a_scale, b_scale, None if bias is None else bias.flatten(), c_scale, c)
-    return c
+    if scale_result is not None:
+        fact = "scale_result is given, which PyTorch's back ends multiply by, divide by or ignore."
+        refuse(fact, "Leave it out, and multiply scale_a and any bias by the factor that you mean.")
+    recipes.check_operand("a", a, scale_a, (2,))
+    recipes.check_operand("b", b, scale_b, (2,))
+    if out is None:
+        return _product(a, b, scale_a, None, None, scale_b, None, None, bias, out_dtype or a.dtype)
+    shape = a.shape[0], b.shape[1]
+    fits = isinstance(out, torch.Tensor) and out_dtype in (None, out.dtype) and out.dtype in _RESULTS
+    if not fits or (out.numel() and out.shape != shape):
+        refuse(f"out is {describe(out)}.", f"Pass {out_dtype or 'floats'} of shape {shape}, or of no elements.")
+    if out.shape != shape:
+        out.resize_(shape)
+    if not is_eager(a, b, scale_a, scale_b, bias, out):
+        return out.copy_(_product(a, b, scale_a, None, None, scale_b, None, None, bias, out.dtype))
+    _multiply(a, b, (scale_a, None, None), (scale_b, None, None), bias, out)
+    return out
 
 
-@custom_op("tilewright::scaled_grouped_mm")
-def scaled_grouped_mm(
+@public
+def _scaled_mm_v2(
+    mat_a: torch.Tensor,
+    mat_b: torch.Tensor,
+    scale_a: Any,
+    scale_recipe_a: Any,
+    scale_b: Any,
+    scale_recipe_b: Any,
+    swizzle_a: Any = None,
+    swizzle_b: Any = None,
+    bias: torch.Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.bfloat16,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    left = recipes.named("a", mat_a, scale_a, scale_recipe_a, swizzle_a, False)
+    right = recipes.named("b", mat_b, scale_b, scale_recipe_b, swizzle_b, False)
+    _check_contraction(mat_a, mat_b, contraction_dim)
+    return _product(mat_a, mat_b, *left, *right, bias, output_dtype or mat_a.dtype)
+
+
+@public
+def _scaled_grouped_mm(
     a: torch.Tensor,
     b: torch.Tensor,
     scale_a: torch.Tensor,
     scale_b: torch.Tensor,
     offs: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    scale_result: torch.Tensor | None = None,
+    bias: None = None,
+    scale_result: None = None,
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> torch.Tensor:
-    """A scaled product for each group, as `torch._scaled_grouped_mm` has it. `offs` holds the groups' ends."""
-    _check_operands(a, b, scale_a, scale_b, ranks=(2, 3))
     if bias is not None or scale_result is not None:
         refuse("scaled_grouped_mm takes no bias and no scale_result.", "Leave them out.")
+    recipes.check_operand("a", a, scale_a, (2, 3))
+    recipes.check_operand("b", b, scale_b, (2, 3))
+    return _grouped_product(a, b, scale_a, None, None, scale_b, None, None, offs, out_dtype or torch.bfloat16)
+
+
+@public
+def _scaled_grouped_mm_v2(
+    mat_a: torch.Tensor,
+    mat_b: torch.Tensor,
+    scale_a: Any,
+    scale_recipe_a: Any,
+    scale_b: Any,
+    scale_recipe_b: Any,
+    swizzle_a: Any = None,
+    swizzle_b: Any = None,
+    bias: None = None,
+    offs: torch.Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.bfloat16,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    if bias is not None:
+        refuse("scaled_grouped_mm takes no bias.", "Leave it out.")
+    left = recipes.named("a", mat_a, scale_a, scale_recipe_a, swizzle_a, True)
+    right = recipes.named("b", mat_b, scale_b, scale_recipe_b, swizzle_b, True)
+    if (left[1] is None) != (right[1] is None):
+        refuse("Only one operand has a TensorWise scale.", "Give both one, or neither.")
+    _check_contraction(mat_a, mat_b, contraction_dim)
+    return _grouped_product(mat_a, mat_b, *left, *right, offs, output_dtype or torch.bfloat16)
+
+
+@custom_op("tilewright::scaled_mm")
+def _product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    global_a: torch.Tensor | None,
+    layout_a: str | None,
+    scale_b: torch.Tensor,
+    global_b: torch.Tensor | None,
+    layout_b: str | None,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    _check_result(dtype)
+    c = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
+    _multiply(a, b, (scale_a, global_a, layout_a), (scale_b, global_b, layout_b), bias, c)
+    return c
+
+
+def _multiply(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scaling_a: recipes.Scaling,
+    scaling_b: recipes.Scaling,
+    bias: torch.Tensor | None,
+    c: torch.Tensor,
+) -> None:
+    _check_pair(a, b, scaling_a[0], scaling_b[0])
+    if bias is not None and bias.numel() != b.shape[1]:
+        refuse(f"bias has {bias.numel()} elements, but b has {b.shape[1]} columns.", "Pass one for each column.")
+    (left, a_scale), (right, b_scale) = recipes.operand("a", a, scaling_a), recipes.operand("b", b.T, scaling_b)
+    scaled_product(left, right, a_scale, b_scale, None if bias is None else bias.flatten(), c)
+
+
+@custom_op("tilewright::scaled_grouped_mm")
+def _grouped_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    global_a: torch.Tensor | None,
+    layout_a: str | None,
+    scale_b: torch.Tensor,
+    global_b: torch.Tensor | None,
+    layout_b: str | None,
+    offs: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    _check_result(dtype)
+    _check_pair(a, b, scale_a, scale_b)
     if (offs is None) != (a.ndim == b.ndim == 3):
         fact = f"a has {a.ndim} dimensions, b has {b.ndim}, and offs is {'missing' if offs is None else 'given'}."
         refuse(fact, "Pass offs if and only if an operand has two dimensions.")
     if offs is not None and (offs.ndim != 1 or offs.dtype not in (torch.int32, torch.int64)):
         refuse(f"offs is {describe(offs)}.", "Pass a vector of int32, with the end of each group.")
     groups, is_by_depth = (a if offs is None else offs).shape[0], a.ndim == b.ndim == 2
-    left, a_scale = _grouped_operand("a", a, scale_a, offs, groups, is_by_depth)
-    right, b_scale = _grouped_operand("b", b.mT, scale_b, offs, groups, is_by_depth)
+    left, a_scale = recipes.grouped_operand("a", a, (scale_a, global_a, layout_a), offs, groups, is_by_depth)
+    right, b_scale = recipes.grouped_operand("b", b.mT, (scale_b, global_b, layout_b), offs, groups, is_by_depth)
 
     # PyTorch starts each row on a multiple of 16 bytes.
-    m, n, dtype = a.shape[-2], b.shape[-1], _result_dtype(out_dtype or torch.bfloat16)
+    m, n = a.shape[-2], b.shape[-1]
     pitch = n + -n % (16 // dtype.itemsize)
     shape, strides = ((groups, m, n), (m * pitch, pitch, 1)) if a.ndim == b.ndim else ((m, n), (pitch, 1))
     c = a.new_empty_strided(shape, strides, dtype=dtype)
@@ -143,68 +279,18 @@ def scaled_grouped_mm(
     return c
 
 
-def _result_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16, *FP8):
-        refuse(f"The result can't be {dtype}.", "Pass out_dtype: fp32, fp16, bf16 or an FP8 dtype.")
-    return dtype
+def _check_result(dtype: torch.dtype) -> None:
+    if dtype not in _RESULTS:
+        refuse(f"The result can't be {dtype}.", "Ask for fp32, fp16, bf16 or an FP8 dtype.")
 
 
-def _check_operands(
-    a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, ranks: tuple[int, ...]
-) -> None:
-    for name, x, scale in ("a", a, scale_a), ("b", b, scale_b):
-        if not isinstance(x, torch.Tensor) or x.ndim not in ranks or x.dtype not in (*FP8, FP4):
-            remedy = f"Pass FP8 or {FP4} of {' or '.join(map(str, ranks))} dimensions."
-            refuse(f"{name} is {describe(x)}.", remedy)
-        if not isinstance(scale, torch.Tensor):
-            refuse(f"scale_{name} is {describe(scale)}.", f"Pass a tensor on {x.device}.")
-        if scale.dtype not in _SWIZZLED_BLOCKS and (scale.dtype != torch.float32 or x.dtype == FP4):
-            remedy = "Pass e8m0 scales for MX, e4m3 for NVFP4, or fp32 for FP8."
-            refuse(f"scale_{name} is {scale.dtype}, and {name} is {x.dtype}.", remedy)
+def _check_pair(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor) -> None:
     if scale_a.dtype != scale_b.dtype:
         refuse(f"scale_a is {scale_a.dtype}, but scale_b is {scale_b.dtype}.", "Give them one dtype.")
-    depths = [extent * (2 if x.dtype == FP4 else 1) for x, extent in ((a, a.shape[-1]), (b, b.shape[-2]))]
-    if depths[0] != depths[1]:
-        refuse(f"a has {depths[0]} columns, but b has {depths[1]} rows.", "Make them equal.")
+    if (columns := recipes.depth_of(a)) != (rows := recipes.depth_of(b, -2)):
+        refuse(f"a has {columns} columns, but b has {rows} rows.", "Make them equal.")
 
 
-def _swizzled_format(x: torch.Tensor, scale: torch.Tensor) -> tw.Format:
-    return tw.Format(x.dtype, scale.dtype, block=(1, _SWIZZLED_BLOCKS[scale.dtype]))
-
-
-def _operand(
-    name: str, x: torch.Tensor, scale: torch.Tensor, is_turned: bool
-) -> tuple[torch.Tensor | tw.Scaled, torch.Tensor | None]:
-    """x, which is summed along its last dimension, and the scale of each of its rows if it doesn't carry its own."""
-    if scale.dtype in _SWIZZLED_BLOCKS:
-        return tw.Scaled(x, scale, _swizzled_format(x, scale), layout="128x4"), None
-    rows, blocks = x.shape[0], -(-x.shape[1] // 128)
-    if scale.numel() == 1:
-        return x, scale.view(1).expand(rows)
-    shapes = {"row": (rows, 1), "1 x 128": (rows, blocks), "128 x 128": (-(-rows // 128), blocks)}
-    turned = scale.t() if is_turned and scale.ndim == 2 else scale
-    if turned.shape == shapes["row"]:
-        return x, turned[:, 0]
-    for height in 1, 128:
-        if turned.shape == shapes[f"{height} x 128"]:
-            return tw.Scaled(x, turned, tw.Format(x.dtype, scale.dtype, block=(height, 128))), None
-    choices = ", ".join(f"{shape[::-1] if is_turned else shape} by {kind}" for kind, shape in shapes.items())
-    return refuse(f"scale_{name} has shape {tuple(scale.shape)}.", f"Pass one element, or {choices}.")
-
-
-def _grouped_operand(
-    name: str, x: torch.Tensor, scale: torch.Tensor, offs: torch.Tensor | None, groups: int, is_by_depth: bool
-) -> tuple[torch.Tensor | tw.Scaled, torch.Tensor | None]:
-    """As `_operand`. A stack has scales for each matrix, and so has an operand that is split along the sum."""
-    if x.ndim == 3 and x.shape[0] != groups:
-        refuse(f"{name} has {x.shape[0]} matrices, but there are {groups} groups.", "Pass one for each group.")
-    if scale.dtype in _SWIZZLED_BLOCKS:
-        form = _swizzled_format(x, scale)
-        if x.ndim == 3 or offs is None:
-            return tw.Scaled(x, scale, form, layout="128x4"), None
-        blocks = -(-x.shape[1] * (2 if x.dtype == FP4 else 1) // form.block[1])
-        return tw.Scaled(x, ungrouped_scales(name, scale, offs, x.shape[0], blocks, form, is_by_depth), form), None
-    shape = (groups * x.shape[0],) if is_by_depth else tuple(x.shape[:-1])
-    if scale.shape != shape:
-        refuse(f"scale_{name} has shape {tuple(scale.shape)}.", f"Pass {shape}: a scale for each row of each group.")
-    return x, scale.view(groups, x.shape[0]) if is_by_depth else scale
+def _check_contraction(a: torch.Tensor, b: torch.Tensor, dims: Sequence[int]) -> None:
+    if dims and (len(dims) != 2 or dims[0] not in (-1, a.ndim - 1) or dims[1] not in (-2, b.ndim - 2)):
+        refuse(f"contraction_dim is {tuple(dims)}, but the sum runs along (-1, -2).", "Transpose the operands instead.")

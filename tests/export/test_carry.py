@@ -134,6 +134,18 @@ def test_operators_come_along():
     assert len(module.ran) == 2
 
 
+def test_scaled_products_come_along_in_both_forms():
+    def adapter(x):
+        q, recipe, swizzle = tw.ops.quantize(x, tw.MXFP8), F.ScalingType.BlockWise1x32, F.SwizzleType.NO_SWIZZLE
+        first = tw.ops.scaled_mm(q.data, q.data.T, q.scales, recipe, q.scales, recipe, swizzle, swizzle)
+        q = tw.ops.quantize(first, tw.ops.FP8_PER_ROW)
+        return tw.ops.scaled_mm(q.data, mat2=q.data.T, scale_a=q.scales, scale_b=q.scales.T, out_dtype=torch.float32)
+
+    x = torch.randint(-1, 2, (16, 64)).float()
+    module = simulated(exported(adapter, "gfx950", x))
+    torch.testing.assert_close(module.custom_kernel(x), adapter(x), rtol=1e-3, atol=0.1)
+
+
 TABLE, QUEUE, calls = torch.ones(4), collections.deque(), 0
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from torch.nn.functional import ScalingType, SwizzleType
 
 import tilewright as tw
 from tests import quantizing
@@ -13,6 +14,16 @@ from tests.passes.calls import FP8_SUM_ERROR, SUM_ERROR, is_fp8
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = {"1x128": (1, 128), "128x128": (128, 128)}
+RECIPES = {
+    "tensor": ScalingType.TensorWise,
+    "row": ScalingType.RowWise,
+    "1x128": ScalingType.BlockWise1x128,
+    "128x128": ScalingType.BlockWise128x128,
+    E4M3: ScalingType.RowWise,
+    tw.MXFP8: ScalingType.BlockWise1x32,
+    tw.MXFP4: ScalingType.BlockWise1x32,
+    tw.NVFP4: ScalingType.BlockWise1x16,
+}
 
 
 def uniform(*shape, seed):
@@ -28,11 +39,18 @@ def swizzled(scales):
     return swizzle_128x4(scales.view(torch.uint8)).view(scales.dtype)
 
 
-def scaled_operand(rows, k, scaling, element, seed):
+def is_swizzled(kind, swizzle):
+    """With none named, as PyTorch has it on this platform."""
+    if swizzle is None:
+        return not (torch.version.hip and kind in (tw.MXFP8, tw.MXFP4))
+    return swizzle == SwizzleType.SWIZZLE_32_4_4
+
+
+def scaled_operand(rows, k, scaling, element, seed, swizzle=None):
     """Codes, scales as PyTorch lays them out for the left operand, and exact values."""
     if isinstance(scaling, tw.Format):
         q, exact = operand((rows, k), scaling, seed=seed)
-        return q.data, swizzled(q.scales), exact
+        return q.data, swizzled(q.scales) if is_swizzled(scaling, swizzle) else q.scales, exact
     codes, exact = operand((rows, k), element, seed=seed)
     height, run = {"tensor": (rows, k), "row": (1, k), **BLOCKS}[scaling]
     scales = uniform(-(-rows // height), -(-k // run), seed=seed) / 256
@@ -40,29 +58,41 @@ def scaled_operand(rows, k, scaling, element, seed):
     return codes, scales.T.contiguous().T if scaling == "1x128" else scales, exact
 
 
-def scaled_mm(m, n, k, left, right=None, *, elements=(E4M3, E4M3), bias=False, scale_result=None, out_dtype=BF16):
-    a, scale_a, x = scaled_operand(m, k, left, elements[0], 1)
-    b, scale_b, w = scaled_operand(n, k, right or left, elements[1], 2)
+def scaled_mm(m, n, k, left, right=None, *, elements=(E4M3, E4M3), bias=False, out_dtype=BF16, swizzle=None, two=False):
+    """A `swizzle` asks for the form of F.scaled_mm, and `two` for its second level of scales."""
+    right = right or left
+    a, scale_a, x = scaled_operand(m, k, left, elements[0], 1, swizzle)
+    b, scale_b, w = scaled_operand(n, k, right, elements[1], 2, swizzle)
     bias = (uniform(n, seed=3) * 8).to(BF16) if bias else None
+    factors = uniform(2, seed=4) / 64 if two else torch.ones(2)
+    x, w = x * factors[0], w * factors[1]
     want, magnitude = x @ w.T + (0 if bias is None else bias), x.abs() @ w.abs().T + 12 * (bias is not None)
-    if scale_result is not None and out_dtype.itemsize == 1:
-        want, magnitude = (want * scale_result).clamp(-448, 448), magnitude * scale_result
 
     def check(c, *_, **__):
         assert (c.dtype, c.stride()) == (out_dtype, (n, 1))
         error = error_of(left if isinstance(left, tw.Format) else E4M3)
         if out_dtype.itemsize == 1:
-            assert ((c.double() - want).abs() <= want.abs() / 16 + 2**-10 + 2 * error * magnitude).all()
+            assert (
+                (c.double() - want.clamp(-448, 448)).abs() <= want.abs() / 16 + 2**-10 + 2 * error * magnitude
+            ).all()
         else:
             assert_close(c, want, magnitude, error=error)
 
-    factor = None if scale_result is None else torch.tensor(scale_result)
-    arguments = [a, b.T, scale_a, scale_b if isinstance(left, tw.Format) else scale_b.T]
-    return Call(tw.ops.scaled_mm, arguments, {"bias": bias, "scale_result": factor, "out_dtype": out_dtype}, check)
+    if swizzle is None:
+        arguments = [a, b.T, scale_a, scale_b if isinstance(left, tw.Format) else scale_b.T]
+        return Call(tw.ops.scaled_mm, arguments, {"bias": bias, "out_dtype": out_dtype}, check)
+
+    def named(scale, scaling, factor):
+        if scaling == "128x128":
+            scale = torch.nn.functional.pad(scale, (0, -scale.shape[1] % 4), value=torch.nan).T
+        return ([scale, factor], [RECIPES[scaling], ScalingType.TensorWise]) if two else (scale, RECIPES[scaling])
+
+    scales = *named(scale_a, left, factors[0]), *named(scale_b.T if right == "row" else scale_b, right, factors[1])
+    return Call(tw.ops.scaled_mm, [a, b.T, *scales, swizzle, swizzle], {"bias": bias, "output_dtype": out_dtype}, check)
 
 
-def scaled_grouped_mm(split, m, n, k, ends, kind=E4M3):
-    """`split` names the extent that `ends` cuts: "m", "n", "k", or None for a batch."""
+def scaled_grouped_mm(split, m, n, k, ends, kind=E4M3, *, swizzle=None, two=False):
+    """`split` names the extent that `ends` cuts: "m", "n", "k", or None for a batch. The rest is as for scaled_mm."""
     count, offs = len(ends), torch.tensor(ends, dtype=torch.int32)
     parts = [slice(*pair) for pair in itertools.pairwise([0, *ends])]
 
@@ -74,6 +104,8 @@ def scaled_grouped_mm(split, m, n, k, ends, kind=E4M3):
             scales = (uniform(rows, seed=seed) if is_split else uniform(count, rows, seed=seed)) / 256
             own = [scales[part] for part in parts] if is_split else scales
             return q, scales.flatten() if split == "k" else scales, [x * s[:, None] for x, s in zip(matrices, own)]
+        if not is_swizzled(kind, swizzle):
+            return q.data, q.scales, matrices
         if split == "k":
             run = kind.block[1]
             pieces = [swizzled(q.scales[:, part.start // run : part.stop // run]) for part in parts]
@@ -84,6 +116,8 @@ def scaled_grouped_mm(split, m, n, k, ends, kind=E4M3):
         return q.data, swizzled(q.scales), matrices
 
     (a, scale_a, xs), (b, scale_b, ws) = side(m, split == "m", 1), side(n, split == "n", 2)
+    each, shared = uniform(count, seed=3) / 64, uniform(1, seed=4) / 64
+    xs = [x * own * shared for x, own in zip(xs, each)] if two else xs
 
     def check(c, *_, **__):
         assert c.shape == ((m, n) if split in ("m", "n") else (count, m, n))
@@ -92,8 +126,13 @@ def scaled_grouped_mm(split, m, n, k, ends, kind=E4M3):
             own = c[part] if split == "m" else c[:, part] if split == "n" else c[g]
             assert_close(own, x @ w.T, x.abs() @ w.abs().T, error=error_of(kind))
 
-    arguments = [a, b.mT, scale_a, scale_b, offs if split else None]
-    return Call(tw.ops.scaled_grouped_mm, arguments, {"out_dtype": BF16}, check)
+    offs = offs if split else None
+    if swizzle is None:
+        return Call(tw.ops.scaled_grouped_mm, [a, b.mT, scale_a, scale_b, offs], {"out_dtype": BF16}, check)
+    recipe = [RECIPES[kind], ScalingType.TensorWise] if two else RECIPES[kind]
+    scale_a, scale_b = ([scale_a, each], [scale_b, shared]) if two else (scale_a, scale_b)
+    options = {"scale_a": scale_a, "scale_recipe_a": recipe, "scale_b": scale_b, "scale_recipe_b": recipe, "offs": offs}
+    return Call(tw.ops.scaled_grouped_mm, [a, b.mT], options | {"swizzle_a": swizzle, "swizzle_b": swizzle}, check)
 
 
 def gemm(shape, n, form=tw.NVFP4, *, shared=True, alpha=0.75, beta=0.0, route=None):
@@ -126,7 +165,7 @@ def embedding_bag(rows, depth, ends, kind=E4M3, *, weighted=False, mode="sum"):
     return Call(tw.ops.embedding_bag, [table, ids, ends], {"weights": weights, "mode": mode}, check)
 
 
-def moe(shape, count, width, top_k, form=None):
+def moe(shape, count, width, top_k, form=None, size=1):
     """MXFP4 weights. Expert 1 is never chosen, and some pairs have no expert."""
     generator, depth = torch.Generator().manual_seed(1), shape[-1]
 
@@ -135,20 +174,22 @@ def moe(shape, count, width, top_k, form=None):
         scales = torch.randint(120, 124, (count, extents[0], extents[1] // 32), dtype=torch.uint8, generator=generator)
         return tw.Scaled(codes, scales, tw.MXFP4)
 
-    x = torch.randn(shape, generator=generator).to(BF16)
+    x = (size * torch.randn(shape, generator=generator)).to(BF16)
     w_up, w_down = weights_of(2 * width, depth), weights_of(depth, width)
     experts = torch.randint(-1, count + 1, (*shape[:-1], top_k), generator=generator)
     experts[experts == 1] = 0
     weights = uniform(*experts.shape, seed=2)
 
-    def rounded(v):
-        return (v.to(BF16) if form is None else quantizing.round_trip(v.float(), form)).double()
+    def rounded(v, is_used):
+        amax = largest(v[is_used]) if form is not None and form.scale == E4M3 else None
+        return (v.to(BF16) if form is None else quantizing.round_trip(v.float(), form, amax=amax)).double()
 
-    want = torch.zeros(shape, dtype=torch.float64)
-    for e, (up, down) in enumerate(zip(quantizing.values(w_up).double(), quantizing.values(w_down).double())):
-        left, right = (rounded(x) @ up.T).chunk(2, -1)
-        result = (rounded(torch.nn.functional.silu(left) * right) @ down.T).to(BF16)
-        want += result * (weights * (experts == e)).sum(-1, keepdim=True).double()
+    chosen = torch.stack([experts == e for e in range(count)]).flatten(1, -2)
+    rows = rounded(x.flatten(0, -2), chosen.any(2).any(0))
+    left, right = (rows @ quantizing.values(w_up).double().mT).chunk(2, -1)
+    hidden = rounded(torch.nn.functional.silu(left) * right, chosen.any(2))
+    results = (hidden @ quantizing.values(w_down).double().mT).to(BF16)
+    want = (results * (weights.flatten(0, -2) * chosen).sum(2, keepdim=True).double()).sum(0).view(shape)
 
     def check(y, *_, **__):
         """An fp32 sum may tip a rare hidden value over a rounding boundary, which moves one token a little."""
