@@ -20,7 +20,13 @@ from tilewright.formats import FP8, Format, one_of
 from tilewright.locations import author_line, public
 from tilewright.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES, round_up
 
-_PADDED_ROWS, _PADDED_BLOCKS = 128, 4  # Transformer Engine's
+# The multiples of rows and blocks to which libraries pad row-major scales. `Scaled.empty` gives any format the first.
+_PADDING = 128, 4  # Transformer Engine's MXFP8 and NVFP4
+_OTHER_PADDINGS = {  # by whether the codes are FP4, the scale and the block
+    (True, torch.float8_e8m0fnu, (1, 32)): (256, 8),  # aiter
+    (False, torch.float32, (1, 128)): (4, 1),  # Transformer Engine
+    (False, torch.float32, (128, 128)): (1, 4),  # Transformer Engine, torchao and cuBLAS
+}
 _PARTS = ("_data", "_scales", "_global_scale", "_amax", "_seed")
 
 
@@ -68,6 +74,7 @@ class Scaled:
         self._hold((data, scales, global_scale, amax, seed), (format, axis % data.ndim, layout, data_layout))
         self._data_strides()
         self._scale_strides()
+        _check_padding(self)
 
     def _hold(self, parts: Sequence[Any], description: Sequence[Any]) -> None:
         self._data: torch.Tensor = parts[0]
@@ -128,8 +135,7 @@ class Scaled:
             if (rows := math.prod(held[:-1])) % shuffle.allocated_rows:
                 held = [round_up(rows, shuffle.allocated_rows), held[-1]]
         elif padded:
-            assert across is not None
-            held[across], held[axis] = round_up(needed[across], _PADDED_ROWS), round_up(needed[axis], _PADDED_BLOCKS)
+            held = list(_pad(needed, axis, _PADDING))
         # Zero bytes, as e8m0 has no zero.
         allocate = torch.empty if math.prod(held) == math.prod(needed) else torch.zeros
         if format.scale.itemsize == 1:
@@ -140,7 +146,7 @@ class Scaled:
         data = torch.empty(extents, dtype=format.element, device=device)
         result = Scaled(
             data,
-            scales,
+            scales[..., : needed[-2], : needed[-1]] if padded else scales,
             format,
             axis=axis,
             layout=layout,
@@ -149,6 +155,7 @@ class Scaled:
             amax=amax,
             seed=seed,
         )
+        result._scales = scales  # this padding is no mistake, whatever it looks like
         return result.T if transposed else result
 
     @property
@@ -188,8 +195,9 @@ class Scaled:
         """The same tensor on `device`."""
         if not isinstance(device, torch.device | str | int):
             _refuse(f"A tw.Scaled can't be converted to {device!r}.", "Pass a device.")
-        # Torch copies few layouts of its FP4 dtype, and every layout of bytes.
-        data = self._data.view(torch.uint8).to(device).view(self._data.dtype)
+        # Torch copies few layouts of its FP4 dtype, and every layout of bytes. But autograd doesn't follow bytes.
+        data = self._data[...]  # Dynamo knows best of a new view whether it requires grad
+        data = data.to(device) if data.requires_grad else data.view(torch.uint8).to(device).view(data.dtype)
         others = [part.to(device) if isinstance(part, torch.Tensor) else part for part in self._parts[1:]]
         return _assemble((data, *others), self._description)
 
@@ -250,7 +258,7 @@ class Scaled:
             return self._shuffled_scale_strides(needed)
         if scales.ndim != len(needed) or any(have < need for have, need in zip(scales.shape, needed, strict=True)):
             fact = f"scales has shape {tuple(scales.shape)}, but {shape} elements need {needed} scales."
-            _refuse(fact, 'Pass at least that many along each dimension, or layout="128x4" if they are swizzled.')
+            _refuse(fact, 'Pass one for each block, or layout="128x4" if they are swizzled.')
         return tuple(stride * scales.itemsize for stride in scales.stride())
 
     def _shuffled_scale_strides(self, needed: tuple[int, ...]) -> tuple[int, ...]:
@@ -326,8 +334,39 @@ def _grains(rank: int, format: Format, axis: int) -> tuple[int, ...]:
 
 
 def _scale_counts(shape: Sequence[int], format: Format, axis: int) -> tuple[int, ...]:
-    grains = _grains(len(shape), format, axis)
-    return tuple((extent + grain - 1) // grain for extent, grain in zip(shape, grains, strict=True))
+    counts, (rows, run) = list(shape), format.block
+    counts[axis] = (counts[axis] + run - 1) // run
+    if rows > 1 and (across := _across(len(counts), axis)) is not None:
+        counts[across] = (counts[across] + rows - 1) // rows
+    return tuple(counts)
+
+
+def _pad(counts: Sequence[int], axis: int, padding: tuple[int, int]) -> tuple[int, ...]:
+    multiples = {_across(len(counts), axis): padding[0], axis: padding[1]}
+    return tuple(round_up(count, multiples.get(d, 1)) for d, count in enumerate(counts))
+
+
+def _check_padding(tensor: Scaled) -> None:
+    """Spare row-major scales mostly mean a wrong format or a wrong shard, so only a library's padding is taken."""
+    if tensor._layout != ROW_MAJOR:
+        return
+    data, scales, form, axis, shape = tensor._data, tensor._scales, tensor._format, tensor._axis, tuple(tensor.shape)
+    if (held := tuple(scales.shape)) == (needed := _scale_counts(shape, form, axis)):
+        return
+    paddings = _PADDING, _OTHER_PADDINGS.get((_packing(form) > 1, form.scale, form.block), _PADDING)
+    by_run = Format(form.element, form.scale, (1, 128))
+    covered_bytes = math.prod(held) * math.prod(form.block) // _packing(form)
+    is_later = not torch.compiler.is_compiling() and data.storage_offset() and not scales.storage_offset()
+    if tensor._across is None or not any(held == _pad(needed, axis, padding) for padding in paddings):
+        finding, remedy = "No library pads them so", "Slice codes and scales alike, and name any shuffled layout."
+    elif form.block != by_run.block and held == _pad(_scale_counts(shape, by_run, axis), axis, (4, 1)):
+        finding, remedy = "They fit blocks of (1, 128)", "Give the format those."
+    elif is_later and data.untyped_storage().size() == covered_bytes:
+        finding, remedy = "They fit the whole tensor of which data is a later part", "Slice codes and scales alike."
+    else:
+        return
+    fact = f"scales has shape {held}, but {shape} elements in blocks of {form.block} need {needed} scales. {finding}."
+    _refuse(fact, f"{remedy} If the rest is only padding, pass scales[{', '.join(f':{n}' for n in needed)}].")
 
 
 def _check_format(format: object) -> None:

@@ -30,9 +30,10 @@ def replay_of(*args, function=kernel, written=None, deciding=(), **kwargs):
 def test_a_replay_accepts_its_own_call_and_only_those_of_its_signature_and_sizes():
     x, flat, codes = torch.zeros(4, 8), torch.zeros(99), torch.zeros(4, 8, dtype=torch.uint8)
     xs = [x, x.clone(), x.T, x.half(), x[:3], flat[:32].view(4, 8), flat[1:33].view(4, 8), None, 2, 2.0, True]
-    xs += [torch.nn.Parameter(x), [x], [x, x], [x, x.clone()], [], np.float32(3), tw.Scaled(codes, codes, tw.MXFP4)]
+    xs += [torch.nn.Parameter(x), [x], [x, x], [x, x.clone()], [], np.float32(3)]
+    xs += [tw.Scaled(codes, codes, tw.MXFP4.replace(block=(1, 2)))]
     factors = None, 1, 2.0, torch.ones(1)
-    xs += [tw.Scaled(codes, codes.clone(), tw.NVFP4, global_scale=factor) for factor in factors]
+    xs += [tw.Scaled(codes, codes[:, :1].clone(), tw.NVFP4, global_scale=factor) for factor in factors]
     ys = [flat[:32], flat[64:96], [flat[64:96]], None]
     calls = [((x, y), {}) for x in xs for y in ys]
     options = [{"number": 2}, {"number": 0.5}, *({"flag": flag} for flag in (False, 0.0, -0.0, (1, abs), (1.0, abs)))]

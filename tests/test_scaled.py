@@ -9,6 +9,7 @@ from tests.operands import finite_values, operand, poisoned, swizzle_128x4
 from tilewright.formats import FP8
 
 CODES, SCALES = torch.zeros(200, 80, dtype=torch.uint8), torch.zeros(200, 10, dtype=torch.uint8)
+BY_RUN, BY_SQUARE = (tw.Format(FP8[0], torch.float32, (rows, 128)) for rows in (1, 128))
 
 
 @tw.kernel
@@ -45,10 +46,63 @@ def test_transposing(layout):
     assert torch.equal(values_of(x.T), exact.T)
 
 
-def test_padding_of_row_major_scales_is_not_read():
-    x, exact = operand((5, 40), tw.MXFP8)
-    padded = torch.nn.functional.pad(x.scales.view(torch.uint8), (0, 2, 0, 123), value=0xFF)
-    assert torch.equal(values_of(tw.Scaled(x.data, padded, tw.MXFP8)), exact)
+@pytest.mark.parametrize(
+    ("shape", "form", "axis", "held"),
+    [
+        ((5, 40), tw.MXFP8, -1, (128, 4)),
+        ((96, 130), tw.MXFP8, -2, (4, 256)),
+        ((2, 64, 32), tw.NVFP4, -1, (2, 128, 4)),
+        ((5, 96), tw.MXFP4, -1, (256, 8)),
+        ((5, 256), BY_RUN, -1, (8, 2)),
+        ((130, 256), BY_SQUARE, -1, (2, 4)),
+        ((130, 256), BY_SQUARE, -1, (128, 4)),
+    ],
+)
+def test_a_librarys_padding_is_taken_and_not_read(shape, form, axis, held):
+    x, exact = operand(shape, form, axis=axis)
+    padded = poisoned(held, form.scale)
+    padded[..., : x.scales.shape[-2], : x.scales.shape[-1]] = x.scales
+    assert torch.equal(values_of(tw.Scaled(x.data, padded, form, axis=axis)), exact.float().double())
+
+
+@pytest.mark.parametrize(
+    ("shape", "form", "part", "read_as", "match"),
+    [
+        ((256, 256), BY_RUN, ..., BY_SQUARE, r"pass scales\[:2, :2\]"),
+        ((128, 512), BY_RUN, ..., BY_SQUARE, r"fit blocks of \(1, 128\)"),
+        ((256, 512), BY_RUN, ..., tw.ops.FP8_PER_ROW, r"fit blocks of \(1, 128\)"),
+        ((256, 256), tw.NVFP4, ..., tw.MXFP4, r"need \(256, 8\) scales"),
+        ((256, 256), tw.MXFP8, slice(128), tw.MXFP8, "Slice codes and scales alike"),
+        ((40, 64), tw.NVFP4, (slice(None), slice(16)), tw.NVFP4, "Slice codes and scales alike"),
+        ((4, 8, 64), tw.NVFP4, slice(2), tw.NVFP4, r"pass scales\[:2, :8, :4\]"),
+        ((256,), tw.NVFP4, slice(16), tw.NVFP4, r"pass scales\[:2\]"),
+        ((128, 64), tw.NVFP4, slice(64, None), tw.NVFP4, "a later part"),
+        ((256, 256), tw.MXFP4, slice(128, None), tw.MXFP4, "a later part"),
+        ((256, 512), BY_SQUARE, (slice(None), slice(256, None)), BY_SQUARE, "a later part"),
+    ],
+)
+def test_scales_of_another_format_or_of_more_codes_are_refused(shape, form, part, read_as, match):
+    whole = tw.Scaled.empty(shape, form)
+    data, scales = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (whole.data, whole.scales))
+    with pytest.raises(tw.ArgumentError, match=match) as caught:
+        tw.Scaled(data[part], scales, read_as)
+    assert caught.value.location.file == __file__
+
+
+def test_padding_that_we_make_serves_even_where_it_would_be_refused():
+    x, _ = operand((128, 512), torch.bfloat16)
+    plain, padded = (tw.ops.quantize(x, BY_SQUARE, padded=is_padded) for is_padded in (False, True))
+    assert padded.scales.shape == (128, 4) and torch.equal(values_of(padded), values_of(plain))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torch_compile_traces_the_check_of_padding(dynamic):
+    torch.compiler.reset()
+    x = tw.Scaled.empty((2, 65, 96), tw.MXFP8, padded=True)
+    wrap = torch.compile(
+        lambda data, scales: tw.Scaled(data, scales, tw.MXFP8), fullgraph=True, dynamic=dynamic, backend="aot_eager"
+    )
+    assert wrap(x.data[1], x.scales[0]).shape == (65, 96)
 
 
 def test_swizzled_scales_may_be_flat_or_have_a_strided_batch():

@@ -243,6 +243,6 @@ def test_bad_destinations_are_refused():
     for y, match in [
         (torch.zeros(1).expand(4), "stride of zero"),
         (torch.zeros(4, dtype=torch.float16), "needs fp32 or int32"),
-        (tw.Scaled(*[torch.zeros(8, dtype=torch.uint8)] * 2, tw.NVFP4), "needs fp32 or int32"),
+        (tw.Scaled.empty((16,), tw.NVFP4), "needs fp32 or int32"),
     ]:
         assert_refused(kernel, y, match=match, kind=tw.ArgumentError)
