@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any, overload
 
 import torch
@@ -71,10 +72,12 @@ def quantize(
     if is_eager(x, grad, amax, running_amax, dbias) and seed is None and type(layout) is str:
         own, _ = _cast(_quick_destination, x, format, axes, *options)
         return tuple(own.values()) if is_several else own[axes[0]]
+    axes = [index(d) for d in axes]  # which torch.compile may have made symbolic
     *planes, amaxes = _quantize(x, format, axes, *options)
     results = []
     for i, d in enumerate(axes):
-        data, scales = planes[2 * i], planes[2 * i + 1].view(format.scale)
+        data, scales = planes[2 * i], planes[2 * i + 1]
+        scales = scales if scales.dtype == format.scale else scales.view(format.scale)  # which autograd doesn't follow
         held = amaxes[i % len(amaxes)] if format.scale in FP8 else None
         results.append(_assemble((data, scales, None, held, None), (format, x.ndim + d, layout, ROW_MAJOR)))
     return tuple(results) if is_several else results[0]

@@ -4,6 +4,8 @@
 
 The fake implementation is the function itself, with its kernels not run. A schema knows no `tw.Scaled` or `tw.Format`,
 so such an argument crosses the dispatcher as a list of tensors and a string. A plain eager call doesn't cross it.
+
+Torch gives an operator that writes an argument no place in autograd's graph, so a call records one for it.
 """
 
 import ast
@@ -15,6 +17,7 @@ from operator import index
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tilewright.errors import ArgumentError
@@ -22,6 +25,7 @@ from tilewright.formats import Format
 from tilewright.kernel import dry_run
 from tilewright.language.memory import Tensor
 from tilewright.locations import public, user_line
+from tilewright.ops.gradients import depend, raise_in_backward, tracked
 from tilewright.scaled import Scaled, _assemble
 
 Parameters = ParamSpec("Parameters")
@@ -81,6 +85,8 @@ def _register(name: str, mutates: tuple[str, ...], function: Callable[..., Any])
     except ValueError as error:
         refuse(f"{name} can't be an operator: {error}", "Wrap it in a function that takes what a schema can hold.")
     operator.register_fake(run_dry)
+    if not mutates and hints.get("return") not in (None, type(None)):
+        raise_in_backward(operator, name)
 
     direct = public(function) if inspect.isfunction(function) else function
 
@@ -94,13 +100,52 @@ def _register(name: str, mutates: tuple[str, ...], function: Callable[..., Any])
         values = {**defaults, **dict(zip(names, args)), **kwargs}
         if len(values) != len(names) or len(args) > len(names):
             refuse(f"The call doesn't fit {name}.", f"It takes {', '.join(names)}.")
-        texts = []
-        for key in packed:
-            value, values[key] = values[key], []
-            texts.append(_pack(value, values[key]))
-        return operator(*[values[key] for key in names], *texts)
+        tensors = _tensors(list(values.values()))
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            refuse(f"{name} has no forward-mode derivative.", "Call it inside a torch.autograd.Function with a jvp.")
+        if mutates and (sources := tracked(tensors)):
+            for key in mutates:
+                _record_write(name, key, values[key], sources)
+            with torch.no_grad():
+                result = call(*args, **kwargs)
+        else:
+            # Torch records the rest, but e8m0 scales cross the dispatcher as bytes.
+            sources = tracked([x for key in packed for x in _tensors(values[key]) if x.dtype == torch.float8_e8m0fnu])
+            texts = []
+            for key in packed:
+                value, values[key] = values[key], []
+                texts.append(_pack(value, values[key]))
+            result = operator(*[values[key] for key in names], *texts)
+        for tensor in _tensors(result) if sources else ():
+            if tensor.is_floating_point():
+                depend(tensor, sources, name)
+        return result
 
     return call
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, (Scaled, list, tuple)):
+        return [x for item in (value._parts if isinstance(value, Scaled) else value) for x in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _record_write(name: str, key: str, value: Any, sources: list[torch.Tensor]) -> None:
+    """Makes what is written depend on `sources`. As for torch's own operators, that can't be a leaf."""
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            _record_write(name, key, item, sources)
+        return
+    planes = _tensors(value._parts[:2] if isinstance(value, Scaled) else value)
+    floats, remedy = [x for x in planes if x.is_floating_point()], "Call it under torch.no_grad()"
+    if isinstance(value, Scaled) and not floats:
+        fact = f"An argument of {name} requires grad, but {key} is held as uint8, which autograd can't follow."
+        refuse(fact, f"{remedy}, or view the data as {value.format.element}.")
+    for x in floats:
+        whole = x if torch.compiler.is_compiling() or x._base is None else x._base
+        if whole.is_leaf and whole.requires_grad:
+            refuse(f"{name} would overwrite {key}, a leaf that requires grad.", f"{remedy}, or pass another tensor.")
+        depend(x, sources, name)
 
 
 def _needs_packing(hint: Any) -> bool:
@@ -120,20 +165,27 @@ def _schema_signature(signature: inspect.Signature, hints: dict[str, Any], packe
 
 
 def is_eager(*values: Any) -> bool:
-    """Whether the dispatcher would do no more with these arguments than hand them on."""
-    return not torch.compiler.is_compiling() and not is_in_torch_dispatch_mode() and _are_plain(values)
+    """Whether the dispatcher and autograd would do no more with these arguments than hand them on."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return False
+    return forward_ad._current_level < 0 and _are_plain(values, torch.is_grad_enabled())
 
 
-def _are_plain(values: Sequence[Any]) -> bool:
+def _are_plain(values: Sequence[Any], is_recording: bool) -> bool:
     for value in values:
-        if type(value) in _LITERAL_TYPES:
+        if (kind := type(value)) in _LITERAL_TYPES:
             continue
-        if isinstance(value, Scaled):
-            value = value._data
-        if isinstance(value, torch.Tensor):
-            if type(value) not in _PLAIN_TYPES or value.is_meta or (value.requires_grad and torch.is_grad_enabled()):
+        if kind not in _PLAIN_TYPES and isinstance(value, Scaled):
+            factor = value._global_scale if value._amax is None else value._amax
+            if is_recording and (value._scales.requires_grad or getattr(factor, "requires_grad", False)):
                 return False
-        elif isinstance(value, list | tuple) and not _are_plain(value):
+            kind = type(value := value._data)
+        if kind in _PLAIN_TYPES:
+            if value.is_meta or (is_recording and value.requires_grad):
+                return False
+        elif isinstance(value, torch.Tensor) or (
+            isinstance(value, (list, tuple)) and not _are_plain(value, is_recording)
+        ):
             return False
     return True
 
