@@ -3,7 +3,10 @@
     count -> place -> dispatch -> up -> grouped_by_rows -> combine
 
 A pair is a token and one of its experts. The first two kernels are a stable counting sort of the pairs by expert, in
-chunks. No float is merged by an atomic, so a call repeats its bits.
+chunks. No float is summed by an atomic, so a call repeats its bits.
+
+Scales of little range need a global scale, which depends on every element. So then `measure` runs before `dispatch`,
+and `up` measures its results and leaves them in fp32, for `convert` to quantize.
 """
 
 import math
@@ -11,7 +14,9 @@ import math
 import torch
 
 import tilewright as tw
+from tilewright.formats import FP8, amax_range
 from tilewright.ops.activations import Function, Tile, find_activation
+from tilewright.ops.cast_kernels import convert
 from tilewright.ops.casts import FLOATS
 from tilewright.ops.custom import custom_op, refuse
 from tilewright.ops.scaled_products import grouped_by_rows
@@ -54,13 +59,32 @@ def place(experts: tw.Tensor, counts: tw.Tensor, places: tw.Tensor, pairs: tw.Te
 
 
 @tw.kernel
+def measure(x: tw.Tensor, places: tw.Tensor, top: tw.Tensor, *, share: float) -> None:
+    """`top` is `share` of the largest magnitude. A token with no expert may hold anything."""
+    for t, k in tw.grid(*x.shape):
+        last = tw.full(t, value=-1)
+        for j in tw.loop(tw.each(places.shape[1])):
+            last = tw.maximum(last, places[t, j])
+        top.at[0].max(abs(tw.where(last[:, None] >= 0, x[t, k] * share, 0)).max())
+
+
+@tw.kernel
 def dispatch(x: tw.Tensor, pairs: tw.Tensor, rows: tw.Tensor, top_k: int) -> None:
     for m, k in tw.grid(*rows.shape):
         rows[m, k] = x[pairs[m] // top_k, k]
 
 
 @tw.kernel
-def up(rows: tw.Tensor, w: tw.Tensor, ends: tw.Tensor, hidden: tw.Tensor, *, act: Function) -> None:
+def up(
+    rows: tw.Tensor,
+    w: tw.Tensor,
+    ends: tw.Tensor,
+    hidden: tw.Tensor,
+    top: tw.Tensor | None,
+    *,
+    act: Function,
+    share: float,
+) -> None:
     width = hidden.shape[1]
     for (e, m), n in tw.grid(tw.ragged(rows.shape[0], ends), width):
         left, right = tw.zeros(m, n), tw.zeros(m, n)
@@ -69,6 +93,8 @@ def up(rows: tw.Tensor, w: tw.Tensor, ends: tw.Tensor, hidden: tw.Tensor, *, act
             left += x @ w[e, n.offset(0), k].T
             right += x @ w[e, n.offset(width), k].T
         hidden[m, n] = act(left) * right
+        if top is not None:
+            top.at[0].max(abs(act(left) * right * share).max())
 
 
 @tw.kernel
@@ -95,7 +121,7 @@ def moe(
     """For each token, the sum over its `experts` e of `weights` times `(act(left) * right) @ w_down[e].T`.
 
     `left` and `right` are the halves of `x @ w_up[e].T`. An expert out of range adds nothing. Each product's input is
-    quantized to `format`, or else rounded to x's dtype.
+    quantized to `format`, with a global scale if its scales are FP8 or fp16, or else rounded to x's dtype.
     """
     act, _ = find_activation(activation)
     if x.dtype not in FLOATS or x.ndim < 1 or experts.dtype not in (torch.int32, torch.int64):
@@ -112,17 +138,31 @@ def moe(
     def integers(*extents: int) -> torch.Tensor:
         return x.new_zeros(extents, dtype=torch.int32)
 
-    def activations(width: int) -> torch.Tensor | tw.Scaled:
-        return x.new_empty(total, width) if format is None else tw.Scaled.empty((total, width), format, device=x.device)
+    def activations(width: int, top: torch.Tensor | None) -> torch.Tensor | tw.Scaled:
+        if format is None:
+            return x.new_empty(total, width)
+        amax, global_scale = (top, None) if format.scale in FP8 else (None, top)
+        return tw.Scaled.empty((total, width), format, amax=amax, global_scale=global_scale, device=x.device)
 
+    share, x_top, hidden_top = 1.0, None, None
+    if format is not None and (format.scale in FP8 or format.scale == torch.float16):
+        x_top, hidden_top = x.new_zeros(2, dtype=torch.float32).split(1)
+        share = 1.0 if format.scale in FP8 else 1 / amax_range(format)  # only FP8 scales take an amax as it is
     counts, ends = integers((total + CHUNK - 1) // CHUNK, shape[0]), integers(shape[0])
     places, pairs = integers(total), integers(total)
-    rows, hidden = activations(depth), activations(shape[2])
+    rows, hidden = activations(depth, x_top), activations(shape[2], hidden_top)
     results, y = x.new_empty(total, depth), x.new_empty(x.shape)
-    count(experts.reshape(total), counts, ends)
-    place(experts.reshape(total), counts, places, pairs)
-    dispatch(x.reshape(tokens, depth), pairs, rows, top_k)
-    up(rows, w_up, ends, hidden, act=act)
+    x, experts = x.reshape(tokens, depth), experts.reshape(total)
+    count(experts, counts, ends)
+    place(experts, counts, places, pairs)
+    places = places.view(tokens, top_k)
+    if x_top is not None:
+        measure(x, places, x_top, share=share)
+    dispatch(x, pairs, rows, top_k)
+    exact = hidden if hidden_top is None else x.new_zeros(hidden.shape, dtype=torch.float32)
+    up(rows, w_up, ends, exact, hidden_top, act=act, share=share)
+    if exact is not hidden:
+        convert(exact, hidden)
     grouped_by_rows(hidden, w_down, None, None, ends, results)
-    combine(results, places.view(tokens, top_k), weights.reshape(tokens, top_k), y.view(tokens, depth))
+    combine(results, places, weights.reshape(tokens, top_k), y.view(tokens, depth))
     return y

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import SwizzleType
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
@@ -35,6 +36,11 @@ CALLS = {
     "gemm": lambda: products.gemm((8, 32), 16, beta=0.5),
     "scaled_mm": lambda: products.scaled_mm(8, 16, 32, "row", bias=True),
     "scaled_grouped_mm": lambda: products.scaled_grouped_mm("k", 8, 20, 96, [32, 96], tw.MXFP8),
+    "scaled_mm, named": lambda: products.scaled_mm(8, 16, 256, "1x128", "128x128", swizzle=SwizzleType.NO_SWIZZLE),
+    "scaled_grouped_mm, named": lambda: products.scaled_grouped_mm(
+        "m", 8, 20, 96, [3, 8], tw.NVFP4, swizzle=SwizzleType.SWIZZLE_32_4_4, two=True
+    ),
+    "moe nvfp4": lambda: products.moe((6, 32), 3, 32, 2, tw.NVFP4),
     "embedding_bag": lambda: products.embedding_bag(9, 32, [2, 5], tw.MXFP8),
     "moe": lambda: products.moe((6, 32), 3, 32, 2, tw.MXFP4),
 }
@@ -94,6 +100,19 @@ def test_a_whole_graph_is_compiled(make):
     call.run(compiled(call.op))
 
 
+@every_call
+def test_autocast_changes_nothing(make):
+    call = make()
+    with torch.autocast("cpu", torch.float16):
+        result = call.op(*call.args, **call.kwargs)
+    call.check(result, *call.args, **call.kwargs)
+
+
+def test_a_cast_is_compiled_with_dynamic_arguments():
+    call = CALLS["quantize per tensor"]()
+    call.run(compiled(call.op, dynamic=True))
+
+
 def test_one_graph_serves_every_number_of_rows():
     graphs, weight = [], operand((24, 64), tw.NVFP4, global_scale=0.3)[0]
 
@@ -113,12 +132,14 @@ def test_one_graph_serves_every_number_of_rows():
     assert len(graphs) == 1
 
 
-def test_the_linear_layer_is_compiled_forward_and_backward():
-    layer, x = tw.ops.NVFP4Linear(32, 16), torch.randn(20, 32, dtype=BF16, requires_grad=True)
+@pytest.mark.parametrize(("rows", "dtype"), [(20, BF16), (20, torch.float32), (0, BF16)])
+def test_the_linear_layer_is_compiled_forward_and_backward(rows, dtype):
+    layer, x = tw.ops.NVFP4Linear(32, 16), torch.randn(rows, 32, dtype=dtype, requires_grad=True)
     results = []
     for function in layer, compiled(layer):
         torch.manual_seed(0)
-        y = function(x)
+        with torch.autocast("cpu", torch.float16, enabled=dtype != BF16):
+            y = function(x)
         results.append([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

@@ -18,6 +18,34 @@ def test_moe_over_several_chunks_of_pairs(form):
     products.moe((2, 101, 64), 5, 96, 3, form).run()
 
 
+@pytest.mark.parametrize("size", [2**-12, 1, 2**12])
+def test_moe_gives_fp8_scales_a_global_scale(size):
+    products.moe((2, 101, 64), 5, 96, 3, tw.NVFP4, size).run()
+
+
+@pytest.mark.parametrize("size", [2**-12, 2**20])
+@pytest.mark.parametrize("scale", [torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float16])
+def test_moe_is_as_accurate_at_any_size(scale, size):
+    arguments = products.moe((40, 64), 3, 32, 2, size=size).args
+    want, got = (tw.ops.moe(*arguments, format=form).double() for form in (None, tw.Format(E4M3, scale)))
+    assert (got - want).norm() < 0.1 * want.norm()
+
+
+@pytest.mark.parametrize("junk", [1e30, torch.inf, torch.nan])
+def test_a_token_with_no_expert_doesnt_touch_the_global_scale(junk):
+    x, w_up, w_down, _, weights = products.moe((3, 64), 2, 32, 2).args
+    experts = torch.tensor([[-1, 2], [0, 1], [1, -1]])
+    want = tw.ops.moe(x[1:], w_up, w_down, experts[1:], weights[1:], format=tw.NVFP4)
+    x[0] = junk
+    y = tw.ops.moe(x, w_up, w_down, experts, weights, format=tw.NVFP4)
+    assert want.any() and torch.equal(y[1:], want) and not y[0].any()
+
+
+@pytest.mark.parametrize(("form", "launches"), [(None, 6), (tw.MXFP4, 6), (tw.NVFP4, 8)])
+def test_only_a_global_scale_costs_moe_more_kernels(form, launches):
+    assert len(products.moe((4, 64), 2, 32, 2, form).sources("sm_90a")) == launches
+
+
 @pytest.mark.parametrize("weight", [torch.nan, torch.inf])
 def test_an_expert_out_of_range_adds_nothing_whatever_its_weight(weight):
     x, w_up, w_down, _, weights = products.moe((3, 64), 2, 32, 2).args
@@ -48,6 +76,29 @@ def test_the_linear_layer_gives_the_same_without_gradients():
     assert layer.weight.grad.isfinite().all()
     with torch.no_grad():
         assert torch.equal(layer(x), y)
+
+
+@pytest.mark.parametrize("autocast", [BF16, torch.float16])
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float16])
+def test_the_linear_layer_follows_autocast(dtype, autocast):
+    torch.manual_seed(0)
+    ours, theirs = tw.ops.NVFP4Linear(64, 48), torch.nn.Linear(64, 48)
+    theirs.load_state_dict(ours.state_dict())
+    x, dy = torch.randn(3, 23, 64, dtype=dtype, requires_grad=True), torch.randn(3, 23, 48, dtype=autocast)
+    results = []
+    for layer in ours, theirs:
+        with torch.autocast("cpu", autocast):
+            y = layer(x)
+            with torch.no_grad():
+                assert torch.equal(layer(x), y) and layer(x).dtype == autocast
+        results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)])
+    for got, want in zip(*results):
+        assert got.dtype == want.dtype and (got - want).float().norm() < 0.25 * want.float().norm()
+
+
+def test_the_linear_layer_takes_only_bf16_without_autocast():
+    with pytest.raises(tw.ArgumentError, match=r"under torch\.autocast"):
+        tw.ops.NVFP4Linear(32, 16)(torch.ones(4, 32))
 
 
 def test_the_loss_of_a_regression_follows_that_of_bf16():

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import SwizzleType
 
 import tilewright as tw
 from tests.ops import casts, products
@@ -23,6 +24,10 @@ CASES = {
     "gemm": partial(products.gemm, (40, 96), 48, beta=0.5, route="workspace"),
     "embedding_bag": partial(products.embedding_bag, 50, 72, [0, 3, 70], weighted=True, mode="mean"),
     "moe": partial(products.moe, (90, 64), 3, 32, 3, tw.MXFP4),
+    "moe nvfp4": partial(products.moe, (40, 64), 3, 32, 2, tw.NVFP4, 2**-10),
+    "grouped with global scales": partial(
+        products.scaled_grouped_mm, "m", 40, 48, 96, [17, 40], tw.NVFP4, swizzle=SwizzleType.NO_SWIZZLE, two=True
+    ),
 }
 
 
