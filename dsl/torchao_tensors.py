@@ -55,7 +55,7 @@ def from_torchao(tensor: Any) -> Scaled:
     if tensor.is_swizzled_scales:
         _check_batch(data.shape)
     elif scales.ndim != data.ndim:
-        scales = scales.view(*data.shape[:-1], -1)
+        scales = scales.view(*data.shape[:-1], tensor.shape[-2 if transposed else -1] // tensor.block_size)
     result = Scaled(
         data,
         scales,
@@ -76,6 +76,10 @@ def to_torchao(tensor: Scaled, dtype: torch.dtype) -> Any:
         fact = f"torchao can't hold {tuple(tensor.shape)} with strides {tensor.data.stride()} and axis {tensor._axis}."
         _refuse(fact, "It takes dense matrices, or their transposes, with whole blocks of adjacent elements.")
     data = data.view(torch.uint8 if form.element == MXFP4.element else form.element)
+    if not data.numel():
+        if transposed and is_mx and form.element == MXFP4.element:
+            _refuse("torchao can't tell an empty MXFP4 tensor from its transpose.", "Convert the transpose.")
+        data = data.as_strided(data.shape, (*[2] * (data.ndim - 1), 1))  # with no columns, both strides would be 1
     blocks, swizzled = shape[-1] // form.block[1], tensor._layout == _SWIZZLED
     if swizzled:
         _check_batch(shape)

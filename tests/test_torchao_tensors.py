@@ -68,6 +68,17 @@ def test_what_torchao_cant_hold_is_refused(shape, form, options, match):
     assert caught.value.location.file == __file__
 
 
+@pytest.mark.parametrize("layout", ["row-major", "128x4"])
+@pytest.mark.parametrize("shape", [(0, 64), (32, 0), (0, 128, 64)], ids=str)
+def test_an_empty_tensor_comes_back(shape, layout):
+    mxfp8, nvfp4, mxfp4 = (tw.Scaled.empty(shape, form, layout=layout) for form in (tw.MXFP8, tw.NVFP4, tw.MXFP4))
+    for ours in mxfp8, mxfp8.T, nvfp4, nvfp4.T, mxfp4:
+        theirs = ours.to_torchao()
+        assert theirs.shape == ours.shape and repr(tw.Scaled.from_torchao(theirs)) == repr(ours)
+    with pytest.raises(tw.ArgumentError, match="from its transpose"):
+        mxfp4.T.to_torchao()
+
+
 def test_what_we_cant_hold_is_refused():
     batch = X[:200].view(2, 100, 96)
     for theirs, match in [

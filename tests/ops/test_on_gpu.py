@@ -10,9 +10,10 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import SwizzleType
 
 import tilewright as tw
-from tests.ops import casts, products
+from tests.ops import casts, products, test_empty
 from tests.ops.call import moved
 from tests.ops.casts import BOTH, F32
 from tests.ops.products import E4M3
@@ -20,6 +21,7 @@ from tilewright.ops import FP8_PER_ROW, FP8_PER_TENSOR
 from tilewright.runtime.toolchains import compile_sources
 
 ENDS = [0, 304, 304, 336, 608]
+PLAIN, SWIZZLED = SwizzleType.NO_SWIZZLE, SwizzleType.SWIZZLE_32_4_4
 # The forms that PyTorch takes on an H100.
 SHARED = {
     "mm per tensor": partial(products.scaled_mm, 300, 528, 400, "tensor", bias=True),
@@ -30,6 +32,10 @@ SHARED = {
     "mm 1x128": partial(products.scaled_mm, 512, 512, 1024, "1x128"),
     "mm 1x128 by 128x128": partial(products.scaled_mm, 512, 512, 1024, "1x128", "128x128"),
     "mm 128x128 by 1x128": partial(products.scaled_mm, 512, 512, 1024, "128x128", "1x128"),
+    "named, per row": partial(products.scaled_mm, 300, 528, 400, "row", bias=True, swizzle=PLAIN),
+    "named, 1x128 by 128x128": partial(products.scaled_mm, 512, 384, 768, "1x128", "128x128", swizzle=PLAIN),
+    "named, 128x128 by 1x128": partial(products.scaled_mm, 512, 384, 768, "128x128", "1x128", swizzle=PLAIN),
+    "named, grouped": partial(products.scaled_grouped_mm, "m", 608, 272, 400, ENDS, swizzle=PLAIN),
     "grouped by rows": partial(products.scaled_grouped_mm, "m", 608, 272, 400, ENDS),
     "grouped by columns": partial(products.scaled_grouped_mm, "n", 272, 608, 400, ENDS),
     "grouped by depth": partial(products.scaled_grouped_mm, "k", 272, 400, 608, ENDS[1:2] + ENDS[3:]),
@@ -37,9 +43,13 @@ SHARED = {
 }
 CASES = {
     **SHARED,
-    "mm to fp8": partial(products.scaled_mm, 300, 528, 400, "tensor", out_dtype=E4M3, scale_result=8.0),
+    "mm to fp8": partial(products.scaled_mm, 300, 528, 400, "tensor", out_dtype=E4M3),
     "mm mxfp8": partial(products.scaled_mm, 300, 528, 416, tw.MXFP8),
     "mm nvfp4": partial(products.scaled_mm, 300, 528, 416, tw.NVFP4),
+    "mm nvfp4, two levels": partial(products.scaled_mm, 300, 528, 416, tw.NVFP4, swizzle=SWIZZLED, two=True),
+    "grouped nvfp4, two levels": partial(
+        products.scaled_grouped_mm, "m", 608, 272, 416, ENDS, tw.NVFP4, swizzle=SWIZZLED, two=True
+    ),
     "grouped mxfp4 by rows": partial(products.scaled_grouped_mm, "m", 608, 272, 416, ENDS, tw.MXFP4),
     "grouped mxfp8 by depth": partial(products.scaled_grouped_mm, "k", 272, 400, 608, [160, 160, 192, 608], tw.MXFP8),
     "mxfp8 padded": partial(casts.cast, (65, 96), tw.MXFP8, special=True, axis=BOTH, padded=True),
@@ -52,6 +62,7 @@ CASES = {
     "gemm workspace": partial(products.gemm, (300, 528), 520, route="workspace"),
     "embedding_bag": partial(products.embedding_bag, 500, 264, ENDS, weighted=True, mode="mean"),
     "moe": partial(products.moe, (300, 256), 5, 192, 3, tw.MXFP4),
+    "moe nvfp4": partial(products.moe, (300, 256), 5, 192, 3, tw.NVFP4, 2**-10),
     "linear": partial(products.linear, (256, 256), 256),
 }
 
@@ -83,7 +94,15 @@ def test_a_call_is_right_and_never_waits_for_the_device(name):
 def test_a_scaled_product_agrees_with_torchs(name):
     call = SHARED[name]()
     args, kwargs = moved((call.args, call.kwargs), "cuda")
-    ours, theirs = call.op(*args, **kwargs), getattr(torch, f"_{call.op.__name__}")(*args, **kwargs)
+    owner, prefix = (torch.nn.functional, "") if name.startswith("named") else (torch, "_")
+    ours, theirs = call.op(*args, **kwargs), getattr(owner, prefix + call.op.__name__)(*args, **kwargs)
     assert (ours.dtype, ours.shape, ours.stride()) == (theirs.dtype, theirs.shape, theirs.stride())
     # Either may round the other way, and both sum in the FP8 unit's few bits.
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=2**-8 * float(theirs.float().square().mean().sqrt()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", test_empty.CHECKS.values(), ids=test_empty.CHECKS)
+def test_empty_tensors(check):
+    with torch.device("cuda"):
+        check()
