@@ -1,7 +1,9 @@
 """The differential fuzzer.
 
-    python -m tests.fuzz 0 500                        # the interpreter, the simulator and the HIP text
-    python -m tests.fuzz 17 18 --show                 # one seed, with its kernel and tracebacks
+    python -m tests.fuzz 0 500                            # the interpreter, the simulator and the HIP text
+    python -m tests.fuzz 17 18 --show                     # one seed, with its kernel and tracebacks
+    python -m tests.fuzz 0 500 --on mutants               # kernels that depend on a tile's size must be refused
+    python -m tests.fuzz 0 5000 --having "int64 mask"     # only seeds that draw that; kinds.py has the names
     python -m tests.fuzz 0 300 --on build --arch sm_90a   # fills the cache; needs no GPU
     python -m tests.fuzz 0 300 --on gpu --workers 8       # runs from that cache; needs no compiler
 
@@ -22,11 +24,13 @@ import torch
 
 import tilewright as tw
 from tests.fuzz.cases import Case
-from tests.fuzz.programs import Draft
+from tests.fuzz.draw import draw
+from tilewright.kernel import Kernel
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
 
+WAYS = ("interpreter", "mutants", "simulator", "hip", "build", "gpu")  # all but "build" run the interpreter first
 BATCH = 32  # sources for one start of a compiler
 
 
@@ -38,12 +42,20 @@ def describe(error, options):
     return f"{type(error).__name__} ({Path(frame.filename).name}:{frame.lineno}) {' '.join(fact.split())[:400]}"
 
 
+def judge_wishes(case, arch):
+    wishes, granted = case.wishes[arch], case.granted[arch]
+    outcome = "none" if not wishes else "granted" if granted == wishes else "repaired" if granted else "dropped"
+    return f"wishes {arch}", outcome, str(granted)
+
+
 def run_seed(seed, options):
     """A list of (way, outcome, detail)."""
     case, outcomes = Case(seed), []
     if options.show:
         print(case, flush=True)
     ways = [("interpreter", case.interpret, ())]
+    if "mutants" in options.on:
+        ways += [(f"mutant, {name}", case.refuse_mutant, (text,)) for name, text in case.mutants]
     if "simulator" in options.on:
         ways += [(f"simulator {arch}", case.simulate, (arch,)) for arch in options.arch]
     if "hip" in options.on:
@@ -52,13 +64,14 @@ def run_seed(seed, options):
         ways += [("gpu", case.run_on_gpu, (open_device(torch.device("cuda", 0)).arch,))]
     for way, run, arguments in ways:
         try:
-            run(*arguments)
-            outcomes.append((way, "passed", ""))
+            outcomes.append((way, run(*arguments), ""))
         except Exception as error:
             outcomes.append((way, "FAILED", describe(error, options)))
+            if options.show and run == case.refuse_mutant:
+                print(*arguments)
             if way == "interpreter":
                 break
-    return outcomes + [(f"wishes {arch}", "refused", fact) for arch, fact in case.refusals.items()]
+    return outcomes + [judge_wishes(case, arch) for arch in case.granted]
 
 
 def serve(pipe, options):
@@ -110,49 +123,48 @@ def run_seeds(seeds, options):
 def build_seeds(seeds, arch, options):
     way = f"build {arch}"
     for first in range(0, len(seeds), BATCH):
-        calls = {}
-        for seed in seeds[first : first + BATCH]:
+        sources = {}
+        for case in map(Case, seeds[first : first + BATCH]):
             try:
-                kernel, arguments = (case := Case(seed)).scheduled(arch), case.arguments()
-                calls[seed] = kernel, arguments, kernel.source(arch, *arguments)
+                sources[case] = case.for_each_build(arch, Kernel.source)
+            except case.draft.refusals:
+                yield case.seed, [(way, "refused", "")]
             except Exception as error:
-                yield seed, [(way, "FAILED", describe(error, options))]
-        for seed, (kernel, arguments, _) in list(calls.items()):
+                yield case.seed, [(way, "FAILED", describe(error, options))]
+        for case in list(sources):
             # A batch ends at its first failure, so what follows one is sent again.
             with contextlib.suppress(tw.TargetError):
-                compile_sources([source for _, _, source in calls.values()], arch)
-            del calls[seed]
+                compile_sources([source for own in sources.values() for source in own], arch)
+            del sources[case]
             try:
-                spilled = sum(launch.spilled_bytes for launch in kernel.build(arch, *arguments).launches)
-                schedule = kernel._lower(arch, arguments, {})[0].schedule
-                yield seed, [(way, "spilled", f"{spilled} bytes with {schedule}") if spilled else (way, "passed", "")]
+                spilled = sum(x.spilled_bytes for x in case.for_each_build(arch, Kernel.build)[-1].launches)
+                detail = f"{spilled} bytes with {case.granted[arch]}"
+                yield case.seed, [(way, "spilled", detail) if spilled else (way, "passed", "")]
             except Exception as error:
-                yield seed, [(way, "FAILED", describe(error, options))]
+                yield case.seed, [(way, "FAILED", describe(error, options))]
 
 
-def is_within(seed, largest):
-    return largest is None or sum(sizes["m"] * sizes["n"] * sizes["k"] for sizes in Draft(seed).extents) <= largest
+def is_wanted(draft, options):
+    return draft.volume <= options.largest and draft.kinds >= set(options.having)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int)
     parser.add_argument("stop", type=int, help="one past the last seed")
-    parser.add_argument("--on", nargs="+", choices=("simulator", "hip", "build", "gpu"), default=("simulator", "hip"))
+    parser.add_argument("--on", nargs="+", choices=WAYS, default=("simulator", "hip"))
     parser.add_argument("--arch", nargs="+", choices=list(TARGETS), default=list(TARGETS))
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one seed")
-    parser.add_argument("--largest", type=int, help="take only the seeds whose m * n * k is at most this")
+    parser.add_argument("--largest", type=int, default=2**63, help="the most that a seed's extents may multiply to")
+    parser.add_argument("--having", nargs="+", default=(), metavar="KIND", help="take only seeds that draw all these")
     parser.add_argument("--show", action="store_true", help="print each kernel, refusal and traceback")
     options = parser.parse_args()
     os.environ.setdefault("TILEWRIGHT_CACHE", str(Path(__file__).parents[2] / ".cache" / "tilewright"))
     torch.set_num_threads(1)
 
-    seeds, counts, failed = (
-        [seed for seed in range(options.first, options.stop) if is_within(seed, options.largest)],
-        collections.Counter(),
-        set(),
-    )
+    seeds = [seed for seed in range(options.first, options.stop) if is_wanted(draw(seed), options)]
+    counts, failed = collections.Counter(), set()
     runs = [build_seeds(seeds, arch, options) for arch in options.arch if "build" in options.on]
     runs += [run_seeds(seeds, options)] if set(options.on) - {"build"} else []
     for seed, outcomes in (result for run in runs for result in run):

@@ -1,95 +1,131 @@
-"""Draws a kernel's extents and arguments, and keeps them as records from which equal tensors can be made again."""
+"""A kernel's arguments as records, from which equal tensors can be made again. A number stands for itself."""
 
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 import tilewright as tw
-from tests.fuzz.intervals import Memory, lift
-from tests.operands import VIEWS, as_view, operand, poisoned
-from tests.passes.calls import is_fp8
+from tests.operands import as_view, operand, poisoned
+from tests.passes.devices import bits, to_device
+from tests.quantizing import wild
 
-BF16, F16, F32, I32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.float8_e4m3fn
-ROW_SCALED, BLOCK_SCALED = tw.Format(E4M3, F32, block=(1, 128)), tw.Format(E4M3, F32, block=(128, 128))
-# The base-2 logarithm of a typical value, for what `operand` draws.
-EXPONENTS = {
-    BF16: 0,
-    F16: 0,
-    F32: 0,
-    tw.NVFP4: 8,
-    E4M3: 7,
-    torch.float8_e4m3fnuz: 6,
-    torch.float8_e5m2: 13,
-    torch.float8_e5m2fnuz: 12,
-    tw.MXFP8: 24,
-    tw.MXFP4: 19,
-    ROW_SCALED: 14,
-    BLOCK_SCALED: 14,
-}
+MAGNITUDE_BITS = {torch.int8: 7, torch.uint8: 8, torch.int32: 31, torch.int64: 47}  # of integers that aren't wild
+EDGES = [sign * 2**power + step for sign in (1, -1) for power in (0, 7, 8, 24, 31, 32, 33, 62) for step in (-1, 0, 1)]
 
 
-def draw_extent(rng, aligned, *, is_depth=False):
-    if aligned:
-        return rng.choice((64, 128, 192, 256, 256, 320, 512, 768) if is_depth else (8, 16, 64, 72, 128, 200, 256, 264))
-    if rng.random() < 0.12:
-        return rng.choice((0, 1, 1, 1))
-    return rng.choice((1, 2, 8, 16)) * rng.randint(1, 19) if rng.random() < 0.6 else rng.randint(2, 300)
+def _integers(shape, dtype, random, is_wild):
+    if dtype == torch.bool:  # any byte but zero is true
+        return torch.from_numpy(random.integers(256, size=shape, dtype=np.uint8) * (random.random(shape) < 0.5))
+    if not is_wild:
+        top = 2 ** MAGNITUDE_BITS[dtype]
+        return torch.from_numpy(random.integers(-top * dtype.is_signed, top, shape)).to(dtype)
+    limits = torch.iinfo(dtype)
+    edges = [edge for edge in (limits.min, limits.max, *EDGES) if limits.min <= edge <= limits.max]
+    spread = random.integers(limits.min, limits.max, shape, endpoint=True) >> random.integers(limits.bits, size=shape)
+    return torch.from_numpy(np.where(random.random(shape) < 0.35, random.choice(edges, shape), spread)).to(dtype)
 
 
-def draw_view(rng, aligned):
-    return rng.choices(VIEWS, (16, 3, 3, 0, 0) if aligned else (4, 2, 5, 1, 1))[0]
+def _spoil(tensor, random):
+    """Puts NaN or an infinity in a few elements, or in a whole row."""
+    values = torch.tensor([math.nan, math.nan, math.inf, -math.inf]).to(tensor.dtype)
+    values = bits(values)[~values.float().isfinite()]
+    for _ in range(random.integers(1, 4) if tensor.numel() else 0):
+        at = [int(random.integers(extent)) for extent in tensor.shape]
+        bits(tensor)[tuple(at[:-1] if at[1:] and random.random() < 0.2 else at)] = values[random.integers(len(values))]
 
 
-@dataclass
-class Number:
-    value: float | int
-
-    def make(self):
-        return self.value, lift(self.value)
-
-
-@dataclass
-class Integers:
-    values: list
-    dtype: torch.dtype = I32
-
-    def make(self):
-        tensor = torch.tensor(self.values, dtype=self.dtype)
-        return as_view(tensor, "contiguous"), Memory(tensor, self.dtype)
-
-
-@dataclass
+@dataclass(eq=False)
 class Random:
+    """Floats of 16 or 32 bits are near 1, unless they are wild: then they take their whole range, as integers do."""
+
     shape: tuple
-    kind: object
-    options: dict = field(default_factory=dict)  # of `operand`
+    kind: torch.dtype | tw.Format
+    seed: int
+    view: str
+    options: dict = field(default_factory=dict)  # of a `tw.Scaled`. A list of one number stands for a tensor
+    is_wild: bool = False
+    is_finite: bool = True
 
-    def make(self):
-        options = dict(self.options)
-        if options.pop("scale_in_memory", False):
-            options["global_scale"] = torch.tensor([options["global_scale"]])
-        argument, exact = operand(self.shape, self.kind, **options)
-        if not isinstance(self.kind, tw.Format):
-            return argument, Memory(exact, self.kind, is_fp8(self.kind))
-        # A load multiplies in fp32, which rounds once for an fp32 scale and once for a global one.
-        roundings = (self.kind.scale == F32) + ("global_scale" in options)
-        return argument, Memory(exact, F32, is_fp8(self.kind), roundings)
+    def make(self, _):
+        kind, random = self.kind, np.random.default_rng(self.seed)
+        if isinstance(kind, tw.Format):
+            arrangement = {name: value for name, value in self.options.items() if name in ("axis", "layout")}
+            parts, _ = operand(self.shape, kind, seed=self.seed, view=self.view, **arrangement)
+            options = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in self.options.items()}
+            if not self.is_finite:
+                has_nan = kind.element != tw.NVFP4.element and random.random() < 0.6
+                if has_nan or "layout" not in options:
+                    _spoil(parts.data if has_nan else parts.scales, random)
+            return tw.Scaled(parts.data, parts.scales, kind, **options)
+        if not kind.is_floating_point:
+            return as_view(_integers(self.shape, kind, random, self.is_wild), self.view).view(kind)
+        if self.is_wild and kind.itemsize > 1:
+            tensor = as_view(wild(self.shape, kind, seed=self.seed, special=False).nan_to_num(), self.view)
+        else:
+            tensor, _ = operand(self.shape, kind, seed=self.seed, view=self.view)
+        if not self.is_finite:
+            _spoil(tensor, random)
+        return tensor
 
 
-@dataclass
+@dataclass(eq=False)
 class Poisoned:
     shape: tuple
-    dtype: torch.dtype
+    kind: torch.dtype
     view: str
 
-    def make(self):
-        return poisoned(self.shape, self.dtype, view=self.view), Memory(torch.full(self.shape, math.nan), self.dtype)
+    def make(self, _):
+        return poisoned(self.shape, self.kind, view=self.view)
 
 
-@dataclass
-class Items:
-    items: list
+@dataclass(eq=False)
+class Integers:
+    values: list
+    dtype: torch.dtype = torch.int32
 
-    def make(self):
-        return tuple(map(list, zip(*(item.make() for item in self.items))))
+    def make(self, _):
+        return as_view(torch.tensor(self.values, dtype=self.dtype), "contiguous")
+
+
+@dataclass(eq=False)
+class View:
+    """Records that hold the same `buffer` share its memory."""
+
+    buffer: Random
+    slices: tuple
+    is_turned: bool = False
+
+    def make(self, make):
+        part = make(self.buffer)[self.slices]
+        return part.mT if self.is_turned else part
+
+
+def make_arguments(records):
+    """By name. A record that occurs twice is made once."""
+    made = {}
+
+    def make(record):
+        if isinstance(record, list):
+            return [make(item) for item in record]
+        if isinstance(record, int | float):
+            return record
+        if record not in made:
+            made[record] = record.make(make)
+        return made[record]
+
+    return {name: make(record) for name, record in records.items()}
+
+
+def move(arguments, device):
+    """Copies that lie in memory as these do, and overlap as these do."""
+    copies = {}
+
+    def move_tensor(tensor):
+        if (storage := tensor.untyped_storage().data_ptr()) not in copies:
+            copies[storage] = to_device(tensor, device)
+        return copies[storage].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return pytree.tree_map_only(torch.Tensor, move_tensor, arguments)

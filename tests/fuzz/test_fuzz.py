@@ -1,45 +1,52 @@
-"""A slice of the fuzzer, and proof that it can fail."""
+"""A slice of the fuzzer."""
+
+import functools
 
 import pytest
-import torch
 
 from tests.fuzz.cases import Case
-from tests.passes.devices import bits
+from tests.fuzz.kinds import KINDS, covering_seeds, mutation_examples, shown_by
 from tilewright.targets import TARGETS
 
+HIP = [arch for arch, target in TARGETS.items() if target.language == "hip"]
+case_of = functools.cache(Case)  # so that one process lowers each once
 
-@pytest.mark.parametrize("seed", [*range(12), 2242, 4502])
+
+@pytest.mark.parametrize("seed", covering_seeds())
 def test_every_way_of_running_a_drawn_kernel_agrees(seed):
-    case = Case(seed)
+    case = case_of(seed)
     case.interpret()
-    for arch, target in TARGETS.items():
+    for arch in TARGETS:
         case.simulate(arch)
-        if target.language == "hip":
-            case.run_hip_text(arch)
+    case.run_hip_text(HIP[seed % len(HIP)])
 
 
-def test_the_tolerance_is_narrow():
-    shares = []
-    for seed in range(40):
-        for _, memory in Case(seed).expected:
-            low, high = memory.contents.low[memory.written], memory.contents.high[memory.written]
-            if high.any():
-                shares.append(((high - low).mean() / high.abs().mean()).item())
-    assert torch.tensor(shares).median() < 2e-3
-    assert torch.tensor(shares).quantile(0.9) < 2e-2
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_the_interpreter_runs_right_kernels_and_refuses_few(first):
+    outcomes = [Case(seed).interpret() for seed in range(first, first + 20)]
+    assert outcomes.count("refused") <= 5
 
 
-@pytest.mark.parametrize("fault", ["wrong", "unwritten", "outside"])
-def test_one_bad_element_is_found(fault):
-    case = next(case for case in map(Case, range(40)) if case.expected[0][1].written.any())
-    case.kernel(*(arguments := case.arguments()))
-    case.check(arguments)
-    output, at = case.outputs(arguments)[0][1], tuple(case.expected[0][1].written.nonzero()[-1])
-    if fault == "outside":
-        output.as_strided((1,), (1,), output.storage_offset() - 1).zero_()
-    elif fault == "unwritten":
-        bits(output)[at] = -1
-    else:
-        output[at] += 0.05 + 0.05 * output[at].abs()
-    with pytest.raises(AssertionError, match="around" if fault == "outside" else "1 of"):
-        case.check(arguments)
+@pytest.mark.parametrize("name", mutation_examples())
+def test_a_kernel_that_depends_on_a_tiles_size_is_refused(name):
+    for seed, text in mutation_examples()[name]:
+        Case(seed).refuse_mutant(text)
+
+
+def test_the_seeds_draw_every_kind():
+    cases = [case_of(seed) for seed in covering_seeds()]
+    assert KINDS - {kind for case in cases for kind in shown_by(case.draft)} == set()
+    assert len(cases) <= 50
+
+
+def test_few_drawn_schedules_are_lost():
+    wished, granted = [], []
+    for case in map(case_of, covering_seeds()):
+        for arch in TARGETS if not case.draft.refusals else ():
+            case.scheduled(arch)
+            if case.wishes[arch]:
+                wished.append(len(case.wishes[arch]))
+                granted.append(len(case.granted[arch]))
+    assert len(wished) > 100
+    assert granted.count(0) <= 0.1 * len(wished)
+    assert sum(granted) >= 0.8 * sum(wished)

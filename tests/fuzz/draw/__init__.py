@@ -1,0 +1,43 @@
+"""Draws a small kernel as text, with its arguments. Only `random.Random` decides, so a seed is the same everywhere.
+
+No kernel's meaning depends on its tile sizes. Each of its mutants' does.
+
+| To draw a new        | Add an entry to                       |
+| -------------------- | ------------------------------------- |
+| elementwise function | a table of `expressions.py`           |
+| offset, gather, loop | `positions.py`                        |
+| use of a result      | `stores.EXTRAS` or `stores.RELOADS`   |
+| carried reduction    | `folds.FOLDS`                         |
+| shape of kernel      | `bodies.BODIES`                       |
+
+Have it `note` its kind, and list that in `tests/fuzz/kinds.py`. The suite then runs a seed that has it.
+"""
+
+from tests.fuzz.draw import positions
+from tests.fuzz.draw.bodies import BODIES
+from tests.fuzz.draw.draft import Draft
+
+
+def draw(seed):
+    draft = Draft(seed)
+    name = draft.weighted({name: weight for name, (*_, weight) in BODIES.items()})
+    body, draft.grid, _ = BODIES[name]
+    draft.note(name)
+    body(draft)
+    draft.tiles = list(dict.fromkeys([*draft.grid, *draft.tiles]))
+    _put_in_a_grid(draft)
+    return draft
+
+
+def _put_in_a_grid(draft):
+    first = draft.outputs[0].name
+    names, extents = list(draft.grid), list(draft.grid.upper())
+    if draft.frame == "batch":
+        names, extents = ["g", *names], [f"tw.each({first}.shape[0])", *extents]
+    elif draft.frame == "ragged":
+        names[0], extents[0] = "(g, m)", f"tw.ragged(M, {positions.ends(draft, 'm')})"
+    lines = [f"{axis.upper()} = {size}" for axis, size in draft.sizes.items()]
+    draft.enclose("\n".join([*lines, f"for {', '.join(names)} in tw.grid({', '.join(extents)}):"]))
+    if draft.frame == "list":
+        draft.enclose(f"for g in tw.grid(tw.each(len({first}))):")
+    draft.enclose(f"def fuzzed({', '.join(draft.arguments)}):")

@@ -1,0 +1,239 @@
+"""Draws what a kernel does with a result: stores, merges, and loads of what it has stored.
+
+Each entry of `RELOADS` and `EXTRAS` takes a draft, the name of a float tile near 1, and that tile's axes, which include
+the grid's.
+"""
+
+import contextlib
+
+import tilewright as tw
+from tests.fuzz.arguments import Random
+from tests.fuzz.draw import positions
+from tests.fuzz.draw.aliases import aliased_output
+from tests.fuzz.draw.draft import WHOLE
+from tests.fuzz.draw.dtypes import BF16, BOOL, DTYPES, F16, F32, I32, I64, INTEGERS, draw_format, exponent_of
+from tests.fuzz.draw.expressions import around, condition, scalar, scaled, small_integers, wide_integers
+from tests.fuzz.draw.tensors import draw_view, load, output
+
+
+def perhaps(draft, probability):
+    if not draft.chance(probability):
+        return contextlib.nullcontext()
+    draft.note("guarded statement")
+    return draft.block(f"if {condition(draft)}:")
+
+
+def draw_kind(draft, axes):
+    if len(axes) == 2 and (draft.chance(0.7, "formats") or draft.chance(0.2, "reloads")):
+        return draw_format(draft)
+    return draft.pick(*DTYPES) if draft.chance(0.8, "dtypes") else draft.pick(F32, F32, BF16, F16)
+
+
+def _gain(place):
+    return 0 if isinstance(place.kind, tw.Format) else exponent_of(place.kind)
+
+
+def put(draft, place, text):
+    """Stores floats near 1 so that they fill the place's range, and some pass it."""
+    if isinstance(place.kind, tw.Format) and any(kind.startswith("non-finite") for kind in draft.kinds):
+        draft.note("quantizing what isn't finite")
+    draft.write(place.assignment(f"tw.maximum({text}, 0.0)" if place.kind == BOOL else scaled(text, _gain(place))))
+
+
+def get(place):
+    """Undoes `put`."""
+    return f"({place} * 1.0)" if place.kind == BOOL else scaled(place, -_gain(place))
+
+
+def store(draft, text, axes, *, may_alias=True):
+    place = (may_alias and aliased_output(draft, axes)) or output(draft, axes, draw_kind(draft, axes))
+    with perhaps(draft, 0.05):
+        put(draft, place, text)
+    return place
+
+
+def note_reload(draft, place, how):
+    if isinstance(place.kind, tw.Format):
+        axis = draft.record(place.name).options["axis"]
+        draft.note(f"scaled {how}", f"scaled reload along the {'last' if axis == -1 else 'other'} axis")
+    else:
+        draft.note(f"plain {how}")
+    if place.is_turned:
+        draft.note(f"transposed {'scaled' if isinstance(place.kind, tw.Format) else 'plain'} reload")
+
+
+# Loads of what the work item stores
+
+
+def _store_then_load(draft, name, axes):
+    place = store(draft, name, axes)
+    note_reload(draft, place, "store then load")
+    store(draft, draft.pick(f"({name} - {get(place)})", around(draft, get(place), axes, 1)), axes)
+
+
+def _load_then_store(draft, name, axes):
+    place = output(draft, axes, draw_kind(draft, axes), is_read=True)
+    note_reload(draft, place, "load then store")
+    old = draft.name(get(place))
+    put(draft, place, draft.pick(name, f"({name} + {old})"))
+    if draft.chance(0.6):
+        store(draft, old, axes)
+
+
+def _reload_in_loop(draft, name, axes):
+    place = output(draft, axes, draw_kind(draft, axes), is_read=True)
+    note_reload(draft, place, "reload in a loop")
+    with draft.block(f"for r in tw.loop(tw.each({draft.declare('i', draft.pick(2, 2, 3))})):"):
+        put(draft, place, f"({get(place)} * 0.5 + {name})")
+
+
+def _load_after_merge(draft, name, axes):
+    draft.note("load after a merge")
+    place, how = output(draft, axes, F32, is_read=True), draft.pick("add", "max")
+    if draft.chance(0.4):
+        put(draft, place, around(draft, name, axes, 1))
+    draft.write(f"{place.tensor}.at{place.index}.{how}({place.turned(name)})")
+    store(draft, str(place), axes)
+
+
+def _load_other_columns(draft, name, axes):
+    """Of the work item's own rows, so that each thread reads what others wrote."""
+    place = output(draft, axes, draw_kind(draft, axes), is_direct=True, may_turn=False)
+    note_reload(draft, place, "reload of other columns")
+    put(draft, place, name)
+    if draft.chance(0.6):
+        ids = positions.gather(draft, axes[-1], draft.extents[0][axes[-1]], may_repeat=True)
+        store(draft, get(place.with_entry(":", ids)), axes)
+    else:
+        store(draft, f"({name} + {get(place.with_entry(':', '1'))}[:, None])", axes)
+
+
+RELOADS = {_store_then_load: 5, _load_then_store: 2, _reload_in_loop: 2, _load_after_merge: 1}
+
+
+# Merges
+
+
+def _counters(draft, extent, dtype):
+    """An output that every work item may merge into."""
+    return draft.declare("y", Random((extent,), dtype, draft.rng.randrange(2**30), draw_view(draft)))
+
+
+def merge_mutations(target, how, text):
+    """Of `target.how(text)`, where `text` reduces one tile."""
+    if how == "max":
+        return {"maxima merged by add": f"{target}.add({text})"}
+    return {
+        "sums merged by max": f"{target}.max({text})",
+        "nonlinear function before a merge": f"{target}.add(abs({text}))",
+        "term merged by each work item": f"{target}.add({text} + 1)",
+    }
+
+
+def _merge(draft, name, axes):
+    how, dtype = draft.pick("add", "max"), I32 if draft.chance(0.25) else F32
+    if dtype == I32:
+        name = draft.pick(
+            lambda: f"tw.where({name} > 0, {small_integers(draft, axes)}, 1)",
+            lambda: f"({wide_integers(draft, axes)} + ({name} > 0) * 0).to(torch.int32)",
+        )()
+    draft.merges_floats |= how == "add" and dtype == F32
+    kept, reduction = draft.pick(*axes, axes, "", ""), "sum" if how == "add" else "max"
+    text = name if kept == axes else f"({name}).{reduction}({1 - axes.index(kept) if kept else ''})"
+    if not kept:
+        draft.note(f"scalar {how} merge")
+        target = f"{_counters(draft, 3, dtype)}.at[{draft.pick('0', '0', '2', *['g % 3'] * (draft.frame != 'plain'))}]"
+    elif len(kept) == 1 and draft.frame != "list" and draft.chance(0.3):
+        draft.note("merge at repeated positions")
+        target = f"{_counters(draft, 7, dtype)}.at[{positions.gather(draft, kept, 7, may_repeat=True)}]"
+    else:
+        draft.note(f"{how} merge of a {'tile' if kept == axes else 'reduction'}")
+        place = output(draft, kept, dtype, is_read=True, may_turn=False)
+        target = f"{place.tensor}.at{place.index}"
+    is_partial = bool(set(draft.grid) - set(kept))
+    draft.write(f"{target}.{how}({text})", merge_mutations(target, how, text) if is_partial else None)
+
+
+def _merge_a_scalar(draft, name, axes):
+    """One that every work item has. Its maximum doesn't depend on how many they are."""
+    draft.note("merge of a scalar argument")
+    target, text = f"{_counters(draft, 1, F32)}.at[0]", scalar(draft)
+    draft.write(f"{target}.max({text})", {"work items counted": f"{target}.max({text})\n{target}.add(1.0)"})
+
+
+# Other results
+
+
+def _second_store(draft, name, axes):
+    store(draft, around(draft, name, axes, 1), axes)
+
+
+def store_integers(draft, name, axes):
+    text, kind = wide_integers(draft, axes), draft.pick(*DTYPES, *INTEGERS)
+    draft.write(output(draft, axes, kind).assignment(text))
+
+
+def store_converted(draft, name, axes):
+    """From the whole range of one dtype to another."""
+    source, kind = draft.pick(*DTYPES, I64, F32), draft.pick(*DTYPES, *INTEGERS[:2])
+    text = str(load(draft, axes, source, is_wild=True)[0])
+    if source == I64 and kind.itemsize == 1 and kind in INTEGERS:
+        draft.note("int64 stored to a byte")
+    elif draft.chance(0.4):
+        text = f"{text}.to({draft.pick(*DTYPES)})"
+    draft.note("full-range conversion")
+    draft.write(output(draft, axes, draw_format(draft) if axes[1:] and draft.chance(0.15) else kind).assignment(text))
+
+
+def _read_a_neighbour(draft, name, axes):
+    """No second argument is needed for one work item to read what another writes."""
+    if draft.frame == "plain" and draft.is_at_least(2, axes):
+        draft.note("unsafe read of a neighbour")
+        draft.allow_refusal(tw.ArgumentError, tw.LanguageError, is_required=True)
+        place = output(draft, axes, F32, is_read=True, is_direct=True, may_turn=False)
+        put(draft, place, f"({name} + {place.with_entry('m', 'm.offset(1)')})")
+
+
+# Each with its chance, and the feature that it needs.
+EXTRAS = (
+    (_second_store, 0.15, None),
+    (_merge, 0.05, None),
+    (_merge, 0.9, "merges"),
+    (_merge, 0.3, "merges"),
+    (_merge_a_scalar, 0.15, "merges"),
+    (store_integers, 0.2, "dtypes"),
+    (store_integers, 0.2, "extremes"),
+    (store_converted, 0.3, "dtypes"),
+    (_read_a_neighbour, 0.2, "unsafe aliases"),
+)
+
+
+def _result_mutations(draft, axes):
+    axis = draft.pick(*(axis for axis in axes if axis in draft.grid))
+    position, index = axes.index(axis), f"{axis}.index"
+    return {
+        "one tile's maximum stored": f"{{0}} = {{0}} - {{0}}.max({position}, keepdims=True)",
+        "softmax over one tile": f"{{0}} = tw.exp({{0}}) / tw.exp({{0}}).sum({position}, keepdims=True)",
+        "branch on one tile": "if abs({0}).sum() > 20:\n    {0} = {0} * 0.5",
+        "choice by one tile": f"{{0}} = tw.where({{0}} < {{0}}.max({position}, keepdims=True) - 0.1, {{0}}, 9.0)",
+        "a tile's first position stored": f"{{0}} = {{0}} + {index}.min()",
+        "a tile's size stored": f"{{0}} = {{0}} * ({index} >= 0).sum()",
+    }
+
+
+def finish(draft, text, axes):
+    """The epilogue."""
+    name = draft.name(around(draft, text, axes), axes, _result_mutations(draft, axes))
+    if draft.chance(0.15):
+        with draft.block(f"if {condition(draft)}:"):
+            draft.write(f"{name} = {around(draft, name, axes, 1)}")
+        if draft.chance(0.5):
+            with draft.block("else:"):
+                draft.write(f"{name} = {around(draft, name, axes, 1)}")
+    if draft.chance(0.9, "reloads"):
+        draft.weighted(RELOADS | {_load_other_columns: 6 * (axes[-1] in WHOLE)})(draft, name, axes)
+    else:
+        store(draft, name, axes)
+    for extra, probability, feature in EXTRAS:
+        if draft.chance(probability, feature):
+            extra(draft, name, axes)

@@ -1,0 +1,92 @@
+"""What the test suite must draw, and the few seeds that between them do."""
+
+import collections
+import functools
+
+from tests.fuzz.draw import draw
+from tests.fuzz.draw.bodies import BODIES
+from tests.fuzz.draw.dtypes import FORMATS, name_of
+from tests.fuzz.draw.folds import FOLDS
+from tests.operands import VIEWS
+from tilewright.formats import PLAIN
+
+SEARCHED = range(1500)
+
+# With one of these a call may be refused, or its work skipped or swamped. So it shows nothing of what else it has.
+HIDING = {
+    *("offset near 2^31", "offset near -2^31", "offset that would wrap", "index of an offset near 2^31"),
+    *("shape arithmetic near 2^31", "negative offset", "offset past the end", "extreme float scalar"),
+    *("guarded statement", "empty range"),
+}
+UNSAFE = {
+    *("unsafe shifted overlap", "unsafe transposed overlap", "unsafe overlap with an operand"),
+    "unsafe read of a neighbour",
+}
+KINDS = {
+    *(f"{name_of(dtype)} {role}" for dtype in PLAIN for role in ("input", "output", "operand", "mask")),
+    *(f"{name_of(dtype)} with odd rows in a product" for dtype in PLAIN),
+    *(f"{name} {role}" for name in FORMATS for role in ("operand", "output")),
+    *(f"{view} view" for view in VIEWS),
+    *(f"{frame} grid" for frame in ("plain", "batch", "ragged", "list")),
+    *("full-range conversion", "full-range integer arithmetic", "int64 stored to a byte", "conversion to a format"),
+    *("large aligned bfloat16 product", "large aligned NVFP4 product"),
+    *BODIES,
+    *FOLDS,
+    *("shared operand", "products in two loops", "ragged loop", "loop to a loaded extent", "loop to a tile's last row"),
+    *(
+        f"{tensor} {how}"
+        for tensor in ("plain", "scaled")
+        for how in ("store then load", "load then store", "reload in a loop")
+    ),
+    *("scaled reload along the last axis", "scaled reload along the other axis", "load after a merge"),
+    *("transposed plain reload", "transposed scaled reload", "plain reload of other columns"),
+    *("scalar add merge", "scalar max merge", "add merge of a reduction", "max merge of a reduction"),
+    *("merge at repeated positions", "merge of a scalar argument"),
+    *("same tensor in and out", "same scaled tensor in and out", "in place through a view"),
+    *("halves side by side", "halves one after the other", "interleaved columns"),
+    *("offset", "gather beyond 32 bits", "gather near 2^31", "extreme group ends"),
+    *("extreme int scalar", "bool argument", "negated bool argument"),
+    *("non-finite float", "non-finite FP8", "non-finite format", "non-finite operand", "quantizing what isn't finite"),
+    "changed capture",
+    *HIDING - {"guarded statement", "empty range"},
+    *UNSAFE,
+}
+
+
+@functools.cache
+def drafts():
+    return [draw(seed) for seed in SEARCHED]
+
+
+def shown_by(draft):
+    """The kinds that a run of it puts to the test."""
+    if not draft.is_at_least(8, [axis for axis in draft.sizes if axis not in "de"]):
+        return set()
+    return draft.kinds & (UNSAFE if draft.must_be_refused else HIDING if draft.kinds & HIDING else KINDS)
+
+
+def _cost(draft):
+    """About the seconds that its run takes."""
+    return len(draft.text) / 400 * (1 + 2 * draft.has_matrices) * len(draft.extents) + draft.volume / 300_000
+
+
+@functools.cache
+def covering_seeds():
+    """Each is the one that adds the most kinds for its cost. Whether a seed passes has no say."""
+    seeds, missing, offers = [], set(KINDS), [(x.seed, shown_by(x), _cost(x)) for x in drafts()]
+    while offers := [(seed, kinds & missing, cost) for seed, kinds, cost in offers if kinds & missing]:
+        seed, kinds, _ = max(offers, key=lambda offer: len(offer[1]) / (offer[2] + 2))
+        seeds.append(seed)
+        missing -= kinds
+    return sorted(seeds)
+
+
+@functools.cache
+def mutation_examples(count=4):
+    """For each mutation, the first few seeds that have it and several tiles to show it on, each with its mutant."""
+    examples = collections.defaultdict(list)
+    for draft in drafts():
+        if not draft.refusals and draft.is_small and not draft.runs and draft.is_at_least(33, draft.tiles):
+            for name, text in draft.mutants:
+                examples[name].append((draft.seed, text))
+    return {name: found[:count] for name, found in sorted(examples.items())}

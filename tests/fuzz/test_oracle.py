@@ -1,0 +1,134 @@
+"""Proof that the fuzzer can fail, and that its kernels depend on their tile sizes only where it says so."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tests import quantizing
+from tests.fuzz.arguments import Random, View, make_arguments, move
+from tests.fuzz.cases import Case
+from tests.fuzz.draw.dtypes import NAMED_FORMATS, name_of
+from tests.fuzz.kinds import HIDING, covering_seeds, drafts, mutation_examples
+from tests.fuzz.oracle import Expectation
+from tests.fuzz.oracle.bounds import exactly
+from tests.fuzz.oracle.quantize import round_trip
+from tests.operands import operand, poisoned
+from tests.passes.devices import bits
+from tilewright.formats import PLAIN
+
+
+def is_compatible(one, other):
+    """Whether some result would satisfy both expectations."""
+    pairs = [(memory.contents, other.memories[name].contents) for name, memory in one.memories.items()]
+    return all(
+        ((np.maximum(a.low, b.low) <= np.minimum(a.high, b.high)) | (a.special & b.special > 0)).all() for a, b in pairs
+    )
+
+
+def test_drawn_kernels_store_something_and_do_not_depend_on_their_tile_sizes():
+    for case in map(Case, covering_seeds()):
+        if not case.draft.must_be_refused:
+            assert case.expected.outputs or case.draft.kinds & HIDING, str(case)
+            tile = math.lcm(32 if case.draft.is_small else 128, *case.draft.runs.values())
+            assert is_compatible(case.expected, case.expect(case.draft.text, tile)), str(case)
+
+
+@pytest.mark.parametrize("name", mutation_examples())
+def test_a_mutant_depends_on_its_tile_size(name):
+    """Not on all data: what follows the mutation may hide it."""
+    cases = ((Case(seed), text) for seed, text in mutation_examples()[name])
+    assert any(not is_compatible(case.expect(text), case.expect(text, tile=16)) for case, text in cases)
+
+
+def test_every_mutation_has_examples():
+    assert {name for draft in drafts() for name, *_ in draft.mutations} == set(mutation_examples())
+
+
+def test_few_calls_may_be_refused():
+    assert sum(draft.must_be_refused for draft in drafts()) <= 0.05 * len(drafts())
+    assert sum(bool(draft.refusals) for draft in drafts()) <= 0.15 * len(drafts())
+
+
+def test_the_tolerance_is_narrow():
+    shares = []
+    for case in map(Case, range(60)):
+        for memory in () if case.draft.must_be_refused else case.expected.outputs.values():
+            stored = memory.contents.map(lambda part: part[memory.written & memory.contents.may_be_finite])  # noqa: B023
+            if stored.size.any():
+                shares.append((stored.high * 1.0 - stored.low).mean() / stored.size.mean())
+    assert np.median(shares) < 2e-3
+    assert np.quantile(shares, 0.9) < 2e-2
+
+
+def expect_a_copy_of_all_but_a_row(arguments):
+    def define(tw):
+        def copy(x, y):
+            for m, n in tw.grid(x.shape[0] - 1, x.shape[1]):
+                y[m, n] = x[m, n]
+
+        return copy
+
+    return Expectation(define, arguments)
+
+
+@pytest.mark.parametrize("dtype", PLAIN, ids=name_of)
+@pytest.mark.parametrize("fault", ["wrong", "unwritten", "too far", "gap", "input"])
+def test_one_bad_element_is_found(dtype, fault):
+    x, y = torch.arange(35.0).reshape(5, 7) / 8 + 1, poisoned((5, 7), dtype, view="strided")
+    expected = expect_a_copy_of_all_but_a_row(arguments := {"x": x, "y": y})
+    y[:4] = x[:4].to(dtype)
+    expected.check(arguments)
+    if fault == "wrong":
+        bits(y)[2, 3] += 1
+    elif fault == "unwritten":
+        bits(y)[2, 3] = -1
+    elif fault == "too far":
+        bits(y)[4, 0] = 0
+    elif fault == "gap":
+        bits(y).as_strided((1,), (1,), y.storage_offset() + 1).zero_()
+    else:
+        x[0, 0] = 0
+    with pytest.raises(AssertionError, match="1 of 35 are wrong" if fault in ("wrong", "unwritten") else "^1 elements"):
+        expected.check(arguments)
+
+
+@pytest.mark.parametrize("part", ["data", "scales"])
+@pytest.mark.parametrize("row", [0, 4])
+def test_one_bad_byte_of_a_scaled_tensor_is_found(part, row):
+    x, y = operand((5, 64), torch.float32)[0], operand((5, 64), tw.MXFP8, seed=1)[0]
+    expected = expect_a_copy_of_all_but_a_row(arguments := {"x": x, "y": y})
+    for own, right in zip((y.data, y.scales), quantizing.quantize(x[:4], tw.MXFP8)):
+        bits(own)[:4] = torch.from_numpy(right.view(np.uint8))
+    expected.check(arguments)
+    bits(getattr(y, part))[row, 1] ^= 1
+    with pytest.raises(AssertionError, match="no store reaches" if row == 4 else "are wrong"):
+        expected.check(arguments)
+
+
+@pytest.mark.parametrize("form", NAMED_FORMATS.values(), ids=name_of)
+@pytest.mark.parametrize("options", [{}, {"global_scale": 0.3}])
+def test_quantized_bounds_hold_the_references_values_and_little_else(form, options):
+    x = operand((130, 150), torch.float32)[0]
+    bounds = round_trip(exactly(x.numpy()), form, **options)
+    assert bounds.holds(quantizing.round_trip(x, form, **options).numpy()).all()
+    assert (bounds.high - bounds.low).mean() < 1e-4
+
+
+def test_a_finite_number_is_wrong_where_nan_went_in():
+    x, y = operand((3, 64), torch.float32)[0], operand((3, 64), tw.MXFP4)[0]
+    x[0, 5] = math.nan
+    stored = expect_a_copy_of_all_but_a_row({"x": x, "y": y}).memories["y"].contents
+    assert np.argwhere(~stored.may_be_finite).tolist() == [[0, n] for n in range(32)]
+
+
+def test_moved_arguments_overlap_as_they_did():
+    buffer = Random((4, 6), torch.int64, seed=0, view="padded")
+    records = {"x": View(buffer, np.s_[:, :4]), "y": View(buffer, np.s_[:, 2:], is_turned=True)}
+    moved = move(arguments := make_arguments(records), "cpu")
+    moved["y"].zero_()
+    assert torch.equal(moved["x"][:, :2], arguments["x"][:, :2])
+    assert not moved["x"][:, 2:].any()
+    assert arguments["x"].all()
