@@ -10,7 +10,7 @@ from tests.fuzz.draw.folds import FOLDS
 from tests.operands import VIEWS
 from tilewright.formats import PLAIN
 
-SEARCHED = range(1500)
+SEARCHED = range(2000)
 
 # With one of these a call may be refused, or its work skipped or swamped. So it shows nothing of what else it has.
 HIDING = {
@@ -67,7 +67,8 @@ def shown_by(draft):
 
 def _cost(draft):
     """About the seconds that its run takes."""
-    return len(draft.text) / 400 * (1 + 2 * draft.has_matrices) * len(draft.extents) + draft.volume / 300_000
+    to_lower, to_simulate = (150, 1_000_000) if draft.has_matrices else (500, 8000)
+    return len(draft.text) / to_lower * len(draft.extents) + draft.volume / to_simulate
 
 
 @functools.cache

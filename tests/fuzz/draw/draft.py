@@ -10,9 +10,9 @@ import random
 WHOLE = "de"
 # A draft has only some of these, so that one doesn't always hide another, or keep the compiler off its fast paths.
 FEATURES = {
-    "dtypes": 0.45,
+    "dtypes": 0.5,
     "formats": 0.3,
-    "reloads": 0.35,
+    "reloads": 0.4,
     "merges": 0.25,
     "aliases": 0.25,
     "unsafe aliases": 0.08,
@@ -27,9 +27,10 @@ class Draft:
 
     def __init__(self, seed):
         self.seed, self.rng = seed, random.Random(seed)
-        self.features = {name for name, share in FEATURES.items() if self.chance(share)}
-        extents = self.weighted({"aligned": 8, "any": 7, "odd": 5})
-        self.aligned, self.is_odd, self.is_small = extents == "aligned", extents == "odd", self.chance(0.5)
+        style = self.weighted({"fast": 3, "aligned": 6, "any": 6, "odd": 5})  # "fast" is large, aligned and ordinary
+        self.features = {name for name, share in FEATURES.items() if style != "fast" and self.chance(share)}
+        self.aligned, self.is_odd = style in ("fast", "aligned"), style == "odd"
+        self.is_small = style != "fast" and self.chance(0.6)
         self.frame = self.weighted({"plain": 12, "batch": 4, "ragged": 2, "list": 1})
         self.groups = self.rng.randint(1, 3)
         self.extents = [self._draw_extents() for _ in range(self.groups if self.frame == "list" else 1)]
