@@ -3,7 +3,7 @@
 The function is written for the kind, so it has no loop and asks each argument only what it must. For (a, b, c):
 
     x0, x1, x2, = ordered
-    if not (guard(x0, x1, x2) and token() == k0 and invariance.is_on is k1): return False
+    if not (guard(x0, x1, x2) and holds() and invariance.is_on is k1): return False
     addresses = p0, p1, p2, = x0.data_ptr(), x1.data_ptr(), x2.data_ptr(),
     if (p0 | p1 | p2) & 15 or not (p0 and p1 and p2) or k2 < p0 - p2 < k3 or k4 < p1 - p2 < k5: return False
     launch(addresses, ())
@@ -13,14 +13,14 @@ What it accepts would pass every check that the first call passed, and suits the
 
 import functools
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tilewright import invariance
 from tilewright.language.binding import Binding, Constant, Function, Tensors, overlaps, parameters_of, span
-from tilewright.language.watch import EXACT, token_of, watch
+from tilewright.language.guards import Holds
 from tilewright.scaled import _PARTS, Scaled
 
 # Each takes the arguments in the parameters' order, and then as they were spelled. It says whether it made the call.
@@ -47,22 +47,29 @@ def shapes_of(arguments: Sequence[Any]) -> Hashable:
 def write_replay(
     function: Function,
     binding: Binding,
+    holds: Holds,
     launch: Launch,
     written: Sequence[int],
-    deciding: Collection[int],
+    ranges: Mapping[int, range],
     is_invariant: bool,
     follows_rule: Callable[[Sequence[Any], Mapping[str, Any]], bool] | None,
 ) -> Replay:
-    """`written` are positions among the call's tensors. `deciding` are among its numbers: those that may not change."""
+    """`holds` is the trace's guards, which also check the constants.
+
+    `written` are positions among the call's tensors. `ranges` has, by position among its numbers, the values that
+    an integer may take.
+    """
     writer, parameters = _Writer(), parameters_of(function)
     names = writer.unpack("ordered", len(binding.arguments))
+    constants = []
     for name, (parameter, value), role in zip(names, binding.arguments.items(), parameters.roles):
         if isinstance(known := binding.classes[parameter], Constant):
-            writer.constant(name, value)
+            constants.append(name)
         elif isinstance(known, Tensors):
             writer.tensors(name, value)
         else:
-            writer.number(name, value, functools.partial(parameters.number, parameter, role))
+            own = ranges.get(len(writer.number_names), range(-(2**31), 2**31))
+            writer.number(name, value, functools.partial(parameters.number, parameter, role), own)
 
     tensors, keep = writer.tensor_names, writer.keep
     first = {id(tensor): (name, tensor) for name, tensor in reversed([*zip(tensors, binding.tensors, strict=True)])}
@@ -74,8 +81,7 @@ def write_replay(
     writer.require(
         f"guard({', '.join(name for name, _ in first.values())})",
         *(f"{name} is {twin}" for name, twin in twins if name != twin),
-        *(f"{writer.number_names[i]} == {keep(binding.numbers[i])}" for i in sorted(deciding)),
-        f"token() == {keep(watch(function).token())}",
+        f"holds({', '.join(constants)})",
         f"invariance.is_on is {keep(is_invariant)}",
         *["follows_rule(args, kwargs)"] * bool(follows_rule),
     )
@@ -84,7 +90,7 @@ def write_replay(
         f"launch(addresses, {_tuple(writer.number_names)})",
         f"mark({_tuple([tensors[i] for i in written])})",
     )
-    scope = {"guard": guard.check, "token": watch(function).token, "follows_rule": follows_rule, "launch": launch}
+    scope = {"guard": guard.check, "holds": holds, "follows_rule": follows_rule, "launch": launch}
     return types.FunctionType(_compile("\n    ".join(writer.lines)), _SCOPE | scope | writer.kept)
 
 
@@ -110,20 +116,12 @@ class _Writer:
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return False")
 
-    def constant(self, name: str, value: object) -> None:
-        if value is None:
-            self.require(f"{name} is None")
-        elif type(value) in EXACT:
-            self.require(f"type({name}) is {self.keep(type(value))}", f"{name} == {self.keep(value)}")
-        else:
-            self.require(f"token_of({name}) == {self.keep(token_of(value))}")
-
-    def number(self, name: str, value: object, convert: Callable[[object], float]) -> None:
+    def number(self, name: str, value: object, convert: Callable[[object], float], legal: range) -> None:
         self.require(f"type({name}) is {self.keep(type(value))}")
-        if type(value) is int and type(convert(value)) is int:
-            self.require(f"-2147483648 <= {name} <= 2147483647")
-        elif type(value) is not float:
+        if type(converted := convert(value)) is not type(value) or type(value) not in (bool, int, float):
             self.lines.append(f"{name} = {self.keep(convert)}({name})")
+        if not isinstance(converted, float):
+            self.require(f"{self.keep(legal.start)} <= {name} < {self.keep(legal.stop)}")
         self.number_names.append(name)
 
     def tensors(self, name: str, value: Any) -> None:
@@ -157,11 +155,12 @@ class _Writer:
 
 
 def _place(addresses: Sequence[int], spans: Sequence[int]) -> Hashable:
-    """What a build may know of where tensors lie. None is the usual case: aligned, apart, and with memory."""
+    """What a build and its checks may know of where tensors lie. None is aligned, apart, and with memory."""
     reach = 1
     for start, nbytes in sorted(zip(addresses, spans)):
         if start < reach or start & 15:
-            return *[start and start & 15 | 16 for start in addresses], *overlaps(addresses, spans)
+            gaps = [(i, j, addresses[j] - addresses[i]) for i, j in overlaps(addresses, spans)]
+            return *[start and start & 15 | 16 for start in addresses], *gaps
         reach = start + nbytes
     return None
 
@@ -177,4 +176,4 @@ def _compile(body: str) -> types.CodeType:
     return code
 
 
-_SCOPE = {"invariance": invariance, "token_of": token_of, "place": _place, "mark": mark_written}
+_SCOPE = {"invariance": invariance, "place": _place, "mark": mark_written}

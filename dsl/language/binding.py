@@ -1,7 +1,7 @@
 """Binds a call's arguments to a kernel's parameters.
 
-`bind` checks them, and splits them into a signature (all that a trace depends on) and run-time values. A warm call
-skips it: see `replay.py`.
+`bind` checks them, and splits them into a signature (all that a trace depends on, besides its guards) and run-time
+values. A warm call skips it: see `replay.py`.
 """
 
 from __future__ import annotations
@@ -11,17 +11,19 @@ import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 
-from tilewright.dtypes import F32, I32, DType
+from tilewright.dtypes import BOOL, F32, I32, DType
 from tilewright.errors import ArgumentError, LanguageError, Location
 from tilewright.formats import PLAIN, one_of
 from tilewright.index import Var, evaluate
 from tilewright.ir.tile import Program
-from tilewright.language.captures import fingerprint
+from tilewright.language.captures import key_of
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import refuse
 from tilewright.language.specialise import MAX_EXTENT, Argument, TensorClass, address, classify, kind_of
@@ -30,12 +32,13 @@ from tilewright.scaled import Scaled
 
 Function = Callable[..., Any]
 _TENSOR, _LIST, _FLOAT, _INT, _CONSTANT = "a tensor", "a list of tensors", "a float", "an int", "a constant"
-_NUMBER = "a number"
+_NUMBER, _BOOL = "a number", "a bool"
 _ANNOTATIONS = {
     r"([Ll]ist|[Tt]uple|Sequence)\b.*Tensor": _LIST,
     r"Tensor|Scaled": _TENSOR,
     r"\bfloat\b": _FLOAT,
-    r"\b(int|bool)\b": _INT,
+    r"\bint\b": _INT,
+    r"\bbool\b": _BOOL,
 }
 
 
@@ -63,6 +66,10 @@ class Binding:
     sources: list[int | str]  # for each of a program's parameters: its value, or which list above holds it next
     number_storage: int  # that of every global scale, amax and seed, so that a store to their tensor needn't wait
 
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {name: self.arguments[name] for name, known in self.classes.items() if isinstance(known, Constant)}
+
     def values(self, program: Program) -> dict[Var, Argument]:
         lists: dict[str, Iterator[Argument]] = {_TENSOR: iter(self.tensors), _NUMBER: iter(self.numbers)}
         pairs = zip(program.parameters, self.sources, strict=True)
@@ -85,8 +92,13 @@ class Parameters:
             raise LanguageError("A kernel can't take *args or **kwargs.", "Take a list of tensors.", self.location)
         self.names = [p.name for p in parameters]
         self.roles = [_CONSTANT if p.kind == p.KEYWORD_ONLY else _role(p.annotation) for p in parameters]
-        self.defaults = [p.default for p in parameters]
+        self.read_defaults(function)
         self._spellings: set[tuple[Any, ...]] = set()
+
+    def read_defaults(self, function: Function) -> None:
+        """A warm call needn't, since its guards fail if they have changed."""
+        named = dict(zip(self.names[: function.__code__.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
+        self.defaults = [*map((named | (function.__kwdefaults__ or {})).get, self.names)]
 
     def order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """One argument for each parameter."""
@@ -107,13 +119,22 @@ class Parameters:
     def number(self, name: str, role: str | None, value: object) -> int | float:
         if isinstance(value, Tile | Tensor):
             refuse(f"A kernel can't call the kernel {self.name}.", "Share code through a plain function.")
-        if role in (_TENSOR, _LIST) or not isinstance(value, Integral if role == _INT else Real):
+        value = bool(value) if isinstance(value, np.bool_) else value
+        if role in (_TENSOR, _LIST) or not isinstance(value, Integral if role in (_INT, _BOOL) else Real):
             remedy = f"Pass {role}." if role else "Pass a tensor or a number, or make the parameter keyword-only."
             self.refuse(f"Argument {name} is a {type(value).__name__}.", remedy)
+        if role == _BOOL or (role is None and isinstance(value, bool)):
+            return bool(value)
         if role == _FLOAT or not isinstance(value, Integral):
-            return float(value)
+            try:
+                return float(value)
+            except OverflowError:
+                self.refuse(f"Argument {name} is too large for a float.", "Pass math.inf, or a smaller number.")
         if not -(2**31) <= int(value) < 2**31:
-            self.refuse(f"Argument {name} is {value}, which needs over 32 bits.", "Pass a float, or an int64 tensor.")
+            self.refuse(
+                f"Argument {name} is {Decimal(int(value)):.20}, which needs over 32 bits.",
+                "Pass a float, or an int64 tensor.",
+            )
         return int(value)
 
 
@@ -124,8 +145,10 @@ def location_of(function: Function) -> Location:
 def _role(annotation: object) -> str | None:
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     found = [role for pattern, role in _ANNOTATIONS.items() if re.search(pattern, text)]
-    # A union of a tensor and a number decides nothing.
-    return found[0] if found and (found[0] in (_FLOAT, _INT) or found[-1] == _TENSOR) else None
+    # A union of a tensor and a number decides nothing, and nor does one of an int and a bool.
+    if found == [_INT, _BOOL]:
+        return None
+    return found[0] if found and (found[0] in (_FLOAT, _INT, _BOOL) or found[-1] == _TENSOR) else None
 
 
 parameters_of = functools.lru_cache(maxsize=1024)(Parameters)
@@ -133,6 +156,7 @@ parameters_of = functools.lru_cache(maxsize=1024)(Parameters)
 
 def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
     parameters = parameters_of(function)
+    parameters.read_defaults(function)
     arguments = dict(zip(parameters.names, parameters.order(args, kwargs), strict=True))
     classes: dict[str, Tensors | DType | Constant] = {}
     sources: list[int | str] = []
@@ -144,7 +168,7 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             if isinstance(value, torch.Tensor | Scaled):
                 fact = f"Argument {name} is a tensor, but keyword-only parameters are compile-time constants."
                 parameters.refuse(fact, "Move the parameter before the *.")
-            classes[name] = Constant(fingerprint(value))
+            classes[name] = Constant(key_of(value))
         elif isinstance(value, torch.Tensor | Scaled | list | tuple):
             classes[name], values = _bind_tensors(parameters, name, role, value)
             sources += [x if isinstance(x, int) else _NUMBER if isinstance(x, float) else _TENSOR for x in values]
@@ -154,9 +178,9 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
                 owners += [name if position < 2 else None for position in range(len(planes_of(item)))]
         else:
             number = parameters.number(name, role, value)
-            classes[name] = F32 if isinstance(number, float) else I32
+            classes[name] = F32 if isinstance(number, float) else BOOL if isinstance(number, bool) else I32
             sources.append(_NUMBER)
-            numbers.append(number)
+            numbers.append(+number)
 
     tensors = [plane for _, plane in planes]
     device = tensors[0].device if tensors else torch.device("cpu")
@@ -168,7 +192,7 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     for name, found in classes.items():
         if isinstance(found, Tensors):
             classes[name] = found._replace(storage=storages[name])
-    signature = (fingerprint(function), *classes.values(), storages[None])
+    signature = (*classes.values(), storages[None])
     return Binding(signature, device, tensors, numbers, arguments, classes, sources, storages[None])
 
 
