@@ -14,7 +14,7 @@ SEARCHED = range(2000)
 
 # With one of these a call may be refused, or its work skipped or swamped. So it shows nothing of what else it has.
 HIDING = {
-    *("offset near 2^31", "offset near -2^31", "offset that would wrap", "index of an offset near 2^31"),
+    *("offset near 2^31", "offset near -2^31", "offset that would wrap", "positions near 2^31"),
     *("shape arithmetic near 2^31", "negative offset", "offset past the end", "extreme float scalar"),
     *("guarded statement", "empty range"),
 }

@@ -1,6 +1,7 @@
 """Proof that the fuzzer can fail, and that its kernels depend on their tile sizes only where it says so."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -45,6 +46,12 @@ def test_a_mutant_depends_on_its_tile_size(name):
 
 def test_every_mutation_has_examples():
     assert {name for draft in drafts() for name, *_ in draft.mutations} == set(mutation_examples())
+
+
+def test_every_argument_is_used():
+    """Or a kind might be noted that no kernel has."""
+    for draft in drafts():
+        assert set(draft.arguments) <= set(re.findall(r"\w+", draft.text.partition("\n")[2])), draft.text
 
 
 def test_few_calls_may_be_refused():
@@ -117,11 +124,15 @@ def test_quantized_bounds_hold_the_references_values_and_little_else(form, optio
     assert (bounds.high - bounds.low).mean() < 1e-4
 
 
-def test_a_finite_number_is_wrong_where_nan_went_in():
-    x, y = operand((3, 64), torch.float32)[0], operand((3, 64), tw.MXFP4)[0]
-    x[0, 5] = math.nan
+@pytest.mark.parametrize(
+    ("form", "value", "spoiled"),
+    [(tw.MXFP4, math.nan, range(32)), (tw.MXFP8, -math.inf, range(32)), (tw.MXFP8, math.nan, [5])],
+)
+def test_a_finite_number_is_wrong_where_none_went_in(form, value, spoiled):
+    x, y = operand((3, 64), torch.float32)[0], operand((3, 64), form)[0]
+    x[0, 5] = value
     stored = expect_a_copy_of_all_but_a_row({"x": x, "y": y}).memories["y"].contents
-    assert np.argwhere(~stored.may_be_finite).tolist() == [[0, n] for n in range(32)]
+    assert np.argwhere(~stored.may_be_finite).tolist() == [[0, n] for n in spoiled]
 
 
 def test_moved_arguments_overlap_as_they_did():

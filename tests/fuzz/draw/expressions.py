@@ -113,7 +113,8 @@ def _integer_leaf(draft, axes):
     if choice < 0.45:
         return f"({draft.pick(*EXTREME_INTEGERS, 3, -7, 2**32, 2**40 + 1)})"
     if choice < 0.6 and part in "mnkj" and len(part) == 1:
-        return spread(f"({part}.index + {draft.declare('i', draft.pick(*EXTREME_INTEGERS))})", part, axes)
+        shift = draft.declare("i", draft.pick(2**31 - 2**20, -(2**31), 2**24 + 1, -1))
+        return spread(f"({part}.index + {shift})", part, axes)
     return spread(str(load(draft, part, draft.pick(*INTEGERS, I64, BOOL), is_wild=True)[0]), part, axes)
 
 
@@ -150,6 +151,13 @@ def unit(draft, axes, kind=None):
     return f"({place} * 1.0)" if kind == BOOL else scaled(place, -exponent)
 
 
+def _far_positions(draft, axis):
+    """Floats near 1, unless the positions wrap."""
+    draft.note("positions near 2^31")
+    shift = draft.declare("i", positions.near_limit(draft))
+    return scaled(draft.pick(f"{axis}.offset({shift}).index", f"({axis}.index + {shift})"), -31)
+
+
 def leaf(draft, axes):
     part, choice = part_of(draft, axes), draft.rng.random()
     known = [name for name, own in draft.values.items() if set(own) <= set(axes)]
@@ -162,10 +170,7 @@ def leaf(draft, axes):
     if choice < 0.5:
         return small_integers(draft, axes)
     if part in draft.grid and len(part) == 1 and draft.chance(0.2, "extremes"):
-        draft.note("index of an offset near 2^31")
-        return spread(
-            scaled(f"{part}.offset({draft.declare('i', positions.near_limit(draft))}).index", -31), part, axes
-        )
+        return spread(_far_positions(draft, part), part, axes)
     return spread(unit(draft, part), part, axes)
 
 

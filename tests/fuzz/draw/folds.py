@@ -145,6 +145,16 @@ def _scale_rows(draft):
     return "top"
 
 
+def _chunks(draft):
+    """What would depend on a tile's size is right on a chunk."""
+    draft.write("total = tw.zeros(m)")
+    with draft.block(f"for c, k in tw.loop(tw.chunks(K, {draft.pick(8, 24, 32, 64, 100)})):"):
+        _tile(draft)
+        draft.write("total = total * 0.5 + tw.sqrt((tile * tile).sum(1) * 0.0625 + 0.5) + c * 0.125")
+        put(draft, output(draft, "mk", draft.pick(F32, BF16)), "(tile - tile.max(1, keepdims=True))")
+    return "total"
+
+
 FOLDS = {
     "sum and extreme": (_sum_and_extreme, 3),
     "matrix by vector": (_matrix_by_vector, 4),
@@ -154,6 +164,7 @@ FOLDS = {
     "running argmax": (_running_argmax, 1),
     "integer fold": (_integer_fold, 1),
     "sum in memory": (_sum_in_memory, 1),
+    "chunks": (_chunks, 1),
     "two passes": (_two_passes, 2),
     "rows scaled by a second loop": (_scale_rows, 1),
 }

@@ -35,7 +35,7 @@ def _gain(place):
 
 def put(draft, place, text):
     """Stores floats near 1 so that they fill the place's range, and some pass it."""
-    if isinstance(place.kind, tw.Format) and any(kind.startswith("non-finite") for kind in draft.kinds):
+    if isinstance(place.kind, tw.Format) and "non-finite input" in draft.kinds:
         draft.note("quantizing what isn't finite")
     draft.write(place.assignment(f"tw.maximum({text}, 0.0)" if place.kind == BOOL else scaled(text, _gain(place))))
 
@@ -68,15 +68,15 @@ def note_reload(draft, place, how):
 def _store_then_load(draft, name, axes):
     place = store(draft, name, axes)
     note_reload(draft, place, "store then load")
-    store(draft, draft.pick(f"({name} - {get(place)})", around(draft, get(place), axes, 1)), axes)
+    store(draft, f"({name} - {get(place)})" if draft.chance(0.5) else around(draft, get(place), axes, 1), axes)
 
 
 def _load_then_store(draft, name, axes):
     place = output(draft, axes, draw_kind(draft, axes), is_read=True)
     note_reload(draft, place, "load then store")
     old = draft.name(get(place))
-    put(draft, place, draft.pick(name, f"({name} + {old})"))
-    if draft.chance(0.6):
+    put(draft, place, name if (is_swapped := draft.chance(0.6)) else f"({name} + {old})")
+    if is_swapped:
         store(draft, old, axes)
 
 

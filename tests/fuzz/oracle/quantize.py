@@ -6,7 +6,7 @@ import torch
 
 from tests import quantizing
 from tests.fuzz.oracle import floats
-from tests.fuzz.oracle.bounds import NON_FINITE, between
+from tests.fuzz.oracle.bounds import ABOVE, BELOW, NAN, NON_FINITE, between
 
 
 def _block_max(x, rows, run):
@@ -27,11 +27,11 @@ def _steps(top, form, amax, global_scale):
 
 
 def round_trip(x, form, *, amax=None, global_scale=None, is_stochastic=False):
-    """Blocks run along the last axis of `x`. One that holds a NaN or an infinity loads as non-finite."""
+    """Blocks run along the last axis of `x`. An element that its code can't hold spoils its whole block."""
     if not x.low.size:
         return x
     block = form.block[0] * form.amax_rows, form.block[1]
-    least = np.where(x.may_be_finite, np.maximum(np.maximum(x.low, -x.high), 0), 0)
+    least = np.where(x.special == 0, np.maximum(np.maximum(x.low, -x.high), 0), 0)
     steps = [_steps(_block_max(top, *block), form, amax, global_scale) for top in (least, x.size)]
     is_exact = form.scale == torch.float8_e8m0fnu and global_scale is None
     error = 0 if is_exact else floats.FUNCTION_ERROR
@@ -47,6 +47,8 @@ def round_trip(x, form, *, amax=None, global_scale=None, is_stochastic=False):
 
     codes = floats.to_float(floats.apply(code, x, steps, slack=distance_to_neighbours), form.element)
     values = floats.apply(np.multiply, codes, steps, slack=lambda *_: 0 if is_exact else floats.LEAST)
-    is_spoiled, may_be_spoiled = _block_max(~x.may_be_finite, *block), _block_max(x.special != 0, *block)
+    spoilers = NON_FINITE if form.element == quantizing.FP4 else ABOVE | BELOW
+    may_be_spoiled = _block_max(x.special & spoilers != 0, *block)
+    is_spoiled = _block_max(~x.may_be_finite & (x.special & ~spoilers == 0), *block) | ~x.may_be_finite
     low, high = np.where(is_spoiled, np.inf, values.low), np.where(is_spoiled, -np.inf, values.high)
-    return between(low, high, values.special | may_be_spoiled * NON_FINITE)
+    return between(low, high, values.special | may_be_spoiled * NAN)

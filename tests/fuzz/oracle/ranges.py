@@ -7,10 +7,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.fuzz.oracle.tiles import apply, lift, where
+from tests.fuzz.oracle.tiles import Tile, apply, lift, where
 from tests.operands import groups
 
 FUNCTIONS = ("maximum", "minimum", "exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt")
+
+
+class _Positions(Tile):
+    """A shift of these never wraps."""
+
+    def __add__(self, other):
+        return lift(self.bounds.low + other) if type(other) is int else super().__add__(other)
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Span:
 
     @property
     def index(self):
-        return lift(np.arange(self.start, self.stop))
+        return _Positions(**vars(lift(np.arange(self.start, self.stop))))
 
     def offset(self, shift):
         return Span(self.start + shift, self.stop + shift)
@@ -37,7 +44,7 @@ class _Ragged:
 
 
 def _tiles(size, extent):
-    if isinstance(extent, range):
+    if isinstance(extent, range | list):
         return extent
     if isinstance(extent, _Ragged):
         return [(g, tile) for g, span in enumerate(extent.spans) for tile in _tiles(size, span)]
@@ -57,6 +64,7 @@ def language(tile):
         grid=lambda *extents: itertools.product(*map(tiles, extents)) if extents[1:] else tiles(*extents),
         loop=tiles,
         each=range,
+        chunks=lambda extent, size: list(enumerate(_tiles(size, extent))),
         ragged=_Ragged,
         full=_full,
         zeros=functools.partial(_full, value=0.0),
