@@ -22,6 +22,7 @@ from tilewright import invariance, language, tuned_schedules
 from tilewright.checks import check_call, check_trace
 from tilewright.errors import ArgumentError, Error, LanguageError, Location, ScheduleError
 from tilewright.explain import Explanation, explain
+from tilewright.gradients import record_overwrites
 from tilewright.index import Expr, Var, variables
 from tilewright.interpret import interpret
 from tilewright.ir.thread import PROCESSORS, Module, TensorMap
@@ -202,10 +203,12 @@ class Kernel:
         from tilewright.interpret.simulator import simulate
 
         with self._located():
-            if (device := language.bind(self.__wrapped__, args, kwargs).device).type != "cpu":
-                raise ArgumentError(f"The simulator was given tensors on {device}.", "Give it CPU tensors.")
+            binding = language.bind(self.__wrapped__, args, kwargs)
+            if binding.device.type != "cpu":
+                raise ArgumentError(f"The simulator was given tensors on {binding.device}.", "Give it CPU tensors.")
             module, values = self._lower(arch, args, kwargs)
-            return simulate(module, values)
+            with self._writing(binding, binding.written(self._trace(binding)[0])):
+                return simulate(module, values)
 
     def _lower(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Module, Values]:
         """The module for a call, and the values of the program's parameters."""
@@ -296,16 +299,16 @@ class Kernel:
             )
         if binding.device.type == "cpu":
             program, values, *_ = self._trace(binding)
-            interpret(program, values)
-            mark_written([values[pointer] for pointer in program.written_pointers])
+            with self._writing(binding, binding.written(program)):
+                interpret(program, values)
             return
 
         device, mode = open_device(binding.device), invariance.is_on
         request, rule = self._request(device.arch, args, kwargs, recalls=True), self._rule(device.arch, args, kwargs)
-        (lowered, _), (pointers, numbers) = request.choose(request.gpu), request.binding.variables(request.program)
+        (lowered, _), (_, numbers) = request.choose(request.gpu), request.binding.variables(request.program)
         with self._lock:
             launcher = Launcher(device, request.recipe(lowered, device.processors))
-        written = [*map(pointers.index, request.program.written_pointers)]
+        written = request.binding.written(request.program)
         deciding = _deciding_variables(request.program, lowered.outline)
         safe = request.safe | {x: range(request.sizes[x], request.sizes[x] + 1) for x in deciding if x in numbers}
         ranges = {numbers.index(x): own for x, own in safe.items() if x in numbers}
@@ -313,8 +316,16 @@ class Kernel:
         follows = (lambda *call: self._rule(device.arch, *call) is rule) if has_when else None
         replay = write_replay(self.__wrapped__, binding, request.holds, launcher, written, ranges, mode, follows)
         replays[:] = replay, *replays[: VARIANTS_KEPT - 1]
-        launcher(tuple(tensor.data_ptr() for tensor in binding.tensors), binding.numbers)
-        mark_written([binding.tensors[i] for i in written])
+        with self._writing(binding, written):
+            launcher(tuple(tensor.data_ptr() for tensor in binding.tensors), binding.numbers)
+
+    @contextlib.contextmanager
+    def _writing(self, binding: language.Binding, written: list[int]) -> Iterator[None]:
+        """Tells autograd of the tensors that a run overwrites."""
+        targets = [binding.tensors[i] for i in written]
+        record_overwrites(self.__name__, [binding.labels[i] for i in written], targets)
+        yield
+        mark_written(targets)
 
 
 @public

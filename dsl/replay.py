@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from tilewright import invariance
+from tilewright.gradients import record_overwrites
 from tilewright.language.binding import Binding, Constant, Function, Tensors, overlaps, parameters_of, span
 from tilewright.language.guards import Holds
 from tilewright.scaled import _PARTS, Scaled
@@ -86,10 +87,11 @@ def write_replay(
         *["follows_rule(args, kwargs)"] * bool(follows_rule),
     )
     writer.placement(binding.tensors, written)
-    writer.lines += (
-        f"launch(addresses, {_tuple(writer.number_names)})",
-        f"mark({_tuple([tensors[i] for i in written])})",
-    )
+    targets = _tuple([tensors[i] for i in written])
+    if any(binding.tensors[i].requires_grad for i in written):
+        record = functools.partial(record_overwrites, function.__name__, [binding.labels[i] for i in written])
+        writer.lines.append(f"{keep(record)}({targets})")
+    writer.lines += f"launch(addresses, {_tuple(writer.number_names)})", f"mark({targets})"
     scope = {"guard": guard.check, "holds": holds, "follows_rule": follows_rule, "launch": launch}
     return types.FunctionType(_compile("\n    ".join(writer.lines)), _SCOPE | scope | writer.kept)
 

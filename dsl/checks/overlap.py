@@ -229,8 +229,11 @@ def _meet(*boxes: _Box) -> bool:
         fields = {"data": (first, True), "shape": shape, "strides": tuple(box.strides), "typestr": f"|V{box.itemsize}"}
         return np.asarray(SimpleNamespace(__array_interface__={"version": 3, **fields}))
 
+    if not all(all(box.ranges) for box in boxes):
+        return False
+    one, other = map(array, boxes)
     try:
-        return all(all(box.ranges) for box in boxes) and np.shares_memory(*map(array, boxes), max_work=_MOST_WORK)  # type: ignore[call-arg]
+        return bool(np.shares_memory(one, other, max_work=_MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -60,6 +60,7 @@ class Binding:
     signature: Hashable
     device: torch.device
     tensors: list[torch.Tensor]  # every plane, in the order of the program's pointers
+    labels: list[str]  # the argument that each of those belongs to
     numbers: list[int | float]  # run-time scalars and global scales, in the order of the program's parameters
     arguments: dict[str, Any]  # by parameter, with defaults
     classes: dict[str, Tensors | DType | Constant]
@@ -79,6 +80,10 @@ class Binding:
         """Those that stand for `tensors`, and for `numbers`."""
         pairs = list(zip(program.parameters, self.sources, strict=True))
         return [var for var, x in pairs if x == _TENSOR], [var for var, x in pairs if x == _NUMBER]
+
+    def written(self, program: Program) -> list[int]:
+        """The positions among `tensors` of those that `program` may store to."""
+        return [*map(self.variables(program)[0].index, program.written_pointers)]
 
 
 class Parameters:
@@ -193,7 +198,8 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         if isinstance(found, Tensors):
             classes[name] = found._replace(storage=storages[name])
     signature = (*classes.values(), storages[None])
-    return Binding(signature, device, tensors, numbers, arguments, classes, sources, storages[None])
+    labels = [name for name, _ in planes]
+    return Binding(signature, device, tensors, labels, numbers, arguments, classes, sources, storages[None])
 
 
 def _storages(

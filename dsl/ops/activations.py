@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.formats import one_of
+from tilewright.formats import FP8, one_of
 from tilewright.ops.custom import refuse
 
 Tile = Any
@@ -21,6 +21,11 @@ def identity(x: Tile) -> Tile:
 def if_finite(y: Tile, x: Tile) -> Tile:
     """y, to the sign of its zero, where x is finite. Elsewhere NaN."""
     return y - (x - x)
+
+
+def storable(x: Tile, target: tw.Tensor) -> Tile:
+    """x, with NaN for each infinity that a store to `target` would saturate."""
+    return if_finite(x, x) if target.dtype in FP8 else x
 
 
 def _strict(function: Function) -> Function:

@@ -22,10 +22,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tilewright.errors import ArgumentError
 from tilewright.formats import Format
+from tilewright.gradients import depend, raise_in_backward, record_write, tracked
 from tilewright.kernel import dry_run
 from tilewright.language.memory import Tensor
 from tilewright.locations import public, user_line
-from tilewright.ops.gradients import depend, raise_in_backward, tracked
 from tilewright.scaled import Scaled, _assemble
 
 Parameters = ParamSpec("Parameters")
@@ -137,15 +137,12 @@ def _record_write(name: str, key: str, value: Any, sources: list[torch.Tensor]) 
             _record_write(name, key, item, sources)
         return
     planes = _tensors(value._parts[:2] if isinstance(value, Scaled) else value)
-    floats, remedy = [x for x in planes if x.is_floating_point()], "Call it under torch.no_grad()"
+    floats = [x for x in planes if x.is_floating_point()]
     if isinstance(value, Scaled) and not floats:
         fact = f"An argument of {name} requires grad, but {key} is held as uint8, which autograd can't follow."
-        refuse(fact, f"{remedy}, or view the data as {value.format.element}.")
+        refuse(fact, f"Call it under torch.no_grad(), or view the data as {value.format.element}.")
     for x in floats:
-        whole = x if torch.compiler.is_compiling() or x._base is None else x._base
-        if whole.is_leaf and whole.requires_grad:
-            refuse(f"{name} would overwrite {key}, a leaf that requires grad.", f"{remedy}, or pass another tensor.")
-        depend(x, sources, name)
+        record_write(name, key, x, sources)
 
 
 def _needs_packing(hint: Any) -> bool:

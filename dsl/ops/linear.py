@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 import tilewright as tw
+from tilewright.gradients import depend
 from tilewright.locations import public
 from tilewright.ops.casts import FLOATS, quantize
 from tilewright.ops.custom import refuse
-from tilewright.ops.gradients import depend
 from tilewright.ops.products import gemm
 
 _BOTH, _RUN = (-1, -2), 16

@@ -8,6 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright.formats import FP8, amax_range
+from tilewright.ops.activations import storable
 from tilewright.ops.cast_kernels import convert, matrices
 from tilewright.ops.custom import custom_op, refuse
 from tilewright.scaled import _assemble
@@ -35,7 +36,7 @@ def product(
         acc *= scale * share
         if beta != 0:
             acc += beta * c[*batch, m, n]
-        c[*batch, m, n] = acc if bias is None else acc + bias[n][None, :]
+        c[*batch, m, n] = storable(acc if bias is None else acc + bias[n][None, :], c)
 
 
 free_product, fused_product = tw.kernel(product), tw.kernel(product)

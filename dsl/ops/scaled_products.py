@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.formats import FP8
 from tilewright.locations import public
 from tilewright.ops import recipes
+from tilewright.ops.activations import storable
 from tilewright.ops.custom import custom_op, describe, is_eager, refuse
 
 _RESULTS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
@@ -36,7 +37,7 @@ def scaled_product(
             acc *= b_scale[n][None, :]
         if bias is not None:
             acc += bias[n][None, :]
-        c[m, n] = acc
+        c[m, n] = storable(acc, c)
 
 
 @tw.kernel
@@ -49,7 +50,7 @@ def batched_product(
             acc += a[g, m, k] @ b[g, n, k].T
         if a_scale is not None and b_scale is not None:
             acc = acc * a_scale[g, m][:, None] * b_scale[g, n][None, :]
-        c[g, m, n] = acc
+        c[g, m, n] = storable(acc, c)
 
 
 @tw.kernel
@@ -62,7 +63,7 @@ def grouped_by_rows(
             acc += a[m, k] @ b[g, n, k].T
         if a_scale is not None and b_scale is not None:
             acc = acc * (a_scale[m] if len(a_scale.shape) == 1 else a_scale[g, m])[:, None] * b_scale[g, n][None, :]
-        c[m, n] = acc
+        c[m, n] = storable(acc, c)
 
 
 @tw.kernel
@@ -75,7 +76,7 @@ def grouped_by_depth(
             acc += a[m, k] @ b[n, k].T
         if a_scale is not None and b_scale is not None:
             acc = acc * a_scale[g, m][:, None] * b_scale[g, n][None, :]
-        c[g, m, n] = acc
+        c[g, m, n] = storable(acc, c)
 
 
 @public

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from tilewright.errors import ArgumentError
+from tilewright.locations import user_line
+
 
 @torch.library.custom_op("tilewright::missing_gradient", mutates_args=())
 def _missing_gradient(
@@ -49,6 +52,22 @@ def tracked(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return []
     # Dynamo misses that a write through a view has made a tensor require grad, but sees it in a new view.
     return [x for x in ([x[...] for x in tensors] if torch.compiler.is_compiling() else tensors) if x.requires_grad]
+
+
+def record_write(name: str, key: str, target: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
+    """Makes the argument `key` of `name` depend on `sources`. As for torch's own operators, it can't be a leaf."""
+    whole = target if torch.compiler.is_compiling() or target._base is None else target._base
+    if whole.is_leaf and whole.requires_grad:
+        remedy = "Call it under torch.no_grad(), or pass another tensor."
+        raise ArgumentError(f"{name} would overwrite {key}, a leaf that requires grad.", remedy, user_line())
+    depend(target, sources, name)
+
+
+def record_overwrites(name: str, keys: Sequence[str], written: Sequence[torch.Tensor]) -> None:
+    """Cuts off the history of each tracked tensor that the kernel `name` is about to write."""
+    for key, target in zip(keys, written, strict=True):
+        if tracked([target]):
+            record_write(name, key, target, [target])
 
 
 def _depend(target: torch.Tensor, sources: Sequence[torch.Tensor], name: str) -> None:
