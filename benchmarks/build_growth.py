@@ -28,6 +28,12 @@ def loads(x, y, *, count):
         y[m, n] = sum(x[i, m, n] for i in range(count))
 
 
+def merges(x, y, *, count):
+    for m, n in tw.grid(*x.shape[1:]):
+        for i in range(count):
+            y.at[i].max(x[i, m, n].max())
+
+
 def products(x, y, *, count):
     for m, n in tw.grid(*y.shape):
         acc = tw.zeros(m, n)
@@ -52,6 +58,8 @@ def arguments(function, count):
     def meta(*shape):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
+    if function is merges:
+        return [meta(count, 256, 256), meta(count).float()]
     if function is items:
         return [[meta(256, 256) for _ in range(count)] for _ in "xy"]
     return [meta(256, count) for _ in "xy"] if function is whole_axis else [meta(count, 256, 256), meta(256, 256)]
@@ -74,7 +82,8 @@ def measure(function, count, arch):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["TILEWRIGHT_CACHE"]:
         tw.kernel(products).source(sys.argv[1], *arguments(products, 1), count=1)  # loads the templates
-        for function, usual in (arithmetic, 12), (loads, 8), (products, 2), (items, 8), (whole_axis, 4096):
+        sizes = {arithmetic: 12, loads: 8, merges: 100, products: 2, items: 8, whole_axis: 4096}
+        for function, usual in sizes.items():
             print(
                 f"{function.__name__:<11}", *(measure(function, n, sys.argv[1]) for n in (usual, 10 * usual)), sep=" |"
             )

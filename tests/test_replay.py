@@ -87,6 +87,19 @@ def test_a_change_of_mode_refuses_the_call_and_no_tensor_is_kept():
     assert reference() is None
 
 
+def test_a_warm_call_tells_autograd_of_a_tracked_tensor_that_it_overwrites():
+    leaf = torch.zeros(4, requires_grad=True)
+    with torch.no_grad():
+        replay = replay_of(leaf, None)
+        assert replay(leaf, None)
+    y = leaf * 1
+    assert not replay_of(torch.zeros(4), None)(y, None) and replay(y, None)
+    with pytest.raises(RuntimeError, match="A gradient has reached kernel"):
+        y.sum().backward()
+    with pytest.raises(tw.ArgumentError, match="overwrite x, a leaf"):
+        replay(leaf, None)
+
+
 SOURCE = """
 import tilewright as tw
 FACTOR, TABLE = 2, (1, 2.0)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.folds import Fold, find_folds
-from tilewright.ir.tile import Axis, Block, Op, Value
+from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 
 _IDEMPOTENT = ("min", "max")
 
@@ -28,6 +28,7 @@ class Dependence:
 
 
 Dependences = dict[Axis, Dependence]
+_Target = tuple[tuple[Subscript, ...], bool]  # a store's index, and whether its positions come from data
 
 
 @dataclass
@@ -58,11 +59,11 @@ def _lost(op: Op, groups: Iterable[Dependences]) -> Dependences:
 class _Analysis:
     def __init__(self, body: Block) -> None:
         self.doubts, self.definitions = Doubts(), body.definitions()
-        self.stores: dict[Op, dict[str, list[Op]]] = {}  # inside each grid and loop, by tensor
+        self.stores: dict[Op, dict[str, dict[_Target, None]]] = {}  # inside each grid and loop, by tensor
         for scope in body.find("grid", "loop"):
             own = self.stores[scope] = {}
             for store in scope.blocks[0].find("store"):
-                own.setdefault(store["tensor"].name, []).append(store)
+                own.setdefault(store["tensor"].name, {})[store["index"], self.is_gather(store)] = None
 
     def of(self, value: Value) -> Dependences:
         return self.doubts.values.get(value, {})
@@ -107,9 +108,9 @@ class _Analysis:
         for axis, scope in around:
             own = [(d, entry) for d, entry in enumerate(op["index"]) if entry.axis is axis]
             stores = self.stores[scope].get(op["tensor"].name, ())
-            others = [x for x in stores if not any(x["index"][d] == entry for d, entry in own)]
+            others = [is_gather for index, is_gather in stores if not any(index[d] == entry for d, entry in own)]
             # Where positions come from data, only the data can tell.
-            if any(not self.is_gather(op) and not self.is_gather(store) for store in others):
+            if not all(others) and not self.is_gather(op):
                 found.setdefault(axis, Dependence(op, is_carried=True))
         return found
 

@@ -9,6 +9,8 @@ from tilewright.dtypes import DType
 from tilewright.index import Expr, Var, ceil_div, known
 from tilewright.layouts import BIT, Layout, volume
 
+MAX_EXTENT = 2**31 - 2**16  # leaves room to round up to a tile in i32
+
 
 @dataclass(frozen=True, eq=False)
 class Plane:

@@ -47,10 +47,11 @@ from typing import Any
 
 from tilewright.dtypes import BOOL, BYTES, F32, I32, I64, DType
 from tilewright.errors import Location
-from tilewright.index import ZERO, Expr, Var
-from tilewright.ir.tensors import Tensor
+from tilewright.index import ZERO, Expr, Var, known
+from tilewright.ir.tensors import MAX_EXTENT, Tensor
 from tilewright.layouts import Layout, SharedLayout
 
+_SMALL_OFFSET = 2**15
 _NUMBERS, _BITS = (F32, I32, I64), (I32, I64, BOOL)
 # function: (operands, their dtypes, result dtype or None for the operands'). `select` takes a bool first.
 FUNCTIONS: dict[str, tuple[int, tuple[DType, ...], DType | None]] = {
@@ -110,6 +111,13 @@ class Subscript:
 
     axis: Axis | None
     offset: Expr | None = None
+
+    @property
+    def may_stray(self) -> bool:
+        """Whether its offset may take a coordinate past 32 bits. A small constant can't, and a size is checked."""
+        offset = self.offset or ZERO
+        is_size = known(offset) is None and offset.low >= 0 and offset.high <= MAX_EXTENT
+        return not is_size and max(-offset.low, offset.high) > _SMALL_OFFSET
 
     def lies_apart(self, other: Subscript) -> bool:
         """Whether they are one axis at offsets that differ by its whole extent, as the halves of a gated row are."""

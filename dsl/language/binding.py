@@ -22,11 +22,12 @@ from tilewright.dtypes import BOOL, F32, I32, DType
 from tilewright.errors import ArgumentError, LanguageError, Location
 from tilewright.formats import PLAIN, one_of
 from tilewright.index import Var, evaluate
+from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Program
 from tilewright.language.captures import key_of
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import refuse
-from tilewright.language.specialise import MAX_EXTENT, Argument, TensorClass, address, classify, kind_of
+from tilewright.language.specialise import Argument, TensorClass, address, classify, kind_of
 from tilewright.language.tiles import Tile
 from tilewright.scaled import Scaled
 

@@ -11,11 +11,11 @@ from tilewright.dtypes import I32, I64
 from tilewright.errors import ArgumentError
 from tilewright.index import Expr, Var
 from tilewright.ir import tensors as ir
+from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis
 from tilewright.language.dims import Edge
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import build, current, refuse
-from tilewright.language.specialise import MAX_EXTENT
 from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, as_value, dims_of
 from tilewright.locations import public
 

@@ -16,12 +16,11 @@ import torch
 from tilewright.dtypes import F32, I32, I64, DType
 from tilewright.formats import DTYPES, Format, scale_dtype
 from tilewright.index import Const, Expr, Var
-from tilewright.ir.tensors import Plane, Tensor
+from tilewright.ir.tensors import MAX_EXTENT, Plane, Tensor
 from tilewright.layouts import BIT, Digit, Layout, volume
 from tilewright.scaled import Scaled
 from tilewright.shuffles import DATA_SHUFFLES, SCALE_SHUFFLES, Shuffle
 
-MAX_EXTENT = 2**31 - 2**16  # leaves room to round up to a tile in i32
 _EXTENT_MULTIPLES = (256, 64, 32, 8, 2, 1)
 _SHORT_STRIDE, _LONG_STRIDE = 2**22, 2**62
 _ALIGNED = 16

@@ -14,21 +14,23 @@ def carry_maxima(launch: Launch, plan: Plan) -> None:
     takes_many = plan.target.engine.has_role and launch.body.find("fetch") and launch.split_k == 1
     if not takes_many or not any(store["merge"] == "max" for store in launch.body.find("store")):
         return
-    definitions, users = launch.body.definitions(), launch.body.users()
+    definitions, users, met = launch.body.definitions(), launch.body.users(), set[Op]()
+    seen = [op for op in launch.body.find("load", "fetch", "store") if op.attrs.get("merge") != "max"]
+    others = {(op["tensor"], op["plane"], op["index"]): op for op in seen}.values()
     for store in launch.body.find("store"):
-        if not _can_wait(store, launch, definitions):
+        if not _can_wait(store, definitions) or any(op.may_overlap(store) for op in others):
             continue
         combine = definitions.get(store.operands[0])
         if combine and combine.kind == "combine" and combine["function"] == "max" and users[combine.result] == [store]:
-            next(block for block in launch.body.blocks() if combine in block.ops).ops.remove(combine)
+            met.add(combine)
             store.operands[0], store.attrs["carried"] = combine.operands[0], True
+    for block in launch.body.blocks():
+        block.ops = [op for op in block.ops if op not in met]
 
 
-def _can_wait(store: Op, launch: Launch, definitions: dict[Value, Op]) -> bool:
-    """Whether it is a maximum into one element, the same in every item, which the launch otherwise leaves alone."""
+def _can_wait(store: Op, definitions: dict[Value, Op]) -> bool:
+    """Whether it is a maximum into one element, the same in every item."""
     if store["merge"] != "max" or store["plane"].dtype != F32 or store["tensor"].items or store.accessed_axes:
         return False
     is_fixed = all(x in definitions and definitions[x].kind == "constant" for x in store.positions)
-    others = (op for op in launch.body.find("load", "fetch", "store") if op.may_overlap(store))
-    is_unseen = all(op.attrs.get("merge") == "max" for op in others)
-    return is_fixed and not any(entry.axis for entry in store["index"]) and is_unseen
+    return is_fixed and not any(entry.axis for entry in store["index"])

@@ -22,13 +22,18 @@ _BOOKKEEPING = 28  # registers for addresses, counters and barriers
 _STASHING = 16  # for the addresses of an operand that the threads put in shared memory
 _COLLECTING = 48  # where a loop reads tensor memory, since ptxas loads the next part early
 _ADDRESSES = 48  # the most for one load
+_LONGEST_CHAIN = 64  # of operations that are deferred to one, since lowering recurses through them
 
 
 def defer(launch: Launch, plan: Plan) -> None:
     users = launch.body.users()
     for block in launch.body.blocks():
         roots: dict[Op | Block, Op] = {}
+        places, depths = {op: at for at, op in enumerate(block.ops)}, dict[Op | Block, int]()
+        next_write = len(block.ops)
         for at, op in reversed(list(enumerate(block.ops))):
+            if any(inner.kind in ("store", "sync") for inner in op.walk()):
+                next_write = at
             if op.kind in _ROOTS:
                 roots[op] = op
             if op.kind not in (*ELEMENTWISE, "load", "index", "collect") or not op.result.axes:
@@ -46,10 +51,9 @@ def defer(launch: Launch, plan: Plan) -> None:
                 root.kind in ("reduce", "blockmax") or (root.kind == "mma" and len(root.added) > 1)
             ):
                 continue
-            between = (inner for other in block.ops[at : block.ops.index(root)] for inner in other.walk())
-            if op.kind == "load" and any(inner.kind in ("store", "sync") for inner in between):
-                continue
-            op.attrs["deferred"], roots[op] = True, root
+            depth = 1 + max(depths.get(user, 0) for user in users[op.result])
+            if depth <= _LONGEST_CHAIN and not (op.kind == "load" and next_write < places[root]):
+                op.attrs["deferred"], roots[op], depths[op] = True, root, depth
     definitions = launch.body.definitions()
     for block in launch.body.blocks():
         _delay_releases(block, definitions)

@@ -12,8 +12,9 @@ SOURCES = ("constant", "scalar", "index")
 
 def simplify(launch: Launch, plan: Plan) -> None:
     stored = launch.stored()
-    for op in reversed(launch.body.find("loop")):
-        _hoist_scalars(op, next(block for block in launch.body.blocks() if op in block.ops), stored)
+    for block in reversed(launch.body.blocks()):
+        for loop in [op for op in block.ops if op.kind == "loop"]:
+            _hoist_scalars(loop, block, stored)
     _merge_equal(launch.body, {}, {}, stored)
     remove_dead(launch.body)
 

@@ -24,13 +24,14 @@ def split_reductions(launch: Launch, plan: Plan) -> None:
             attrs = {"function": op["function"], **meeting}
             block.ops.insert(block.ops.index(op) + 1, Op("combine", [partial], op.results, op.location, attrs))
             op.results = [partial]
+    definitions, users = launch.body.definitions(), launch.body.users()
     for block in launch.body.blocks():
         for op in [op for op in block.ops if op.kind == "combine"]:
-            _absorb(op, block, launch)
+            _absorb(op, block, definitions, users)
     for block in reversed(launch.body.blocks()):
         for loop in [op for op in block.ops if op.kind == "loop"]:
             for position in range(len(loop.results)):
-                _sink(loop, position, block, launch)
+                _sink(loop, position, block, definitions)
 
 
 def _meeting(source: Layout, grains: dict[Axis, int], result: Value) -> dict[str, object]:
@@ -39,9 +40,8 @@ def _meeting(source: Layout, grains: dict[Axis, int], result: Value) -> dict[str
     return {"source": source, "grains": grains, "across": across, "kept": kept}
 
 
-def _absorb(combine: Op, block: Block, launch: Launch) -> None:
+def _absorb(combine: Op, block: Block, definitions: dict[Value, Op], users: dict[Value, list[Op | Block]]) -> None:
     """Where one reduction feeds another of its kind, threads meet only once, after both."""
-    definitions, users = launch.body.definitions(), launch.body.users()
     user = definitions[combine.operands[0]]
     earlier, position = definitions.get(user.operands[0]), 0
     if earlier and earlier.attrs.get("masks") == combine["function"] and len(users[earlier.result]) == 1:
@@ -54,8 +54,8 @@ def _absorb(combine: Op, block: Block, launch: Launch) -> None:
         combine.attrs |= _meeting(earlier["source"], earlier["grains"] | combine["grains"], combine.result)
 
 
-def _sink(loop: Op, position: int, outer: Block, launch: Launch) -> None:
-    (body,), definitions, users = loop.blocks, launch.body.definitions(), launch.body.users()
+def _sink(loop: Op, position: int, outer: Block, definitions: dict[Value, Op]) -> None:
+    (body,), users = loop.blocks, loop.blocks[0].users()
     running, start = body.parameters[position], definitions.get(loop.operands[position])
     add = definitions.get(body.yields[position])
     is_sum = add is not None and add.kind == "map" and add["function"] == "add"
@@ -72,3 +72,4 @@ def _sink(loop: Op, position: int, outer: Block, launch: Launch) -> None:
         combine.results, loop.results[position] = [loop.results[position]], replace(loop.results[position])
         combine.operands = [loop.results[position]]
         outer.ops.insert(outer.ops.index(loop) + 1, combine)
+        definitions[combine.result] = combine

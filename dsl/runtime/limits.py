@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import ArgumentError, Location
 from tilewright.index import ZERO, Expr, Sum, Var, evaluate, minimum, substitute, variables, walk
+from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Op, Program, Value
-from tilewright.language.specialise import MAX_EXTENT
 from tilewright.passes.plan import Launch
 from tilewright.passes.steps import plan_kernel
 from tilewright.schedule import Schedule
@@ -41,7 +41,7 @@ def find_limits(program: Program, target: Target, schedule: Schedule) -> list[Li
     for launch in reversed(plan.launches):
         is_prepass = launch is not plan.launches[-1]
         limits = [x for grid in launch.body.find("grid") for x in _of_grid(grid, launch, target, is_prepass)]
-        limits += _of_tiles(launch)
+        limits += [*_of_tiles(launch), *_of_offsets(launch)]
         limits += [x for op in launch.body.walk() if "box" in op.attrs for x in _of_copy(op, plan.target.engine)]
         for limit in limits:
             counts = (x for count in limit.counts if count.high > limit.most for x in _on_host(count, launch))
@@ -86,6 +86,16 @@ def _of_tiles(launch: Launch) -> Iterator[Limit]:
     for axis in axes:
         if (most := 2**31 - axis.size) < MAX_EXTENT:
             yield Limit((axis.extent,), most, f"{axis} runs over {{}} in tiles of {axis.size:,}", "Use a smaller tile.")
+
+
+def _of_offsets(launch: Launch) -> Iterator[Limit]:
+    """Those made of sizes. Any other is clamped on the device."""
+    bound = {op["var"] for op in launch.body.find("bind")}
+    for entry in dict.fromkeys(x for op in launch.body.walk() for x in op.attrs.get("index", ())):
+        sizes = variables(entry.offset) if entry.offset and not entry.may_stray else []
+        if (axis := entry.axis) and sizes and not axis.open and bound.isdisjoint(sizes):
+            fact = f"{axis} with its offset reaches {{}}"
+            yield Limit((axis.extent + entry.offset,), 2**31 - axis.size, fact, "Index a view that starts there.")
 
 
 def _of_copy(access: Op, engine: Engine) -> Iterator[Limit]:

@@ -144,3 +144,17 @@ def test_too_many_branches_are_refused(lines, match, line, tmp_path):
     with pytest.raises(tw.LanguageError, match=match) as caught:
         kernel_of(lines, tmp_path)(torch.ones(4), torch.zeros(4), 0)
     assert caught.value.location.line == 6 + line
+
+
+def test_a_sum_over_many_loops_is_no_deeper_than_the_stack():
+    @tw.kernel
+    def loops(x, y):
+        for m in tw.grid(y.shape[0]):
+            total = tw.zeros(m)
+            for _ in range(340):
+                for n in tw.loop(x.shape[1]):
+                    total += x[m, n].sum(1)
+            y[m] = total
+
+    loops.simulate("gfx950", torch.ones(1, 3), y := torch.empty(1))
+    assert y == 1020

@@ -195,3 +195,22 @@ def test_the_linear_layer_has_no_second_derivative():
     (dx,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="gradient of NVFP4Linear, which has no autograd formula"):
         torch.autograd.grad(dx.square().sum() + layer.weight.sum(), layer.weight)
+
+
+@pytest.mark.parametrize(
+    "run", [kernels.copy, lambda *x: kernels.copy.simulate("sm_90a", *x)], ids=["call", "simulate"]
+)
+@pytest.mark.parametrize("part", [lambda y: y, lambda y: y[2:].T], ids=["whole", "view"])
+def test_a_kernel_that_overwrites_a_tracked_tensor_cuts_off_its_gradient(run, part):
+    leaf = torch.ones(4, 32, requires_grad=True)
+    y = leaf * 2
+    run(torch.zeros_like(part(y)), part(y))
+    assert not part(y).any()
+    with pytest.raises(RuntimeError, match="A gradient has reached copy"):
+        y.sum().backward()
+    with pytest.raises(tw.ArgumentError, match="would overwrite y, a leaf"):
+        run(torch.zeros_like(part(leaf)), part(leaf))
+    assert leaf.all()
+    with torch.no_grad():
+        run(torch.zeros_like(leaf), leaf)
+    assert not leaf.any()

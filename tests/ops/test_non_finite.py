@@ -121,3 +121,15 @@ def test_experts_pass_it_on(form, device):
     for value in SPECIALS:
         y = tw.ops.moe(spoiled((8, 32), value, device=device), *rest, activation="relu", format=form)
         assert not y[3].isfinite().any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e5m2], ids=str)
+def test_a_product_in_fp8_keeps_it(dtype, device):
+    one, b = torch.ones(1, device=device), torch.ones(16, 32, device=device)
+    for value in SPECIALS:
+        a, c = spoiled((8, 32), value, device=device), torch.empty(8, 16, dtype=dtype, device=device)
+        tw.ops.gemm(a, b.to(BF16), c)
+        scaled = tw.ops.scaled_mm(a.to(torch.float8_e5m2), b.to(E4M3).T, one, one, out_dtype=dtype)
+        for result in c, scaled:
+            assert result.float().isfinite().all(1).tolist() == [row != 3 for row in range(8)]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilewright as tw
 from tests import kernels
 from tests.operands import is_untouched_around, poisoned
 from tests.passes import calls
@@ -35,3 +36,33 @@ def test_wild_group_ends_touch_nothing_out_of_bounds(way, ends):
     call.run(way)
     y = call.arguments[-1]
     assert is_untouched_around(y) and y[:60].isfinite().all()
+
+
+@tw.kernel
+def shifted(x, w, y, shift, *, constant):
+    for m, n in tw.grid(*y.shape):
+        acc = tw.zeros(m, n) + x[m.offset(constant or shift), 0][:, None]
+        for k in tw.loop(w.shape[1]):
+            acc += x[m, k.offset(constant or shift)].to(torch.bfloat16) @ w[n, k].T
+        y[m, n] = acc
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("shift", [2**31 - 16, 16 - 2**31, -16])
+def test_no_offset_wraps_back_into_its_tensor(way, shift, is_constant):
+    x, w = torch.ones(70, 32, dtype=torch.int64), torch.ones(16, 64, dtype=torch.bfloat16)
+    want = torch.zeros(70, 16) + (32 + (torch.arange(70) >= 16)[:, None]) * (shift == -16)
+    arguments = [x, w, poisoned((70, 16)), shift]
+    Call(shifted, arguments, lambda x, w, y, _: calls.same(y, want), {"constant": shift * is_constant}).run(way)
+
+
+def test_an_offset_by_a_size_that_would_wrap_is_refused():
+    @tw.kernel
+    def second_half(x, y):
+        for i in tw.grid(y.shape[0]):
+            y[i] = x[i.offset(y.shape[0])]
+
+    x, y = (torch.empty(size, device="meta") for size in (8, 2**30 + 2**20))
+    with pytest.raises(tw.ArgumentError, match="i with its offset reaches 2,149,580,800"):
+        second_half.source("gfx950", x, y)

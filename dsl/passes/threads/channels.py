@@ -1,7 +1,7 @@
 """What the copy engines share: a role's cursor in a ring, and where a fetched tile comes from and lands."""
 
 from tilewright.dtypes import I32
-from tilewright.index import TRUE, ZERO, Expr, Var, call, divides, equal, every, expr, less, not_negative, select, wide
+from tilewright.index import TRUE, Expr, Var, call, divides, equal, every, expr, less, not_negative, select, wide
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Op
 from tilewright.passes.plan import Ring
@@ -39,8 +39,8 @@ def channel_of(fetch: Op) -> list[Op]:
 def first_coordinates(thread: Thread, access: Op) -> list[Expr]:
     """For each dimension, the coordinate at which the current tile starts."""
     positions = (plain(thread.scalar(position)) for position in access.positions)
-    index = access["index"]
-    return [thread.origin(entry.axis) + (entry.offset or ZERO) if entry.axis else next(positions) for entry in index]
+    index = zip(access["index"], access["plane"].shape, strict=True)
+    return [thread.first(entry, extent) if entry.axis else next(positions) for entry, extent in index]
 
 
 def _units(access: Op) -> list[int]:

@@ -33,9 +33,9 @@ def reduce(thread: Thread, op: Op) -> None:
                 write.assign(total, call(op["function"], held.dtype, total, tile.element(part.at(i))))
 
     # Beside a matrix unit, masks are what the threads can't afford. So only a grid's tile at the edge has them.
-    axis, mask, body = op["axis"], thread.definitions.get(value), thread.launch.body
+    axis, mask = op["axis"], thread.definitions.get(value)
     is_masked = mask and "masks" in mask.attrs and value not in thread.tiles
-    if mask and is_masked and body.find("mma") and any(axis in grid["axes"] for grid in body.find("grid")):
+    if mask and is_masked and thread.has_mma and axis in thread.grid_axes:
         with write.when(call("lt", BOOL, axis.stop, thread.origin(axis) + axis.size)):
             include(value)
         with write.otherwise():

@@ -201,7 +201,7 @@ def _loop(thread: Thread, op: Op) -> None:
     rotation.begin(first)
     # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
     edges = [inner for inner in body.ops if inner.attrs.get("edge") is axis]
-    if edges and thread.launch.body.find("mma") and not body.find("loop", "pick") and "split" not in op.attrs:
+    if edges and thread.has_mma and not body.find("loop", "pick") and "split" not in op.attrs:
         full = write.let(f"{axis}_full", maximum(axis.stop - axis.start, 0) // axis.size)
         thread.tiles |= {edge.result: Lazy(BOOL, lambda at: TRUE) for edge in edges}
         run(replace(body, ops=[inner for inner in body.ops if inner not in edges]), first, full)

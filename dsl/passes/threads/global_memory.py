@@ -39,7 +39,7 @@ def _locate(thread: Thread, access: Op, at: Coordinates, positions: list[Expr]) 
     for entry, extent in zip(access["index"], plane.shape, strict=True):
         if axis := entry.axis:
             own = thread.origin(axis) + at.get(axis, ZERO)
-            coordinate = own + (entry.offset or ZERO)
+            coordinate = thread.first(entry, extent) + at.get(axis, ZERO)
             valid += _inside(thread, axis, own, extent if entry.offset is None and not axis.bounds else axis.stop)
         else:
             coordinate = plain(next(remaining))
@@ -63,9 +63,8 @@ def _is_read_once(thread: Thread, load: Op) -> bool:
 
     Measured on an H100, that hint gains 5% where little is written, and loses as much where much is.
     """
-    body, own = thread.launch.body, set(load.dimensions.values())
-    tiled = {axis for grid in body.find("grid") for axis in grid["axes"] if axis.size > 1}
-    return bool(tiled) and tiled <= own and all(len(op.accessed_axes) < len(own) for op in body.find("store"))
+    own, tiled = set(load.dimensions.values()), {axis for axis in thread.grid_axes if axis.size > 1}
+    return bool(tiled) and tiled <= own and thread.most_stored_axes < len(own)
 
 
 def load(thread: Thread, op: Op, part: Part, positions: list[Tile]) -> Tile:

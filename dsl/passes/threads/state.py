@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from tilewright.dtypes import elements_a_word, register_type
-from tilewright.index import TRUE, ZERO, Expr, Var, ceil_div, equal
+from tilewright.index import TRUE, ZERO, Expr, Var, ceil_div, equal, maximum, minimum, narrow, wide
 from tilewright.ir.tensors import Plane
 from tilewright.ir.thread import Array, Span, TensorMap
-from tilewright.ir.tile import Axis, Op, Value
+from tilewright.ir.tile import Axis, Op, Subscript, Value
 from tilewright.layouts import REG, Coordinates, Layout, take, volume
 from tilewright.passes.hand_over import Sums
 from tilewright.passes.plan import COMPUTE, Launch, Ring, Role
@@ -18,6 +19,8 @@ from tilewright.passes.stage_stores import PART_REGISTERS
 from tilewright.passes.threads.tiles import Held, InShared, Part, Tile
 from tilewright.passes.threads.writer import Writer
 from tilewright.targets import Target
+
+_MOST_ALIGNED = 2**12  # coordinates. No box or access needs more
 
 
 @dataclass
@@ -68,11 +71,24 @@ class Thread:
         self.definitions, self.users = self.role.body.definitions(), self.role.body.users()
         self.homes = {x: block for block in self.role.body.blocks() for op in block.ops for x in op.results}
         self.homes |= {x: block for block in self.role.body.blocks() for x in block.parameters}
+        whole = self.launch.body
+        self.grid_axes = {axis for grid in whole.find("grid") for axis in grid["axes"]}
+        self.most_stored_axes = max((len(op.accessed_axes) for op in whole.find("store")), default=-1)
+        self.has_mma = bool(whole.find("mma"))
 
     def origin(self, axis: Axis) -> Expr:
         if axis.parent:
             return self.origin(axis.parent) // axis.run
         return ZERO if axis.whole else self.origins[axis]
+
+    def first(self, entry: Subscript, extent: Expr) -> Expr:
+        """The coordinate at which the current tile starts. One that is far out of range is brought nearer."""
+        assert entry.axis
+        first = self.origin(entry.axis) + (entry.offset or ZERO)
+        if not entry.may_stray:
+            return first
+        step, exact = math.gcd(first.multiple, _MOST_ALIGNED), wide(self.origin(entry.axis)) + (entry.offset or ZERO)
+        return narrow(minimum(maximum(exact, -math.lcm(step, entry.axis.size)), ceil_div(extent, step) * step))
 
     def own(self, layout: Layout) -> Coordinates:
         """What this thread adds to the coordinates of its registers."""
