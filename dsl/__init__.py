@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from tilewright.errors import ArgumentError, CompilerBug, Error, LanguageError, ScheduleError, TargetError
-from tilewright.formats import MXFP4, MXFP8, NVFP4, Format, fp8_dtype
-from tilewright.invariance import set_batch_invariant
-from tilewright.kernel import kernel
+from tilewright.core.errors import ArgumentError, CompilerBug, Error, LanguageError, ScheduleError, TargetError
+from tilewright.core.formats import MXFP4, MXFP8, NVFP4, Format, fp8_dtype
+from tilewright.jit.kernel import kernel
 from tilewright.language.memory import Tensor
 from tilewright.language.operations import exp, full, log, maximum, minimum, rsqrt, sigmoid, sqrt, tanh, where, zeros
 from tilewright.language.ranges import chunks, each, grid, loop, ragged
 from tilewright.scaled import Scaled
+from tilewright.scheduling.invariance import set_batch_invariant
 
 # `ops` is written with the names above. A type checker breaks that cycle here only at an import meant for it.
 if TYPE_CHECKING:

@@ -15,10 +15,11 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _pytree as pytree
 
-from tilewright.errors import ArgumentError
-from tilewright.formats import FP8, Format, one_of
-from tilewright.locations import author_line, public
-from tilewright.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES, round_up
+from tilewright.core import torchao_tensors
+from tilewright.core.errors import ArgumentError
+from tilewright.core.formats import FP8, Format, one_of
+from tilewright.core.locations import author_line, public
+from tilewright.core.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES, round_up
 
 # The multiples of rows and blocks to which libraries pad row-major scales. `Scaled.empty` gives any format the first.
 _PADDING = 128, 4  # Transformer Engine's MXFP8 and NVFP4
@@ -205,16 +206,13 @@ class Scaled:
     @public
     def from_torchao(tensor: torch.Tensor) -> Scaled:
         """A view of an MXTensor or an NVFP4Tensor."""
-        from tilewright.torchao_tensors import from_torchao
-
-        return from_torchao(tensor)
+        view: Scaled = torchao_tensors.from_torchao(tensor, Scaled)
+        return view
 
     @public
     def to_torchao(self, dtype: torch.dtype = torch.bfloat16) -> Any:
         """A view as an MXTensor or an NVFP4Tensor, which presents itself as `dtype`."""
-        from tilewright.torchao_tensors import to_torchao
-
-        return to_torchao(self, dtype)
+        return torchao_tensors.to_torchao(self, dtype)
 
     def __repr__(self) -> str:
         return f"Scaled({tuple(self.shape)}, {self._format}, axis={self._axis}, layout={self._layout!r})"

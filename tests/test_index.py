@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from tilewright import index
-from tilewright.dtypes import I32, I64
-from tilewright.index import FALSE, TRUE, Var, evaluate, expr
+from tilewright.core import index
+from tilewright.core.dtypes import I32, I64
+from tilewright.core.index import FALSE, TRUE, Var, evaluate, expr
 
 VARIABLES = Var("lane", high=31), Var("step", high=24, multiple=8), Var("shift", low=-2, high=2)
 POINTS = list(itertools.product(range(32), range(0, 25, 8), range(-2, 3)))

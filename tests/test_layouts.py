@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from tilewright.index import TRUE, expr
-from tilewright.layouts import BIT, LANE, REG, WARP, Digit, Layout, SharedLayout, packed, take, volume
+from tilewright.core.index import TRUE, expr
+from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, SharedLayout, packed, take, volume
 
 UNITS, AXES = (REG, LANE, WARP), ("m", "n")
 

@@ -86,10 +86,10 @@ PITFALLS = {
 }
 
 
-def fresh(kernel, **wishes):
+def fresh(kernel, **constraints):
     kernel = tw.kernel(kernel.__wrapped__)
     for arch in TARGETS:
-        kernel.schedule(arch, **wishes)
+        kernel.schedule(arch, **constraints)
     return kernel
 
 

@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 import tilewright as tw
 from tests import kernels, quantizing
 from tests.operands import finite_values, operand, poisoned, swizzle_128x4
-from tilewright.formats import FP8
+from tilewright.core.formats import FP8
 
 CODES, SCALES = torch.zeros(200, 80, dtype=torch.uint8), torch.zeros(200, 10, dtype=torch.uint8)
 BY_RUN, BY_SQUARE = (tw.Format(FP8[0], torch.float32, (rows, 128)) for rows in (1, 128))

@@ -1,8 +1,8 @@
 import pytest
 
 import tilewright as tw
-from tilewright.errors import Location
-from tilewright.schedule import Schedule
+from tilewright.core.errors import Location
+from tilewright.core.schedule import Schedule
 
 HERE = Location("author.py", 7)
 

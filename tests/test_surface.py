@@ -11,18 +11,18 @@ import msgpack
 import typer
 
 import tilewright as tw
-from tilewright import tuned_schedules
 from tilewright.cli import commands, evaluate, task
+from tilewright.core.schedule import WORDS
 from tilewright.explain import Explanation
-from tilewright.interpret.simulator import Report
-from tilewright.kernel import Kernel
+from tilewright.jit.kernel import Kernel
+from tilewright.jit.tuning import search
 from tilewright.language.memory import Merges
 from tilewright.language.tiles import Tile, TileVariable
 from tilewright.runtime import build, cache
-from tilewright.runtime.binary import Binary, Entry
-from tilewright.schedule import WORDS
+from tilewright.runtime.binary import Binary, EntryPoint
+from tilewright.scheduling import tuned_schedules
+from tilewright.simulator import Report
 from tilewright.targets import TARGETS
-from tilewright.tuning import search
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "surface.md").read_text(encoding="utf-8")
@@ -33,7 +33,7 @@ OBJECTS = {
     "a tile variable": TileVariable,
     "tensor.at[...]": Merges,
     "what build returns": build.Build,
-    "a launch": build.Launch,
+    "a launch": build.BuiltLaunch,
     **{f"a {kind.kind} argument": kind for kind in build.Argument.__args__},
     "what explain returns": Explanation,
     "what simulate returns": Report,
@@ -95,7 +95,7 @@ def test_the_page_gives_each_stored_formats_version():
 
 def test_a_cached_build_of_format_1_is_this(tmp_path):
     record, path = ["key.xz", [b"code", "assembly", [["entry", [8, 4], 32, 16]], "compiler"]], tmp_path / "a" / "key.xz"
-    binary = Binary(b"code", "assembly", (Entry("entry", (8, 4), registers=32, spilled_bytes=16),), "compiler")
+    binary = Binary(b"code", "assembly", (EntryPoint("entry", (8, 4), registers=32, spilled_bytes=16),), "compiler")
     cache.write(path, binary)
     assert cache.FORMAT == 1 and msgpack.unpackb(lzma.decompress(path.read_bytes())) == record
     assert cache.read(path) == binary

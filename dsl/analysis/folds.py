@@ -17,7 +17,7 @@ ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 
 class Step(NamedTuple):
     op: Op
-    term: Value | None  # None where a matrix instruction adds its own product
+    term: Value | None  # None where a matrix instruction adds its own matmul
 
 
 class Fold(NamedTuple):

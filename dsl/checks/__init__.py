@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.checks.overflow import refuse_overflow
 from tilewright.checks.overlap import refuse_overlap
 from tilewright.checks.tile_sizes import refuse_tile_dependence
-from tilewright.index import Var
+from tilewright.core.index import Var
 from tilewright.ir.tile import Program
 
 

@@ -140,7 +140,8 @@ class _Analysis:
     def loop(self, op: Op, control: Dependences, around: list[tuple[Axis, Op]]) -> None:
         (body,), axis, values = op.blocks, op["axis"], self.doubts.values
         folds, carried = find_folds(op), {} if axis.each else {axis: Dependence(op, is_carried=True)}
-        # Nothing sees a fold before the loop ends. The others depend on whatever reaches them in any number of trips.
+        # Nothing sees a fold before the loop ends. The others depend on whatever reaches them in any number of
+        # iterations.
         others = [(x, y, z) for x, y, z, fold in zip(body.parameters, op.operands, body.yields, folds) if not fold]
         values |= {parameter: _lost(op, [carried, self.of(initial)]) for parameter, initial, _ in others}
         while True:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import B8, DType
-from tilewright.index import Var
+from tilewright.core.dtypes import B8, DType
+from tilewright.core.index import Var
 from tilewright.interpret.interpreter import Interpreter, convert, run_lengths
-from tilewright.interpret.interpreter_memory import NUMPY_TYPES, Array
+from tilewright.interpret.memory import NUMPY_TYPES, Array
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Axis, Op, Program, Value
 
@@ -52,7 +52,7 @@ class _Memory:
     def key(self, coordinates: Sequence[Array]) -> Array:
         row = element = np.array(zlib.crc32(self.plane.name.encode()) + (self.inputs.seed << 32), np.uint64)
         for d, coordinate in enumerate(coordinates):
-            step = (coordinate // self.plane.grain(d)).astype(np.uint64)
+            step = (coordinate // self.plane.constancy(d)).astype(np.uint64)
             row, element = row if d in self.whole else _mixed(row) + step, _mixed(element) + step
         return np.asarray(_mixed(row) << np.uint64(40) | _mixed(element) >> np.uint64(24))
 

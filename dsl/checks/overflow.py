@@ -10,9 +10,9 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import I32, I64
-from tilewright.errors import ArgumentError
-from tilewright.index import Expr, Var, evaluate, variables
+from tilewright.core.dtypes import I32, I64
+from tilewright.core.errors import ArgumentError
+from tilewright.core.index import Expr, Var, evaluate, variables
 from tilewright.ir.tile import Op, Program, Value
 
 _Interval = tuple[int, int]

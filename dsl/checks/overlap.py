@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import ArgumentError
-from tilewright.index import ZERO, Expr, Var, evaluate, variables
+from tilewright.core.errors import ArgumentError
+from tilewright.core.index import ZERO, Expr, Var, evaluate, variables
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Axis, Block, Op, Program, Subscript
 from tilewright.language.binding import span
@@ -146,7 +146,7 @@ class _Judge:
         boxes, is_one = self.boxes(first, second), first.plane is second.plane
         if is_one and any(self.value(offset) is None for x in (first, second) for _, offset in x.entries):
             return None
-        # The trips of a loop are ordered, but those positions that share one aren't.
+        # The iterations of a loop are ordered, but those positions that share one aren't.
         loops = [x for x in first.axes if x in second.axes and not x.each and not is_one]
         for axis in dict.fromkeys([*self.grid, *loops]):
             dimensions = [_dimension(access, axis) for access in (first, second)]

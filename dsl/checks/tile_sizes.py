@@ -15,13 +15,13 @@ import numpy as np
 
 from tilewright.checks.dependence import Dependence, Doubts, find_doubts
 from tilewright.checks.experiment import SHORT, Experiment, Inputs
-from tilewright.dtypes import BOOL, F32
-from tilewright.errors import LanguageError
-from tilewright.index import Var
+from tilewright.core.dtypes import BOOL, F32
+from tilewright.core.errors import LanguageError
+from tilewright.core.index import Var
 from tilewright.ir.tile import Axis, Block, Op, Program, Value
 
 _MOST_THRESHOLDS, _LONGEST, _LARGEST_SCALE = 4, 1024, 1e6
-_MOST_TRIPS, _MOST_ELEMENTS = 256, 2**24
+_MOST_ITERATIONS, _MOST_ELEMENTS = 256, 2**24
 _IF_MEANT = "If you mean one tile, fix its size with tw.chunks."
 _FOLD = "Take the whole axis with `:`, fold the tiles' results in a tw.loop, or merge them with .at[]."
 _NOUNS = {"add": "sum", "max": "maximum", "min": "minimum"}
@@ -57,7 +57,7 @@ def refuse_tile_dependence(program: Program, values: Mapping[Var, Any]) -> None:
 def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iterator[tuple[Inputs, dict[Axis, int]]]:
     """Inputs, and the small tiles to try them with. Those that a kernel's own comparisons call for come last."""
     axes, seeds = doubts.axes, itertools.count()
-    length = max(2, min(SHORT, int(_MOST_TRIPS ** (1 / _depth(program.body, axes)))))
+    length = max(2, min(SHORT, int(_MOST_ITERATIONS ** (1 / _depth(program.body, axes)))))
     extents = {var for tensor in program.tensors for var in tensor.shape}
     addresses = {x for tensor in program.tensors for plane in tensor.planes for x in (plane.pointer, *plane.strides)}
     scalars = [var for var in program.parameters if var not in extents and var not in addresses]

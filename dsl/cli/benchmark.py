@@ -19,7 +19,7 @@ from tilewright.cli.limits import limit_us
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case, ProblemError
 from tilewright.cli.worker import Worker
-from tilewright.errors import Error
+from tilewright.core.errors import Error
 from tilewright.runtime import timing
 
 Record = dict[str, Any]  # as in the JSON report

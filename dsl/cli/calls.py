@@ -9,7 +9,7 @@ from unittest import mock
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case, ProblemError
 from tilewright.explain import Explanation
-from tilewright.kernel import Kernel
+from tilewright.jit.kernel import Kernel
 from tilewright.runtime.build import Build
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tilewright.cli.task import Case, ProblemError
-from tilewright.errors import Place
+from tilewright.core.errors import Place
 
 _REMEDY = "Write a case a line, as `m: [96, 128]; k: 256; mode: fast; seed: 1`."
 _PAIR = re.compile(r"\s*([A-Za-z_]\w*)\s*:\s*(.*?)\s*", re.ASCII)

@@ -21,7 +21,7 @@ from tilewright.cli.popcorn import Mode, open_session
 from tilewright.cli.problem import Problem, create_problem, find_problems
 from tilewright.cli.tune import tune
 from tilewright.cli.worker import Worker
-from tilewright.errors import TargetError
+from tilewright.core.errors import TargetError
 
 app = typer.Typer(
     help="Generate, test, time, tune and export tile kernels.",

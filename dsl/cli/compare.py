@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case, Tolerance
-from tilewright.errors import Error
+from tilewright.core.errors import Error
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from tilewright.errors import Error
-from tilewright.locations import authors_fault
+from tilewright.core.errors import Error
+from tilewright.core.locations import authors_fault
 
 
 def say(text: str = "", style: str | None = None) -> None:

@@ -13,11 +13,11 @@ from tilewright.cli.console import say, say_table
 from tilewright.cli.options import command
 from tilewright.cli.problem import Problem, find_problems
 from tilewright.cli.task import Case
+from tilewright.core.errors import Error, Place
+from tilewright.core.locations import is_library
 from tilewright.emit import emit
-from tilewright.errors import Error, Place
 from tilewright.export import ExportError, Submission, rules
-from tilewright.language.captures import Snapshot
-from tilewright.locations import is_library
+from tilewright.language.state.captures import Snapshot
 from tilewright.runtime.toolchains import MissingCompiler, compile_sources
 from tilewright.targets import TARGETS, Target, find_target
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from tilewright.cli.task import ProblemError
-from tilewright.errors import Place
+from tilewright.core.errors import Place
 
 _serial = itertools.count()
 

@@ -21,7 +21,7 @@ from tilewright.cli.evaluate import Gpu, Runner
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case
 from tilewright.cli.worker import Worker
-from tilewright.errors import Error
+from tilewright.core.errors import Error
 from tilewright.runtime import timing
 
 MISUSED, NO_DESCRIPTOR, CHECK_FAILED, BAD_CASES = 2, 111, 112, 113

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from tilewright.errors import Error, Place
+from tilewright.core.errors import Error, Place
 
 FORMAT = 1
 SETTINGS_EXAMPLE = f"tilewright: {{format: {FORMAT}, rtol: 0.001, atol: 0.001}}"

@@ -22,15 +22,15 @@ from tilewright.cli.evaluate import find_gpu
 from tilewright.cli.options import Arch, Cases, Problems, command
 from tilewright.cli.problem import Problem, find_problems
 from tilewright.cli.task import Case, ProblemError
-from tilewright.errors import TargetError
-from tilewright.kernel import Kernel
+from tilewright.core.errors import TargetError
+from tilewright.jit.kernel import Kernel
+from tilewright.jit.tuning.copies import Copies
+from tilewright.jit.tuning.search import LATE, Bench, Tuning, search
+from tilewright.jit.tuning.trials import Run, Subject
+from tilewright.jit.tuning.worker import Worker
 from tilewright.language.binding import Tensors
 from tilewright.runtime.launcher import open_device
 from tilewright.targets import find_target
-from tilewright.tuning.copies import Copies
-from tilewright.tuning.search import LATE, Bench, Tuning, search
-from tilewright.tuning.trials import Run, Subject
-from tilewright.tuning.worker import Worker
 
 _Work = tuple[Problem, Sequence[Case] | None]
 _Row = tuple[str, str, Tuning]  # after its case and its kernel
@@ -65,13 +65,13 @@ def tune_cases(work: Sequence[_Work], arch: str | None, trials: int, seconds: in
         for call in calls:  # a trial of one runs among the others
             call.build(arch)
         for position, call in enumerate(calls):
-            request, bench = call.kernel._request(arch, call.args, dict(call.kwargs)), None
-            if (key := (*request.files, request.key)) not in rows:
+            job, bench = call.kernel._job(arch, call.args, dict(call.kwargs)), None
+            if (key := (*job.files, job.key)) not in rows:
                 say(f"\n{problem.name} {case}: {call.kernel.__name__}", "bold")
                 if gpu:
                     subject = partial(ProblemCall, gpu.device, problem, case, position)
                     bench = Bench(subject, worker, gpu.name, open_device(gpu.device).processors)
-                rows[key] = f"{problem.name} {case}", call.kernel.__name__, search(request, bench, trials, seconds, say)
+                rows[key] = f"{problem.name} {case}", call.kernel.__name__, search(job, bench, trials, seconds, say)
 
     with Worker() as worker:
         for problem, given in work:

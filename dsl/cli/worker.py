@@ -21,7 +21,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tilewright.errors import Error, TargetError
+from tilewright.core.errors import Error, TargetError
 
 T = TypeVar("T")
 

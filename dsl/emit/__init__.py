@@ -11,7 +11,7 @@ from functools import cache
 
 import jinja2
 
-from tilewright.emit.walker import Host, Kernel, Walker
+from tilewright.emit.walker import Host, KernelText, Walker
 from tilewright.ir.thread import Module
 from tilewright.targets import find_target
 
@@ -27,7 +27,7 @@ def _environment() -> jinja2.Environment:
     )
 
 
-def walk_module(module: Module) -> tuple[list[Kernel], Host, dict[str, str]]:
+def walk_module(module: Module) -> tuple[list[KernelText], Host, dict[str, str]]:
     """The parts of a file: its kernels, its launches, and the helpers that they use, by name."""
     target, environment = find_target(module.arch), _environment()
     syntax, instructions = (

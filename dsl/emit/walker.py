@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtypes import BOOL, F32, I64, DType
+from tilewright.core.dtypes import BOOL, F32, I64, DType
+from tilewright.core.index import ZERO, Call, Const, Expr, Sum, Var, known, variables, walk
 from tilewright.emit.names import Names, identifier
-from tilewright.index import ZERO, Call, Const, Expr, Sum, Var, known, variables, walk
 from tilewright.ir import thread as ir
 from tilewright.ir import tile
 
@@ -18,7 +18,7 @@ _ATOM, _PRODUCT, _SUM, _OTHER = range(4)  # languages agree on these ranks alone
 
 
 @dataclass
-class Kernel:
+class KernelText:
     function: ir.Function
     name: str
     parameters: list[tuple[str, Var]]
@@ -71,10 +71,10 @@ class Walker:
         for function in module.functions:
             self.names.give(function, function.name)
 
-    def kernel(self, function: ir.Function) -> Kernel:
+    def kernel(self, function: ir.Function) -> KernelText:
         with self.names.scope():
             parameters = [(self.names.give(var, var.name), var) for var in function.parameters]
-            return Kernel(function, self.names[function], parameters, self.block(function.body))
+            return KernelText(function, self.names[function], parameters, self.block(function.body))
 
     def host(self) -> Host:
         functions, workspaces = self.module.functions, self.module.workspaces

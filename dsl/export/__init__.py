@@ -31,7 +31,9 @@ from tilewright.targets import Target
 __all__ = ["ExportError", "Submission", "export"]
 
 # The names that the templates give.
-_DEFINED = "custom_kernel processors plan load functools os read_words enter load_inline Entry PRELUDE INSTRUCTIONS"
+_DEFINED = (
+    "custom_kernel processors plan load functools os read_words enter load_inline LinkedKernel PRELUDE INSTRUCTIONS"
+)
 
 
 @dataclass(frozen=True)

@@ -22,17 +22,17 @@ from typing import Any, NoReturn
 
 import torch
 
-from tilewright import errors, locations
+from tilewright.core import errors, locations
+from tilewright.core.errors import Location
 from tilewright.emit.names import Names
-from tilewright.errors import Location
 from tilewright.export import definitions, stand_ins
 from tilewright.export.rules import FORBIDDEN, ExportError
-from tilewright.kernel import Kernel
+from tilewright.jit.kernel import Kernel
 from tilewright.ops import custom
 from tilewright.scaled import Scaled
 
 _IMPORTED = {"torch", "numpy", *sys.stdlib_module_names}
-_CARRIED = re.compile(r"tilewright\.(ops|problems|scaled|shuffles|formats|dtypes|export\.stand_ins)\b")
+_CARRIED = re.compile(r"tilewright\.(ops|problems|scaled|core\.(shuffles|formats|dtypes)|export\.stand_ins)\b")
 _STAND_INS: dict[Any, Any] = {
     custom.refuse: stand_ins.refuse,
     custom.is_eager: stand_ins.is_eager,
@@ -41,7 +41,7 @@ _STAND_INS: dict[Any, Any] = {
 }
 _LITERALS = (bool, int, str, bytes, range, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 # Modules whose wrappers change no result.
-_TRANSPARENT = ("tilewright.ops.custom", "tilewright.locations", "torch.utils._contextlib")
+_TRANSPARENT = ("tilewright.ops.custom", "tilewright.core.locations", "torch.utils._contextlib")
 
 
 @dataclass

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.core.errors import CompilerBug
+from tilewright.core.index import Var
 from tilewright.emit import emit, walk_module
 from tilewright.emit.names import identifier
-from tilewright.errors import CompilerBug
-from tilewright.index import Var
 from tilewright.ir.thread import Module
 from tilewright.targets import find_target
 
@@ -17,7 +17,7 @@ _HELPERS, _KERNELS = "// ---- Instructions ----", "// ---- Kernels ----"
 
 
 @dataclass(eq=False)
-class Entry:
+class LinkedKernel:
     """What is compiled as one: a module's kernels, and the function that launches them with `passed`."""
 
     name: str
@@ -31,8 +31,8 @@ class Entry:
 
 @dataclass
 class Linked:
-    entries: list[Entry] = field(default_factory=list)  # modules of equal source have one
-    calls: list[tuple[Entry, list[Var]]] = field(default_factory=list)  # each module's entry, and what it passes
+    entries: list[LinkedKernel] = field(default_factory=list)  # modules of equal source have one
+    calls: list[tuple[LinkedKernel, list[Var]]] = field(default_factory=list)  # each module's entry, and what it passes
     imports: list[str] = field(default_factory=list)
     prelude: str = ""
     helpers: dict[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Linked:
 
 
 def link(modules: Sequence[Module]) -> Linked:
-    linked, entries, sources = Linked(), dict[tuple[str, ...], Entry](), dict[Entry, str]()
+    linked, entries, sources = Linked(), dict[tuple[str, ...], LinkedKernel](), dict[LinkedKernel, str]()
     for module in modules:
         parameters = walk_module(module)[1].parameters
         # A HIP source states its launches in comments, so they too are part of this key.
@@ -55,7 +55,9 @@ def link(modules: Sequence[Module]) -> Linked:
             kernels, host, helpers = walk_module(own)
             passed = [var for _, var in host.parameters]
             digest = hashlib.sha256((source := emit(own)).encode()).hexdigest()[:12]
-            entries[key] = Entry(host.name, own, passed, [kernel.name for kernel in kernels], list(helpers), digest)
+            entries[key] = LinkedKernel(
+                host.name, own, passed, [kernel.name for kernel in kernels], list(helpers), digest
+            )
             sources[entries[key]] = source
             for name, text in helpers.items():
                 linked.share(name, text)
@@ -66,7 +68,7 @@ def link(modules: Sequence[Module]) -> Linked:
     return linked
 
 
-def _split_python(linked: Linked, sources: dict[Entry, str]) -> None:
+def _split_python(linked: Linked, sources: dict[LinkedKernel, str]) -> None:
     imported: dict[str, dict[str, None]] = {}
     for entry, source in sources.items():
         lines, own = source.splitlines(), []
@@ -93,7 +95,7 @@ def _split_python(linked: Linked, sources: dict[Entry, str]) -> None:
     linked.imports = [start + ", ".join(sorted(names)) for start, names in imported.items()]
 
 
-def _split_cpp(linked: Linked, sources: dict[Entry, str]) -> None:
+def _split_cpp(linked: Linked, sources: dict[LinkedKernel, str]) -> None:
     heads = set()
     for entry, source in sources.items():
         head, _, rest = source.partition(_HELPERS)

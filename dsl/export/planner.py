@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.dtypes import BOOL, F32
+from tilewright.core.dtypes import BOOL, F32
+from tilewright.core.index import Call, Const, Expr, Sum, Var, known
 from tilewright.emit.names import Names
 from tilewright.export import host
 from tilewright.export.variants import Variant
-from tilewright.index import Call, Const, Expr, Sum, Var, known
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import PROCESSORS
 from tilewright.language.binding import Constant, Parameters, Tensors
-from tilewright.runtime.limits import find_limits
+from tilewright.lowering.limits import find_limits
 from tilewright.targets import find_target
 
 _OPERATORS = {"mul": "*", "floordiv": "//", "mod": "%", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "and": "&"}

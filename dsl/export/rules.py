@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from tilewright.errors import Error
+from tilewright.core.errors import Error
 
 MOST_BYTES = 1_000_000
 # The leaderboard allows work on the default queue alone, and rejects a file that has these letters anywhere.

@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from tilewright import language, passes
-from tilewright.errors import Error
+from tilewright import language, lowering
+from tilewright.core.errors import Error
+from tilewright.core.index import Var
+from tilewright.core.schedule import Schedule
 from tilewright.export import host
-from tilewright.index import Var
 from tilewright.ir.thread import Module
 from tilewright.ir.tile import Program
-from tilewright.kernel import Kernel
+from tilewright.jit.kernel import Kernel
 from tilewright.language.binding import Binding, Tensors
 from tilewright.language.specialise import PlaneClass, StrideClass, TensorClass
-from tilewright.schedule import Schedule
+from tilewright.scheduling.choose_schedule import choose_schedule
 from tilewright.targets import Target
 
 _LONGEST_STRIDE = 2**62
@@ -87,7 +88,8 @@ def general_variants(listed: Sequence[Variant], target: Target, notes: list[str]
                     program = language.trace(kernel.__wrapped__, binding)
                     values: dict[Var, Any] = binding.values(program)
                     language.check(program, values)
-                    found.append(Variant(kernel, binding, program, passes.lower(program, target, Schedule(), values)))
+                    schedule = choose_schedule(program, target, Schedule(), values)
+                    found.append(Variant(kernel, binding, program, lowering.lower_with(program, target, schedule)))
                 except Error as error:
                     notes.append(f"{kernel.__name__} has no variant for {what}: {error.fact}")
     return found

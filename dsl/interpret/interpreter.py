@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import F32, DType
-from tilewright.index import Expr, Var, evaluate
-from tilewright.interpret.interpreter_memory import NUMPY_TYPES, Array, Memory, rounded
+from tilewright.core.dtypes import F32, DType
+from tilewright.core.index import Expr, Var, evaluate
+from tilewright.interpret.memory import NUMPY_TYPES, Array, Memory, rounded
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.tile import Axis, Block, Op, Program, Value, tile_axes
 from tilewright.language import check
@@ -66,7 +66,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 def interpret(program: Program, values: Mapping[Var, Any], tile_size: int | None = None) -> None:
-    """Checks the program's requirements, then runs it. Tests pass a small `tile_size` to make loops take many trips."""
+    """Checks the program's requirements, then runs it. Tests pass a small `tile_size`, for many iterations."""
     check(program, values)
     with np.errstate(all="ignore"):
         body = program.with_prints if isinstance(program, PrintingProgram) else program.body

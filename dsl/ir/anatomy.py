@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.layouts import Layout, SharedLayout
+from tilewright.core.layouts import Layout, SharedLayout
 
 
 class Region(NamedTuple):
@@ -16,7 +16,7 @@ class Region(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class LaunchReport:
     roles: tuple[str, ...] = ()
     pipeline: tuple[str, ...] = ()
     shared_memory: tuple[Region, ...] = ()  # in bytes

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilewright.dtypes import DType
-from tilewright.index import Expr, Var, ceil_div, known
-from tilewright.layouts import BIT, Layout, volume
+from tilewright.core.dtypes import DType
+from tilewright.core.index import Expr, Var, ceil_div, known
+from tilewright.core.layouts import BIT, Layout, volume
 
 MAX_EXTENT = 2**31 - 2**16  # leaves room to round up to a tile in i32
 
@@ -66,7 +66,7 @@ class Plane:
         others = [stride.multiple for d, stride in enumerate(self.strides) if d != self.contiguous]
         return math.gcd(16, self.pointer.multiple, *others)
 
-    def grain(self, dimension: int) -> int:
+    def constancy(self, dimension: int) -> int:
         """How many neighbouring coordinates share one element."""
         return min((digit.weight for digit in self.atom.along(dimension)), default=self.granules[dimension])
 

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.dtypes import I64, DType
-from tilewright.errors import Location
-from tilewright.index import Expr, Var, expr
+from tilewright.core.dtypes import I64, DType
+from tilewright.core.errors import Location
+from tilewright.core.index import Expr, Var, expr
+from tilewright.core.schedule import Schedule
 from tilewright.ir import tile
-from tilewright.ir.anatomy import Anatomy
-from tilewright.schedule import Schedule
+from tilewright.ir.anatomy import LaunchReport
 
 # The functions that a `Call` may name, with the tile IR's. An integer division by zero is 0.
 FUNCTIONS = {
@@ -272,7 +272,7 @@ class Function:
     cluster: int = 1
     overlap: bool = False  # may start before its predecessor ends
     alone: bool = False  # its compiler need leave no registers for a second block
-    anatomy: Anatomy = field(default_factory=Anatomy)
+    anatomy: LaunchReport = field(default_factory=LaunchReport)
 
 
 @dataclass(frozen=True)

@@ -45,11 +45,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.dtypes import BOOL, BYTES, F32, I32, I64, DType
-from tilewright.errors import Location
-from tilewright.index import ZERO, Expr, Var, known
+from tilewright.core.dtypes import BOOL, BYTES, F32, I32, I64, DType
+from tilewright.core.errors import Location
+from tilewright.core.index import ZERO, Expr, Var, known
+from tilewright.core.layouts import Layout, SharedLayout
 from tilewright.ir.tensors import MAX_EXTENT, Tensor
-from tilewright.layouts import Layout, SharedLayout
 
 _SMALL_OFFSET = 2**15
 _NUMBERS, _BITS = (F32, I32, I64), (I32, I64, BOOL)
@@ -66,7 +66,7 @@ FUNCTIONS: dict[str, tuple[int, tuple[DType, ...], DType | None]] = {
     **dict.fromkeys(("floordiv", "mod"), (2, (I32, I64), None)),
     **dict.fromkeys(("and", "or", "xor"), (2, _BITS, None)),
     **dict.fromkeys(("shl", "shr"), (2, (I32,), None)),  # by 0 to 31; `shr` copies the sign
-    "mulhi": (2, (I32,), None),  # the high word of the unsigned product
+    "mulhi": (2, (I32,), None),  # the high word of the unsigned matmul
     "bits": (1, (F32,), I32),
     "from_bits": (1, (I32,), F32),
     "not": (1, _BITS, None),
@@ -136,7 +136,7 @@ class Value:
     axes: tuple[Axis, ...] = ()
     name: str | None = None  # the author's
     layout: Layout | SharedLayout | None = None  # in registers or in shared memory, once that is decided
-    grains: dict[Axis, int] = field(default_factory=dict)  # it is known to be constant on aligned runs this long
+    constancy: dict[Axis, int] = field(default_factory=dict)  # it is known to be constant on aligned runs this long
 
     @property
     def shared_layout(self) -> SharedLayout:
@@ -219,7 +219,7 @@ class Op:
 
     @property
     def added(self) -> list[Value]:
-        """What an `mma` adds its product to, and then a factor for that product, if it has them."""
+        """What an `mma` adds its matmul to, and then a factor for that matmul, if it has them."""
         return self.operands[len(self.multiplied) :]
 
     @property

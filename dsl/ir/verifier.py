@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tilewright.dtypes import BOOL, BYTES, F32, I32, I64
-from tilewright.errors import CompilerBug
+from tilewright.core.dtypes import BOOL, BYTES, F32, I32, I64
+from tilewright.core.errors import CompilerBug
+from tilewright.core.layouts import SharedLayout
 from tilewright.ir.tile import FUNCTIONS, Axis, Block, Op, Value, joined_axes
-from tilewright.layouts import SharedLayout
 
 
 def _alike(first: list[Value], second: list[Value]) -> bool:
@@ -65,7 +65,7 @@ def _mma(op: Op) -> bool:
     if "sums" in op.attrs:
         return not (op.results or acc) and all(isinstance(x.layout, SharedLayout) for x in op.operands)
     typed = (a.dtype, b.dtype) == tiling.instruction.dtypes and _alike(acc[:1], op.results[: len(acc)])
-    return typed and _has_axes(a, (tiling.rows, *tiling.runs, tiling.depth)) and _sum(op, tiling.depth, [a, b])
+    return typed and _has_axes(a, (tiling.rows, *tiling.runs, tiling.k)) and _sum(op, tiling.k, [a, b])
 
 
 def _moved(op: Op, *, into_shared: bool) -> bool:
@@ -94,14 +94,14 @@ RULES: dict[str, Callable[[Op], bool]] = {
     "decode": lambda op: len(op.operands) == 2 and all(_has_axes(op.result, x.axes) for x in op.operands),
     # Its operand at the current tile's first coordinate along `axis`.
     "first": lambda op: op.result.dtype == op.operands[0].dtype and _sum(op, op["axis"], op.operands),
-    # At each element, a multiple of the sum of its operands' products over the aligned `run` that holds it. A `reduce`
+    # At each element, a multiple of the sum of its operands' matmuls over the aligned `run` that holds it. A `reduce`
     # with that `run` counts each such sum once.
     "code_dot": lambda op: op.result.dtype == F32 and _has_axes(op.result, joined_axes(op.operands)),
     # Finishes a `reduce` across the threads of `source`.
     "combine": lambda op: _alike(op.operands, op.results),
     # Its operand, which a launch of its own is to compute.
     "ahead": lambda op: _alike(op.operands, op.results),
-    # A product by `tiling`. See `Op.multiplied` and `Op.added`.
+    # A matmul by `tiling`. See `Op.multiplied` and `Op.added`.
     "mma": _mma,
     # The sums of its operands over the blocks of a cluster.
     "exchange": lambda op: _alike(op.operands, op.results),

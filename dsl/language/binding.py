@@ -18,16 +18,16 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from tilewright.dtypes import BOOL, F32, I32, DType
-from tilewright.errors import ArgumentError, LanguageError, Location
-from tilewright.formats import PLAIN, one_of
-from tilewright.index import Var, evaluate
+from tilewright.core.dtypes import BOOL, F32, I32, DType
+from tilewright.core.errors import ArgumentError, LanguageError, Location
+from tilewright.core.formats import PLAIN, one_of
+from tilewright.core.index import Var, evaluate
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Program
-from tilewright.language.captures import key_of
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import refuse
 from tilewright.language.specialise import Argument, TensorClass, address, classify, kind_of
+from tilewright.language.state.captures import key_of
 from tilewright.language.tiles import Tile
 from tilewright.scaled import Scaled
 

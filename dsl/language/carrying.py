@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import I32, DType
-from tilewright.errors import LanguageError
+from tilewright.core.dtypes import I32, DType
+from tilewright.core.errors import LanguageError
 from tilewright.ir.tile import Value
-from tilewright.language.captures import is_atom, same
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, spread
+from tilewright.language.state.captures import is_atom, same
+from tilewright.language.state.watch import watching
 from tilewright.language.tiles import (
     Size,
     Tile,
@@ -27,7 +28,6 @@ from tilewright.language.tiles import (
     fill_past_edge,
     promoted,
 )
-from tilewright.language.watch import watching
 
 
 class Form(NamedTuple):
@@ -79,7 +79,7 @@ def join(one: Any, other: Any) -> dict[int, Form]:
 
 
 def kept_past(edge: Edge, before: Any, after: Any) -> Any:
-    """What a trip over a chunk leaves of a value. Past the chunk's edge, that is what it found."""
+    """What an iteration over a chunk leaves of a value. Past the chunk's edge, that is what it found."""
     changed = {}
     for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
         dims = tuple(Dim(axis, tuple(x for x in edges if x.length != edge.length)) for axis, edges in dims_of(new))

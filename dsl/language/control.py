@@ -12,24 +12,24 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tilewright import index
-from tilewright.dtypes import BOOL, I32
-from tilewright.errors import ArgumentError, Error, LanguageError, Location
+from tilewright.core import index
+from tilewright.core.dtypes import BOOL, I32
+from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
+from tilewright.core.locations import author_line
+from tilewright.core.schedule import RESERVED
 from tilewright.ir.tile import Axis, Builder, Op, Value
 from tilewright.language import dims as dimensions
-from tilewright.language import reads
-from tilewright.language.captures import MISSING, names_in, same, shared_with
 from tilewright.language.carrying import Form, join, kept_past, leaves, with_leaves
 from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, MOST_BRANCHES, TOO_DEEP
 from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds, bind_chunk
 from tilewright.language.recorder import Scope, current, refuse
 from tilewright.language.rewrite import PREFIX, Obstacle, Site, Target, star_in
+from tilewright.language.state import reads
+from tilewright.language.state.captures import MISSING, names_in, same, shared_with
+from tilewright.language.state.watch import changed, watching
 from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, as_value
-from tilewright.language.watch import changed, watching
-from tilewright.locations import author_line
-from tilewright.schedule import RESERVED
 
-_MAX_TRACES = 32  # forms only grow, but a body that adds a dimension on every trip would grow for ever
+_MAX_TRACES = 32  # forms only grow, but a body that adds a dimension on every iteration would grow for ever
 _NESTED_BRANCHES = 8  # of an `elif` chain. Any more become a balanced tree, since the passes recurse on nesting
 
 
@@ -278,14 +278,14 @@ class For(_Statement):
         number = self._variable(axis)
         return number, bind_chunk(target if isinstance(target, str) else "chunk", number, over)
 
-    def _start_trip(self, values: dict[str, Any]) -> None:
+    def _start_iteration(self, values: dict[str, Any]) -> None:
         others = [label for label in self.site.assigned if label not in self.targets]
         self.changes = {label: values.get(label, self.UNBOUND) for label in others}
         self.changes |= {label: self._drop(label, *reason) for label, reason in self.dropped.items()}
 
     def _finish(self, values: dict[str, Any]) -> None:
         watching().end()
-        self._start_trip(values)
+        self._start_iteration(values)
         for label in self.site.assigned:
             if label not in self.before:
                 fact = f"{label} is set only inside {self.title}, and is used after it."
@@ -304,7 +304,7 @@ class For(_Statement):
             recorder.requirements = dict(requirements)
             recorder.scopes.append(scope := Scope("loop", (axis,)))
             entry = {x: self._tiles(x, self.before[x], forms, scope.block.parameters) for x, forms in carried.items()}
-            self._start_trip(entry)
+            self._start_iteration(entry)
             pair = self._chunk(axis, tile, over) if over._chunks else None
             yield pair or self._variable(axis)
             after = self._close(scope, self.state)
@@ -316,7 +316,7 @@ class For(_Statement):
                 break
             carried = grown
         else:
-            refuse(f"The values that {self.title} carries change shape on every trip.", "Keep their shapes.")
+            refuse(f"The values that {self.title} carries change shape on every iteration.", "Keep their shapes.")
         with recorder.inside(scope):
             scope.block.yields = _fit(after, carried)
         initial, results = _fit(self.before, carried), list[Value]()
@@ -328,7 +328,7 @@ class For(_Statement):
     def _grow(
         self, carried: dict[str, dict[int, Form]], entry: dict[str, Any], after: dict[str, Any], axis: Axis
     ) -> dict[str, dict[int, Form]]:
-        """The forms that hold each name's value both before a trip and after it."""
+        """The forms that hold each name's value both before an iteration and after it."""
         grown = {}
         for label, forms in carried.items():
             try:
@@ -340,7 +340,7 @@ class For(_Statement):
                 grown[label] = wider
             except Error as error:
                 fact = f"{label} can't be carried through {self.title}. {error.fact}"
-                self.dropped[label] = fact, "Start it as a tile of the shape that each trip leaves."
+                self.dropped[label] = fact, "Start it as a tile of the shape that each iteration leaves."
         return grown
 
     def _grid(self) -> Iterator[Any]:
@@ -373,7 +373,7 @@ class For(_Statement):
                 for d, axis in enumerate(axes)
             ]
             items = [(variables[d], x) if d in groups else x for d, x in enumerate(items)]
-            self._start_trip(self.before)
+            self._start_iteration(self.before)
             yield tuple(items) if as_tuple else items[0]
             after = self._close(scope, self.state)
             rebound = [x for x in self.before if x not in self.dropped and after.get(x, self) is not self.before[x]]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from tilewright.errors import ArgumentError
-from tilewright.index import Expr
+from tilewright.core.errors import ArgumentError
+from tilewright.core.index import Expr
 from tilewright.ir.tile import Axis, Value
 from tilewright.language.recorder import build, current, refuse
 

@@ -1,6 +1,6 @@
 """Puts a traced body in the form that the IR promises: one nest of grids with the work inside."""
 
-from tilewright.errors import LanguageError
+from tilewright.core.errors import LanguageError
 from tilewright.ir.tile import Block, Op, Value
 
 

@@ -1,6 +1,6 @@
 """How large a kernel may be. One past these is refused as it is traced, before any pass spends time on it."""
 
-from tilewright.errors import LanguageError
+from tilewright.core.errors import LanguageError
 from tilewright.ir.tile import Block, Value
 
 MOST_OPERATIONS = 8192  # once Python's own loops are unrolled

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from tilewright import index
-from tilewright.dtypes import BYTES, F32, I32, I64
-from tilewright.errors import ArgumentError
-from tilewright.formats import TORCH_DTYPES
+from tilewright.core import index
+from tilewright.core.dtypes import BYTES, F32, I32, I64
+from tilewright.core.errors import ArgumentError
+from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
 from tilewright.ir.tile import Subscript, Value
 from tilewright.language import dims as dimensions

@@ -1,9 +1,9 @@
 """The language's functions on tiles. Each takes Python numbers and run-time scalars too."""
 
+from tilewright.core.locations import public
 from tilewright.language.dims import axes_of, distinct, spread
 from tilewright.language.recorder import refuse
 from tilewright.language.tiles import Tile, apply, as_dim, as_value, constant, dims_of, dtype_of, promoted
-from tilewright.locations import public
 
 Operand = Tile | float
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import E2M1, E8M0, F32, I32, DType
-from tilewright.formats import DTYPES, RANGES, Format, amax_range, scale_dtype
+from tilewright.core.dtypes import E2M1, E8M0, F32, I32, DType
+from tilewright.core.formats import DTYPES, RANGES, Format, amax_range, scale_dtype
 from tilewright.ir.tile import Axis, Value
 from tilewright.language.recorder import build
 

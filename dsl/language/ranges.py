@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from tilewright import index
-from tilewright.dtypes import I32, I64
-from tilewright.errors import ArgumentError
-from tilewright.index import Expr, Var
+from tilewright.core import index
+from tilewright.core.dtypes import I32, I64
+from tilewright.core.errors import ArgumentError
+from tilewright.core.index import Expr, Var
+from tilewright.core.locations import public
 from tilewright.ir import tensors as ir
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis
@@ -17,7 +18,6 @@ from tilewright.language.dims import Edge
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import build, current, refuse
 from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, as_value, dims_of
-from tilewright.locations import public
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ def grid(*extents: Tile | int | Range | Ragged) -> Iteration:
 
 @public
 def loop(extent: Tile | int | Range) -> Iteration:
-    """The tiles of one extent, in order. Names assigned in the loop are carried to the next trip."""
+    """The tiles of one extent, in order. Names assigned in the loop are carried to the next iteration."""
     if isinstance(extent, Ragged):
         refuse("tw.loop runs over one group of a tw.ragged.", "Choose it: tw.ragged(extent, ends)[g].")
     return Iteration("loop", (_as_range(extent),))

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
 
-from tilewright import index
-from tilewright.errors import ArgumentError, Error, LanguageError, Location
-from tilewright.index import TRUE, Call, Expr, Sum, Var
+from tilewright.core import index
+from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
+from tilewright.core.index import TRUE, Call, Expr, Sum, Var
+from tilewright.core.locations import author_line
 from tilewright.ir.tensors import Tensor
 from tilewright.ir.tile import Axis, Block, Builder, Requirement, Value
 from tilewright.language.limits import MOST_OPERATIONS, UNROLLED
-from tilewright.locations import author_line
 
 ACTIVE: ContextVar[Recorder] = ContextVar("recorder")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.dtypes import F32
+from tilewright.core.dtypes import F32
 from tilewright.language.memory import Shape, Tensor, TensorList
 from tilewright.language.recorder import current, refuse
 from tilewright.language.tiles import Flag, Size, Tile

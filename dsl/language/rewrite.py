@@ -26,8 +26,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.errors import LanguageError, Location
-from tilewright.language.captures import names_in
+from tilewright.core.errors import LanguageError, Location
+from tilewright.language.state.captures import names_in
 
 PREFIX = "_tilewright_"
 HOOKS, READS = f"{PREFIX}hooks", f"{PREFIX}reads"

@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright import index
-from tilewright.dtypes import BF16, E2M1, F32, I32
-from tilewright.errors import ArgumentError
-from tilewright.formats import Format, amax_range
+from tilewright.core import index
+from tilewright.core.dtypes import BF16, E2M1, F32, I32
+from tilewright.core.errors import ArgumentError
+from tilewright.core.formats import Format, amax_range
 from tilewright.ir import tensors as ir
 from tilewright.ir.tile import Axis, Subscript, Value, joined_axes
 from tilewright.language.dims import Dims, spell

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.dtypes import F32, I32, I64, DType
-from tilewright.formats import DTYPES, Format, scale_dtype
-from tilewright.index import Const, Expr, Var
+from tilewright.core.dtypes import F32, I32, I64, DType
+from tilewright.core.formats import DTYPES, Format, scale_dtype
+from tilewright.core.index import Const, Expr, Var
+from tilewright.core.layouts import BIT, Digit, Layout, volume
+from tilewright.core.shuffles import DATA_SHUFFLES, SCALE_SHUFFLES, Shuffle
 from tilewright.ir.tensors import MAX_EXTENT, Plane, Tensor
-from tilewright.layouts import BIT, Digit, Layout, volume
 from tilewright.scaled import Scaled
-from tilewright.shuffles import DATA_SHUFFLES, SCALE_SHUFFLES, Shuffle
 
 _EXTENT_MULTIPLES = (256, 64, 32, 8, 2, 1)
 _SHORT_STRIDE, _LONG_STRIDE = 2**22, 2**62

@@ -16,17 +16,17 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from tilewright import index
-from tilewright.dtypes import BF16, BOOL, BYTES, F16, F32, I32, I64, DType
-from tilewright.errors import ArgumentError
-from tilewright.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
-from tilewright.index import Expr
+from tilewright.core import index
+from tilewright.core.dtypes import BF16, BOOL, BYTES, F16, F32, I32, I64, DType
+from tilewright.core.errors import ArgumentError
+from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
+from tilewright.core.index import Expr
+from tilewright.core.locations import public
 from tilewright.ir.tile import FUNCTIONS, Axis, Value
 from tilewright.language import dims as dimensions
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same
 from tilewright.language.recorder import build, current, refuse
 from tilewright.language.scaled_access import round_to
-from tilewright.locations import public
 
 _SIZE_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
 # Terms and operators. An expression repeats what it uses twice, so a larger one goes on as the kernel's own arithmetic.

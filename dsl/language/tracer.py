@@ -7,24 +7,25 @@ import re
 import traceback
 from typing import Any
 
-from tilewright.dtypes import BOOL, F32, I32
-from tilewright.errors import ArgumentError, Error, LanguageError, Location
-from tilewright.index import Var
+from tilewright.core.dtypes import BOOL, F32, I32
+from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
+from tilewright.core.index import Var
+from tilewright.core.locations import is_library
 from tilewright.ir.dead_code import remove_dead
 from tilewright.ir.tile import Builder, Program
-from tilewright.language import control, reads
+from tilewright.language import control
 from tilewright.language.binding import Binding, Constant, Function, Tensors, location_of
 from tilewright.language.finish import sink
-from tilewright.language.habits import missing_attribute
 from tilewright.language.limits import MOST_ITEMS, limit_chains, limit_depth
 from tilewright.language.memory import Tensor, TensorList
 from tilewright.language.printing import PrintingProgram, set_prints_apart
 from tilewright.language.recorder import ACTIVE, Recorder, current
 from tilewright.language.rewrite import HOOKS, READS, rewrite
 from tilewright.language.specialise import declare
+from tilewright.language.state import reads
+from tilewright.language.state.watch import WATCH, Watch
+from tilewright.language.suggestions import missing_attribute
 from tilewright.language.tiles import Flag, Tile
-from tilewright.language.watch import WATCH, Watch
-from tilewright.locations import is_library
 
 
 def trace(function: Function, binding: Binding, watch: Watch | None = None) -> Program:

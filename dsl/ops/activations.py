@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.formats import FP8, one_of
+from tilewright.core.formats import FP8, one_of
 from tilewright.ops.custom import refuse
 
 Tile = Any

@@ -9,13 +9,13 @@ from typing import Any, overload
 import torch
 
 import tilewright as tw
-from tilewright.formats import FP8, one_of
-from tilewright.locations import public
+from tilewright.core.formats import FP8, one_of
+from tilewright.core.locations import public
+from tilewright.core.shuffles import ROW_MAJOR
 from tilewright.ops import cast_kernels as kernels
 from tilewright.ops.activations import Fusion, find_activation
 from tilewright.ops.custom import custom_op, describe, is_eager, refuse, without_e8m0
 from tilewright.scaled import _assemble, _scale_counts
-from tilewright.shuffles import ROW_MAJOR
 
 # A block that covers any extent. A product moves a scale out of its sum only if the block is a power of two.
 _WHOLE = 2**30

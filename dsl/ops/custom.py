@@ -20,12 +20,12 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from tilewright.errors import ArgumentError
-from tilewright.formats import Format
-from tilewright.gradients import depend, raise_in_backward, record_write, tracked
-from tilewright.kernel import dry_run
+from tilewright.core.errors import ArgumentError
+from tilewright.core.formats import Format
+from tilewright.core.locations import public, user_line
+from tilewright.jit.gradients import depend, raise_in_backward, record_write, tracked
+from tilewright.jit.kernel import dry_run
 from tilewright.language.memory import Tensor
-from tilewright.locations import public, user_line
 from tilewright.scaled import Scaled, _assemble
 
 Parameters = ParamSpec("Parameters")

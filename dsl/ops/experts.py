@@ -14,7 +14,7 @@ import math
 import torch
 
 import tilewright as tw
-from tilewright.formats import FP8, amax_range
+from tilewright.core.formats import FP8, amax_range
 from tilewright.ops.activations import Function, Tile, find_activation
 from tilewright.ops.cast_kernels import convert
 from tilewright.ops.casts import FLOATS

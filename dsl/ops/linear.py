@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright.gradients import depend
-from tilewright.locations import public
+from tilewright.core.locations import public
+from tilewright.jit.gradients import depend
 from tilewright.ops.casts import FLOATS, quantize
 from tilewright.ops.custom import refuse
 from tilewright.ops.products import gemm

@@ -7,7 +7,7 @@ alpha there, in Transformer Engine's order: ((alpha * amax_a) * amax_b) * (1 / (
 import torch
 
 import tilewright as tw
-from tilewright.formats import FP8, amax_range
+from tilewright.core.formats import FP8, amax_range
 from tilewright.ops.activations import storable
 from tilewright.ops.cast_kernels import convert, matrices
 from tilewright.ops.custom import custom_op, refuse

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright.formats import FP8, one_of
+from tilewright.core.formats import FP8, one_of
+from tilewright.core.shuffles import ROW_MAJOR, round_up
 from tilewright.ops.custom import describe, refuse
 from tilewright.ops.regroup import ungrouped_scales
-from tilewright.shuffles import ROW_MAJOR, round_up
 
 Operand = tuple[torch.Tensor | tw.Scaled, torch.Tensor | None]
 Scaling = tuple[torch.Tensor, torch.Tensor | None, str | None]  # scales, a global scale, and a layout if one is named

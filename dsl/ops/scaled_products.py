@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright.formats import FP8
-from tilewright.locations import public
+from tilewright.core.formats import FP8
+from tilewright.core.locations import public
 from tilewright.ops import recipes
 from tilewright.ops.activations import storable
 from tilewright.ops.custom import custom_op, describe, is_eager, refuse

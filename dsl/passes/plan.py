@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tilewright.errors import Location, ScheduleError
+from tilewright.core.errors import Location, ScheduleError
+from tilewright.core.schedule import Schedule
 from tilewright.ir.thread import Workspace
 from tilewright.ir.tile import Block, Op
-from tilewright.schedule import Schedule
 from tilewright.targets import Target
 
 LOAD, MULTIPLY, COMPUTE = "load", "multiply", "compute"  # the sides of a ring
@@ -20,7 +20,7 @@ class Ring:
     channels: list[list[Op]] = field(default_factory=list)  # each is the fetches or stashes that share a slot
     producer: str = LOAD
     consumers: tuple[str, ...] = ()
-    looped: bool = False  # filled on every trip of some loop, not just once a tile
+    looped: bool = False  # filled on every iteration of some loop, not just once a tile
     stages: int = 0
     slot_bytes: int = 0
     slot_columns: int = 0  # of tensor memory

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from tilewright.errors import TargetError
+from tilewright.core.errors import TargetError
 
 TIMEOUT_SECONDS = 300  # for one source, which takes a second or two
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     name: str
     parameter_bytes: tuple[int, ...]
     registers: int
@@ -24,7 +24,7 @@ class Entry:
 class Binary:
     code: bytes = field(repr=False)  # a cubin or a code object
     assembly: str = field(repr=False)  # PTX or AMD's assembly
-    entries: tuple[Entry, ...]  # in the order of the module's functions
+    entries: tuple[EntryPoint, ...]  # in the order of the module's functions
     compiler: str
 
 

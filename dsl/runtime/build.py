@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from tilewright.index import Var, evaluate
+from tilewright.core.index import Var, evaluate
 from tilewright.ir.thread import Function, Module, TensorMap
-from tilewright.runtime.binary import Binary, Entry
+from tilewright.runtime.binary import Binary, EntryPoint
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ Argument = TensorArgument | WorkspaceArgument | ScalarArgument | TensorMapArgume
 
 
 @dataclass(frozen=True)
-class Launch:
+class BuiltLaunch:
     entry: str
     binary: bytes = field(repr=False)
     grid: tuple[int, int, int]  # in blocks
@@ -75,7 +75,7 @@ class Launch:
 class Build:
     """Running `launches` in order, on one stream, is the call. A launch of no blocks is left out."""
 
-    launches: tuple[Launch, ...]
+    launches: tuple[BuiltLaunch, ...]
 
 
 def describe_build(module: Module, binary: Binary, values: Mapping[Var, Any]) -> Build:
@@ -83,7 +83,7 @@ def describe_build(module: Module, binary: Binary, values: Mapping[Var, Any]) ->
     return Build(tuple(describe_launches(module, binary, values).values()))
 
 
-def describe_launches(module: Module, binary: Binary, values: Mapping[Var, Any]) -> dict[Function, Launch]:
+def describe_launches(module: Module, binary: Binary, values: Mapping[Var, Any]) -> dict[Function, BuiltLaunch]:
     workspaces = {
         workspace.pointer: WorkspaceArgument(workspace.pointer.name, index, evaluate(workspace.nbytes, values))
         for index, workspace in enumerate(module.workspaces)
@@ -103,8 +103,8 @@ def describe_launches(module: Module, binary: Binary, values: Mapping[Var, Any])
             return memory(var)
         return ScalarArgument(var.name, var.type.name, values[var])
 
-    def launch(function: Function, entry: Entry, blocks: int) -> Launch:
-        return Launch(
+    def launch(function: Function, entry: EntryPoint, blocks: int) -> BuiltLaunch:
+        return BuiltLaunch(
             entry=entry.name,
             binary=binary.code,
             grid=(blocks, 1, 1),

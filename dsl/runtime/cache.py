@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
+import platformdirs
 
-from tilewright.runtime.binary import Binary, Entry
+from tilewright.runtime.binary import Binary, EntryPoint
 
 FORMAT = 1  # part of the key, so releases that store entries differently can share a folder
 DAY_SECONDS = 86400
@@ -30,8 +31,6 @@ _OURS = re.compile(r"[0-9a-f]{40}\.(xz|\w+\.partial)")
 def folder() -> Path:
     if chosen := os.environ.get("TILEWRIGHT_CACHE"):
         return Path(chosen).expanduser()
-    import platformdirs
-
     return platformdirs.user_cache_path("tilewright")
 
 
@@ -51,7 +50,7 @@ def write(path: Path, binary: Binary) -> None:
 def as_binary(record: Any) -> Binary | None:
     try:
         code, assembly, entries, compiler = record
-        return Binary(code, assembly, tuple(Entry(*entry) for entry in entries), compiler)
+        return Binary(code, assembly, tuple(EntryPoint(*entry) for entry in entries), compiler)
     except (ValueError, TypeError):
         return None
 

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgpack
+from elftools.elf.elffile import ELFFile
 
-from tilewright.errors import TargetError
-from tilewright.runtime.binary import Binary, Entry, failure, run
+from tilewright.core.errors import TargetError
+from tilewright.runtime.binary import Binary, EntryPoint, failure, run
 
 NAME, EXTRA = "clang", "rocm"
 
@@ -108,14 +109,12 @@ def _compile(source: str, arch: str, *more_options: str) -> Binary:
     return Binary(code, assembly, _entries(code), str(version()))
 
 
-def _entries(code: bytes) -> tuple[Entry, ...]:
+def _entries(code: bytes) -> tuple[EntryPoint, ...]:
     """From the code object's metadata, which lists kernels in the order of the source."""
-    from elftools.elf.elffile import ELFFile
-
     notes = ELFFile(io.BytesIO(code)).get_section_by_name(".note").iter_notes()
     metadata = msgpack.unpackb(next(note["n_descdata"] for note in notes if note["n_name"] == "AMDGPU"))
     return tuple(
-        Entry(
+        EntryPoint(
             kernel[".name"],
             tuple(arg[".size"] for arg in kernel.get(".args", ()) if not arg[".value_kind"].startswith("hidden_")),
             kernel[".vgpr_count"],  # with the accumulator registers

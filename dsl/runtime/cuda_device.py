@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
-from tilewright.runtime.build import Launch, TensorMapArgument
+from tilewright.runtime.build import BuiltLaunch, TensorMapArgument
 from tilewright.runtime.device import Device, Start, checked
 from tilewright.runtime.toolchains import TENSOR_MAP_BYTES
 
@@ -19,44 +19,50 @@ _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 _BLACKWELL, _PROMISE_BIT, _PROMISED_BYTES = range(10, 13), 85, 128 * 1024
 
 
+@functools.cache
+def _driver() -> Any:
+    """It comes with an extra, so it is loaded only once a GPU needs it."""
+    return importlib.import_module("cuda.bindings.driver")
+
+
 class CudaDevice(Device):
     def __init__(self, device: torch.device, properties: Any) -> None:
         # From Hopper on, the matrix instructions belong to one chip, and the "a" says so.
         arch = f"sm_{properties.major}{properties.minor}{'a' if properties.major >= 9 else ''}"
         super().__init__(device, arch, properties.multi_processor_count)
         self.is_blackwell = properties.major in _BLACKWELL
-        checked(driver.cuInit(0), "start")
-        handle = checked(driver.cuDeviceGet(self.index), f"find {device}")
-        self.context = checked(driver.cuDevicePrimaryCtxRetain(handle), f"open {device}")
+        checked(_driver().cuInit(0), "start")
+        handle = checked(_driver().cuDeviceGet(self.index), f"find {device}")
+        self.context = checked(_driver().cuDevicePrimaryCtxRetain(handle), f"open {device}")
         self.context_address = int(self.context)
 
     def enter(self) -> bool | None:
         # A new thread has no context, and one that works on another GPU has the wrong one.
-        status, current = driver.cuCtxGetCurrent()
+        status, current = _driver().cuCtxGetCurrent()
         if not status and int(current) == self.context_address:
             return None
-        checked(driver.cuCtxPushCurrent(self.context), f"switch to {self.device}")
+        checked(_driver().cuCtxPushCurrent(self.context), f"switch to {self.device}")
         return True
 
     def leave(self, token: bool) -> None:
-        checked(driver.cuCtxPopCurrent(), f"switch back from {self.device}")
+        checked(_driver().cuCtxPopCurrent(), f"switch back from {self.device}")
 
     def load(self, code: bytes) -> Any:
         # A first call may come while a graph is being captured, which otherwise forbids calls that allocate.
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed), "relax graph capture")
+        relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = checked(_driver().cuThreadExchangeStreamCaptureMode(relaxed), "relax graph capture")
         try:
-            return checked(driver.cuModuleLoadData(code), "load the kernel")
+            return checked(_driver().cuModuleLoadData(code), "load the kernel")
         finally:
-            driver.cuThreadExchangeStreamCaptureMode(mode)
+            _driver().cuThreadExchangeStreamCaptureMode(mode)
 
-    def prepare(self, launch: Launch, pointers: ctypes.Array[ctypes.c_void_p]) -> Start:
+    def prepare(self, launch: BuiltLaunch, pointers: ctypes.Array[ctypes.c_void_p]) -> Start:
         module = self.module(launch.binary)
-        function = checked(driver.cuModuleGetFunction(module, launch.entry.encode()), "find the kernel")
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes), "reserve shared memory")
+        function = checked(_driver().cuModuleGetFunction(module, launch.entry.encode()), "find the kernel")
+        limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(_driver().cuFuncSetAttribute(function, limit, launch.shared_bytes), "reserve shared memory")
 
-        config = driver.CUlaunchConfig()
+        config, launch_kernel = _driver().CUlaunchConfig(), _driver().cuLaunchKernelEx
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.shared_bytes
@@ -67,8 +73,8 @@ class CudaDevice(Device):
         def start(stream: int) -> None:
             nonlocal last_stream
             if stream != last_stream:
-                config.hStream, last_stream = driver.CUstream(stream), stream
-            result = driver.cuLaunchKernelEx(config, function, address, 0)
+                config.hStream, last_stream = _driver().CUstream(stream), stream
+            result = launch_kernel(config, function, address, 0)
             if result[0]:
                 checked(result, "launch the kernel")
 
@@ -80,11 +86,11 @@ class CudaDevice(Device):
         return functools.partial(_encode, geometry)
 
 
-def _attributes(launch: Launch) -> list[Any]:
-    cluster, overlap = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+def _attributes(launch: BuiltLaunch) -> list[Any]:
+    cluster, overlap = _driver().CUlaunchAttribute(), _driver().CUlaunchAttribute()
+    cluster.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
     return [cluster] * (launch.cluster > 1) + [overlap] * launch.overlap
 
@@ -102,20 +108,20 @@ class _Geometry:
         is_blackwell: bool,
     ) -> None:
         self.text = f"{extents=}, {strides=} and {box=}"
-        self.type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[element_bytes]}")
+        self.type = getattr(_driver().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[element_bytes]}")
         self.rank = len(extents)
         reach_bytes = extents[0] * element_bytes + sum((x - 1) * y for x, y in zip(extents[1:], strides))
         self.clears_promise = is_blackwell and reach_bytes < _PROMISED_BYTES
         self.rest = (
-            [driver.cuuint64_t(extent) for extent in extents],
+            [_driver().cuuint64_t(extent) for extent in extents],
             # One dimension has no stride, but an empty list would reach the driver as a null pointer.
-            [driver.cuuint64_t(stride) for stride in strides or (0,)],
-            [driver.cuuint32_t(extent) for extent in box],
-            [driver.cuuint32_t(1)] * len(box),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle]}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which fills with zeros
+            [_driver().cuuint64_t(stride) for stride in strides or (0,)],
+            [_driver().cuuint32_t(extent) for extent in box],
+            [_driver().cuuint32_t(1)] * len(box),
+            _driver().CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(_driver().CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle]}"),
+            _driver().CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            _driver().CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which fills with zeros
         )
 
 
@@ -125,7 +131,7 @@ _geometry = functools.lru_cache(maxsize=4096)(_Geometry)
 @functools.lru_cache(maxsize=16384)
 def _encode(geometry: _Geometry, address: int) -> bytes:
     """A map depends on these alone, not on the memory that it describes, so a cached one is never stale."""
-    result = driver.cuTensorMapEncodeTiled(geometry.type, geometry.rank, address, *geometry.rest)
+    result = _driver().cuTensorMapEncodeTiled(geometry.type, geometry.rank, address, *geometry.rest)
     if result[0]:
         checked(result, f"describe a tensor of {geometry.text} at {address:#x}")
     encoded = ctypes.string_at(result[1].getPtr(), TENSOR_MAP_BYTES)

@@ -10,7 +10,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tilewright.runtime.binary import Binary, Entry, failure, run
+from elftools.elf.elffile import ELFFile
+
+from tilewright.runtime.binary import Binary, EntryPoint, failure, run
 
 NAME, EXTRA = "CuTe DSL", "cuda"
 WORKER = Path(__file__).with_name("cute_worker.py")
@@ -51,7 +53,7 @@ def _read(folder: Path) -> Binary:
     code, ptx = (folder / "kernel.cubin").read_bytes(), (folder / "kernel.ptx").read_text(encoding="utf-8")
     usage = _attributes(code)
     entries = tuple(
-        Entry(name, _parameter_bytes(ptx, name), usage[name, _REGISTERS], usage[name, _FRAME_BYTES])
+        EntryPoint(name, _parameter_bytes(ptx, name), usage[name, _REGISTERS], usage[name, _FRAME_BYTES])
         for name in (folder / "entries.txt").read_text(encoding="utf-8").split()
     )
     return Binary(code, ptx, entries, str(version()))
@@ -63,8 +65,6 @@ def _parameter_bytes(ptx: str, entry: str) -> tuple[int, ...]:
 
 
 def _attributes(cubin: bytes) -> dict[tuple[str, int], int]:
-    from elftools.elf.elffile import ELFFile
-
     elf = ELFFile(io.BytesIO(cubin))
     symbols, records = elf.get_section_by_name(".symtab"), io.BytesIO(elf.get_section_by_name(".nv.info").data())
     found = {}

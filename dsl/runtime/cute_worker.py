@@ -9,10 +9,10 @@ import os
 import sys
 from pathlib import Path
 
+from cutlass import cute
+
 
 def compile_folder(folder: Path, options: str) -> None:
-    from cutlass import cute
-
     # CuTe DSL reads a function's text from its file, so the source can't be executed as a string.
     spec = importlib.util.spec_from_file_location("kernel", folder / "kernel.py")
     assert spec and spec.loader

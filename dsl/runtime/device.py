@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tilewright.errors import TargetError
-from tilewright.runtime.build import Launch, TensorMapArgument
+from tilewright.core.errors import TargetError
+from tilewright.runtime.build import BuiltLaunch, TensorMapArgument
 
 Start = Callable[[int], None]  # launches on the stream with that handle
 
@@ -39,7 +39,7 @@ class Device(ABC):
         """The driver's module for a binary."""
 
     @abstractmethod
-    def prepare(self, launch: Launch, pointers: ctypes.Array[ctypes.c_void_p]) -> Start:
+    def prepare(self, launch: BuiltLaunch, pointers: ctypes.Array[ctypes.c_void_p]) -> Start:
         """`pointers` lead to the arguments, which are read at each start."""
 
     def encoder(self, tensor_map: TensorMapArgument) -> Callable[[int], bytes]:

@@ -11,8 +11,8 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.core.errors import TargetError
 from tilewright.emit.names import identifier
-from tilewright.errors import TargetError
 from tilewright.ir.thread import Module
 from tilewright.targets import find_target
 

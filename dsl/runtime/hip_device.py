@@ -1,6 +1,7 @@
 """An AMD GPU, through hip-python, on the HIP runtime that torch has loaded."""
 
 import ctypes
+import functools
 import importlib.util
 import os
 import re
@@ -10,14 +11,19 @@ from typing import Any
 from unittest import mock
 
 import torch
-from hip import hip
 
-from tilewright.errors import TargetError
+from tilewright.core.errors import TargetError
 from tilewright.runtime import clang
-from tilewright.runtime.build import Launch
+from tilewright.runtime.build import BuiltLaunch
 from tilewright.runtime.device import Device, Start, checked
 
 _STARTING = threading.Lock()
+
+
+@functools.cache
+def _hip() -> Any:
+    """It comes with an extra, so it is loaded only once a GPU needs it."""
+    return importlib.import_module("hip.hip")
 
 
 def _loaded_runtime() -> bytes:
@@ -43,7 +49,7 @@ def _start_bindings(path: bytes) -> None:
     else:
         directed = mock.patch("rocm.bindings.util.paths.get_library_path", return_value=path)
     with _STARTING, directed:
-        checked(hip.hipInit(0), "start")
+        checked(_hip().hipInit(0), "start")
 
 
 class HipDevice(Device):
@@ -53,27 +59,27 @@ class HipDevice(Device):
         _loaded_runtime()  # still one
 
     def enter(self) -> int | None:
-        current: int = checked(hip.hipGetDevice(), "name the current device")
+        current: int = checked(_hip().hipGetDevice(), "name the current device")
         if current == self.index:
             return None
-        checked(hip.hipSetDevice(self.index), f"switch to {self.device}")
+        checked(_hip().hipSetDevice(self.index), f"switch to {self.device}")
         return current
 
     def leave(self, token: int) -> None:
-        checked(hip.hipSetDevice(token), f"switch back from {self.device}")
+        checked(_hip().hipSetDevice(token), f"switch back from {self.device}")
 
     def load(self, code: bytes) -> Any:
         clang.check_for_hardware(code, self.arch)
-        return checked(hip.hipModuleLoadData(code), "load the kernel")
+        return checked(_hip().hipModuleLoadData(code), "load the kernel")
 
-    def prepare(self, launch: Launch, pointers: ctypes.Array[ctypes.c_void_p]) -> Start:
+    def prepare(self, launch: BuiltLaunch, pointers: ctypes.Array[ctypes.c_void_p]) -> Start:
         module = self.module(launch.binary)
-        function = checked(hip.hipModuleGetFunction(module, launch.entry.encode()), "find the kernel")
+        function = checked(_hip().hipModuleGetFunction(module, launch.entry.encode()), "find the kernel")
         fixed = function, *launch.grid, *launch.block, 0  # the code object declares its LDS, so none is dynamic
         address = ctypes.addressof(pointers)
 
         def start(stream: int) -> None:
-            result = hip.hipModuleLaunchKernel(*fixed, stream, address, None)
+            result = _hip().hipModuleLaunchKernel(*fixed, stream, address, None)
             if result[0]:
                 checked(result, "launch the kernel")
 

@@ -15,12 +15,14 @@ from typing import Any
 
 import torch
 
-from tilewright.errors import TargetError
-from tilewright.index import Var, evaluate
+from tilewright.core.errors import TargetError
+from tilewright.core.index import Var, evaluate
 from tilewright.ir.thread import Module, TensorMap
 from tilewright.runtime.binary import Binary
-from tilewright.runtime.build import Argument, Launch, ScalarArgument, TensorMapArgument, describe_launches
+from tilewright.runtime.build import Argument, BuiltLaunch, ScalarArgument, TensorMapArgument, describe_launches
+from tilewright.runtime.cuda_device import CudaDevice
 from tilewright.runtime.device import Device, Start
+from tilewright.runtime.hip_device import HipDevice
 from tilewright.runtime.toolchains import TENSOR_MAP_BYTES
 
 WORKSPACE_ALIGNMENT = 256
@@ -35,11 +37,7 @@ def open_device(device: torch.device) -> Device:
     properties = torch.cuda.get_device_properties(device)
     try:
         if torch.version.hip:
-            from tilewright.runtime.hip_device import HipDevice
-
             return HipDevice(device, properties)
-        from tilewright.runtime.cuda_device import CudaDevice
-
         return CudaDevice(device, properties)
     except ImportError as error:
         fact = f"Launching on {device} needs {package}, which could not be imported ({error})."
@@ -56,7 +54,7 @@ class Recipe:
     An argument's place is its position among the addresses (the tensors', then the workspaces'), or among the numbers.
     """
 
-    launches: tuple[Launch, ...]
+    launches: tuple[BuiltLaunch, ...]
     places: tuple[tuple[int | None, ...], ...]  # None for an extent or a stride
     tensors: int
     workspaces: tuple[int, ...]  # their bytes

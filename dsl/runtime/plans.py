@@ -1,6 +1,6 @@
 """Memos of the compiler's own work, so that a build which is in the cache is found without lowering its kernel again.
 
-    FOLDER/plans/KEY.xz    a traced program, target, wishes and rounded extents -> the schedule
+    FOLDER/plans/KEY.xz    a traced program, target, constraints and rounded extents -> the schedule
                            a traced program, target and schedule -> the source, and the module less its statements
 
 A key also holds a hash of this package's files, so a memo never outlives the compiler that wrote it.
@@ -15,8 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilewright.errors import Location
-from tilewright.index import Sum, Var
+from tilewright.core.errors import Location
+from tilewright.core.index import Sum, Var
 from tilewright.ir.thread import PROCESSORS
 from tilewright.ir.tile import Program
 from tilewright.runtime import cache
@@ -29,7 +29,9 @@ def _hash_compiler(package: Path) -> bytes:
     total = hashlib.sha256()
     for root, suffix in (package, ".py"), (templates, ".j2"):
         for folder, folders, names in os.walk(root, followlinks=True):  # `make links` lays it out in links
-            folders[:] = sorted(set(folders) - {"__pycache__", "cli", "export", "interpret", "problems", "templates"})
+            folders[:] = sorted(
+                set(folders) - {"__pycache__", "cli", "export", "interpret", "simulator", "problems", "templates"}
+            )
             for name in sorted(name for name in names if name.endswith(suffix)):
                 total.update(Path(folder, name).read_bytes())
     return total.digest()

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilewright.errors import CompilerBug, TargetError
-from tilewright.index import Var
+from tilewright.core.errors import CompilerBug, TargetError
+from tilewright.core.index import Var
 from tilewright.ir.thread import Module, TensorMap
 from tilewright.runtime import cache, clang, cute
 from tilewright.runtime.binary import Binary, CompilerFailed, Toolchain

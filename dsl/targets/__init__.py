@@ -1,6 +1,6 @@
 """Private. One file a chip."""
 
-from tilewright.errors import Location, TargetError
+from tilewright.core.errors import Location, TargetError
 from tilewright.targets import gfx942, gfx950, gfx1250, sm_90a, sm_100a
 from tilewright.targets.model import Decoder, MatrixInstruction, Target
 

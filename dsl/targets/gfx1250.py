@@ -2,15 +2,15 @@
 
 from itertools import product
 
-from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
-from tilewright.layouts import LANE, REG, Digit, Layout
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
+from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
 from tilewright.targets.model import (
-    DEPTH,
     HIP_GRID,
     PLAIN,
     ROWS,
     TDM,
+    K,
     MatrixInstruction,
     Rates,
     Scaling,
@@ -21,12 +21,10 @@ from tilewright.targets.model import (
 )
 
 
-def _wmma(a: DType, b: DType, depth: int, scaling: Scaling | None = None) -> MatrixInstruction:
+def _wmma(a: DType, b: DType, k: int, scaling: Scaling | None = None) -> MatrixInstruction:
     """A lane gives all of its row's scales. The instruction looks at the first 16 lanes."""
-    scales = scaling and Layout(
-        [Digit(ROWS, 1, 16, LANE, 1), Digit(DEPTH, scaling.block, depth // scaling.block, REG, 1)]
-    )
-    return matrix_instruction("wmma", 32, a, b, depth, scaling, scales)
+    scales = scaling and Layout([Digit(ROWS, 1, 16, LANE, 1), Digit(K, scaling.block, k // scaling.block, REG, 1)])
+    return matrix_instruction("wmma", 32, a, b, k, scaling, scales)
 
 
 _HALVES = [Digit(REG, 1, 8, LANE, 1), Digit(LANE, 8, 4, LANE, 8)]
@@ -48,7 +46,7 @@ TARGET = Target(
     warps=(1, 2, 4, 8, 16, 32),
     instructions=(
         *(_wmma(dtype, dtype, 32) for dtype in (F16, BF16)),
-        *(_wmma(a, b, depth) for a, b in product((E4M3, E5M2), repeat=2) for depth in (64, 128)),
+        *(_wmma(a, b, k) for a, b in product((E4M3, E5M2), repeat=2) for k in (64, 128)),
         *(_wmma(a, b, 128, Scaling(E8M0, 32)) for a, b in product((E4M3, E5M2, E2M1), repeat=2)),
         _wmma(E2M1, E2M1, 128, Scaling(UE4M3, 16)),
     ),

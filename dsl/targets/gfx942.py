@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import product
 
-from tilewright.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, UE4M3
+from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, UE4M3
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
 from tilewright.targets.model import HALF_A_WORD_APART, HIP_GRID, PLAIN, Decoder, Engine, Rates, Served, Target
 

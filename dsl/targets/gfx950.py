@@ -3,15 +3,15 @@
 from functools import partial
 from itertools import product
 
-from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3
-from tilewright.layouts import LANE, REG, Digit, Layout
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3
+from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.targets.amd import CODE_DOTS, matrix_instruction
 from tilewright.targets.model import (
-    DEPTH,
     HIP_GRID,
     PLAIN,
     ROWS,
     Engine,
+    K,
     Rates,
     Scaling,
     Served,
@@ -22,7 +22,7 @@ from tilewright.targets.model import (
 
 _mfma = partial(matrix_instruction, "mfma", 64)
 # Each group of lanes gives the scales of one block, which for FP8 is not where its own codes lie.
-_SCALES = Layout([Digit(ROWS, 1, 16, LANE, 1), Digit(DEPTH, 32, 4, LANE, 16)])
+_SCALES = Layout([Digit(ROWS, 1, 16, LANE, 1), Digit(K, 32, 4, LANE, 16)])
 
 
 def _transposing(bits: int) -> TransposingLoad:
@@ -42,7 +42,7 @@ TARGET = Target(
     warps=(1, 2, 4, 8, 16),
     instructions=(
         *(_mfma(dtype, dtype, 32) for dtype in (F16, BF16)),
-        *(_mfma(a, b, depth) for a, b in product((E4M3, E5M2), repeat=2) for depth in (32, 128)),
+        *(_mfma(a, b, k) for a, b in product((E4M3, E5M2), repeat=2) for k in (32, 128)),
         *(_mfma(a, b, 128, Scaling(E8M0, 32), _SCALES) for a, b in product((E4M3, E5M2, E2M1), repeat=2)),
     ),
     decoders=(

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
-from tilewright.dtypes import DType
-from tilewright.layouts import REG, Digit, Layout
+from tilewright.core.dtypes import DType
+from tilewright.core.layouts import REG, Digit, Layout
 
-ROWS, COLUMNS, DEPTH = "rows", "columns", "depth"
+ROWS, COLUMNS, K = "rows", "columns", "k"
 
 
 class Scaling(NamedTuple):
-    """Both operands have a scale of `dtype` for each `block` of the depth."""
+    """Both operands have a scale of `dtype` for each `block` of K."""
 
     dtype: DType
     block: int
@@ -25,13 +25,13 @@ Kind = tuple[tuple[DType, DType], Scaling | None]  # what an instruction multipl
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """acc[ROWS, COLUMNS] += a[ROWS, DEPTH] * b[COLUMNS, DEPTH], whose sums `warps` warps hold."""
+    """acc[ROWS, COLUMNS] += a[ROWS, K] * b[COLUMNS, K], whose sums `warps` warps hold."""
 
     name: str  # in the thread IR
     dtypes: tuple[DType, DType]
     rows: int
     columns: int
-    depth: int
+    k: int
     warps: int
     acc: Layout
     a: Layout | None  # None: a and the scales are read from shared memory, and the sums lie in tensor memory
@@ -46,9 +46,7 @@ class MatrixInstruction:
         return self.dtypes, self.scaling
 
     def __str__(self) -> str:
-        text = (
-            f"{self.name} {self.rows}x{self.columns}x{self.depth} {' by '.join(dict.fromkeys(map(str, self.dtypes)))}"
-        )
+        text = f"{self.name} {self.rows}x{self.columns}x{self.k} {' by '.join(dict.fromkeys(map(str, self.dtypes)))}"
         return text + (f" with an {self.scaling.dtype} for each {self.scaling.block}" if self.scaling else "")
 
 
@@ -56,7 +54,7 @@ class MatrixInstruction:
 class Decoder:
     """An exact instruction sequence from a word of codes and their scale to words of `dtype`.
 
-    The results are `gain` times the values. Their element i comes from code `order.coordinates(reg=i)[DEPTH]`.
+    The results are `gain` times the values. Their element i comes from code `order.coordinates(reg=i)[K]`.
     """
 
     element: DType
@@ -67,12 +65,12 @@ class Decoder:
 
 
 # Shifts and masks treat both halves of a word alike, so they pair code j with code j + 4.
-HALF_A_WORD_APART = Layout([Digit(DEPTH, 4, 2, REG, 1), Digit(DEPTH, 1, 4, REG, 2)])
+HALF_A_WORD_APART = Layout([Digit(K, 4, 2, REG, 1), Digit(K, 1, 4, REG, 2)])
 
 
 def in_order(element: DType, scale: DType, dtype: DType) -> Decoder:
     """The decoder of a chip that has instructions to convert these codes."""
-    return Decoder(element, scale, dtype, 1.0, Layout([Digit(DEPTH, 1, 32 // element.bits, REG, 1)]))
+    return Decoder(element, scale, dtype, 1.0, Layout([Digit(K, 1, 32 // element.bits, REG, 1)]))
 
 
 @dataclass(frozen=True)

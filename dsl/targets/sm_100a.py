@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
-from tilewright.layouts import LANE, REG, WARP, Digit, Layout
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
+from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.targets.model import (
     COLUMNS,
     CUDA_GRID,
@@ -69,7 +69,7 @@ TARGET = Target(
     engines=(TMA,),
     parameter_bytes=32764,
     largest_grid=CUDA_GRID,
-    code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight products of codes add up exactly in each half
+    code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight matmuls of codes add up exactly in each half
     compares_pairs=(F16, BF16),
     dithers=True,
     max_cluster=8,

@@ -1,16 +1,16 @@
 """NVIDIA Hopper: H100 and H200."""
 
-from tilewright.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType
-from tilewright.layouts import LANE, REG, WARP, Digit, Layout
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType
+from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.targets.model import (
     COLUMNS,
     CUDA_GRID,
-    DEPTH,
     HALF_A_WORD_APART,
     ROWS,
     TMA,
     CodeDot,
     Decoder,
+    K,
     MatrixInstruction,
     Rates,
     Target,
@@ -26,14 +26,14 @@ def _fragment(axis: str, extent: int, run: int) -> Layout:
 
 
 def _wgmma(a: DType, b: DType, columns: int) -> MatrixInstruction:
-    depth, longest_sum = 256 // a.bits, 128 if a.bits == 8 else None
-    layouts = _fragment(COLUMNS, columns, 2), _fragment(DEPTH, depth, 32 // a.bits), None
-    return MatrixInstruction("wgmma", (a, b), 64, columns, depth, 4, *layouts, True, longest_sum)
+    k, longest_sum = 256 // a.bits, 128 if a.bits == 8 else None
+    layouts = _fragment(COLUMNS, columns, 2), _fragment(K, k, 32 // a.bits), None
+    return MatrixInstruction("wgmma", (a, b), 64, columns, k, 4, *layouts, True, longest_sum)
 
 
 _INSTRUCTIONS = (
     *(_wgmma(dtype, dtype, columns) for dtype in (F16, BF16) for columns in range(8, 257, 8)),
-    # An FP8 product needs registers for its short sum beside the long one, so the widest forms are of no use.
+    # An FP8 matmul needs registers for its short sum beside the long one, so the widest forms are of no use.
     *(_wgmma(a, b, columns) for a in (E4M3, E5M2) for b in (E4M3, E5M2) for columns in range(8, 129, 8)),
 )
 
@@ -52,7 +52,7 @@ TARGET = Target(
         *(Decoder(E2M1, scale, BF16, 1.0, HALF_A_WORD_APART) for scale in (UE4M3, E8M0)),
         *(in_order(element, E8M0, BF16) for element in (E4M3, E5M2)),
     ),
-    # Fitted to timings of products on an H100 and an H200.
+    # Fitted to timings of matmuls on an H100 and an H200.
     rates=Rates(
         multiply_adds=2048,
         cache_bytes=56,

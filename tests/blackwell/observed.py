@@ -14,7 +14,7 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.operands import assert_close, operand, poisoned, swizzle_128x4
-from tilewright.interpret.simulator.table import INSTRUCTIONS
+from tilewright.simulator.table import INSTRUCTIONS
 
 ARCH = "sm_100a"
 BF16, F16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -127,9 +127,9 @@ def observe(name):
     case, seen = CASES[name], Observed()
     (a, x), (b, y) = (_operand(case, side, seen) for side in "ab")
     c, product, magnitude = poisoned((case.m, case.n)), x @ y.T, x.abs() @ y.abs().T
-    wishes = {"warps": case.warps, "pair": case.blocks == 2, "swap": False, "split_k": 1, "prepass": ()}
+    constraints = {"warps": case.warps, "pair": case.blocks == 2, "swap": False, "split_k": 1, "prepass": ()}
     with mock.patch.dict(INSTRUCTIONS, _watchers(seen)):
-        kernels.matmul._with_schedule(ARCH, m=128, n=case.n, k=case.k, **wishes).simulate(ARCH, a, b, c)
+        kernels.matmul._with_schedule(ARCH, m=128, n=case.n, k=case.k, **constraints).simulate(ARCH, a, b, c)
     assert_close(c, product, magnitude)
     seen.product, seen.magnitude = product.numpy(), magnitude.numpy()
     return seen

@@ -38,8 +38,10 @@ CALLS = {
 
 
 @functools.cache
-def binaries(arch, **wishes):
-    sources = [kernel._with_schedule(arch, **wishes).source(arch, *arguments) for kernel, *arguments in CALLS.values()]
+def binaries(arch, **constraints):
+    sources = [
+        kernel._with_schedule(arch, **constraints).source(arch, *arguments) for kernel, *arguments in CALLS.values()
+    ]
     return dict(zip(CALLS, compile_sources(sources, arch)))
 
 

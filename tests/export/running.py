@@ -13,8 +13,8 @@ from tilewright.cli.calls import diverted
 from tilewright.cli.problem import Problem, find_problems
 from tilewright.cli.task import Case
 from tilewright.export import export
-from tilewright.interpret.simulator import simulate
 from tilewright.ir.thread import PROCESSORS
+from tilewright.simulator import simulate
 from tilewright.targets import find_target
 
 PROCESSOR_COUNT = 3

@@ -25,7 +25,7 @@ import torch
 import tilewright as tw
 from tests.fuzz.cases import Case
 from tests.fuzz.draw import draw
-from tilewright.kernel import Kernel
+from tilewright.jit.kernel import Kernel
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
@@ -42,10 +42,12 @@ def describe(error, options):
     return f"{type(error).__name__} ({Path(frame.filename).name}:{frame.lineno}) {' '.join(fact.split())[:400]}"
 
 
-def judge_wishes(case, arch):
-    wishes, granted = case.wishes[arch], case.granted[arch]
-    outcome = "none" if not wishes else "granted" if granted == wishes else "repaired" if granted else "dropped"
-    return f"wishes {arch}", outcome, str(granted)
+def judge_constraints(case, arch):
+    constraints, granted = case.constraints[arch], case.granted[arch]
+    outcome = (
+        "none" if not constraints else "granted" if granted == constraints else "repaired" if granted else "dropped"
+    )
+    return f"constraints {arch}", outcome, str(granted)
 
 
 def run_seed(seed, options):
@@ -71,7 +73,7 @@ def run_seed(seed, options):
                 print(*arguments)
             if way == "interpreter":
                 break
-    return outcomes + [judge_wishes(case, arch) for arch in case.granted]
+    return outcomes + [judge_constraints(case, arch) for arch in case.granted]
 
 
 def serve(pipe, options):

@@ -15,7 +15,7 @@ from tests.fuzz.arguments import make_arguments, move
 from tests.fuzz.draw import draw
 from tests.fuzz.draw.dtypes import NAMED_FORMATS
 from tests.fuzz.oracle import Expectation
-from tests.fuzz.schedules import draw_wishes, grant
+from tests.fuzz.schedules import draw_constraints, grant
 from tests.hip_cpu import run_on_cpu
 from tilewright.targets import TARGETS
 
@@ -31,11 +31,11 @@ class Case:
     def __init__(self, seed):
         self.seed, self.draft = seed, draw(seed)
         self.kernel = tw.kernel(self.define(self.draft.text))
-        self.wishes = {arch: draw_wishes(self.draft, target) for arch, target in TARGETS.items()}
+        self.constraints = {arch: draw_constraints(self.draft, target) for arch, target in TARGETS.items()}
         self.granted, self._scheduled = {}, {}  # for the targets that it has been lowered for
 
     def __str__(self):
-        records = self.draft.arguments | self.draft.captures | self.wishes
+        records = self.draft.arguments | self.draft.captures | self.constraints
         return "\n".join([self.draft.text, *(f"{name}: {record}" for name, record in records.items())])
 
     def define(self, text, language=tw, label="seed"):
@@ -73,7 +73,7 @@ class Case:
     def scheduled(self, arch):
         if arch not in self._scheduled:
             arguments = list(self.arguments().values())
-            self._scheduled[arch], self.granted[arch] = grant(self.kernel, arch, self.wishes[arch], arguments)
+            self._scheduled[arch], self.granted[arch] = grant(self.kernel, arch, self.constraints[arch], arguments)
         return self._scheduled[arch]
 
     def for_each_build(self, arch, method):

@@ -1,4 +1,4 @@
-"""Draws wishes for a schedule, and repairs those that the compiler refuses."""
+"""Draws constraints for a schedule, and repairs those that the compiler refuses."""
 
 import math
 import random
@@ -12,8 +12,8 @@ _WORDS = ("prepass", "pair", "cluster", "split_k", "stages", "warps", "engine", 
 
 def _draw_plain(rng, draft, target):
     sizes = (1, 8, 8, 16, 32, 48, 64, 128, 256)[: 7 if draft.is_small else None]
-    wishes = {axis: rng.choice(sizes) for axis in draft.tiles if rng.random() < 0.6}
-    return wishes | ({"warps": rng.choice(target.warps)} if rng.random() < 0.4 else {})
+    constraints = {axis: rng.choice(sizes) for axis in draft.tiles if rng.random() < 0.6}
+    return constraints | ({"warps": rng.choice(target.warps)} if rng.random() < 0.4 else {})
 
 
 def _draw_for_matrices(rng, draft, target):
@@ -23,57 +23,61 @@ def _draw_for_matrices(rng, draft, target):
     sizes = dict.fromkeys("kj", (16, 32, 48, 64, 64, 64, 64, 96, 128, 128, 256))
     sizes[rows] = [size for size in (16, 32, 48, 64, 64, 96, 128, 128, 128, 192, 256) if size % least.rows == 0]
     sizes[columns] = [x for x in (8, 16, 32, 48, 64, 96, 112, 128, 128, 192, 256) if x % least.columns == 0]
-    wishes = {axis: rng.choice(sizes[axis]) for axis in draft.tiles if rng.random() < (0.5 if axis in "kj" else 0.85)}
+    constraints = {
+        axis: rng.choice(sizes[axis]) for axis in draft.tiles if rng.random() < (0.5 if axis in "kj" else 0.85)
+    }
     if rng.random() < 0.6:
-        wishes["swap"] = swap
+        constraints["swap"] = swap
     if rng.random() < 0.25:
-        wishes["warps"] = rng.choice([warps for warps in target.warps if warps % least.warps == 0 and warps <= 16])
+        constraints["warps"] = rng.choice([warps for warps in target.warps if warps % least.warps == 0 and warps <= 16])
     if rng.random() < 0.4:
-        wishes["stages"] = rng.choice((1, 2, 2, 3, 4, 5))
+        constraints["stages"] = rng.choice((1, 2, 2, 3, 4, 5))
     if target.max_cluster > 1 and rng.random() < 0.35:
-        wishes[rng.choice(("cluster", "split_k"))] = rng.choice((2, 2, 2, 4, 8))
+        constraints[rng.choice(("cluster", "split_k"))] = rng.choice((2, 2, 2, 4, 8))
     elif target.tensor_columns and rng.random() < 0.3:
-        wishes["pair"] = True
+        constraints["pair"] = True
     if rng.random() < 0.5:
-        wishes["prepass"] = tuple(name for name in draft.operands if rng.random() < 0.3)
-    return wishes
+        constraints["prepass"] = tuple(name for name in draft.operands if rng.random() < 0.3)
+    return constraints
 
 
-def _count_steps(draft, wishes):
-    tiles = math.prod(-(-draft.extents[0][axis] // wishes.get(axis, 128)) for axis in draft.tiles)
-    return tiles * wishes.get("warps", 4) * (1 if draft.frame == "plain" else draft.groups)
+def _count_steps(draft, constraints):
+    tiles = math.prod(-(-draft.extents[0][axis] // constraints.get(axis, 128)) for axis in draft.tiles)
+    return tiles * constraints.get("warps", 4) * (1 if draft.frame == "plain" else draft.groups)
 
 
-def draw_wishes(draft, target):
+def draw_constraints(draft, target):
     """Some are empty on purpose, since the compiler's own schedule is the one that most calls get."""
-    rng, wishes = random.Random(f"{draft.seed} {target.name}"), {}
+    rng, constraints = random.Random(f"{draft.seed} {target.name}"), {}
     if rng.random() < 0.15:
-        return wishes
-    while not wishes or _count_steps(draft, wishes) > MOST_STEPS:
-        wishes = (_draw_for_matrices if draft.has_matrices else _draw_plain)(rng, draft, target)
+        return constraints
+    while not constraints or _count_steps(draft, constraints) > MOST_STEPS:
+        constraints = (_draw_for_matrices if draft.has_matrices else _draw_plain)(rng, draft, target)
     if len(target.engines) > 1 and rng.random() < 0.3:
-        wishes["engine"] = rng.choice([engine.name for engine in target.engines])
-    return wishes | {axis: wishes[axis] + -wishes[axis] % run for axis, run in draft.runs.items() if axis in wishes}
+        constraints["engine"] = rng.choice([engine.name for engine in target.engines])
+    return constraints | {
+        axis: constraints[axis] + -constraints[axis] % run for axis, run in draft.runs.items() if axis in constraints
+    }
 
 
-def _repaired(wishes, error):
-    """Less one wish: the first that the error names, or else the largest tile."""
-    named = [word for word in _WORDS if word in wishes and re.search(rf"\b{word}\b", error.fact)]
-    tiles = sorted(wishes.keys() - _WORDS, key=lambda axis: (-wishes[axis], axis))
-    dropped = [*named, *tiles, *wishes][0]
-    return {name: value for name, value in wishes.items() if name != dropped}
+def _repaired(constraints, error):
+    """Less one constraint: the first that the error names, or else the largest tile."""
+    named = [word for word in _WORDS if word in constraints and re.search(rf"\b{word}\b", error.fact)]
+    tiles = sorted(constraints.keys() - _WORDS, key=lambda axis: (-constraints[axis], axis))
+    dropped = [*named, *tiles, *constraints][0]
+    return {name: value for name, value in constraints.items() if name != dropped}
 
 
-def grant(kernel, arch, wishes, arguments):
-    """The kernel with as many of the wishes as it can have, and those wishes."""
+def grant(kernel, arch, constraints, arguments):
+    """The kernel with as many of the constraints as it can have, and those constraints."""
     while True:
-        scheduled = kernel._with_schedule(arch, **wishes)
+        scheduled = kernel._with_schedule(arch, **constraints)
         try:
             scheduled._lower(arch, arguments, {})
         except tw.ScheduleError as error:
-            if not wishes:
+            if not constraints:
                 raise
             assert error.location and error.fact and error.remedy, f"an incomplete error: {error}"
-            wishes = _repaired(wishes, error)
+            constraints = _repaired(constraints, error)
         else:
-            return scheduled, wishes
+            return scheduled, constraints

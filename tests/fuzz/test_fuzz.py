@@ -40,13 +40,13 @@ def test_the_seeds_draw_every_kind():
 
 
 def test_few_drawn_schedules_are_lost():
-    wished, granted = [], []
+    constrained, granted = [], []
     for case in map(case_of, covering_seeds()):
         for arch in TARGETS if not case.draft.refusals else ():
             case.scheduled(arch)
-            if case.wishes[arch]:
-                wished.append(len(case.wishes[arch]))
+            if case.constraints[arch]:
+                constrained.append(len(case.constraints[arch]))
                 granted.append(len(case.granted[arch]))
-    assert len(wished) > 100
-    assert granted.count(0) <= 0.1 * len(wished)
-    assert sum(granted) >= 0.8 * sum(wished)
+    assert len(constrained) > 100
+    assert granted.count(0) <= 0.1 * len(constrained)
+    assert sum(granted) >= 0.8 * sum(constrained)

@@ -18,7 +18,7 @@ from tests.fuzz.oracle.bounds import exactly
 from tests.fuzz.oracle.quantize import round_trip
 from tests.operands import operand, poisoned
 from tests.passes.devices import bits
-from tilewright.formats import PLAIN
+from tilewright.core.formats import PLAIN
 
 
 def is_compatible(one, other):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from tilewright.index import evaluate
+from tilewright.core.index import evaluate
 from tilewright.ir.thread import PROCESSORS
 
 HERE = Path(__file__).parent

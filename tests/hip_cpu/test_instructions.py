@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from tests.hip_cpu import Fault, run_source
-from tests.interpret.simulator.programs import BLOCK, THREAD, X, Y, Z, launch, loop, op, registers
-from tilewright import dtypes
-from tilewright.dtypes import F32, I32, I64
+from tests.simulator.programs import BLOCK, THREAD, X, Y, Z, launch, loop, op, registers
+from tilewright.core import dtypes
+from tilewright.core.dtypes import F32, I32, I64
+from tilewright.core.index import Const, call
+from tilewright.core.schedule import Schedule
 from tilewright.emit import emit
-from tilewright.index import Const, call
 from tilewright.ir.thread import Assign, Module
 from tilewright.runtime.toolchains import compile_sources
-from tilewright.schedule import Schedule
 from tilewright.targets import TARGETS
-from tilewright.targets.model import COLUMNS, DEPTH, ROWS
+from tilewright.targets.model import COLUMNS, ROWS, K
 
 AMD = [name for name, target in TARGETS.items() if target.language == "hip"]
 KINDS = {
@@ -117,11 +117,11 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
         factors, count = np.full((2, 16, instruction.depth), np.nan), 16 * instruction.depth // lanes
         for side, (layout, axis) in enumerate([(instruction.a, ROWS), (instruction.b, COLUMNS)]):
             codes = unpacked(inputs[:, i, 16 * side : 16 * side + 16].copy(), instruction.dtypes[side])[:, :count]
-            factors[side][places(layout, lanes, count, axis, DEPTH)] = values(codes, instruction.dtypes[side])
+            factors[side][places(layout, lanes, count, axis, K)] = values(codes, instruction.dtypes[side])
             if instruction.scaling:
                 (dtype, block), holders = instruction.scaling, 64 if lanes == 64 else 16
                 scales = np.full((16, instruction.depth // block), np.nan)
-                rows, depths = places(instruction.scales, holders, scales.size // holders, ROWS, DEPTH)
+                rows, depths = places(instruction.scales, holders, scales.size // holders, ROWS, K)
                 codes = unpacked(inputs[:holders, i, 32 + 2 * side : 34 + 2 * side].copy(), dtype)
                 scales[rows, depths // block] = values(codes[:, : rows.shape[1]], dtype)
                 factors[side] *= scales.repeat(block, 1)
@@ -151,7 +151,7 @@ def test_every_decoder_is_exact_for_every_code_and_scale(arch):
     got, _ = each_thread(arch, inputs, 4 * len(decoders), body)
     for i, decoder in enumerate(decoders):
         count = 32 // decoder.element.bits
-        codes = unpacked(inputs[:, :1].copy(), decoder.element)[:, places(decoder.order, 1, count, DEPTH)[0][0]]
+        codes = unpacked(inputs[:, :1].copy(), decoder.element)[:, places(decoder.order, 1, count, K)[0][0]]
         wanted = values(codes, decoder.element) * values(inputs[:, 1:] & 255, decoder.scale) * decoder.gain
         if decoder.scale == dtypes.E8M0:  # only such a product can leave the type's range
             wanted = wanted.astype(np.float32).astype(KINDS[decoder.dtype.name]).astype(np.float64)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.hip_cpu import Fault, run_source
-from tilewright.dtypes import I64
-from tilewright.index import Var, expr
+from tilewright.core.dtypes import I64
+from tilewright.core.index import Var, expr
+from tilewright.core.schedule import Schedule
 from tilewright.ir.thread import Function, Module
-from tilewright.schedule import Schedule
 
 PRELUDE = """
 using f4 = float __attribute__((ext_vector_type(4)));

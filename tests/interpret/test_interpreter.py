@@ -11,7 +11,7 @@ import tilewright as tw
 from tests import kernels, operands
 from tests.operands import VIEWS, assert_close, is_untouched_around, operand, poisoned
 from tilewright import language
-from tilewright.formats import FP8
+from tilewright.core.formats import FP8
 from tilewright.interpret import interpret
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

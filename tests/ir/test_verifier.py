@@ -1,7 +1,7 @@
 import pytest
 
 import tilewright as tw
-from tilewright.dtypes import F16, I32
+from tilewright.core.dtypes import F16, I32
 from tilewright.ir.verifier import verify
 
 

@@ -9,7 +9,7 @@ import tilewright as tw
 from tests import kernels
 from tests.language.tracing import traced
 from tests.operands import VIEWS, operand
-from tilewright.index import Var, known
+from tilewright.core.index import Var, known
 from tilewright.language import bind
 
 X = torch.zeros(4, 8)

@@ -15,7 +15,7 @@ from tests.casts import BY_128, E4M3, E5M2, FNUZ, SEED, quantized
 from tests.language.tracing import run, traced
 from tests.operands import poisoned
 from tests.quantizing import FP4, assert_quantized, assert_same_bytes, destination, unpack, wild
-from tilewright.formats import FP8
+from tilewright.core.formats import FP8
 from tilewright.interpret import interpret
 
 RULES = ("up", "floor", "even")

@@ -6,7 +6,7 @@ from tests import casts, kernels, operands, quantizing
 from tests.language.tracing import assert_refused, run, traced
 from tests.operands import assert_close, poisoned
 from tests.quantizing import assert_quantized, destination
-from tilewright.dtypes import BF16, F32
+from tilewright.core.dtypes import BF16, F32
 
 ENDS = torch.tensor([5, 64])
 

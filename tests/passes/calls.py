@@ -27,21 +27,21 @@ class Call:
     check: Callable  # is given the arguments afterwards
     constants: dict = field(default_factory=dict)
 
-    def scheduled(self, arch, **wishes):
-        return self.kernel._with_schedule(arch, **wishes)
+    def scheduled(self, arch, **constraints):
+        return self.kernel._with_schedule(arch, **constraints)
 
-    def lower(self, arch, **wishes):
-        return self.scheduled(arch, **wishes)._lower(arch, self.arguments, self.constants)[0]
+    def lower(self, arch, **constraints):
+        return self.scheduled(arch, **constraints)._lower(arch, self.arguments, self.constants)[0]
 
-    def source(self, arch, **wishes):
-        return self.scheduled(arch, **wishes).source(arch, *self.arguments, **self.constants)
+    def source(self, arch, **constraints):
+        return self.scheduled(arch, **constraints).source(arch, *self.arguments, **self.constants)
 
-    def run(self, way, **wishes):
+    def run(self, way, **constraints):
         arch, *is_text = way.split()
         if way == "interpreter":
             self.kernel(*self.arguments, **self.constants)
         else:
-            kernel = self.scheduled(arch, **wishes)
+            kernel = self.scheduled(arch, **constraints)
             (run_on_cpu if is_text else type(kernel).simulate)(kernel, arch, *self.arguments, **self.constants)
         self.check(*self.arguments)
 

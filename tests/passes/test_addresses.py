@@ -8,7 +8,7 @@ from tests import kernels
 from tests.operands import is_untouched_around, poisoned
 from tests.passes import calls
 from tests.passes.calls import WAYS, Call
-from tilewright.index import evaluate
+from tilewright.core.index import evaluate
 from tilewright.ir.thread import PROCESSORS
 from tilewright.targets import TARGETS
 

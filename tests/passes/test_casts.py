@@ -29,7 +29,7 @@ def test_a_call_gives_the_references_bytes(name, way):
 
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize(
-    ("name", "wishes"),
+    ("name", "constraints"),
     [
         ("nvfp4", {"m": 64, "n": 48, "warps": 1}),
         ("mxfp8 both ways", {"m": 32, "k": 32, "warps": 4}),
@@ -37,8 +37,8 @@ def test_a_call_gives_the_references_bytes(name, way):
         ("product to nvfp4", {"m": 64, "n": 128, "swap": True}),
     ],
 )
-def test_a_schedule_changes_no_byte(name, wishes, arch):
-    SMALL[name]().run(arch, **wishes)
+def test_a_schedule_changes_no_byte(name, constraints, arch):
+    SMALL[name]().run(arch, **constraints)
 
 
 def test_the_cases_build():

@@ -16,11 +16,11 @@ def meta(m, n=4096, k=4096):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-def test_wishes_are_kept_and_the_printed_schedule_gives_the_same_source(arch):
-    call, wishes = calls.matmul(300, 264, 512, tw.NVFP4), {"n": 128, "stages": 2, "swap": True, "prepass": ("a",)}
-    choices = call.lower(arch, **wishes).schedule.choices
-    assert wishes.items() < choices.items()
-    assert call.source(arch, **choices) == call.source(arch, **wishes)
+def test_constraints_are_kept_and_the_printed_schedule_gives_the_same_source(arch):
+    call, constraints = calls.matmul(300, 264, 512, tw.NVFP4), {"n": 128, "stages": 2, "swap": True, "prepass": ("a",)}
+    choices = call.lower(arch, **constraints).schedule.choices
+    assert constraints.items() < choices.items()
+    assert call.source(arch, **choices) == call.source(arch, **constraints)
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -34,7 +34,7 @@ def test_any_number_of_rows_takes_few_builds(arch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "name", "wishes", "fact"),
+    ("arch", "name", "constraints", "fact"),
     [
         ("sm_90a", "matmul", {"rows": 64}, "rows.*no such tile"),
         ("sm_90a", "matmul", {"m": 100, "swap": False}, "m=100"),
@@ -68,7 +68,7 @@ def test_any_number_of_rows_takes_few_builds(arch):
     ],
     ids=str,
 )
-def test_a_bad_schedule_is_refused_with_its_place_fact_and_remedy(arch, name, wishes, fact):
+def test_a_bad_schedule_is_refused_with_its_place_fact_and_remedy(arch, name, constraints, fact):
     call = {
         "matmul": lambda: calls.matmul(256, 256, 256),
         "attention": lambda: calls.attention(1, 64, 64, 64),
@@ -76,7 +76,7 @@ def test_a_bad_schedule_is_refused_with_its_place_fact_and_remedy(arch, name, wi
         "hadamard": lambda: calls.hadamard_columns(64, 64),
     }[name]()
     with pytest.raises(tw.ScheduleError) as caught:
-        call.kernel._with_schedule(arch, **wishes).source(arch, *call.arguments)
+        call.kernel._with_schedule(arch, **constraints).source(arch, *call.arguments)
     assert re.search(fact, caught.value.fact)
     assert caught.value.location.file == __file__ and caught.value.remedy
 
@@ -90,7 +90,7 @@ def test_the_remedy_for_too_many_stages_works(arch):
     assert call.lower(arch, **tiles, stages=stages).functions[-1].shared_bytes <= TARGETS[arch].shared_bytes
 
 
-def test_a_wish_that_fails_is_not_blamed_on_a_cluster_that_the_compiler_tried():
+def test_a_constraint_that_fails_is_not_blamed_on_a_cluster_that_the_compiler_tried():
     q = torch.empty(32, 4096, 128, dtype=torch.bfloat16, device="meta")
     with pytest.raises(tw.Error, match="KiB of shared memory"):
         kernels.attention._with_schedule("sm_90a", i=128, j=256, warps=8).source("sm_90a", q, q, q, q.clone())

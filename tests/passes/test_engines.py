@@ -31,11 +31,13 @@ def test_every_engine_and_depth_of_ring_gives_the_same_bits(arch, kind):
 def test_a_kernel_with_no_product_streams_through_tdm_unless_told_not_to(make):
     """There are more tiles than blocks, both edges are ragged, and the last prefetches start past the end."""
     for engine, used in ("tdm", {"tdm_load", "tdm_store"}), ("plain", set()):
-        call, wishes = make(300, 104), {"m": 16, "n": 32, "engine": engine}
-        counts = call.scheduled("gfx1250", **wishes).simulate("gfx1250", *call.arguments, **call.constants).instructions
+        call, constraints = make(300, 104), {"m": 16, "n": 32, "engine": engine}
+        counts = (
+            call.scheduled("gfx1250", **constraints).simulate("gfx1250", *call.arguments, **call.constants).instructions
+        )
         call.check(*call.arguments)
         assert {name for name in ("tdm_load", "tdm_store") if counts[name]} == used
-        make(300, 104).run("gfx1250 text", **wishes)
+        make(300, 104).run("gfx1250 text", **constraints)
     assert "tdm_wait_1(" in make(300, 104).source("gfx1250", m=16, n=32)
 
 
@@ -49,9 +51,11 @@ def test_tdm_takes_any_alignment():
 
 @pytest.mark.parametrize("way", ["gfx942", "gfx942 text"])
 @pytest.mark.parametrize("kind", [BF16, torch.float8_e4m3fnuz, torch.float32], ids=str)
-@pytest.mark.parametrize("wishes", [{"m": 96, "n": 32, "k": 64, "warps": 2}, {"m": 64, "n": 64, "k": 64, "warps": 4}])
-def test_an_operand_that_lies_the_other_way_round_is_turned_on_its_way(way, kind, wishes):
+@pytest.mark.parametrize(
+    "constraints", [{"m": 96, "n": 32, "k": 64, "warps": 2}, {"m": 64, "n": 64, "k": 64, "warps": 4}]
+)
+def test_an_operand_that_lies_the_other_way_round_is_turned_on_its_way(way, kind, constraints):
     """Every edge is ragged."""
     call = calls.matmul(112, 80, 150, kind, a=TURNED, b=TURNED)
-    assert set(re.findall(r"load_shared_(\d+)", call.source("gfx942", **wishes, prepass=()))) <= {"8", "16"}
-    call.run(way, **wishes, prepass=())
+    assert set(re.findall(r"load_shared_(\d+)", call.source("gfx942", **constraints, prepass=()))) <= {"8", "16"}
+    call.run(way, **constraints, prepass=())

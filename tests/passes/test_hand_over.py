@@ -11,24 +11,26 @@ from tests.passes.calls import BF16, SWIZZLED, TURNED, Call, draw, expect
 ARCH = "sm_100a"
 
 
-def sums(call, **wishes):
+def sums(call, **constraints):
     """For each ring of sums, its slots and their columns."""
-    lines = [line.split(", ")[1].split() for line in call.source(ARCH, **wishes).splitlines() if "From column" in line]
+    lines = [
+        line.split(", ")[1].split() for line in call.source(ARCH, **constraints).splitlines() if "From column" in line
+    ]
     return [(int(words[0]), int(words[3])) for words in lines]
 
 
 def test_sums_are_double_buffered_where_they_fit():
     scaled = calls.matmul(128, 256, 256, tw.NVFP4, a=SWIZZLED, b=SWIZZLED)
-    wishes = {"m": 128, "swap": False, "split_k": 1}
-    assert sums(calls.matmul(128, 256, 256), n=256, **wishes) == [(2, 256)]
-    assert sums(scaled, n=192, **wishes) == [(2, 192)]
-    assert sums(scaled, n=256, **wishes) == [(1, 256)]
+    constraints = {"m": 128, "swap": False, "split_k": 1}
+    assert sums(calls.matmul(128, 256, 256), n=256, **constraints) == [(2, 256)]
+    assert sums(scaled, n=192, **constraints) == [(2, 192)]
+    assert sums(scaled, n=256, **constraints) == [(1, 256)]
 
 
 def test_two_products_share_a_slot_and_copy_their_common_scales_once():
-    call, wishes = calls.gated_matmul(1, 128, 64, 256, tw.NVFP4), {"m": 128, "n": 64, "k": 256, "split_k": 1}
-    assert sums(call, **wishes) == [(2, 128)]
-    counts = call.scheduled(ARCH, **wishes).simulate(ARCH, *call.arguments).instructions
+    call, constraints = calls.gated_matmul(1, 128, 64, 256, tw.NVFP4), {"m": 128, "n": 64, "k": 256, "split_k": 1}
+    assert sums(call, **constraints) == [(2, 128)]
+    counts = call.scheduled(ARCH, **constraints).simulate(ARCH, *call.arguments).instructions
     assert (counts["tcgen05_mma"], counts["tmem_copy"]) == (2 * 4, 3 * 4)
 
 
@@ -43,9 +45,9 @@ def test_two_products_share_a_slot_and_copy_their_common_scales_once():
     ids=["bf16", "turned", "nvfp4", "gated"],
 )
 def test_a_pair_multiplies_as_one(call):
-    wishes = {"m": 128, "n": 64, "swap": False, "pair": True}
-    assert "cta_group::2" in call().source(ARCH, **wishes)
-    call().run(ARCH, **wishes)
+    constraints = {"m": 128, "n": 64, "swap": False, "pair": True}
+    assert "cta_group::2" in call().source(ARCH, **constraints)
+    call().run(ARCH, **constraints)
 
 
 @tw.kernel

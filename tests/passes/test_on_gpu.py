@@ -17,18 +17,18 @@ from tests.passes.calls import BF16, F16, F32, SWIZZLED, TURNED
 from tests.passes.devices import bits, to_device
 from tilewright.runtime.toolchains import compile_sources
 
-ARCH = "sm_90a"  # the wishes are for it; on another chip the compiler chooses
+ARCH = "sm_90a"  # the constraints are for it; on another chip the compiler chooses
 NVFP4, E4M3 = tw.NVFP4, torch.float8_e4m3fn
 ENDS = [0, 700, 700, 701, 1500, 3001]
 REPEATS = 200
 
 
-def case(make, *arguments, wishes=(), **options):
-    return partial(make, *arguments, **options), dict(wishes)
+def case(make, *arguments, constraints=(), **options):
+    return partial(make, *arguments, **options), dict(constraints)
 
 
-def product(*arguments, a=(), b=(), c="contiguous", **wishes):
-    return case(calls.matmul, *arguments, a=a, b=b, c=c, wishes=wishes)
+def product(*arguments, a=(), b=(), c="contiguous", **constraints):
+    return case(calls.matmul, *arguments, a=a, b=b, c=c, constraints=constraints)
 
 
 CASES = {
@@ -61,15 +61,19 @@ CASES = {
     "nvfp4 by fp16": product(9000, 40, 512, NVFP4, F16, a={"global_scale": torch.tensor([0.3])}, n=48, swap=False),
     "fp8": product(1000, 1032, 528, E4M3, torch.float8_e5m2fnuz),
     "fp8 in the matrix unit": product(2100, 1544, 656, E4M3, torch.float8_e5m2),
-    "fp8, a long sum": case(calls.long_fp8_sum, 32768, wishes={"split_k": 1}),
+    "fp8, a long sum": case(calls.long_fp8_sum, 32768, constraints={"split_k": 1}),
     "mx": product(1000, 1032, 544, tw.MXFP8, tw.MXFP4),
     "fp8 block scales": product(
         500, 520, 640, tw.Format(E4M3, F32, block=(1, 128)), tw.Format(E4M3, F32, block=(128, 128))
     ),
-    "every nvfp4 value, left, fp16": case(calls.every_nvfp4_value, F16, True, wishes={"prepass": (), "swap": False}),
-    "every nvfp4 value, right, bf16": case(calls.every_nvfp4_value, BF16, False, wishes={"prepass": (), "swap": True}),
-    "every nvfp4 value, prepared, fp16": case(calls.every_nvfp4_value, F16, False, wishes={"prepass": ("b",)}),
-    "every nvfp4 value, prepared, bf16": case(calls.every_nvfp4_value, BF16, True, wishes={"prepass": ("a",)}),
+    "every nvfp4 value, left, fp16": case(
+        calls.every_nvfp4_value, F16, True, constraints={"prepass": (), "swap": False}
+    ),
+    "every nvfp4 value, right, bf16": case(
+        calls.every_nvfp4_value, BF16, False, constraints={"prepass": (), "swap": True}
+    ),
+    "every nvfp4 value, prepared, fp16": case(calls.every_nvfp4_value, F16, False, constraints={"prepass": ("b",)}),
+    "every nvfp4 value, prepared, bf16": case(calls.every_nvfp4_value, BF16, True, constraints={"prepass": ("a",)}),
     "extremes": case(calls.extremes, BF16, F16),
     "functions": case(calls.functions, 2**19),
     "largest bf16": case(calls.largest_magnitudes, BF16, 1001),
@@ -103,7 +107,7 @@ MERGES_FLOATS = {"cast_transpose"}
 
 
 def test_the_cases_build():
-    sources = [make().source(ARCH, **wishes) for make, wishes in CASES.values()]
+    sources = [make().source(ARCH, **constraints) for make, constraints in CASES.values()]
     spilled = {name: [x.spilled_bytes for x in b.entries] for name, b in zip(CASES, compile_sources(sources, ARCH))}
     assert not {name: counts for name, counts in spilled.items() if any(counts)}
 
@@ -111,9 +115,9 @@ def test_the_cases_build():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_a_call_is_right_and_repeats_its_bits(name):
-    make, wishes = CASES[name]
+    make, constraints = CASES[name]
     call = make()
-    kernel, arguments = call.scheduled(ARCH, **wishes), to_device(call.arguments, "cuda")
+    kernel, arguments = call.scheduled(ARCH, **constraints), to_device(call.arguments, "cuda")
     items = [item for argument in arguments for item in (argument if isinstance(argument, list) else [argument])]
     tensors = [bits(item) for item in items if isinstance(item, torch.Tensor)]
     before = [tensor.clone() for tensor in tensors]

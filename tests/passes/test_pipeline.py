@@ -120,13 +120,13 @@ def test_fewer_trips_than_stages_finish(depth, way):
 
 
 @pytest.mark.parametrize(
-    "wishes",
+    "constraints",
     [{"cluster": 2}, {"cluster": 4}, {"split_k": 2}, {"split_k": 8}, {"swap": True}, {"stages": 1}, {"n": 48}],
     ids=str,
 )
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-def test_a_schedule_changes_no_result(arch, wishes):
-    calls.gemm(130, 136, 200).run(arch, **TILES | {"n": 128} | wishes)
+def test_a_schedule_changes_no_result(arch, constraints):
+    calls.gemm(130, 136, 200).run(arch, **TILES | {"n": 128} | constraints)
 
 
 @pytest.mark.parametrize("arch", TARGETS)

@@ -14,7 +14,7 @@ from tests.passes.test_engines import AMD
 from tilewright.cli.calls import diverted, record
 from tilewright.cli.compare import check
 from tilewright.cli.problem import find_problems
-from tilewright.layouts import Layout, SharedLayout
+from tilewright.core.layouts import Layout, SharedLayout
 
 PRODUCTS = {
     "bf16": (BF16, BF16, {}, {}),

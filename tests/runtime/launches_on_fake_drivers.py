@@ -14,14 +14,17 @@ import torch
 import tilewright as tw
 from tests.runtime.fake_drivers import GLOBAL_CAPTURE, Cuda, Hip, map_bytes
 from tests.runtime.kernels import gemm, matmul, nvfp4, operands
-from tilewright import language, request, tuned_schedules
-from tilewright.dtypes import F32, I32, I64
-from tilewright.errors import TargetError
-from tilewright.index import Var, expr
+from tilewright import language
+from tilewright.core.dtypes import F32, I32, I64
+from tilewright.core.errors import TargetError
+from tilewright.core.index import Var, expr
+from tilewright.core.schedule import Schedule
 from tilewright.ir.thread import PROCESSORS, Function, Module, TensorMap, Workspace
-from tilewright.runtime.binary import Binary, Entry
+from tilewright.jit import compile_job
+from tilewright.runtime import cuda_device, hip_device
+from tilewright.runtime.binary import Binary, EntryPoint
 from tilewright.runtime.launcher import Launcher, open_device, write_recipe
-from tilewright.schedule import Schedule
+from tilewright.scheduling import tuned_schedules
 
 PROPERTIES = SimpleNamespace(major=9, minor=0, gcnArchName="gfx950:sramecc+:xnack-", multi_processor_count=6)
 only_cuda = pytest.mark.parametrize("driver", ["sm_90a"], indirect=True)
@@ -65,7 +68,7 @@ def launcher_of(driver, *functions, workspaces=(), rows=5, device=0):
         sizes = [128 if isinstance(var, TensorMap) else var.type.bits // 8 for var in function.parameters]
         driver.sizes[function.name] = sizes
     module = Module("example", driver.arch, Schedule(), [], list(workspaces), list(functions), [], [])
-    binary = Binary(b"\x7fELF", "", tuple(Entry(function.name, (), 0, 0) for function in functions), "")
+    binary = Binary(b"\x7fELF", "", tuple(EntryPoint(function.name, (), 0, 0) for function in functions), "")
     values = {X: torch.zeros(4), ROWS: rows, ALPHA: 0.0, STEP: 0, PROCESSORS: 6}
     recipe = write_recipe(module, binary, values, [X], [ALPHA, STEP])
     return Launcher(open_device(torch.device("cuda", device)), recipe)
@@ -135,9 +138,9 @@ def test_new_threads_may_share_a_launcher(driver):
 
 
 def test_a_missing_driver_package_names_its_extra(driver, monkeypatch):
-    package, extra = {"sm_90a": ("cuda", "cuda"), "gfx950": ("hip", "rocm")}[driver.arch]
-    monkeypatch.delitem(sys.modules, f"tilewright.runtime.{package}_device", raising=False)
-    for name in "cuda.bindings", "hip":
+    load, extra = {"sm_90a": (cuda_device._driver, "cuda"), "gfx950": (hip_device._hip, "rocm")}[driver.arch]
+    load.cache_clear()
+    for name in "cuda.bindings.driver", "hip.hip", "hip":
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(TargetError, match=rf"pip install 'tilewright\[{extra}\]'"):
         open_device(torch.device("cuda", 0))
@@ -205,7 +208,7 @@ def test_a_module_may_be_loaded_during_graph_capture(driver):
 @pytest.fixture
 def cold_calls(driver, monkeypatch):
     """Makes kernels take CPU tensors for the first GPU's, and lists the calls that were not warm."""
-    calls, bind, compile_module = [], language.bind, request.compile_module
+    calls, bind, compile_module = [], language.bind, compile_job.compile_module
 
     def bind_to_gpu(function, args, kwargs):
         calls.append(function)
@@ -217,7 +220,7 @@ def cold_calls(driver, monkeypatch):
         return binary
 
     monkeypatch.setattr(language, "bind", bind_to_gpu)
-    monkeypatch.setattr(request, "compile_module", compile_for_driver)
+    monkeypatch.setattr(compile_job, "compile_module", compile_for_driver)
     return calls
 
 
@@ -296,7 +299,7 @@ def test_a_call_follows_its_gpus_tuned_entry_and_batch_invariance(driver, cold_c
     for gpu, m in ("Another", 128), ("Mine", 64):
         schedule = {"m": m, "n": 128, "cluster": 1}
         tuned_schedules.save(
-            path, tuned_schedules.Entry(kernel._request(driver.arch, tensors, {}).key, gpu, schedule, 1.0, 2.0)
+            path, tuned_schedules.EntryPoint(kernel._job(driver.arch, tensors, {}).key, gpu, schedule, 1.0, 2.0)
         )
     tuned = check_call(driver, kernel, *tensors)[0]
     with tw.set_batch_invariant(True):

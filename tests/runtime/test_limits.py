@@ -8,8 +8,8 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.export.running import exported
-from tilewright.dtypes import I64
-from tilewright.index import evaluate
+from tilewright.core.dtypes import I64
+from tilewright.core.index import evaluate
 from tilewright.targets import TARGETS
 
 
@@ -218,7 +218,7 @@ def test_a_workspace_of_constant_depth_is_counted_in_64_bits():
 
 
 def test_a_tuners_trial_is_checked_under_its_own_schedule():
-    request = kernels.copy._request("gfx950", [meta(2**16, 2**16), meta(2**16, 2**16)], {})
+    request = kernels.copy._job("gfx950", [meta(2**16, 2**16), meta(2**16, 2**16)], {})
     usual = request.choose(None)[0].schedule
     with pytest.raises(tw.ArgumentError, match="work items"):
         request.recipe(request.lower(replace(usual, tiles={"m": 1, "n": 64}, warps=1)), 256)

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from tests.runtime.sources import source
-from tilewright.dtypes import F32, I32, I64
-from tilewright.errors import CompilerBug, TargetError
-from tilewright.index import Var, expr
+from tilewright.core.dtypes import F32, I32, I64
+from tilewright.core.errors import CompilerBug, TargetError
+from tilewright.core.index import Var, expr
+from tilewright.core.schedule import Schedule
 from tilewright.ir.thread import Function, Module
 from tilewright.runtime import binary, clang
 from tilewright.runtime.toolchains import compile_module, compile_sources
-from tilewright.schedule import Schedule
 
 ARCHS = ["sm_90a", "gfx950"]
 

@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.targets import TARGETS, find_target
-from tilewright.targets.model import COLUMNS, DEPTH, ROWS
+from tilewright.targets.model import COLUMNS, ROWS, K
 
 
 def element(layout, axes, **place):
@@ -19,7 +19,7 @@ def test_wgmma_fragments(wgmma):
     assert (wgmma.acc.registers, wgmma.a.registers) == (wgmma.columns // 2, wgmma.depth // 2)
     for layout, axis, extent, run in (
         (wgmma.acc, COLUMNS, wgmma.columns, 2),
-        (wgmma.a, DEPTH, wgmma.depth, wgmma.depth // 8),
+        (wgmma.a, K, wgmma.depth, wgmma.depth // 8),
     ):
         for warp, lane, j, r, e in itertools.product(
             (0, 1, 3), range(32), {0, extent // (4 * run) - 1}, (0, 1), (0, run - 1)
@@ -32,7 +32,7 @@ def test_wgmma_fragments(wgmma):
 def test_a_decoder_delivers_each_code_of_its_word_once(arch):
     for decoder in TARGETS[arch].decoders:
         count = 32 // decoder.element.bits
-        assert sorted(element(decoder.order, [DEPTH], reg=i) for i in range(count)) == [(i,) for i in range(count)]
+        assert sorted(element(decoder.order, [K], reg=i) for i in range(count)) == [(i,) for i in range(count)]
 
 
 def test_a_target_is_found_by_its_devices_name():

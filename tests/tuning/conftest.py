@@ -1,6 +1,6 @@
 import pytest
 
-from tilewright import tuned_schedules
+from tilewright.scheduling import tuned_schedules
 
 
 @pytest.fixture

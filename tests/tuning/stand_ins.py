@@ -7,10 +7,10 @@ import time
 import torch
 
 import tilewright as tw
-from tilewright.errors import Error
-from tilewright.tuning.search import Bench, search
-from tilewright.tuning.trials import CopiedCall
-from tilewright.tuning.worker import TrialFailed
+from tilewright.core.errors import Error
+from tilewright.jit.tuning.search import Bench, search
+from tilewright.jit.tuning.trials import CopiedCall
+from tilewright.jit.tuning.worker import TrialFailed
 
 ARCH = "gfx950"  # whose compiler is quick
 
@@ -82,12 +82,10 @@ def added(x, y):
 
 def tune(kernel, args, script, worker=None, gpu="A GPU", seconds=1000):
     """Tunes `add_to`. Returns the result, and what was said."""
-    request, said = kernel._request(ARCH, args, {}), []
-    listed = search(request, None, len(script), 1000, said.append).trials
-    subject = ScriptedCall(request, None, None, None)
+    job, said = kernel._job(ARCH, args, {}), []
+    listed = search(job, None, len(script), 1000, said.append).trials
+    subject = ScriptedCall(job, None, None, None)
     subject.script, subject.work = script, added
     subject.order = [kernel._with_schedule(ARCH, **x.schedule).build(ARCH, *args).launches[-1].binary for x in listed]
     said.clear()
-    return search(
-        request, Bench(lambda: subject, worker or InProcess(), gpu, 8), len(script), seconds, said.append
-    ), said
+    return search(job, Bench(lambda: subject, worker or InProcess(), gpu, 8), len(script), seconds, said.append), said

@@ -6,12 +6,12 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.runtime.kernels import is_product, matmul, nvfp4, operands
-from tilewright.tuning.alternatives import alternatives
+from tilewright.scheduling.alternatives import alternatives
 
 
 def listed(kernel, arch, args, count):
-    x = kernel._request(arch, args, {})
-    found = alternatives(x.program, x.target, x.wishes, x.sizes, x.location)
+    x = kernel._job(arch, args, {})
+    found = alternatives(x.program, x.target, x.constraints, x.sizes, x.location)
     return [schedule.choices for schedule in itertools.islice(found, count)]
 
 
@@ -26,8 +26,8 @@ def test_a_products_list_is_wide_and_each_entry_spells_itself(arch):
     assert len({str(x) for x in schedules}) == 16 and varying(schedules) >= {"m", "n", "k", "warps"}
     assert schedules[0] == kernel._lower(arch, args, {})[0].schedule.choices
     for choices in schedules:
-        request = kernel._with_schedule(arch, **choices)._request(arch, args, {})
-        assert request.choose(None)[0].schedule.choices == choices
+        job = kernel._with_schedule(arch, **choices)._job(arch, args, {})
+        assert job.choose(None)[0].schedule.choices == choices
 
 
 def test_a_kernel_with_no_product_has_alternatives():
@@ -38,7 +38,7 @@ def test_a_kernel_with_no_product_has_alternatives():
     assert varying(listed(kernels.rms_norm, "sm_90a", norm, 8)) >= {"m", "warps"}
 
 
-def test_the_authors_wishes_bind_every_entry_and_a_small_list_ends():
+def test_the_authors_constraints_bind_every_entry_and_a_small_list_ends():
     kernel = tw.kernel(matmul)._with_schedule("sm_90a", n=128, stages=3, swap=False)
     schedules = listed(kernel, "sm_90a", operands(512, 512, 4096, "meta"), 8)
     assert len(schedules) == 8 and not varying(schedules) & {"n", "stages", "swap"}

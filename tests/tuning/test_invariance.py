@@ -4,7 +4,7 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.runtime.kernels import matmul, nvfp4, operands
-from tilewright import tuned_schedules
+from tilewright.scheduling import tuned_schedules
 from tilewright.targets import TARGETS
 
 
@@ -40,7 +40,7 @@ def test_a_products_row_has_the_same_bits_in_every_batch(arch, weights):
 def test_what_orders_a_products_sums_is_the_same_for_any_batch_while_its_tiles_follow_the_call():
     def schedules():
         calls = [(nvfp4(m, 256, "meta"), nvfp4(4096, 256, "meta"), torch.empty(m, 4096, device="meta")) for m in sizes]
-        return [kernel._request("sm_90a", call, {}).choose(None)[0].schedule for call in calls]
+        return [kernel._job("sm_90a", call, {}).choose(None)[0].schedule for call in calls]
 
     def orders(found):
         return {(x.tiles["k"], x.split_k, x.swap, x.prepass) for x in found}
@@ -77,7 +77,7 @@ def test_a_sum_in_threads_has_the_same_bits_in_every_batch(arch, width):
 def test_a_lone_row_is_taken_to_be_as_ill_aligned_as_two():
     def alignments(rows):
         args = nvfp4(rows, 48), torch.empty(rows, 49)[:, :48], torch.empty(rows, rows)
-        a, x, _ = tw.kernel(matmul)._request("sm_90a", args, {}).program.tensors
+        a, x, _ = tw.kernel(matmul)._job("sm_90a", args, {}).program.tensors
         return a.data.alignment, a.scales.alignment, x.data.alignment
 
     assert alignments(1) == (16, 16, 16)
@@ -91,7 +91,7 @@ def test_it_overrules_what_depends_on_the_batch_and_keeps_the_rest(tuned_file):
     kernel.schedule("gfx950", k=32, when=lambda a, b, c: len(c) <= 16)
     tuned = {"m": 16, "n": 48, "k": 32, "warps": 1}
     tuned_schedules.save(
-        tuned_file, tuned_schedules.Entry(kernel._request("gfx950", args, {}).key, "A GPU", tuned, 1, 2)
+        tuned_file, tuned_schedules.TunedSchedule(kernel._job("gfx950", args, {}).key, "A GPU", tuned, 1, 2)
     )
     with tw.set_batch_invariant(True):
         lowered, _, origin = kernel._plan("gfx950", args, {})

@@ -10,7 +10,7 @@ import tilewright as tw
 from tests.runtime.kernels import is_product, matmul, nvfp4, operands
 from tests.tuning.stand_ins import add_to
 from tests.tuning.test_invariance import last_rows
-from tilewright.request import Request
+from tilewright.jit.compile_job import CompileJob
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.toolchains import compile_sources
 
@@ -32,8 +32,8 @@ def arch():
 
 @pytest.mark.gpu
 def test_an_update_in_place_is_applied_once_and_a_trial_that_faults_spoils_nothing(tuned_file, monkeypatch):
-    def second_is_wild(request, lowered, processors, real=Request.recipe):
-        recipes.append(recipe := real(request, lowered, processors))
+    def second_is_wild(job, lowered, processors, real=CompileJob.recipe):
+        recipes.append(recipe := real(job, lowered, processors))
         if len(recipes) != 2:
             return recipe
         (launch,) = recipe.launches
@@ -41,7 +41,7 @@ def test_an_update_in_place_is_applied_once_and_a_trial_that_faults_spoils_nothi
         return dataclasses.replace(recipe, launches=(dataclasses.replace(launch, arguments=tuple(arguments)),))
 
     kernel, (x, y), recipes = tw.kernel(add_to), ones("cuda"), []
-    monkeypatch.setattr(Request, "recipe", second_is_wild)
+    monkeypatch.setattr(CompileJob, "recipe", second_is_wild)
     tuning = kernel.tune(arch(), x, y, trials=TRIALS)
     assert [bool(trial.failure) for trial in tuning.trials] == [False, True, False]
     kernel(x, y)

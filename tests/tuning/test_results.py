@@ -9,7 +9,7 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.runtime.kernels import matmul, operands
-from tilewright import tuned_schedules
+from tilewright.scheduling import tuned_schedules
 
 ARCH = "gfx950"
 TUNED = {"m": 32, "n": 48, "k": 64, "warps": 1, "stages": 2}
@@ -27,7 +27,7 @@ def meta(m=256):
 
 
 def entry_for(kernel, *args, schedule=TUNED, gpu="A GPU", us=1.0):
-    return tuned_schedules.Entry(kernel._request(ARCH, args, {}).key, gpu, schedule, us, 2.0)
+    return tuned_schedules.TunedSchedule(kernel._job(ARCH, args, {}).key, gpu, schedule, us, 2.0)
 
 
 def plan(kernel, *args):
@@ -87,7 +87,7 @@ def test_the_file_lies_beside_the_source_and_an_edit_makes_an_entry_stale(tmp_pa
         (tmp_path / name).mkdir()
         (source := tmp_path / name / "mine.py").write_text(text)
         kernel = runpy.run_path(str(source))["double"]
-        assert kernel._request(ARCH, args, {}).files == [tmp_path / name / "mine.tuned.jsonl"]
+        assert kernel._job(ARCH, args, {}).files == [tmp_path / name / "mine.tuned.jsonl"]
         tuned_schedules.save(tmp_path / name / "mine.tuned.jsonl", entry or entry_for(kernel, *args, schedule=tuned))
         return kernel
 
@@ -104,7 +104,7 @@ def test_the_file_lies_beside_the_source_and_an_edit_makes_an_entry_stale(tmp_pa
     assert plan(moved, *args)[0]["m"] == 4
 
 
-def test_an_authors_wishes_hold_and_have_entries_of_their_own(tuned_file):
+def test_an_authors_constraints_hold_and_have_entries_of_their_own(tuned_file):
     kernel = tw.kernel(matmul)
     tuned_schedules.save(tuned_file, entry_for(kernel, *meta()))
     kernel.schedule(ARCH, m=64)
@@ -125,9 +125,9 @@ def test_each_gpu_prefers_its_own_entry_and_a_build_serves_them_all(tuned_file, 
     kernel, built = tw.kernel(matmul), []
     for gpu, m in ("B", 16), ("A", 32):
         tuned_schedules.save(tuned_file, entry_for(kernel, *meta(), gpu=gpu, schedule=TUNED | {"m": m}))
-    request = kernel._request(ARCH, meta(), {})
-    assert [request.choose(gpu)[0].schedule.tiles["m"] for gpu in ("A", "B", "C", None)] == [32, 16, 32, 32]
-    kind = type(request.choose(None)[0])
+    job = kernel._job(ARCH, meta(), {})
+    assert [job.choose(gpu)[0].schedule.tiles["m"] for gpu in ("A", "B", "C", None)] == [32, 16, 32, 32]
+    kind = type(job.choose(None)[0])
     monkeypatch.setattr(kind, "compile", lambda x, real=kind.compile: built.append(x.schedule.tiles["m"]) or real(x))
     kernel.build(ARCH, *meta())
     assert sorted(built) == [16, 32]

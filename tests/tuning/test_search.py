@@ -6,9 +6,9 @@ import torch
 import tilewright as tw
 from tests.runtime.conftest import cache_folder, remove_compilers  # noqa: F401
 from tests.tuning.stand_ins import ARCH, add_to, tune
+from tilewright.jit.tuning import search
+from tilewright.jit.tuning.worker import TrialFailed, Worker
 from tilewright.runtime import clang
-from tilewright.tuning import search
-from tilewright.tuning.worker import TrialFailed, Worker
 
 
 def ones(device="cpu"):

@@ -5,12 +5,12 @@ import tilewright as tw
 from tests import kernels
 from tests.runtime.kernels import matmul, operands
 from tilewright import language
-from tilewright.tuning.copies import Copies
-from tilewright.tuning.trials import CopiedCall
+from tilewright.jit.tuning.copies import Copies
+from tilewright.jit.tuning.trials import CopiedCall
 
 
 def subject(kernel, *args, reference=None, rtol=None, atol=None):
-    return CopiedCall(kernel._request("gfx950", args, {}), reference and (reference, args, {}), rtol, atol)
+    return CopiedCall(kernel._job("gfx950", args, {}), reference and (reference, args, {}), rtol, atol)
 
 
 def test_copies_keep_values_strides_alignment_and_overlaps():

@@ -1,0 +1,145 @@
+"""How wide a thread's accesses can be, and the layout that makes a warp's accesses adjacent."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from tilewright.analysis.boxes import row_digits, whole
+from tilewright.core.index import ZERO, divides, expr, known
+from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, packed, take, volume
+from tilewright.ir.tile import Axis, Op, joined_axes
+from tilewright.targets.model import Target, TransposingLoad
+
+_WIDEST_BITS = 128
+_ENDLESS = 2**40
+_CROSS_LANES, _PACKED_CROSS_LANES = 4, 8  # along a second axis; more where each has only a word of codes
+
+
+def in_memory_order(
+    layout: Layout, memory: Layout, bits: int, fits: Callable[[Digit, int], bool] = lambda digit, nbytes: True
+) -> tuple[Layout, int]:
+    """`layout` with its registers sorted by address, and how many of the first form one aligned access.
+
+    `memory` gives the bit address of the digits whose place is known. `fits` may forbid widening the access by a
+    digit to a number of bytes.
+    """
+
+    def place(digit: Digit) -> float:
+        return known(memory.index(BIT, {digit.axis: expr(digit.weight)})) or math.inf
+
+    ordered, run = layout.sort_registers(place), 1
+    rest = ordered.of(REG)
+    while 2 * run * bits <= _WIDEST_BITS:
+        taken, rest = take(rest, 2)
+        if not taken or place(taken[0]) != run * bits or not fits(taken[0], 2 * run * bits // 8):
+            break
+        run *= 2
+    return ordered, run
+
+
+def transposing_load(layout: Layout, memory: Layout, bits: int, target: Target) -> TransposingLoad | None:
+    """The target's load for a tile whose neighbours in memory go to neighbouring lanes, if it has one."""
+    lanes, first = layout.of(LANE), memory.of(BIT)[:1]
+    for load in target.transposing_loads if lanes and first else ():
+        is_across = all(
+            x.axis is lanes[0].axis and x.weight == 1 and x.extent % load.run == 0 for x in (lanes[0], *first)
+        )
+        is_whole = lanes[0].stride == 1 and volume(take(layout.of(REG), load.run)[0]) == load.run
+        if load.bits == bits and is_across and is_whole:
+            return load
+    return None
+
+
+def constancy(access: Op) -> dict[Axis, int]:
+    """For each axis, the aligned runs of the tile that share one element of the plane."""
+    found, gathered = {}, joined_axes(access.positions)
+    for d, axis in access.dimensions.items():
+        # A store is refused unless it starts at the edge of a block.
+        first = axis.start + (access["index"][d].offset or ZERO) if access.kind != "store" else ZERO
+        found[axis] = 1 if axis in gathered else math.gcd(access["plane"].constancy(d), axis.size, first.multiple)
+    return found
+
+
+def global_order(access: Op, layout: Layout) -> tuple[Layout, int]:
+    """`in_memory_order` for a load or a store. An access lies wholly inside every edge, or wholly outside."""
+    plane, axes = access["plane"], access.dimensions
+    gathered = joined_axes(access.positions)
+
+    def fits(digit: Digit, nbytes: int) -> bool:
+        if nbytes == 1 and access.kind == "store":  # a pair of codes, which no edge of a store parts
+            return True
+        d, axis = next((d, axis) for d, axis in axes.items() if axis is digit.axis)
+        edges = plane.shape[d], axis.start, access["index"][d].offset or ZERO, expr(axis.size)
+        is_own_edge = axis.bounds or access["index"][d].offset is not None
+        aligned = all(divides(2 * digit.weight, edge) for edge in (*edges, *[axis.stop] * bool(is_own_edge)))
+        return aligned and nbytes <= plane.alignment and axis not in gathered and not access.attrs.get("merge")
+
+    is_binary = all(granule & (granule - 1) == 0 for granule in plane.granules)
+    memory = Layout(row_digits(plane, axes, _ENDLESS) if is_binary else plane.atom.rename(axes).digits)
+    return in_memory_order(layout.coarsen(constancy(access)), memory, plane.dtype.bits, fits)
+
+
+def _deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
+    """As many of the digits' values as divide `count`, from the first digits that have them; and the rest."""
+    dealt, rest = list[Digit](), list[Digit]()
+    for digit in digits:
+        low, high = digit.cut(math.gcd(digit.extent, count // volume(dealt)))
+        dealt.append(low)
+        rest.append(high)
+    return dealt, rest
+
+
+def by_rows(rows: Axis, k: Axis, block: int, lanes: int, warps: int) -> Layout:
+    """The layout in which a thread holds whole rows, with one element for each `block` of K."""
+    by_lane, rest = _deal([whole(rows)], lanes)
+    by_warp, rest = _deal(rest, warps)
+    own = Digit(k, block, k.size // block, REG, 1)
+    return Layout([*packed([own, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)])
+
+
+def turning(rows: Axis, k: Axis, bits: int, widest: int, lanes: int, warps: int) -> tuple[Layout, int] | None:
+    """The layout in which each thread has whole words both ways, and how many bytes it has along the rows.
+
+    Eight lanes follow the rows, and the next fill 16 bytes of K, so that their stores can meet every bank.
+    None if the tile is too small to give every thread such a block.
+    """
+    word = 32 // bits
+    for nbytes in (nbytes for nbytes in (16, 8, 4) if nbytes <= widest):
+        along, across = take([whole(rows)], nbytes * 8 // bits)
+        first, across = _deal(across, 8)
+        spare = rows.size * k.size // (lanes * warps * volume(along))
+        deep, down = take([whole(k)], math.gcd(_WIDEST_BITS // bits, max(spare, word)))
+        second, down = _deal(down, _WIDEST_BITS // bits // volume(deep))
+        by_lane, rest = _deal([*first, *second, *across, *down], lanes)
+        by_warp, rest = _deal(rest, warps)
+        if volume(deep) >= word and volume([*by_lane, *by_warp]) == lanes * warps:
+            return Layout([*packed([*along, *deep, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)]), nbytes
+    return None
+
+
+def coalesced(
+    axes: tuple[Axis, ...], access: Op | None, lanes: int, warps: int, together: Mapping[Axis, int] = {}
+) -> Layout:
+    """The layout in which neighbouring lanes make `access` at neighbouring addresses, as widely as they may.
+
+    A thread holds at least `together[axis]` neighbours along an axis. Where that is another axis than the access's,
+    neighbouring lanes take the next ones, so that the warp's own tile is wide both ways.
+    """
+    everything, run = Layout(packed(whole(axis) for axis in reversed(axes))), 1
+    if access:
+        everything, run = global_order(access, everything)
+    digits = everything.of(REG)
+    if not digits:
+        return everything
+    first = digits[0].axis
+    # A permuted row scatters neighbours. Keeping eight together lets their source be read in whole words.
+    near = [d.stride * d.extent for d in everything.along(first) if d.weight * d.extent <= 8 and run > 1]
+    own, rest = take(digits, max(run, together.get(first, 1), *near))
+    by_lane: list[Digit] = []
+    for second in [axis for axis in together if axis is not first and axis in axes][:1]:
+        room = max(2, volume(rest) // (lanes * warps))
+        more, across = take([d for d in rest if d.axis is second], math.gcd(together[second], room))
+        by_lane, across = _deal(across, _PACKED_CROSS_LANES if together.get(first, 1) > 2 else _CROSS_LANES)
+        own, rest = [*own, *more], [*(d for d in rest if d.axis is not second), *across]
+    along, rest = _deal(rest, lanes // volume(by_lane))
+    by_warp, rest = _deal(rest, warps)
+    return Layout([*packed([*own, *rest]), *packed([*along, *by_lane], LANE), *packed(by_warp, WARP)])

@@ -1,0 +1,182 @@
+"""One call on one target: which schedule it gets, and what that is lowered and compiled to.
+
+The author's constraints always hold. What they leave open comes from the first of these that applies: batch invariance,
+a tuned entry that is still legal, the compiler's model.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright import lowering
+from tilewright.core.errors import Location, ScheduleError
+from tilewright.core.index import Var
+from tilewright.core.schedule import Schedule
+from tilewright.emit import emit
+from tilewright.ir.thread import PROCESSORS, Module
+from tilewright.ir.tile import Program
+from tilewright.language import Binding
+from tilewright.language.state.guards import Holds
+from tilewright.lowering.limits import Limit, check_limits, find_limits
+from tilewright.runtime.binary import Binary
+from tilewright.runtime.launcher import Recipe, write_recipe
+from tilewright.runtime.plans import Plans
+from tilewright.runtime.toolchains import compile_module
+from tilewright.scheduling import invariance, tuned_schedules
+from tilewright.scheduling.choose_schedule import choose_schedule, rough_extents
+from tilewright.targets import Target
+
+Values = dict[Var, Any]
+
+_plans = functools.lru_cache(maxsize=1024)(Plans)
+
+
+class Lowered:
+    """A program under one schedule. Each part is made when first needed."""
+
+    def __init__(self, program: Program, target: Target, schedule: Schedule, location: Location | None) -> None:
+        self.program, self.target, self.schedule, self.location = program, target, schedule, location
+
+    @functools.cached_property
+    def module(self) -> Module:
+        return lowering.lower_with(self.program, self.target, self.schedule, self.location)
+
+    @functools.cached_property
+    def source(self) -> str:
+        return emit(self.module)
+
+    @functools.cached_property
+    def recalled(self) -> tuple[Module, str]:
+        """`outline` and `source`, from the cache if they are there."""
+
+        def lower() -> tuple[Module, str]:
+            return replace(self.module, functions=[replace(x, body=[]) for x in self.module.functions]), self.source
+
+        return _plans(self.program).recall(f"{self.target.name} under {self.schedule}", lower)
+
+    @property
+    def outline(self) -> Module:
+        """The module less its statements, which is all that a launch needs."""
+        return self.recalled[0]
+
+    @functools.cached_property
+    def limits(self) -> list[Limit]:
+        return find_limits(self.program, self.target, self.schedule)
+
+    @functools.cached_property
+    def recalled_limits(self) -> list[Limit]:
+        return _plans(self.program).recall(f"limits of {self.target.name} under {self.schedule}", lambda: self.limits)
+
+    def compile(self) -> Binary:
+        """Always by way of the cache, so that `build` fills whichever one is now in use."""
+        return compile_module(*self.recalled)
+
+    binary = functools.cached_property(compile)
+
+
+@dataclass(frozen=True, eq=False)
+class CompileJob:
+    program: Program
+    holds: Holds  # whether it is still the program of a later call
+    safe: dict[Var, range]  # see `check_call`
+    target: Target
+    binding: Binding
+    values: Values
+    constraints: Schedule
+    declared: Location | None  # the line of those constraints
+    files: list[Path]  # of tuned schedules
+    lowered: dict[tuple[int, str, Schedule], Lowered]  # the kernel's memo
+    recalls: bool  # whether choices may be read from the cache and written to it
+
+    @property
+    def location(self) -> Location:
+        return self.declared or self.program.location
+
+    @functools.cached_property
+    def sizes(self) -> dict[Var, int]:
+        return {var: value for var, value in self.values.items() if isinstance(value, int)}
+
+    @property
+    def flagship_values(self) -> Values:
+        return {**self.values, PROCESSORS: self.target.processors}
+
+    @functools.cached_property
+    def key(self) -> tuned_schedules.Key:
+        return tuned_schedules.key_for(self.program, self.binding, self.values, self.target.name, self.constraints)
+
+    @functools.cached_property
+    def entries(self) -> list[tuned_schedules.TunedSchedule]:
+        """Those for a kernel of this name with these arguments, perhaps stale: by file, by GPU, fastest first."""
+        found = []
+        for path in [] if invariance.is_on else self.files:
+            own = [entry for _, entry in tuned_schedules.read(path) if entry.key.kernel == self.program.name]
+            own = [entry for entry in own if (entry.key.arch, entry.key.call) == (self.key.arch, self.key.call)]
+            found += sorted(own, key=lambda entry: (entry.gpu, entry.us))
+        return found
+
+    @property
+    def gpu(self) -> str | None:
+        """The model that the tensors are on, where that matters."""
+        device = self.binding.device
+        return torch.cuda.get_device_name(device) if self.entries and device.type == "cuda" else None
+
+    @property
+    def gpus(self) -> list[str]:
+        """Those that the call has been tuned on."""
+        return [*dict.fromkeys(entry.gpu for entry in self.entries if entry.key == self.key)]
+
+    def choose(self, gpu: str | None) -> tuple[Lowered, str]:
+        """Also says where the schedule came from. An entry of another `gpu` serves if it has none of its own."""
+        lowered, origin = self._choose(gpu)
+        self.check(lowered)
+        return lowered, origin
+
+    def check(self, lowered: Lowered) -> None:
+        """Refuses a call that is too large for the chip under that schedule."""
+        limits = lowered.recalled_limits if self.recalls else lowered.limits
+        check_limits(limits, self.target, self.values, self.program.body.find("grid")[-1].location)
+
+    def _choose(self, gpu: str | None) -> tuple[Lowered, str]:
+        origin = f"from {self.declared}; the compiler filled in the rest" if self.declared else "the compiler's own"
+        if invariance.is_on:
+            return self.lower(
+                self._complete(invariance.choose_invariant, self.constraints)
+            ), f"{origin}; batch invariant"
+        stale = ""
+        for entry in sorted(self.entries, key=lambda entry: entry.gpu != gpu):
+            if entry.key != self.key:
+                stale = f"; {entry.place} was tuned for other code, constraints or alignment"
+                continue
+            try:
+                constraints = Schedule.parse({**entry.schedule, **self.constraints.choices}, self.declared)
+                schedule = self._complete(choose_schedule, constraints)
+            except ScheduleError as error:
+                stale = f"; {entry.place} is no longer legal: {error.fact.removesuffix('.')}"
+                continue
+            within = f", within the constraints of {self.declared}" * bool(self.declared)
+            return self.lower(schedule), f"tuned on {entry.gpu}, from {entry.place}{within}"
+        return self.lower(self._complete(choose_schedule, self.constraints)), origin + stale
+
+    def lower(self, schedule: Schedule) -> Lowered:
+        key = id(self.program), self.target.name, schedule
+        return self.lowered.setdefault(key, Lowered(self.program, self.target, schedule, self.declared))
+
+    def recipe(self, lowered: Lowered, processors: int) -> Recipe:
+        self.check(lowered)
+        values = {**self.values, PROCESSORS: processors}
+        return write_recipe(lowered.outline, lowered.binary, values, *self.binding.variables(self.program))
+
+    def _complete(self, choose: Callable[..., Schedule], constraints: Schedule) -> Schedule:
+        answer = functools.partial(choose, self.program, self.target, constraints, self.sizes, self.location)
+        if not self.recalls:
+            return answer()
+        extents = [*rough_extents(self.program.body, self.sizes).values()]
+        return _plans(self.program).recall(
+            f"{self.target.name} for {extents}, {constraints}, {invariance.is_on}", answer
+        )

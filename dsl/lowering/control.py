@@ -1,0 +1,262 @@
+"""Walks a role's blocks, and lowers the operations that hold blocks or give names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+from tilewright.analysis.default_layouts import relabelled
+from tilewright.core.dtypes import BOOL, F32, register_type
+from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, less, maximum, select, substitute
+from tilewright.ir.tensors import Plane, Tensor
+from tilewright.ir.thread import If
+from tilewright.ir.tile import Block, Op, Value
+from tilewright.lowering import collectives, elementwise, global_memory, mbarriers, shared_memory
+from tilewright.lowering.copy import tdm, tma
+from tilewright.lowering.mma import tcgen05, wgmma
+from tilewright.lowering.rotation import Rotation
+from tilewright.lowering.state import Thread
+from tilewright.lowering.tiles import Held, Lazy, Part, Tile
+from tilewright.passes.layout.assign_layouts import registers_of
+from tilewright.passes.memory.stage_stores import PART_REGISTERS
+from tilewright.passes.pipeline.persist import resident_clusters
+from tilewright.passes.tile.simplify import invariant_scalars
+
+COMPUTATIONS: dict[str, Callable[[Thread, Op, Part, list[Tile]], Tile]] = {
+    "constant": elementwise.constant,
+    "scalar": elementwise.scalar,
+    "index": elementwise.index,
+    "first": elementwise.first,
+    "code_dot": elementwise.code_dot,
+    "map": elementwise.apply,
+    "cast": elementwise.cast,
+    "decode": elementwise.decode,
+    "load": global_memory.load,
+    "collect": tcgen05.collect,
+}
+
+
+def lower_block(thread: Thread, block: Block) -> None:
+    for op in block.ops:
+        thread.write.location = op.location
+        if not op.attrs.get("deferred"):
+            _STATEMENTS.get(op.kind, _compute_whole)(thread, op)
+
+
+def _compute_whole(thread: Thread, op: Op) -> None:
+    value, layout = op.result, registers_of(op.result).coarsen(op.result.constancy)
+    name, whole = value.name or ("tile" if value.axes else "number"), Part(layout)
+    if op.kind in ("constant", "scalar") or (op.kind in ("load", "collect") and value.axes):
+        thread.tiles[value] = thread.compute(op, whole, thread.evaluate(op.operands, whole))
+    elif not value.axes:
+        number = thread.write.let(name, thread.compute(op, whole, thread.evaluate(op.operands, whole)).element({}))
+        thread.tiles[value] = Lazy(value.dtype, lambda at: number)
+    else:
+        held = thread.registers(value, layout, name)
+        is_plain = all(operand in thread.tiles for operand in op.operands)
+        with thread.parts(layout, layout.registers if is_plain else PART_REGISTERS) as part:
+            thread.fill(held, thread.compute(op, part, thread.evaluate(op.operands, part)), part)
+        thread.tiles[value] = held
+
+
+def _relabel(thread: Thread, op: Op) -> None:
+    (value,), layout = op.operands, registers_of(op.operands[0])
+    held = thread.hold(thread.tiles[value], Part(layout), op.result.name or "tile")
+    thread.tiles[op.result] = replace(held, layout=relabelled(layout, op["old"], op["new"]))
+
+
+def _bind(thread: Thread, op: Op) -> None:
+    thread.write.declare(op["var"], thread.scalar(op.operands[0]))
+
+
+def _pick(thread: Thread, op: Op) -> None:
+    tensor, position = op["tensor"], thread.write.let("position", thread.scalar(op.operands[0]))
+    fields = zip(*map(_fields, (tensor, *tensor.items)), strict=True)
+    for var, options in {own: items for own, *items in fields if isinstance(own, Var)}.items():
+        if var in thread.picked:  # a workspace has the extents of the items that it serves
+            continue
+        thread.picked[var] = position
+        thread.write.declare(var, _choice(position, list(enumerate(options))))
+    thread.picked |= dict.fromkeys(_planes(tensor), position)
+
+
+def _choice(position: Expr, options: list[tuple[int, Expr]]) -> Expr:
+    """Long lists are halved, since whatever reads an expression recurses into it."""
+    if (half := len(options) // 2) > 8:
+        halves = _choice(position, options[:half]), _choice(position, options[half:])
+        return select(less(position, options[half][0]), *halves)
+    return reduce(lambda x, item: select(equal(position, item[0]), item[1], x), options[1:], options[0][1])
+
+
+def _planes(tensor: Tensor) -> list[Plane]:
+    return [plane for plane in (tensor.data, tensor.scales, tensor.global_scale) if isinstance(plane, Plane)]
+
+
+def _fields(tensor: Tensor) -> list[Expr]:
+    scale = [tensor.global_scale] if isinstance(tensor.global_scale, Var) else []
+    return [*tensor.shape, *scale, *(x for plane in _planes(tensor) for x in (plane.pointer, *plane.strides))]
+
+
+def _grid(thread: Thread, op: Op) -> None:
+    items, launch, write = op["items"], thread.launch, thread.write
+    cluster = thread.place.block // launch.blocks_together
+    for var, value in items.sizes:
+        write.declare(var, value)
+
+    clusters = resident_clusters(launch)
+
+    def move_to(item: Expr, ahead: Expr | int) -> Expr:
+        values: dict[Var, Expr] = {items.item: write.let("later", item + clusters * ahead)}
+        for var, value in items.steps:
+            values[var] = write.declare(Var.like(var.name, var), substitute(value, values))
+        for axis, tile in items.tiles.items():
+            tile = substitute(tile, values)
+            first = axis.start + tile * axis.size
+            if axis is items.clustered:
+                thread.periods[axis] = axis.size * launch.cluster
+                first = axis.start + tile * thread.periods[axis] + thread.place.rank * axis.size
+            origin = Var(axis.name if axis.each else f"{axis}0", multiple=first.multiple or 1)
+            thread.origins[axis] = write.declare(origin, first)
+        return less(values[items.item], items.total)
+
+    rotation = Rotation(thread, op, move_to)
+
+    (body,) = op.blocks
+    if launch.persistent and not body.find("loop", "grid"):  # an item is too short to hide its scalars' latency
+        once = invariant_scalars(body, op["axes"], launch.stored())
+        lower_block(thread, Block(once))
+        body = replace(body, ops=[inner for inner in body.ops if inner not in once])
+
+    def run_item() -> None:
+        move_to(items.item, 0)
+        rotation.start(items.item)
+        lower_block(thread, body)
+
+    if not launch.persistent:
+        write.declare(items.item, cluster)
+        run_item()
+    elif body.find("grid"):
+        thread.next_item = thread.next_item or write.declare(Var("next_item"), cluster)
+        with write.loop(items.item, ZERO, items.total):
+            run_item()
+    elif following := thread.next_item:
+        first, total = write.declare(Var("first_item"), following), write.let("items", items.total)
+        with write.loop(items.item, first, total, clusters):
+            run_item()
+            write.assign(following, items.item + clusters)
+        write.assign(following, following - total)
+    else:
+        rotation.begin(cluster)
+        with write.loop(items.item, cluster, items.total, clusters):
+            run_item()
+        rotation.end()
+
+
+def _carried(thread: Thread, value: Value) -> Held:
+    zero = FALSE if value.dtype == BOOL else Const(0.0 if value.dtype == F32 else 0, register_type(value.dtype))
+    return thread.registers(value, registers_of(value), value.name or "carried", zero)
+
+
+def _yield(thread: Thread, block: Block, targets: list[Held]) -> None:
+    """Copies a block's results to their registers, as if all at once."""
+    arrays, sources = [target.array for target in targets], []
+    for value, target in zip(block.yields, targets, strict=True):
+        tile = thread.tiles[value]
+        if isinstance(tile, Held) and tile.array is not target.array and tile.array in arrays:
+            tile = thread.hold(tile, Part(target.layout), "old")
+        sources.append(tile)
+    for tile, target in zip(sources, targets, strict=True):
+        if not (isinstance(tile, Held) and tile.array is target.array):
+            thread.fill(target, tile, Part(target.layout))
+
+
+def _loop(thread: Thread, op: Op) -> None:
+    (body,), axis, write = op.blocks, op["axis"], thread.write
+    carried = []
+    for initial, parameter, result in zip(op.operands, body.parameters, op.results, strict=True):
+        held = thread.take_over(initial, op, registers_of(parameter), parameter.name or "carried")
+        thread.tiles[parameter] = thread.tiles[result] = held
+        carried.append(held)
+    first, last = thread.iterations(axis, op.attrs.get("split", 1))
+
+    def move_to(iteration: Expr, ahead: Expr | int) -> Expr:
+        thread.origins[axis] = axis.start + (iteration + ahead) * axis.size
+        return less(iteration + ahead, last)
+
+    def run(block: Block, start: Expr, stop: Expr) -> None:
+        with write.loop(iteration := Var(axis.name), start, stop):
+            move_to(iteration, 0)
+            rotation.start(iteration)
+            lower_block(thread, block)
+            _yield(thread, block, carried)
+
+    rotation = Rotation(thread, op, move_to)
+    rotation.begin(first)
+    # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
+    edges = [inner for inner in body.ops if inner.attrs.get("edge") is axis]
+    if edges and thread.has_mma and not body.find("loop", "pick") and "split" not in op.attrs:
+        full = write.let(f"{axis}_full", maximum(axis.stop - axis.start, 0) // axis.size)
+        thread.tiles |= {edge.result: Lazy(BOOL, lambda at: TRUE) for edge in edges}
+        run(replace(body, ops=[inner for inner in body.ops if inner not in edges]), first, full)
+        for edge in edges:
+            del thread.tiles[edge.result]
+        first = full
+        write.comment("The tile at the edge, if there is one.")
+    run(body, first, last)
+    rotation.end()
+    if "drain" in op.attrs:
+        ring, running = op["drain"]
+        wgmma.drain(thread, running)
+        mbarriers.drain(thread, ring)
+
+
+def _if(thread: Thread, op: Op) -> None:
+    results = [_carried(thread, result) for result in op.results]
+    branch = If(thread.scalar(op.operands[0]), [])
+    for block, body in zip(op.blocks, (branch.body, branch.otherwise), strict=True):
+        with thread.write.into(body):
+            lower_block(thread, block)
+            _yield(thread, block, results)
+    thread.write.body.append(branch)
+    thread.tiles |= dict(zip(op.results, results, strict=True))
+
+
+def _fetch(thread: Thread, op: Op) -> None:
+    if thread.target.engine.has_role:  # a rotated loop has dealt with its own
+        tma.fetch(thread, op)
+
+
+def _store(thread: Thread, op: Op) -> None:
+    inside = tma.is_inside(thread, op) if "staging" in op.attrs else FALSE
+    engine = tma if thread.target.engine.has_role else tdm
+    if inside == FALSE:
+        global_memory.store(thread, op)
+    elif inside == TRUE:
+        engine.store(thread, op)
+    else:
+        with thread.write.when(inside):
+            engine.store(thread, op)
+        with thread.write.otherwise():
+            global_memory.store(thread, op)
+
+
+_STATEMENTS: dict[str, Callable[[Thread, Op], None]] = {
+    "grid": _grid,
+    "loop": _loop,
+    "if": _if,
+    "bind": _bind,
+    "pick": _pick,
+    "relabel": _relabel,
+    "store": _store,
+    "sync": global_memory.sync,
+    "fetch": _fetch,
+    "acquire": mbarriers.acquire,
+    "publish": mbarriers.publish,
+    "release": mbarriers.release,
+    "read": shared_memory.read,
+    "stash": shared_memory.stash,
+    "mma": lambda thread, op: (tcgen05.multiply if "sums" in op.attrs else wgmma.mma)(thread, op),
+    "reduce": collectives.reduce,
+    "blockmax": collectives.reduce,
+    "combine": collectives.combine,
+    "exchange": collectives.exchange,
+}

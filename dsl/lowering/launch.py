@@ -1,0 +1,160 @@
+"""Lowers a launch, once everything about it is decided, to the program of one thread."""
+
+import itertools
+from contextlib import ExitStack, nullcontext
+
+from tilewright.core.dtypes import BOOL, I32
+from tilewright.core.errors import ArgumentError
+from tilewright.core.index import TRUE, Call, Expr, Var, call, equal, every, expr, minimum
+from tilewright.explain.report import describe
+from tilewright.ir.thread import PROCESSORS, Function, Statement, TensorMap
+from tilewright.lowering import global_memory, mbarriers
+from tilewright.lowering.control import COMPUTATIONS, lower_block
+from tilewright.lowering.copy import tdm, tma
+from tilewright.lowering.mma import tcgen05
+from tilewright.lowering.prune import prune
+from tilewright.lowering.rings import open_ring
+from tilewright.lowering.state import Place, Thread
+from tilewright.lowering.writer import Writer
+from tilewright.passes.pipeline.persist import resident_clusters
+from tilewright.passes.plan import COMPUTE, Launch, Plan, Role
+
+
+def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Function:
+    grid = launch.body.ops[0]
+    write, maps = Writer(grid.location), dict[object, TensorMap]()
+    place = _locate(write, launch, plan.target.lanes)
+    for ring, channel in [(x, channel) for x in launch.all_rings for channel in x.channels]:
+        tiles = ", ".join(
+            f"{op.result.name or 'a tile'} at {op['offset']}" for op in sorted(channel, key=lambda op: op["offset"])
+        )
+        write.comment(f"From byte {ring.offset}, {ring.stages} slots of {ring.slot_bytes} bytes: {tiles}.")
+    for ring in (ring for ring in launch.handoffs if ring.slot_columns):
+        write.comment(f"From column {ring.offset} of tensor memory, {ring.stages} slots of {ring.slot_columns} sums.")
+    if plan.target.engine.has_role:
+        mbarriers.name_barriers(write, place, launch)
+    programs = [
+        _lower_role(Thread(launch, role, plan.target, place, write, COMPUTATIONS, maps)) for role in launch.roles
+    ]
+    write.location = grid.location
+    if plan.target.engine.has_role:
+        _start(write, place, launch, list(maps.values()))
+    _dispatch(write, place, launch, programs)
+    if launch.pair:
+        write.do("sync_cluster")
+        tcgen05.free_memory(write, place, launch)
+
+    used = set(prune(write.body))
+    parameters = [var for var in (*maps.values(), *parameters, PROCESSORS) if var in used]
+    nbytes = sum(128 if isinstance(var, TensorMap) else 8 for var in parameters)
+    if nbytes > plan.target.parameter_bytes:
+        fact = f"The launch has {nbytes} bytes of parameters; {plan.target.name} takes {plan.target.parameter_bytes}."
+        raise ArgumentError(fact, "Pass shorter lists, in several calls.", grid.location)
+    # Measured: a matmul takes up to 3.5 us longer if its first pre-pass starts beside the launch before.
+    is_first_prepass = launch is plan.launches[0] and len(plan.launches) > 1
+    return Function(
+        name=launch.name,
+        parameters=parameters,
+        body=write.body,
+        blocks=_clusters(launch) * launch.blocks_together,
+        threads=launch.threads,
+        shared_bytes=launch.shared_bytes,
+        cluster=launch.blocks_together,
+        alone=bool(launch.body.find("mma")),
+        overlap=plan.target.overlaps_launches and not is_first_prepass,
+        anatomy=describe(launch, plan),
+    )
+
+
+def _clusters(launch: Launch) -> Expr:
+    outer, *inner = launch.body.find("grid")
+    count: Expr = outer["items"].count
+    if not launch.persistent:
+        return count
+    return resident_clusters(launch) if inner else minimum(count, resident_clusters(launch))
+
+
+def _locate(write: Writer, launch: Launch, lanes: int) -> Place:
+    # Unless told that it is uniform, ptxas builds each tcgen05 descriptor in a lane's registers and then moves it.
+    base = call("shared_base", I32)
+    shared = write.declare(Var("shared", multiple=1024), call("uniform", I32, base) if launch.tensor_columns else base)
+    index = write.declare(Var("thread", high=launch.warps * lanes - 1), call("thread_index", I32))
+    lane = write.declare(Var("lane", high=lanes - 1), Call("mod", (index, expr(lanes)), I32, 0))
+    warp = Call("floordiv", (index, expr(lanes)), I32, 0)
+    block = write.declare(Var("block"), call("block_index", I32))
+    rank = write.let("rank", block % launch.blocks_together)
+    return Place(
+        shared, index, lane, write.declare(Var("warp", high=launch.warps - 1), call("uniform", I32, warp)), block, rank
+    )
+
+
+def _lower_role(thread: Thread) -> list[Statement]:
+    role, write, body = thread.role, thread.write, list[Statement]()
+    with write.into(body):
+        if thread.target.overlaps_launches and not role.early:
+            write.do("wait_for_predecessor")
+            if not role.fetches:
+                write.do("release_successor")
+        for ring, side in itertools.product(thread.launch.all_rings, role.sides):
+            open_ring(thread, ring, side)
+        thread.staging_turn = write.declare(Var("turn", high=1), 0)
+        with global_memory.carrying_maxima(thread):
+            lower_block(thread, role.body)
+        mbarriers.outlive_arrivals(thread)
+        if any("staging" in op.attrs for op in role.body.find("store")):
+            (tma if thread.target.engine.has_role else tdm).finish_stores(thread)
+        if thread.launch.tensor_columns and COMPUTE in role.sides and not thread.launch.pair:
+            thread.sync()
+            tcgen05.free_memory(write, thread.place, thread.launch)
+    return body
+
+
+def _is_warp(place: Place, number: int) -> Expr:
+    return call("eq", BOOL, place.warp, number)  # not `equal`, which trusts the bounds of the computing warps
+
+
+def _start(write: Writer, place: Place, launch: Launch, maps: list[TensorMap]) -> None:
+    exchanges = launch.body.find("exchange")
+    if not launch.all_rings and not exchanges:
+        return
+    if maps:
+        with write.when(_is_warp(place, 1)), write.elect():
+            for tensor_map in maps:
+                write.do("tma_prefetch", tensor_map)
+    with write.when(_is_warp(place, 0)), write.elect():
+        mbarriers.initialise(write, place, launch)
+        for op in exchanges:
+            write.do("mbarrier_init", place.shared + op["barrier"], 1)
+        write.do("mbarrier_publish")
+    if launch.cluster > 1:
+        write.do("sync_cluster")
+    if launch.tensor_columns:
+        tcgen05.take_memory(write, place, launch)
+    elif launch.cluster == 1:
+        write.do("sync_block")
+
+
+def _dispatch(write: Writer, place: Place, launch: Launch, programs: list[list[Statement]]) -> None:
+    compute, *loaders = launch.roles
+    if not loaders:
+        write.body.extend(programs[0])
+        return
+
+    def trade(role: Role) -> None:
+        if role.registers:
+            write.do("set_registers", count=role.registers, increase=role is compute)
+
+    with write.when(call("le", BOOL, launch.warps, place.warp)), ExitStack() as others:
+        trade(loaders[0])
+        for number, (role, program) in enumerate(zip(loaders, programs[1:], strict=True), launch.warps):
+            write.comment(f"Warp {number}: {role.name}.")
+            # CuTe DSL crashes on a loop of multiplies that one lane runs, so there the whole warp does.
+            has_work = equal(place.rank, 0) if launch.pair and not role.fetches else TRUE
+            with write.when(every(_is_warp(place, number), has_work)), write.elect() if role.fetches else nullcontext():
+                write.body.extend(program)
+            if launch.tensor_columns:  # after a branch that one lane took, ptxas no longer trusts the warp to be whole
+                others.enter_context(write.otherwise())
+    with write.otherwise():
+        write.comment(f"Warps 0 to {launch.warps - 1}: {compute.name}.")
+        trade(compute)
+        write.body.extend(programs[0])

@@ -1,0 +1,142 @@
+"""Lowers the use of a ring whose sides are different warps. Every barrier address, count and phase is made here.
+
+Each slot has a `full` barrier, at which its producer arrives, and an `empty` one, at which its consumers do, from all
+the blocks that share it. Threads arrive a warp at a time; the multiplier has its instructions arrive when they end.
+"""
+
+from contextlib import nullcontext
+
+from tilewright.core.index import TRUE, ZERO, Expr, Var, expr, not_negative
+from tilewright.ir.tile import Op
+from tilewright.lowering.mma import tcgen05
+from tilewright.lowering.rings import advance, slot
+from tilewright.lowering.state import Place, Thread
+from tilewright.lowering.tiles import InShared
+from tilewright.lowering.writer import Writer
+from tilewright.passes.plan import COMPUTE, LOAD, MULTIPLY, Launch, Ring
+
+
+def full(place: Place, ring: Ring, stage: Expr) -> Expr:
+    return place.barriers[ring][0] + 8 * stage
+
+
+def _empty(place: Place, ring: Ring, stage: Expr) -> Expr:
+    return place.barriers[ring][1] + 8 * stage
+
+
+def name_barriers(write: Writer, place: Place, launch: Launch) -> None:
+    for ring in launch.all_rings:
+        first = write.let(f"{ring.prefix}full", place.shared + ring.barriers)
+        place.barriers[ring] = first, write.let(f"{ring.prefix}empty", first + 8 * ring.stages)
+
+
+def _sharing_blocks(launch: Launch, ring: Ring) -> int:
+    return launch.cluster if ring.producer == LOAD or launch.pair else 1
+
+
+def initialise(write: Writer, place: Place, launch: Launch) -> None:
+    arrivals = {LOAD: sum(bool(role.fetches) for role in launch.roles), COMPUTE: launch.warps, MULTIPLY: 1}
+    for ring in launch.all_rings:
+        # A pair has one multiplier.
+        blocks = 1 if launch.pair and ring.producer == LOAD else _sharing_blocks(launch, ring)
+        with write.unrolled(ring.stages) as stage:
+            write.do("mbarrier_init", full(place, ring, stage), arrivals[ring.producer])
+            write.do(
+                "mbarrier_init", _empty(place, ring, stage), blocks * sum(map(arrivals.__getitem__, ring.consumers))
+            )
+
+
+def wait(thread: Thread, ring: Ring, side: str) -> None:
+    """For the side's next slot. A producer's wait passes at once on the first lap."""
+    cursor, place, write = thread.cursors[ring, side], thread.place, thread.write
+    with thread.as_multiplier() if side == MULTIPLY else nullcontext():
+        if side == ring.producer:
+            write.do("mbarrier_wait", _empty(place, ring, cursor.stage), cursor.phase ^ 1)
+        else:
+            write.do("mbarrier_wait", full(place, ring, cursor.stage), cursor.phase)
+        if side == MULTIPLY or ring.producer == MULTIPLY:
+            write.do("tcgen05_fence", after=True)
+
+
+def _arrive(thread: Thread, ring: Ring, side: str, stage: Expr) -> None:
+    launch, write = thread.launch, thread.write
+    barrier, blocks = (
+        (full if side == ring.producer else _empty)(thread.place, ring, stage),
+        _sharing_blocks(launch, ring),
+    )
+    if side == MULTIPLY:
+        with thread.as_multiplier(), write.elect():
+            write.do("tcgen05_commit", barrier, blocks=blocks, pair=launch.pair)
+        return
+    if ring.producer == MULTIPLY:
+        write.do("tcgen05_fence", after=False)
+    if launch.pair:
+        write.do("mbarrier_arrive_first", barrier)
+    elif blocks > 1:
+        write.do("mbarrier_arrive_if", barrier, thread.place.lane, TRUE, blocks=blocks)
+    else:
+        write.do("mbarrier_arrive", barrier)
+
+
+def _find_stashes(thread: Thread, ring: Ring, side: str) -> None:
+    for channel in ring.channels:
+        base = thread.write.let("stash", slot(thread, ring, thread.cursors[ring, side].stage))
+        thread.in_shared |= {op.result: InShared(base + op["offset"], op.result.shared_layout) for op in channel}
+
+
+def acquire(thread: Thread, op: Op) -> None:
+    ring = op["ring"]
+    wait(thread, ring, ring.producer)
+    _find_stashes(thread, ring, ring.producer)
+    tcgen05.start_sums(thread, op)
+
+
+def publish(thread: Thread, op: Op) -> None:
+    """The producer's arrival, and the consumer's wait for it."""
+    ring = op["ring"]
+    if ring.producer in thread.role.sides:
+        if ring.producer == COMPUTE:
+            thread.write.do("fence_async")
+        _arrive(thread, ring, ring.producer, thread.cursors[ring, ring.producer].stage)
+        advance(thread, ring, ring.producer)
+    for side in thread.consuming(ring):
+        wait(thread, ring, side)
+        _find_stashes(thread, ring, side)
+
+
+def release(thread: Thread, op: Op) -> None:
+    ring, side, write = op["ring"], op["side"], thread.write
+    cursor = thread.cursors[ring, side]
+    if op["fence"]:
+        write.do("fence_async")
+    if op["lags"]:
+        write.assign(cursor.previous, cursor.stage)
+    else:
+        _arrive(thread, ring, side, cursor.stage)
+    advance(thread, ring, side)
+
+
+def outlive_arrivals(thread: Thread) -> None:
+    """An arrival from a multiplier or another block lands late, and must find the block still there.
+
+    So the producer waits for every slot to come back. A sync_cluster would not do: being relaxed, it can overtake them.
+    What the computing warps stash comes back before the sums that are made of it, which they have waited for.
+    """
+    for ring in thread.launch.all_rings:
+        lands_late = MULTIPLY in ring.consumers or _sharing_blocks(thread.launch, ring) > 1
+        if lands_late and ring.producer != COMPUTE and ring.producer in thread.role.sides:
+            with thread.write.loop(Var("last"), ZERO, expr(ring.stages)):
+                wait(thread, ring, ring.producer)
+                advance(thread, ring, ring.producer)
+
+
+def drain(thread: Thread, ring: Ring) -> None:
+    release_previous(thread, ring)
+    thread.write.assign(thread.cursors[ring, COMPUTE].previous, -1)
+
+
+def release_previous(thread: Thread, ring: Ring) -> None:
+    """A branch among running multiplies can make ptxas wait for each of them."""
+    previous, place = thread.cursors[ring, COMPUTE].previous, thread.place
+    inputs = _empty(place, ring, previous), place.lane, not_negative(previous)
+    thread.write.do("mbarrier_arrive_if", *inputs, blocks=_sharing_blocks(thread.launch, ring))

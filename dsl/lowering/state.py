@@ -1,0 +1,187 @@
+"""The state of lowering one role: where the thread is, and what each value of the tile IR has become."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+from tilewright.core.dtypes import elements_a_word, register_type
+from tilewright.core.index import TRUE, ZERO, Expr, Var, ceil_div, equal, maximum, minimum, narrow, wide
+from tilewright.core.layouts import REG, Coordinates, Layout, take, volume
+from tilewright.ir.tensors import Plane
+from tilewright.ir.thread import Array, Span, TensorMap
+from tilewright.ir.tile import Axis, Op, Subscript, Value
+from tilewright.lowering.tiles import Held, InShared, Part, Tile
+from tilewright.lowering.writer import Writer
+from tilewright.passes.memory.stage_stores import PART_REGISTERS
+from tilewright.passes.pipeline.assign_tensor_memory import Sums
+from tilewright.passes.plan import COMPUTE, Launch, Ring, Role
+from tilewright.targets import Target
+
+_MOST_ALIGNED = 2**12  # coordinates. No box or access needs more
+
+
+@dataclass
+class Place:
+    """Where a thread is. `warp` has the bounds of the computing warps, which come first."""
+
+    shared: Expr
+    index: Expr
+    lane: Expr
+    warp: Expr
+    block: Expr
+    rank: Expr  # in the cluster
+    barriers: dict[Ring, tuple[Expr, Expr]] = field(default_factory=dict)  # the first slot's full and empty ones
+    tensor_memory: Var = field(default_factory=lambda: Var("tensor_memory"))
+
+
+@dataclass
+class Cursor:
+    """A role's position in a ring. `previous` is the slot that running multiplies still read, or -1."""
+
+    stage: Var
+    phase: Var
+    previous: Var
+
+
+@dataclass
+class Thread:
+    launch: Launch
+    role: Role
+    target: Target
+    place: Place
+    write: Writer
+    computations: Mapping[str, Callable[[Thread, Op, Part, list[Tile]], Tile]]
+    maps: dict[object, TensorMap]  # shared by the roles
+    tiles: dict[Value, Tile] = field(default_factory=dict)
+    in_shared: dict[Value, InShared] = field(default_factory=dict)
+    origins: dict[Axis, Expr] = field(default_factory=dict)
+    periods: dict[Axis, int] = field(default_factory=dict)  # where more than one tile's span: that of a cluster's
+    picked: dict[Plane | Var, Expr] = field(default_factory=dict)
+    cursors: dict[tuple[Ring, str], Cursor] = field(default_factory=dict)
+    adds: dict[Sums, Var] = field(default_factory=dict)  # 0 until a multiply has written them
+    in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a fetch passes through
+    maxima: dict[Op, Var] = field(default_factory=dict)  # this thread's so far, for each carried store
+    staging_turn: Var | None = None  # which of the block's buffers its next store fills
+    next_item: Var | None = None  # this block's, counted from the start of the next inner grid
+
+    def __post_init__(self) -> None:
+        self.definitions, self.users = self.role.body.definitions(), self.role.body.users()
+        self.homes = {x: block for block in self.role.body.blocks() for op in block.ops for x in op.results}
+        self.homes |= {x: block for block in self.role.body.blocks() for x in block.parameters}
+        whole = self.launch.body
+        self.grid_axes = {axis for grid in whole.find("grid") for axis in grid["axes"]}
+        self.most_stored_axes = max((len(op.accessed_axes) for op in whole.find("store")), default=-1)
+        self.has_mma = bool(whole.find("mma"))
+
+    def origin(self, axis: Axis) -> Expr:
+        if axis.parent:
+            return self.origin(axis.parent) // axis.run
+        return ZERO if axis.whole else self.origins[axis]
+
+    def first(self, entry: Subscript, extent: Expr) -> Expr:
+        """The coordinate at which the current tile starts. One that is far out of range is brought nearer."""
+        assert entry.axis
+        first = self.origin(entry.axis) + (entry.offset or ZERO)
+        if not entry.may_stray:
+            return first
+        step, exact = math.gcd(first.multiple, _MOST_ALIGNED), wide(self.origin(entry.axis)) + (entry.offset or ZERO)
+        return narrow(minimum(maximum(exact, -math.lcm(step, entry.axis.size)), ceil_div(extent, step) * step))
+
+    def own(self, layout: Layout) -> Coordinates:
+        """What this thread adds to the coordinates of its registers."""
+        return layout.coordinates(lane=self.place.lane, warp=self.place.warp, cta=self.place.rank)
+
+    def scalar(self, value: Value) -> Expr:
+        return self.tiles[value].element({})
+
+    def iterations(self, axis: Axis, blocks: int) -> tuple[Expr, Expr]:
+        """The range of this block's iterations, where that many share a loop."""
+        count = self.write.let(f"{axis}_trips", ceil_div(axis.stop - axis.start, axis.size))
+        rank = self.place.rank if blocks > 1 else ZERO
+        return count * rank // blocks, count * (rank + 1) // blocks
+
+    def consuming(self, ring: Ring) -> list[str]:
+        return [side for side in ring.consumers if side in self.role.sides]
+
+    def as_multiplier(self) -> AbstractContextManager[None]:
+        """What only the warp that issues multiplies does."""
+        return self.write.when(equal(self.place.warp, 0) if COMPUTE in self.role.sides else TRUE)
+
+    def sync(self) -> None:
+        """The computing warps meet."""
+        threads = self.launch.warps * self.target.lanes
+        if threads == self.launch.threads:
+            self.write.do("sync_block")
+        else:
+            self.write.do("sync_warps", threads=threads)
+
+    @contextmanager
+    def parts(self, layout: Layout, count: int = PART_REGISTERS) -> Iterator[Part]:
+        """An unrolled loop over a layout's registers, at most `count` at a time."""
+        count = volume(take(layout.of(REG), count)[0])
+        with self.write.unrolled(layout.registers // count, "part") as number:
+            yield Part.cut(layout, count, number)
+
+    def evaluate(self, values: list[Value], part: Part) -> list[Tile]:
+        """The values on one part. Those that were deferred are computed now, once each."""
+        found: dict[Value, Tile] = {}
+
+        def visit(value: Value) -> Tile:
+            if value in self.tiles or value in found:
+                return self.tiles.get(value) or found[value]
+            op, own = self.definitions[value], part.of(value)
+            tile = self.compute(op, own, [visit(operand) for operand in op.operands])
+            is_reused = len(self.users[value]) > 1 or own.count < part.count
+            if (value.name or is_reused) and not isinstance(tile, Held):
+                tile = self.hold(tile, own, value.name or "common")
+            found[value] = tile
+            return tile
+
+        return [visit(value) for value in values]
+
+    def compute(self, op: Op, part: Part, operands: list[Tile]) -> Tile:
+        outer, self.write.location = self.write.location, op.location
+        tile = self.computations[op.kind](self, op, part, operands)
+        self.write.location = outer
+        return tile
+
+    def registers(self, value: Value | Tile, layout: Layout, name: str, initial: Expr | None = None) -> Held:
+        """New registers for a tile."""
+        per_word = volume(take(layout.of(REG), elements_a_word(value.dtype))[0])
+        array = self.write.array(name, register_type(value.dtype), layout.registers // per_word, initial)
+        return Held(value.dtype, array, layout, per_word)
+
+    def fill(self, held: Held, tile: Tile, part: Part) -> None:
+        """Copies a part, which starts with whole words of `held`."""
+        with self.write.unrolled(part.count // held.per_word) as i:
+            places = [part.at(i * held.per_word + e) for e in range(held.per_word)]
+            self.write.assign(held.array[held.layout.index(REG, places[0]) // held.per_word], tile.word(places))
+
+    def hold(self, tile: Tile, part: Part, name: str) -> Held:
+        held = self.registers(tile, part.layout, name)
+        self.fill(held, tile, part)
+        return held
+
+    def arrange(self, tile: Tile, part: Part, per_word: int, name: str) -> Callable[[Expr, int], Span]:
+        """Puts a part in consecutive registers in its own order, unless it is. Returns spans of its words."""
+        if isinstance(tile, Held) and tile.per_word == per_word:
+            leading = take(tile.layout.of(REG), part.count)[0]
+            if Layout(leading) == Layout(part.layout.of(REG)):
+                array, first = tile.array, tile.layout.index(REG, part.start) // per_word
+                return lambda start, count: array.span(first + start, count)
+        array = self.write.array(name, register_type(tile.dtype), part.count // per_word)
+        self.fill(Held(tile.dtype, array, part.layout, per_word), tile, part)
+        return array.span
+
+    def take_over(self, value: Value, user: Op, layout: Layout, name: str) -> Held:
+        """Registers that hold `value` and that `user` may overwrite: its own, if nothing else will read them."""
+        tile = self.tiles[value]
+        is_last_use = self.users[value] == [user] and user in self.homes[value].ops
+        if is_last_use and isinstance(tile, Held) and tile.layout == layout:
+            return tile
+        if (op := self.definitions.get(value)) and op.kind == "constant" and value.dtype.bits >= 32:
+            return self.registers(value, layout, name, tile.element({}))
+        return self.hold(tile, Part(layout), name)

@@ -1,0 +1,88 @@
+"""Fits the swizzle or the padding of each fetched tile to the way in which the threads go through it.
+
+Where only threads touch a tile, any pattern will do. The standard one suits lanes that read 16 bytes of neighbouring
+rows, and stays unless another has fewer bank conflicts.
+
+Lanes that are served together differ in a few bits of their addresses, and conflict where they differ only in bits
+above a row of banks. So those bits take turns, each at flipping the low bits that best part the lanes seen so far.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import combinations
+from typing import NamedTuple
+
+from tilewright.analysis.boxes import paddings
+from tilewright.analysis.vectors import constancy, in_memory_order, transposing_load
+from tilewright.core.index import expr
+from tilewright.core.layouts import BIT, LANE, REG, Layout, SharedLayout
+from tilewright.ir.tile import Op
+from tilewright.passes.layout.assign_layouts import registers_of
+from tilewright.passes.plan import Launch, Plan
+from tilewright.targets import Target
+
+_WORD = 4  # bytes
+_POWERS = [2**i for i in range(20)]
+
+
+class _Access(NamedTuple):
+    """Of the lanes that are served with the first, in the dense tile."""
+
+    offsets: tuple[int, ...]
+    nbytes: int
+    row_bytes: int  # of the banks
+
+
+def choose_swizzles(launch: Launch, plan: Plan) -> None:
+    target, users = plan.target, launch.body.users()
+    for fetch in launch.body.find("fetch") if not target.engine.has_role else ():
+        box, reads = fetch["box"], [op for op in users[fetch.result] if isinstance(op, Op)]
+        accesses = tuple(_access(fetch, registers_of(op.result), target, is_load=True) for op in reads)
+        accesses += (_access(fetch, box.turning, target, is_load=False),) if box.turning else ()
+        best = replace(box.layout, bits=Layout())  # axes would keep equal searches apart
+        if target.pads_rows:
+            others = (replace(best, padded_every=every) for every in paddings(fetch))
+            best = min([best, *others], key=partial(_conflicts, accesses))
+        else:
+            least = max([_WORD, *(access.nbytes for access in accesses)])
+            best = _flipped(best, accesses, least if box.turning else max(least, box.chunk_bytes))
+            if target.engine.through_registers and not box.turning and least < box.chunk_bytes:
+                lanes, row_bytes = target.served_together(least, is_load=False)
+                pieces = _Access(tuple(lane * box.chunk_bytes for lane in lanes), least, row_bytes)
+                best = _flipped(best, (*accesses, pieces), least) if _conflicts(accesses, best) else best
+        fetch.result.layout = layout = replace(best, bits=box.layout.bits)
+        fetch.attrs["box"] = replace(box, layout=layout)
+
+
+def _access(fetch: Op, layout: Layout, target: Target, *, is_load: bool) -> _Access:
+    memory, bits, layout = fetch["box"].layout.bits, fetch.result.dtype.bits, layout.coarsen(constancy(fetch))
+    load = transposing_load(layout, memory, bits, target) if is_load else None
+    nbytes = max(1, (load.run if load else in_memory_order(layout, memory, bits)[1]) * bits // 8)
+    lanes, row_bytes = target.served_together(nbytes, is_load=is_load)
+    sources = (load.addressed.coordinates(lane=lane) if load else {LANE: expr(lane)} for lane in lanes)
+    places = (layout.coordinates(lane=source[LANE], reg=source.get(REG, 0)) for source in sources)
+    return _Access(tuple(memory.index(BIT, at).low // 8 for at in places), nbytes, row_bytes)
+
+
+def _conflicts(accesses: tuple[_Access, ...], layout: SharedLayout, limit: int = _POWERS[-1]) -> int:
+    """Among the lanes whose offsets are below `limit`."""
+    total = 0
+    for offsets, nbytes, row_bytes in accesses:
+        starts = {layout.placed(offset) // _WORD * _WORD for offset in offsets if offset < limit}
+        total += max(Counter((x + i) % row_bytes for x in starts for i in range(0, nbytes, _WORD)).values()) - 1
+    return total
+
+
+@lru_cache(1024)
+def _flipped(standard: SharedLayout, accesses: tuple[_Access, ...], least: int) -> SharedLayout:
+    """No flip parts a run of `least` bytes."""
+    if not _conflicts(accesses, standard):
+        return standard
+    row_bytes, best = min(access.row_bytes for access in accesses), SharedLayout(standard.bits, standard.dense_bytes)
+    lows = [low for low in _POWERS if least <= low < row_bytes and standard.dense_bytes % (2 * low) == 0]
+    choices = [chosen for count in range(len(lows) + 1) for chosen in combinations(lows, count)]
+    for high in (high for high in _POWERS if row_bytes <= high < standard.dense_bytes):
+        others = [replace(best, xors=(*best.xors, *((high, low) for low in chosen))) for chosen in choices]
+        best = min(others, key=partial(_conflicts, accesses, limit=2 * high))
+    return min(standard, best, key=partial(_conflicts, accesses))

@@ -1,0 +1,116 @@
+"""Maps work items to tiles, and decides whether a block takes one item or keeps taking more.
+
+Items are numbered with the grid's last axis fastest. Around a matmul, they go down a band of tiles before moving
+across, so that the blocks which run together share operands in the cache. The blocks of a cluster take neighbouring
+tiles along one axis. Where copies run ahead into the next item, or grids are nested, blocks are persistent: item i goes
+to cluster i mod their number, counting on from one inner grid to the next.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.core.index import Expr, Var, ceil_div, expr, minimum
+from tilewright.ir.thread import PROCESSORS
+from tilewright.ir.tile import Axis, Op
+from tilewright.passes.plan import Launch, Plan
+
+_BAND_ELEMENTS = 2048
+_RESIDENT_BLOCKS = 8  # on a multiprocessor, where none has a loading role
+
+
+@dataclass(frozen=True)
+class Items:
+    """A grid's work items. After the definitions in `sizes` and then `steps`, `tiles` has each axis's tile."""
+
+    count: Expr  # for the host
+    sizes: tuple[tuple[Var, Expr], ...]
+    total: Expr  # the count again, from `sizes`
+    item: Var
+    steps: tuple[tuple[Var, Expr], ...]
+    tiles: dict[Axis, Expr]
+    clustered: Axis | None  # along it, `tiles` counts a cluster's tiles as one
+
+
+def resident_clusters(launch: Launch) -> Expr:
+    """How many clusters of a persistent launch the device is given, and so the step from one item to the next."""
+    return ceil_div(PROCESSORS, launch.blocks_together) * (1 if len(launch.roles) > 1 else _RESIDENT_BLOCKS)
+
+
+def persist(launch: Launch, plan: Plan) -> None:
+    grids = launch.body.find("grid")
+    has_loader = bool(launch.all_rings) and plan.target.engine.has_role
+    is_streamed = any(op.kind == "fetch" for op in grids[0].blocks[0].ops)
+    launch.persistent = len(grids) > 1 or ((has_loader or is_streamed) and launch.split_k == 1)
+    for grid in grids:
+        grid.attrs["items"] = _items(grid, launch, plan, innermost=grid is grids[-1])
+
+
+def _is_common(fetch: Op, clustered: Axis, blocks: int) -> bool:
+    """Whether the whole cluster wants this tile, and each block can copy an equal share of its rows to all."""
+    box, axes = fetch["box"], fetch.dimensions
+    (rows,) = (box.atoms[d] for d in axes if d != fetch["plane"].contiguous)
+    is_even = rows % blocks == 0 and rows // blocks * box.panel_bytes % (8 * box.layout.swizzle) == 0
+    return is_even and clustered not in axes.values()
+
+
+def _shares_operands(clustered: Axis, launch: Launch) -> bool:
+    """A common tile in each channel is also what keeps the blocks within a lap of each other."""
+    # The last cluster may have a tile to spare, whose results only a store along that axis would clip.
+    if any(clustered not in store.accessed_axes for store in launch.body.find("store")):
+        return False
+    if launch.pair:
+        return clustered is launch.body.find("mma")[0]["tiling"].rows
+    channels = [channel for ring in launch.rings for channel in ring.channels]
+    return bool(channels) and all(any(_is_common(x, clustered, launch.cluster) for x in c) for c in channels)
+
+
+def _items(grid: Op, launch: Launch, plan: Plan, *, innermost: bool) -> Items:
+    axes: tuple[Axis, ...] = grid["axes"]
+    tiled = [axis for axis in axes if not axis.each][-2:]
+    clustered = None
+    if launch.cluster > 1 and innermost:
+        # Along the smaller tile if it can be, so that the larger operand is the shared one.
+        options = (axis for axis in sorted(tiled, key=lambda axis: axis.size) if _shares_operands(axis, launch))
+        if not (clustered := next(options, None)):
+            fact = f"cluster={launch.cluster} needs an axis of every store, whose tiles share an operand in every loop."
+            raise plan.refuse(fact, "Leave out pair." if launch.pair else "Use cluster=1.")
+        for fetch in launch.body.find("fetch") if not launch.pair else ():
+            fetch.attrs["blocks"] = launch.cluster if _is_common(fetch, clustered, launch.cluster) else 1
+    spans = {axis: axis.size * (launch.cluster if axis is clustered else 1) for axis in axes}
+    counts = {axis: ceil_div(axis.stop - axis.start, spans[axis]) for axis in axes}
+    steps: list[tuple[Var, Expr]] = []
+
+    def define(name: str, value: Expr) -> Var:
+        steps.append((Var(name, low=0), value))
+        return steps[-1][0]
+
+    item = rest = Var("item")
+    tiles: dict[Axis, Expr] = {}
+    banded = len(tiled) == 2 and axes[-2:] == tuple(tiled) and bool(grid.blocks[0].find("mma"))
+    sizes = {axis: Var(f"{axis}_tiles") for axis in axes}
+    outer = list(axes)
+    if banded:
+        *outer, down, across = axes
+        within = rest
+        if outer:
+            rest = define("plane", item // (sizes[down] * sizes[across]))
+            within = define("place", item - rest * (sizes[down] * sizes[across]))
+        if launch.split_k > 1:  # all items run at once
+            tiles[across] = define("column", within // sizes[down])
+            tiles[down] = define("row", within - tiles[across] * sizes[down])
+        else:
+            band = max(1, _BAND_ELEMENTS // spans[down])
+            first = define("band", within // (band * sizes[across]) * band)
+            height = define("height", minimum(sizes[down] - first, band))
+            within = define("within", within - first * sizes[across])
+            tiles[across] = define("column", within // height)
+            tiles[down] = define("row", first + within - tiles[across] * height)
+    for axis in reversed(outer[1:]):
+        below, rest = rest, define("rest", rest // sizes[axis])
+        tiles[axis] = define(f"{axis}_tile", below - rest * sizes[axis])
+    if outer:
+        tiles[outer[0]] = rest
+    count, total = (math.prod(factors.values(), start=expr(1)) for factors in (counts, sizes))
+    return Items(
+        count, tuple((sizes[axis], counts[axis]) for axis in axes), total, item, tuple(steps), tiles, clustered
+    )

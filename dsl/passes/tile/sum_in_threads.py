@@ -1,0 +1,50 @@
+"""Writes a matmul that has no rows or no columns as elementwise arithmetic and a reduction.
+
+Such a matmul uses each element of its larger operand once, so it is bound by memory and by decoding, and a matrix
+unit would only add a trip through shared memory. Where both operands are codes that the target can multiply as
+they are, each block is summed exactly and scaled once.
+"""
+
+import math
+
+from tilewright.analysis.matmuls import Matmul, Operand
+from tilewright.analysis.vectors import constancy
+from tilewright.core.dtypes import BF16, F16, F32
+from tilewright.ir.tile import Builder, Value, joined_axes
+from tilewright.passes.plan import Plan
+
+
+def sum_in_threads(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, float]:
+    """The sum, and how many times too large it is."""
+    k = matmul.k
+    small, large = sorted((matmul.left, matmul.right), key=lambda x: math.prod(axis.size for axis in x.value.axes))
+    for dot in plan.target.code_dots:
+        if all(x.planes and x.planes[0].dtype == dot.element and _is_packed(x, matmul) for x in (small, large)):
+            run = math.gcd(dot.longest_run, *(constancy(x.loads[1])[k] for x in (small, large)))
+            if run * dot.element.bits >= 32:
+                plan.note(matmul.op, f"threads sum the matmul themselves, {run} codes at a time, exactly")
+                codes = [large.planes[0], small.planes[0]]
+                sums = build.add("code_dot", codes, Value(F32, joined_axes(codes)), axis=k, run=run, total=dot.total)
+                scales = build.map("mul", *(build.cast(x.planes[1], F32) for x in (large, small)))
+                total = build.reduce(build.map("mul", sums, scales), k, "add")
+                build.ops[-1].attrs["run"] = run
+                return total, dot.gain
+
+    plan.note(matmul.op, "threads sum the matmul themselves, in fp32")
+    values, gain = [], 1.0
+    for operand in large, small:
+        value = operand.value
+        # A gain could make a matmul with a tiny bf16 or fp32 underflow.
+        decoder = operand.decoder(plan.target, F16 if F16 in small.exact_in and F16 in large.exact_in else BF16)
+        if decoder:
+            value = build.add("decode", operand.planes, Value(decoder.dtype, value.axes, value.name), decoder=decoder)
+        values.append(build.cast(value, F32))
+        gain *= decoder.gain if decoder else 1
+    return build.reduce(build.map("mul", *values), k, "add"), gain
+
+
+def _is_packed(operand: Operand, matmul: Matmul) -> bool:
+    """Whether its words of codes run along K, from a word's edge."""
+    codes, k = operand.loads[0], matmul.k
+    along = [d for d, axis in codes.dimensions.items() if axis is k and codes["plane"].atom.along(d)]
+    return bool(along) and operand.is_contiguous(k) and len(operand.loads) == 2

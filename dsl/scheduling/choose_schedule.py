@@ -1,0 +1,177 @@
+"""Completes an author's constraints to a schedule: ranks those that could serve, and takes the best that fits.
+
+Whether one fits is found by running the passes on it, so there is no second account of their rules.
+"""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from tilewright.core.errors import Location, ScheduleError
+from tilewright.core.index import Var, evaluate
+from tilewright.core.schedule import WORDS, Schedule
+from tilewright.ir.tile import Axis, Block, Program
+from tilewright.passes import narrowed, plan_kernel
+from tilewright.passes.pipeline.assign_roles import registers_available
+from tilewright.passes.tile.size_axes import axes_in, is_scheduled, power_of_two
+from tilewright.scheduling.candidates import candidates
+from tilewright.scheduling.summary import KernelSummary, summarize_kernel
+from tilewright.targets import Target
+
+Assumption = Callable[[KernelSummary, dict[Axis, int]], dict[Axis, int]]
+
+_FRUGAL = Schedule(stages=1, cluster=1, split_k=1)  # copies don't run ahead, and each block works alone
+_USE_A_LOOP = "Use a `tw.loop` or the grid in place of the `:`."
+_MOST_TRIALS = 40
+_OPEN_EXTENT = 1024  # a guess, for a loop whose extent only the kernel knows
+_LEAST_STEP, _KEPT_BITS = 16, 6
+
+
+def choose_schedule(
+    program: Program,
+    target: Target,
+    constraints: Schedule,
+    sizes: Mapping[Var, int],
+    location: Location | None = None,
+    assume: Assumption | None = None,
+) -> Schedule:
+    """The first candidate that fits its registers, or else the one that comes nearest.
+
+    If none can be met and the constraints don't forbid it, speed is given up a step at a time.
+    """
+    location = location or program.location
+
+    def best(choices: Schedule, order: Callable[[Iterator[Schedule]], Iterable[Schedule]] = iter) -> Schedule:
+        listed = ranked(program, target, choices, sizes, location, assume)
+        return _first_that_fits(program, target, order(listed), location)
+
+    try:
+        return best(constraints)
+    except ScheduleError:
+        if not constraints.choices.items() <= _FRUGAL.choices.items():
+            raise
+    with suppress(ScheduleError):
+        return best(_FRUGAL)
+    try:
+        return best(_FRUGAL, partial(sorted, key=lambda schedule: math.prod(schedule.tiles.values())))
+    except ScheduleError as error:
+        refusal = error
+    with suppress(ScheduleError):
+        if rows := _single_rows(summarize_kernel(program, target)):
+            schedule = best(Schedule(rows))
+            text = f"No tile fits the matrix unit, so {Schedule(rows)} skips it, which is far slower. {refusal.fact}"
+            warnings.warn_explicit(f"{text}\n{_USE_A_LOOP}", UserWarning, location.file, location.line)
+            return schedule
+    raise refusal
+
+
+def _single_rows(summary: KernelSummary) -> dict[str, int]:
+    """Tiles of one element, for the rows of each matmul that can spare them, or else for its columns."""
+    rows: dict[str, int] = {}
+    for matmul in (matmul for matmul in summary.matmuls if matmul.is_matrix):
+        sides = (matmul.left.axis, matmul.right.axis)
+        names = [axis.name for axis in sides if axis and is_scheduled(axis) and axis not in summary.runs]
+        if not rows.keys() & names:
+            rows |= dict.fromkeys(names[:1], 1)
+    return rows
+
+
+def ranked(
+    program: Program,
+    target: Target,
+    constraints: Schedule,
+    sizes: Mapping[Var, int],
+    location: Location,
+    assume: Assumption | None = None,
+    *,
+    fitted: bool = False,
+) -> Iterator[Schedule]:
+    """The candidates, best first. `assume` may put other extents in place of the call's."""
+    summary = summarize_kernel(program, narrowed(target, constraints, location))
+    _check(constraints, summary, location)
+    extents = rough_extents(summary.launch.body, sizes)
+    return candidates(summary, constraints, assume(summary, extents) if assume else extents, fitted=fitted)
+
+
+def _first_that_fits(program: Program, target: Target, schedules: Iterable[Schedule], location: Location) -> Schedule:
+    def tiling(schedule: Schedule) -> Schedule:
+        return replace(schedule, cluster=None, split_k=None)
+
+    errors, cramped = dict[int, ScheduleError](), dict[Schedule, tuple[float, Schedule]]()
+    untried = (x for x in schedules if tiling(x) not in cramped)
+    for schedule in itertools.islice(untried, _MOST_TRIALS):
+        outcome = try_schedule(program, target, schedule, location)
+        if isinstance(outcome, ScheduleError):
+            errors.setdefault((schedule.cluster or 1) * (schedule.split_k or 1), outcome)
+        elif outcome[0] <= 1:
+            return outcome[1]
+        else:
+            cramped[tiling(schedule)] = outcome
+    if cramped:
+        return min(cramped.values(), key=lambda outcome: outcome[0])[1]
+    if not errors:
+        fact = f"{target.name} can't hold a matmul's sums along a whole axis, or a format's whole block, at once."
+        raise ScheduleError(fact, f"{_USE_A_LOOP} Quantize in smaller blocks, or in a second kernel.", location)
+    error = errors[min(errors)]  # of the fewest blocks, so never that of a cluster which nobody asked for
+    raise ScheduleError(error.fact, error.remedy, error.location)
+
+
+@lru_cache(maxsize=4096)
+def try_schedule(
+    program: Program, target: Target, schedule: Schedule, location: Location
+) -> tuple[float, Schedule] | ScheduleError:
+    """The share of its registers that a thread would need, and the schedule with its stages."""
+    try:
+        main = plan_kernel(program, target, schedule, location, trial=True).launches[-1]
+    except ScheduleError as error:
+        return error.with_traceback(None)
+    stages = max((ring.stages for ring in main.rings), default=None)
+    # Equal schedules must print alike, or their sources would differ.
+    tiles = {x.name: schedule.tiles[x.name] for x in summarize_kernel(program, target).axes if x.name in schedule.tiles}
+    return main.registers / registers_available(main, target), replace(schedule, tiles=tiles, stages=stages)
+
+
+def _check(constraints: Schedule, summary: KernelSummary, location: Location) -> None:
+    target, names = summary.target, list(dict.fromkeys(axis.name for axis in summary.axes if is_scheduled(axis)))
+    if unknown := [name for name in constraints.tiles if name not in names]:
+        remedy = f"Its tiles are {', '.join(names) or 'none'}; the other choices are {', '.join(WORDS)}."
+        raise ScheduleError(f"The schedule sets {unknown[0]}, but the kernel has no such tile.", remedy, location)
+    cluster, split = constraints.cluster or 1, constraints.split_k or 1
+    if (
+        cluster * split > target.max_cluster
+        or min(cluster, split) > 1
+        or cluster * split != power_of_two(cluster * split)
+    ):
+        legal = f"one of them a power of two up to {target.max_cluster}, and the other 1"
+        remedy = f"Make {legal if target.max_cluster > 1 else 'both 1: it has no clusters'}."
+        raise ScheduleError(f"{target.name} can't run cluster={cluster} with split_k={split}.", remedy, location)
+    if constraints.pair and (not target.tensor_columns or (constraints.cluster or 2, split) != (2, 1)):
+        remedy = (
+            "Leave out cluster and split_k: a pair is a cluster of two." if target.tensor_columns else "Leave it out."
+        )
+        raise ScheduleError(f"{target.name} can't run this schedule with pair=True.", remedy, location)
+    if constraints.warps and constraints.warps not in target.warps:
+        remedy = f"Use one of {', '.join(map(str, target.warps))}."
+        raise ScheduleError(f"{target.name} can't run warps={constraints.warps}.", remedy, location)
+
+
+def rough_extents(body: Block, sizes: Mapping[Var, int]) -> dict[Axis, int]:
+    """All that the choice knows of a call's sizes. A list's items and ragged groups count by their average."""
+    values = dict(sizes)
+    for tensor in (op["tensor"] for op in body.find("pick")):
+        for var, *extents in zip(tensor.shape, *(item.shape for item in tensor.items), strict=True):
+            values[var] = sum(evaluate(extent, sizes) for extent in extents) // len(extents)
+    found = {axis: max(1, evaluate(axis.extent, values)) for axis in axes_in(body)}
+    groups = math.prod(found[axis] for axis in body.ops[0]["axes"] if axis.each)
+    found |= {axis: -(-extent // groups) for axis, extent in found.items() if axis.bounds}
+    return {axis: _rounded(axis, _OPEN_EXTENT if axis.open else extent) for axis, extent in found.items()}
+
+
+def _rounded(axis: Axis, extent: int) -> int:
+    """Up, by less than any likely tile, so that a sweep of sizes needs few choices."""
+    step = max(1 if axis.each or extent < _LEAST_STEP else _LEAST_STEP, 1 << extent.bit_length() >> _KEPT_BITS)
+    return extent if axis.whole else extent + -extent % step

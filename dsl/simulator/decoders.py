@@ -1,0 +1,76 @@
+"""The instruction sequences that decode and multiply codes. A target's own records say what each must give."""
+
+from functools import cache
+
+import numpy as np
+
+from tilewright.core.dtypes import I32, DType
+from tilewright.core.index import evaluate
+from tilewright.interpret.memory import code_values
+from tilewright.simulator.faults import Fault, Kind
+from tilewright.simulator.machine import Warp
+from tilewright.simulator.registers import Span
+from tilewright.simulator.scalars import NARROW_TYPES, Array, Value, elements
+from tilewright.simulator.table import instruction
+from tilewright.targets.model import Decoder, K, Target
+
+
+def _mark(target: Target, scale: DType, dtype: DType) -> int:
+    for index, decoder in enumerate(target.decoders):
+        if (decoder.scale, decoder.dtype) == (scale, dtype):
+            return 0x5CA1 << 16 | index << 8
+    raise Fault(Kind.MALFORMED, f"no decoder takes {scale} scales to {dtype}")
+
+
+@instruction()
+def spread_scale(warp: Warp, bits: Value, *, scale: DType, dtype: DType) -> Array:
+    """The form is opaque. Here it is the scale's bits, under a mark that names the decoders it was made for."""
+    return np.asarray(warp.each(bits)[None] & 0xFF | _mark(warp.launch.target, scale, dtype), np.int32)
+
+
+@cache
+def _code_shifts(decoder: Decoder) -> Array:
+    bits = decoder.element.bits
+    return np.array([evaluate(decoder.order.coordinates(reg=i)[K], {}) * bits for i in range(32 // bits)])
+
+
+@instruction()
+def decode(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DType, scale: DType) -> Array:
+    target, spread, wanted = warp.launch.target, warp.each(spread), (element, scale, dtype)
+    if not (decoder := next((d for d in target.decoders if (d.element, d.scale, d.dtype) == wanted), None)):
+        raise Fault(Kind.MALFORMED, "no decoder takes {} with {} scales to {}".format(*wanted))
+    if (spread & ~0xFF != _mark(target, scale, dtype)).any():
+        raise Fault(Kind.MALFORMED, f"its scale didn't come from a spread_scale of {scale} for {dtype}")
+    codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
+    values = code_values(element).take(codes) * decoder.gain * code_values(scale).take(spread & 0xFF)[:, None]
+    return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
+
+
+def _gain(warp: Warp, element: DType, total: DType) -> float:
+    for dot in warp.launch.target.code_dots:
+        if (dot.element, dot.total) == (element, total):
+            return dot.gain
+    raise Fault(Kind.MALFORMED, f"no dot product sums {element} in {total}")
+
+
+@instruction()
+def spread_codes(warp: Warp, word: Value, *, element: DType, total: DType) -> Array:
+    """The form is opaque. Here it is the word, then its complement, twice."""
+    _gain(warp, element, total)
+    return np.asarray([warp.each(word), ~warp.each(word)] * 2, np.int32)
+
+
+@instruction()
+def dot_codes(warp: Warp, sums: Value, word: Value, words: Span, *, element: DType, total: DType) -> Array:
+    """Of a float total's two halves, the low one takes the even codes, and each is rounded after every product."""
+    spread = words.read()
+    if len(spread) != 4 or (spread != [spread[0], ~spread[0]] * 2).any():
+        raise Fault(Kind.MALFORMED, "its last operand didn't come from a spread_codes")
+    left, right = (elements(np.asarray(x, np.int32)[:, None], element) for x in (warp.each(word), spread[0]))
+    products = _gain(warp, element, total) * left.astype(np.float64) * right
+    if total == I32:
+        return np.asarray(warp.each(sums) + products.sum(1).astype(np.int64))[None].astype(np.int32)
+    halves = warp.each(sums).astype(np.int32)[:, None].view(NARROW_TYPES[total])
+    for pair in products.reshape(warp.lanes, -1, 2).swapaxes(0, 1):
+        halves = (halves + pair).astype(halves.dtype)
+    return np.asarray(halves.view(np.int32).T)
