@@ -305,7 +305,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             float v_2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                v_2[i] = tile[32 * part + i] * number;
+                v_2[i] = (tile[32 * part + i] * number) - (tile[32 * part + i] - tile[32 * part + i]);
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {

@@ -41,6 +41,8 @@ DEVICE float widen_bf16(unsigned word) {
     return bit_cast<float>(word << 16);
 }
 
+DEVICE float max_nan_f32(float x, float y) { return __builtin_elementwise_maximum(x, y); }
+
 // Within 16 lanes, an operand can come from another lane with no trip through LDS.
 DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     auto words = bit_cast<Vector<int, 1>>(value);
@@ -111,6 +113,8 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
 
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
+
 DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<unsigned char, 1>;
     Chunk chunk;
@@ -167,10 +171,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         tile[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
     }
     float total[2];
-    for (auto &total__ : total) total__ = __builtin_nanf("");
+    for (auto &total__ : total) total__ = (-__builtin_inff());
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        total[i / 8] = __builtin_fmaxf(total[i / 8], __builtin_fabsf(tile[i]));
+        total[i / 8] = max_nan_f32(total[i / 8], __builtin_fabsf(tile[i]));
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
@@ -178,7 +182,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         for (int i = 0; i < 2; ++i) {
             float other[1];
             shuffle_xor_f32(other[0], total[i], 1 << step);
-            total[i] = __builtin_fmaxf(total[i], other[0]);
+            total[i] = max_nan_f32(total[i], other[0]);
         }
     }
     int tile_2[2];
@@ -230,7 +234,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     int rows_scales_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        rows_scales_out[i] = pack_e8m0(bit_cast<float>(tile_2[i]), 0.0f);
+        rows_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_2[i]), total[i]), 0.0f);
     }
     int k_left_2 = rows_shape1 - k0 - 8 * lane - 256 * warp;
     long rows_scales_at = rows_scales + long(m0) * int(rows_scales_stride0) + long((k0 >> 5) + 8 * warp + (lane >> 2));

@@ -74,11 +74,15 @@ DEVICE float widen_bf16(unsigned word) {
     return bit_cast<float>(word << 16);
 }
 
+DEVICE float max_nan_f32(float x, float y) { return __builtin_elementwise_maximum(x, y); }
+
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_ue4m3(float low, float high) {
     auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
+
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
 DEVICE float widen_ue4m3(unsigned word) {
     return __builtin_fabsf(__builtin_amdgcn_cvt_f32_fp8(word, 0));
@@ -219,13 +223,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             tile[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
         float total[2];
-        for (auto &total__ : total) total__ = __builtin_nanf("");
+        for (auto &total__ : total) total__ = (-__builtin_inff());
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[i / 16] = __builtin_fmaxf(total[i / 16], __builtin_fabsf(tile[i]));
+            total[i / 16] = max_nan_f32(total[i / 16], __builtin_fabsf(tile[i]));
         }
         int tile_2[1];
-        tile_2[0] = pack_ue4m3(__builtin_fmaxf(total[0], 0.0f) * number_9, __builtin_fmaxf(total[1], 0.0f) * number_9);
+        tile_2[0] = pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[0], 0.0f) * number_9, total[0]), if_finite_f32(__builtin_fmaxf(total[1], 0.0f) * number_9, total[1]));
         int staging = shared + 2048 * turn + 27648;
         float common[2];
         #pragma unroll

@@ -137,6 +137,8 @@ DEVICE float sigmoid_f32(float x) {
     return x < 0.0f ? small * large : large;
 }
 
+DEVICE float max_nan_f32(float x, float y) { return __builtin_elementwise_maximum(x, y); }
+
 // Within 16 lanes, an operand can come from another lane with no trip through LDS.
 DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     auto words = bit_cast<Vector<int, 1>>(value);
@@ -186,6 +188,8 @@ DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
 }
 
 DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
+
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
 DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<unsigned char, 1>;
@@ -510,27 +514,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                 tile[i] = (left[i] * sigmoid_f32(left[i])) * right[i];
             }
             float total[1];
-            for (auto &total__ : total) total__ = __builtin_nanf("");
+            for (auto &total__ : total) total__ = (-__builtin_inff());
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                total[0] = __builtin_fmaxf(total[0], __builtin_fabsf(tile[i]));
+                total[0] = max_nan_f32(total[0], __builtin_fabsf(tile[i]));
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 float other[1];
                 shuffle_xor_f32(other[0], total[0], 16 << step);
-                total[0] = __builtin_fmaxf(total[0], other[0]);
+                total[0] = max_nan_f32(total[0], other[0]);
             }
             sync_block();
             store_shared_4_f32(lds, shared + 8 * (lane & 15) + 128 * (warp >> 1) + 4 * (warp & 1) + 28672, total);
             sync_block();
-            total[0] = __builtin_nanf("");
+            total[0] = (-__builtin_inff());
             int partials = shared + 8 * (lane & 15) + 128 * (warp >> 1);
             #pragma unroll
             for (int j = 0; j < 2; ++j) {
                 float other[1];
                 load_shared_4_f32(lds, other, partials + 4 * j + 28672);
-                total[0] = __builtin_fmaxf(total[0], other[0]);
+                total[0] = max_nan_f32(total[0], other[0]);
             }
             int tile_2[1];
             tile_2[0] = max_i32(sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(total[0], 0.0f)), int(0x200000)) >> int(23), int(2)), int(0)) << int(23);
@@ -548,7 +552,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                 0 < (m_stop - m0 - (lane & 15)));
             bool is_owner = ((lane - (lane & 15)) == 0) & ((warp - 2 * (warp >> 1)) == 0);
             int hidden_scales_out[1];
-            hidden_scales_out[0] = pack_e8m0(bit_cast<float>(tile_2[0]), 0.0f);
+            hidden_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_2[0]), total[0]), 0.0f);
             store_global_1_i32(
                 hidden_scales + long(m0 + (lane & 15)) * int(hidden_scales_stride0) + long((n0 >> 5) + (warp >> 1)),
                 hidden_scales_out,

@@ -27,6 +27,8 @@ DEVICE float widen_bf16(unsigned word) {
     return bit_cast<float>(word << 16);
 }
 
+DEVICE float max_nan_f32(float x, float y) { return __builtin_elementwise_maximum(x, y); }
+
 // Within 16 lanes, an operand can come from another lane with no trip through LDS.
 DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     auto words = bit_cast<Vector<int, 1>>(value);
@@ -68,6 +70,8 @@ DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
 
 DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
 
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
+
 DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<unsigned char, 1>;
     Chunk chunk;
@@ -104,16 +108,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void qua
         tile[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
     }
     float total[1];
-    for (auto &total__ : total) total__ = __builtin_nanf("");
+    for (auto &total__ : total) total__ = (-__builtin_inff());
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total[0] = __builtin_fmaxf(total[0], __builtin_fabsf(tile[i]));
+        total[0] = max_nan_f32(total[0], __builtin_fabsf(tile[i]));
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         float other[1];
         shuffle_xor_f32(other[0], total[0], 1 << step);
-        total[0] = __builtin_fmaxf(total[0], other[0]);
+        total[0] = max_nan_f32(total[0], other[0]);
     }
     int tile_2[1];
     tile_2[0] = max_i32(sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(total[0], 0.0f)), int(0x200000)) >> int(23), int(2)), int(0)) << int(23);
@@ -129,7 +133,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void qua
     store_global_4_i32(q + long(m0) * int(q_stride0) + long((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner);
     bool is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0);
     int q_scales_out[1];
-    q_scales_out[0] = pack_e8m0(bit_cast<float>(tile_2[0]), 0.0f);
+    q_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_2[0]), total[0]), 0.0f);
     store_global_1_i32(
         q_scales + long(m0) * int(q_scales_stride0) + long((k0 >> 5) + ((lane >> 2) & 1)),
         q_scales_out,

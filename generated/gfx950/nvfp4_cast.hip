@@ -33,6 +33,8 @@ DEVICE void load_global_4_f32(float *words, long address, bool valid) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
+DEVICE float max_nan_f32(float x, float y) { return __builtin_elementwise_maximum(x, y); }
+
 // Within 16 lanes, an operand can come from another lane with no trip through LDS.
 DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     auto words = bit_cast<Vector<int, 1>>(value);
@@ -54,6 +56,8 @@ DEVICE int pack_ue4m3(float low, float high) {
     auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
+
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
 DEVICE float widen_ue4m3(unsigned word) {
     return __builtin_fabsf(__builtin_amdgcn_cvt_f32_fp8(word, 0));
@@ -123,16 +127,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     load_global_4_f32(by_row_amax_tile, by_row_amax, true);
     float number = by_row_amax_tile[0];
     float total[4];
-    for (auto &total__ : total) total__ = __builtin_nanf("");
+    for (auto &total__ : total) total__ = (-__builtin_inff());
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[i / 8] = __builtin_fmaxf(total[i / 8], __builtin_fabsf(tile[i]));
+        total[i / 8] = max_nan_f32(total[i / 8], __builtin_fabsf(tile[i]));
     }
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         float other[1];
         shuffle_xor_f32(other[0], total[i], 1 << 0);
-        total[i] = __builtin_fmaxf(total[i], other[0]);
+        total[i] = max_nan_f32(total[i], other[0]);
     }
     float number_2 = 2688.0f / number;
     float number_3 = __builtin_fminf(number_2, 3.4028234663852886e+38f);
@@ -143,7 +147,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     float number_8 = 1.0f / number_7;
     float number_9 = number_7 * 0.1666666716337204f;
     int tile_2[1];
-    tile_2[0] = add_i32(pack_ue4m3(__builtin_fmaxf(total[0], 0.0f) * number_9, __builtin_fmaxf(total[1], 0.0f) * number_9), pack_ue4m3(__builtin_fmaxf(total[2], 0.0f) * number_9, __builtin_fmaxf(total[3], 0.0f) * number_9) << 16);
+    tile_2[0] = add_i32(pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[0], 0.0f) * number_9, total[0]), if_finite_f32(__builtin_fmaxf(total[1], 0.0f) * number_9, total[1])), pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[2], 0.0f) * number_9, total[2]), if_finite_f32(__builtin_fmaxf(total[3], 0.0f) * number_9, total[3])) << 16);
     float common[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -184,7 +184,7 @@ def cast_kernel(
     for part in range_constexpr(2):
         v = [None] * 32
         for i in range_constexpr(32):
-            v[i] = tile[32 * part + i] * number
+            v[i] = (tile[32 * part + i] * number) - (tile[32 * part + i] - tile[32 * part + i])
         for i in range_constexpr(8):
             tile_2[8 * part + i] = pack_e4m3(v[4 * i], v[4 * i + 1]) + (pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16)
     m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3) - 32 * (warp >> 1)

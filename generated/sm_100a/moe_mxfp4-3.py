@@ -66,8 +66,8 @@ def widen_bf16(word):
     return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
-def max_f32(x, y):
-    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
+def max_nan_f32(x, y):
+    return ptx("max.NaN.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def abs_f32(x):
@@ -80,6 +80,10 @@ def shuffle_xor_f32(value, mask):
 
 def bits_f32(x):
     return ptx("mov.b32 $0, $1;", x, outputs=[Int32], pure=True)[0]
+
+
+def max_f32(x, y):
+    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def from_bits_i32(word):
@@ -104,6 +108,10 @@ def store_global_4_i32(address, words, valid):
 
 def pack_e8m0(low, high):
     return ptx("{ .reg .b16 h; cvt.rz.ue8m0x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+
+
+def if_finite_f32(x, y):
+    return ptx("fma.rn.f32 $0, $2, 0f80000000, $1;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def store_global_1_i32(address, words, valid):
@@ -156,14 +164,14 @@ def dispatch_kernel(
         )
     for i in range_constexpr(16):
         tile[i] = widen_bf16(x_tile[i // 2] >> (16 * (i % 2)))
-    total = [Float32(float("nan"))] * 2
+    total = [Float32(float("-inf"))] * 2
     for i in range_constexpr(16):
-        total[i // 8] = max_f32(total[i // 8], abs_f32(tile[i]))
+        total[i // 8] = max_nan_f32(total[i // 8], abs_f32(tile[i]))
     for step in range_constexpr(2):
         for i in range_constexpr(2):
             other = [None] * 1
             other[0] = shuffle_xor_f32(total[i], 1 << step)
-            total[i] = max_f32(total[i], other[0])
+            total[i] = max_nan_f32(total[i], other[0])
     tile_2 = [None] * 2
     for i in range_constexpr(2):
         tile_2[i] = cutlass.max(((bits_f32(max_f32(total[i], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0)) << Int32(23)
@@ -186,7 +194,7 @@ def dispatch_kernel(
     is_owner = (lane - 4 * (lane >> 2)) == 0
     rows_scales_out = [None] * 2
     for i in range_constexpr(2):
-        rows_scales_out[i] = pack_e8m0(from_bits_i32(tile_2[i]), Float32(0.0))
+        rows_scales_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_2[i]), total[i]), Float32(0.0))
     k_left_3 = rows_shape1 - k0 - 8 * lane - 256 * warp
     rows_scales_at = rows_scales + Int64(m0) * Int32(rows_scales_stride0) + Int64((k0 >> 5) + 8 * warp + (lane >> 2))
     for i in range_constexpr(2):

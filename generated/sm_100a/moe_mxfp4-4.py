@@ -197,8 +197,8 @@ def sigmoid_f32(x):
     return Float32(cutlass.select_(x < 0.0, small * large, large))
 
 
-def max_f32(x, y):
-    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
+def max_nan_f32(x, y):
+    return ptx("max.NaN.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def abs_f32(x):
@@ -223,6 +223,10 @@ def load_shared_4_f32(address):
 
 def bits_f32(x):
     return ptx("mov.b32 $0, $1;", x, outputs=[Int32], pure=True)[0]
+
+
+def max_f32(x, y):
+    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def from_bits_i32(word):
@@ -251,6 +255,10 @@ def store_global_16_i32(address, words, valid):
 
 def pack_e8m0(low, high):
     return ptx("{ .reg .b16 h; cvt.rz.ue8m0x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+
+
+def if_finite_f32(x, y):
+    return ptx("fma.rn.f32 $0, $2, 0f80000000, $1;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def store_global_1_i32(address, words, valid):
@@ -654,14 +662,14 @@ def up_kernel(
                 mbarrier_arrive(sums_empty + 8 * sums_stage)
                 sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
                 sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
-                total = [Float32(float("nan"))] * 4
+                total = [Float32(float("-inf"))] * 4
                 for i in range_constexpr(8):
-                    total[i % 2 + 2 * (i // 4)] = max_f32(total[i % 2 + 2 * (i // 4)], abs_f32(tile[i]))
+                    total[i % 2 + 2 * (i // 4)] = max_nan_f32(total[i % 2 + 2 * (i // 4)], abs_f32(tile[i]))
                 for step in range_constexpr(3):
                     for i in range_constexpr(4):
                         other = [None] * 1
                         other[0] = shuffle_xor_f32(total[i], 4 << step)
-                        total[i] = max_f32(total[i], other[0])
+                        total[i] = max_nan_f32(total[i], other[0])
                 sync_warps_256()
                 partials = shared + 8 * (lane & 3) + 128 * (warp & 3) + 4 * (warp >> 2)
                 for i in range_constexpr(4):
@@ -669,10 +677,10 @@ def up_kernel(
                 sync_warps_256()
                 partials_2 = shared + 8 * (lane & 3) + 128 * (warp & 3)
                 for i in range_constexpr(4):
-                    total[i] = Float32(float("nan"))
+                    total[i] = Float32(float("-inf"))
                     for j in range_constexpr(2):
                         other = load_shared_4_f32(partials_2 + 32 * i + 4 * j + 185344)
-                        total[i] = max_f32(total[i], other[0])
+                        total[i] = max_nan_f32(total[i], other[0])
                 tile_2 = [None] * 4
                 for i in range_constexpr(4):
                     tile_2[i] = cutlass.max(((bits_f32(max_f32(total[i], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0)) << Int32(23)
@@ -712,7 +720,7 @@ def up_kernel(
                 is_owner_2 = ((lane - (lane & 3)) == 0) & ((warp - (warp & 3)) == 0)
                 hidden_scales_out = [None] * 4
                 for i in range_constexpr(4):
-                    hidden_scales_out[i] = pack_e8m0(from_bits_i32(tile_2[i]), Float32(0.0))
+                    hidden_scales_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_2[i]), total[i]), Float32(0.0))
                 m_left = m_stop - m0 - 2 * (lane & 3)
                 hidden_scales_at = hidden_scales + Int64(m0 + 2 * (lane & 3)) * Int32(hidden_scales_stride0) + Int64((n0 >> 5) + (warp & 3))
                 for i in range_constexpr(4):

@@ -54,8 +54,8 @@ def load_global_4_f32(address, valid):
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
 
 
-def max_f32(x, y):
-    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
+def max_nan_f32(x, y):
+    return ptx("max.NaN.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def abs_f32(x):
@@ -81,6 +81,14 @@ def select_f32(condition, x, y):
 
 def pack_ue4m3(low, high):
     return ptx("{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+
+
+def if_finite_f32(x, y):
+    return ptx("fma.rn.f32 $0, $2, 0f80000000, $1;", x, y, outputs=[Float32], pure=True)[0]
+
+
+def max_f32(x, y):
+    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def widen_ue4m3(word):
@@ -151,13 +159,13 @@ def cast_kernel(
         tile[i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
     by_row_amax_tile = load_global_4_f32(by_row_amax, True)
     number = by_row_amax_tile[0]
-    total = [Float32(float("nan"))] * 4
+    total = [Float32(float("-inf"))] * 4
     for i in range_constexpr(32):
-        total[i // 8] = max_f32(total[i // 8], abs_f32(tile[i]))
+        total[i // 8] = max_nan_f32(total[i // 8], abs_f32(tile[i]))
     for i in range_constexpr(4):
         other = [None] * 1
         other[0] = shuffle_xor_f32(total[i], 1 << 0)
-        total[i] = max_f32(total[i], other[0])
+        total[i] = max_nan_f32(total[i], other[0])
     number_2 = div_f32(Float32(2688.0), number)
     number_3 = min_f32(number_2, Float32(3.4028234663852886e+38))
     number_4 = number == Float32(0.0)
@@ -167,7 +175,7 @@ def cast_kernel(
     number_8 = div_f32(Float32(1.0), number_7)
     number_9 = number_7 * Float32(0.1666666716337204)
     tile_2 = [None] * 1
-    tile_2[0] = pack_ue4m3(max_f32(total[0], Float32(0.0)) * number_9, max_f32(total[1], Float32(0.0)) * number_9) + (pack_ue4m3(max_f32(total[2], Float32(0.0)) * number_9, max_f32(total[3], Float32(0.0)) * number_9) << 16)
+    tile_2[0] = pack_ue4m3(if_finite_f32(max_f32(total[0], Float32(0.0)) * number_9, total[0]), if_finite_f32(max_f32(total[1], Float32(0.0)) * number_9, total[1])) + (pack_ue4m3(if_finite_f32(max_f32(total[2], Float32(0.0)) * number_9, total[2]), if_finite_f32(max_f32(total[3], Float32(0.0)) * number_9, total[3])) << 16)
     common = [None] * 4
     for i in range_constexpr(4):
         common[i] = widen_ue4m3(tile_2[0] >> (8 * i))

@@ -49,8 +49,8 @@ def widen_bf16(word):
     return ptx("mov.b32 $0, $1;", word << 16, outputs=[Float32], pure=True)[0]
 
 
-def max_f32(x, y):
-    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
+def max_nan_f32(x, y):
+    return ptx("max.NaN.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def abs_f32(x):
@@ -63,6 +63,10 @@ def shuffle_xor_f32(value, mask):
 
 def bits_f32(x):
     return ptx("mov.b32 $0, $1;", x, outputs=[Int32], pure=True)[0]
+
+
+def max_f32(x, y):
+    return ptx("max.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
 
 
 def from_bits_i32(word):
@@ -105,6 +109,10 @@ def pack_e8m0(low, high):
     return ptx("{ .reg .b32 a, b; bfe.u32 a, $1, 23, 8; shr.u32 b, $2, 23; bfi.b32 $0, b, a, 8, 8; }", low, high, outputs=[Int32], pure=True)[0]
 
 
+def if_finite_f32(x, y):
+    return ptx("fma.rn.f32 $0, $2, 0f80000000, $1;", x, y, outputs=[Float32], pure=True)[0]
+
+
 def store_global_1_i32(address, words, valid):
     ptx("@$1 st.global.u8 [$0], $2;", address, valid, *words)
 
@@ -141,13 +149,13 @@ def quantize_kernel(
     x_tile = load_global_16_i32(x + Int64(m0) * Int32(x_stride0) + 2 * Int64(k0 + 8 * (lane & 7)), True)
     for i in range_constexpr(8):
         tile[i] = widen_bf16(x_tile[i // 2] >> (16 * (i % 2)))
-    total = [Float32(float("nan"))] * 1
+    total = [Float32(float("-inf"))] * 1
     for i in range_constexpr(8):
-        total[0] = max_f32(total[0], abs_f32(tile[i]))
+        total[0] = max_nan_f32(total[0], abs_f32(tile[i]))
     for step in range_constexpr(2):
         other = [None] * 1
         other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = max_f32(total[0], other[0])
+        total[0] = max_nan_f32(total[0], other[0])
     tile_2 = [None] * 1
     tile_2[0] = cutlass.max(((bits_f32(max_f32(total[0], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0)) << Int32(23)
     is_owner = ((lane - (lane & 7)) == 0) & (warp == 0)
@@ -162,7 +170,7 @@ def quantize_kernel(
     store_global_4_i32(q + Int64(m0) * Int32(q_stride0) + Int64((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner)
     is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0)
     q_scales_out = [None] * 1
-    q_scales_out[0] = pack_e8m0(from_bits_i32(tile_2[0]), Float32(0.0))
+    q_scales_out[0] = pack_e8m0(if_finite_f32(from_bits_i32(tile_2[0]), total[0]), Float32(0.0))
     store_global_1_i32(
         q_scales + Int64(m0) * Int32(q_scales_stride0) + Int64((k0 >> 5) + ((lane >> 2) & 1)),
         q_scales_out,
