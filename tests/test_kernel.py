@@ -15,7 +15,6 @@ from tests.runtime.kernels import gemm, is_product, matmul, nvfp4, operands, sca
 from tilewright import language, lowering
 from tilewright.core.errors import ArgumentError, LanguageError, ScheduleError, TargetError
 from tilewright.jit import compile_job
-from tilewright.runtime import plans
 
 ARCHS = ["sm_90a", "gfx950"]
 ROOT = Path(__file__).parent.parent

@@ -1,34 +1,36 @@
-"""The home layout of each set of axes: where a tile goes when nothing else decides.
+"""The default layout of each set of axes: where a tile goes when nothing else decides.
 
-It is that of a matrix instruction's accumulator, or a projection of a larger home, or else the one that coalesces the
-widest access while keeping together what one thread must quantize or pack.
+It is that of a matrix instruction's accumulator, or a projection of a larger default, or else the one that coalesces
+the widest access while keeping together what one thread must quantize or pack.
 """
 
 from dataclasses import replace
 
 from tilewright.analysis.vectors import coalesced
 from tilewright.core.layouts import BIT, REG, Layout, take
-from tilewright.ir.tile import Axis, Block, Op, Value
-from tilewright.passes.plan import Launch
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Access, BlockMax, Load, Reduce, Relabel, Store
+from tilewright.ir.planned_ops import AsyncLoad, DotCodes, Mma
+from tilewright.ir.tile import Axis, Block, Value
 
 _SQUARE = 8  # a thread's elements along a tile's second axis, where it is read or written along both
-_PACKED_RUN = 16  # a thread's codes along its first axis, where it is packed along both
+_PACKED_LENGTH = 16  # a thread's codes along its first axis, where it is packed along both
 
 
 def relabelled(layout: Layout, old: tuple[Axis, ...], new: tuple[Axis, ...]) -> Layout:
     """The same elements in the same places, under the axes `new`."""
     digits = [digit for digit in layout.digits if digit.axis not in old]
     if len(old) == 2:
-        digits += [replace(d, axis=new[0], weight=d.weight * old[0].run) for d in layout.along(old[0])]
+        digits += [replace(d, axis=new[0], weight=d.weight * old[0].segment) for d in layout.along(old[0])]
         return Layout([*digits, *(replace(d, axis=new[0]) for d in layout.along(old[1]))])
-    within, runs = take(layout.along(old[0]), new[-1].size)
-    digits += [replace(d, axis=new[0], weight=d.weight // new[0].run) for d in runs]
+    within, segments = take(layout.along(old[0]), new[-1].size)
+    digits += [replace(d, axis=new[0], weight=d.weight // new[0].segment) for d in segments]
     return Layout([*digits, *(replace(d, axis=new[-1]) for d in within)])
 
 
-def packed_axis(access: Op) -> Axis | None:
+def packed_axis(access: Access) -> Axis | None:
     """The axis along which two elements share a byte."""
-    plane = access["plane"]
+    plane = access.plane
     return access.dimensions.get(plane.atom.of(BIT)[0].axis) if plane.dtype.bits < 8 else None
 
 
@@ -51,21 +53,22 @@ def _has_pairs(layout: Layout, axis: Axis) -> bool:
 
 class DefaultLayouts:
     def __init__(self, launch: Launch, lanes: int) -> None:
-        self._body, self._threads = launch.body, (lanes, launch.warps)
+        body, self._threads = launch.body, (lanes, launch.warps)
         self._layouts: dict[frozenset[Axis], Layout] = {}
-        matmuls, definitions = launch.body.find("mma"), launch.body.definitions()
-        for op in matmuls:
-            self._layouts.setdefault(frozenset(op.result.axes), op["tiling"].acc)
-        for op in launch.body.find("code_dot"):  # a thread must hold whole runs
-            layout = coalesced(op.result.axes, definitions[op.operands[0]], *self._threads, {op["axis"]: op["run"]})
+        matmuls, loads = body.find(Mma), {op.result: op for op in body.find(Load)}
+        for mma in matmuls:
+            self._layouts.setdefault(frozenset(mma.result.axes), mma.tiling.acc)
+        for op in body.find(DotCodes):  # a thread must hold whole segments
+            layout = coalesced(op.result.axes, loads[op.operands[0]], *self._threads, {op.axis: op.segment})
             self._layouts[frozenset(op.result.axes)] = layout
-        self.multiplied = followers(launch.body, {op.result for op in matmuls})
+        self.multiplied = followers(body, {op.result for op in matmuls})
         # What follows a matmul stays in its layout, and so has no say in any other.
-        ops = launch.body.find("load", "fetch", "store", "blockmax")
-        self._free_ops = [op for op in ops if not self.multiplied.intersection(op.operands)]
+        self._accesses = [op for op in body.find(Access) if self.multiplied.isdisjoint(op.operands)]
+        self._blocked = [op.axis for op in body.find(BlockMax) if self.multiplied.isdisjoint(op.operands)]
+        self._relabels = body.find(Relabel)
         # Tiles that only feed a matmul have layouts of their own, and are no guide to those of smaller tiles.
-        rooted = [op.operands[0].axes for op in launch.body.find("reduce")]
-        rooted += [op.accessed_axes for op in launch.body.find("store")]
+        rooted = [op.operands[0].axes for op in body.find(Reduce)]
+        rooted += [op.accessed_axes for op in body.find(Store)]
         for axes in sorted(rooted, key=len, reverse=True):
             self.of(axes)
 
@@ -77,34 +80,32 @@ class DefaultLayouts:
         return self._layouts[key]
 
     def move(self, axes: tuple[Axis, ...], layout: Layout) -> None:
-        """Makes `layout` the home of `axes` from now on, and the source of every other."""
+        """Makes `layout` the default for `axes` from now on, and the source of every other."""
         self._layouts = {frozenset(axes): layout}
 
     def coalesced(self, axes: tuple[Axis, ...]) -> Layout:
-        for op in self._body.find("relabel"):
-            if set(op.result.axes) == set(axes) and len(op["new"]) == 2:
-                return relabelled(self.of(op.operands[0].axes), op["old"], op["new"])
-        accesses = [op for op in self._free_ops if op.kind != "blockmax" and _long(op.accessed_axes) == _long(axes)]
-        dense = [op for op in accesses if op["plane"] is op["tensor"].data and op.contiguous_axis]
-        dense = [op for op in dense if op.kind != "fetch"] or dense  # shared memory forgives more
-        widest = max(dense, key=lambda op: (op["plane"].dtype.bits, op.kind == "store"), default=None)
-        pairs = dict.fromkeys(axis for op in accesses if op.kind == "store" and (axis := packed_axis(op)))
-        together = dict.fromkeys(pairs, _PACKED_RUN if len(pairs) > 1 else 2)
-        blocks = [op["axis"] for op in self._free_ops if op.kind == "blockmax"]
-        for axis in *(op.contiguous_axis for op in dense), *blocks:
+        for split in (op for op in self._relabels if set(op.result.axes) == set(axes) and len(op.new) == 2):
+            return relabelled(self.of(split.operands[0].axes), split.old, split.new)
+        accesses = [op for op in self._accesses if _long(op.accessed_axes) == _long(axes)]
+        dense = [op for op in accesses if op.plane is op.tensor.data and op.contiguous_axis]
+        dense = [op for op in dense if not isinstance(op, AsyncLoad)] or dense  # shared memory forgives more
+        widest = max(dense, key=lambda op: (op.plane.dtype.bits, isinstance(op, Store)), default=None)
+        pairs = dict.fromkeys(axis for op in accesses if isinstance(op, Store) and (axis := packed_axis(op)))
+        together = dict.fromkeys(pairs, _PACKED_LENGTH if len(pairs) > 1 else 2)
+        for axis in *(op.contiguous_axis for op in dense), *self._blocked:
             if axis and axis in axes and not (widest and axis is widest.contiguous_axis):
                 together[axis] = _SQUARE
         return coalesced(axes, widest, *self._threads, together)
 
-    def for_packing(self, store: Op, axis: Axis) -> Layout:
+    def for_packing(self, store: Store, axis: Axis) -> Layout:
         return coalesced(store.accessed_axes, store, *self._threads, {axis: 2})
 
-    def storable(self, layout: Layout, store: Op | None) -> Layout:
+    def storable(self, layout: Layout, store: Store | None) -> Layout:
         """`layout`, unless the store packs two elements in a byte and different threads would hold them."""
         axis = store and packed_axis(store)
         return layout if not store or not axis or _has_pairs(layout, axis) else self.for_packing(store, axis)
 
-    def stashable(self, layout: Layout, shared: Value) -> Layout:
+    def locally_storable(self, layout: Layout, shared: Value) -> Layout:
         """As `storable`, for a tile that goes to shared memory."""
         if shared.dtype.bits >= 8 or _has_pairs(layout, axis := shared.shared_layout.bits.of(BIT)[0].axis):
             return layout

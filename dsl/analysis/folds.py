@@ -5,27 +5,34 @@
         top = tw.maximum(top, x[m, k].max(1))      # by max
 
 Nothing else in the loop sees such a value. So its terms may be regrouped: kept apart by threads, by blocks or in a
-matrix unit, and joined after the loop.
+matrix unit, and joined after the loop. The same holds for a merge that is all that a grid does to an element.
 """
 
 from typing import NamedTuple
 
-from tilewright.ir.tile import Op, Value
-
-ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+from tilewright.ir.functions import ASSOCIATIVE
+from tilewright.ir.ops import Access, Constant, Loop, Map, Store
+from tilewright.ir.planned_ops import Mma
+from tilewright.ir.tile import Block, Op, Value
 
 
 class Step(NamedTuple):
     op: Op
-    term: Value | None  # None where a matrix instruction adds its own matmul
+    term: Value | None  # None where a matrix instruction adds its own product
 
 
 class Fold(NamedTuple):
     function: str  # a subtraction counts as "add"
     steps: list[Step]
 
+    @property
+    def mmas(self) -> list[Mma]:
+        """Its steps, if they are all matrix instructions that add in place, with no factor."""
+        found = [op for op, _ in self.steps if isinstance(op, Mma) and len(op.added) == 1]
+        return found if len(found) == len(self.steps) else []
 
-def find_folds(loop: Op) -> list[Fold | None]:
+
+def find_folds(loop: Loop) -> list[Fold | None]:
     """For each carried value, its fold of one step or more, if it is one."""
     (body,) = loop.blocks
     users, own = body.users(), set(body.ops)
@@ -36,10 +43,10 @@ def find_folds(loop: Op) -> list[Fold | None]:
             op, *others = users[running] or [body]
             if others or not isinstance(op, Op) or op not in own:
                 return None
-            if op.kind == "mma" and op.added[:1] == [running]:
+            if isinstance(op, Mma) and op.added[:1] == [running]:
                 function, term = "add", None
-            elif op.kind == "map" and op["function"] in (*ASSOCIATIVE, *["sub"] * (op.operands[0] is running)):
-                function, (term,) = op["function"].replace("sub", "add"), set(op.operands) - {running}
+            elif isinstance(op, Map) and op.function in (*ASSOCIATIVE, *["sub"] * (op.operands[0] is running)):
+                function, (term,) = op.function.replace("sub", "add"), set(op.operands) - {running}
             else:
                 return None
             functions.add(function)
@@ -48,3 +55,16 @@ def find_folds(loop: Op) -> list[Fold | None]:
         return Fold(functions.pop(), steps) if running is final and len(functions) == 1 else None
 
     return list(map(fold, body.parameters, body.yields))
+
+
+def find_grid_folds(body: Block) -> list[Store]:
+    """The merges that go to one element from every work item, where nothing but their like touches it."""
+    definitions, accesses = body.definitions(), body.find(Access)
+    others = {(op.tensor, op.plane, op.index, getattr(op, "merge", None)): op for op in accesses}
+
+    def is_fold(store: Store) -> bool:
+        is_fixed = all(isinstance(definitions.get(x), Constant) and not x.axes for x in store.positions)
+        is_alone = not any(key[-1] != store.merge and op.may_overlap(store) for key, op in others.items())
+        return is_fixed and is_alone and not store.named_axes and not store.tensor.items
+
+    return [op for op in accesses if isinstance(op, Store) and op.merge and is_fold(op)]

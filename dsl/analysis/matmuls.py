@@ -1,4 +1,4 @@
-"""What a `dot` multiplies: the facts that both the choice of a schedule and `select_mma` go by."""
+"""What a `Dot` multiplies: the facts that both the choice of a schedule and `select_mma` go by."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from tilewright.analysis.default_layouts import packed_axis
-from tilewright.analysis.vectors import constancy
 from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, UE4M3, DType
 from tilewright.core.index import known, variables
+from tilewright.ir.hardware import Decoder, Kind, MatrixInstruction, Scaling
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Access, Bind, Cast, Dot, GlobalScale, Grid, Index, Load, Pick, Reduce, Scalar
+from tilewright.ir.planned_ops import Decode
 from tilewright.ir.tile import Axis, Op, Subscript, Value
-from tilewright.passes.plan import Launch
-from tilewright.passes.tile.simplify import is_repeatable
-from tilewright.targets import Decoder, MatrixInstruction, Target
-from tilewright.targets.model import Kind, Scaling
+from tilewright.targets import Target
 
 _DEEP = 2**10  # a multiple of every instruction's k
 
@@ -23,30 +23,30 @@ _DEEP = 2**10  # a multiple of every instruction's k
 class Operand:
     value: Value  # without its global scale
     factors: list[Value]  # scalars that apply after the sum
-    axis: Axis | None  # its one axis besides the summed one and `runs`, if it has exactly one
-    runs: tuple[Axis, ...]  # an axis that counts the runs which the summed one is of: more rows, for the same columns
+    axis: Axis | None  # its one axis besides the summed one and `segments`, if it has exactly one
+    segments: tuple[Axis, ...]  # an axis that counts the segments of the summed one: more rows, for the same columns
     recipe: list[Op]  # the operations that compute it from loads, itself last; none if it needs more than loads
     hoistable: bool  # a launch of its own could compute all of it ahead
     dtype: DType = BF16  # in which it is multiplied
     scaling: Scaling | None = None  # where the instruction takes its codes and scales as they are
 
     @cached_property
-    def loads(self) -> list[Op]:
-        return [op for op in self.recipe if op.kind == "load" and op.result.axes]
+    def loads(self) -> list[Load]:
+        return [op for op in self.recipe if isinstance(op, Load) and op.result.axes]
 
     @cached_property
     def names(self) -> list[str]:
         """The arguments that it reads."""
-        return list(dict.fromkeys(op["tensor"].name for op in self.loads))
+        return list(dict.fromkeys(op.tensor.name for op in self.loads))
 
     @property
     def is_load(self) -> bool:
-        return bool(self.recipe) and self.recipe[-1].kind == "load"
+        return bool(self.recipe) and isinstance(self.recipe[-1], Load)
 
     @cached_property
     def planes(self) -> list[Value]:
         """Its codes and scales, if it is a scaled tensor's tile."""
-        return self.recipe[-1].operands if self.recipe and self.recipe[-1].kind == "decode" else []
+        return self.recipe[-1].operands if self.recipe and isinstance(self.recipe[-1], Decode) else []
 
     @cached_property
     def exact_in(self) -> tuple[DType, ...]:
@@ -85,43 +85,48 @@ class Operand:
 
 @dataclass(eq=False)
 class Matmul:
-    op: Op
+    op: Dot
     left: Operand
     right: Operand
 
     @property
     def k(self) -> Axis:
-        axis: Axis = self.op["axis"]
-        return axis
+        return self.op.axis
+
+    @property
+    def factors(self) -> list[Value]:
+        return [*self.left.factors, *self.right.factors]
 
     @property
     def is_matrix(self) -> bool:
         """Whether it has rows and columns, and so suits a matrix instruction."""
         axes = [self.left.axis, self.right.axis, self.k]
         is_tiled = all(axis and not axis.parent and (axis.size > 1 or axis.whole) for axis in axes)
-        return len(set(axes)) == 3 and is_tiled and not (self.left.runs and self.right.runs)
+        return len(set(axes)) == 3 and is_tiled and not (self.left.segments and self.right.segments)
 
 
 def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> list[Matmul]:
-    """Before the axes are sized, a K is taken to be as deep as an instruction needs."""
+    """Before the axes are sized, K is taken to be as long as an instruction needs."""
+    if not (dots := launch.body.find(Dot)):
+        return []
     definitions, recipe_of, is_hoistable = launch.body.definitions(), recipes(launch), _hoistability(launch)
 
     def operand(value: Value, k: Axis) -> Operand:
         factors = []
-        while (op := definitions.get(value)) and (op.attrs.get("after_sum") or _only_widens(op)):
+        while (op := definitions.get(value)) and (isinstance(op, GlobalScale) or _only_widens(op)):
             value, *factor = op.operands
             factors += factor
-        # A run fills the instruction's k as it is, or else can't be padded to it.
+        # A segment fills the instruction's k as it is, or else can't be padded to it.
         is_deep = k.whole and k.extent.low % target.instructions[0].k == 0 and not target.tensor_columns
-        runs = tuple(axis for axis in value.axes if axis.parent and is_deep)
-        others = [axis for axis in value.axes if axis is not k and axis not in runs]
+        segments = tuple(axis for axis in value.axes if axis.parent and is_deep)
+        others = [axis for axis in value.axes if axis is not k and axis not in segments]
         recipe = recipe_of(value)
         # A workspace can't be empty, and an axis with no offset is as long as a tensor that isn't.
-        has_k = k.extent.low > 0 or any(Subscript(k) in op.attrs.get("index", ()) for op in recipe)
+        has_k = k.extent.low > 0 or any(isinstance(op, Load) and Subscript(k) in op.index for op in recipe)
         hoistable = bool(recipe) and has_k and not k.bounds and is_hoistable(recipe)
-        return Operand(value, factors, others[0] if len(others) == 1 else None, runs, recipe, hoistable)
+        return Operand(value, factors, others[0] if len(others) == 1 else None, segments, recipe, hoistable)
 
-    matmuls = [Matmul(op, *(operand(x, op["axis"]) for x in op.operands)) for op in launch.body.find("dot")]
+    matmuls = [Matmul(op, *(operand(x, op.axis) for x in op.operands)) for op in dots]
     for matmul in matmuls:
         (matmul.left.dtype, matmul.right.dtype), scaling = _kind(matmul, target, is_sized)
         matmul.left.scaling = matmul.right.scaling = scaling
@@ -135,9 +140,9 @@ def _kind(matmul: Matmul, target: Target, is_sized: bool) -> Kind:
     is_contiguous = all(x.is_contiguous(k) for x in pair)
     own = tuple((x.planes[0] if x.planes else x.value).dtype for x in pair)
     for one in target.instructions if matmul.is_matrix else ():
-        if one.dtypes != own or ((one.longest_sum or one.scaling) and not (one.b or is_contiguous)):
+        if one.dtypes != own or ((one.longest_sum or one.scaling) and one.reads_shared and not is_contiguous):
             continue
-        deepest = min(matmul.op.attrs.get("block", _DEEP), one.longest_sum or _DEEP)
+        deepest = min(matmul.op.scale_block or _DEEP, one.longest_sum or _DEEP)
         size = k.size if is_sized or k.whole else deepest
         if size % one.k == 0 and size <= (one.longest_sum or size) and all(_fits(x, k, one) for x in pair):
             return one.kind
@@ -150,11 +155,11 @@ def _fits(operand: Operand, k: Axis, instruction: MatrixInstruction) -> bool:
     if not (operand.planes and (scaling := instruction.scaling)):
         return not (operand.planes or instruction.scaling)
     scales = next(op for op in operand.loads if op.result is operand.planes[1])
-    return operand.planes[1].dtype == scaling.dtype and constancy(scales).get(k, 1) % scaling.block == 0
+    return operand.planes[1].dtype == scaling.dtype and scales.constancy.get(k, 1) % scaling.block == 0
 
 
 def _only_widens(op: Op) -> bool:
-    if op.kind != "cast":
+    if not isinstance(op, Cast):
         return False
     source = op.operands[0]
     return op.result.dtype == F32 and source.dtype.is_float and set(source.axes) == set(op.result.axes)
@@ -169,7 +174,7 @@ def recipes(launch: Launch) -> Callable[[Value], list[Op]]:
         found, pending = set[Op](), [value]
         while pending:
             op = definitions.get(pending.pop())
-            if op is None or not is_repeatable(op, stored):
+            if op is None or not op.is_repeatable(stored):
                 return []
             if op not in found:
                 found.add(op)
@@ -180,37 +185,37 @@ def recipes(launch: Launch) -> Callable[[Value], list[Op]]:
 
 
 def axes_used(recipe: list[Op]) -> list[Axis]:
-    named = [entry.axis for op in recipe for entry in op.attrs.get("index", ())]
-    return [axis for axis in dict.fromkeys([*named, *(op.attrs.get("axis") for op in recipe)]) if axis]
+    accesses_first = sorted(recipe, key=lambda op: not isinstance(op, Access))
+    return list(dict.fromkeys(axis for op in accesses_first for axis in op.named_axes))
 
 
 def list_axis(launch: Launch) -> Axis | None:
     """The outer grid's axis, if it runs over whole lists and nothing else picks an item or sets a range."""
-    outer, *inner = launch.body.find("grid")
-    (axis, *others), definitions = outer["axes"], launch.body.definitions()
-    picks = launch.body.find("pick")
+    outer, *inner = launch.body.find(Grid)
+    (axis, *others), definitions = outer.axes, launch.body.definitions()
+    picks = launch.body.find(Pick)
 
-    def follows_axis(pick: Op) -> bool:
+    def follows_axis(pick: Pick) -> bool:
         position = definitions.get(pick.operands[0])
-        is_index = position is not None and position.kind == "index" and position["axis"] is axis
-        return is_index and pick in outer.blocks[0].ops and known(axis.extent) == len(pick["tensor"].items)
+        is_index = isinstance(position, Index) and position.axis is axis
+        return is_index and pick in outer.blocks[0].ops and known(axis.extent) == len(pick.tensor.items)
 
-    is_simple = picks and len(inner) == 1 and not others and not launch.body.find("bind")
+    is_simple = picks and len(inner) == 1 and not others and not launch.body.find(Bind)
     return axis if is_simple and all(map(follows_axis, picks)) else None
 
 
 def _hoistability(launch: Launch) -> Callable[[list[Op]], bool]:
-    bound = {op["var"] for op in launch.body.find("bind")}
-    has_simple_lists = not launch.body.find("pick") or list_axis(launch) is not None
+    bound = {op.var for op in launch.body.find(Bind)}
+    has_simple_lists = not launch.body.find(Pick) or list_axis(launch) is not None
 
     def is_hoistable(recipe: list[Op]) -> bool:
-        loads, axes = [op for op in recipe if op.kind == "load"], axes_used(recipe)
-        offsets = [entry.offset for op in loads for entry in op["index"] if entry.offset]
+        loads, axes = [op for op in recipe if isinstance(op, Load)], axes_used(recipe)
+        offsets = [entry.offset for op in loads for entry in op.index if entry.offset]
         return (
             has_simple_lists
             and any(op.result.axes for op in loads)
-            and all(op["plane"].regular for op in loads)
-            and not bound.intersection(variables(*(op["expr"] for op in recipe if op.kind == "scalar"), *offsets))
+            and all(op.plane.regular for op in loads)
+            and not bound.intersection(variables(*(op.expr for op in recipe if isinstance(op, Scalar)), *offsets))
             and not (any(axis.bounds for axis in axes) and any(axis.each for axis in axes))
             and not any(axis.open for axis in axes)
             and sum(axis.each for axis in axes) <= 3
@@ -221,7 +226,7 @@ def _hoistability(launch: Launch) -> Callable[[list[Op]], bool]:
 
 def summed_sides(pairs: Iterable[tuple[Operand, Operand]], launch: Launch) -> tuple[bool, bool]:
     """Whether anything sums along the rows of one of these matmuls, and along the columns."""
-    axes, pairs = {op["axis"] for op in launch.body.find("dot", "reduce")}, list(pairs)
+    axes, pairs = {op.axis for op in launch.body.find(Dot, Reduce)}, list(pairs)
     return any(rows.axis in axes for rows, _ in pairs), any(columns.axis in axes for _, columns in pairs)
 
 
@@ -236,7 +241,7 @@ def orient(matmuls: list[Matmul], swap: bool) -> dict[Matmul, tuple[Operand, Ope
     for matmul in (matmul for matmul in matmuls if matmul.is_matrix):
         left, right = matmul.left, matmul.right
         swapped = bool(sides[left.axis]) if left.axis in sides else not sides.get(right.axis, not swap)
-        swapped = bool(right.runs) or (swapped and not left.runs)
+        swapped = bool(right.segments) or (swapped and not left.segments)
         rows, columns = oriented[matmul] = (right, left) if swapped else (left, right)
         sides = {rows.axis: 0, columns.axis: 1, **sides}
     return oriented
@@ -257,14 +262,14 @@ def fit_instruction(
             continue
         # Tensor memory has its own rules for who holds what, and for where in a chunk of scales an instruction starts.
         is_astray = instruction.scaling and instruction.columns < columns and instruction.columns % 64
-        if not instruction.a and (groups > 1 or is_astray):
+        if instruction.uses_tensor_memory and (groups > 1 or is_astray):
             continue
         for down in range(1, groups + 1):
             across, spare = divmod(groups, down)
             if not (spare or rows % (down * instruction.rows) or columns % (across * instruction.columns)):
                 # Elements that a group reads for each step along K. A shared operand is read again
                 # by every instruction.
-                again = 1 if instruction.b else rows // down // instruction.rows
+                again = rows // down // instruction.rows if instruction.reads_shared else 1
                 traffic = rows // down + columns // across * again
                 price = (down * summed[0] + across * summed[1], traffic, -instruction.columns, -instruction.k)
                 if best is None or price < least:

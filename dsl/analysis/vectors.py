@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from tilewright.analysis.boxes import row_digits, whole
 from tilewright.core.index import ZERO, divides, expr, known
 from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, packed, take, volume
-from tilewright.ir.tile import Axis, Op, joined_axes
+from tilewright.ir.ops import Access, Store
+from tilewright.ir.planned_ops import LocalLoad
+from tilewright.ir.tile import Axis, joined_axes
 from tilewright.targets.model import Target, TransposingLoad
 
 _WIDEST_BITS = 128
@@ -26,14 +28,14 @@ def in_memory_order(
     def place(digit: Digit) -> float:
         return known(memory.index(BIT, {digit.axis: expr(digit.weight)})) or math.inf
 
-    ordered, run = layout.sort_registers(place), 1
+    ordered, width = layout.sort_registers(place), 1
     rest = ordered.of(REG)
-    while 2 * run * bits <= _WIDEST_BITS:
+    while 2 * width * bits <= _WIDEST_BITS:
         taken, rest = take(rest, 2)
-        if not taken or place(taken[0]) != run * bits or not fits(taken[0], 2 * run * bits // 8):
+        if not taken or place(taken[0]) != width * bits or not fits(taken[0], 2 * width * bits // 8):
             break
-        run *= 2
-    return ordered, run
+        width *= 2
+    return ordered, width
 
 
 def transposing_load(layout: Layout, memory: Layout, bits: int, target: Target) -> TransposingLoad | None:
@@ -41,41 +43,49 @@ def transposing_load(layout: Layout, memory: Layout, bits: int, target: Target) 
     lanes, first = layout.of(LANE), memory.of(BIT)[:1]
     for load in target.transposing_loads if lanes and first else ():
         is_across = all(
-            x.axis is lanes[0].axis and x.weight == 1 and x.extent % load.run == 0 for x in (lanes[0], *first)
+            x.axis is lanes[0].axis and x.weight == 1 and x.extent % load.width == 0 for x in (lanes[0], *first)
         )
-        is_whole = lanes[0].stride == 1 and volume(take(layout.of(REG), load.run)[0]) == load.run
+        is_whole = lanes[0].stride == 1 and volume(take(layout.of(REG), load.width)[0]) == load.width
         if load.bits == bits and is_across and is_whole:
             return load
     return None
 
 
-def constancy(access: Op) -> dict[Axis, int]:
-    """For each axis, the aligned runs of the tile that share one element of the plane."""
-    found, gathered = {}, joined_axes(access.positions)
-    for d, axis in access.dimensions.items():
-        # A store is refused unless it starts at the edge of a block.
-        first = axis.start + (access["index"][d].offset or ZERO) if access.kind != "store" else ZERO
-        found[axis] = 1 if axis in gathered else math.gcd(access["plane"].constancy(d), axis.size, first.multiple)
-    return found
+def has_core_matrices(layout: Layout) -> bool:
+    """Whether each pair of registers makes up an 8 x 8 matrix across a warp, as ldmatrix and stmatrix need."""
+    pair, lanes = take(layout.of(REG), 2)[0], layout.of(LANE)
+    return (
+        [(d.weight, d.extent) for d in (*pair, *lanes)] == [(1, 2), (2, 4), (1, 8)]
+        and pair[0].axis is lanes[0].axis is not lanes[1].axis
+        and len(layout.axes) == 2
+    )
 
 
-def global_order(access: Op, layout: Layout) -> tuple[Layout, int]:
+def local_width(load: LocalLoad, target: Target) -> int:
+    """How many elements arrive together: a word of them, where one instruction spreads a matrix over the lanes."""
+    (tile,), layout = load.operands, load.result.register_layout.coarsen(load.result.constancy)
+    read = layout, tile.shared_layout.bits, tile.dtype.bits
+    as_matrices = target.moves_matrices and tile.dtype.bits == 16 and has_core_matrices(layout)
+    return 32 // tile.dtype.bits if as_matrices or transposing_load(*read, target) else in_memory_order(*read)[1]
+
+
+def global_order(access: Access, layout: Layout) -> tuple[Layout, int]:
     """`in_memory_order` for a load or a store. An access lies wholly inside every edge, or wholly outside."""
-    plane, axes = access["plane"], access.dimensions
-    gathered = joined_axes(access.positions)
+    plane, axes = access.plane, access.dimensions
+    gathered, is_merge = joined_axes(access.positions), isinstance(access, Store) and access.merge
 
     def fits(digit: Digit, nbytes: int) -> bool:
-        if nbytes == 1 and access.kind == "store":  # a pair of codes, which no edge of a store parts
+        if nbytes == 1 and isinstance(access, Store):  # a pair of codes, which no edge of a store parts
             return True
         d, axis = next((d, axis) for d, axis in axes.items() if axis is digit.axis)
-        edges = plane.shape[d], axis.start, access["index"][d].offset or ZERO, expr(axis.size)
-        is_own_edge = axis.bounds or access["index"][d].offset is not None
+        edges = plane.shape[d], axis.start, access.index[d].offset or ZERO, expr(axis.size)
+        is_own_edge = axis.bounds or access.index[d].offset is not None
         aligned = all(divides(2 * digit.weight, edge) for edge in (*edges, *[axis.stop] * bool(is_own_edge)))
-        return aligned and nbytes <= plane.alignment and axis not in gathered and not access.attrs.get("merge")
+        return aligned and nbytes <= plane.alignment and axis not in gathered and not is_merge
 
     is_binary = all(granule & (granule - 1) == 0 for granule in plane.granules)
     memory = Layout(row_digits(plane, axes, _ENDLESS) if is_binary else plane.atom.rename(axes).digits)
-    return in_memory_order(layout.coarsen(constancy(access)), memory, plane.dtype.bits, fits)
+    return in_memory_order(layout.coarsen(access.constancy), memory, plane.dtype.bits, fits)
 
 
 def _deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
@@ -96,7 +106,7 @@ def by_rows(rows: Axis, k: Axis, block: int, lanes: int, warps: int) -> Layout:
     return Layout([*packed([own, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)])
 
 
-def turning(rows: Axis, k: Axis, bits: int, widest: int, lanes: int, warps: int) -> tuple[Layout, int] | None:
+def transposing(rows: Axis, k: Axis, bits: int, widest: int, lanes: int, warps: int) -> tuple[Layout, int] | None:
     """The layout in which each thread has whole words both ways, and how many bytes it has along the rows.
 
     Eight lanes follow the rows, and the next fill 16 bytes of K, so that their stores can meet every bank.
@@ -117,23 +127,23 @@ def turning(rows: Axis, k: Axis, bits: int, widest: int, lanes: int, warps: int)
 
 
 def coalesced(
-    axes: tuple[Axis, ...], access: Op | None, lanes: int, warps: int, together: Mapping[Axis, int] = {}
+    axes: tuple[Axis, ...], access: Access | None, lanes: int, warps: int, together: Mapping[Axis, int] = {}
 ) -> Layout:
     """The layout in which neighbouring lanes make `access` at neighbouring addresses, as widely as they may.
 
     A thread holds at least `together[axis]` neighbours along an axis. Where that is another axis than the access's,
     neighbouring lanes take the next ones, so that the warp's own tile is wide both ways.
     """
-    everything, run = Layout(packed(whole(axis) for axis in reversed(axes))), 1
+    everything, width = Layout(packed(whole(axis) for axis in reversed(axes))), 1
     if access:
-        everything, run = global_order(access, everything)
+        everything, width = global_order(access, everything)
     digits = everything.of(REG)
     if not digits:
         return everything
     first = digits[0].axis
     # A permuted row scatters neighbours. Keeping eight together lets their source be read in whole words.
-    near = [d.stride * d.extent for d in everything.along(first) if d.weight * d.extent <= 8 and run > 1]
-    own, rest = take(digits, max(run, together.get(first, 1), *near))
+    near = [d.stride * d.extent for d in everything.along(first) if d.weight * d.extent <= 8 and width > 1]
+    own, rest = take(digits, max(width, together.get(first, 1), *near))
     by_lane: list[Digit] = []
     for second in [axis for axis in together if axis is not first and axis in axes][:1]:
         room = max(2, volume(rest) // (lanes * warps))

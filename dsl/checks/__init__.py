@@ -10,7 +10,7 @@ from tilewright.checks.overflow import refuse_overflow
 from tilewright.checks.overlap import refuse_overlap
 from tilewright.checks.tile_sizes import refuse_tile_dependence
 from tilewright.core.index import Var
-from tilewright.ir.tile import Program
+from tilewright.ir.program import Program
 
 
 def check_trace(program: Program, values: Mapping[Var, Any]) -> None:

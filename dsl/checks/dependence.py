@@ -9,6 +9,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.folds import Fold, find_folds
+from tilewright.ir.ops import (
+    Access,
+    Bind,
+    BlockMax,
+    Branch,
+    Cast,
+    Dot,
+    Grid,
+    Load,
+    Loop,
+    Map,
+    Pick,
+    Reduce,
+    Relabel,
+    Store,
+    is_zero,
+)
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 
 _IDEMPOTENT = ("min", "max")
@@ -34,7 +51,7 @@ _Target = tuple[tuple[Subscript, ...], bool]  # a store's index, and whether its
 @dataclass
 class Doubts:
     values: dict[Value, Dependences] = field(default_factory=dict)
-    stores: dict[Op, Dependences] = field(default_factory=dict)  # only those that have some
+    stores: dict[Store, Dependences] = field(default_factory=dict)  # only those that have some
 
     @property
     def axes(self) -> list[Axis]:
@@ -60,10 +77,10 @@ class _Analysis:
     def __init__(self, body: Block) -> None:
         self.doubts, self.definitions = Doubts(), body.definitions()
         self.stores: dict[Op, dict[str, dict[_Target, None]]] = {}  # inside each grid and loop, by tensor
-        for scope in body.find("grid", "loop"):
+        for scope in body.find(Grid, Loop):
             own = self.stores[scope] = {}
-            for store in scope.blocks[0].find("store"):
-                own.setdefault(store["tensor"].name, {})[store["index"], self.is_gather(store)] = None
+            for store in scope.blocks[0].find(Store):
+                own.setdefault(store.tensor.name, {})[store.index, self.is_gather(store)] = None
 
     def of(self, value: Value) -> Dependences:
         return self.doubts.values.get(value, {})
@@ -71,20 +88,20 @@ class _Analysis:
     def visit(self, block: Block, control: Dependences, around: list[tuple[Axis, Op]]) -> Dependences:
         """`control` decides whether the block runs. Returns that, with what its ranges and list items depend on."""
         for op in block.ops:
-            if op.kind == "grid":
-                self.visit(op.blocks[0], control, around + [(axis, op) for axis in op["axes"] if not axis.each])
-            elif op.kind == "loop":
+            if isinstance(op, Grid):
+                self.visit(op.blocks[0], control, around + [(axis, op) for axis in op.axes if not axis.each])
+            elif isinstance(op, Loop):
                 self.loop(op, control, around)
-            elif op.kind == "if":
+            elif isinstance(op, Branch):
                 own = _lost(op, [control, self.of(op.operands[0])])
                 ends = [self.visit(inner, own, around) for inner in op.blocks]
                 for result, *sources in zip(op.results, *(inner.yields for inner in op.blocks)):
                     self.doubts.values[result] = _lost(op, [*ends, *map(self.of, sources)])
-            elif op.kind in ("bind", "pick"):
+            elif isinstance(op, Bind | Pick):
                 control = _lost(op, [control, self.of(op.operands[0])])
-            elif op.kind == "store":
+            elif isinstance(op, Store):
                 self.store(op, control, [axis for axis, _ in around])
-            elif op.kind == "load":
+            elif isinstance(op, Load):
                 self.doubts.values[op.result] = self.load(op, control, around)
             else:
                 self.doubts.values[op.result] = self.compute(op)
@@ -97,36 +114,36 @@ class _Analysis:
             first, *others = filter(None, own)
             if axis not in op.result.axes and all(x.function == first.function for x in others):
                 found[axis] = first if _commutes(op, first.function, [*map(bool, own)]) else found[axis]
-        if op.kind in ("reduce", "dot") and not (axis := op["axis"].parent or op["axis"]).whole:
-            fresh = Dependence(op, op.attrs.get("function", "add"))
+        if isinstance(op, Reduce | Dot) and not (axis := op.axis.parent or op.axis).whole:
+            fresh = Dependence(op, op.function)
             found[axis] = found[axis].lost_at(op) if axis in found else fresh
         return found
 
-    def load(self, op: Op, control: Dependences, around: list[tuple[Axis, Op]]) -> Dependences:
+    def load(self, op: Load, control: Dependences, around: list[tuple[Axis, Op]]) -> Dependences:
         """Memory carries values too, unless each position of an axis reads only what it writes."""
-        found = _lost(op, [*map(self.of, op.operands), *[control] * bool(op["tensor"].items)])
+        found = _lost(op, [*map(self.of, op.operands), *[control] * bool(op.tensor.items)])
         for axis, scope in around:
-            own = [(d, entry) for d, entry in enumerate(op["index"]) if entry.axis is axis]
-            stores = self.stores[scope].get(op["tensor"].name, ())
+            own = [(d, entry) for d, entry in enumerate(op.index) if entry.axis is axis]
+            stores = self.stores[scope].get(op.tensor.name, ())
             others = [is_gather for index, is_gather in stores if not any(index[d] == entry for d, entry in own)]
             # Where positions come from data, only the data can tell.
             if not all(others) and not self.is_gather(op):
                 found.setdefault(axis, Dependence(op, is_carried=True))
         return found
 
-    def is_gather(self, access: Op) -> bool:
+    def is_gather(self, access: Access) -> bool:
         seen, pending = set[Value](), list(access.positions)
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
-                if not (op := self.definitions.get(value)) or op.kind in ("load", "loop", "if"):
+                if not (op := self.definitions.get(value)) or isinstance(op, Load | Loop | Branch):
                     return True
                 pending += op.operands
         return False
 
-    def store(self, op: Op, control: Dependences, around: list[Axis]) -> None:
+    def store(self, op: Store, control: Dependences, around: list[Axis]) -> None:
         found = _lost(op, [control, *map(self.of, op.positions)])
-        own, function = self.of(op.operands[0]), op["merge"]
+        own, function = self.of(op.operands[0]), op.merge
         spanned = {axis.parent or axis for axis in op.accessed_axes}
         repeating = [axis for axis in around if axis not in spanned]
         for axis in dict.fromkeys([*own, *repeating]):
@@ -137,8 +154,8 @@ class _Analysis:
         if found:
             self.doubts.stores[op] = found
 
-    def loop(self, op: Op, control: Dependences, around: list[tuple[Axis, Op]]) -> None:
-        (body,), axis, values = op.blocks, op["axis"], self.doubts.values
+    def loop(self, op: Loop, control: Dependences, around: list[tuple[Axis, Op]]) -> None:
+        (body,), axis, values = op.blocks, op.axis, self.doubts.values
         folds, carried = find_folds(op), {} if axis.each else {axis: Dependence(op, is_carried=True)}
         # Nothing sees a fold before the loop ends. The others depend on whatever reaches them in any number of
         # iterations.
@@ -155,14 +172,11 @@ class _Analysis:
             values[result] = own | _lost(op, [end])
 
     def folded(self, fold: Fold, own: Axis, initial: Value) -> Dependences:
-        start = self.definitions.get(initial)
-        is_zero = start is not None and start.kind == "constant" and start["value"] == 0
+        is_neutral = is_zero(self.definitions.get(initial)) and not self.of(initial)
         parts = [(op, self.of(term)) for op, term in fold.steps if term]
         found: Dependences = {}
         for axis in dict.fromkeys([*[own] * (not own.each), *self.of(initial), *(x for _, y in parts for x in y)]):
-            first = [(fold.steps[0].op, self.of(initial))] * (
-                axis is not own and not (is_zero and not self.of(initial))
-            )
+            first = [(fold.steps[0].op, self.of(initial))] * (axis is not own and not is_neutral)
             terms = [(op, dependences.get(axis)) for op, dependences in (*first, *parts)]
             for op, term in terms:
                 if term.function != fold.function if term else fold.function not in (*_IDEMPOTENT, "and", "or"):
@@ -175,14 +189,14 @@ class _Analysis:
 
 def _commutes(op: Op, function: str | None, partial: list[bool]) -> bool:
     """Whether `op` of reductions by `function`, in the operands that are `partial`, is itself such a reduction."""
-    own = op.attrs.get("function")
-    if op.kind == "relabel" or (op.kind == "reduce" and own == function):
+    own = op.function if isinstance(op, Map | Reduce | BlockMax) else None
+    if isinstance(op, Relabel) or (isinstance(op, Reduce) and own == function):
         return True
-    if op.kind == "cast":
+    if isinstance(op, Cast):
         return op.result.dtype.bits >= 16 and (op.result.dtype.is_float or not op.operands[0].dtype.is_float)
     if function in _IDEMPOTENT:
         return own == function
     if own in ("add", "sub", "neg"):
-        return function == "add" and op.kind == "map" and all(partial)
-    is_product = (op.kind == "dot" or own == "mul") and sum(partial) == 1
+        return function == "add" and isinstance(op, Map) and all(partial)
+    is_product = (isinstance(op, Dot) or own == "mul") and sum(partial) == 1
     return function == "add" and (is_product or (own == "div" and not partial[1]))

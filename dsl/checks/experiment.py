@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.axes import segments_along
 from tilewright.core.dtypes import B8, DType
 from tilewright.core.index import Var
-from tilewright.interpret.interpreter import Interpreter, convert, run_lengths
+from tilewright.interpret.interpreter import Interpreter, convert
 from tilewright.interpret.memory import NUMPY_TYPES, Array
+from tilewright.ir.ops import Load, Map, Store
+from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Axis, Op, Program, Value
+from tilewright.ir.tile import Axis, Op, Value
 
-SHORT = 6  # positions along an axis, or runs if it is cut into them
+SHORT = 6  # positions along an axis, or segments if it is cut into them
 _TOLERANCE, _NOISE = 1e-4, 1e-9
 
 
@@ -93,18 +96,25 @@ class Experiment(Interpreter):
     """`sizes` has the tile size of each axis in doubt. Only the `rounding` operations round to a narrow float."""
 
     def __init__(self, program: Program, inputs: Inputs, sizes: Mapping[Axis, int], rounding: Collection[Op]) -> None:
-        self.inputs, self.sizes, self.rounding, self.units = inputs, sizes, rounding, run_lengths(program.body)
-        extent = inputs.extent or inputs.length * max(self.units.values(), default=1)
+        self.inputs, self.sizes, self.rounding, self.units = (
+            inputs,
+            sizes,
+            rounding,
+            segments_along(program.body.walk()),
+        )
+        extent = inputs.extent or inputs.length * max(
+            (n for axis, n in self.units.items() if not axis.whole), default=1
+        )
         extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
-        self.accesses = program.body.find("load", "store")
+        self.accesses = program.body.find(Load, Store)
         super().__init__({**extents, **inputs.numbers, **program.constants}, {})
         self.run(program.body)
 
     def open(self, plane: Plane) -> Any:
         if plane not in self.memories:
-            own = [op for op in self.accesses if any(plane in x.planes for x in (op["tensor"], *op["tensor"].items))]
-            whole = {d for op in own for d, entry in enumerate(op["index"]) if entry.axis and entry.axis.whole}
-            is_read = not own or any(op.kind == "load" for op in own)
+            own = [op for op in self.accesses if any(plane in x.planes for x in (op.tensor, *op.tensor.items))]
+            whole = {d for op in own for d, entry in enumerate(op.index) if entry.axis and entry.axis.whole}
+            is_read = not own or any(isinstance(op, Load) for op in own)
             self.memories[plane] = _Memory(plane, self.inputs, whole, is_read=is_read)
         return self.memories[plane]
 
@@ -127,7 +137,7 @@ class Experiment(Interpreter):
         result = super().run_cast(op)
         return convert(result, op.result.dtype).astype(np.float64) if op in self.rounding else result
 
-    def apply(self, op: Op, operands: list[Array]) -> Any:
+    def apply(self, op: Map, operands: list[Array]) -> Any:
         """fp32 ends the noise of fp64 wherever a result is discrete."""
         if not op.result.dtype.is_float:
             operands = [x.astype(np.float32) if x.dtype.kind == "f" else x for x in operands]

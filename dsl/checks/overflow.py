@@ -13,7 +13,23 @@ from typing import Any, NamedTuple
 from tilewright.core.dtypes import I32, I64
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import Expr, Var, evaluate, variables
-from tilewright.ir.tile import Op, Program, Value
+from tilewright.ir.ops import (
+    Access,
+    Bind,
+    Cast,
+    Constant,
+    Index,
+    Load,
+    Map,
+    Pick,
+    Reduce,
+    Relabel,
+    Scalar,
+    Store,
+    is_map,
+)
+from tilewright.ir.program import Program
+from tilewright.ir.tile import Op, Value
 
 _Interval = tuple[int, int]
 _AT_CORNERS: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
@@ -31,39 +47,39 @@ class _Survey(NamedTuple):
 def _passes_on(op: Op) -> bool:
     """Whether it gives an integer that its integer operands bound."""
     is_integer = len(op.results) == 1 and op.result.dtype in (I32, I64)
-    if op.kind in ("map", "reduce"):
-        return is_integer and op["function"] in ((*_ARITHMETIC, "mod") if op.kind == "map" else ("min", "max"))
-    return is_integer and op.kind in ("cast", "relabel", "constant", "scalar", "index")
+    if isinstance(op, Map | Reduce):
+        return is_integer and op.function in ((*_ARITHMETIC, "mod") if isinstance(op, Map) else ("min", "max"))
+    return is_integer and isinstance(op, Cast | Relabel | Constant | Scalar | Index)
 
 
 @functools.lru_cache(maxsize=256)
 def _survey(program: Program) -> _Survey:
     ops, host, shaped, exact = list(program.body.walk()), set[Value](), set[Value](), set[Value]()
-    shapes = {var for op in ops for var in getattr(op.attrs.get("tensor"), "shape", ())}
+    shapes = {var for op in ops if isinstance(op, Access | Pick) for var in op.tensor.shape}
     shapes |= {var for tensor in program.tensors for var in tensor.shape}
     for op in filter(_passes_on, ops):
-        if op.kind != "index" and not op.result.axes and host.issuperset(op.operands):
+        if not isinstance(op, Index) and not op.result.axes and host.issuperset(op.operands):
             host.add(op.result)
-            if shaped.intersection(op.operands) or (op.kind == "scalar" and shapes.intersection(variables(op["expr"]))):
+            if shaped.intersection(op.operands) or (isinstance(op, Scalar) and shapes.intersection(variables(op.expr))):
                 shaped.add(op.result)
-        is_sum = op.attrs.get("function") in ("add", "sub")
+        is_sum = is_map(op, "add", "sub")
         if shaped.intersection(op.operands) or (is_sum and exact.intersection(op.operands)):
             exact.add(op.result)
 
     indices: set[Value] = set()
     for op in reversed(ops):
-        if op.kind in ("load", "store", "bind", "pick"):
-            indices.update(op.positions)
+        if isinstance(op, Load | Store | Bind | Pick):
+            indices.update(op.positions if isinstance(op, Access) else op.operands)
         elif not op.blocks and op.result.dtype != I32:
             exact.update(op.operands)
         if _passes_on(op) and op.result in indices:
             indices.update(op.operands)
-        elif _passes_on(op) and op.result in exact and op.attrs.get("function") != "mod" and op.result not in shaped:
+        elif _passes_on(op) and op.result in exact and not is_map(op, "mod") and op.result not in shaped:
             exact.update(op.operands)
     exact |= indices
-    scalars = [op["expr"] for op in ops if op.kind == "scalar" and op.result.dtype == I32]
+    scalars = [op.expr for op in ops if isinstance(op, Scalar) and op.result.dtype == I32]
     arguments = [var for var in scalars if var in program.parameters and var not in shapes]
-    ops = [op for op in ops if _passes_on(op) or op.kind in ("bind", "pick")]
+    ops = [op for op in ops if _passes_on(op) or isinstance(op, Bind | Pick)]
     return _Survey(ops, exact, shaped, [*dict.fromkeys(arguments)])
 
 
@@ -98,25 +114,26 @@ def _first_failure(survey: _Survey, values: Mapping[Var, Any], arguments: dict[V
         return min(numbers), max(numbers)
 
     for op in survey.ops:
-        if op.kind == "bind":
-            bound[op["var"]] = found.get(op.operands[0])
-        elif op.kind == "pick":
-            tensor = op["tensor"]
+        if isinstance(op, Bind):
+            bound[op.var] = found.get(op.operands[0])
+        elif isinstance(op, Pick):
+            tensor = op.tensor
             items |= {var: [values[item.shape[d]] for item in tensor.items] for d, var in enumerate(tensor.shape)}
-        elif op.kind == "constant":
-            found[op.result] = op["value"], op["value"]
-        elif op.kind == "scalar":
-            found[op.result] = host(op["expr"])
-        elif op.kind == "index":
-            stop = host(op["axis"].stop if op["axis"].open else op["axis"].extent)
+        elif isinstance(op, Constant):
+            found[op.result] = int(op.value), int(op.value)
+        elif isinstance(op, Scalar):
+            found[op.result] = host(op.expr)
+        elif isinstance(op, Index):
+            stop = host(op.axis.stop if op.axis.open else op.axis.extent)
             found[op.result] = (0, stop[1] - 1) if stop and stop[1] > 0 else None
         else:
-            operands = [found.get(x) for x in op.operands[op.attrs.get("function") == "select" :]]
-            if op.result in survey.shaped and op.attrs.get("function") in ("floordiv", "mod") and operands[1] == (0, 0):
+            function = op.function if isinstance(op, Map) else None
+            operands = [found.get(x) for x in op.operands[function == "select" :]]
+            if op.result in survey.shaped and function in ("floordiv", "mod") and operands[1] == (0, 0):
                 return ArgumentError("This arithmetic on a shape divides by zero.", "Pass other sizes.", op.location)
-            own = _bounds(op.attrs.get("function"), *filter(None, operands)) if all(operands) else None
+            own = _bounds(function, *filter(None, operands)) if all(operands) else None
             if own and op.result.dtype == I32 and not -_LIMIT <= own[0] <= own[1] < _LIMIT:
-                if op.result in survey.exact and op.kind == "map":
+                if op.result in survey.exact and isinstance(op, Map):
                     fact = (
                         f"This arithmetic on positions or sizes reaches {max(own, key=abs)}, which needs over 32 bits."
                     )

@@ -18,8 +18,10 @@ import numpy as np
 
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import ZERO, Expr, Var, evaluate, variables
+from tilewright.ir.ops import Bind, Branch, Constant, Grid, Index, Load, Pick, Scalar, ScaledLoad, Store
+from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Axis, Block, Op, Program, Subscript
+from tilewright.ir.tile import Axis, Block, Op, Subscript
 from tilewright.language.binding import span
 from tilewright.language.specialise import address
 
@@ -54,13 +56,12 @@ def _accesses(program: Program) -> dict[_Access, Op]:
     """Those to memory that is written."""
     definitions, found = program.body.definitions(), dict[_Access, Op]()
     storages = {tensor.storage for tensor in program.written}
-    selectors = {op["tensor"].data: definitions.get(op.operands[0]) for op in program.body.find("pick")}
+    selectors = {op.tensor.data: definitions.get(op.operands[0]) for op in program.body.find(Pick)}
 
     def fixed(op: Op | None) -> Expr | None:
-        size: Expr | None = op.attrs.get("expr") if op else None
-        return ZERO + int(op["value"]) if op and op.kind == "constant" else size
+        return ZERO + int(op.value) if isinstance(op, Constant) else op.expr if isinstance(op, Scalar) else None
 
-    chunks = {op["var"]: op["chunk"] for op in program.body.find("bind") if "chunk" in op.attrs}
+    chunks = {op.var: op.chunk for op in program.body.find(Bind) if op.chunk}
 
     def owned(entry: Subscript) -> tuple[Axis | None, Expr | None]:
         """Chunks lie apart, as ragged groups do."""
@@ -71,18 +72,18 @@ def _accesses(program: Program) -> dict[_Access, Op]:
     def visit(block: Block, axes: tuple[Axis, ...], is_guarded: bool) -> Iterator[tuple[_Access, Op]]:
         for op in block.ops:
             for inner in op.blocks:
-                own = op["axes"] if op.kind == "grid" else (op["axis"],) if op.kind == "loop" else ()
-                yield from visit(inner, axes + own, is_guarded or op.kind == "if" or any(x.open for x in own))
-            if op.kind not in ("load", "store") or (tensor := op["tensor"]).storage not in storages:
+                own = op.named_axes
+                yield from visit(inner, axes + own, is_guarded or isinstance(op, Branch) or any(x.open for x in own))
+            if not isinstance(op, Load | Store) or (tensor := op.tensor).storage not in storages:
                 continue
             positions = (fixed(definitions.get(x)) for x in op.positions)
-            index = tuple(owned(x) if x.axis else (None, next(positions)) for x in op["index"])
+            index = tuple(owned(x) if x.axis else (None, next(positions)) for x in op.index)
             selector = selectors.get(tensor.data)
-            picker = selector["axis"] if selector and selector.kind == "index" else None
+            picker = selector.axis if isinstance(selector, Index) else None
             is_vague = any(offset is None or (axis and axis.bounds and not axis.group) for axis, offset in index)
             is_certain = not (is_guarded or is_vague or (tensor.items and not picker))
-            effect = op.attrs.get("merge") or op.kind
-            planes = [op["plane"]] if "plane" in op.attrs else [tensor.data, tensor.scales, tensor.global_scale]
+            effect = (op.merge or "store") if isinstance(op, Store) else "load"
+            planes = [tensor.data, tensor.scales, tensor.global_scale] if isinstance(op, ScaledLoad) else [op.plane]
             for plane in (y for x in planes if isinstance(x, Plane) for y in x.items or [x]):
                 yield _Access(plane.name, plane, index[: len(plane.shape)], effect, axes, picker, is_certain), op
 
@@ -112,10 +113,8 @@ def refuse_overlap(program: Program, values: Mapping[Var, Any]) -> list[Var]:
 class _Judge:
     def __init__(self, program: Program, values: Mapping[Var, Any]) -> None:
         self.values, self.used = values, dict[Var, None]()
-        self.grid = [axis for op in program.body.find("grid") for axis in op["axes"]]
-        self.numbers = {
-            x: i for op in program.body.find("pick") for i, y in enumerate(op["tensor"].items) for x in y.planes
-        }
+        self.grid = [axis for op in program.body.find(Grid) for axis in op.axes]
+        self.numbers = {x: i for op in program.body.find(Pick) for i, y in enumerate(op.tensor.items) for x in y.planes}
 
     def value(self, size: Expr | None) -> int | None:
         """None if only the device knows it."""

@@ -18,7 +18,9 @@ from tilewright.checks.experiment import SHORT, Experiment, Inputs
 from tilewright.core.dtypes import BOOL, F32
 from tilewright.core.errors import LanguageError
 from tilewright.core.index import Var
-from tilewright.ir.tile import Axis, Block, Op, Program, Value
+from tilewright.ir.ops import Branch, Cast, Constant, Dot, Load, Loop, Map, Reduce, Store, is_map
+from tilewright.ir.program import Program
+from tilewright.ir.tile import Axis, Block, Op, Value
 
 _MOST_THRESHOLDS, _LONGEST, _LARGEST_SCALE = 4, 1024, 1e6
 _MOST_ITERATIONS, _MOST_ELEMENTS = 256, 2**24
@@ -33,11 +35,11 @@ def refuse_tile_dependence(program: Program, values: Mapping[Var, Any]) -> None:
     if not doubts.stores:
         return
     # Rounding a running value is part of reordering its sum. Rounding by one tile's own scale is not.
-    casts = [op for op in program.body.find("cast") if op.result.dtype.is_float and op.result.dtype.bits <= 8]
+    casts = [op for op in program.body.find(Cast) if op.result.dtype.is_float and op.result.dtype.bits <= 8]
     rounding = {op for op in casts if (own := doubts.values[op.result].values()) and not any(x.is_carried for x in own)}
 
-    def spoiled(first: Experiment, second: Experiment) -> list[Op]:
-        planes = {op: [x for y in op["tensor"].items or [op["tensor"]] for x in y.planes] for op in doubts.stores}
+    def spoiled(first: Experiment, second: Experiment) -> list[Store]:
+        planes = {op: [x for y in op.tensor.items or [op.tensor] for x in y.planes] for op in doubts.stores}
         differing = {plane for plane in {x for own in planes.values() for x in own} if first.differs(second, plane)}
         return [op for op, own in planes.items() if differing.intersection(own)]
 
@@ -70,7 +72,7 @@ def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iter
 
     yield trial((1,))
     yield trial((2, 4), is_positive=True, extent=256)
-    if scalars and program.body.find("if"):
+    if scalars and program.body.find(Branch):
         yield trial((4, 1), is_positive=True)
         yield trial((1, 2))
     if (thresholds := _thresholds(program.body, doubts)) is None:
@@ -93,7 +95,7 @@ def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iter
 
 def _depth(block: Block, axes: list[Axis]) -> int:
     """The most of `axes` that lie inside one another."""
-    nests = [(op.attrs.get("axes") or [op.attrs.get("axis")], inner) for op in block.ops for inner in op.blocks]
+    nests = [(op.named_axes, inner) for op in block.ops for inner in op.blocks]
     return max((sum(axis in axes for axis in own) + _depth(inner, axes) for own, inner in nests), default=0)
 
 
@@ -103,52 +105,52 @@ def _thresholds(body: Block, doubts: Doubts) -> list[float] | None:
 
     def constants(op: Op) -> list[float]:
         sources = [definitions.get(operand) for operand in op.operands]
-        return [float(source["value"]) for source in sources if source and source.kind == "constant"]
+        return [float(source.value) for source in sources if isinstance(source, Constant)]
 
-    ops = [op for op in body.find("map") if doubts.values[op.result]]
-    decisive = [op for op in ops if op.result.dtype == BOOL or (op["function"] in ("min", "max") and constants(op))]
-    if not decisive and not any(doubts.values.get(op.operands[0]) for op in body.find("if")):
+    ops = [op for op in body.find(Map) if doubts.values[op.result]]
+    decisive = [op for op in ops if op.result.dtype == BOOL or (op.function in ("min", "max") and constants(op))]
+    if not decisive and not any(doubts.values.get(op.operands[0]) for op in body.find(Branch)):
         return None
     # What a reduction counts has been compared before it, and a position may be moved before it is compared.
-    others = [op for op in body.find("map") if op.result.dtype == BOOL]
-    for op in *decisive, *others, *(op for op in ops if op["function"] in ("add", "sub")):
-        is_nan_test = op["function"] in ("eq", "ne") and op.operands[0] is op.operands[1]
+    others = [op for op in body.find(Map) if op.result.dtype == BOOL]
+    for op in *decisive, *others, *(op for op in ops if op.function in ("add", "sub")):
+        is_nan_test = op.function in ("eq", "ne") and op.operands[0] is op.operands[1]
         found |= dict.fromkeys([math.nan] if is_nan_test else constants(op))
     return [number for number in found if number]
 
 
 def _refusal(
-    body: Block, doubts: Doubts, store: Op, axis: Axis, first: Experiment, second: Experiment
+    body: Block, doubts: Doubts, store: Store, axis: Axis, first: Experiment, second: Experiment
 ) -> LanguageError:
     cause, carried = doubts.stores[store].get(axis, Dependence(store)), None
-    for loop in (op for op in body.find("loop") if op["axis"] is axis and cause.is_carried):
+    for loop in (op for op in body.find(Loop) if op.axis is axis and cause.is_carried):
         for result, parameter, final in zip(loop.results, loop.blocks[0].parameters, loop.blocks[0].yields):
             if not carried and axis in doubts.values[result] and first.ends_differently(second, result):
                 cause, carried = doubts.values[result][axis], (parameter, final)
     op, (fact, remedy) = cause.culprit or cause.source, _explain(cause, axis)
-    if op.kind == "loop" and carried:
+    if isinstance(op, Loop) and carried:
         op, (fact, remedy) = body.definitions().get(carried[1], op), _explain_carried(op, *carried)
-    fact += f", so what {store.location} stores to {store['tensor']} depends on the size of {axis}'s tiles."
+    fact += f", so what {store.location} stores to {store.tensor} depends on the size of {axis}'s tiles."
     return LanguageError(fact, f"{remedy} {_IF_MEANT}", op.location)
 
 
 def _explain(cause: Dependence, axis: Axis) -> tuple[str, str]:
     source, culprit = cause.source, cause.culprit or cause.source
-    if source.kind in ("reduce", "dot"):
+    if isinstance(source, Reduce | Dot):
         place = f" ({source.location})" * (source.location != culprit.location)
-        used = f"a {_NOUNS.get(source.attrs.get('function', 'add'))} over one tile of {axis}{place}"
-        if culprit.attrs.get("function") in ("add", "sub") and source.attrs.get("function", "add") == "add":
+        used = f"a {_NOUNS.get(source.function)} over one tile of {axis}{place}"
+        if is_map(culprit, "add", "sub") and source.function == "add":
             return f"This adds to {used}, once for every tile", f"Add it once, outside the loop over {axis}. {_FOLD}"
-        return f"This {'branches on' if culprit.kind == 'if' else 'uses'} {used}", _FOLD
-    if source.kind == "load":
+        return f"This {'branches on' if isinstance(culprit, Branch) else 'uses'} {used}", _FOLD
+    if isinstance(source, Load):
         return f"This reads what other positions of {axis} write", "Write to another tensor."
-    if source.kind == "loop":
+    if isinstance(source, Loop):
         return f"What this loop carries changes with each tile of {axis}", _FOLD
     return f"This takes effect once for every tile of {axis}", f"Reduce over {axis} first, or do it only once."
 
 
-def _explain_carried(loop: Op, parameter: Value, final: Value) -> tuple[str, str]:
-    name, axis = parameter.name, loop["axis"]
+def _explain_carried(loop: Loop, parameter: Value, final: Value) -> tuple[str, str]:
+    name, axis = parameter.name, loop.axis
     if not loop.blocks[0].users()[parameter]:
         return f"{name} keeps only what the last tile of {axis} gives", f"Fold every tile into it, as in {name} += ..."
     return (

@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import PurePath
 
+PLEASE_REPORT = "This is a fault in tilewright. Please report it with the kernel."
+
 
 @dataclass(frozen=True)
 class Location:

@@ -111,7 +111,7 @@ class Sum(Expr):
 
 
 class Call(Expr):
-    """A pure function of scalars. `ir.thread.FUNCTIONS` lists those that the back ends spell."""
+    """A pure function of scalars. `ir.instructions.CALLS` lists those that the back ends spell."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from tilewright.core.dtypes import BOOL, F32, I64, DType
 from tilewright.core.index import ZERO, Call, Const, Expr, Sum, Var, known, variables, walk
 from tilewright.emit.names import Names, identifier
 from tilewright.ir import thread as ir
-from tilewright.ir import tile
+from tilewright.ir.functions import FUNCTIONS
 
 _WIDTH = 120
 _ATOM, _PRODUCT, _SUM, _OTHER = range(4)  # languages agree on these ranks alone, so all else gets brackets
@@ -224,7 +224,7 @@ class Walker:
             return form.format(*(self.text(arg, _ATOM) for arg in args)), rank
         if form := self.syntax.functions.get(f"{function}_{kind}", self.syntax.functions.get(function)):
             return form.format(*self.texts(args)), _ATOM
-        is_generic = function in tile.FUNCTIONS or function.startswith("to_")
+        is_generic = function in FUNCTIONS or function.startswith("to_")
         name = identifier(f"{function}_{kind}") if is_generic else function
         self.helper(function, name, **({"type": kind} if is_generic else {}))
         return f"{name}({', '.join(self.texts(args))})", _ATOM

@@ -1,4 +1,4 @@
-"""Private. The text of `Kernel.explain`: what the compiler chose for one call, and what that costs."""
+"""The text of `Kernel.explain`: what the compiler chose for one call, and what that costs."""
 
 import os
 import textwrap
@@ -9,10 +9,12 @@ from typing import Any
 
 from tilewright.core.index import Var, evaluate
 from tilewright.emit.names import identifier
+from tilewright.explain import report
 from tilewright.explain.drawing import draw
 from tilewright.ir import thread
-from tilewright.ir.anatomy import Region
+from tilewright.ir.launch import Launch
 from tilewright.ir.thread import Function, Module
+from tilewright.passes.plan import Plan
 from tilewright.runtime.binary import Binary, EntryPoint
 from tilewright.simulator.survey import survey
 
@@ -20,7 +22,7 @@ from tilewright.simulator.survey import survey
 class Explanation(str):
     """Text that a prompt or a notebook shows as it is, and that can draw the layouts which it lists."""
 
-    _functions: list[Function]
+    _launches: list[Launch]
 
     __repr__ = str.__str__
 
@@ -28,33 +30,36 @@ class Explanation(str):
         """Writes an SVG file for each layout of each launch, and returns their paths."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         drawings = {
-            Path(folder, f"{identifier(function.name)}-{identifier(name)}.svg"): draw(name, layout)
-            for function in self._functions
-            for name, layout in function.anatomy.layouts.items()
+            Path(folder, f"{identifier(launch.name)}-{identifier(name)}.svg"): draw(name, layout)
+            for launch in self._launches
+            for name, layout in report.layouts(launch).items()
         }
         for path, svg in drawings.items():
             path.write_text(svg, encoding="utf-8")
         return list(drawings)
 
 
-def explain(module: Module, values: Mapping[Var, Any], binary: Binary | None, origin: str) -> Explanation:
+def explain(
+    plan: Plan, module: Module, values: Mapping[Var, Any], binary: Binary | None, origin: str, costs: list[str]
+) -> Explanation:
     """`binary` is None where there is no compiler. `origin` says where the schedule came from."""
     entries = binary.entries if binary else [None] * len(module.functions)
     sections = {
         f"Schedule ({origin})": [str(module.schedule)],
-        "Choices": module.notes,
-        "Launches": [_launch(function, entry, values) for function, entry in zip(module.functions, entries)],
+        "Choices": plan.told(slow=False),
+        "Cost model (of one multiprocessor; it ranks schedules, and predicts no time)": costs,
+        "Launches": [_launch(*own, values) for own in zip(plan.launches, module.functions, entries)],
         "Workspaces": [f"{w.pointer.name}: {evaluate(w.nbytes, values):,} bytes" for w in module.workspaces],
         "Bank conflicts (of one warp, in one iteration of each loop)": [
             f"{location}: {found.passes} extra passes through shared memory, in {found.accesses} of its accesses"
             for location, found in survey(module).items()
         ],
-        "Slow paths": module.slow_paths,
+        "Slow paths": plan.told(slow=True),
     }
     compiler = f"built by {binary.compiler}" if binary else "not built, since its compiler is not installed"
     parts = [_section(title, lines or ["none"]) for title, lines in sections.items()]
     text = Explanation("\n\n".join([f"{module.name} for {module.arch}, {compiler}", *parts]))
-    text._functions = module.functions
+    text._launches = plan.launches
     return text
 
 
@@ -62,8 +67,8 @@ def _section(title: str, lines: Iterable[str]) -> str:
     return f"{title}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def _launch(function: Function, entry: EntryPoint | None, values: Mapping[Var, Any]) -> str:
-    blocks, anatomy = evaluate(function.blocks, values), function.anatomy
+def _launch(launch: Launch, function: Function, entry: EntryPoint | None, values: Mapping[Var, Any]) -> str:
+    blocks = evaluate(function.blocks, values)
     shape = f"{function.name}: grid {blocks}{'' if blocks else ' (skipped)'}, block {function.threads}"
     if function.cluster > 1:
         shape += f", cluster {function.cluster}"
@@ -73,18 +78,14 @@ def _launch(function: Function, entry: EntryPoint | None, values: Mapping[Var, A
     if entry:
         usage += f", {entry.registers} registers, {entry.spilled_bytes} bytes spilled"
     sections = {
-        "Roles": anatomy.roles,
-        "Pipeline": anatomy.pipeline,
-        "Shared memory (bytes)": _memory_map(anatomy.shared_memory),
-        "Tensor memory (columns)": _memory_map(anatomy.tensor_memory),
+        "Roles": [*report.roles(launch)],
+        "Pipeline": [*report.pipeline(launch)],
+        "Shared memory (bytes)": report.shared_memory(launch),
+        "Tensor memory (columns)": report.tensor_memory(launch),
         "Instructions (other than arithmetic; in one iteration of each loop)": _instructions(function),
-        "Layouts": [f"{name}: {layout}" for name, layout in anatomy.layouts.items()],
+        "Layouts": [f"{name}: {layout}" for name, layout in report.layouts(launch).items()],
     }
     return _section(shape, [usage, *(_section(title, lines) for title, lines in sections.items() if lines)])
-
-
-def _memory_map(regions: Iterable[Region]) -> list[str]:
-    return [f"{region.start:>7,} to {region.start + region.size:>7,}  {region.holds}" for region in regions]
 
 
 def _instructions(function: Function) -> list[str]:

@@ -1,32 +1,20 @@
-"""Reads a finished launch's roles, rings, addresses and layouts, for `explain`. It changes nothing."""
+"""Describes a finished launch's roles, rings, addresses and layouts."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.core.layouts import Layout, SharedLayout
-from tilewright.ir.anatomy import LaunchReport, Region
-from tilewright.ir.tile import Op, Value
-from tilewright.passes.plan import COMPUTE, LOAD, MULTIPLY, Launch, Plan, Ring
+from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Region, Ring
+from tilewright.ir.ops import Access, Load, Store
+from tilewright.ir.planned_ops import AsyncLoad, CrossThreadReduce, LocalStore, Mma
+from tilewright.ir.tile import Op
 
 _SIDES = {LOAD: "the copies", COMPUTE: "the computing warps", MULTIPLY: "the matrix unit"}
+_PURPOSES = {Store: "on its way out", LocalStore: "between threads", CrossThreadReduce: "from each warp"}
 
 
-def describe(launch: Launch, plan: Plan) -> LaunchReport:
-    sums = [ring for ring in launch.handoffs if ring.slot_columns]
-    in_tensor_memory = [Region(x.offset, x.stages * x.slot_columns, f"{_slots(x)} of sums") for x in sums]
-    if rest := launch.tensor_columns - (used := sum(region.size for region in in_tensor_memory)):
-        in_tensor_memory.append(Region(used, rest, "scales, or rounding up"))
-    return LaunchReport(
-        tuple(_roles(launch)),
-        tuple(_pipeline(launch, plan)),
-        tuple(sorted(set(_shared_memory(launch)))),
-        tuple(in_tensor_memory),
-        _layouts(launch),
-    )
-
-
-def _roles(launch: Launch) -> Iterator[str]:
+def roles(launch: Launch) -> Iterator[str]:
     first = 0
     for role in launch.roles:
         warps = f"warp {first}" if role.warps == 1 else f"warps {first} to {first + role.warps - 1}"
@@ -35,16 +23,18 @@ def _roles(launch: Launch) -> Iterator[str]:
         first += role.warps
 
 
-def _pipeline(launch: Launch, plan: Plan) -> Iterator[str]:
+def pipeline(launch: Launch) -> Iterator[str]:
     yield "each block takes one work item after another" if launch.persistent else "each block takes one work item"
     if launch.cluster > 1:
-        yield f"{launch.cluster} blocks {'multiply as one' if launch.pair else 'fetch their common operand once'}"
+        yield f"{launch.cluster} blocks {'multiply as one' if launch.pair else 'load their common operand once'}"
     if launch.split_k > 1:
         yield f"{launch.split_k} blocks share each sum"
     for ring in launch.all_rings:
-        source = f"{plan.target.engine.name} copies" if ring.producer == LOAD else _SIDES[ring.producer]
+        engines = " and ".join(dict.fromkeys(channel[0].box.engine.name for channel in ring.channels))
+        source = f"{engines} copies" if engines else _SIDES[ring.producer]
         users = " and ".join(_SIDES[side] for side in ring.consumers or [COMPUTE])
-        yield f"{_contents(ring)}: {_slots(ring)}, from {source} to {users}"
+        contents = ", ".join(dict.fromkeys(_name(op) for ops in ring.contents for op in ops)) or "accumulators"
+        yield f"{contents}: {_slots(ring)}, from {source} to {users}"
 
 
 def _slots(ring: Ring) -> str:
@@ -52,54 +42,57 @@ def _slots(ring: Ring) -> str:
 
 
 def _name(op: Op) -> str:
-    return str(op.attrs.get("plane") or op.results[0].name or "a tile")
+    return op.plane.name if isinstance(op, Access) else op.results[0].name or "a tile"
 
 
-def _contents(ring: Ring) -> str:
-    return ", ".join(dict.fromkeys(_name(op) for channel in ring.channels for op in channel)) or "sums"
+def _map(regions: Iterable[tuple[Region, str]]) -> list[str]:
+    return [f"{start:>7,} to {start + size:>7,}  {holds}" for (start, size), holds in sorted(set(regions))]
 
 
-def _shared_memory(launch: Launch) -> Iterator[Region]:
-    for ring in (ring for ring in launch.all_rings if ring.channels):
-        places = dict.fromkeys(f"{_name(op)} at {op['offset']:,}" for channel in ring.channels for op in channel)
-        holds = f"{_slots(ring)} of {ring.slot_bytes:,} bytes, with {', '.join(places)}"
-        yield Region(ring.offset, ring.stages * ring.slot_bytes, holds)
-    purposes = {"store": "on its way out", "stash": "between threads", "combine": "from each warp"}
-    for op in launch.body.find(*purposes, "exchange"):
-        if "offset" in op.attrs and "ring" not in op.attrs:
-            layout = op.results[0].layout if op.results else None
-            size = layout.nbytes if isinstance(layout, SharedLayout) else op["nbytes"]
-            yield Region(op["offset"], size, f"{_name(op)}, {purposes.get(op.kind, 'from the other blocks')}")
-    starts = [ring.barriers for ring in launch.all_rings] + [op["barrier"] for op in launch.body.find("exchange")]
-    if first := min(filter(None, starts), default=0):
-        yield Region(first, (launch.tensor_base or launch.shared_bytes) - first, "barriers")
+def shared_memory(launch: Launch) -> list[str]:
+    memory, regions = launch.memory, []
+    in_rings = {op for ring in launch.all_rings for ops in ring.contents for op in ops}
+    for owner, region in memory.shared.items():
+        if isinstance(owner, Ring):
+            places = dict.fromkeys(
+                f"{_name(op)} at {memory.shared[op].start:,}" for ops in owner.contents for op in ops
+            )
+            regions.append((region, f"{_slots(owner)} of {owner.slot_size:,} bytes, with {', '.join(places)}"))
+        elif owner not in in_rings:
+            regions.append((region, f"{_name(owner)}, {_PURPOSES.get(type(owner), 'from the other blocks')}"))
+    if first := min(memory.barriers.values(), default=0):
+        regions.append((Region(first, (memory.tensor_base or memory.shared_bytes) - first), "barriers"))
+    return _map(regions)
 
 
-def _layouts(launch: Launch) -> dict[str, Layout | SharedLayout]:
+def tensor_memory(launch: Launch) -> list[str]:
+    regions = launch.memory.tensor.items()
+    return _map(
+        (x, f"{_slots(own)} of accumulators" if isinstance(own, Ring) else own.name or "scales") for own, x in regions
+    )
+
+
+def layouts(launch: Launch) -> dict[str, Layout | SharedLayout]:
     """Of the tiles at which data enters or leaves memory or a matrix instruction. Equal ones are listed once."""
     found: list[tuple[str, Layout | SharedLayout | None]] = []
     for op in launch.body.walk():
-        if op.kind in ("fetch", "load", "stash"):
+        if isinstance(op, AsyncLoad | Load | LocalStore):
             found.append((_name(op), op.result.layout))
-        elif op.kind == "mma":
-            found += zip(("rows' operand", "columns' operand"), (_if_held(x) for x in op.multiplied))
-            found += [("sums", _if_held(x)) for x in op.results]
-        elif op.kind == "store":
-            found += (_name(op), op["layout"]), (_name(op), op["box"].layout if "staging" in op.attrs else None)
+        elif isinstance(op, Mma):
+            held = zip(("rows' operand", "columns' operand", "accumulator"), (*op.operands[:2], *op.results))
+            found += [(name, x.layout) for name, x in held if isinstance(x.layout, Layout)]
+        elif isinstance(op, Store):
+            found += (_name(op), op.layout), (_name(op), op.staging.box.layout if op.staging else None)
     names: dict[Layout | SharedLayout, dict[str, None]] = {}
     for name, layout in found:
         if layout and getattr(layout, "bits", layout) != Layout():
             names.setdefault(_by_name(layout), {})[name] = None
-    layouts: dict[str, Layout | SharedLayout] = {}
+    labelled: dict[str, Layout | SharedLayout] = {}
     for layout, own in names.items():
         label = f"{', '.join(own)} in {'shared memory' if isinstance(layout, SharedLayout) else 'registers'}"
         labels = (f"{label} {number}" if number > 1 else label for number in itertools.count(1))
-        layouts[next(x for x in labels if x not in layouts)] = layout
-    return layouts
-
-
-def _if_held(value: Value) -> Layout | None:
-    return value.layout if isinstance(value.layout, Layout) else None
+        labelled[next(x for x in labels if x not in labelled)] = layout
+    return labelled
 
 
 def _by_name(layout: Layout | SharedLayout) -> Layout | SharedLayout:

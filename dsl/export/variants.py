@@ -15,8 +15,8 @@ from tilewright.core.errors import Error
 from tilewright.core.index import Var
 from tilewright.core.schedule import Schedule
 from tilewright.export import host
+from tilewright.ir.program import Program
 from tilewright.ir.thread import Module
-from tilewright.ir.tile import Program
 from tilewright.jit.kernel import Kernel
 from tilewright.language.binding import Binding, Tensors
 from tilewright.language.specialise import PlaneClass, StrideClass, TensorClass

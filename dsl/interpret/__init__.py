@@ -1,4 +1,4 @@
-"""Private. Runs programs on the CPU: the tile IR in the interpreter, and the thread IR in the simulator."""
+"""The interpreter, which defines the language: runs a traced program on CPU tensors."""
 
 from tilewright.interpret.interpreter import interpret
 

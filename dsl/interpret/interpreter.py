@@ -13,11 +13,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.analysis.axes import iterated_axes, segments_along
 from tilewright.core.dtypes import F32, DType
+from tilewright.core.formats import RANGES
 from tilewright.core.index import Expr, Var, evaluate
+from tilewright.core.integers import cdiv, round_up
 from tilewright.interpret.memory import NUMPY_TYPES, Array, Memory, rounded
+from tilewright.ir.ops import (
+    Access,
+    Bind,
+    BlockMax,
+    Constant,
+    Dot,
+    GlobalScale,
+    Grid,
+    Index,
+    Load,
+    Loop,
+    Map,
+    Pick,
+    Print,
+    Reduce,
+    Relabel,
+    Scalar,
+    ScaledLoad,
+    StochasticRound,
+    Store,
+)
+from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane, Tensor
-from tilewright.ir.tile import Axis, Block, Op, Program, Value, tile_axes
+from tilewright.ir.tile import Axis, Block, Op, Value, tile_axes
 from tilewright.language import check
 from tilewright.language.printing import PrintingProgram
 
@@ -70,32 +95,21 @@ def interpret(program: Program, values: Mapping[Var, Any], tile_size: int | None
     check(program, values)
     with np.errstate(all="ignore"):
         body = program.with_prints if isinstance(program, PrintingProgram) else program.body
-        size, runs = tile_size or _large_tile(body), run_lengths(body)
-        axes = [axis for op in body.find("grid", "loop") for axis in op.attrs.get("axes") or [op["axis"]]]
-        tilings = {axis: Tiling(size, runs.get(axis, 1), axis.name in program.doubtful_axes) for axis in axes}
-        Interpreter(values, tilings).run(body)
+        size, units = tile_size or _large_tile(body), segments_along(body.walk())
+        cuts = {x: Cut(size, units.get(x, 1), x.name in program.doubtful_axes) for x in iterated_axes(body)}
+        Interpreter(values, cuts).run(body)
 
 
-class Tiling(NamedTuple):
+class Cut(NamedTuple):
     size: int
-    run: int  # which divides a tile's size
+    unit: int  # which divides a tile's size
     is_small: bool
-
-
-def run_lengths(body: Block) -> dict[Axis, int]:
-    """For the axes that are cut into blocks or runs, what a tile's size must be a multiple of."""
-    runs: dict[Axis, int] = {}
-    for op in body.walk():
-        cuts = [(axis.parent, axis.run) for value in op.results for axis in value.axes if axis.parent]
-        for axis, run in [*cuts, (op["axis"], op["run"])] if op.kind == "blockmax" else cuts:
-            runs[axis] = math.lcm(runs.get(axis, 1), run)
-    return {axis: run for axis, run in runs.items() if not axis.whole}
 
 
 def _large_tile(body: Block) -> int:
     """A size that keeps every tile near `_TILE_ELEMENTS`."""
     shapes = [result.axes for op in body.walk() for result in op.results]
-    shapes += [tile_axes(op["index"], op.operands) for op in body.find("store")]
+    shapes += [tile_axes(op.index, op.operands) for op in body.find(Store)]
     bits = 16
     for axes in shapes:
         if rank := sum(not axis.whole for axis in axes):
@@ -126,9 +140,9 @@ def _arrange(x: Array, own: Sequence[Axis], axes: Sequence[Axis]) -> Array:
 class Interpreter:
     """Has a method for each kind of operation, which returns its result if it has exactly one and no blocks."""
 
-    def __init__(self, values: Mapping[Var, Any], tilings: Mapping[Axis, Tiling]) -> None:
+    def __init__(self, values: Mapping[Var, Any], cuts: Mapping[Axis, Cut]) -> None:
         self.variables: dict[Any, Any] = dict(values)
-        self.tilings = tilings
+        self.cuts = cuts
         self.arrays: dict[Value, Array] = {}
         self.unscaled: dict[Value, tuple[Array, Array]] = {}  # a load before its global scale, and that scale
         self.tiles: dict[Axis, range] = {}
@@ -153,7 +167,7 @@ class Interpreter:
 
     def run(self, block: Block) -> None:
         for op in block.ops:
-            if (result := getattr(self, f"run_{op.kind}")(op)) is not None:
+            if (result := getattr(self, f"run_{op.name}")(op)) is not None:
                 self.arrays[op.result] = np.asarray(result)
 
     def get(self, value: Value, axes: Sequence[Axis]) -> Array:
@@ -161,7 +175,7 @@ class Interpreter:
 
     def positions(self, axis: Axis) -> range:
         if axis.parent:
-            return range(-(-len(self.positions(axis.parent)) // axis.run))
+            return range(cdiv(len(self.positions(axis.parent)), axis.segment))
         return range(evaluate(axis.extent, {})) if axis.whole else self.tiles[axis]
 
     def shape(self, axes: Sequence[Axis]) -> list[int]:
@@ -171,46 +185,46 @@ class Interpreter:
         return range(evaluate(axis.start, self.variables), evaluate(axis.stop, self.variables))
 
     def cut(self, axis: Axis) -> Iterator[range]:
-        whole, (size, run, is_small) = self.span(axis), self.tilings[axis]
+        whole, (size, unit, is_small) = self.span(axis), self.cuts[axis]
         size = min(size, _SMALL_TILE, len(whole) // _FEWEST_TILES + 1) if is_small else size
-        size = 1 if axis.each else -(-size // run) * run
+        size = 1 if axis.each else round_up(size, unit)
         return (whole[first : first + size] for first in range(0, len(whole), size))
 
-    def run_grid(self, op: Op) -> None:
-        for tiles in itertools.product(*map(self.cut, op["axes"])):
-            self.tiles.update(zip(op["axes"], tiles, strict=True))
+    def run_grid(self, op: Grid) -> None:
+        for tiles in itertools.product(*map(self.cut, op.axes)):
+            self.tiles.update(zip(op.axes, tiles, strict=True))
             self.run(op.blocks[0])
 
-    def run_loop(self, op: Op) -> None:
+    def run_loop(self, op: Loop) -> None:
         body, carried = op.blocks[0], op.operands
-        for tile in self.cut(op["axis"]):
-            self.tiles[op["axis"]] = tile
+        for tile in self.cut(op.axis):
+            self.tiles[op.axis] = tile
             self.assign(body.parameters, carried)
             self.run(body)
             carried = body.yields
         self.assign(op.results, carried)
 
-    def run_if(self, op: Op) -> None:
+    def run_branch(self, op: Op) -> None:
         self.run(block := op.blocks[0 if self.arrays[op.operands[0]] else 1])
         self.assign(op.results, block.yields)
 
     def assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         self.arrays |= {target: self.get(source, target.axes) for target, source in zip(targets, sources, strict=True)}
 
-    def run_print(self, op: Op) -> None:
-        op["show"](self.get, self.positions)
+    def run_print(self, op: Print) -> None:
+        op.show(self.get, self.positions)
 
-    def run_constant(self, op: Op) -> Array:
-        return np.broadcast_to(self.convert(np.array(op["value"]), op.result.dtype), self.shape(op.result.axes))
+    def run_constant(self, op: Constant) -> Array:
+        return np.broadcast_to(self.convert(np.array(op.value), op.result.dtype), self.shape(op.result.axes))
 
-    def run_scalar(self, op: Op) -> Array:
-        return self.convert(np.array(evaluate(op["expr"], self.variables)), op.result.dtype)
+    def run_scalar(self, op: Scalar) -> Array:
+        return self.convert(np.array(evaluate(op.expr, self.variables)), op.result.dtype)
 
-    def run_bind(self, op: Op) -> None:
-        self.variables[op["var"]] = int(self.arrays[op.operands[0]])
+    def run_bind(self, op: Bind) -> None:
+        self.variables[op.var] = int(self.arrays[op.operands[0]])
 
-    def run_pick(self, op: Op) -> None:
-        tensor, position = op["tensor"], int(self.arrays[op.operands[0]])
+    def run_pick(self, op: Pick) -> None:
+        tensor, position = op.tensor, int(self.arrays[op.operands[0]])
         item = tensor.items[position]
         for part in tensor.data, tensor.scales, tensor.global_scale:
             if isinstance(part, Plane):
@@ -219,16 +233,16 @@ class Interpreter:
                 self.variables[part] = self.variables[item.global_scale]
         self.variables.update(zip(tensor.shape, [self.variables[extent] for extent in item.shape], strict=True))
 
-    def run_index(self, op: Op) -> Array:
-        positions = self.positions(op["axis"])
-        coordinates = np.arange(positions.start, positions.stop, dtype=np.int32) // op.attrs.get("run", 1)
+    def run_index(self, op: Index) -> Array:
+        positions = self.positions(op.axis)
+        coordinates = np.arange(positions.start, positions.stop, dtype=np.int32) // op.segment
         return np.reshape(coordinates, self.shape(op.result.axes))
 
-    def locate(self, op: Op, positions: Sequence[Value], axes: Sequence[Axis]) -> tuple[Tensor, list[Array], Array]:
+    def locate(self, op: Access, positions: Sequence[Value], axes: Sequence[Axis]) -> tuple[Tensor, list[Array], Array]:
         """The tensor, coordinates that are safe to read unless it is empty, and which of them were in range."""
-        tensor, remaining = op["tensor"], iter(positions)
+        tensor, remaining = op.tensor, iter(positions)
         coordinates, valid = [], np.array(True)
-        for entry, extent in zip(op["index"], tensor.shape, strict=True):
+        for entry, extent in zip(op.index, tensor.shape, strict=True):
             if entry.axis is None:
                 coordinate = self.get(next(remaining), axes).astype(np.int64)
             else:
@@ -241,60 +255,70 @@ class Interpreter:
             coordinates.append(coordinate)
         return tensor, coordinates, valid
 
-    def run_load(self, op: Op) -> Array:
+    def run_load(self, op: Load) -> Array:
         tensor, coordinates, valid = self.locate(op, op.operands, op.result.axes)
         self.unscaled.pop(op.result, None)
         if not valid.any():
             return np.broadcast_to(self.convert(np.array(0), op.result.dtype), self.shape(op.result.axes))
-        tile = self.memory(op.attrs.get("plane", tensor.data)).read(coordinates)
-        if tensor.scales:
+        tile, is_scaled = self.memory(op.plane).read(coordinates), isinstance(op, ScaledLoad)
+        if is_scaled and tensor.scales:
             tile = tile * self.memory(tensor.scales).read(coordinates)
         tile = tile if valid.all() else np.where(valid, tile, 0)
-        if (source := tensor.global_scale) is None:
+        if not is_scaled or (source := tensor.global_scale) is None:
             return tile
         factor = self.memory(source).read([]) if isinstance(source, Plane) else np.array(self.variables[source])
         self.unscaled[op.result] = tile, (factor := self.convert(factor, F32))
         return np.where(valid, tile * factor, 0)
 
-    def run_store(self, op: Op) -> None:
+    run_scaled_load = run_load
+
+    def run_store(self, op: Store) -> None:
         tile, *positions = op.operands
-        axes = tile_axes(op["index"], positions)
-        tensor, coordinates, valid = self.locate(op, positions, axes)
-        self.memory(op.attrs.get("plane", tensor.data)).write(coordinates, self.get(tile, axes), valid, op["merge"])
+        axes = tile_axes(op.index, positions)
+        _, coordinates, valid = self.locate(op, positions, axes)
+        self.memory(op.plane).write(coordinates, self.get(tile, axes), valid, op.merge)
 
-    def run_map(self, op: Op) -> Any:
-        operands = [self.get(operand, op.result.axes) for operand in op.operands]
-        if op.attrs.get("after_sum"):
-            self.unscaled[op.result] = operands[0], self.arrays[op.operands[1]]
-        return self.apply(op, operands)
+    def run_map(self, op: Map) -> Any:
+        return self.apply(op, [self.get(operand, op.result.axes) for operand in op.operands])
 
-    def apply(self, op: Op, operands: list[Array]) -> Any:
-        return _FUNCTIONS[op["function"]](*operands)
+    def run_global_scale(self, op: GlobalScale) -> Any:
+        self.unscaled[op.result] = self.get(op.operands[0], op.result.axes), self.arrays[op.operands[1]]
+        return self.run_map(op)
+
+    def run_stochastic_round(self, op: StochasticRound) -> Array:
+        (x, noise), limits = (self.get(operand, op.result.axes) for operand in op.operands), RANGES[op.element]
+        size, dropped = np.abs(x).astype(np.float32), 23 - limits.mantissa_bits
+        lift = np.float32(limits.least_normal) * (size < limits.least_normal)  # to a binade with the subnormals' step
+        bits = np.asarray(size + lift).view(np.int32) + (noise << dropped - 8)
+        return np.where(x == x, np.copysign(np.asarray(bits >> dropped << dropped).view(np.float32) - lift, x), x)
+
+    def apply(self, op: Map, operands: list[Array]) -> Any:
+        return _FUNCTIONS[op.function](*operands)
 
     def run_cast(self, op: Op) -> Array:
         converted = self.convert(self.get(op.operands[0], op.result.axes), op.result.dtype)
         return np.broadcast_to(converted, self.shape(op.result.axes))
 
-    def run_reduce(self, op: Op) -> Any:
-        x, function = self.get(op.operands[0], (*op.result.axes, op["axis"])), op["function"]
+    def run_reduce(self, op: Reduce) -> Any:
+        x, function = self.get(op.operands[0], (*op.result.axes, op.axis)), op.function
         if x.shape[-1] == 0:
             identity = {"add": 0.0, "min": math.inf}.get(function, -math.inf)
             return self.convert(np.full(x.shape[:-1], identity), op.result.dtype)
         return _FUNCTIONS[function].reduce(x, axis=-1, dtype=x.dtype)
 
-    def run_blockmax(self, op: Op) -> Any:
-        x, d = self.get(op.operands[0], op.result.axes), op.result.axes.index(op["axis"])
+    def run_block_max(self, op: BlockMax) -> Any:
+        x, d = self.get(op.operands[0], op.result.axes), op.result.axes.index(op.axis)
         x = np.broadcast_to(x, self.shape(op.result.axes))
         positions = np.arange(x.shape[d])
-        largest = _FUNCTIONS[op["function"]].reduceat
-        return largest(x, positions[:: op["run"]], d).take(positions // op["run"], d) if x.size else x
+        largest = _FUNCTIONS[op.function].reduceat
+        return largest(x, positions[:: op.block], d).take(positions // op.block, d) if x.size else x
 
-    def run_dot(self, op: Op) -> Array:
+    def run_dot(self, op: Dot) -> Array:
         a, b = op.operands
         batch = [axis for axis in op.result.axes if axis in a.axes and axis in b.axes]
         rows, columns = ([axis for axis in op.result.axes if axis not in other.axes] for other in (b, a))
         matrices, factors = [], []
-        for operand, groups in (a, (batch, rows, [op["axis"]])), (b, (batch, [op["axis"]], columns)):
+        for operand, groups in (a, (batch, rows, [op.axis])), (b, (batch, [op.axis], columns)):
             x, *factor = self.unscaled.get(operand, [self.arrays[operand]])
             x = _arrange(np.asarray(x), operand.axes, [axis for group in groups for axis in group])
             matrices.append(x.reshape([math.prod(self.shape(group)) for group in groups]))
@@ -302,11 +326,11 @@ class Interpreter:
         product = functools.reduce(np.multiply, factors, np.matmul(*matrices))
         return _arrange(product.reshape(self.shape(own := batch + rows + columns)), own, op.result.axes)
 
-    def run_relabel(self, op: Op) -> Array:
-        kept = [axis for axis in op.result.axes if axis not in op["new"]]
-        x = self.get(op.operands[0], (*kept, *op["old"]))
-        x = x.reshape(*self.shape(kept), math.prod(self.shape(op["old"])))
-        # A last run that is cut short is filled with zeros, which joining removes.
-        length = math.prod(self.shape(op["new"]))
+    def run_relabel(self, op: Relabel) -> Array:
+        kept = [axis for axis in op.result.axes if axis not in op.new]
+        x = self.get(op.operands[0], (*kept, *op.old))
+        x = x.reshape(*self.shape(kept), math.prod(self.shape(op.old)))
+        # A last segment that is cut short is filled with zeros, which joining removes.
+        length = math.prod(self.shape(op.new))
         x = np.pad(x, [(0, 0)] * len(kept) + [(0, max(0, length - x.shape[-1]))])[..., :length]
-        return _arrange(x.reshape(self.shape(own := [*kept, *op["new"]])), own, op.result.axes)
+        return _arrange(x.reshape(self.shape(own := [*kept, *op.new])), own, op.result.axes)

@@ -40,9 +40,6 @@ class Plane:
     regular: bool = True  # not empty, and a stride that is zero is known to be: its `high` is 0
     items: tuple[Plane, ...] = ()  # see `Tensor.items`
 
-    def __deepcopy__(self, memo: object) -> Plane:
-        return self
-
     def __str__(self) -> str:
         return self.name
 
@@ -59,6 +56,12 @@ class Plane:
     def contiguous(self) -> int | None:
         """The dimension along which atoms are adjacent."""
         return max((d for d, stride in enumerate(self.strides) if known(stride) == self.atom_bytes), default=None)
+
+    @property
+    def inner(self) -> int:
+        """`contiguous`, of a plane that is known to have one."""
+        assert self.contiguous is not None
+        return self.contiguous
 
     @property
     def alignment(self) -> int:
@@ -81,6 +84,7 @@ class Tensor:
     scales: Plane | None = None
     global_scale: Plane | Var | None = None  # one fp32 in memory (a plane of no dimensions), or a run-time scalar
     storage: int = 0  # tensors of one call that share memory have the same number
+    is_workspace: bool = False
     # A run-time item of a list has variables of its own, which a `pick` sets from those of one of these.
     items: tuple[Tensor, ...] = ()
     # Tensors of no dimensions, which only the tracer gives a meaning: it loads and picks them as it does any other.
@@ -91,9 +95,6 @@ class Tensor:
     def planes(self) -> list[Plane]:
         numbers = [tensor.data for tensor in (self.amax, self.seed) if tensor]
         return [x for x in (self.data, self.scales, self.global_scale, *numbers) if isinstance(x, Plane)]
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self
 
     def __str__(self) -> str:
         return self.name

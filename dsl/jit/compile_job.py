@@ -19,22 +19,28 @@ from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import Var
 from tilewright.core.schedule import Schedule
 from tilewright.emit import emit
+from tilewright.ir.hardware import Limit
+from tilewright.ir.ops import Grid
+from tilewright.ir.program import Program
 from tilewright.ir.thread import PROCESSORS, Module
-from tilewright.ir.tile import Program
 from tilewright.language import Binding
 from tilewright.language.state.guards import Holds
-from tilewright.lowering.limits import Limit, check_limits, find_limits
+from tilewright.lowering.limits import check_limits, find_limits
+from tilewright.passes import plan_kernel
+from tilewright.passes.plan import Plan, narrowed
 from tilewright.runtime.binary import Binary
 from tilewright.runtime.launcher import Recipe, write_recipe
-from tilewright.runtime.plans import Plans
+from tilewright.runtime.memos import Memos
 from tilewright.runtime.toolchains import compile_module
 from tilewright.scheduling import invariance, tuned_schedules
 from tilewright.scheduling.choose_schedule import choose_schedule, rough_extents
+from tilewright.scheduling.cost import describe_cost
+from tilewright.scheduling.summary import summarize_kernel
 from tilewright.targets import Target
 
 Values = dict[Var, Any]
 
-_plans = functools.lru_cache(maxsize=1024)(Plans)
+_memos = functools.lru_cache(maxsize=1024)(Memos)
 
 
 class Lowered:
@@ -44,8 +50,12 @@ class Lowered:
         self.program, self.target, self.schedule, self.location = program, target, schedule, location
 
     @functools.cached_property
+    def plan(self) -> Plan:
+        return plan_kernel(self.program, self.target, self.schedule, self.location)
+
+    @functools.cached_property
     def module(self) -> Module:
-        return lowering.lower_with(self.program, self.target, self.schedule, self.location)
+        return lowering.lower(self.program, self.plan)
 
     @functools.cached_property
     def source(self) -> str:
@@ -58,7 +68,7 @@ class Lowered:
         def lower() -> tuple[Module, str]:
             return replace(self.module, functions=[replace(x, body=[]) for x in self.module.functions]), self.source
 
-        return _plans(self.program).recall(f"{self.target.name} under {self.schedule}", lower)
+        return _memos(self.program).recall(f"{self.target.name} under {self.schedule}", lower)
 
     @property
     def outline(self) -> Module:
@@ -67,11 +77,11 @@ class Lowered:
 
     @functools.cached_property
     def limits(self) -> list[Limit]:
-        return find_limits(self.program, self.target, self.schedule)
+        return find_limits(self.plan)
 
     @functools.cached_property
     def recalled_limits(self) -> list[Limit]:
-        return _plans(self.program).recall(f"limits of {self.target.name} under {self.schedule}", lambda: self.limits)
+        return _memos(self.program).recall(f"limits of {self.target.name} under {self.schedule}", lambda: self.limits)
 
     def compile(self) -> Binary:
         """Always by way of the cache, so that `build` fills whichever one is now in use."""
@@ -140,7 +150,7 @@ class CompileJob:
     def check(self, lowered: Lowered) -> None:
         """Refuses a call that is too large for the chip under that schedule."""
         limits = lowered.recalled_limits if self.recalls else lowered.limits
-        check_limits(limits, self.target, self.values, self.program.body.find("grid")[-1].location)
+        check_limits(limits, self.target, self.values, self.program.body.find(Grid)[-1].location)
 
     def _choose(self, gpu: str | None) -> tuple[Lowered, str]:
         origin = f"from {self.declared}; the compiler filled in the rest" if self.declared else "the compiler's own"
@@ -167,6 +177,10 @@ class CompileJob:
         key = id(self.program), self.target.name, schedule
         return self.lowered.setdefault(key, Lowered(self.program, self.target, schedule, self.declared))
 
+    def costs(self, schedule: Schedule) -> list[str]:
+        summary = summarize_kernel(self.program, narrowed(self.target, schedule, self.location))
+        return describe_cost(summary, schedule, rough_extents(summary.launch.body, self.sizes))
+
     def recipe(self, lowered: Lowered, processors: int) -> Recipe:
         self.check(lowered)
         values = {**self.values, PROCESSORS: processors}
@@ -177,6 +191,6 @@ class CompileJob:
         if not self.recalls:
             return answer()
         extents = [*rough_extents(self.program.body, self.sizes).values()]
-        return _plans(self.program).recall(
+        return _memos(self.program).recall(
             f"{self.target.name} for {extents}, {constraints}, {invariance.is_on}", answer
         )

@@ -1,7 +1,7 @@
 """`@tw.kernel`: a function, its schedules, and the memos that take a call from arguments to a launch.
 
-    bind -> trace -> check -> CompileJob.choose -> lower_with -> emit -> compile_module -> fast call
-    memo:   signature, guards                   program, target, schedule               shapes and strides
+    bind -> trace -> check -> CompileJob.choose -> plan_kernel -> lower -> emit -> compile_module -> fast call
+    memo:   signature, guards                      program, target, schedule                         shapes and strides
 
 Every requirement is checked before anything is written. A warm call finds a fast call that accepts it, and
 does none of the rest.
@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from tilewright import language
+from tilewright.analysis.axes import iterated_axes
 from tilewright.checks import check_call, check_trace
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location, ScheduleError
 from tilewright.core.index import Expr, Var, variables
@@ -26,8 +27,8 @@ from tilewright.core.locations import Blame, author_line, blame, public
 from tilewright.core.schedule import Schedule
 from tilewright.explain import Explanation, explain
 from tilewright.interpret import interpret
-from tilewright.ir.thread import PROCESSORS, Module, TensorMap
-from tilewright.ir.tile import Program
+from tilewright.ir.program import Program
+from tilewright.ir.thread import Module, TensorMap
 from tilewright.jit.compile_job import CompileJob, Lowered, Values
 from tilewright.jit.fast_call import FastCall, mark_written, shapes_of, write_fast_call
 from tilewright.jit.gradients import record_overwrites
@@ -147,7 +148,7 @@ class Kernel:
     def source(self, arch: str, /, *args: Any, **kwargs: Any) -> str:
         """The generated file for this call: CuTe DSL or HIP. It needs no vendor's compiler."""
         with self._located():
-            return self._plan(arch, args, kwargs)[0].source
+            return self._plan(arch, args, kwargs)[1].source
 
     def build(self, arch: str, /, *args: Any, **kwargs: Any) -> Build:
         """This call's launches, compiled and cached, for the flagship part of `arch`. It needs no GPU."""
@@ -162,11 +163,12 @@ class Kernel:
     def explain(self, arch: str, /, *args: Any, **kwargs: Any) -> Explanation:
         """The schedule, launches and slow paths of this call, and its registers if it can be built here."""
         with self._located():
-            lowered, values, origin = self._plan(arch, args, kwargs)
-            binary = None
+            (job, lowered, origin), binary = self._plan(arch, args, kwargs), None
             with contextlib.suppress(MissingCompiler):
                 binary = lowered.compile()
-            return explain(lowered.module, values, binary, origin)
+            return explain(
+                lowered.plan, lowered.module, job.flagship_values, binary, origin, job.costs(lowered.schedule)
+            )
 
     def tune(
         self,
@@ -208,9 +210,8 @@ class Kernel:
     def _lower(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Module, Values]:
         """The module for a call, and the values of the program's parameters."""
         with self._located():
-            lowered, values, _ = self._plan(arch, args, kwargs)
-        del values[PROCESSORS]
-        return lowered.module, values
+            job, lowered, _ = self._plan(arch, args, kwargs)
+        return lowered.module, dict(job.values)
 
     def _with_schedule(self, arch: str, /, **choices: object) -> Kernel:
         """A copy that has this schedule and no other, not even a tuned one, and shares the work already done."""
@@ -286,13 +287,13 @@ class Kernel:
             recalls,
         )
 
-    def _plan(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Lowered, Values, str]:
-        """The call lowered, the values of its variables, and where its schedule came from."""
+    def _plan(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CompileJob, Lowered, str]:
+        """The call, lowered, and where its schedule came from."""
         job = self._job(arch, args, kwargs)
         lowered, origin = job.choose(job.gpu)
         with self._lock:
             _ = lowered.module
-        return lowered, job.flagship_values, origin
+        return job, lowered, origin
 
     def _call_cold(self, fast_calls: list[FastCall], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Runs a call from the start. On a GPU, it leaves a fast call for the next one like it."""
@@ -341,13 +342,11 @@ def kernel(function: Callable[..., None]) -> Kernel:
 
 def _deciding_variables(program: Program, module: Module) -> list[Var]:
     """Those on which a check, the schedule or the shape of a launch depends."""
-    axes = [axis for op in program.body.find("grid") for axis in op["axes"]]
-    axes += [op["axis"] for op in program.body.find("loop")]
     maps = [var for function in module.functions for var in function.parameters if isinstance(var, TensorMap)]
     expressions: list[Expr] = [
         *program.constants,
         *(requirement.holds for requirement in program.requirements),
-        *(axis.extent for axis in axes),
+        *(axis.extent for axis in iterated_axes(program.body)),
         *(function.blocks for function in module.functions),
         *(workspace.nbytes for workspace in module.workspaces),
         *(size for tensor_map in maps for size in (*tensor_map.extents, *tensor_map.strides)),

@@ -22,8 +22,8 @@ from tilewright.core.dtypes import BOOL, F32, I32, DType
 from tilewright.core.errors import ArgumentError, LanguageError, Location
 from tilewright.core.formats import PLAIN, one_of
 from tilewright.core.index import Var, evaluate
+from tilewright.ir.program import Program
 from tilewright.ir.tensors import MAX_EXTENT
-from tilewright.ir.tile import Program
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import refuse
 from tilewright.language.specialise import Argument, TensorClass, address, classify, kind_of

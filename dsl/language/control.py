@@ -17,7 +17,9 @@ from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.core.locations import author_line
 from tilewright.core.schedule import RESERVED
-from tilewright.ir.tile import Axis, Builder, Op, Value
+from tilewright.ir.ops import Branch, Grid, Loop, Print, Store
+from tilewright.ir.rewrite import Builder
+from tilewright.ir.tile import Axis, Op, Value
 from tilewright.language import dims as dimensions
 from tilewright.language.carrying import Form, join, kept_past, leaves, with_leaves
 from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, MOST_BRANCHES, TOO_DEEP
@@ -105,9 +107,9 @@ class _Statement:
         self.recorder.unbound[label] = fact, remedy
         return self.UNBOUND
 
-    def _add(self, kind: str, operands: list[Value], results: list[Value], scopes: list[Scope], **attrs: Any) -> None:
-        op = Op(kind, operands, results, self.location, attrs, [scope.block for scope in scopes])
-        self.recorder.scope.block.ops.append(op)
+    def _add(self, op: Op, operands: list[Value], results: list[Value], scopes: list[Scope]) -> None:
+        Builder(self.recorder.scope.block.ops, self.location).effect(op, operands)
+        op.results, op.blocks = results, [scope.block for scope in scopes]
         self.recorder.scope.nested += sum(scope.operations for scope in scopes)
 
     def _tiles(self, label: str, tree: Any, forms: dict[int, Form], values: list[Value]) -> Any:
@@ -194,7 +196,7 @@ class If(_Statement):
 
     def _choose(self, branches: list[_Branch], last: _Block) -> dict[str, Any]:
         """Finds the position of the first test that holds, and then its branch by halving. So every test is made."""
-        for op in self.recorder.scope.block.find("store", "print"):
+        for op in self.recorder.scope.block.find(Store, Print):
             fact = f"A test that follows {_NESTED_BRANCHES} other run-time tests can't store or print."
             raise LanguageError(fact, "Do that in a branch, or before the `if`.", op.location)
         add, blocks = Builder(self.recorder.scope.block.ops, branches[0].location), [*(x.body for x in branches), last]
@@ -241,7 +243,7 @@ class If(_Statement):
                 scope.block.yields = _fit(names, carried)
         results: list[Value] = []
         names = {label: self._tiles(label, then.names[label], forms, results) for label, forms in carried.items()}
-        self._add("if", [branch.condition], results, [then.scope, otherwise.scope])
+        self._add(Branch(), [branch.condition], results, [then.scope, otherwise.scope])
         return names
 
 
@@ -323,7 +325,7 @@ class For(_Statement):
         self._finish(
             {label: self._tiles(label, self.before[label], forms, results) for label, forms in carried.items()}
         )
-        self._add("loop", initial, results, [scope], axis=axis)
+        self._add(Loop(axis), initial, results, [scope])
 
     def _grow(
         self, carried: dict[str, dict[int, Form]], entry: dict[str, Any], after: dict[str, Any], axis: Axis
@@ -383,10 +385,10 @@ class For(_Statement):
                 fact = f"{label} is set both before and inside {self.title}, whose tiles run in no order."
                 self.dropped[label] = fact, "Use a new name inside the grid, or merge results with .at[].add."
         self._finish(self.before)
-        self._add("grid", [], [], [scope], axes=axes)
+        self._add(Grid(axes), [], [], [scope])
         if nested:
             recorder.close(outer)
-            self._add("grid", [], [], [outer], axes=outer.axes)
+            self._add(Grid(outer.axes), [], [], [outer])
 
     def _check_grid_place(self) -> None:
         scope = self.recorder.scope
@@ -394,7 +396,7 @@ class For(_Statement):
             refuse("A tw.grid can't be inside a run-time loop or `if`.", "Put the loop or `if` inside the grid.")
         if not all(axis.each for axis in scope.axes):
             refuse("A tw.grid can be inside another only if that one's extents are all tw.each.", "Use tw.loop.")
-        if scope.block.find("grid"):
+        if scope.block.find(Grid):
             refuse("This is a second tw.grid, and nothing could order it after the first.", "Write two kernels.")
 
     def _grid_targets(self) -> tuple[list[tuple[Target, Target]], bool]:

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import Expr
+from tilewright.ir.ops import Cast, Relabel
 from tilewright.ir.tile import Axis, Value
 from tilewright.language.recorder import build, current, refuse
 
@@ -79,7 +80,7 @@ def distinct(dims: Sequence[Dim]) -> Dims:
 
 def relabel(value: Value, old: tuple[Axis, ...], new: tuple[Axis, ...]) -> Value:
     kept = tuple(axis for axis in value.axes if axis not in old)
-    return build().add("relabel", [value], Value(value.dtype, kept + new), old=old, new=new)
+    return build().add(Relabel(old, new), [value], Value(value.dtype, kept + new))
 
 
 def conform(value: Value, dims: Dims, target: Dims) -> Value:
@@ -102,4 +103,4 @@ def spread(value: Value, dims: Dims) -> Value:
     """`value` with all the axes of `dims`, which include its own."""
     if len(value.axes) == len(axes := axes_of(dims)):
         return value
-    return build().add("cast", [value], Value(value.dtype, axes))
+    return build().add(Cast(), [value], Value(value.dtype, axes))

@@ -1,6 +1,7 @@
 """How large a kernel may be. One past these is refused as it is traced, before any pass spends time on it."""
 
 from tilewright.core.errors import LanguageError
+from tilewright.ir.ops import Cast, Load, Map, Relabel
 from tilewright.ir.tile import Block, Value
 
 MOST_OPERATIONS = 8192  # once Python's own loops are unrolled
@@ -32,7 +33,7 @@ def limit_chains(body: Block) -> None:
     lengths: dict[Value, int] = {}
     unnamed: dict[Value, int] = {}
     users = body.users()
-    for op in body.find("map", "cast", "relabel", "load"):
+    for op in body.find(Map, Cast, Relabel, Load):
         for counts in lengths, unnamed:
             counts[op.result] = 1 + max((counts.get(x, 0) for x in op.operands), default=0)
         if lengths[op.result] > LONGEST_CHAIN:

@@ -13,11 +13,12 @@ from tilewright.core.dtypes import BYTES, F32, I32, I64
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
+from tilewright.ir.ops import Load, Pick, ScaledLoad, Store
 from tilewright.ir.tile import Subscript, Value
 from tilewright.language import dims as dimensions
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, same, spread
-from tilewright.language.recorder import Pick, build, current, refuse
-from tilewright.language.scaled_access import Access
+from tilewright.language.recorder import ListItem, build, current, refuse
+from tilewright.language.scaled_access import ScaledAccess
 from tilewright.language.specialise import TensorClass, common_class, declare
 from tilewright.language.tiles import (
     Chunk,
@@ -77,7 +78,11 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tile:
         subscripts, positions, dims = self._index(key)
         result = Value(F32 if self._tensor.scales else self._tensor.data.dtype, axes_of(dims))
-        build().add("load", positions, result, tensor=self._tensor, index=subscripts)
+        build().add(
+            (ScaledLoad if self._tensor.scales else Load)(self._tensor, subscripts, self._tensor.data),
+            positions,
+            result,
+        )
         tile = Tile(build().cast(result, BYTES.get(result.dtype, result.dtype)), dims)
         if self._tensor.amax:
             tile._held, tile._operand = self._access(subscripts, positions).dequantize(result)
@@ -133,7 +138,7 @@ class Tensor:
         else:
             value = build().cast(as_stored(tile, dtype, padded), dtype)
             subscripts, positions = self._clipped(key, subscripts, positions, edged)
-            build().effect("store", [value, *positions], tensor=self._tensor, index=subscripts, merge=merge)
+            build().effect(Store(self._tensor, subscripts, self._tensor.data, merge), [value, *positions])
 
     def _clipped(
         self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims
@@ -154,9 +159,9 @@ class Tensor:
             scattered += [position] if position else []
         return tuple(kept), scattered
 
-    def _access(self, subscripts: tuple[Subscript, ...], positions: list[Value]) -> Access:
+    def _access(self, subscripts: tuple[Subscript, ...], positions: list[Value]) -> ScaledAccess:
         assert self._known.format
-        return Access(self._tensor, self._label, self._known.format, self._known.axis, subscripts, positions)
+        return ScaledAccess(self._tensor, self._label, self._known.format, self._known.axis, subscripts, positions)
 
     def _index(self, key: Any) -> tuple[tuple[Subscript, ...], list[Value], Dims]:
         entries = _entries(key)
@@ -293,9 +298,9 @@ class TensorList:
             if not exact:
                 position = apply("min", apply("max", position, 0), len(items) - 1)
             for picked in filter(None, (tensor, tensor.amax, tensor.seed)):
-                build().effect("pick", [as_value(position, I32)], tensor=picked)
+                build().effect(Pick(picked), [as_value(position, I32)])
         # Lists of different lengths clamp one selector differently, so their positions aren't the same.
         label = f"{self._name}[{selector.name or 'i'}]"
-        pick = Pick((selector, len(items)), tensor, label, tuple(item._label for item in self._items))
+        pick = ListItem((selector, len(items)), tensor, label, tuple(item._label for item in self._items))
         recorder.picks |= dict.fromkeys(tensor.shape, pick)
         return Tensor(tensor, known, label)

@@ -1,11 +1,13 @@
 """`print` of a kernel's tiles. Only the interpreter runs it: the passes get the kernel without its prints."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.ir.tile import Axis, Block, Program, Value
+from tilewright.ir.ops import Print
+from tilewright.ir.program import Program
+from tilewright.ir.rewrite import clone
+from tilewright.ir.tile import Axis, Block, Value
 from tilewright.language.carrying import leaves, map_leaves
 from tilewright.language.recorder import build
 from tilewright.language.tiles import Tile, TileVariable
@@ -29,7 +31,6 @@ class _Later:
 
 
 def print_tiles(*objects: object, **options: Any) -> None:
-    """Records a `print` operation, whose `show` takes the interpreter's ways to a value and to an axis's positions."""
     if not any(isinstance(leaf, Tile) for leaf in leaves(objects)):
         print(*objects, **options)
         return
@@ -46,7 +47,7 @@ def print_tiles(*objects: object, **options: Any) -> None:
 
         print(*map_leaves(pending, fill), **options)
 
-    build().effect("print", [x.value for x in leaves(pending) if isinstance(x, _Later) and x.value], show=show)
+    build().effect(Print(show), [x.value for x in leaves(pending) if isinstance(x, _Later) and x.value])
 
 
 def _defer(leaf: object) -> object:
@@ -56,9 +57,9 @@ def _defer(leaf: object) -> object:
 
 
 def set_prints_apart(program: Program) -> Program:
-    if not program.body.find("print"):
+    if not program.body.find(Print):
         return program
-    silent = copy.deepcopy(program.body)
+    silent = clone(program.body)
     for block in silent.blocks():
-        block.ops = [op for op in block.ops if op.kind != "print"]
+        block.ops = [op for op in block.ops if not isinstance(op, Print)]
     return PrintingProgram(**vars(replace(program, body=silent)), with_prints=program.body)

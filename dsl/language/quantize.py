@@ -1,7 +1,7 @@
 """Writes quantization as ordinary tile IR, so that the interpreter and every back end share one arithmetic.
 
 It takes an f32 tile and the axes that blocks run along, and gives codes and scales with the tile's axes. A scale
-depends only on `blockmax` and scalars, so a back end computes it once a block: an element costs an abs, a max, a
+depends only on `BlockMax` and scalars, so a back end computes it once a block: an element costs an abs, a max, a
 product and a cast. No product feeds a sum, so fusing them can't change a byte. docs/formats.md has the rules.
 
 Codes saturate, and FP4 has no NaN. What they can't hold makes their block's scale NaN.
@@ -17,7 +17,8 @@ import numpy as np
 
 from tilewright.core.dtypes import E2M1, E8M0, F32, I32, DType
 from tilewright.core.formats import DTYPES, RANGES, Format, amax_range, scale_dtype
-from tilewright.ir.tile import Axis, Value
+from tilewright.ir.ops import BlockMax, Index, StochasticRound
+from tilewright.ir.tile import Axis, Value, joined_axes
 from tilewright.language.recorder import build
 
 FLT_MAX = RANGES[F32].largest
@@ -35,9 +36,7 @@ class Quantized(NamedTuple):
 
 
 def compute(function: str, *operands: Value | float) -> Value:
-    """A `map`, in which a Python int is an i32 and a float is an f32."""
-    values = [x if isinstance(x, Value) else build().constant(x, I32 if isinstance(x, int) else F32) for x in operands]
-    return build().map(function, *values)
+    return build().map(function, *operands)
 
 
 def reciprocal(number: float) -> float:
@@ -65,8 +64,9 @@ def quantize(
     else:
         scales, factors, multiplier = _rounded_scales(top, element, scale, *_global_scales(form, global_scale, amax))
     scaled = compute("mul", x, multiplier)
-    codes = build().cast(_round_stochastically(scaled, element, noise) if noise else scaled, element)
-    return Quantized(codes, scales, factors)
+    if noise:
+        scaled = build().add(StochasticRound(element), [scaled, noise], Value(F32, joined_axes([scaled, noise])))
+    return Quantized(build().cast(scaled, element), scales, factors)
 
 
 class _Amax(NamedTuple):
@@ -81,7 +81,7 @@ def _block_amax(x: Value, runs: Sequence[tuple[Axis, int]], function: str) -> _A
         if axis.whole and axis.size <= run:
             top = build().reduce(top, axis, function)
         elif run > 1:
-            top = build().add("blockmax", [top], Value(F32, top.axes), axis=axis, run=run, function=function)
+            top = build().add(BlockMax(axis, function, run), [top], Value(F32, top.axes))
     size = compute("max", top, 0.0)
     return _Amax(size, top if function == "max_nan" else size)
 
@@ -140,21 +140,9 @@ def _rounded_scales(
     return scales, factors, compute("min", compute("div", 1.0, step), FLT_MAX)
 
 
-def _round_stochastically(x: Value, element: DType, noise: Value) -> Value:
-    """Adds `noise` 256ths of a step to the magnitude, and truncates it to a value of `element`."""
-    limits, magnitude = RANGES[element], compute("abs", x)
-    dropped = _MANTISSA_BITS - limits.mantissa_bits
-    # The least normal binade has the subnormals' step, so they are rounded there.
-    lift = compute("select", compute("lt", magnitude, limits.least_normal), limits.least_normal, 0.0)
-    bits = compute("add", compute("bits", compute("add", magnitude, lift)), compute("shl", noise, dropped - 8))
-    rounded = compute("sub", compute("from_bits", compute("and", bits, -(2**dropped))), lift)
-    signed = compute("or", compute("bits", rounded), compute("and", compute("bits", x), -(2**31)))
-    return compute("select", compute("eq", x, x), compute("from_bits", signed), x)
-
-
 def random_bytes(seed: Value, axis: Axis, counter: Callable[[Value], Sequence[Value | int]]) -> Value:
     """A byte for each element, by Philox4x32-10. `counter` takes the number of a run of 16 along `axis`."""
-    runs = build().add("index", [], Value(I32, (axis,)), axis=axis, run=NOISE_RUN)
+    runs = build().add(Index(axis, NOISE_RUN), [], Value(I32, (axis,)))
     high = compute("floordiv", seed, build().constant(2**32, seed.dtype))
     key = [build().cast(word, I32) for word in (seed, high)]
     words = list(counter(runs))

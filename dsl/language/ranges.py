@@ -12,6 +12,7 @@ from tilewright.core.errors import ArgumentError
 from tilewright.core.index import Expr, Var
 from tilewright.core.locations import public
 from tilewright.ir import tensors as ir
+from tilewright.ir.ops import Bind
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis
 from tilewright.language.dims import Edge
@@ -116,8 +117,8 @@ def chunks(extent: Tile | int | Range, size: Tile | int) -> Range:
     return replace(_range(count, each=True), _chunks=(whole, known))
 
 
-def _bind(name: str, tile: Tile, multiple: int = 1, **attrs: Any) -> Var:
-    build().effect("bind", [as_value(tile, I32)], var=(var := Var(name, I32, 0, MAX_EXTENT, multiple)), **attrs)
+def _bind(name: str, tile: Tile, multiple: int = 1, chunk: tuple[Axis, int] | None = None) -> Var:
+    build().effect(Bind(var := Var(name, I32, 0, MAX_EXTENT, multiple), chunk), [as_value(tile, I32)])
     return var
 
 

@@ -14,8 +14,10 @@ from tilewright.core import index
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.core.index import TRUE, Call, Expr, Sum, Var
 from tilewright.core.locations import author_line
+from tilewright.ir.program import Requirement
+from tilewright.ir.rewrite import Builder
 from tilewright.ir.tensors import Tensor
-from tilewright.ir.tile import Axis, Block, Builder, Requirement, Value
+from tilewright.ir.tile import Axis, Block, Value
 from tilewright.language.limits import MOST_OPERATIONS, UNROLLED
 
 ACTIVE: ContextVar[Recorder] = ContextVar("recorder")
@@ -54,7 +56,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Pick:
+class ListItem:
     """A list's run-time item. Picks with one `selector` take the same position."""
 
     selector: Hashable
@@ -70,7 +72,7 @@ class Recorder:
         self.values: dict[Var, Any] = {}  # this call's, for the program's parameters
         self.arguments: set[Value] = set()  # the run-time numbers
         self.labels: dict[Expr, str] = {}  # as the author would write each: "a.shape[0]"
-        self.picks: dict[Expr, Pick] = {}  # by the picked tensor's extents
+        self.picks: dict[Expr, ListItem] = {}  # by the picked tensor's extents
         self.requirements: dict[Expr, Requirement] = {}
         self.constants: dict[Var, int] = {}
         self.unbound: dict[str, tuple[str, str]] = {}  # why a name was deleted, and the remedy
@@ -109,7 +111,7 @@ class Recorder:
 
     def runs(self, parent: Axis, run: int) -> Axis:
         extent = index.ceil_div(parent.extent, run)
-        return self._runs.setdefault((parent, run), Axis(f"{parent.name}_runs", extent, parent=parent, run=run))
+        return self._runs.setdefault((parent, run), Axis(f"{parent.name}_runs", extent, parent=parent, segment=run))
 
     def spell(self, size: Expr) -> str:
         """`size` in the author's words."""

@@ -12,6 +12,7 @@ from tilewright.core.dtypes import BF16, E2M1, F32, I32
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import Format, amax_range
 from tilewright.ir import tensors as ir
+from tilewright.ir.ops import GlobalScale, Load, Store
 from tilewright.ir.tile import Axis, Subscript, Value, joined_axes
 from tilewright.language.dims import Dims, spell
 from tilewright.language.quantize import NOISE_RUN, compute, quantize, random_bytes, reciprocal
@@ -19,7 +20,7 @@ from tilewright.language.recorder import build, current, refuse
 
 
 @dataclass(frozen=True)
-class Access:
+class ScaledAccess:
     """One index into a scaled tensor whose blocks run along dimension `axis`."""
 
     tensor: ir.Tensor
@@ -39,12 +40,11 @@ class Access:
         codes, scales = (self._load(plane, loaded.axes) for plane in (self.tensor.data, self.tensor.scales))
         values = compute("mul", codes, compute("mul", compute("mul", scales, amax), share))
         factor = compute("mul", amax, share)
-        return values, build().add("map", [loaded, factor], Value(F32, loaded.axes), function="mul", after_sum=True)
+        return values, build().map(GlobalScale(), loaded, factor)
 
     def _load(self, plane: ir.Plane, axes: tuple[Axis, ...]) -> Value:
-        """One plane's own elements: without `scales`, a tensor is not decoded."""
-        attrs = {"tensor": replace(self.tensor, scales=None), "plane": plane, "index": self.subscripts}
-        return build().cast(build().add("load", self.positions, Value(plane.dtype, axes), **attrs), F32)
+        load = Load(replace(self.tensor, scales=None), self.subscripts, plane)
+        return build().cast(build().add(load, self.positions, Value(plane.dtype, axes)), F32)
 
     def store(self, x: Value) -> None:
         tensor, (rows, run) = self.tensor, _block(self.form)
@@ -65,9 +65,10 @@ class Access:
         noise = random_bytes(_number(tensor.seed), along, self._counter) if tensor.seed else None
         codes, scales, _ = quantize(x, self.form, runs, global_scale=global_scale, amax=amax, noise=noise)
         self._store(codes, tensor.data)
+        assert tensor.scales
         self._store(scales, tensor.scales)
 
-    def _store(self, value: Value, plane: ir.Plane | None) -> None:
+    def _store(self, value: Value, plane: ir.Plane) -> None:
         """A whole axis that is one block has one scale, which is stored at its first position."""
         remaining, subscripts, operands = iter(self.positions), [], [value]
         for entry in self.subscripts:
@@ -76,7 +77,7 @@ class Access:
             if subscripts[-1].axis is None:
                 first = build().scalar(entry.offset) if entry.offset else None
                 operands.append(first or build().constant(0, I32) if is_one_block else next(remaining))
-        build().effect("store", operands, tensor=self.tensor, index=tuple(subscripts), merge=None, plane=plane)
+        build().effect(Store(self.tensor, tuple(subscripts), plane), operands)
 
     def _block_axis(self, d: int, run: int) -> Axis:
         axis, offset, extent = self.subscripts[d].axis, self.subscripts[d].offset, self.tensor.shape[d]
@@ -124,7 +125,7 @@ class Access:
 
 
 def _number(tensor: ir.Tensor) -> Value:
-    return build().add("load", [], Value(tensor.data.dtype), tensor=tensor, index=())
+    return build().add(Load(tensor, (), tensor.data), [], Value(tensor.data.dtype))
 
 
 def _block(form: Format) -> tuple[int, int]:

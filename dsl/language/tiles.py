@@ -22,7 +22,9 @@ from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
 from tilewright.core.index import Expr
 from tilewright.core.locations import public
-from tilewright.ir.tile import FUNCTIONS, Axis, Value
+from tilewright.ir.functions import FUNCTIONS
+from tilewright.ir.ops import Dot, Reduce
+from tilewright.ir.tile import Axis, Value
 from tilewright.language import dims as dimensions
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same
 from tilewright.language.recorder import build, current, refuse
@@ -406,12 +408,12 @@ def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
     """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
     runs, parent = edge.runs, edge.runs and edge.runs.parent
     if runs and parent:
-        if runs not in axes or index.divides(runs.run, edge.length or parent.stop - parent.start):
+        if runs not in axes or index.divides(runs.segment, edge.length or parent.stop - parent.start):
             return None
         inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
         return relabel(inside, (parent,), (runs, axis))
     assert edge.length
-    return build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.run)))
+    return build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
 
 
 def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
@@ -427,7 +429,7 @@ def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
         kept = dims[:position] + (Dim(),) * keepdims + dims[position + 1 :]
         value = as_value(fill_past_edge(tile, [reduced], neutral) if reduced else tile, dtype)
         if reduced:
-            value = build().add("reduce", [value], Value(value.dtype, axes_of(kept)), axis=reduced, function=function)
+            value = build().add(Reduce(reduced, function), [value], Value(value.dtype, axes_of(kept)))
         tile = Tile(value, kept)
     return tile
 
@@ -452,7 +454,7 @@ def _dot(a: Tile, b: object) -> Tile:
         conform(b._factor, b._dims, (*batch, summed, *columns)),
     ]
     dims = batch + rows + columns
-    return Tile(build().add("dot", operands, Value(F32, axes_of(dims)), axis=summed.axis), dims)
+    return Tile(build().add(Dot(summed.axis), operands, Value(F32, axes_of(dims))), dims)
 
 
 def as_dim(size: object) -> Dim:

@@ -11,8 +11,9 @@ from tilewright.core.dtypes import BOOL, F32, I32
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.core.index import Var
 from tilewright.core.locations import is_library
-from tilewright.ir.dead_code import remove_dead
-from tilewright.ir.tile import Builder, Program
+from tilewright.ir.ops import Grid, Load, Store
+from tilewright.ir.program import Program
+from tilewright.ir.rewrite import Builder, remove_dead
 from tilewright.language import control
 from tilewright.language.binding import Binding, Constant, Function, Tensors, location_of
 from tilewright.language.finish import sink
@@ -59,7 +60,7 @@ def trace(function: Function, binding: Binding, watch: Watch | None = None) -> P
         WATCH.reset(watching)
     if returned is not None:
         raise LanguageError(f"{program.name} returns a value.", "Store results to an argument.", location)
-    if len(recorder.scopes) > 1 or not program.body.find("grid"):
+    if len(recorder.scopes) > 1 or not program.body.find(Grid):
         raise LanguageError(f"{program.name} runs no tw.grid to its end.", "Put its work in one.", location)
     watch.finish()
     limit_depth(program.body)
@@ -75,7 +76,7 @@ def trace(function: Function, binding: Binding, watch: Watch | None = None) -> P
 
 def _refuse_lost_stores(program: Program, recorder: Recorder) -> None:
     """`c = acc` is legal Python, and would leave the tensor c as it was."""
-    accessed = {op["tensor"].name for op in program.body.find("load", "store")}
+    accessed = {op.tensor.name for op in program.body.find(Load, Store)}
     for tensor in program.tensors:
         if (name := tensor.name) in recorder.assigned and name not in accessed:
             fact = f"This gives the name {name} to a tile, and stores nothing to the tensor {name}."

@@ -1,20 +1,20 @@
-"""Private. From a traced program to the thread IR of one target. `steps.STEPS` lists the passes in order."""
+"""Lowers a finished plan to the thread IR: what one thread of each launch runs. It decides nothing.
 
+`control` has the table of operations. `mma` has a module for each kind of matrix unit, and `copy` one for each engine.
+"""
 
-from tilewright.core.errors import Location
-from tilewright.core.schedule import Schedule
+from functools import partial
+
+from tilewright.ir.printer import dump, print_statements
+from tilewright.ir.program import Program
 from tilewright.ir.thread import Module
-from tilewright.ir.tile import Program
 from tilewright.lowering.launch import lower_to_threads
-from tilewright.passes import plan_kernel
-from tilewright.targets import Target
+from tilewright.passes.plan import Plan
 
 
-def lower_with(program: Program, target: Target, schedule: Schedule, location: Location | None = None) -> Module:
-    """`schedule` is complete, as `choose_schedule` makes it. `location` is where its constraints were written."""
-    plan = plan_kernel(program, target, schedule, location)
+def lower(program: Program, plan: Plan) -> Module:
     parameters = [*program.parameters, *(workspace.pointer for workspace in plan.workspaces)]
     functions = [lower_to_threads(launch, plan, parameters) for launch in plan.launches]
-    return Module(
-        program.name, target.name, schedule, parameters, plan.workspaces, functions, plan.notes, plan.slow_paths
-    )
+    for function in functions:
+        dump(f"{function.name}, lowered", partial(print_statements, function.body))
+    return Module(program.name, plan.target.name, plan.schedule, parameters, plan.workspaces, functions)

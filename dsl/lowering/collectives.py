@@ -1,41 +1,41 @@
-"""Lowers the operations in which threads combine their values: reductions, and the sums of a split loop."""
+"""Lowers the operations in which threads combine their values: reductions, and the accumulators of a split loop."""
 
 from tilewright.core.dtypes import BOOL, F32, I32
 from tilewright.core.index import ZERO, Const, Expr, call, equal, expr
 from tilewright.core.layouts import BIT, CTA, LANE, REG, WARP, Layout, packed, take, volume
+from tilewright.ir.functions import neutral
+from tilewright.ir.ops import Cast, Reduce, Reduction, is_map
+from tilewright.ir.planned_ops import CrossThreadReduce, Mask
 from tilewright.ir.thread import Array
 from tilewright.ir.tile import Op, Value
 from tilewright.lowering.state import Thread
-from tilewright.lowering.tiles import Held, Part, moved
-from tilewright.passes.layout.assign_layouts import registers_of
-from tilewright.passes.tile.mask_edges import neutral
+from tilewright.lowering.tiles import Held, Subtile, moved
 
 
-def _start(op: Op) -> Expr:
-    return Const(neutral(op["function"], op.result), op.result.dtype)
+def _kept(op: Reduction) -> Layout:
+    return op.operands[0].register_layout.coarsen(op.result.constancy).within({op.axis: op.span})[1]
 
 
-def reduce(thread: Thread, op: Op) -> None:
+def reduce(thread: Thread, op: Reduction) -> None:
     """Within each thread."""
-    (value,), layout, write = op.operands, op["kept"], thread.write
-    held = thread.tiles[op.result] = thread.registers(op.result, layout, op.result.name or "total", _start(op))
-    # A maximum needs one element of each constant run, and a sum of `code_dot`s counts each once.
-    constancy = value.constancy if op["function"] != "add" else {op["axis"]: op.attrs.get("run", 1)}
+    (value,), layout, write, start = op.operands, _kept(op), thread.write, Const(op.neutral, op.result.dtype)
+    held = thread.tiles[op.result] = thread.registers(op.result, layout, op.result.name or "total", start)
+    # A maximum needs one element of those that are equal, and a sum one of each segment.
+    constancy = {op.axis: op.segment} if isinstance(op, Reduce) and op.function == "add" else value.constancy
 
     def include(value: Value) -> None:
         if narrow := _magnitudes_of(thread, op, value):
-            _largest_in_pairs(thread, narrow, registers_of(value), held, op["function"] == "max_nan")
+            _largest_in_pairs(thread, narrow, value.register_layout, held, op.function == "max_nan")
             return
-        with thread.parts(registers_of(value).coarsen(constancy)) as part:
-            (tile,) = thread.evaluate([value], part)
-            with write.unrolled(part.count) as i:
-                total = held.array[layout.index(REG, part.at(i))]
-                write.assign(total, call(op["function"], held.dtype, total, tile.element(part.at(i))))
+        with thread.subtiles(value.register_layout.coarsen(constancy)) as subtile:
+            (tile,) = thread.evaluate([value], subtile)
+            with write.unrolled(subtile.count) as i:
+                total = held.array[layout.index(REG, subtile.at(i))]
+                write.assign(total, call(op.function, held.dtype, total, tile.element(subtile.at(i))))
 
     # Beside a matrix unit, masks are what the threads can't afford. So only a grid's tile at the edge has them.
-    axis, mask = op["axis"], thread.definitions.get(value)
-    is_masked = mask and "masks" in mask.attrs and value not in thread.tiles
-    if mask and is_masked and thread.has_mma and axis in thread.grid_axes:
+    axis, mask = op.axis, thread.definitions.get(value)
+    if isinstance(mask, Mask) and value not in thread.tiles and thread.has_mma and axis in thread.grid_axes:
         with write.when(call("lt", BOOL, axis.stop, thread.origin(axis) + axis.size)):
             include(value)
         with write.otherwise():
@@ -44,16 +44,16 @@ def reduce(thread: Thread, op: Op) -> None:
         include(value)
 
 
-def _magnitudes_of(thread: Thread, op: Op, value: Value) -> Value | None:
+def _magnitudes_of(thread: Thread, op: Reduction, value: Value) -> Value | None:
     """The 16-bit tile of which `op` finds the largest magnitudes, if it pays to compare two at a time."""
     size = thread.definitions.get(value)
-    cast = thread.definitions.get(size.operands[0]) if size and size.attrs.get("function") == "abs" else None
-    is_maximum = op["function"] in ("max", "max_nan")
-    if not is_maximum or not cast or cast.kind != "cast" or max(value.constancy.values(), default=1) > 1:
+    cast = thread.definitions.get(size.operands[0]) if is_map(size, "abs") else None
+    is_maximum = op.function in ("max", "max_nan")
+    if not is_maximum or not isinstance(cast, Cast) or max(value.constancy.values(), default=1) > 1:
         return None
-    (narrow,), layout = cast.operands, registers_of(value)
+    (narrow,), layout = cast.operands, value.register_layout
     is_at_hand = narrow in thread.tiles or not (value in thread.tiles or cast.result in thread.tiles)
-    has_pairs = layout.registers >= 4 * op["kept"].registers and volume(take(layout.of(REG), 2)[0]) == 2
+    has_pairs = layout.registers >= 4 * _kept(op).registers and volume(take(layout.of(REG), 2)[0]) == 2
     return narrow if narrow.dtype in thread.target.compares_pairs and is_at_hand and has_pairs else None
 
 
@@ -63,10 +63,10 @@ def _largest_in_pairs(thread: Thread, narrow: Value, layout: Layout, totals: Hel
     larger = f"larger_nan_{dtype}" if keeps_nan else f"larger_{dtype}"
     apart = totals.layout.index(REG, layout.coordinates(reg=1))
     pairs = write.array("pairs", I32, totals.array.count, expr(0 if keeps_nan else -1))  # -1 is NaN in both halves
-    with thread.parts(layout) as part:
-        (tile,) = thread.evaluate([narrow], part)
-        with write.unrolled(part.count // 2) as i:
-            places = [part.at(2 * i), part.at(2 * i + 1)]
+    with thread.subtiles(layout) as subtile:
+        (tile,) = thread.evaluate([narrow], subtile)
+        with write.unrolled(subtile.count // 2) as i:
+            places = [subtile.at(2 * i), subtile.at(2 * i + 1)]
             pair = pairs[totals.layout.index(REG, places[0])]
             write.assign(pair, call(larger, I32, pair, tile.word(places)))
     with write.unrolled(pairs.count) as i:
@@ -78,65 +78,65 @@ def _largest_in_pairs(thread: Thread, narrow: Value, layout: Layout, totals: Hel
         write.assign(totals.array[i], call("abs", F32, call(f"widen_{dtype}", F32, word)))
 
 
-def combine(thread: Thread, op: Op) -> None:
+def cross_thread_reduce(thread: Thread, op: CrossThreadReduce) -> None:
     """Across lanes, then across warps. All that hold a result get the same bits."""
-    source, layout, dtype, write = op["source"], op["kept"], op.result.dtype, thread.write
+    source, layout, dtype, write = op.source, op.kept, op.result.dtype, thread.write
     held = thread.tiles[op.result] = thread.take_over(op.operands[0], op, layout, op.result.name or "total")
     totals = held.array
 
     def include(index: Expr, other: Expr) -> None:
-        write.assign(totals[index], call(op["function"], dtype, totals[index], other))
+        write.assign(totals[index], call(op.function, dtype, totals[index], other))
 
-    for digit in op["across"].of(LANE):
+    for digit in op.across.of(LANE):
         with write.unrolled(digit.extent.bit_length() - 1, "step") as step, write.unrolled(totals.count) as i:
             other = write.array("other", dtype, 1)
             mask = call("shl", I32, digit.stride, step)
             write.do("shuffle_xor", totals[i], mask, out=other[0], type=dtype)
             include(i, other[0])
 
-    across = Layout(op["across"].of(WARP))
+    across = Layout(op.across.of(WARP))
     if (warps := volume(across.digits)) > 1:
         nbytes, dense = dtype.bits // 8, Layout(packed(layout.digits, BIT))
         own = Layout(packed(across.digits, BIT)).index(BIT, across.coordinates(warp=thread.place.warp))
 
         def partial(i: Expr, warp: Expr) -> Expr:
             element = dense.index(BIT, moved(layout.coordinates(reg=i), thread.own(layout)))
-            return write.hoist("partials", thread.place.shared + op["offset"] + (element * warps + warp) * nbytes)
+            return write.hoist("partials", thread.address(op) + (element * warps + warp) * nbytes)
 
         thread.sync()  # whoever still reads the last partial results
         with write.when(source.is_first_copy(warp=thread.place.warp)), write.unrolled(totals.count) as i:
             write.do("store_shared", partial(i, own), totals.span(i, 1), nbytes=nbytes, type=dtype)
         thread.sync()
         with write.unrolled(totals.count) as i:
-            write.assign(totals[i], _start(op))
+            write.assign(totals[i], Const(neutral(op.function, dtype), dtype))
             with write.unrolled(warps, "j") as j:
                 other = write.array("other", dtype, 1)
                 write.do("load_shared", partial(i, j), out=other.span(), nbytes=nbytes, type=dtype)
                 include(i, other[0])
 
 
-def exchange(thread: Thread, op: Op) -> None:
+def cluster_reduce(thread: Thread, op: Op) -> None:
     """Each block keeps its share of every sum, and sends the other shares to their owners' idle rings."""
     place, write, blocks = thread.place, thread.write, thread.launch.split_k
-    barrier, threads = place.shared + op["barrier"], thread.launch.warps * thread.target.lanes
-    mailbox = write.let("mailbox", place.shared + op["offset"] + 16 * place.index)
+    barrier, threads = place.shared + thread.launch.memory.barriers[op], thread.launch.warps * thread.target.lanes
+    mailbox = write.let("mailbox", thread.address(op) + 16 * place.index)
     with write.when(equal(place.warp, 0)), write.elect():
-        write.do("mbarrier_expect", barrier, op["nbytes"])
+        write.do("mbarrier_expect", barrier, thread.launch.memory.shared[op].size)
     write.comment("The rings become mailboxes once every block has left the loop.")
     write.do("sync_cluster")
     shares: list[tuple[Array, Expr]] = []
     for value, result in zip(op.operands, op.results, strict=True):
-        layout = registers_of(result)
+        layout = result.register_layout
         held = thread.tiles[result] = thread.registers(result, layout, result.name or "total", expr(0.0))
         shares.append((held.array, mailbox))
         with write.unrolled(blocks, "owner") as owner:
-            part = Part(layout, Layout(layout.of(CTA)).coordinates(cta=owner))
+            subtile = Subtile(layout, Layout(layout.of(CTA)).coordinates(cta=owner))
             with write.when(equal(place.rank, owner)):
-                thread.fill(held, thread.tiles[value], part)
+                thread.fill(held, thread.tiles[value], subtile)
             with write.otherwise():
-                sums = thread.arrange(thread.tiles[value], part, 1, "theirs")
-                box = mailbox + (place.rank - owner + blocks - 1) % blocks * (4 * threads * part.count)
-                with write.unrolled(part.count // 4) as i:
+                sums = thread.arrange(thread.tiles[value], subtile, 1, "theirs")
+                box = mailbox + (place.rank - owner + blocks - 1) % blocks * (4 * threads * subtile.count)
+                with write.unrolled(subtile.count // 4) as i:
                     write.do("send", write.hoist("box", box + 16 * threads * i), barrier, owner, sums(4 * i, 4))
         mailbox += (blocks - 1) * 4 * threads * layout.registers
     write.do("mbarrier_wait", barrier, 0)

@@ -3,49 +3,74 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 from tilewright.analysis.default_layouts import relabelled
+from tilewright.analysis.known_ahead import invariant_scalars
 from tilewright.core.dtypes import BOOL, F32, register_type
 from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, less, maximum, select, substitute
+from tilewright.ir.launch import COMPUTE, LOAD, SUBTILE_REGISTERS
+from tilewright.ir.ops import (
+    Bind,
+    BlockMax,
+    Branch,
+    Cast,
+    Constant,
+    GlobalScale,
+    Grid,
+    Index,
+    Load,
+    Loop,
+    Map,
+    Pick,
+    Reduce,
+    Relabel,
+    Scalar,
+    StochasticRound,
+    Store,
+)
+from tilewright.ir.planned_ops import (
+    Acquire,
+    AsyncLoad,
+    Barrier,
+    ClusterReduce,
+    Commit,
+    CrossThreadReduce,
+    Decode,
+    DotCodes,
+    First,
+    InRange,
+    LocalLoad,
+    LocalStore,
+    Mask,
+    Mma,
+    Release,
+    TmemLoad,
+    TmemMma,
+)
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import If
 from tilewright.ir.tile import Block, Op, Value
 from tilewright.lowering import collectives, elementwise, global_memory, mbarriers, shared_memory
-from tilewright.lowering.copy import tdm, tma
-from tilewright.lowering.mma import tcgen05, wgmma
+from tilewright.lowering.copy import STORERS, loader_of
+from tilewright.lowering.mma import sync, tcgen05, wgmma
+from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot
 from tilewright.lowering.rotation import Rotation
 from tilewright.lowering.state import Thread
-from tilewright.lowering.tiles import Held, Lazy, Part, Tile
-from tilewright.passes.layout.assign_layouts import registers_of
-from tilewright.passes.memory.stage_stores import PART_REGISTERS
-from tilewright.passes.pipeline.persist import resident_clusters
-from tilewright.passes.tile.simplify import invariant_scalars
-
-COMPUTATIONS: dict[str, Callable[[Thread, Op, Part, list[Tile]], Tile]] = {
-    "constant": elementwise.constant,
-    "scalar": elementwise.scalar,
-    "index": elementwise.index,
-    "first": elementwise.first,
-    "code_dot": elementwise.code_dot,
-    "map": elementwise.apply,
-    "cast": elementwise.cast,
-    "decode": elementwise.decode,
-    "load": global_memory.load,
-    "collect": tcgen05.collect,
-}
+from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile
 
 
 def lower_block(thread: Thread, block: Block) -> None:
     for op in block.ops:
         thread.write.location = op.location
-        if not op.attrs.get("deferred"):
-            _STATEMENTS.get(op.kind, _compute_whole)(thread, op)
+        if not op.is_fused:
+            STATEMENTS.get(type(op), _compute_whole)(thread, op)
 
 
 def _compute_whole(thread: Thread, op: Op) -> None:
-    value, layout = op.result, registers_of(op.result).coarsen(op.result.constancy)
-    name, whole = value.name or ("tile" if value.axes else "number"), Part(layout)
-    if op.kind in ("constant", "scalar") or (op.kind in ("load", "collect") and value.axes):
+    value, layout = op.result, op.result.register_layout.coarsen(op.result.constancy)
+    name, whole = value.name or ("tile" if value.axes else "number"), Subtile(layout)
+    if isinstance(op, Constant | Scalar) or (isinstance(op, Load | TmemLoad) and value.axes):
         thread.tiles[value] = thread.compute(op, whole, thread.evaluate(op.operands, whole))
     elif not value.axes:
         number = thread.write.let(name, thread.compute(op, whole, thread.evaluate(op.operands, whole)).element({}))
@@ -53,23 +78,23 @@ def _compute_whole(thread: Thread, op: Op) -> None:
     else:
         held = thread.registers(value, layout, name)
         is_plain = all(operand in thread.tiles for operand in op.operands)
-        with thread.parts(layout, layout.registers if is_plain else PART_REGISTERS) as part:
-            thread.fill(held, thread.compute(op, part, thread.evaluate(op.operands, part)), part)
+        with thread.subtiles(layout, layout.registers if is_plain else SUBTILE_REGISTERS) as subtile:
+            thread.fill(held, thread.compute(op, subtile, thread.evaluate(op.operands, subtile)), subtile)
         thread.tiles[value] = held
 
 
-def _relabel(thread: Thread, op: Op) -> None:
-    (value,), layout = op.operands, registers_of(op.operands[0])
-    held = thread.hold(thread.tiles[value], Part(layout), op.result.name or "tile")
-    thread.tiles[op.result] = replace(held, layout=relabelled(layout, op["old"], op["new"]))
+def _relabel(thread: Thread, op: Relabel) -> None:
+    (value,), layout = op.operands, op.operands[0].register_layout
+    held = thread.hold(thread.tiles[value], Subtile(layout), op.result.name or "tile")
+    thread.tiles[op.result] = replace(held, layout=relabelled(layout, op.old, op.new))
 
 
-def _bind(thread: Thread, op: Op) -> None:
-    thread.write.declare(op["var"], thread.scalar(op.operands[0]))
+def _bind(thread: Thread, op: Bind) -> None:
+    thread.write.declare(op.var, thread.scalar(op.operands[0]))
 
 
-def _pick(thread: Thread, op: Op) -> None:
-    tensor, position = op["tensor"], thread.write.let("position", thread.scalar(op.operands[0]))
+def _pick(thread: Thread, op: Pick) -> None:
+    tensor, position = op.tensor, thread.write.let("position", thread.scalar(op.operands[0]))
     fields = zip(*map(_fields, (tensor, *tensor.items)), strict=True)
     for var, options in {own: items for own, *items in fields if isinstance(own, Var)}.items():
         if var in thread.picked:  # a workspace has the extents of the items that it serves
@@ -96,13 +121,13 @@ def _fields(tensor: Tensor) -> list[Expr]:
     return [*tensor.shape, *scale, *(x for plane in _planes(tensor) for x in (plane.pointer, *plane.strides))]
 
 
-def _grid(thread: Thread, op: Op) -> None:
-    items, launch, write = op["items"], thread.launch, thread.write
+def _grid(thread: Thread, op: Grid) -> None:
+    items, launch, write = op.items, thread.launch, thread.write
     cluster = thread.place.block // launch.blocks_together
     for var, value in items.sizes:
         write.declare(var, value)
 
-    clusters = resident_clusters(launch)
+    clusters = launch.resident_clusters
 
     def move_to(item: Expr, ahead: Expr | int) -> Expr:
         values: dict[Var, Expr] = {items.item: write.let("later", item + clusters * ahead)}
@@ -121,8 +146,8 @@ def _grid(thread: Thread, op: Op) -> None:
     rotation = Rotation(thread, op, move_to)
 
     (body,) = op.blocks
-    if launch.persistent and not body.find("loop", "grid"):  # an item is too short to hide its scalars' latency
-        once = invariant_scalars(body, op["axes"], launch.stored())
+    if launch.persistent and not body.find(Loop, Grid):  # an item is too short to hide its scalars' latency
+        once = invariant_scalars(body, op.axes, launch.stored())
         lower_block(thread, Block(once))
         body = replace(body, ops=[inner for inner in body.ops if inner not in once])
 
@@ -134,7 +159,7 @@ def _grid(thread: Thread, op: Op) -> None:
     if not launch.persistent:
         write.declare(items.item, cluster)
         run_item()
-    elif body.find("grid"):
+    elif body.find(Grid):
         thread.next_item = thread.next_item or write.declare(Var("next_item"), cluster)
         with write.loop(items.item, ZERO, items.total):
             run_item()
@@ -153,7 +178,7 @@ def _grid(thread: Thread, op: Op) -> None:
 
 def _carried(thread: Thread, value: Value) -> Held:
     zero = FALSE if value.dtype == BOOL else Const(0.0 if value.dtype == F32 else 0, register_type(value.dtype))
-    return thread.registers(value, registers_of(value), value.name or "carried", zero)
+    return thread.registers(value, value.register_layout, value.name or "carried", zero)
 
 
 def _yield(thread: Thread, block: Block, targets: list[Held]) -> None:
@@ -162,21 +187,21 @@ def _yield(thread: Thread, block: Block, targets: list[Held]) -> None:
     for value, target in zip(block.yields, targets, strict=True):
         tile = thread.tiles[value]
         if isinstance(tile, Held) and tile.array is not target.array and tile.array in arrays:
-            tile = thread.hold(tile, Part(target.layout), "old")
+            tile = thread.hold(tile, Subtile(target.layout), "old")
         sources.append(tile)
     for tile, target in zip(sources, targets, strict=True):
         if not (isinstance(tile, Held) and tile.array is target.array):
-            thread.fill(target, tile, Part(target.layout))
+            thread.fill(target, tile, Subtile(target.layout))
 
 
-def _loop(thread: Thread, op: Op) -> None:
-    (body,), axis, write = op.blocks, op["axis"], thread.write
+def _loop(thread: Thread, op: Loop) -> None:
+    (body,), axis, write = op.blocks, op.axis, thread.write
     carried = []
     for initial, parameter, result in zip(op.operands, body.parameters, op.results, strict=True):
-        held = thread.take_over(initial, op, registers_of(parameter), parameter.name or "carried")
+        held = thread.take_over(initial, op, parameter.register_layout, parameter.name or "carried")
         thread.tiles[parameter] = thread.tiles[result] = held
         carried.append(held)
-    first, last = thread.iterations(axis, op.attrs.get("split", 1))
+    first, last = thread.iterations(axis, op.split)
 
     def move_to(iteration: Expr, ahead: Expr | int) -> Expr:
         thread.origins[axis] = axis.start + (iteration + ahead) * axis.size
@@ -192,8 +217,8 @@ def _loop(thread: Thread, op: Op) -> None:
     rotation = Rotation(thread, op, move_to)
     rotation.begin(first)
     # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
-    edges = [inner for inner in body.ops if inner.attrs.get("edge") is axis]
-    if edges and thread.has_mma and not body.find("loop", "pick") and "split" not in op.attrs:
+    edges = [inner for inner in body.own(InRange) if inner.edge is axis]
+    if edges and thread.has_mma and not body.find(Loop, Pick) and op.split == 1:
         full = write.let(f"{axis}_full", maximum(axis.stop - axis.start, 0) // axis.size)
         thread.tiles |= {edge.result: Lazy(BOOL, lambda at: TRUE) for edge in edges}
         run(replace(body, ops=[inner for inner in body.ops if inner not in edges]), first, full)
@@ -203,13 +228,13 @@ def _loop(thread: Thread, op: Op) -> None:
         write.comment("The tile at the edge, if there is one.")
     run(body, first, last)
     rotation.end()
-    if "drain" in op.attrs:
-        ring, running = op["drain"]
-        wgmma.drain(thread, running)
-        mbarriers.drain(thread, ring)
+    if op.drains and COMPUTE in thread.role.sides:
+        running = (held for held, x in zip(carried, body.yields) if isinstance(thread.definitions.get(x), Mma))
+        wgmma.finish(thread, [held.array for held in running])
+        mbarriers.drain(thread, op.drains)
 
 
-def _if(thread: Thread, op: Op) -> None:
+def _branch(thread: Thread, op: Op) -> None:
     results = [_carried(thread, result) for result in op.results]
     branch = If(thread.scalar(op.operands[0]), [])
     for block, body in zip(op.blocks, (branch.body, branch.otherwise), strict=True):
@@ -220,43 +245,69 @@ def _if(thread: Thread, op: Op) -> None:
     thread.tiles |= dict(zip(op.results, results, strict=True))
 
 
-def _fetch(thread: Thread, op: Op) -> None:
-    if thread.target.engine.has_role:  # a rotated loop has dealt with its own
-        tma.fetch(thread, op)
-
-
-def _store(thread: Thread, op: Op) -> None:
-    inside = tma.is_inside(thread, op) if "staging" in op.attrs else FALSE
-    engine = tma if thread.target.engine.has_role else tdm
-    if inside == FALSE:
-        global_memory.store(thread, op)
-    elif inside == TRUE:
-        engine.store(thread, op)
+def _async_load(thread: Thread, op: AsyncLoad) -> None:
+    """Each side's part in a channel, where warps have roles. A rotated loop has dealt with its own."""
+    if not thread.launch.is_specialized or not (channel := channel_of(op)):
+        return
+    ring, sides, loader = op.ring, thread.consuming(op.ring), loader_of(channel)
+    place = slot(thread, ring, thread.cursors[ring, sides[0] if sides else LOAD].stage)
+    if sides:
+        loader.wait(thread, channel, place, 0)
+        receive(thread, channel, place)
     else:
-        with thread.write.when(inside):
-            engine.store(thread, op)
+        mbarriers.wait(thread, ring, LOAD)
+        loader.issue(thread, channel, thread.write.let("slot", place), TRUE)
+        advance(thread, ring, LOAD)
+
+
+def _store(thread: Thread, op: Store) -> None:
+    if not op.staging or (inside := is_inside(thread, op)) == FALSE:
+        global_memory.store(thread, op)
+        return
+    with thread.write.when(inside):
+        STORERS[type(op.staging.box.engine)].store(thread, op, op.staging)
+    if inside != TRUE:
         with thread.write.otherwise():
             global_memory.store(thread, op)
 
 
-_STATEMENTS: dict[str, Callable[[Thread, Op], None]] = {
-    "grid": _grid,
-    "loop": _loop,
-    "if": _if,
-    "bind": _bind,
-    "pick": _pick,
-    "relabel": _relabel,
-    "store": _store,
-    "sync": global_memory.sync,
-    "fetch": _fetch,
-    "acquire": mbarriers.acquire,
-    "publish": mbarriers.publish,
-    "release": mbarriers.release,
-    "read": shared_memory.read,
-    "stash": shared_memory.stash,
-    "mma": lambda thread, op: (tcgen05.multiply if "sums" in op.attrs else wgmma.mma)(thread, op),
-    "reduce": collectives.reduce,
-    "blockmax": collectives.reduce,
-    "combine": collectives.combine,
-    "exchange": collectives.exchange,
+def _mma(thread: Thread, op: Mma) -> None:
+    (wgmma if op.tiling.instruction.unit.is_asynchronous else sync).multiply(thread, op)
+
+
+# Each operation is lowered by an entry of one of these. A computation gives any subtile of its result.
+COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]] = {
+    Constant: elementwise.constant,
+    Scalar: elementwise.scalar,
+    Index: elementwise.index,
+    First: elementwise.first,
+    DotCodes: elementwise.dot_codes,
+    **dict.fromkeys((Map, GlobalScale, InRange, Mask), elementwise.apply),
+    Cast: elementwise.cast,
+    StochasticRound: elementwise.stochastic_round,
+    Decode: elementwise.decode,
+    Load: global_memory.load,
+    TmemLoad: tcgen05.load,
+}
+STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
+    Grid: _grid,
+    Loop: _loop,
+    Branch: _branch,
+    Bind: _bind,
+    Pick: _pick,
+    Relabel: _relabel,
+    Store: _store,
+    Barrier: global_memory.barrier,
+    AsyncLoad: _async_load,
+    Acquire: mbarriers.acquire,
+    Commit: mbarriers.commit,
+    Release: mbarriers.release,
+    LocalLoad: shared_memory.local_load,
+    LocalStore: shared_memory.local_store,
+    Mma: _mma,
+    TmemMma: tcgen05.multiply,
+    Reduce: collectives.reduce,
+    BlockMax: collectives.reduce,
+    CrossThreadReduce: collectives.cross_thread_reduce,
+    ClusterReduce: collectives.cluster_reduce,
 }

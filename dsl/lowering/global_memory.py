@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.analysis.vectors import constancy, global_order
+from tilewright.analysis.vectors import global_order
 from tilewright.core.dtypes import F32, I32, elements_a_word, register_type
 from tilewright.core.index import (
     ZERO,
@@ -22,9 +22,10 @@ from tilewright.core.index import (
     wide,
 )
 from tilewright.core.layouts import BIT, Coordinates
+from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tile import Axis, Op
 from tilewright.lowering.state import Thread
-from tilewright.lowering.tiles import Held, Part, Tile, moved, plain
+from tilewright.lowering.tiles import Held, Subtile, Tile, moved, plain
 
 
 def _below(thread: Thread, coordinate: Expr, limit: Expr, name: str) -> Expr:
@@ -40,17 +41,17 @@ def _inside(thread: Thread, axis: Axis, coordinate: Expr, stop: Expr) -> list[Ex
 
 
 def _scaled(thread: Thread, atoms: Expr, stride: Expr) -> Expr:
-    """Their matmul as an i64, from 32-bit factors where the stride is short, which takes one instruction."""
+    """Their product as an i64, from 32-bit factors where the stride is short, which takes one instruction."""
     if known(stride) is not None:
         return (atoms if thread.write.is_static(atoms) else wide(atoms)) * stride
     return wide(atoms) * narrow(stride) if stride.high < 2**31 else atoms * stride
 
 
-def _locate(thread: Thread, access: Op, at: Coordinates, positions: list[Expr]) -> tuple[Expr, Expr, Expr]:
+def _locate(thread: Thread, access: Access, at: Coordinates, positions: list[Expr]) -> tuple[Expr, Expr, Expr]:
     """The address of the element at a tile's coordinates, whether it is in range, and its bit within that byte."""
-    plane, remaining = access["plane"], iter(positions)
+    plane, remaining = access.plane, iter(positions)
     coordinates, valid = [], []
-    for entry, extent in zip(access["index"], plane.shape, strict=True):
+    for entry, extent in zip(access.index, plane.shape, strict=True):
         if axis := entry.axis:
             own = thread.origin(axis) + at.get(axis, ZERO)
             coordinate = thread.first(entry, extent) + at.get(axis, ZERO)
@@ -72,7 +73,7 @@ def _locate(thread: Thread, access: Op, at: Coordinates, positions: list[Expr]) 
     return thread.write.hoist(f"{plane}_at", address), every(*valid), bit % 8
 
 
-def _is_read_once(thread: Thread, load: Op) -> bool:
+def _is_read_once(thread: Thread, load: Load) -> bool:
     """Whether a loop streams through elements that no other tile reads, which would only crowd the nearest cache.
 
     Measured on an H100, that hint gains 5% where little is written, and loses as much where much is.
@@ -81,15 +82,15 @@ def _is_read_once(thread: Thread, load: Op) -> bool:
     return bool(tiled) and tiled <= own and thread.most_stored_axes < len(own)
 
 
-def load(thread: Thread, op: Op, part: Part, positions: list[Tile]) -> Tile:
+def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile]) -> Tile:
     dtype, write = op.result.dtype, thread.write
-    layout, run = global_order(op, part.layout)
-    part, per_word = Part(layout, part.start), min(run, elements_a_word(dtype))
-    array = write.array(op.result.name or f"{op['plane']}_tile", register_type(dtype), part.count // per_word)
-    nbytes = max(1, run * dtype.bits // 8)
+    layout, width = global_order(op, subtile.layout)
+    subtile, per_word = Subtile(layout, subtile.start), min(width, elements_a_word(dtype))
+    array = write.array(op.result.name or f"{op.plane}_tile", register_type(dtype), subtile.count // per_word)
+    nbytes = max(1, width * dtype.bits // 8)
     once = nbytes == 16 and _is_read_once(thread, op)
-    with write.unrolled(part.count // run) as i:
-        at, words = part.at(i * run), array.span(i * (run // per_word), run // per_word)
+    with write.unrolled(subtile.count // width) as i:
+        at, words = subtile.at(i * width), array.span(i * (width // per_word), width // per_word)
         address, valid, bit = _locate(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
         write.do("load_global", address, valid, out=words, nbytes=nbytes, type=array.type, once=once)
         if bit != ZERO:
@@ -97,34 +98,34 @@ def load(thread: Thread, op: Op, part: Part, positions: list[Tile]) -> Tile:
     return Held(dtype, array, layout, per_word)
 
 
-def store(thread: Thread, op: Op) -> None:
-    dtype, place, write = op["plane"].dtype, thread.place, thread.write
+def store(thread: Thread, op: Store) -> None:
+    dtype, place, write = op.plane.dtype, thread.place, thread.write
     if running := thread.maxima.get(op):
         write.assign(running, call("max", F32, running, thread.scalar(op.operands[0])))
         return
-    layout, run = global_order(op, op["layout"])
-    per_word, rank = min(run, elements_a_word(dtype)), place.rank if thread.launch.split_k > 1 else ZERO
-    owners = layout.within(constancy(op))[1]
+    layout, width = global_order(op, op.layout)
+    per_word, rank = min(width, elements_a_word(dtype)), place.rank if thread.launch.split_k > 1 else ZERO
+    owners = layout.within(op.constancy)[1]
     is_owner = write.let("is_owner", owners.is_first_copy(lane=place.lane, warp=place.warp, cta=rank))
-    with thread.parts(layout) as part:
-        tile, *positions = thread.evaluate(op.operands, part)
-        words = thread.arrange(tile, part, per_word, f"{op['plane']}_out")
-        with write.unrolled(part.count // run) as i:
-            at, span = part.at(i * run), words(i * (run // per_word), run // per_word)
+    with thread.subtiles(layout) as subtile:
+        tile, *positions = thread.evaluate(op.operands, subtile)
+        words = thread.arrange(tile, subtile, per_word, f"{op.plane}_out")
+        with write.unrolled(subtile.count // width) as i:
+            at, span = subtile.at(i * width), words(i * (width // per_word), width // per_word)
             address, valid, _ = _locate(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
             valid = every(valid, is_owner)
-            if op["merge"]:
-                write.do("merge_global", address, span.array[span.start], valid, function=op["merge"], type=dtype)
+            if op.merge:
+                write.do("merge_global", address, span.array[span.start], valid, function=op.merge, type=dtype)
             else:
-                write.do("store_global", address, span, valid, nbytes=run * dtype.bits // 8, type=span.type)
+                write.do("store_global", address, span, valid, nbytes=width * dtype.bits // 8, type=span.type)
 
 
 @contextmanager
 def carrying_maxima(thread: Thread) -> Iterator[None]:
     """Around all of a role's items."""
     write = thread.write
-    for op in (op for op in thread.role.body.find("store") if "carried" in op.attrs):
-        thread.maxima[op] = write.declare(Var(f"{op['plane']}_so_far", F32), expr(math.nan))
+    for op in (op for op in thread.role.body.find(Store) if op.is_carried):
+        thread.maxima[op] = write.declare(Var(f"{op.plane}_so_far", F32), expr(math.nan))
     yield
     for op, running in thread.maxima.items():
         write.location, other = op.location, write.array("other", F32, 1)
@@ -135,6 +136,6 @@ def carrying_maxima(thread: Thread) -> Iterator[None]:
         write.do("merge_global", address, running, every(valid, equal(thread.place.lane, 0)), function="max", type=F32)
 
 
-def sync(thread: Thread, op: Op) -> None:
+def barrier(thread: Thread, op: Op) -> None:
     thread.write.do("fence_global")
     thread.sync()

@@ -6,38 +6,33 @@ from contextlib import ExitStack, nullcontext
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import TRUE, Call, Expr, Var, call, equal, every, expr, minimum
-from tilewright.explain.report import describe
+from tilewright.ir.launch import COMPUTE, Launch, Role
+from tilewright.ir.ops import Grid, Store
+from tilewright.ir.planned_ops import ClusterReduce, Mma
 from tilewright.ir.thread import PROCESSORS, Function, Statement, TensorMap
 from tilewright.lowering import global_memory, mbarriers
 from tilewright.lowering.control import COMPUTATIONS, lower_block
-from tilewright.lowering.copy import tdm, tma
+from tilewright.lowering.copy import STORERS
 from tilewright.lowering.mma import tcgen05
 from tilewright.lowering.prune import prune
 from tilewright.lowering.rings import open_ring
 from tilewright.lowering.state import Place, Thread
 from tilewright.lowering.writer import Writer
-from tilewright.passes.pipeline.persist import resident_clusters
-from tilewright.passes.plan import COMPUTE, Launch, Plan, Role
+from tilewright.passes.plan import Plan
 
 
 def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Function:
     grid = launch.body.ops[0]
     write, maps = Writer(grid.location), dict[object, TensorMap]()
     place = _locate(write, launch, plan.target.lanes)
-    for ring, channel in [(x, channel) for x in launch.all_rings for channel in x.channels]:
-        tiles = ", ".join(
-            f"{op.result.name or 'a tile'} at {op['offset']}" for op in sorted(channel, key=lambda op: op["offset"])
-        )
-        write.comment(f"From byte {ring.offset}, {ring.stages} slots of {ring.slot_bytes} bytes: {tiles}.")
-    for ring in (ring for ring in launch.handoffs if ring.slot_columns):
-        write.comment(f"From column {ring.offset} of tensor memory, {ring.stages} slots of {ring.slot_columns} sums.")
-    if plan.target.engine.has_role:
+    _describe_rings(write, launch)
+    if launch.is_specialized:
         mbarriers.name_barriers(write, place, launch)
     programs = [
         _lower_role(Thread(launch, role, plan.target, place, write, COMPUTATIONS, maps)) for role in launch.roles
     ]
     write.location = grid.location
-    if plan.target.engine.has_role:
+    if launch.is_specialized:
         _start(write, place, launch, list(maps.values()))
     _dispatch(write, place, launch, programs)
     if launch.pair:
@@ -58,26 +53,39 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
         body=write.body,
         blocks=_clusters(launch) * launch.blocks_together,
         threads=launch.threads,
-        shared_bytes=launch.shared_bytes,
+        shared_bytes=launch.memory.shared_bytes,
         cluster=launch.blocks_together,
-        alone=bool(launch.body.find("mma")),
+        alone=bool(launch.body.find(Mma)),
         overlap=plan.target.overlaps_launches and not is_first_prepass,
-        anatomy=describe(launch, plan),
     )
 
 
+def _describe_rings(write: Writer, launch: Launch) -> None:
+    shared = launch.memory.shared
+    for ring, ops in [(x, ops) for x in launch.all_rings for ops in x.contents]:
+        tiles = ", ".join(
+            f"{op.result.name or 'a tile'} at {shared[op].start}" for op in sorted(ops, key=shared.__getitem__)
+        )
+        write.comment(f"From byte {shared[ring].start}, {ring.stages} slots of {ring.slot_size} bytes: {tiles}.")
+    for ring in (ring for ring in launch.handoffs if ring.accumulators):
+        first = launch.memory.tensor[ring].start
+        write.comment(f"From column {first} of tensor memory, {ring.stages} slots of {ring.slot_size} sums.")
+
+
 def _clusters(launch: Launch) -> Expr:
-    outer, *inner = launch.body.find("grid")
-    count: Expr = outer["items"].count
+    outer, *inner = launch.body.find(Grid)
+    count = outer.items.count
     if not launch.persistent:
         return count
-    return resident_clusters(launch) if inner else minimum(count, resident_clusters(launch))
+    return launch.resident_clusters if inner else minimum(count, launch.resident_clusters)
 
 
 def _locate(write: Writer, launch: Launch, lanes: int) -> Place:
     # Unless told that it is uniform, ptxas builds each tcgen05 descriptor in a lane's registers and then moves it.
     base = call("shared_base", I32)
-    shared = write.declare(Var("shared", multiple=1024), call("uniform", I32, base) if launch.tensor_columns else base)
+    shared = write.declare(
+        Var("shared", multiple=1024), call("uniform", I32, base) if launch.memory.tensor_columns else base
+    )
     index = write.declare(Var("thread", high=launch.warps * lanes - 1), call("thread_index", I32))
     lane = write.declare(Var("lane", high=lanes - 1), Call("mod", (index, expr(lanes)), I32, 0))
     warp = Call("floordiv", (index, expr(lanes)), I32, 0)
@@ -93,7 +101,7 @@ def _lower_role(thread: Thread) -> list[Statement]:
     with write.into(body):
         if thread.target.overlaps_launches and not role.early:
             write.do("wait_for_predecessor")
-            if not role.fetches:
+            if not role.loads:
                 write.do("release_successor")
         for ring, side in itertools.product(thread.launch.all_rings, role.sides):
             open_ring(thread, ring, side)
@@ -101,9 +109,9 @@ def _lower_role(thread: Thread) -> list[Statement]:
         with global_memory.carrying_maxima(thread):
             lower_block(thread, role.body)
         mbarriers.outlive_arrivals(thread)
-        if any("staging" in op.attrs for op in role.body.find("store")):
-            (tma if thread.target.engine.has_role else tdm).finish_stores(thread)
-        if thread.launch.tensor_columns and COMPUTE in role.sides and not thread.launch.pair:
+        for engine in {type(op.staging.box.engine) for op in role.body.find(Store) if op.staging}:
+            STORERS[engine].finish_stores(thread)
+        if thread.launch.memory.tensor_columns and COMPUTE in role.sides and not thread.launch.pair:
             thread.sync()
             tcgen05.free_memory(write, thread.place, thread.launch)
     return body
@@ -114,8 +122,8 @@ def _is_warp(place: Place, number: int) -> Expr:
 
 
 def _start(write: Writer, place: Place, launch: Launch, maps: list[TensorMap]) -> None:
-    exchanges = launch.body.find("exchange")
-    if not launch.all_rings and not exchanges:
+    totals = launch.body.find(ClusterReduce)
+    if not launch.all_rings and not totals:
         return
     if maps:
         with write.when(_is_warp(place, 1)), write.elect():
@@ -123,12 +131,12 @@ def _start(write: Writer, place: Place, launch: Launch, maps: list[TensorMap]) -
                 write.do("tma_prefetch", tensor_map)
     with write.when(_is_warp(place, 0)), write.elect():
         mbarriers.initialise(write, place, launch)
-        for op in exchanges:
-            write.do("mbarrier_init", place.shared + op["barrier"], 1)
+        for op in totals:
+            write.do("mbarrier_init", place.shared + launch.memory.barriers[op], 1)
         write.do("mbarrier_publish")
     if launch.cluster > 1:
         write.do("sync_cluster")
-    if launch.tensor_columns:
+    if launch.memory.tensor_columns:
         tcgen05.take_memory(write, place, launch)
     elif launch.cluster == 1:
         write.do("sync_block")
@@ -148,11 +156,13 @@ def _dispatch(write: Writer, place: Place, launch: Launch, programs: list[list[S
         trade(loaders[0])
         for number, (role, program) in enumerate(zip(loaders, programs[1:], strict=True), launch.warps):
             write.comment(f"Warp {number}: {role.name}.")
-            # CuTe DSL crashes on a loop of multiplies that one lane runs, so there the whole warp does.
-            has_work = equal(place.rank, 0) if launch.pair and not role.fetches else TRUE
-            with write.when(every(_is_warp(place, number), has_work)), write.elect() if role.fetches else nullcontext():
+            # CuTe DSL crashes on a loop of matmuls that one lane runs, so there the whole warp does.
+            has_work = equal(place.rank, 0) if launch.pair and not role.loads else TRUE
+            with write.when(every(_is_warp(place, number), has_work)), write.elect() if role.loads else nullcontext():
                 write.body.extend(program)
-            if launch.tensor_columns:  # after a branch that one lane took, ptxas no longer trusts the warp to be whole
+            if (
+                launch.memory.tensor_columns
+            ):  # after a branch that one lane took, ptxas no longer trusts the warp to be whole
                 others.enter_context(write.otherwise())
     with write.otherwise():
         write.comment(f"Warps 0 to {launch.warps - 1}: {compute.name}.")

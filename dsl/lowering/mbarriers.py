@@ -1,19 +1,18 @@
 """Lowers the use of a ring whose sides are different warps. Every barrier address, count and phase is made here.
 
 Each slot has a `full` barrier, at which its producer arrives, and an `empty` one, at which its consumers do, from all
-the blocks that share it. Threads arrive a warp at a time; the multiplier has its instructions arrive when they end.
+the blocks that share it. Threads arrive a warp at a time; the matrix unit has its instructions arrive when they end.
 """
 
 from contextlib import nullcontext
 
 from tilewright.core.index import TRUE, ZERO, Expr, Var, expr, not_negative
-from tilewright.ir.tile import Op
-from tilewright.lowering.mma import tcgen05
-from tilewright.lowering.rings import advance, slot
+from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Ring
+from tilewright.ir.planned_ops import Acquire, Commit, Release
+from tilewright.lowering.rings import PREFIXES, advance, slot
 from tilewright.lowering.state import Place, Thread
 from tilewright.lowering.tiles import InShared
 from tilewright.lowering.writer import Writer
-from tilewright.passes.plan import COMPUTE, LOAD, MULTIPLY, Launch, Ring
 
 
 def full(place: Place, ring: Ring, stage: Expr) -> Expr:
@@ -26,8 +25,8 @@ def _empty(place: Place, ring: Ring, stage: Expr) -> Expr:
 
 def name_barriers(write: Writer, place: Place, launch: Launch) -> None:
     for ring in launch.all_rings:
-        first = write.let(f"{ring.prefix}full", place.shared + ring.barriers)
-        place.barriers[ring] = first, write.let(f"{ring.prefix}empty", first + 8 * ring.stages)
+        first = write.let(f"{PREFIXES[ring.producer]}full", place.shared + launch.memory.barriers[ring])
+        place.barriers[ring] = first, write.let(f"{PREFIXES[ring.producer]}empty", first + 8 * ring.stages)
 
 
 def _sharing_blocks(launch: Launch, ring: Ring) -> int:
@@ -35,9 +34,9 @@ def _sharing_blocks(launch: Launch, ring: Ring) -> int:
 
 
 def initialise(write: Writer, place: Place, launch: Launch) -> None:
-    arrivals = {LOAD: sum(bool(role.fetches) for role in launch.roles), COMPUTE: launch.warps, MULTIPLY: 1}
+    arrivals = {LOAD: sum(bool(role.loads) for role in launch.roles), COMPUTE: launch.warps, MULTIPLY: 1}
     for ring in launch.all_rings:
-        # A pair has one multiplier.
+        # A pair has one warp that issues matmuls.
         blocks = 1 if launch.pair and ring.producer == LOAD else _sharing_blocks(launch, ring)
         with write.unrolled(ring.stages) as stage:
             write.do("mbarrier_init", full(place, ring, stage), arrivals[ring.producer])
@@ -78,22 +77,23 @@ def _arrive(thread: Thread, ring: Ring, side: str, stage: Expr) -> None:
         write.do("mbarrier_arrive", barrier)
 
 
-def _find_stashes(thread: Thread, ring: Ring, side: str) -> None:
-    for channel in ring.channels:
+def _find_stores(thread: Thread, ring: Ring, side: str) -> None:
+    if ring.stores:
         base = thread.write.let("stash", slot(thread, ring, thread.cursors[ring, side].stage))
-        thread.in_shared |= {op.result: InShared(base + op["offset"], op.result.shared_layout) for op in channel}
+        for op in ring.stores:
+            thread.in_shared[op.result] = InShared(base + thread.offset(op), op.result.shared_layout)
 
 
-def acquire(thread: Thread, op: Op) -> None:
-    ring = op["ring"]
+def acquire(thread: Thread, op: Acquire) -> None:
+    ring = op.ring
     wait(thread, ring, ring.producer)
-    _find_stashes(thread, ring, ring.producer)
-    tcgen05.start_sums(thread, op)
+    _find_stores(thread, ring, ring.producer)
+    thread.adds |= {held: thread.write.declare(Var("adds", high=1), 0) for held in ring.accumulators}
 
 
-def publish(thread: Thread, op: Op) -> None:
+def commit(thread: Thread, op: Commit) -> None:
     """The producer's arrival, and the consumer's wait for it."""
-    ring = op["ring"]
+    ring = op.ring
     if ring.producer in thread.role.sides:
         if ring.producer == COMPUTE:
             thread.write.do("fence_async")
@@ -101,15 +101,15 @@ def publish(thread: Thread, op: Op) -> None:
         advance(thread, ring, ring.producer)
     for side in thread.consuming(ring):
         wait(thread, ring, side)
-        _find_stashes(thread, ring, side)
+        _find_stores(thread, ring, side)
 
 
-def release(thread: Thread, op: Op) -> None:
-    ring, side, write = op["ring"], op["side"], thread.write
+def release(thread: Thread, op: Release) -> None:
+    ring, side, write = op.ring, op.side, thread.write
     cursor = thread.cursors[ring, side]
-    if op["fence"]:
+    if op.needs_fence:
         write.do("fence_async")
-    if op["lags"]:
+    if op.is_deferred:
         write.assign(cursor.previous, cursor.stage)
     else:
         _arrive(thread, ring, side, cursor.stage)
@@ -117,10 +117,10 @@ def release(thread: Thread, op: Op) -> None:
 
 
 def outlive_arrivals(thread: Thread) -> None:
-    """An arrival from a multiplier or another block lands late, and must find the block still there.
+    """An arrival from the matrix unit or another block lands late, and must find the block still there.
 
     So the producer waits for every slot to come back. A sync_cluster would not do: being relaxed, it can overtake them.
-    What the computing warps stash comes back before the sums that are made of it, which they have waited for.
+    What the computing warps store comes back before the accumulator that it goes into, which they have waited for.
     """
     for ring in thread.launch.all_rings:
         lands_late = MULTIPLY in ring.consumers or _sharing_blocks(thread.launch, ring) > 1
@@ -136,7 +136,7 @@ def drain(thread: Thread, ring: Ring) -> None:
 
 
 def release_previous(thread: Thread, ring: Ring) -> None:
-    """A branch among running multiplies can make ptxas wait for each of them."""
+    """A branch among running matmuls can make ptxas wait for each of them."""
     previous, place = thread.cursors[ring, COMPUTE].previous, thread.place
     inputs = _empty(place, ring, previous), place.lane, not_negative(previous)
     thread.write.do("mbarrier_arrive_if", *inputs, blocks=_sharing_blocks(thread.launch, ring))

@@ -1,17 +1,19 @@
-"""What the copy engines share: a role's cursor in a ring, and where a fetched tile comes from and lands."""
+"""What the copy engines share: a role's cursor in a ring, and where a copied tile comes from and lands."""
 
-from tilewright.analysis.vectors import constancy
 from tilewright.core.dtypes import I32
 from tilewright.core.index import TRUE, Expr, Var, call, divides, equal, every, expr, less, not_negative, select, wide
-from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Op
+from tilewright.ir.hardware import Box
+from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Ring
+from tilewright.ir.ops import Access, Store
+from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.lowering.state import Cursor, Thread
 from tilewright.lowering.tiles import InShared, plain
-from tilewright.passes.plan import Ring
+
+PREFIXES = {LOAD: "", COMPUTE: "stash_", MULTIPLY: "sums_"}  # of the variables of a ring, by its producer
 
 
 def open_ring(thread: Thread, ring: Ring, side: str) -> None:
-    name = ring.prefix
+    name = PREFIXES[ring.producer]
     starts = (
         (Var(f"{name}stage", high=ring.stages - 1), 0),
         (Var(f"{name}phase", high=1), 0),
@@ -28,57 +30,66 @@ def advance(thread: Thread, ring: Ring, side: str) -> None:
 
 
 def slot(thread: Thread, ring: Ring, stage: Expr) -> Expr:
-    return thread.place.shared + ring.offset + stage * ring.slot_bytes
+    return thread.address(ring) + stage * ring.slot_size
 
 
-def channel_of(fetch: Op) -> list[Op]:
-    """The fetches of a channel, if this is its first, which stands for all of them; else none."""
-    return next((channel for channel in fetch["ring"].channels if channel[0] is fetch), [])
+def channel_of(load: AsyncLoad) -> list[AsyncLoad]:
+    """The loads of a channel, if this is its first, which stands for all of them; else none."""
+    return next((channel for channel in load.ring.channels if channel[0] is load), [])
 
 
-def first_coordinates(thread: Thread, access: Op) -> list[Expr]:
+def first_coordinates(thread: Thread, access: Access) -> list[Expr]:
     """For each dimension, the coordinate at which the current tile starts."""
     positions = (plain(thread.scalar(position)) for position in access.positions)
-    index = zip(access["index"], access["plane"].shape, strict=True)
+    index = zip(access.index, access.plane.shape, strict=True)
     return [thread.first(entry, extent) if entry.axis else next(positions) for entry, extent in index]
 
 
-def _units(access: Op) -> list[int]:
+def _units(access: Access, box: Box) -> list[int]:
     """For each dimension, the coordinates on whose multiples a box starts."""
-    plane, atoms, axes = access["plane"], access["box"].atoms, access.dimensions
-    is_window = atoms[plane.contiguous] * plane.granules[plane.contiguous] > axes[plane.contiguous].size
-    return [
-        granule * (atoms[d] if d == plane.contiguous and is_window else 1) for d, granule in enumerate(plane.granules)
-    ]
+    plane, atoms, axes = access.plane, box.atoms, access.dimensions
+    is_window = atoms[plane.inner] * plane.granules[plane.inner] > axes[plane.inner].size
+    return [granule * (atoms[d] if d == plane.inner and is_window else 1) for d, granule in enumerate(plane.granules)]
 
 
-def first_atoms(thread: Thread, access: Op) -> list[Expr]:
+def first_atoms(thread: Thread, access: Access, box: Box) -> list[Expr]:
     """For each dimension, the atom at which the box starts."""
-    parts = zip(first_coordinates(thread, access), _units(access), access["plane"].granules, strict=True)
+    parts = zip(first_coordinates(thread, access), _units(access, box), access.plane.granules, strict=True)
     found = [first // unit * (unit // granule) for first, unit, granule in parts]
-    if (d := access.attrs.get("halved")) is not None:
-        found[d] += thread.place.rank * access["box"].atoms[d]
+    if isinstance(access, AsyncLoad) and (d := access.halved) is not None:
+        found[d] += thread.place.rank * box.atoms[d]
     return found
 
 
-def corner_address(access: Op, atoms: list[Expr]) -> Expr:
-    plane: Plane = access["plane"]
+def corner_address(access: Access, atoms: list[Expr]) -> Expr:
+    plane = access.plane
     return sum((wide(first) * stride for first, stride in zip(atoms, plane.strides, strict=True)), expr(plane.pointer))
 
 
-def in_range(access: Op, dimension: int, atom: Expr) -> Expr:
+def in_range(access: Access, box: Box, dimension: int, atom: Expr) -> Expr:
     """Whether an atom of the box of a tile that exists lies inside the plane."""
-    entry, extent = access["index"][dimension], access["plane"].atoms[dimension]
+    entry, extent = access.index[dimension], access.plane.atoms[dimension]
     is_whole = entry.axis and entry.offset is None and not entry.axis.bounds and not entry.axis.whole
-    if is_whole and divides(access["box"].atoms[dimension], extent):
+    if is_whole and divides(box.atoms[dimension], extent):
         return TRUE
     return every(not_negative(atom), less(atom, extent))
 
 
-def receive(thread: Thread, channel: list[Op], slot: Expr) -> None:
+def receive(thread: Thread, channel: list[AsyncLoad], slot: Expr) -> None:
     """Makes the channel's tiles those in a slot."""
     base = thread.write.let("slot", slot)
-    for fetch in channel:
-        firsts, units = first_coordinates(thread, fetch), _units(fetch)
-        shift = {axis: firsts[d] % units[d] for d, axis in fetch.dimensions.items()}
-        thread.in_shared[fetch.result] = InShared(base + fetch["offset"], fetch["box"].layout, shift, constancy(fetch))
+    for load in channel:
+        firsts, units = first_coordinates(thread, load), _units(load, load.box)
+        shift = {axis: firsts[d] % units[d] for d, axis in load.dimensions.items()}
+        thread.in_shared[load.result] = InShared(base + thread.offset(load), load.box.layout, shift, load.constancy)
+
+
+def is_inside(thread: Thread, op: Store) -> Expr:
+    """Whether an engine may store this tile: it clips at a tensor's edge, and knows nothing of an axis's own."""
+    conditions, firsts = [], first_coordinates(thread, op)
+    for d, entry in enumerate(op.index):
+        if not entry.axis or entry.offset is not None:
+            conditions.append(not_negative(firsts[d]))
+        if (axis := entry.axis) and not axis.each and (axis.bounds or entry.offset is not None):
+            conditions.append(less(thread.origin(axis) + axis.size - 1, axis.stop))
+    return every(*conditions)

@@ -1,17 +1,16 @@
-"""Lowers channels for the engines that have no warp of their own, by rotating the loop or the grid around them.
+"""The pipeline of a launch whose warps have no roles: the loop or the grid around a channel is rotated.
 
 Before it, the first `stages - 1` tiles are requested. Each iteration waits for its own tile, meets the other warps,
 which have then all left the slot of the iteration before, and refills that slot. A request past the last iteration
-copies only zeros, so the counts never change. Through registers, an iteration first deposits what the one before it
-loaded.
+copies only zeros, so the counts never change. An engine that passes through registers runs just one iteration ahead.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from tilewright.core.index import ZERO, Expr, Var, equal, select
+from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.tile import Op
-from tilewright.lowering.copy import per_lane, tdm
+from tilewright.lowering.copy import loader_of, through_registers
 from tilewright.lowering.rings import channel_of, receive
 from tilewright.lowering.state import Thread
 
@@ -20,65 +19,52 @@ class Rotation:
     """`move_to` sets the origins of the iteration that many after one, and returns whether there is one."""
 
     def __init__(self, thread: Thread, loop: Op, move_to: Callable[[Expr, Expr | int], Expr]) -> None:
-        fetches = [op for op in loop.blocks[0].ops if op.kind == "fetch" and not thread.target.engine.has_role]
-        self._thread, self._move_to, self._channels = thread, move_to, list(filter(None, map(channel_of, fetches)))
-        self._engine = tdm if thread.target.engine.moves_boxes else per_lane
-        self._through_registers = thread.target.engine.through_registers
+        loads = [] if thread.launch.is_specialized else loop.blocks[0].own(AsyncLoad)
+        self._thread, self._move_to, self._channels = thread, move_to, list(filter(None, map(channel_of, loads)))
         self._places: list[list[Var]] = []  # in each ring: the next iteration's slot and the last one's, in bytes
 
-    @contextmanager
-    def _ahead(self, iteration: Expr, count: Expr | int) -> Iterator[Expr]:
-        origins = dict(self._thread.origins)
-        yield self._move_to(iteration, count)
-        self._thread.origins = origins
-
-    def _request(self, channel: list[Op], iteration: Expr, count: Expr | int, place: Expr) -> None:
-        with self._ahead(iteration, count) as is_wanted:
-            if self._through_registers:
-                per_lane.load(self._thread, channel, is_wanted)
-            else:
-                self._engine.copy(self._thread, channel, is_wanted, self._slot(channel, place))
-
-    def _slot(self, channel: list[Op], place: Expr) -> Expr:
-        return self._thread.place.shared + int(channel[0]["ring"].offset) + place
+    def _request(self, channel: list[AsyncLoad], iteration: Expr, count: Expr | int, place: Expr) -> None:
+        thread, origins = self._thread, dict(self._thread.origins)
+        loader_of(channel).issue(
+            thread, channel, thread.address(channel[0].ring) + place, self._move_to(iteration, count)
+        )
+        thread.origins = origins
 
     def begin(self, first: Expr) -> None:
         write = self._thread.write
         for channel in self._channels:
-            ring = channel[0]["ring"]
-            last = (ring.stages - 1) * ring.slot_bytes
+            ring = channel[0].ring
+            last = (ring.stages - 1) * ring.slot_size
             starts = {"current": 0, "free": last}
-            self._places.append([write.declare(Var(x, high=last, multiple=ring.slot_bytes), starts[x]) for x in starts])
-            if self._through_registers:
-                per_lane.declare(self._thread, channel)
+            self._places.append([write.declare(Var(x, high=last, multiple=ring.slot_size), starts[x]) for x in starts])
+            if channel[0].box.engine.passes_registers:
+                through_registers.declare(self._thread, channel)
                 self._request(channel, first, 0, ZERO)
             elif ring.stages > 1:
                 with write.unrolled(ring.stages - 1, "ahead") as count:
-                    self._request(channel, first, count, count * ring.slot_bytes)
+                    self._request(channel, first, count, count * ring.slot_size)
 
     def start(self, iteration: Expr) -> None:
         thread = self._thread
         for channel, (current, free) in zip(self._channels, self._places, strict=True):
-            ring = channel[0]["ring"]
+            ring, is_held = channel[0].ring, channel[0].box.engine.passes_registers
             if ring.stages == 1:
                 thread.sync()
-            if self._through_registers:
-                per_lane.deposit(thread, channel, self._slot(channel, current))
-                self._request(channel, iteration, 1, ZERO)
-            else:
-                if ring.stages == 1:
+                if not is_held:
                     self._request(channel, iteration, 0, ZERO)
-                self._engine.wait(thread, channel, max(0, ring.stages - 2))
+            loader_of(channel).wait(thread, channel, thread.address(ring) + current, max(0, ring.stages - 2))
+            if is_held:
+                self._request(channel, iteration, 1, ZERO)
             thread.sync()
-            if ring.stages > 1 and not self._through_registers:
+            if ring.stages > 1 and not is_held:
                 self._request(channel, iteration, ring.stages - 1, free)
             thread.write.assign(free, current)
-            receive(thread, channel, self._slot(channel, free))
-            following = select(equal(free, free.high), 0, free + ring.slot_bytes)
+            receive(thread, channel, thread.address(ring) + free)
+            following = select(equal(free, free.high), 0, free + ring.slot_size)
             thread.write.assign(current, free.high - free if ring.stages == 2 else following)
 
     def end(self) -> None:
+        for channel in (channel for channel in self._channels if not channel[0].box.engine.passes_registers):
+            loader_of(channel).wait(self._thread, channel, ZERO, 0)
         if self._channels:
-            if not self._through_registers:
-                self._engine.wait(self._thread, self._channels[0], 0)
             self._thread.sync()

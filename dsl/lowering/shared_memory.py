@@ -5,16 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tilewright.analysis.vectors import in_memory_order, transposing_load
+from tilewright.analysis.vectors import has_core_matrices, in_memory_order, transposing_load
 from tilewright.core.dtypes import I32, DType, elements_a_word, register_type
-from tilewright.core.index import ZERO, Expr, call, divides, expr
+from tilewright.core.index import ZERO, Expr, call, divides
 from tilewright.core.layouts import BIT, LANE, REG, WARP, Coordinates, Layout, SharedLayout, volume
+from tilewright.ir.planned_ops import LocalStore
 from tilewright.ir.thread import Span
 from tilewright.ir.tile import Op, Value
 from tilewright.lowering.state import Thread
-from tilewright.lowering.tiles import Held, InShared, Part, Tile, moved
-from tilewright.passes.layout.assign_layouts import registers_of
-from tilewright.passes.memory.stage_stores import has_core_matrices
+from tilewright.lowering.tiles import Held, InShared, Subtile, Tile, moved
 
 
 def _matrix_axis(thread: Thread, dtype: DType, layout: Layout, shared: SharedLayout) -> object | None:
@@ -30,14 +29,16 @@ def _matrix_axis(thread: Thread, dtype: DType, layout: Layout, shared: SharedLay
 
 
 def _move_matrices(
-    thread: Thread, name: str, words: Callable[[Expr, int], Span], part: Part, tile: InShared, axis: object
+    thread: Thread, name: str, words: Callable[[Expr, int], Span], subtile: Subtile, tile: InShared, axis: object
 ) -> None:
     """Lanes 8i to 8i + 7 give the addresses of the rows of matrix i."""
-    lane, write, count = thread.place.lane, thread.write, math.gcd(part.count // 2, 4)
-    corner = moved(part.layout.coordinates(warp=thread.place.warp, cta=thread.place.rank), tile.shift, {axis: lane % 8})
-    attrs: dict[str, Any] = {"count": count, "transposed": axis is part.layout.of(LANE)[0].axis}
-    with write.unrolled(part.count // (2 * count)) as i:
-        at = moved(part.at(2 * (count * i + lane // 8 % count)), corner)
+    lane, write, count = thread.place.lane, thread.write, math.gcd(subtile.count // 2, 4)
+    corner = moved(
+        subtile.layout.coordinates(warp=thread.place.warp, cta=thread.place.rank), tile.shift, {axis: lane % 8}
+    )
+    attrs: dict[str, Any] = {"count": count, "transposed": axis is subtile.layout.of(LANE)[0].axis}
+    with write.unrolled(subtile.count // (2 * count)) as i:
+        at = moved(subtile.at(2 * (count * i + lane // 8 % count)), corner)
         address = write.hoist("row", tile.address + tile.layout.offset(at))
         if name == "load_matrix":
             write.do(name, address, out=words(i * count, count), **attrs)
@@ -50,91 +51,91 @@ def _located(thread: Thread, tile: InShared, layout: Layout, at: Coordinates) ->
     return thread.write.hoist("row", tile.address + tile.layout.offset(at)), tile.layout.bits.index(BIT, at) % 8
 
 
-def read(thread: Thread, op: Op) -> None:
+def local_load(thread: Thread, op: Op) -> None:
     tile, dtype, write = thread.in_shared[op.operands[0]], op.result.dtype, thread.write
-    layout, name = registers_of(op.result), op.result.name or f"{op.operands[0].name or 'shared'}_tile"
+    layout, name = op.result.register_layout, op.result.name or f"{op.operands[0].name or 'shared'}_tile"
     if axis := _matrix_axis(thread, dtype, layout, tile.layout):
         held = thread.tiles[op.result] = thread.registers(op.result, layout, name)
-        _move_matrices(thread, "load_matrix", held.array.span, Part(layout), tile, axis)
+        _move_matrices(thread, "load_matrix", held.array.span, Subtile(layout), tile, axis)
         return
     layout = layout.coarsen(tile.constancy)
     if load := transposing_load(layout, tile.layout.bits, dtype.bits, thread.target):
         held = thread.tiles[op.result] = thread.registers(op.result, layout, name)
-        source, count = load.addressed.coordinates(lane=thread.place.lane), load.run * load.bits // 32
-        with write.unrolled(layout.registers // load.run) as i:
-            at = layout.coordinates(reg=i * load.run + source[REG], lane=source[LANE], warp=thread.place.warp)
+        source, count = load.addressed.coordinates(lane=thread.place.lane), load.width * load.bits // 32
+        with write.unrolled(layout.registers // load.width) as i:
+            at = layout.coordinates(reg=i * load.width + source[REG], lane=source[LANE], warp=thread.place.warp)
             address = write.hoist("row", tile.address + tile.layout.offset(moved(at, tile.shift)))
             write.do(
                 "load_transposed", address, out=held.array.span(i * count, count), bits=load.bits, nbytes=4 * count
             )
         return
-    layout, run = in_memory_order(
+    layout, width = in_memory_order(
         layout,
         tile.layout.bits,
         dtype.bits,
         lambda digit, _: divides(2 * digit.weight, tile.shift.get(digit.axis, ZERO)),
     )
-    per_word = min(run, elements_a_word(dtype))
+    per_word = min(width, elements_a_word(dtype))
     array = write.array(name, register_type(dtype), layout.registers // per_word)
-    with write.unrolled(layout.registers // run) as i:
-        address, bit = _located(thread, tile, layout, layout.coordinates(reg=i * run))
-        words = array.span(i * (run // per_word), run // per_word)
-        write.do("load_shared", address, out=words, nbytes=max(1, run * dtype.bits // 8), type=array.type)
+    with write.unrolled(layout.registers // width) as i:
+        address, bit = _located(thread, tile, layout, layout.coordinates(reg=i * width))
+        words = array.span(i * (width // per_word), width // per_word)
+        write.do("load_shared", address, out=words, nbytes=max(1, width * dtype.bits // 8), type=array.type)
         if bit != ZERO:
             write.assign(array[i], call("shr", I32, array[i], bit))
     thread.tiles[op.result] = Held(dtype, array, layout, per_word)
 
 
-def put(thread: Thread, source: Tile, part: Part, tile: InShared, name: str) -> None:
-    """Writes a part to shared memory."""
+def put(thread: Thread, source: Tile, subtile: Subtile, tile: InShared, name: str) -> None:
+    """Writes a subtile to shared memory."""
     dtype = source.dtype
-    if axis := _matrix_axis(thread, dtype, part.layout, tile.layout):
-        _move_matrices(thread, "store_matrix", thread.arrange(source, part, 2, name), part, tile, axis)
+    if axis := _matrix_axis(thread, dtype, subtile.layout, tile.layout):
+        _move_matrices(thread, "store_matrix", thread.arrange(source, subtile, 2, name), subtile, tile, axis)
         return
-    layout, run = in_memory_order(part.layout, tile.layout.bits, dtype.bits)
-    part, per_word = Part(layout, part.start), min(run, elements_a_word(dtype))
-    words = thread.arrange(source, part, per_word, name)
-    with thread.write.unrolled(part.count // run) as i:
-        address, _ = _located(thread, tile, layout, part.at(i * run))
-        span = words(i * (run // per_word), run // per_word)
-        thread.write.do("store_shared", address, span, nbytes=run * dtype.bits // 8, type=span.type)
+    layout, width = in_memory_order(subtile.layout, tile.layout.bits, dtype.bits)
+    subtile, per_word = Subtile(layout, subtile.start), min(width, elements_a_word(dtype))
+    words = thread.arrange(source, subtile, per_word, name)
+    with thread.write.unrolled(subtile.count // width) as i:
+        address, _ = _located(thread, tile, layout, subtile.at(i * width))
+        span = words(i * (width // per_word), width // per_word)
+        thread.write.do("store_shared", address, span, nbytes=width * dtype.bits // 8, type=span.type)
 
 
 def put_all(thread: Thread, value: Value, layout: Layout, tile: InShared, name: str) -> None:
-    """A part at a time, each of which holds whole accesses."""
+    """A subtile at a time, each of which holds whole accesses."""
     if not _matrix_axis(thread, value.dtype, layout, tile.layout):
         layout = in_memory_order(layout, tile.layout.bits, value.dtype.bits)[0]
-    with thread.write.when(layout.is_first_copy(warp=thread.place.warp)), thread.parts(layout) as part:
-        put(thread, thread.evaluate([value], part)[0], part, tile, name)
+    with thread.write.when(layout.is_first_copy(warp=thread.place.warp)), thread.subtiles(layout) as subtile:
+        put(thread, thread.evaluate([value], subtile)[0], subtile, tile, name)
 
 
-def _stays_in_warps(thread: Thread, stash: Op) -> bool:
+def _stays_in_warps(thread: Thread, store: LocalStore) -> bool:
     """Whether each warp reads back only what it alone wrote, at a place that no other tile uses."""
-    passing = [op for op in thread.launch.body.find("stash") if not op["asynchronous"]]
-    if stash["asynchronous"] or len(passing) > 1:
+    passing = [op for op in thread.launch.body.find(LocalStore) if not op.feeds_mma]
+    if store.feeds_mma or len(passing) > 1:
         return False
-    tiles = stash.operands[0], *(op.result for op in thread.users[stash.result] if isinstance(op, Op))
-    own, *others = (registers_of(tile).of(WARP) for tile in tiles)
+    tiles = store.operands[0], *(op.result for op in thread.users[store.result] if isinstance(op, Op))
+    own, *others = (tile.register_layout.of(WARP) for tile in tiles)
     return volume(own) == thread.launch.warps and all(other == own for other in others)
 
 
-def stash(thread: Thread, op: Op) -> None:
+def local_store(thread: Thread, op: LocalStore) -> None:
     """One that goes to a ring has been given its place, and is ordered by that ring's barriers."""
-    (value,), write, is_alone = op.operands, thread.write, "ring" not in op.attrs
+    (value,), write, is_alone = op.operands, thread.write, not op.ring
     sync = partial(write.do, "sync_warp") if _stays_in_warps(thread, op) else thread.sync
     if is_alone:
         thread.in_shared[op.result] = InShared(
-            thread.place.shared + expr(op["offset"]), op.result.shared_layout, constancy=op.result.constancy
+            thread.address(op), op.result.shared_layout, constancy=op.result.constancy
         )
         sync()  # whoever still reads the tile that was here before
     put_all(
         thread,
         value,
-        registers_of(value).coarsen(op.result.constancy),
+        value.register_layout.coarsen(op.result.constancy),
         thread.in_shared[op.result],
         f"{value.name or 'tile'}_out",
     )
     if is_alone:
-        if op["asynchronous"]:
+        if op.feeds_mma:
             write.do("fence_async")
         sync()

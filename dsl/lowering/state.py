@@ -6,18 +6,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from tilewright.core.dtypes import elements_a_word, register_type
 from tilewright.core.index import TRUE, ZERO, Expr, Var, ceil_div, equal, maximum, minimum, narrow, wide
 from tilewright.core.layouts import REG, Coordinates, Layout, take, volume
+from tilewright.ir.launch import COMPUTE, SUBTILE_REGISTERS, Launch, Ring, Role, TmemAccumulator
+from tilewright.ir.ops import Constant, Grid, Store
+from tilewright.ir.planned_ops import Mma
 from tilewright.ir.tensors import Plane
 from tilewright.ir.thread import Array, Span, TensorMap
 from tilewright.ir.tile import Axis, Op, Subscript, Value
-from tilewright.lowering.tiles import Held, InShared, Part, Tile
+from tilewright.lowering.tiles import Held, InShared, Subtile, Tile
 from tilewright.lowering.writer import Writer
-from tilewright.passes.memory.stage_stores import PART_REGISTERS
-from tilewright.passes.pipeline.assign_tensor_memory import Sums
-from tilewright.passes.plan import COMPUTE, Launch, Ring, Role
 from tilewright.targets import Target
 
 _MOST_ALIGNED = 2**12  # coordinates. No box or access needs more
@@ -39,7 +40,7 @@ class Place:
 
 @dataclass
 class Cursor:
-    """A role's position in a ring. `previous` is the slot that running multiplies still read, or -1."""
+    """A role's position in a ring. `previous` is the slot that running matmuls still read, or -1."""
 
     stage: Var
     phase: Var
@@ -53,7 +54,7 @@ class Thread:
     target: Target
     place: Place
     write: Writer
-    computations: Mapping[str, Callable[[Thread, Op, Part, list[Tile]], Tile]]
+    computations: Mapping[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
     maps: dict[object, TensorMap]  # shared by the roles
     tiles: dict[Value, Tile] = field(default_factory=dict)
     in_shared: dict[Value, InShared] = field(default_factory=dict)
@@ -61,24 +62,30 @@ class Thread:
     periods: dict[Axis, int] = field(default_factory=dict)  # where more than one tile's span: that of a cluster's
     picked: dict[Plane | Var, Expr] = field(default_factory=dict)
     cursors: dict[tuple[Ring, str], Cursor] = field(default_factory=dict)
-    adds: dict[Sums, Var] = field(default_factory=dict)  # 0 until a multiply has written them
-    in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a fetch passes through
-    maxima: dict[Op, Var] = field(default_factory=dict)  # this thread's so far, for each carried store
+    adds: dict[TmemAccumulator, Var] = field(default_factory=dict)  # 0 until a matmul has written them
+    in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a load passes through
+    maxima: dict[Store, Var] = field(default_factory=dict)  # this thread's so far, for each carried store
     staging_turn: Var | None = None  # which of the block's buffers its next store fills
     next_item: Var | None = None  # this block's, counted from the start of the next inner grid
 
     def __post_init__(self) -> None:
         self.definitions, self.users = self.role.body.definitions(), self.role.body.users()
-        self.homes = {x: block for block in self.role.body.blocks() for op in block.ops for x in op.results}
-        self.homes |= {x: block for block in self.role.body.blocks() for x in block.parameters}
+        self.parents = {x: block for block in self.role.body.blocks() for op in block.ops for x in op.results}
+        self.parents |= {x: block for block in self.role.body.blocks() for x in block.parameters}
         whole = self.launch.body
-        self.grid_axes = {axis for grid in whole.find("grid") for axis in grid["axes"]}
-        self.most_stored_axes = max((len(op.accessed_axes) for op in whole.find("store")), default=-1)
-        self.has_mma = bool(whole.find("mma"))
+        self.grid_axes = {axis for grid in whole.find(Grid) for axis in grid.axes}
+        self.most_stored_axes = max((len(op.accessed_axes) for op in whole.find(Store)), default=-1)
+        self.has_mma = bool(whole.find(Mma))
+
+    def offset(self, owner: Ring | Op) -> int:
+        return self.launch.memory.shared[owner].start
+
+    def address(self, owner: Ring | Op) -> Expr:
+        return self.place.shared + self.offset(owner)
 
     def origin(self, axis: Axis) -> Expr:
         if axis.parent:
-            return self.origin(axis.parent) // axis.run
+            return self.origin(axis.parent) // axis.segment
         return ZERO if axis.whole else self.origins[axis]
 
     def first(self, entry: Subscript, extent: Expr) -> Expr:
@@ -107,7 +114,7 @@ class Thread:
         return [side for side in ring.consumers if side in self.role.sides]
 
     def as_multiplier(self) -> AbstractContextManager[None]:
-        """What only the warp that issues multiplies does."""
+        """What only the warp that issues matmuls does."""
         return self.write.when(equal(self.place.warp, 0) if COMPUTE in self.role.sides else TRUE)
 
     def sync(self) -> None:
@@ -119,22 +126,22 @@ class Thread:
             self.write.do("sync_warps", threads=threads)
 
     @contextmanager
-    def parts(self, layout: Layout, count: int = PART_REGISTERS) -> Iterator[Part]:
+    def subtiles(self, layout: Layout, count: int = SUBTILE_REGISTERS) -> Iterator[Subtile]:
         """An unrolled loop over a layout's registers, at most `count` at a time."""
         count = volume(take(layout.of(REG), count)[0])
         with self.write.unrolled(layout.registers // count, "part") as number:
-            yield Part.cut(layout, count, number)
+            yield Subtile.cut(layout, count, number)
 
-    def evaluate(self, values: list[Value], part: Part) -> list[Tile]:
-        """The values on one part. Those that were deferred are computed now, once each."""
+    def evaluate(self, values: list[Value], subtile: Subtile) -> list[Tile]:
+        """The values on one subtile. Those that are fused are computed now, once each."""
         found: dict[Value, Tile] = {}
 
         def visit(value: Value) -> Tile:
             if value in self.tiles or value in found:
                 return self.tiles.get(value) or found[value]
-            op, own = self.definitions[value], part.of(value)
+            op, own = self.definitions[value], subtile.of(value)
             tile = self.compute(op, own, [visit(operand) for operand in op.operands])
-            is_reused = len(self.users[value]) > 1 or own.count < part.count
+            is_reused = len(self.users[value]) > 1 or own.count < subtile.count
             if (value.name or is_reused) and not isinstance(tile, Held):
                 tile = self.hold(tile, own, value.name or "common")
             found[value] = tile
@@ -142,9 +149,9 @@ class Thread:
 
         return [visit(value) for value in values]
 
-    def compute(self, op: Op, part: Part, operands: list[Tile]) -> Tile:
+    def compute(self, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
         outer, self.write.location = self.write.location, op.location
-        tile = self.computations[op.kind](self, op, part, operands)
+        tile = self.computations[type(op)](self, op, subtile, operands)
         self.write.location = outer
         return tile
 
@@ -154,34 +161,34 @@ class Thread:
         array = self.write.array(name, register_type(value.dtype), layout.registers // per_word, initial)
         return Held(value.dtype, array, layout, per_word)
 
-    def fill(self, held: Held, tile: Tile, part: Part) -> None:
-        """Copies a part, which starts with whole words of `held`."""
-        with self.write.unrolled(part.count // held.per_word) as i:
-            places = [part.at(i * held.per_word + e) for e in range(held.per_word)]
+    def fill(self, held: Held, tile: Tile, subtile: Subtile) -> None:
+        """Copies a subtile, which starts with whole words of `held`."""
+        with self.write.unrolled(subtile.count // held.per_word) as i:
+            places = [subtile.at(i * held.per_word + e) for e in range(held.per_word)]
             self.write.assign(held.array[held.layout.index(REG, places[0]) // held.per_word], tile.word(places))
 
-    def hold(self, tile: Tile, part: Part, name: str) -> Held:
-        held = self.registers(tile, part.layout, name)
-        self.fill(held, tile, part)
+    def hold(self, tile: Tile, subtile: Subtile, name: str) -> Held:
+        held = self.registers(tile, subtile.layout, name)
+        self.fill(held, tile, subtile)
         return held
 
-    def arrange(self, tile: Tile, part: Part, per_word: int, name: str) -> Callable[[Expr, int], Span]:
-        """Puts a part in consecutive registers in its own order, unless it is. Returns spans of its words."""
+    def arrange(self, tile: Tile, subtile: Subtile, per_word: int, name: str) -> Callable[[Expr, int], Span]:
+        """Puts a subtile in consecutive registers in its own order, unless it is. Returns spans of its words."""
         if isinstance(tile, Held) and tile.per_word == per_word:
-            leading = take(tile.layout.of(REG), part.count)[0]
-            if Layout(leading) == Layout(part.layout.of(REG)):
-                array, first = tile.array, tile.layout.index(REG, part.start) // per_word
+            leading = take(tile.layout.of(REG), subtile.count)[0]
+            if Layout(leading) == Layout(subtile.layout.of(REG)):
+                array, first = tile.array, tile.layout.index(REG, subtile.start) // per_word
                 return lambda start, count: array.span(first + start, count)
-        array = self.write.array(name, register_type(tile.dtype), part.count // per_word)
-        self.fill(Held(tile.dtype, array, part.layout, per_word), tile, part)
+        array = self.write.array(name, register_type(tile.dtype), subtile.count // per_word)
+        self.fill(Held(tile.dtype, array, subtile.layout, per_word), tile, subtile)
         return array.span
 
     def take_over(self, value: Value, user: Op, layout: Layout, name: str) -> Held:
         """Registers that hold `value` and that `user` may overwrite: its own, if nothing else will read them."""
         tile = self.tiles[value]
-        is_last_use = self.users[value] == [user] and user in self.homes[value].ops
+        is_last_use = self.users[value] == [user] and user in self.parents[value].ops
         if is_last_use and isinstance(tile, Held) and tile.layout == layout:
             return tile
-        if (op := self.definitions.get(value)) and op.kind == "constant" and value.dtype.bits >= 32:
+        if (op := self.definitions.get(value)) and isinstance(op, Constant) and value.dtype.bits >= 32:
             return self.registers(value, layout, name, tile.element({}))
-        return self.hold(tile, Part(layout), name)
+        return self.hold(tile, Subtile(layout), name)

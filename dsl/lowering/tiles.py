@@ -1,7 +1,7 @@
 """A tile as one thread sees it: a way from coordinates to an expression.
 
 The coordinates here are what the registers contribute, without the thread's own share. They are all that is needed to
-match the elements of two tiles that the same threads hold, whatever their register orders, axes or parts.
+match the elements of two tiles that the same threads hold, whatever their register orders, axes or subtiles.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from tilewright.ir.tile import Axis, Value
 def moved(*parts: Coordinates) -> Coordinates:
     """The sum of coordinates."""
     total: Coordinates = {}
-    for part in parts:
-        total |= {axis: total.get(axis, ZERO) + step for axis, step in part.items()}
+    for subtile in parts:
+        total |= {axis: total.get(axis, ZERO) + step for axis, step in subtile.items()}
     return total
 
 
@@ -32,15 +32,15 @@ def plain(value: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Part:
+class Subtile:
     """Some of a thread's elements: those of `layout`, moved to `start`."""
 
     layout: Layout
     start: Coordinates = field(default_factory=dict)
 
     @classmethod
-    def cut(cls, layout: Layout, count: int, number: Expr) -> Part:
-        """The run of `count` registers with that number."""
+    def cut(cls, layout: Layout, count: int, number: Expr) -> Subtile:
+        """The `count` registers with that number."""
         inside, outside = take(layout.of(REG), count)
         assert volume(inside) == count
         return cls(layout.with_registers(inside), Layout(packed(outside)).coordinates(reg=number))
@@ -52,9 +52,9 @@ class Part:
     def at(self, register: Expr | int) -> Coordinates:
         return moved(self.start, self.layout.coordinates(reg=register))
 
-    def of(self, value: Value) -> Part:
-        """The elements of `value` that these need: one for each run on which it is constant."""
-        return Part(self.layout.project(value.axes).coarsen(value.constancy), self.start)
+    def of(self, value: Value) -> Subtile:
+        """The elements of `value` that these need: one for those that are known to be equal."""
+        return Subtile(self.layout.project(value.axes).coarsen(value.constancy), self.start)
 
 
 class Tile:
@@ -157,7 +157,7 @@ def _column(words: Sequence[Expr], position: Expr) -> Expr:
 
 @dataclass
 class InShared:
-    """In shared memory at `address`, as the part of a window that starts at `shift`."""
+    """In shared memory at `address`, as the subtile of a window that starts at `shift`."""
 
     address: Expr
     layout: SharedLayout

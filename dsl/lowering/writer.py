@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import Location
 from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, expr, linear, terms_of, variables, walk
+from tilewright.ir.instructions import check_signature
 from tilewright.ir.thread import Array, Assign, Comment, Declare, Elect, Element, For, If, Instruction, Statement
 
 
@@ -51,7 +52,8 @@ class Writer:
 
     def do(self, name: str, *inputs: Expr | int, out: Expr | None = None, **attrs: Any) -> None:
         outputs = () if out is None else (out,)
-        self.body.append(Instruction(name, outputs, tuple(map(expr, inputs)), attrs, self.location))
+        self.body.append(step := Instruction(name, outputs, tuple(map(expr, inputs)), attrs, self.location))
+        check_signature(step)
 
     def is_static(self, value: Expr) -> bool:
         """Whether unrolling makes `value` a constant."""

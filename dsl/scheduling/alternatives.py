@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import Var
 from tilewright.core.schedule import Schedule
-from tilewright.ir.tile import Program
+from tilewright.ir.program import Program
 from tilewright.scheduling.choose_schedule import choose_schedule, ranked, rough_extents, try_schedule
 from tilewright.scheduling.summary import KernelSummary, summarize_kernel
 from tilewright.targets import Target
@@ -95,7 +95,7 @@ def _changes(schedule: Schedule, summary: KernelSummary, extents: Mapping[str, i
     target = summary.target
     at = target.warps.index(schedule.warps or 0)
     more_warps, fewer_warps = target.warps[at + 1 :][:1], target.warps[:at][-1:]
-    if summary.multiplies[False]:  # for one row, `swap` asks for the matrix unit
+    if summary.oriented[False]:  # for one row, `swap` asks for the matrix unit
         yield from ({word: True} for word in ("swap", "pair") if word not in schedule.choices)
     tiles = [*schedule.tiles.items()][::-1]
     larger = [{name: 2 * size} for name, size in tiles if size < extents.get(name, 0)]

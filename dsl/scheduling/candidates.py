@@ -5,27 +5,25 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tilewright.analysis.boxes import obstacle
 from tilewright.analysis.matmuls import kind_of
+from tilewright.core.integers import cdiv, round_up
 from tilewright.core.layouts import REG
 from tilewright.core.schedule import Schedule
+from tilewright.ir.hardware import ROWS
+from tilewright.ir.ops import Store
 from tilewright.ir.tile import Axis
-from tilewright.passes.pipeline.assign_roles import register_limit
-from tilewright.passes.tile.size_axes import is_scheduled
-from tilewright.scheduling.cost import Multiply, Shape, cycles, least_k
-from tilewright.scheduling.summary import KernelSummary
+from tilewright.scheduling.cost import Shape, estimates, least_k
+from tilewright.scheduling.summary import KernelSummary, OrientedMatmul
 from tilewright.scheduling.vector_candidates import vector_candidates
 from tilewright.targets import Target
-from tilewright.targets.model import ROWS
 
 _SIZES = (16, 32, 64, 128, 192, 256)
-_MOST_WARPS, _TRANSFORM_WARPS = 12, 16  # for a matmul, and for one whose rows are a tile's runs
+_MOST_WARPS, _LATENCY_WARPS = 12, 16  # for a matmul, and for one by a small matrix
 _GROUPINGS = ((2, 1), (1, 2), (1, 4), (1, 8))  # (cluster, split_k)
 _GROUPED_TRIALS = 10
 _MOST_PARTS = 8
 _NARROW_STORES = 1.02  # the price of the orientation in which a thread's results aren't neighbours in memory
-_LATENCY = 0.3  # the power by which a transform's time falls with its warps, on an H100
-_LONGEST_COUNTED_ROW = 2**20  # of a workspace that an engine reaches by 32-bit offsets
+_LATENCY = 0.3  # the power by which the time of a matmul by a small matrix falls with its warps, on an H100
 
 
 def candidates(
@@ -36,11 +34,11 @@ def candidates(
     def is_one_row(axis: Axis | None) -> bool:
         return (
             axis is not None
-            and is_scheduled(axis)
+            and axis.is_scheduled
             and constraints.tiles.get(axis.name, extents[axis] + bool(axis.bounds)) == 1
         )
 
-    sides = [(multiply.rows.axis, multiply.columns.axis) for multiply in summary.multiplies[False]]
+    sides = [(matmul.rows.axis, matmul.columns.axis) for matmul in summary.oriented[False]]
     wants_matrix = (
         any(getattr(constraints, word) for word in ("stages", "prepass", "swap")) or (constraints.split_k or 1) > 1
     )
@@ -58,23 +56,21 @@ def _for_matmuls(
         groupings = [(2, 1)]
     elif target.max_cluster > 1:
         groupings += [(c, s) for c, s in _GROUPINGS if (constraints.cluster or c, constraints.split_k or s) == (c, s)]
-    stored = {op.contiguous_axis for op in summary.accesses if op.kind == "store"}
-    written = {axis for op in summary.accesses if op.kind == "store" for axis in op.accessed_axes}
+    stored = {op.contiguous_axis for op in summary.accesses if isinstance(op, Store)}
+    written = {axis for op in summary.accesses if isinstance(op, Store) for axis in op.accessed_axes}
 
     timed: list[tuple[float, Shape, bool, tuple[int, int]]] = []
     for swap in (False, True) if constraints.swap is None else [constraints.swap]:
-        multiplies = summary.multiplies[swap]
-        adjacent = multiplies[0].rows if target.instructions[0].acc.of(REG)[0].axis == ROWS else multiplies[0].columns
-        # A transform of runs is mostly the threads' work on its results, whose latencies only more warps can hide.
-        is_transform = any(x.rows.runs and x.rows.axis in written for x in multiplies)
+        matmuls = summary.oriented[swap]
+        adjacent = matmuls[0].rows if target.instructions[0].acc.of(REG)[0].axis == ROWS else matmuls[0].columns
+        # With about as many results as operands, the threads' work on those is most of it. More warps hide its latency.
+        is_latency_bound = any(x.is_by_small_matrix and x.rows.axis in written for x in matmuls)
         price = 1 if adjacent.axis in stored else _NARROW_STORES
-        for prepass in (
-            _prepasses(target, multiplies, extents) if constraints.prepass is None else [constraints.prepass]
-        ):
-            for shape in _shapes(summary, multiplies, prepass, constraints, extents, fitted):
-                times = cycles(target, shape, summary.grid, extents, groupings)
-                factor = price * (_TRANSFORM_WARPS / shape.warps) ** (_LATENCY * is_transform)
-                timed += [(time * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]
+        for prepass in _prepasses(target, matmuls, extents) if constraints.prepass is None else [constraints.prepass]:
+            for shape in _shapes(summary, matmuls, prepass, constraints, extents, fitted):
+                times = estimates(target, shape, summary.grid, extents, groupings)
+                factor = price * (_LATENCY_WARPS / shape.warps) ** (_LATENCY * is_latency_bound)
+                timed += [(time.total * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]
     timed.sort(key=lambda entry: entry[0])
     # A kernel that can't be split fails for every tile, so the plain schedules must stay within reach.
     ranked = timed[:_GROUPED_TRIALS] + [entry for entry in timed[_GROUPED_TRIALS:] if entry[3] == groupings[0]]
@@ -83,71 +79,73 @@ def _for_matmuls(
         yield Schedule(dict(shape.tiles), *choices, constraints.engine, constraints.pair)
 
 
-def _prepasses(target: Target, multiplies: tuple[Multiply, ...], extents: Mapping[Axis, int]) -> list[tuple[str, ...]]:
+def _prepasses(
+    target: Target, matmuls: tuple[OrientedMatmul, ...], extents: Mapping[Axis, int]
+) -> list[tuple[str, ...]]:
     """None; each side alone; and both. Only operands that could gain by one are considered."""
     rows, columns, least = dict[str, None](), dict[str, None](), target.instructions[0]
-    for multiply in multiplies:
-        if multiply.rows.scaling or (not target.engine.moves_boxes and extents[multiply.k] > _LONGEST_COUNTED_ROW):
+    for matmul in matmuls:
+        if matmul.rows.scaling or extents[matmul.k] > target.engine.longest_row:
             return [()]
-        for side, operand in (rows, multiply.rows), (columns, multiply.columns):
-            is_permuted = side is columns and multiply.rows.decoder(target) and least.a and not least.b
-            is_turned = least.b and not operand.is_contiguous(multiply.k)
-            is_awkward = not operand.is_plain or is_permuted or is_turned
-            if operand.hoistable and (is_awkward or obstacle(operand.loads[0], target)):
+        for side, operand in (rows, matmul.rows), (columns, matmul.columns):
+            is_permuted = side is columns and matmul.rows.decoder(target) and least.a and least.reads_shared
+            is_transposed = not least.reads_shared and not operand.is_contiguous(matmul.k)
+            is_awkward = not operand.is_plain or is_permuted or is_transposed
+            if operand.hoistable and (is_awkward or not target.can_copy(operand.loads[0])):
                 side.update(dict.fromkeys(operand.names))
     return list(dict.fromkeys([(), tuple(columns), tuple(rows), tuple(rows | columns)]))
 
 
-def _most_sums(target: Target, warps: int) -> int:
+def _largest_accumulator(target: Target, warps: int) -> int:
     """For one matmul: all of tensor memory, or else half of the registers."""
-    in_registers = -(-register_limit(target, warps) // 256) * 128 * warps * target.lanes
+    in_registers = cdiv(target.register_limit(warps), 256) * 128 * warps * target.lanes
     return target.tensor_columns * target.instructions[0].rows or in_registers
 
 
 def _shapes(
     summary: KernelSummary,
-    multiplies: tuple[Multiply, ...],
+    matmuls: tuple[OrientedMatmul, ...],
     prepass: tuple[str, ...],
     constraints: Schedule,
     extents: Mapping[Axis, int],
     fitted: bool,
 ) -> Iterator[Shape]:
     target, least = summary.target, summary.target.instructions[0]
-    rows, columns = [m.rows.axis for m in multiplies], [m.columns.axis for m in multiplies]
+    rows, columns = [m.rows.axis for m in matmuls], [m.columns.axis for m in matmuls]
 
-    steps = {axis.name: run for axis, run in summary.runs.items()}
-    for multiply in multiplies:  # one matmul's rows or columns may be the next one's k
-        k = least_k(target, kind_of(multiply.rows, multiply.columns))
-        steps[multiply.k.name] = math.lcm(k, steps.get(multiply.k.name, 1))
+    steps = {axis.name: length for axis, length in summary.segments.items()}
+    for matmul in matmuls:  # one matmul's rows or columns may be the next one's k
+        k = least_k(target, kind_of(matmul.rows, matmul.columns))
+        steps[matmul.k.name] = math.lcm(k, steps.get(matmul.k.name, 1))
 
     def options(axes: list[Axis | None], sizes: tuple[int, ...], step: int) -> list[dict[str, int]]:
         """Sizes for all of `axes` alike, up to the first that covers them."""
-        free = [axis for axis in axes if axis and is_scheduled(axis)]
+        free = [axis for axis in axes if axis and axis.is_scheduled]
         step = math.lcm(step, *(steps.get(axis.name, 1) for axis in free))
         legal = [size for size in sizes if size % step == 0] or [step]
         covering = next((size for size in legal if all(size >= extents[axis] for axis in free)), legal[-1])
         return [{axis.name: size for axis in free} for size in legal if size <= covering]
 
     # A row of 128 bytes is the widest swizzle's. Half of that is the price of more stages, for packed codes.
-    operands = [x for multiply in multiplies for x in (multiply.rows, multiply.columns)]
+    operands = [x for matmul in matmuls for x in (matmul.rows, matmul.columns)]
     bits = min(
         x.loads[0].result.dtype.bits if x.loads and not x.is_prepared(prepass) else x.dtype.bits for x in operands
     )
     ks: tuple[int, ...] = (128, 256) if bits == 4 else (max(64, 1024 // bits),)
-    if blocks := [matmul.op["block"] for matmul in summary.matmuls if "block" in matmul.op.attrs]:
+    if blocks := [matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block]:
         ks = (math.gcd(ks[0], *blocks),)
 
-    others = {axis.name: max(64, summary.runs.get(axis, 1)) for axis in summary.axes if is_scheduled(axis)}
-    parts = (-(-extents[axis] // count) for axis in columns[:1] if axis and fitted for count in range(1, _MOST_PARTS))
-    widths = {*_SIZES, *(-(-part // least.columns) * least.columns for part in parts if _SIZES[1] < part <= _SIZES[-1])}
-    sizes = options([m.k for m in multiplies], ks, 1), options(columns, tuple(sorted(widths)), least.columns)
+    others = {axis.name: max(64, summary.segments.get(axis, 1)) for axis in summary.axes if axis.is_scheduled}
+    parts = (cdiv(extents[axis], count) for axis in columns[:1] if axis and fitted for count in range(1, _MOST_PARTS))
+    widths = {*_SIZES, *(round_up(part, least.columns) for part in parts if _SIZES[1] < part <= _SIZES[-1])}
+    sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), least.columns)
     found = itertools.product(*sizes, options(rows, _SIZES, least.rows))
-    most_warps = _TRANSFORM_WARPS if any(multiply.rows.runs for multiply in multiplies) else _MOST_WARPS
+    most_warps = _LATENCY_WARPS if any(matmul.is_by_small_matrix for matmul in matmuls) else _MOST_WARPS
     is_constrained = any(axis and axis.name in constraints.tiles for axis in (*rows, *columns))
     for tiles in dict.fromkeys(tuple((others | d | c | r | dict(constraints.tiles)).items()) for d, c, r in found):
-        shape = Shape(multiplies, tiles, 0, prepass)
-        sums = max(shape.size(row) * shape.size(column) for row, column in zip(rows, columns, strict=True))
+        shape = Shape(matmuls, tiles, 0, prepass)
+        elements = max(shape.size(row) * shape.size(column) for row, column in zip(rows, columns, strict=True))
         able = [warps for warps in target.warps if warps >= least.warps and warps <= most_warps]
-        roomy = [warps for warps in able if sums <= _most_sums(target, warps)]
+        roomy = [warps for warps in able if elements <= _largest_accumulator(target, warps)]
         for warps in [constraints.warps] if constraints.warps else roomy or able * is_constrained:
             yield replace(shape, warps=warps)

@@ -11,13 +11,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 
+from tilewright.analysis.axes import axes_in
 from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import Var, evaluate
+from tilewright.core.integers import cdiv, power_of_two, round_up
 from tilewright.core.schedule import WORDS, Schedule
-from tilewright.ir.tile import Axis, Block, Program
-from tilewright.passes import narrowed, plan_kernel
-from tilewright.passes.pipeline.assign_roles import registers_available
-from tilewright.passes.tile.size_axes import axes_in, is_scheduled, power_of_two
+from tilewright.ir.ops import Pick
+from tilewright.ir.program import Program
+from tilewright.ir.tile import Axis, Block
+from tilewright.passes import plan_kernel
+from tilewright.passes.plan import narrowed
 from tilewright.scheduling.candidates import candidates
 from tilewright.scheduling.summary import KernelSummary, summarize_kernel
 from tilewright.targets import Target
@@ -74,7 +77,7 @@ def _single_rows(summary: KernelSummary) -> dict[str, int]:
     rows: dict[str, int] = {}
     for matmul in (matmul for matmul in summary.matmuls if matmul.is_matrix):
         sides = (matmul.left.axis, matmul.right.axis)
-        names = [axis.name for axis in sides if axis and is_scheduled(axis) and axis not in summary.runs]
+        names = [axis.name for axis in sides if axis and axis.is_scheduled and axis not in summary.segments]
         if not rows.keys() & names:
             rows |= dict.fromkeys(names[:1], 1)
     return rows
@@ -114,7 +117,9 @@ def _first_that_fits(program: Program, target: Target, schedules: Iterable[Sched
     if cramped:
         return min(cramped.values(), key=lambda outcome: outcome[0])[1]
     if not errors:
-        fact = f"{target.name} can't hold a matmul's sums along a whole axis, or a format's whole block, at once."
+        fact = (
+            f"{target.name} can't hold a matmul's accumulator along a whole axis, or a format's whole block, at once."
+        )
         raise ScheduleError(fact, f"{_USE_A_LOOP} Quantize in smaller blocks, or in a second kernel.", location)
     error = errors[min(errors)]  # of the fewest blocks, so never that of a cluster which nobody asked for
     raise ScheduleError(error.fact, error.remedy, error.location)
@@ -132,11 +137,12 @@ def try_schedule(
     stages = max((ring.stages for ring in main.rings), default=None)
     # Equal schedules must print alike, or their sources would differ.
     tiles = {x.name: schedule.tiles[x.name] for x in summarize_kernel(program, target).axes if x.name in schedule.tiles}
-    return main.registers / registers_available(main, target), replace(schedule, tiles=tiles, stages=stages)
+    available = main.roles[0].registers or target.register_limit(main.threads // target.lanes)
+    return main.registers / available, replace(schedule, tiles=tiles, stages=stages)
 
 
 def _check(constraints: Schedule, summary: KernelSummary, location: Location) -> None:
-    target, names = summary.target, list(dict.fromkeys(axis.name for axis in summary.axes if is_scheduled(axis)))
+    target, names = summary.target, list(dict.fromkeys(axis.name for axis in summary.axes if axis.is_scheduled))
     if unknown := [name for name in constraints.tiles if name not in names]:
         remedy = f"Its tiles are {', '.join(names) or 'none'}; the other choices are {', '.join(WORDS)}."
         raise ScheduleError(f"The schedule sets {unknown[0]}, but the kernel has no such tile.", remedy, location)
@@ -162,16 +168,16 @@ def _check(constraints: Schedule, summary: KernelSummary, location: Location) ->
 def rough_extents(body: Block, sizes: Mapping[Var, int]) -> dict[Axis, int]:
     """All that the choice knows of a call's sizes. A list's items and ragged groups count by their average."""
     values = dict(sizes)
-    for tensor in (op["tensor"] for op in body.find("pick")):
+    for tensor in (op.tensor for op in body.find(Pick)):
         for var, *extents in zip(tensor.shape, *(item.shape for item in tensor.items), strict=True):
             values[var] = sum(evaluate(extent, sizes) for extent in extents) // len(extents)
     found = {axis: max(1, evaluate(axis.extent, values)) for axis in axes_in(body)}
-    groups = math.prod(found[axis] for axis in body.ops[0]["axes"] if axis.each)
-    found |= {axis: -(-extent // groups) for axis, extent in found.items() if axis.bounds}
+    groups = math.prod(found[axis] for axis in body.ops[0].named_axes if axis.each)
+    found |= {axis: cdiv(extent, groups) for axis, extent in found.items() if axis.bounds}
     return {axis: _rounded(axis, _OPEN_EXTENT if axis.open else extent) for axis, extent in found.items()}
 
 
 def _rounded(axis: Axis, extent: int) -> int:
     """Up, by less than any likely tile, so that a sweep of sizes needs few choices."""
     step = max(1 if axis.each or extent < _LEAST_STEP else _LEAST_STEP, 1 << extent.bit_length() >> _KEPT_BITS)
-    return extent if axis.whole else extent + -extent % step
+    return extent if axis.whole else round_up(extent, step)

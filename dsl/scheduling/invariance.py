@@ -18,7 +18,10 @@ from tilewright.core.errors import ArgumentError, Location, ScheduleError
 from tilewright.core.index import Var, variables
 from tilewright.core.locations import author_line
 from tilewright.core.schedule import Schedule
-from tilewright.ir.tile import Axis, Block, Program
+from tilewright.ir.ops import Dot, Grid, Loop, Pick, Reduce
+from tilewright.ir.planned_ops import Mma
+from tilewright.ir.program import Program
+from tilewright.ir.tile import Axis, Block
 from tilewright.language import Binding
 from tilewright.language.binding import Tensors
 from tilewright.language.specialise import PlaneClass, TensorClass
@@ -80,14 +83,14 @@ def _weakened(known: TensorClass, tensor: torch.Tensor | Scaled) -> TensorClass:
 def choose_invariant(
     program: Program, target: Target, constraints: Schedule, sizes: Mapping[Var, int], location: Location
 ) -> Schedule:
-    if not program.body.find("dot") and not _sums_in_threads(program.body):
+    if not program.body.find(Dot) and not _sums_in_threads(program.body):
         return choose_schedule(program, target, constraints, sizes, location)
 
     unsplit = replace(constraints, split_k=constraints.split_k or 1)
     model = choose_schedule(program, target, unsplit, sizes, location, _fixed_extents)
     if order := _order_of_sums(program, target, model):
-        free = {axis.name for op in program.body.find("grid") for axis in op["axes"]}
-        free = free.difference(op["axis"].name for op in program.body.find("loop")).union(_FREE_WORDS)
+        free = {axis.name for op in program.body.find(Grid) for axis in op.axes}
+        free = free.difference(op.axis.name for op in program.body.find(Loop)).union(_FREE_WORDS)
         kept = {name: value for name, value in model.choices.items() if name not in free}
         with suppress(ScheduleError):
             given = Schedule.parse(kept | constraints.choices, location)
@@ -99,7 +102,7 @@ def choose_invariant(
 
 def _fixed_extents(summary: KernelSummary, extents: dict[Axis, int]) -> dict[Axis, int]:
     """A loop keeps its extent, unless that is an average over the groups or the items of a list."""
-    picked = {extent for op in summary.launch.body.find("pick") for extent in op["tensor"].shape}
+    picked = {extent for op in summary.launch.body.find(Pick) for extent in op.tensor.shape}
     fixed = {axis: _LONG for axis in extents if axis.bounds or picked.intersection(variables(axis.extent))}
     tiled = [axis for axis in summary.grid if not axis.each]
     fixed |= {axis: _BATCHES if axis.each else _LONG if axis is tiled[-1] else _ROWS for axis in summary.grid}
@@ -112,12 +115,12 @@ def _several_rows(summary: KernelSummary, extents: dict[Axis, int]) -> dict[Axis
 
 
 def _sums_in_threads(body: Block) -> bool:
-    return any(op["function"] == "add" for op in body.find("reduce"))
+    return any(op.function == "add" for op in body.find(Reduce))
 
 
 @functools.lru_cache(maxsize=1024)
 def _order_of_sums(program: Program, target: Target, schedule: Schedule) -> tuple[Hashable, ...]:
     """What decides it, or nothing if that includes which threads hold what."""
     body = plan_kernel(program, target, schedule, None, trial=True).launches[-1].body
-    tilings = [] if _sums_in_threads(body) else [op["tiling"] for op in body.find("mma")]
-    return tuple((x.instruction.name, x.instruction.dtypes, x.instruction.k, str(x.order)) for x in tilings)
+    tilings = [] if _sums_in_threads(body) else [op.tiling for op in body.find(Mma)]
+    return tuple((x.instruction.unit.name, x.instruction.dtypes, x.instruction.k, str(x.order)) for x in tilings)

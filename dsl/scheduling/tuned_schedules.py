@@ -23,14 +23,44 @@ from tilewright.core.errors import Location, Place, ScheduleError
 from tilewright.core.formats import TORCH_DTYPES
 from tilewright.core.index import Var, evaluate, variables
 from tilewright.core.schedule import Schedule
+from tilewright.ir.ops import (
+    Access,
+    BlockMax,
+    Branch,
+    Dot,
+    Grid,
+    Load,
+    Loop,
+    Map,
+    Reduce,
+    Relabel,
+    ScaledLoad,
+    StochasticRound,
+    Store,
+)
+from tilewright.ir.program import Program
 from tilewright.ir.tensors import Tensor
-from tilewright.ir.tile import Op, Program
+from tilewright.ir.tile import Op
 from tilewright.language.binding import Binding, Constant, Tensors
 from tilewright.language.specialise import TensorClass
 
 FORMAT = 1
 SUFFIX, VARIABLE = ".tuned.jsonl", "TILEWRIGHT_TUNED"
 _LOCK_SECONDS = 60
+# What a digest calls the operations that shape a kernel. Users' files hold these digests, so the words never change.
+_STORED_NAMES: dict[type[Op], str] = {
+    Grid: "grid",
+    Loop: "loop",
+    Branch: "if",
+    Load: "load",
+    ScaledLoad: "load",
+    Store: "store",
+    Dot: "dot",
+    Reduce: "reduce",
+    BlockMax: "blockmax",
+    Relabel: "relabel",
+}
+_STORED_ROUNDING = {"abs", "add", "and", "bits", "eq", "from_bits", "lt", "or", "select", "shl", "sub"}
 
 
 @dataclass(frozen=True)
@@ -73,15 +103,13 @@ def key_for(program: Program, binding: Binding, values: Mapping[Var, Any], arch:
         elif isinstance(known, Constant) and type(value := binding.arguments[name]) in (bool, int, str):
             parts.append(f"{name}={value}")
     # Names, lines, constants' values and the amount of arithmetic are left out: they don't sway the choice.
-    work = sorted(_summarize(op, values) for op in program.body.walk() if op.kind in _SHAPING)
-    functions = sorted({op["function"] for op in program.body.find("map")} - {"if_finite"})
+    work = sorted(_summarize(op, values) for op in program.body.walk() if type(op) in _STORED_NAMES)
+    functions = {op.function for op in program.body.find(Map)} - {"if_finite"}
+    functions |= _STORED_ROUNDING if program.body.find(StochasticRound) else set()
     memory = [_layout(tensor) for tensor in program.tensors]
-    digest = hashlib.sha256(json.dumps([work, functions, memory]).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(json.dumps([work, sorted(functions), memory]).encode()).hexdigest()[:12]
     constraints = ", ".join(f"{name}={value}" for name, value in sorted(given.choices.items()))
     return Key(program.name, arch, " ".join(parts), constraints, digest)
-
-
-_SHAPING = ("grid", "loop", "if", "load", "store", "dot", "reduce", "blockmax", "relabel")
 
 
 def _describe(known: TensorClass, tensor: Tensor, values: Mapping[Var, Any]) -> str:
@@ -92,15 +120,14 @@ def _describe(known: TensorClass, tensor: Tensor, values: Mapping[Var, Any]) -> 
 
 
 def _summarize(op: Op, values: Mapping[Var, Any]) -> str:
-    axes = op.attrs.get("axes") or [op.attrs.get("axis")]
     # An extent may be a number's, which no shape shows.
     sizes = [
         (axis.name, axis.each, bool(axis.bounds), evaluate(axis.extent, values))
-        for axis in axes
-        if axis and op.kind in ("grid", "loop") and all(var in values for var in variables(axis.extent))
+        for axis in (op.named_axes if op.blocks else ())
+        if all(var in values for var in variables(axis.extent))
     ]
-    facts = op.kind, str(op.attrs.get("tensor")), op.attrs.get("merge"), [value.dtype.bits for value in op.operands]
-    return json.dumps([*facts, sizes])
+    tensor, merge = op.tensor if isinstance(op, Access) else None, op.merge if isinstance(op, Store) else None
+    return json.dumps([_STORED_NAMES[type(op)], str(tensor), merge, [value.dtype.bits for value in op.operands], sizes])
 
 
 def _layout(tensor: Tensor) -> list[object]:

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tilewright.core.integers import cdiv, power_of_two
 from tilewright.core.schedule import Schedule
-from tilewright.ir.tile import Axis, Op
-from tilewright.passes.tile.size_axes import is_scheduled, power_of_two
+from tilewright.ir.ops import Access, Dot, Store
+from tilewright.ir.tile import Axis
 from tilewright.scheduling.summary import KernelSummary
 
 _Tiles = dict[str, int]
@@ -30,10 +31,10 @@ class _Growth:
 
     @cached_property
     def free(self) -> dict[str, Axis]:
-        return {x.name: x for x in self.summary.axes if is_scheduled(x) and x.name not in self.constraints.tiles}
+        return {x.name: x for x in self.summary.axes if x.is_scheduled and x.name not in self.constraints.tiles}
 
     @cached_property
-    def accesses(self) -> list[Op]:
+    def accesses(self) -> list[Access]:
         """Those with the most axes."""
         most = max((len(op.accessed_axes) for op in self.summary.accesses), default=0)
         return [op for op in self.summary.accesses if len(op.accessed_axes) == most]
@@ -45,25 +46,25 @@ class _Growth:
 
     @cached_property
     def least(self) -> _Tiles:
-        runs = {name: [run for axis, run in self.summary.runs.items() if axis.name == name] for name in self.free}
-        return {name: math.lcm(*own) for name, own in runs.items()} | dict(self.constraints.tiles)
+        lengths = {name: [n for axis, n in self.summary.segments.items() if axis.name == name] for name in self.free}
+        return {name: math.lcm(*own) for name, own in lengths.items()} | dict(self.constraints.tiles)
 
     @cached_property
     def shapes(self) -> set[tuple[Axis, ...]]:
         body = self.summary.launch.body
-        matmuls = {(*op.result.axes, op["axis"]) for op in body.find("dot")}
+        matmuls = {(*op.result.axes, op.axis) for op in body.find(Dot)}
         return {value.axes for value in body.definitions()} | {op.accessed_axes for op in self.accesses} | matmuls
 
     def largest(self, tiles: _Tiles) -> int:
         def size(axis: Axis) -> int:
             if axis.parent:
-                return size(axis.parent) // axis.run
+                return size(axis.parent) // axis.segment
             return power_of_two(axis.extent.low) if axis.whole else tiles[axis.name]
 
         return max((math.prod(map(size, shape)) for shape in self.shapes), default=1)
 
     def blocks(self, tiles: _Tiles) -> int:
-        return math.prod(-(-self.extents[axis] // tiles.get(axis.name, 1)) for axis in self.summary.grid)
+        return math.prod(cdiv(self.extents[axis], tiles.get(axis.name, 1)) for axis in self.summary.grid)
 
     def grown(self, tiles: _Tiles, names: list[str], elements: int) -> _Tiles:
         """Doubles the smallest of `names` while no tile passes `elements`, nor the chip runs short of blocks."""
@@ -85,13 +86,13 @@ def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Ma
     streamed = max(growth.accesses, key=lambda op: math.prod(extents[x] for x in op.accessed_axes), default=None)
     along = streamed and streamed.contiguous_axis
     looped = along if along and along.name in growth.free and along not in summary.grid else None
-    written = {axis.name for op in summary.accesses if op.kind == "store" for axis in op.accessed_axes}
-    if streamed and looped and looped.name not in written and not summary.runs:
-        yield _for_sums(growth, looped, streamed["plane"].dtype.bits)
+    written = {axis.name for op in summary.accesses if isinstance(op, Store) for axis in op.accessed_axes}
+    if streamed and looped and looped.name not in written and not summary.segments:
+        yield _for_sums(growth, looped, streamed.plane.dtype.bits)
 
     # Where a tile is read along one axis and written or cut into blocks along another, a thread takes a square of it.
-    is_square = len({*growth.inner, *(axis.name for axis in summary.runs)}) > 1
-    is_packed = len({op.contiguous_axis for op in growth.accesses if op["plane"].dtype.bits < 8}) > 1
+    is_square = len({*growth.inner, *(axis.name for axis in summary.segments)}) > 1
+    is_packed = len({op.contiguous_axis for op in growth.accesses if op.plane.dtype.bits < 8}) > 1
     share = _PACKED_SHARE if is_packed else _SQUARE_SHARE if is_square else _ROW_SHARE
     while share >= _LEAST_SHARE:
         # A loop that one iteration can cover leaves its row in the nearest caches, for a second loop to read again.

@@ -7,12 +7,13 @@ import numpy as np
 from tilewright.core.dtypes import I32, DType
 from tilewright.core.index import evaluate
 from tilewright.interpret.memory import code_values
+from tilewright.ir.hardware import Decoder, K
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
 from tilewright.simulator.registers import Span
 from tilewright.simulator.scalars import NARROW_TYPES, Array, Value, elements
 from tilewright.simulator.table import instruction
-from tilewright.targets.model import Decoder, K, Target
+from tilewright.targets.model import Target
 
 
 def _mark(target: Target, scale: DType, dtype: DType) -> int:

@@ -1,10 +1,10 @@
-"""Private. One file a chip."""
+"""What each chip offers, as data: one file a chip, in the terms of `model`, with its copy engines from `engines`."""
 
 from tilewright.core.errors import Location, TargetError
 from tilewright.targets import gfx942, gfx950, gfx1250, sm_90a, sm_100a
-from tilewright.targets.model import Decoder, MatrixInstruction, Target
+from tilewright.targets.model import Target
 
-__all__ = ["TARGETS", "Decoder", "MatrixInstruction", "Target", "find_target"]
+__all__ = ["TARGETS", "Target", "find_target"]
 
 TARGETS: dict[str, Target] = {chip.TARGET.name: chip.TARGET for chip in (sm_90a, sm_100a, gfx942, gfx950, gfx1250)}
 

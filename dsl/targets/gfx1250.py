@@ -3,28 +3,18 @@
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
+from tilewright.core.formats import PLAIN
 from tilewright.core.layouts import LANE, REG, Digit, Layout
-from tilewright.targets.amd import CODE_DOTS, matrix_instruction
-from tilewright.targets.model import (
-    HIP_GRID,
-    PLAIN,
-    ROWS,
-    TDM,
-    K,
-    MatrixInstruction,
-    Rates,
-    Scaling,
-    Served,
-    Target,
-    TransposingLoad,
-    in_order,
-)
+from tilewright.ir.hardware import ROWS, K, MatrixInstruction, Scaling
+from tilewright.targets.amd import CODE_DOTS, WMMA, matrix_instruction
+from tilewright.targets.engines import TDM
+from tilewright.targets.model import HIP_GRID, Rates, Served, Target, TransposingLoad, in_order
 
 
 def _wmma(a: DType, b: DType, k: int, scaling: Scaling | None = None) -> MatrixInstruction:
     """A lane gives all of its row's scales. The instruction looks at the first 16 lanes."""
     scales = scaling and Layout([Digit(ROWS, 1, 16, LANE, 1), Digit(K, scaling.block, k // scaling.block, REG, 1)])
-    return matrix_instruction("wmma", 32, a, b, k, scaling, scales)
+    return matrix_instruction(WMMA, 32, a, b, k, scaling, scales)
 
 
 _HALVES = [Digit(REG, 1, 8, LANE, 1), Digit(LANE, 8, 4, LANE, 8)]
@@ -64,7 +54,7 @@ TARGET = Target(
         decoded_elements=96,
         item_cycles=3000,
         launch_cycles=10000,
-        exchange_cycles=0,
+        cluster_cycles=0,
     ),
     engines=(TDM, PLAIN),
     parameter_bytes=4096,

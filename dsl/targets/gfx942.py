@@ -4,10 +4,13 @@ from functools import partial
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, UE4M3
-from tilewright.targets.amd import CODE_DOTS, matrix_instruction
-from tilewright.targets.model import HALF_A_WORD_APART, HIP_GRID, PLAIN, Decoder, Engine, Rates, Served, Target
+from tilewright.core.formats import PLAIN
+from tilewright.ir.hardware import Decoder
+from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
+from tilewright.targets.engines import DirectToShared
+from tilewright.targets.model import HALF_A_WORD_APART, HIP_GRID, Rates, Served, Target
 
-_mfma = partial(matrix_instruction, "mfma", 64)
+_mfma = partial(matrix_instruction, MFMA, 64)
 
 TARGET = Target(
     name="gfx942",
@@ -36,9 +39,9 @@ TARGET = Target(
         decoded_elements=28,
         item_cycles=3000,
         launch_cycles=10000,
-        exchange_cycles=0,
+        cluster_cycles=0,
     ),
-    engines=(PLAIN, Engine("lds", (4,), 2)),  # a copy straight into LDS moves only 4 bytes a lane
+    engines=(PLAIN, DirectToShared("lds", (4,), 2)),  # a copy straight into LDS moves only 4 bytes a lane
     parameter_bytes=4096,
     largest_grid=HIP_GRID,
     code_dots=CODE_DOTS,

@@ -4,23 +4,14 @@ from functools import partial
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3
+from tilewright.core.formats import PLAIN
 from tilewright.core.layouts import LANE, REG, Digit, Layout
-from tilewright.targets.amd import CODE_DOTS, matrix_instruction
-from tilewright.targets.model import (
-    HIP_GRID,
-    PLAIN,
-    ROWS,
-    Engine,
-    K,
-    Rates,
-    Scaling,
-    Served,
-    Target,
-    TransposingLoad,
-    in_order,
-)
+from tilewright.ir.hardware import ROWS, K, Scaling
+from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
+from tilewright.targets.engines import DirectToShared
+from tilewright.targets.model import HIP_GRID, Rates, Served, Target, TransposingLoad, in_order
 
-_mfma = partial(matrix_instruction, "mfma", 64)
+_mfma = partial(matrix_instruction, MFMA, 64)
 # Each group of lanes gives the scales of one block, which for FP8 is not where its own codes lie.
 _SCALES = Layout([Digit(ROWS, 1, 16, LANE, 1), Digit(K, 32, 4, LANE, 16)])
 
@@ -59,9 +50,9 @@ TARGET = Target(
         decoded_elements=48,
         item_cycles=3000,
         launch_cycles=10000,
-        exchange_cycles=0,
+        cluster_cycles=0,
     ),
-    engines=(Engine("lds", (16, 4), 3), PLAIN),
+    engines=(DirectToShared("lds", (16, 4), 3), PLAIN),
     parameter_bytes=4096,
     largest_grid=HIP_GRID,
     code_dots=CODE_DOTS,

@@ -8,61 +8,12 @@ from functools import cache
 from typing import NamedTuple
 
 from tilewright.core.dtypes import DType
+from tilewright.core.integers import round_up
 from tilewright.core.layouts import REG, Digit, Layout
+from tilewright.ir.hardware import CopyEngine, Decoder, K, MatrixInstruction
+from tilewright.ir.ops import Access
 
-ROWS, COLUMNS, K = "rows", "columns", "k"
-
-
-class Scaling(NamedTuple):
-    """Both operands have a scale of `dtype` for each `block` of K."""
-
-    dtype: DType
-    block: int
-
-
-Kind = tuple[tuple[DType, DType], Scaling | None]  # what an instruction multiplies
-
-
-@dataclass(frozen=True)
-class MatrixInstruction:
-    """acc[ROWS, COLUMNS] += a[ROWS, K] * b[COLUMNS, K], whose sums `warps` warps hold."""
-
-    name: str  # in the thread IR
-    dtypes: tuple[DType, DType]
-    rows: int
-    columns: int
-    k: int
-    warps: int
-    acc: Layout
-    a: Layout | None  # None: a and the scales are read from shared memory, and the sums lie in tensor memory
-    b: Layout | None  # None: b is read from shared memory, and a may be
-    asynchronous: bool = False
-    longest_sum: int | None = None  # where its sums keep fewer bits than fp32: the most terms that one may have
-    scaling: Scaling | None = None
-    scales: Layout | None = None  # those of a, in registers. b's lie alike
-
-    @property
-    def kind(self) -> Kind:
-        return self.dtypes, self.scaling
-
-    def __str__(self) -> str:
-        text = f"{self.name} {self.rows}x{self.columns}x{self.k} {' by '.join(dict.fromkeys(map(str, self.dtypes)))}"
-        return text + (f" with an {self.scaling.dtype} for each {self.scaling.block}" if self.scaling else "")
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """An exact instruction sequence from a word of codes and their scale to words of `dtype`.
-
-    The results are `gain` times the values. Their element i comes from code `order.coordinates(reg=i)[K]`.
-    """
-
-    element: DType
-    scale: DType
-    dtype: DType
-    gain: float
-    order: Layout
-
+WARP_GROUP = 4  # one for each quarter of the register file, and the unit in which warps trade registers
 
 # Shifts and masks treat both halves of a word alike, so they pair code j with code j + 4.
 HALF_A_WORD_APART = Layout([Digit(K, 4, 2, REG, 1), Digit(K, 1, 4, REG, 2)])
@@ -75,7 +26,7 @@ def in_order(element: DType, scale: DType, dtype: DType) -> Decoder:
 
 @dataclass(frozen=True)
 class CodeDot:
-    """An exact dot product of up to `longest_run` codes, which gives `gain` times that of their values.
+    """An exact dot product of up to `longest_segment` codes, which gives `gain` times that of their values.
 
     The total is one integer, or two halves of a float type that are yet to be added.
     """
@@ -83,18 +34,18 @@ class CodeDot:
     element: DType
     gain: float
     total: DType
-    longest_run: int
+    longest_segment: int
 
 
 @dataclass(frozen=True)
 class TransposingLoad:
-    """Each lane addresses `run` neighbours in shared memory, and they go to that many consecutive lanes.
+    """Each lane addresses `width` neighbours in shared memory, and they go to that many consecutive lanes.
 
-    `addressed` says whose: its axes are LANE (the first of those lanes) and REG (which of their `run` elements).
+    `addressed` says whose: its axes are LANE (the first of those lanes) and REG (which of their `width` elements).
     """
 
     bits: int
-    run: int
+    width: int
     addressed: Layout
 
 
@@ -103,29 +54,6 @@ class Served(NamedTuple):
 
     lanes: Sequence[int]
     row_bytes: int
-
-
-@dataclass(frozen=True)
-class Engine:
-    """A way to copy tiles to shared memory ahead of their use."""
-
-    name: str
-    chunks: tuple[int, ...]  # rows must start on a multiple of one of these many bytes
-    most_stages: int  # unless a schedule asks for more
-    moves_boxes: bool = False  # of whole rows, both ways. Otherwise each lane copies a chunk, from a 32-bit offset
-    has_role: bool = False  # a warp of its own drives it, and barriers count its bytes. Otherwise loops are rotated
-    through_registers: bool = False
-    longest_stride: int = 0  # in bytes, if it moves boxes
-
-    @property
-    def fewest_stages(self) -> int:
-        """With which copies still run ahead."""
-        return 1 if self.through_registers else 2
-
-
-TMA = Engine("tma", (16,), 8, moves_boxes=True, has_role=True, longest_stride=2**40 - 16)
-TDM = Engine("tdm", (1,), 3, moves_boxes=True, longest_stride=2**48 - 1)
-PLAIN = Engine("plain", (16, 8, 4), 2, through_registers=True)
 
 
 class LargestGrid(NamedTuple):
@@ -150,7 +78,14 @@ class Rates:
     decoded_elements: int  # a cycle
     item_cycles: int  # to fill the pipeline and to store one tile
     launch_cycles: int  # for one more launch
-    exchange_cycles: int  # for the blocks of a cluster to meet and add their sums
+    cluster_cycles: int  # for the blocks of a cluster to meet and add their accumulators
+    # The rest were fitted on Hopper, and stand for any chip that has no figures of its own.
+    iteration_cycles: int = 24
+    load_cycles: int = 1200  # for a load that threads wait for
+    handoff_cycles: int = 300  # for threads to pass a tile through shared memory
+    short_sum_cycles: int = 60
+    permuted_elements: int = 20  # a cycle, that threads put back in shared memory in another order
+    narrow_store_bytes: int = 4  # a warp's store to a row that is this short takes the last cache as long as 32 bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,13 +101,14 @@ class Target:
     instructions: tuple[MatrixInstruction, ...]  # the first is the smallest for 16-bit operands
     decoders: tuple[Decoder, ...]
     rates: Rates
-    engines: tuple[Engine, ...]
+    engines: tuple[CopyEngine, ...]  # a load gets the first that can copy it
     parameter_bytes: int
     largest_grid: LargestGrid
     code_dots: tuple[CodeDot, ...] = ()
     compares_pairs: tuple[DType, ...] = ()  # has larger_* for these
-    dithers: bool = False  # has dither_e2m1
+    dithers: tuple[DType, ...] = ()  # has dither_* for these
     transposing_loads: tuple[TransposingLoad, ...] = ()
+    specializes_warps: bool = False  # has barriers by which warps can take roles. Otherwise loops are rotated
     max_cluster: int = 1
     overlaps_launches: bool = False
     moves_matrices: bool = False  # has load_matrix and store_matrix
@@ -181,15 +117,23 @@ class Target:
     served_loads: Mapping[int, Served] = field(default_factory=dict)  # by their bytes, where not as usual
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> CopyEngine:
+        """The preferred one, which decides how many stages a ring has, and makes the stores."""
         return self.engines[0]
+
+    def can_copy(self, load: Access) -> bool:
+        return any(not engine.obstacle(load) for engine in self.engines)
+
+    def register_limit(self, warps: int) -> int:
+        """The most registers that a thread can have in a block of that many warps."""
+        return min(self.thread_registers, self.registers // (round_up(warps, WARP_GROUP) * self.lanes) // 8 * 8)
 
     def reads_transposed(self, bits: int) -> bool:
         return any(load.bits == bits for load in self.transposing_loads)
 
-    def turns_in_registers(self, bits: int) -> bool:
+    def transposes_in_registers(self, bits: int, engine: CopyEngine) -> bool:
         """Whether such elements are best transposed on their way to shared memory."""
-        return self.engine.through_registers and 8 <= bits <= 32 and not self.reads_transposed(bits)
+        return engine.passes_registers and 8 <= bits <= 32 and not self.reads_transposed(bits)
 
     def served_together(self, nbytes: int, *, is_load: bool) -> Served:
         usual = Served(range(128 // max(nbytes, 4)), 128)
@@ -200,5 +144,5 @@ class Target:
         """The target with that engine alone; and, if it `decodes`, with no instruction that takes scales."""
         engines = tuple(other for other in self.engines if engine in (None, other.name))
         instructions = tuple(other for other in self.instructions if not (decodes and other.scaling))
-        is_same = (engines[0], len(instructions)) == (self.engine, len(self.instructions))
+        is_same = (engines, len(instructions)) == (self.engines, len(self.instructions))
         return self if is_same else replace(self, engines=engines, instructions=instructions)

@@ -4,29 +4,20 @@ from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
-from tilewright.targets.model import (
-    COLUMNS,
-    CUDA_GRID,
-    ROWS,
-    TMA,
-    CodeDot,
-    MatrixInstruction,
-    Rates,
-    Scaling,
-    Target,
-    in_order,
-)
+from tilewright.ir.hardware import COLUMNS, ROWS, MatrixInstruction, MatrixUnit, Scaling, Space
+from tilewright.targets.engines import TMA
+from tilewright.targets.model import CUDA_GRID, CodeDot, Rates, Target, in_order
+
+_TCGEN05 = MatrixUnit("tcgen05_mma", Space.SHARED, Space.SHARED, Space.TENSOR)
 
 
 def _tcgen05(a: DType, b: DType, columns: int, warps: int, scaling: Scaling | None) -> MatrixInstruction:
-    """Its sums are loaded 16 rows at a time, in wgmma's form. Warp w can reach only the 32 rows of number w % 4."""
+    """Its accumulator is loaded 16 rows at a time, as wgmma's lies. Warp w reaches only the 32 rows of number w % 4."""
     rows = Digit(ROWS, 1, 8, LANE, 4), Digit(ROWS, 8, 2, REG, 2), Digit(ROWS, 32, 4, WARP, 1)
     halves = Digit(ROWS, 16, 2, REG, columns // 2) if warps == 4 else Digit(ROWS, 16, 2, WARP, 4)
     across = Digit(COLUMNS, 1, 2, REG, 1), Digit(COLUMNS, 2, 4, LANE, 1), Digit(COLUMNS, 8, columns // 8, REG, 4)
     acc = Layout([*rows, halves, *across])
-    return MatrixInstruction(
-        "tcgen05_mma", (a, b), 128, columns, 256 // a.bits, warps, acc, None, None, scaling=scaling
-    )
+    return MatrixInstruction(_TCGEN05, (a, b), 128, columns, 256 // a.bits, warps, acc, scaling=scaling)
 
 
 _KINDS = (
@@ -64,14 +55,15 @@ TARGET = Target(
         decoded_elements=64,
         item_cycles=1500,
         launch_cycles=3500,
-        exchange_cycles=2800,
+        cluster_cycles=2800,
     ),
     engines=(TMA,),
     parameter_bytes=32764,
     largest_grid=CUDA_GRID,
-    code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight matmuls of codes add up exactly in each half
+    code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight products of codes add up exactly in each half
     compares_pairs=(F16, BF16),
-    dithers=True,
+    dithers=(E2M1,),
+    specializes_warps=True,
     max_cluster=8,
     overlaps_launches=True,
     moves_matrices=True,

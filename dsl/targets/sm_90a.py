@@ -2,20 +2,11 @@
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
-from tilewright.targets.model import (
-    COLUMNS,
-    CUDA_GRID,
-    HALF_A_WORD_APART,
-    ROWS,
-    TMA,
-    CodeDot,
-    Decoder,
-    K,
-    MatrixInstruction,
-    Rates,
-    Target,
-    in_order,
-)
+from tilewright.ir.hardware import COLUMNS, ROWS, Decoder, K, MatrixInstruction, MatrixUnit, Space
+from tilewright.targets.engines import TMA
+from tilewright.targets.model import CUDA_GRID, HALF_A_WORD_APART, CodeDot, Rates, Target, in_order
+
+_WGMMA = MatrixUnit("wgmma", Space.REGISTERS, Space.SHARED, Space.REGISTERS, is_asynchronous=True)
 
 
 def _fragment(axis: str, extent: int, run: int) -> Layout:
@@ -27,8 +18,8 @@ def _fragment(axis: str, extent: int, run: int) -> Layout:
 
 def _wgmma(a: DType, b: DType, columns: int) -> MatrixInstruction:
     k, longest_sum = 256 // a.bits, 128 if a.bits == 8 else None
-    layouts = _fragment(COLUMNS, columns, 2), _fragment(K, k, 32 // a.bits), None
-    return MatrixInstruction("wgmma", (a, b), 64, columns, k, 4, *layouts, True, longest_sum)
+    layouts = _fragment(COLUMNS, columns, 2), _fragment(K, k, 32 // a.bits)
+    return MatrixInstruction(_WGMMA, (a, b), 64, columns, k, 4, *layouts, longest_sum=longest_sum)
 
 
 _INSTRUCTIONS = (
@@ -61,14 +52,15 @@ TARGET = Target(
         decoded_elements=28,
         item_cycles=1500,
         launch_cycles=5000,
-        exchange_cycles=2800,
+        cluster_cycles=2800,
     ),
     engines=(TMA,),
     parameter_bytes=32764,
     largest_grid=CUDA_GRID,
     code_dots=(CodeDot(E2M1, 4.0, I32, 32),),
     compares_pairs=(F16, BF16),
-    dithers=True,
+    dithers=(E2M1,),
+    specializes_warps=True,
     max_cluster=8,
     overlaps_launches=True,
     moves_matrices=True,

@@ -12,10 +12,10 @@ from tilewright.core.dtypes import F32, I32, I64
 from tilewright.core.index import Const, call
 from tilewright.core.schedule import Schedule
 from tilewright.emit import emit
+from tilewright.ir.hardware import COLUMNS, ROWS, K
 from tilewright.ir.thread import Assign, Module
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
-from tilewright.targets.model import COLUMNS, ROWS, K
 
 AMD = [name for name, target in TARGETS.items() if target.language == "hip"]
 KINDS = {

@@ -4,7 +4,6 @@ import tilewright as tw
 from tests import kernels
 from tests.passes import calls
 from tilewright.ir.printer import print_block
-from tilewright.passes import STEPS
 
 
 def test_each_operation_has_a_line_and_each_value_a_name_of_its_own(body):

@@ -10,6 +10,7 @@ from tests import kernels
 from tests.language.tracing import traced
 from tests.operands import VIEWS, operand
 from tilewright.core.index import Var, known
+from tilewright.ir.ops import Pick
 from tilewright.language import bind
 
 X = torch.zeros(4, 8)
@@ -71,7 +72,7 @@ def test_every_value_obeys_its_variable_and_a_pick_allows_every_item():
         program, values = traced(kernels.matmul_each, a, a, [torch.zeros(4, 4)] * 2)
         for var, value in values.items():
             assert_within_class(var, value)
-        picked = next(op["tensor"] for op in program.body.find("pick") if op["tensor"].name == "a")
+        picked = next(op.tensor for op in program.body.find(Pick) if op.tensor.name == "a")
         for plane in filter(None, (picked.data, picked.scales)):
             for item in plane.items:
                 pairs = zip(*((x.pointer, *x.shape, *x.strides) for x in (plane, item)), strict=True)

@@ -9,6 +9,7 @@ import torch
 import tilewright as tw
 from tests import kernels
 from tests.language.tracing import assert_refused, run, traced
+from tilewright.ir.ops import Branch, Dot, Grid, Loop, Store
 
 X = torch.arange(70.0).view(7, 10) % 13 - 6
 CALLS = 0
@@ -67,7 +68,7 @@ def test_only_what_is_needed_is_carried():
                     fixed = total
             y[m] = total + fixed
 
-    (loop,) = traced(kernel, X, y := torch.zeros(7))[0].body.find("loop")
+    (loop,) = traced(kernel, X, y := torch.zeros(7))[0].body.find(Loop)
     assert [result.name for result in loop.results] == ["total"]
     run(kernel, X, y)
     assert torch.equal(y, 2 * X.sum(1) + X[:, 1])
@@ -134,7 +135,7 @@ def test_what_precedes_the_grids_moves_inside_them():
     arguments = X, torch.tensor([2, 7]), (y := torch.zeros(7, 10))
     (outer,) = traced(kernel, *arguments)[0].body.ops
     *scalars, inner = outer.blocks[0].ops
-    assert inner.kind == "grid" and not any(result.axes for op in scalars for result in op.results)
+    assert isinstance(inner, Grid) and not any(result.axes for op in scalars for result in op.results)
     run(kernel, *arguments)
     assert torch.equal(y, X - X[0] + (torch.arange(7) >= 2)[:, None])
 
@@ -165,9 +166,9 @@ def test_lists_by_constant_and_by_loaded_position():
 def test_names_and_lines_are_the_authors():
     program, _ = traced(kernels.gemm, X, X, torch.zeros(7, 7), 1.0, 1.0)
     first = program.location.line
-    found = {op.kind: op.location.line - first for op in program.body.find("grid", "loop", "dot", "if", "store")}
+    found = {op.kind: op.location.line - first for op in program.body.find(Grid, Loop, Dot, Branch, Store)}
     assert found == {"grid": 3, "loop": 5, "dot": 6, "if": 8, "store": 10}
-    assert [axis.name for axis in program.body.ops[0]["axes"]] == ["m", "n"]
+    assert [axis.name for axis in program.body.ops[0].axes] == ["m", "n"]
     assert {value.name for value in program.body.definitions()} == {"acc", "alpha", "beta", None}
 
 
@@ -470,7 +471,7 @@ def test_a_starred_target_takes_any_rank():
     for x, names in (X, ["m", "n"]), (X.view(1, 2, 5, 7), ["batch0", "batch1", "m", "n"]):
         run(kernel, x, y := torch.zeros_like(x))
         assert torch.equal(y, x if x.ndim == 2 else x + torch.arange(2)[:, None, None])
-        assert [axis.name for axis in traced(kernel, x, y)[0].body.find("grid")[0]["axes"]] == names
+        assert [axis.name for axis in traced(kernel, x, y)[0].body.find(Grid)[0].axes] == names
 
 
 def test_an_unused_tensors_name_may_be_given_to_a_tile_before_the_grid():

@@ -7,6 +7,7 @@ from tests.language.tracing import assert_refused, run, traced
 from tests.operands import assert_close, poisoned
 from tests.quantizing import assert_quantized, destination
 from tilewright.core.dtypes import BF16, F32
+from tilewright.ir.ops import Dot
 
 ENDS = torch.tensor([5, 64])
 
@@ -112,7 +113,7 @@ def test_a_rounded_tile_is_one_narrow_operand_where_that_is_exact(form, dtype):
             c[m, n] = a[m, :] @ rounded.T
 
     a, b, c = torch.randn(9, 160), torch.randn(7, 160), poisoned((9, 7))
-    assert traced(kernel, a, b, c)[0].body.find("dot")[0].operands[1].dtype == dtype
+    assert traced(kernel, a, b, c)[0].body.find(Dot)[0].operands[1].dtype == dtype
     run(kernel, a, b, c)
     exact = quantizing.round_trip(b, form).double()
     assert_close(c, operands.matmul(a.double(), exact), operands.matmul(a.double().abs(), exact.abs()))

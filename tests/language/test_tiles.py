@@ -10,6 +10,7 @@ import tilewright as tw
 from tests import kernels
 from tests.language.tracing import assert_refused, run, traced
 from tests.operands import operand, poisoned
+from tilewright.ir.ops import Dot, Relabel
 
 SPECIAL = torch.tensor([0.0, -0.0, 1e-42, 0.3, -1.5, 7, 100, -100, 3e38, math.inf, -math.inf, math.nan])
 INTEGERS = torch.tensor([-(2**31), -7, -1, 0, 2, 7, 2**31 - 1], dtype=torch.int32)
@@ -153,7 +154,7 @@ def test_a_whole_axis_is_a_constant_of_the_program():
     assert {var.name: value for var, value in program.constants.items()} == dict.fromkeys(
         ("x_shape1", "weight_shape0", "y_shape1"), 7
     )
-    assert not program.body.find("relabel")
+    assert not program.body.find(Relabel)
     with pytest.raises(tw.ArgumentError, match=r"x.shape\[1\] is 7 and weight.shape\[0\] is 1"):
         run(kernels.rms_norm, X, X[0, :1], torch.zeros(6, 7), 1.0)
 
@@ -162,7 +163,7 @@ def test_dot_takes_loads_and_conversions_as_they_are():
     q = torch.zeros(1, 4, 8, dtype=torch.bfloat16)
     body = traced(kernels.attention, q, q, q, q.clone())[0].body
     makers = body.definitions()
-    operands = [(makers[x].kind, x.dtype.name) for dot in body.find("dot") for x in dot.operands]
+    operands = [(makers[x].kind, x.dtype.name) for dot in body.find(Dot) for x in dot.operands]
     assert operands == [("load", "bf16"), ("load", "bf16"), ("cast", "bf16"), ("load", "bf16")]
 
 

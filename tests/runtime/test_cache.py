@@ -15,7 +15,6 @@ import pytest
 from tests.runtime.sources import source
 from tilewright.core.errors import TargetError
 from tilewright.runtime import cache, clang
-from tilewright.runtime.plans import _hash_compiler
 from tilewright.runtime.toolchains import MissingCompiler, compile_sources
 
 

@@ -21,10 +21,10 @@ from tests.simulator.programs import (
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E4M3_FNUZ, E8M0, F16, F32, I32, UE4M3
 from tilewright.core.index import Var, equal, evaluate, expr, wide
 from tilewright.core.layouts import LANE, REG
+from tilewright.ir.hardware import COLUMNS, ROWS, K
 from tilewright.ir.thread import If
 from tilewright.simulator import Kind
 from tilewright.targets import TARGETS
-from tilewright.targets.model import COLUMNS, ROWS, K
 
 AMD = ["gfx942", "gfx950", "gfx1250"]
 WORD, FOUR_WORDS = {"nbytes": 4, "type": I32}, {"nbytes": 16, "type": I32}

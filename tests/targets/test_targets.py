@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import tilewright as tw
+from tilewright.ir.hardware import COLUMNS, ROWS, K
 from tilewright.targets import TARGETS, find_target
-from tilewright.targets.model import COLUMNS, ROWS, K
 
 
 def element(layout, axes, **place):

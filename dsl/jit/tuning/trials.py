@@ -16,8 +16,10 @@ from tilewright.core.dtypes import DType
 from tilewright.core.errors import ArgumentError, Error
 from tilewright.interpret import interpret
 from tilewright.interpret.memory import NUMPY_TYPES
+from tilewright.ir.ops import Cast, Load, Store
+from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Op, Program
+from tilewright.ir.tile import Op
 from tilewright.jit.compile_job import CompileJob
 from tilewright.jit.tuning.copies import Copies
 from tilewright.runtime import timing
@@ -78,7 +80,7 @@ class CopiedCall(Subject):
         self.given, self.numbers = Copies.of(binding.tensors, "cpu"), binding.numbers
         # For each plane that is written: its name, its type, and for codes their scales and how many share one.
         self.results: dict[int, tuple[str, DType, int | None, int]] = {}
-        read = {op["tensor"].storage for op in program.body.find("load", "store") if op.kind == "load" or op["merge"]}
+        read = {op.tensor.storage for op in program.body.find(Load, Store) if isinstance(op, Load) or op.merge}
         for tensor in program.written:
             for plane in filter(None, (tensor.scales, tensor.data)):
                 scales = tensor.scales if plane is tensor.data else None
@@ -138,8 +140,8 @@ class CopiedCall(Subject):
 def _rounds_early(program: Program) -> bool:
     """Whether a value is narrowed and then used again, as attention's probabilities are."""
     users = program.body.users()
-    casts = [op.result for op in program.body.find("cast") if op.result.dtype.is_float and op.result.dtype.bits < 32]
-    return any(not (isinstance(user, Op) and user.kind == "store") for value in casts for user in users[value])
+    casts = [op.result for op in program.body.find(Cast) if op.result.dtype.is_float and op.result.dtype.bits < 32]
+    return any(not (isinstance(user, Op) and isinstance(user, Store)) for value in casts for user in users[value])
 
 
 def _block(scales: Plane | None) -> int:

@@ -1,1 +1,38 @@
-"""TODO"""
+"""Drives the copy engines, a module for each. Pipelines say when a channel's loads are issued and awaited."""
+
+from typing import Protocol
+
+from tilewright.core.index import Expr
+from tilewright.ir.hardware import CopyEngine, Staging
+from tilewright.ir.ops import Store
+from tilewright.ir.planned_ops import AsyncLoad
+from tilewright.lowering.copy import direct, tdm, through_registers, tma
+from tilewright.lowering.state import Thread
+from tilewright.targets.engines import DirectToShared, Tdm, ThroughRegisters, Tma
+
+
+class Loader(Protocol):
+    def issue(self, thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
+        """Starts the loads of the current tiles into a slot. If they aren't wanted, it may read nothing."""
+
+    def wait(self, thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
+        """Returns once this thread's share of that slot has landed, though it has issued that many more since."""
+
+
+class Storer(Protocol):
+    def store(self, thread: Thread, op: Store, staging: Staging) -> None: ...
+
+    def finish_stores(self, thread: Thread) -> None: ...
+
+
+LOADERS: dict[type[CopyEngine], Loader] = {
+    Tma: tma,
+    Tdm: tdm,
+    DirectToShared: direct,
+    ThroughRegisters: through_registers,
+}
+STORERS: dict[type[CopyEngine], Storer] = {Tma: tma, Tdm: tdm}
+
+
+def loader_of(channel: list[AsyncLoad]) -> Loader:
+    return LOADERS[type(channel[0].box.engine)]

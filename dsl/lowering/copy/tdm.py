@@ -1,4 +1,4 @@
-"""The copies of an engine that a warp hands whole boxes to, and that counts each warp's in order.
+"""TDM: a warp issues copies of whole boxes, and they end in order.
 
 It has no description of a tensor. So each copy starts at its tile's corner and says how much of the tensor is left
 from there, which is nothing for a tile that starts past an edge. The last warp stores and the others load, so that
@@ -7,44 +7,45 @@ neither waits for the other's copies.
 
 import math
 
-from tilewright.analysis.boxes import count_panels
 from tilewright.core.dtypes import I32
 from tilewright.core.index import TRUE, Expr, call, equal, every, maximum, minimum, select, wide
 from tilewright.core.layouts import PADDING_BYTES
-from tilewright.ir.tile import Op
+from tilewright.ir.hardware import Box, Staging
+from tilewright.ir.ops import Access, Store
+from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.lowering import shared_memory
 from tilewright.lowering.rings import corner_address, first_atoms, in_range
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import InShared
 
 
-def _dealt(thread: Thread, channel: list[Op]) -> list[list[Op]]:
+def _dealt(thread: Thread, channel: list[AsyncLoad]) -> list[list[AsyncLoad]]:
     warps = max(1, min(len(channel), thread.launch.warps - 1))
     return [channel[warp::warps] for warp in range(warps)]
 
 
-def copy(thread: Thread, channel: list[Op], is_wanted: Expr, slot: Expr) -> None:
-    for warp, fetches in enumerate(_dealt(thread, channel)):
+def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
+    for warp, loads in enumerate(_dealt(thread, channel)):
         with thread.write.when(equal(thread.place.warp, warp)):
-            for fetch in fetches:
-                _move(thread, fetch, slot + fetch["offset"], is_wanted)
+            for load in loads:
+                _move(thread, load, load.box, slot + thread.offset(load), is_wanted)
 
 
-def wait(thread: Thread, channel: list[Op], later_requests: int) -> None:
-    fewest = min(sum(map(count_panels, fetches)) for fetches in _dealt(thread, channel))
-    thread.write.do("tdm_wait", pending=min(later_requests * fewest, 63))
+def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
+    fewest = min(sum(load.box.panels for load in loads) for loads in _dealt(thread, channel))
+    thread.write.do("tdm_wait", pending=min(later_issues * fewest, 63))
 
 
-def store(thread: Thread, op: Op) -> None:
+def store(thread: Thread, op: Store, staging: Staging) -> None:
     """The block fills one buffer while the engine reads the other."""
-    box, layout, write, turn = op["box"], op["layout"], thread.write, thread.staging_turn
+    box, layout, write, turn = staging.box, op.layout, thread.write, thread.staging_turn
     assert turn
-    buffer = write.let("staging", thread.place.shared + op["offset"] + turn * op["buffer_bytes"])
-    shared_memory.put_all(thread, op.operands[0], layout, InShared(buffer, box.layout), f"{op['plane']}_out")
+    buffer = write.let("staging", thread.address(op) + turn * thread.launch.memory.staging_bytes)
+    shared_memory.put_all(thread, op.operands[0], layout, InShared(buffer, box.layout), f"{op.plane}_out")
     finish_stores(thread)
     thread.sync()
     with write.when(_is_storer(thread)):
-        _move(thread, op, buffer)
+        _move(thread, op, box, buffer)
     write.assign(turn, call("xor", I32, turn, 1))
 
 
@@ -57,22 +58,22 @@ def _is_storer(thread: Thread) -> Expr:
     return equal(thread.place.warp, thread.launch.warps - 1)
 
 
-def _move(thread: Thread, access: Op, shared: Expr, is_wanted: Expr = TRUE) -> None:
-    plane, box, axes, corner = access["plane"], access["box"], access.dimensions, first_atoms(thread, access)
-    (outer,) = (d for d in axes if d != plane.contiguous)
+def _move(thread: Thread, access: Access, box: Box, shared: Expr, is_wanted: Expr = TRUE) -> None:
+    plane, axes, corner = access.plane, access.dimensions, first_atoms(thread, access, box)
+    (outer,) = (d for d in axes if d != plane.inner)
     size = math.gcd(4, plane.atom_bytes, plane.alignment)
     # A tile that isn't wanted is cut to the tensor like any other, and so needs no test of its own.
-    exists = every(*(every(is_wanted, in_range(access, d, x)) for d, x in enumerate(corner) if d not in axes))
+    exists = every(*(every(is_wanted, in_range(access, box, d, x)) for d, x in enumerate(corner) if d not in axes))
     height = thread.write.let("height", select(exists, maximum(plane.atoms[outer] - corner[outer], 0), 0))
-    left = (plane.atoms[plane.contiguous] - corner[plane.contiguous]) * (plane.atom_bytes // size)
+    left = (plane.atoms[plane.inner] - corner[plane.inner]) * (plane.atom_bytes // size)
     columns, rows, stride = box.panel_bytes // size, box.atoms[outer], wide(plane.strides[outer]) // size
-    with thread.write.unrolled(count_panels(access), "panel") as panel:
+    with thread.write.unrolled(box.panels, "panel") as panel:
         place = shared + box.layout.placed(panel * (rows * box.panel_bytes))
         address, width = corner_address(access, corner) + panel * box.panel_bytes, maximum(left - panel * columns, 0)
-        if access.kind == "fetch":
+        if isinstance(access, AsyncLoad):
             attrs = {"columns": columns, "rows": rows, "interval": box.layout.padded_every}
             thread.write.do("tdm_load", place, address, width, height, stride, element_bytes=size, **attrs)
-        else:  # a store knows no padding, so that is made part of the row, and lies past the row's end
+        else:  # a store knows no padding, so that is made subtile of the row, and lies past the row's end
             attrs = {"columns": columns + PADDING_BYTES // size * bool(box.layout.padded_every), "rows": rows}
             width = minimum(width, columns)
             thread.write.do("tdm_store", place, address, width, height, stride, element_bytes=size, **attrs)

@@ -1,20 +1,20 @@
-"""Lowers the multiplies whose sums lie in tensor memory, and the loads that bring those sums to the threads.
+"""Matrix instructions whose accumulators lie in tensor memory, and the loads that bring those to the threads.
 
-An address there is `lane << 16 | column`. One lane issues a multiply for the whole block, or for a pair of blocks.
+An address there is `lane << 16 | column`. One lane issues an instruction for the whole block, or for a pair of blocks.
 """
 
 import math
 
 from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, I32
-from tilewright.core.index import TRUE, ZERO, Expr, Var, call, expr, less, wide
+from tilewright.core.index import TRUE, ZERO, Expr, call, expr, less, wide
 from tilewright.core.layouts import REG, Digit
-from tilewright.ir.tile import Op
-from tilewright.lowering.mma.descriptors import TENSOR_MEMORY_FORM, descriptor, is_transposed
+from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch
+from tilewright.ir.planned_ops import TmemLoad, TmemMma
+from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES
+from tilewright.lowering.mma.operands import TENSOR_MEMORY_FORM, descriptor, is_transposed
 from tilewright.lowering.state import Place, Thread
-from tilewright.lowering.tiles import Held, Part, Tile, moved
+from tilewright.lowering.tiles import Held, Subtile, Tile, moved
 from tilewright.lowering.writer import Writer
-from tilewright.passes.plan import COMPUTE, MULTIPLY, Launch
-from tilewright.passes.tile.select_mma import CHUNK_ROWS, CHUNK_SCALES, Tiling, scale_chunks
 
 _OWNER = 2  # the warp that takes the memory; the two before it have barriers and tensor maps to see to
 _TYPE_CODES = {F16: 0, BF16: 1, E4M3: 0, E5M2: 1, E2M1: 1}
@@ -25,36 +25,36 @@ _MOST_REPEATS = 32  # of one load
 def take_memory(write: Writer, place: Place, launch: Launch) -> None:
     """It ends with the block's threads meeting."""
     with write.when(call("eq", BOOL, place.warp, _OWNER)):
-        write.do("tmem_alloc", place.shared + launch.tensor_base, columns=launch.tensor_columns, pair=launch.pair)
+        write.do(
+            "tmem_alloc",
+            place.shared + launch.memory.tensor_base,
+            columns=launch.memory.tensor_columns,
+            pair=launch.pair,
+        )
     write.do("tcgen05_fence", after=False)
     write.do("sync_block")
     write.do("tcgen05_fence", after=True)
     word = write.array("word", I32, 1)
-    write.do("load_shared", place.shared + launch.tensor_base, out=word.span(), nbytes=4, type=I32)
+    write.do("load_shared", place.shared + launch.memory.tensor_base, out=word.span(), nbytes=4, type=I32)
     write.declare(place.tensor_memory, word[0])
 
 
 def free_memory(write: Writer, place: Place, launch: Launch) -> None:
-    """Once the threads that collect sums have met."""
+    """Once the threads that load from it have met."""
     with write.when(call("eq", BOOL, place.warp, _OWNER)):
         write.do("tcgen05_fence", after=True)
-        write.do("tmem_free", place.tensor_memory, columns=launch.tensor_columns, pair=launch.pair)
+        write.do("tmem_free", place.tensor_memory, columns=launch.memory.tensor_columns, pair=launch.pair)
 
 
-def _first_column(thread: Thread, op: Op, side: str) -> Expr:
-    ring = op["ring"]
-    slot = ring.offset + thread.cursors[ring, side].stage * ring.slot_columns
-    return thread.write.let("sums_at", thread.place.tensor_memory + slot + op["sums"].column)
+def _first_column(thread: Thread, op: TmemMma | TmemLoad, side: str) -> Expr:
+    ring = op.ring
+    slot = thread.launch.memory.tensor[ring].start + thread.cursors[ring, side].stage * ring.slot_size
+    return thread.write.let("sums_at", thread.place.tensor_memory + slot + op.accumulator.column)
 
 
-def start_sums(thread: Thread, op: Op) -> None:
-    for sums in op["sums"]:
-        thread.adds[sums] = thread.write.declare(Var("adds", high=1), 0)
-
-
-def _instruction(thread: Thread, op: Op) -> tuple[int, str]:
+def _instruction(thread: Thread, op: TmemMma) -> tuple[int, str]:
     """The instruction descriptor, without its scales' ids; and its kind."""
-    tiling, (a, b) = op["tiling"], op.operands[:2]
+    tiling, (a, b) = op.tiling, op.operands[:2]
     one, bits = tiling.instruction, a.dtype.bits
     fields = _TYPE_CODES[a.dtype] << 7 | _TYPE_CODES[b.dtype] << 10
     fields |= is_transposed(thread, a, tiling) << 15 | is_transposed(thread, b, tiling) << 16
@@ -65,33 +65,42 @@ def _instruction(thread: Thread, op: Op) -> tuple[int, str]:
     return fields | is_mx << 23, "mxf8f6f4" if bits == 8 else "mxf4" if is_mx else "mxf4nvf4"
 
 
-def _copy_scales(thread: Thread, op: Op, side: int) -> None:
+def _scales(thread: Thread, op: TmemMma, side: int) -> Expr:
+    return thread.place.tensor_memory + thread.launch.memory.tensor[op.operands[2 + side]].start
+
+
+def _copy_scales(thread: Thread, op: TmemMma, side: int) -> None:
     """The chunks for one step along K must be neighbours."""
-    tiling, tile, write = op["tiling"], thread.in_shared[op.operands[2 + side]], thread.write
-    (across, deep), axis = scale_chunks(tiling, side), (tiling.rows, tiling.columns)[side]
+    tiling, tile, write = op.tiling, thread.in_shared[op.operands[2 + side]], thread.write
+    across, along = tiling.scale_chunks(axis := tiling.side(side))
     start = wide(tile.address % 2**18 // 16) + _CHUNK_FIELDS
-    with write.unrolled(deep, "step") as step, write.unrolled(across) as i:
-        at = {axis: i * CHUNK_ROWS, tiling.k: step * (CHUNK_SCALES * tiling.instruction.scaling.block)}
-        to = thread.place.tensor_memory + op["scales"][side][0] + 4 * (step * across + i)
+    with write.unrolled(along, "step") as step, write.unrolled(across) as i:
+        at = {axis: i * CHUNK_ROWS, tiling.k: step * (CHUNK_SCALES * tiling.scale_block)}
+        to = _scales(thread, op, side) + 4 * (step * across + i)
         write.do("tmem_copy", to, write.hoist("chunks", start + tile.layout.offset(at) // 16), pair=thread.launch.pair)
 
 
-def multiply(thread: Thread, op: Op) -> None:
-    tiling: Tiling = op["tiling"]
-    one, write, adds, axes = tiling.instruction, thread.write, thread.adds[op["sums"]], (tiling.rows, tiling.columns)
+def multiply(thread: Thread, op: TmemMma) -> None:
+    tiling = op.tiling
+    one, write, adds, axes = (
+        tiling.instruction,
+        thread.write,
+        thread.adds[op.accumulator],
+        (tiling.rows, tiling.columns),
+    )
     down, across, steps = map(tiling.count, (*axes, tiling.k))
     (fields, kind), first = _instruction(thread, op), _first_column(thread, op, MULTIPLY)
-    block = one.scaling and one.scaling.block
+    block = tiling.scale_block
     a, b = (descriptor(thread, value, tiling, axis) for value, axis in zip(op.operands, axes))
 
     def scales_at(side: int, step: Expr, row: Expr) -> Expr:
         """A narrow tile's rows may start half way down a chunk."""
         row += thread.in_shared[op.operands[2 + side]].shift.get(axes[side], ZERO)
-        chunk = step * (one.k // (block or 1)) // CHUNK_SCALES * scale_chunks(tiling, side)[0]
-        return write.hoist("scales_at", thread.place.tensor_memory + row // 32 + 4 * chunk + int(op["scales"][side][0]))
+        chunk = step * (one.k // block) // CHUNK_SCALES * tiling.scale_chunks(axes[side])[0]
+        return write.hoist("scales_at", _scales(thread, op, side) + row // 32 + 4 * chunk)
 
     with thread.as_multiplier(), write.elect():
-        for side in (side for side, (_, is_due) in enumerate(op["scales"]) if is_due):
+        for side in (side for side, is_due in enumerate(op.copies_scales) if is_due):
             _copy_scales(thread, op, side)
         with write.unrolled(steps, "step") as step, write.unrolled(down * across) as i:
             row, column = i // across, i % across
@@ -102,20 +111,20 @@ def multiply(thread: Thread, op: Op) -> None:
     write.assign(adds, 1)
 
 
-def collect(thread: Thread, op: Op, part: Part, operands: list[Tile]) -> Tile:
-    """A load brings 16 rows by a run of 8 columns, which may be more than the part."""
-    tiling, write = op["sums"].tiling, thread.write
+def load(thread: Thread, op: TmemLoad, subtile: Subtile, operands: list[Tile]) -> Tile:
+    """A load brings 16 rows by a multiple of 8 columns, which may be more than the subtile."""
+    tiling, write = op.accumulator.tiling, thread.write
     rows, columns = tiling.rows, tiling.columns
-    rest = part.layout.coarsen({rows: 16, columns: 2}).sort_registers(lambda d: d.weight + (d.axis is rows) * 2**20)
+    rest = subtile.layout.coarsen({rows: 16, columns: 2}).sort_registers(lambda d: d.weight + (d.axis is rows) * 2**20)
     leading = next(iter(rest.of(REG)), None)
     count = math.gcd(leading.extent, _MOST_REPEATS) if leading and (leading.axis, leading.weight) == (columns, 8) else 1
     layout = rest.with_registers([Digit(columns, 1, 2, REG, 1), Digit(rows, 8, 2, REG, 1), *rest.of(REG)])
-    has_sums = less(*thread.iterations(*op["iterations"])) if op["iterations"] else TRUE
-    array = write.array(op.result.name or "sums", F32, layout.registers, None if has_sums == TRUE else expr(0.0))
+    is_written = less(*thread.iterations(*op.loop)) if op.loop else TRUE
+    array = write.array(op.result.name or "sums", F32, layout.registers, None if is_written == TRUE else expr(0.0))
     first, corner = _first_column(thread, op, COMPUTE), layout.coordinates(warp=thread.place.warp)
-    with write.when(has_sums):
+    with write.when(is_written):
         with write.unrolled(rest.registers // count) as i:
-            at = moved(Part(rest, part.start).at(i * count), corner)
+            at = moved(Subtile(rest, subtile.start).at(i * count), corner)
             row, column = at.get(rows, ZERO) // 16 * 16, at.get(columns, ZERO) // 8 * 8
             address = first + row % 128 * 2**16 + row // 128 * columns.size + column
             write.do("tmem_load", write.hoist("lanes", address), out=array.span(4 * count * i, 4 * count), count=count)

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Decides which threads hold which elements, and what follows from that for reductions."""

@@ -1,129 +1,125 @@
 """Lays out shared memory. The rings take what the rest leaves, unless the schedule says how many stages they have.
 
-    rings | staging for stores | stashed tiles and partial sums | barriers
+    rings | staging for stores | tiles and partial sums that pass between threads | barriers
 
-A block that takes one item has idle rings when its last loop ends. It exchanges sums and stages its stores there.
+A block that takes one item has idle rings when its last loop ends. It reduces over its cluster and stages stores there.
 """
 
 from itertools import takewhile
 
-from tilewright.analysis.boxes import copies_a_thread
-from tilewright.core.layouts import WARP, SharedLayout, volume
+from tilewright.core.integers import cdiv, round_up
+from tilewright.core.layouts import WARP, volume
+from tilewright.ir.launch import Launch, Region, Ring
+from tilewright.ir.ops import Store
+from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, CrossThreadReduce, LocalStore, needs_shared_memory
 from tilewright.ir.tile import Op
-from tilewright.passes.layout.assign_layouts import registers_of
-from tilewright.passes.plan import Launch, Plan
-from tilewright.targets.model import Engine
+from tilewright.passes.plan import Plan
 
-_MOST_COPIES_IN_FLIGHT = 63
-_BARRIER_BYTES = 8
+_ALIGNMENT, _BARRIER_BYTES = 1024, 8
 _BUSY_WARPS = 8
 _AMPLE_STAGES = 4
 
 
-def _aligned(offset: int, alignment: int = 1024) -> int:
-    return -(-offset // alignment) * alignment
-
-
 def allocate(launch: Launch, plan: Plan) -> None:
-    target, engine, threads = plan.target, plan.target.engine, launch.warps * plan.target.lanes
-    stages = plan.schedule.stages or engine.most_stages
+    target, memory, threads = plan.target, launch.memory, launch.warps * plan.target.lanes
+    stages, fewest = (plan.schedule.stages or n for n in (target.engine.most_stages, target.engine.fewest_stages))
+    handoffs = [ring for ring in launch.handoffs if ring.stores]
     for ring in launch.rings:
         for channel in ring.channels:
-            end = 0
-            for fetch in sorted(channel, key=lambda fetch: -fetch["box"].layout.swizzle):
-                box = fetch["box"]
-                fetch.attrs["offset"] = _aligned(end, 8 * box.layout.swizzle)
-                covered = box.layout.padded(copies_a_thread(fetch, threads) * threads * box.chunk_bytes)
-                end = fetch["offset"] + (box.layout.nbytes if engine.moves_boxes else covered)
-            ring.slot_bytes = max(ring.slot_bytes, _aligned(end))
-            in_flight = sum(copies_a_thread(fetch, threads) for fetch in channel) * (stages - 2)
-            if not (engine.moves_boxes or engine.through_registers) and in_flight > _MOST_COPIES_IN_FLIGHT:
-                fact = f"A thread would have {in_flight} copies in flight; {target.name} counts to 63."
-                raise plan.refuse(fact, "Use fewer stages, more warps or a smaller tile.")
-
-    for ring in (ring for ring in launch.handoffs if ring.channels):
+            _place_channel(channel, stages, launch, plan)
+    for ring in handoffs:
         ring.stages = 2
-        for stash in ring.channels[0]:
-            stash.attrs["offset"] = ring.slot_bytes
-            ring.slot_bytes = _aligned(ring.slot_bytes + stash.result.shared_layout.nbytes)
+        for op in ring.stores:
+            memory.shared[op] = Region(ring.slot_size, op.result.shared_layout.nbytes)
+            ring.slot_size = round_up(sum(memory.shared[op]), _ALIGNMENT)
 
-    def size(stages: int) -> int:
-        return _lay_out(launch, stages, threads, engine)
+    def fits(stages: int, room: int = target.shared_bytes) -> bool:
+        return _lay_out(launch, stages, threads) <= room
 
-    fewest = plan.schedule.stages or engine.fewest_stages
-    for store in _staged(launch) if not engine.has_role and size(fewest) > target.shared_bytes else ():
-        del store.attrs["staging"]
-        plan.note(store, f"{store['plane']} is stored straight from registers: shared memory is full", slow=True)
-    for ring in (ring for ring in launch.handoffs if ring.channels and size(fewest) > target.shared_bytes):
+    if not launch.is_specialized and not fits(fewest):
+        for store in (op for op in launch.body.find(Store) if op.staging):
+            store.staging = None
+            del memory.shared[store]
+            plan.note(store, f"{store.plane} is stored straight from registers: shared memory is full", slow=True)
+    for ring in (ring for ring in handoffs if not fits(fewest)):
         ring.stages = 1
-    if engine.has_role and stages >= _AMPLE_STAGES and size(_AMPLE_STAGES) > target.shared_bytes:
-        launch.staging_buffers = 1  # if that buys the last of them
-        launch.staging_buffers += size(_AMPLE_STAGES) > target.shared_bytes
+    if launch.is_specialized and stages >= _AMPLE_STAGES and not fits(_AMPLE_STAGES):
+        memory.staging_buffers = 1  # if that buys the last of them
+        memory.staging_buffers += not fits(_AMPLE_STAGES)
     # Where no warp only loads, a small block needs a second beside it, to multiply while it waits.
-    room = target.shared_bytes // (1 if engine.has_role or launch.warps >= _BUSY_WARPS else 2)
-    while size(stages) > (room if size(fewest) <= room else target.shared_bytes) and stages > fewest:
+    room = target.shared_bytes // (1 if launch.is_specialized or launch.warps >= _BUSY_WARPS else 2)
+    room = room if fits(fewest, room) else target.shared_bytes
+    while stages > fewest and not fits(stages, room):
         stages -= 1
-    needed = launch.shared_bytes = size(stages)
+    needed = memory.shared_bytes = _lay_out(launch, stages, threads)
     if needed > target.shared_bytes:
-        fitting = list(takewhile(lambda n: size(n) <= target.shared_bytes, range(1, stages)))
+        fitting = list(takewhile(fits, range(1, stages)))
         raise plan.refuse(
-            f"{f'{stages} stages need' if launch.rings else 'The tiles need'} {-(-needed // 1024)} KiB of shared "
+            f"{f'{stages} stages need' if launch.rings else 'The tiles need'} {cdiv(needed, 1024)} KiB of shared "
             f"memory; {target.name} has {target.shared_bytes // 1024} KiB.",
             f"Use stages={fitting[-1]} or a smaller tile." if fitting else "Use a smaller tile.",
         )
-    if launch.tensor_columns and launch.blocks_together > 1:
+    if memory.tensor_columns and launch.blocks_together > 1:
         # Were a block to wait for tensor memory while the rest of its cluster held some, two clusters could deadlock.
-        launch.shared_bytes = max(
-            needed, target.shared_bytes // (target.tensor_columns // launch.tensor_columns + 1) + 1024
+        blocks = target.tensor_columns // memory.tensor_columns
+        memory.shared_bytes = max(needed, target.shared_bytes // (blocks + 1) + 1024)
+
+
+def _place_channel(channel: list[AsyncLoad], stages: int, launch: Launch, plan: Plan) -> None:
+    ring, engine, threads, end = channel[0].ring, channel[0].box.engine, launch.warps * plan.target.lanes, 0
+    for op in sorted(channel, key=lambda op: -op.box.layout.swizzle):
+        launch.memory.shared[op] = Region(round_up(end, 8 * op.box.layout.swizzle), engine.cost(op.box, threads)[0])
+        end = sum(launch.memory.shared[op])
+    ring.slot_size = max(ring.slot_size, round_up(end, _ALIGNMENT))
+    if (in_flight := sum(op.box.chunks_a_thread(threads) for op in channel) * (stages - 2)) > engine.most_in_flight:
+        fact = (
+            f"A thread would have {in_flight} copies in flight; {plan.target.name} counts to {engine.most_in_flight}."
         )
+        raise plan.refuse(fact, "Use fewer stages, more warps or a smaller tile.")
 
 
-def _staged(launch: Launch) -> list[Op]:
-    return [op for op in launch.body.find("store") if "staging" in op.attrs]
+def _lay_out(launch: Launch, stages: int, threads: int) -> int:
+    """Fills in the map, and returns the total."""
+    memory, ops, end = launch.memory, launch.body.walk(), 0
 
+    def place(owner: Ring | Op, size: int, alignment: int = 1) -> None:
+        nonlocal end
+        memory.shared[owner] = Region(round_up(end, alignment), size)
+        end = sum(memory.shared[owner])
 
-def _lay_out(launch: Launch, stages: int, threads: int, engine: Engine) -> int:
-    """Sets every offset, and returns the total."""
-    end = 0
     for ring in launch.rings:
         ring.stages = stages if ring.looped or not any(other.looped for other in launch.rings) else 1
-        ring.offset, end = end, end + ring.stages * ring.slot_bytes
+        place(ring, ring.stages * ring.slot_size)
 
-    rings_end, staged = end, _staged(launch)
-    buffers = launch.staging_buffers * (launch.warps if engine.has_role else 1)
-    if not (engine.has_role or launch.persistent):
-        last = list(takewhile(lambda op: not op.blocks, reversed(launch.body.ops[0].blocks[0].ops)))
-        if set(staged) <= set(last):
-            end, buffers = 0, min(buffers, len(staged))
-    for op in launch.body.find("exchange"):
-        op.attrs["offset"] = 0
-        op.attrs["nbytes"] = sum(registers_of(x).registers for x in op.results) * 4 * threads * (launch.split_k - 1)
-        end = _aligned(op["nbytes"])
-    buffer_bytes = max((_aligned(op["box"].layout.nbytes) for op in staged), default=0)
-    for op in staged:
-        op.attrs |= {"offset": end, "buffer_bytes": buffer_bytes, "nbytes": buffers * buffer_bytes}
-    end = max(rings_end, end + buffers * buffer_bytes)
+    rings_end, staged = end, {op: op.staging.box for op in ops if isinstance(op, Store) and op.staging}
+    buffers = memory.staging_buffers * (launch.warps if launch.is_specialized else 1)
+    last = takewhile(lambda op: not op.blocks, reversed(launch.body.ops[0].blocks[0].ops))
+    if not (launch.is_specialized or launch.persistent) and set(staged) <= set(last):
+        end, buffers = 0, min(buffers, len(staged))
+    totals = launch.body.find(ClusterReduce)
+    for total in totals:
+        nbytes = sum(x.register_layout.registers for x in total.results) * 4 * threads * (launch.split_k - 1)
+        memory.shared[total], end = Region(0, nbytes), round_up(nbytes, _ALIGNMENT)
+    memory.staging_bytes = max((round_up(box.layout.nbytes, _ALIGNMENT) for box in staged.values()), default=0)
+    memory.shared |= dict.fromkeys(staged, Region(end, buffers * memory.staging_bytes))
+    end = max(rings_end, end + buffers * memory.staging_bytes)
 
-    for ring in (ring for ring in launch.handoffs if ring.channels):
-        ring.offset, end = end, end + ring.stages * ring.slot_bytes
+    for ring in (ring for ring in launch.handoffs if ring.stores):
+        place(ring, ring.stages * ring.slot_size)
     # A tile that only changes layout is read at once, and each waits for the last one's readers, so they share a place.
-    passing = [op for op in launch.body.find("stash") if not op["asynchronous"]]
-    for op in (op for op in launch.body.find("stash", "combine") if "ring" not in op.attrs):
-        if op in passing[1:]:
-            op.attrs["offset"] = passing[0]["offset"]
-        elif isinstance(op.result.layout, SharedLayout):
-            op.attrs["offset"] = _aligned(end)
-            end = op["offset"] + max(x.result.shared_layout.nbytes for x in (passing if op in passing else [op]))
-        elif (warps := volume(op["across"].of(WARP))) > 1:
-            op.attrs["offset"] = _aligned(end, 16)
-            op.attrs["nbytes"] = warps * volume(op["kept"].digits) * op.result.dtype.bits // 8
-            end = op["offset"] + op["nbytes"]
+    passing = [op for op in ops if isinstance(op, LocalStore) and not op.feeds_mma]
+    for op in ops:
+        if isinstance(op, LocalStore) and not op.ring and (op.feeds_mma or op is passing[0]):
+            sharing = [op] if op.feeds_mma else passing
+            place(op, max(x.result.shared_layout.nbytes for x in sharing), _ALIGNMENT)
+            memory.shared |= dict.fromkeys(sharing, memory.shared[op])
+        elif isinstance(op, CrossThreadReduce) and needs_shared_memory(op):
+            place(op, volume([*op.across.of(WARP), *op.kept.digits]) * op.result.dtype.bits // 8, 16)
 
-    end = _aligned(end, _BARRIER_BYTES)
-    for ring in launch.all_rings if engine.has_role else ():
-        ring.barriers, end = end, end + 2 * ring.stages * _BARRIER_BYTES
-    for op in launch.body.find("exchange"):
-        op.attrs["barrier"], end = end, end + _BARRIER_BYTES
-    if launch.tensor_columns:
-        launch.tensor_base, end = end, end + 4
+    end = round_up(end, _BARRIER_BYTES)
+    for owner in (*(launch.all_rings if launch.is_specialized else ()), *totals):
+        memory.barriers[owner] = end
+        end += _BARRIER_BYTES * (2 * owner.stages if isinstance(owner, Ring) else 1)
+    if memory.tensor_columns:
+        memory.tensor_base, end = end, end + 4
     return end

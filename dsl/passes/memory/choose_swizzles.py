@@ -1,10 +1,11 @@
-"""Fits the swizzle or the padding of each fetched tile to the way in which the threads go through it.
+"""Fits the swizzle or the padding of each asynchronously loaded tile to the way in which the threads go through it.
 
 Where only threads touch a tile, any pattern will do. The standard one suits lanes that read 16 bytes of neighbouring
 rows, and stays unless another has fewer bank conflicts.
 
 Lanes that are served together differ in a few bits of their addresses, and conflict where they differ only in bits
-above a row of banks. So those bits take turns, each at flipping the low bits that best part the lanes seen so far.
+above a row of banks. So those bits take turns, each at being XORed into the low bits that best part the lanes seen so
+far.
 """
 
 from collections import Counter
@@ -14,12 +15,13 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tilewright.analysis.boxes import paddings
-from tilewright.analysis.vectors import constancy, in_memory_order, transposing_load
+from tilewright.analysis.vectors import in_memory_order, transposing_load
 from tilewright.core.index import expr
 from tilewright.core.layouts import BIT, LANE, REG, Layout, SharedLayout
+from tilewright.ir.launch import Launch
+from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.tile import Op
-from tilewright.passes.layout.assign_layouts import registers_of
-from tilewright.passes.plan import Launch, Plan
+from tilewright.passes.plan import Plan
 from tilewright.targets import Target
 
 _WORD = 4  # bytes
@@ -36,29 +38,29 @@ class _Access(NamedTuple):
 
 def choose_swizzles(launch: Launch, plan: Plan) -> None:
     target, users = plan.target, launch.body.users()
-    for fetch in launch.body.find("fetch") if not target.engine.has_role else ():
-        box, reads = fetch["box"], [op for op in users[fetch.result] if isinstance(op, Op)]
-        accesses = tuple(_access(fetch, registers_of(op.result), target, is_load=True) for op in reads)
-        accesses += (_access(fetch, box.turning, target, is_load=False),) if box.turning else ()
+    for load in (op for op in launch.body.find(AsyncLoad) if not op.box.engine.fixes_swizzle):
+        box, reads = load.box, [op for op in users[load.result] if isinstance(op, Op)]
+        accesses = tuple(_access(load, op.result.register_layout, target, is_load=True) for op in reads)
+        accesses += (_access(load, box.transposing, target, is_load=False),) if box.transposing else ()
         best = replace(box.layout, bits=Layout())  # axes would keep equal searches apart
         if target.pads_rows:
-            others = (replace(best, padded_every=every) for every in paddings(fetch))
+            others = (replace(best, padded_every=every) for every in paddings(box))
             best = min([best, *others], key=partial(_conflicts, accesses))
         else:
             least = max([_WORD, *(access.nbytes for access in accesses)])
-            best = _flipped(best, accesses, least if box.turning else max(least, box.chunk_bytes))
-            if target.engine.through_registers and not box.turning and least < box.chunk_bytes:
+            best = _swizzled(best, accesses, least if box.transposing else max(least, box.chunk_bytes))
+            if box.engine.passes_registers and not box.transposing and least < box.chunk_bytes:
                 lanes, row_bytes = target.served_together(least, is_load=False)
                 pieces = _Access(tuple(lane * box.chunk_bytes for lane in lanes), least, row_bytes)
-                best = _flipped(best, (*accesses, pieces), least) if _conflicts(accesses, best) else best
-        fetch.result.layout = layout = replace(best, bits=box.layout.bits)
-        fetch.attrs["box"] = replace(box, layout=layout)
+                best = _swizzled(best, (*accesses, pieces), least) if _conflicts(accesses, best) else best
+        load.result.layout = layout = replace(best, bits=box.layout.bits)
+        load.box = replace(box, layout=layout)
 
 
-def _access(fetch: Op, layout: Layout, target: Target, *, is_load: bool) -> _Access:
-    memory, bits, layout = fetch["box"].layout.bits, fetch.result.dtype.bits, layout.coarsen(constancy(fetch))
+def _access(op: AsyncLoad, layout: Layout, target: Target, *, is_load: bool) -> _Access:
+    memory, bits, layout = op.box.layout.bits, op.result.dtype.bits, layout.coarsen(op.constancy)
     load = transposing_load(layout, memory, bits, target) if is_load else None
-    nbytes = max(1, (load.run if load else in_memory_order(layout, memory, bits)[1]) * bits // 8)
+    nbytes = max(1, (load.width if load else in_memory_order(layout, memory, bits)[1]) * bits // 8)
     lanes, row_bytes = target.served_together(nbytes, is_load=is_load)
     sources = (load.addressed.coordinates(lane=lane) if load else {LANE: expr(lane)} for lane in lanes)
     places = (layout.coordinates(lane=source[LANE], reg=source.get(REG, 0)) for source in sources)
@@ -75,8 +77,8 @@ def _conflicts(accesses: tuple[_Access, ...], layout: SharedLayout, limit: int =
 
 
 @lru_cache(1024)
-def _flipped(standard: SharedLayout, accesses: tuple[_Access, ...], least: int) -> SharedLayout:
-    """No flip parts a run of `least` bytes."""
+def _swizzled(standard: SharedLayout, accesses: tuple[_Access, ...], least: int) -> SharedLayout:
+    """The best XOR swizzle that keeps each `least` bytes together."""
     if not _conflicts(accesses, standard):
         return standard
     row_bytes, best = min(access.row_bytes for access in accesses), SharedLayout(standard.bits, standard.dense_bytes)

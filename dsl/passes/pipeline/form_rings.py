@@ -1,139 +1,107 @@
-"""Groups the fetches of a block into a channel through a ring of slots, and decides when each slot is released.
+"""Groups a block's asynchronous loads into channels through rings of slots, and decides when each slot is released.
 
-The fetches move to the top of their group, and share one slot. Channels that are never live together, such as those
-of sibling loops, share a ring, so the copies run on from one loop into the next and from one tile into the next.
+The loads of one engine move to the top of their group, and share one slot. Channels that are never live together, such
+as those of sibling loops, share a ring, so the copies run on from one loop into the next and from tile to tile.
 
-An asynchronous multiply is left running while the loop goes on, if nothing in the loop looks at its result. Then the
-slot is still in use at the end of the iteration, and is released once the next one's first multiplies have been issued,
-or after the loop.
+An asynchronous matmul is left running while the loop goes on, if the loop only folds into its accumulator. Then the
+slot is still in use at the end of the iteration. Its release is deferred until the next one's first instructions have
+been issued, or to the loop's end.
 """
 
+from tilewright.analysis.folds import find_folds
 from tilewright.core.layouts import SharedLayout
+from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
+from tilewright.ir.ops import Bind, Cast, Elementwise, Loop, Pick
+from tilewright.ir.planned_ops import AsyncLoad, Decode, LocalLoad, LocalStore, Mma, Release, TmemMma
+from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Block, Op, Value
-from tilewright.passes.plan import COMPUTE, MULTIPLY, Launch, Plan, Ring
-from tilewright.passes.tile.simplify import ELEMENTWISE
+from tilewright.passes.plan import Plan
 
 
 def form_rings(launch: Launch, plan: Plan) -> None:
-    found: list[tuple[list[Op], Block, bool]] = []
+    if not launch.body.find(AsyncLoad):
+        return
+    edit, found = Rewriter(launch.body), list[tuple[list[AsyncLoad], bool]]()
 
     def visit(block: Block, parent: Op | None, busy: int, looped: bool) -> None:
-        channels = _channels(block)
-        for i, channel in enumerate(channels):
-            if busy + i == len(launch.rings):
-                launch.rings.append(Ring())
-            ring = launch.rings[busy + i]
+        channels = _channels(block, edit)
+        launch.rings += [Ring() for _ in range(len(launch.rings), busy + len(channels))]
+        for ring, channel in zip(launch.rings[busy:], channels):
             ring.channels.append(channel)
             ring.looped |= looped
-            for fetch in channel:
-                fetch.attrs["ring"] = ring
-        if plan.target.engine.has_role:
-            lags = parent is not None and _leave_running(parent, channels, plan)
-            found.extend((channel, block, lags) for channel in channels)
-        for op in list(block.ops):
+            for load in channel:
+                load.ring = ring
+        if launch.is_specialized:
+            may_overlap = len(channels) == 1 and plan.schedule.stages != 1
+            overlaps = isinstance(parent, Loop) and may_overlap and _leave_running(parent, channels[0][0].ring, edit)
+            found.extend((channel, overlaps) for channel in channels)
+        for op in block.ops:
             for inner in op.blocks:
-                visit(inner, op, busy + len(channels), looped or op.kind == "loop")
+                visit(inner, op, busy + len(channels), looped or isinstance(op, Loop))
 
     visit(launch.body, None, 0, False)
-    users = launch.body.users()
     for ring in launch.rings:
-        sides = {_side(user) for channel in ring.channels for fetch in channel for user in users[fetch.result]}
+        sides = {_side(user) for channel in ring.channels for load in channel for user in edit.users[load.result]}
         ring.consumers = tuple(side for side in (COMPUTE, MULTIPLY) if side in sides)
-    for channel, block, lags in found:
-        for side in channel[0]["ring"].consumers:
-            _release(channel, block, side, lags)
+    for channel, overlaps in found:
+        for side in channel[0].ring.consumers:
+            _release(channel, side, overlaps, edit)
 
 
 def _side(user: Op | Block) -> str:
-    return MULTIPLY if isinstance(user, Op) and "sums" in user.attrs else COMPUTE
+    return MULTIPLY if isinstance(user, TmemMma) else COMPUTE
 
 
-def _channels(block: Block) -> list[list[Op]]:
-    channels: list[list[Op]] = []
-    for fetch in [op for op in block.ops if op.kind == "fetch"]:
-        if channels:
-            at = block.ops.index(channels[-1][-1]) + 1
-            between = block.ops[at : block.ops.index(fetch)]
-            if not any(op.kind in ("bind", "pick") or set(op.results) & set(fetch.operands) for op in between):
-                block.ops.remove(fetch)
-                block.ops.insert(at, fetch)
-                channels[-1].append(fetch)
-                continue
-        channels.append([fetch])
+def _channels(block: Block, edit: Rewriter) -> list[list[AsyncLoad]]:
+    channels: list[list[AsyncLoad]] = []
+    for load in block.own(AsyncLoad):
+        channel = next((x for x in reversed(channels) if x[0].box.engine is load.box.engine), None)
+        between = block.ops[block.ops.index(channel[-1]) : block.ops.index(load)] if channel else []
+        if channel and not any(isinstance(op, Bind | Pick) or {*op.results} & {*load.operands} for op in between):
+            edit.erase(load)
+            edit.insert_after(channel[-1], load)
+            channel.append(load)
+        else:
+            channels.append([load])
     return channels
 
 
-def _leave_running(loop: Op, channels: list[list[Op]], plan: Plan) -> bool:
-    """Marks the multiplies of a loop as `overlapped`, if all of them can be, and waits for them after it."""
-    body = loop.blocks[0]
-    matmuls = body.find("mma")
-    is_asynchronous = matmuls and all(op["tiling"].instruction.asynchronous for op in matmuls)
-    if loop.kind != "loop" or len(channels) != 1 or not is_asynchronous or plan.schedule.stages == 1:
-        return False
-    users, definitions = body.users(), body.definitions()
+def _leave_running(loop: Loop, ring: Ring, edit: Rewriter) -> bool:
+    """Overlaps the matmuls of a loop, if all of them can be."""
+    (body,), folded = loop.blocks, {op for fold in find_folds(loop) if fold for op in fold.mmas}
+    mmas, inside = body.find(Mma), body.definitions()
 
-    def is_undisturbed(mma: Op) -> bool:
-        (a, b, *_), acc = mma.multiplied, mma.added
-        (user, *others), source = users[mma.result], definitions.get(a)
-        # Registers of a running multiply must not be refilled. Those that are computed a part at a time aren't.
-        in_parts = source and source.kind in ("decode", "cast") and len(users[a]) == 1 and mma["tiling"].parts > 1
-        return (
-            mma in body.ops
-            and not mma["tiling"].instruction.longest_sum
-            and all(x not in definitions or definitions[x].kind == "fetch" for x in (a, b) if _is_shared(x))
-            and bool(_is_shared(a) or in_parts)
-            and len(acc) == 1
-            and len(users[acc[0]]) == 1
-            and (acc[0] in body.parameters or definitions.get(acc[0]) in matmuls)
-            and not others
-            and (user is body or (user in matmuls and isinstance(user, Op) and user.added == [mma.result]))
-        )
+    def is_undisturbed(mma: Mma) -> bool:
+        (a, b, *_), one = mma.multiplied, mma.tiling.instruction
+        shared = [x for x in (a, b) if isinstance(x.layout, SharedLayout)]
+        # Registers of a running matmul must not be refilled. Those that are computed a subtile at a time aren't.
+        is_fused = isinstance(inside.get(a), Decode | Cast) and len(edit.users[a]) == 1 and mma.tiling.subtiles > 1
+        stays = all(isinstance(inside.get(x), AsyncLoad | None) for x in shared) and (a in shared or is_fused)
+        return mma in folded and one.unit.is_asynchronous and not one.longest_sum and stays
 
-    if not all(map(is_undisturbed, matmuls)) or not _sums_stay_in_place(body):
+    if not mmas or not all(map(is_undisturbed, mmas)):
         return False
-    for mma in matmuls:
-        mma.attrs["overlapped"] = True
-    matmuls[0].attrs["frees"] = channels[0][0]["ring"]
-    running = [
-        result for result, value in zip(loop.results, body.yields, strict=True) if definitions.get(value) in matmuls
-    ]
-    loop.attrs["drain"] = channels[0][0]["ring"], tuple(running)
+    for mma in mmas:
+        mma.is_overlapped = True
+    mmas[0].releases = loop.drains = ring
     return True
 
 
-def _sums_stay_in_place(body: Block) -> bool:
-    definitions = body.definitions()
-    for parameter, value in zip(body.parameters, body.yields, strict=True):
-        head = value
-        while (op := definitions.get(head)) and op.kind == "mma":
-            head = op.added[0]
-        if head is not value and head is not parameter:
-            return False
-    return True
-
-
-def _is_shared(value: Value) -> bool:
-    return isinstance(value.layout, SharedLayout)
-
-
-def _release(channel: list[Op], block: Block, side: str, lags: bool) -> None:
-    tiles, users = [fetch.result for fetch in channel], block.users()
+def _release(channel: list[AsyncLoad], side: str, is_deferred: bool, edit: Rewriter) -> None:
+    tiles, block = {load.result for load in channel}, edit.parents[channel[0]]
 
     def is_multiplied(value: Value) -> bool:
+        users = (user for user in edit.users[value] if isinstance(user, Op) and edit.parents[user] is block)
         return any(
-            isinstance(user, Op)
-            and user in block.ops
-            and (user.kind in ("mma", "stash") or (user.kind in ELEMENTWISE and is_multiplied(user.result)))
-            for user in users[value]
+            isinstance(op, Mma | LocalStore) or (isinstance(op, Elementwise) and is_multiplied(op.result))
+            for op in users
         )
 
-    readers = [op for op in block.ops if any(set(x.operands) & set(tiles) and _side(x) == side for x in op.walk())]
-    matmuls = [op for op in block.ops if op.kind == "mma"]
+    readers = [op for op in block.ops if any(tiles.intersection(x.operands) and _side(x) == side for x in op.walk())]
     # An arrival can overtake a load from the slot, unless the load's value has been used or a fence stands between.
-    reads = [op for reader in readers for op in reader.walk() if op.kind == "read" and op.operands[0] in tiles]
-    fence = side == COMPUTE and any(not (lags and is_multiplied(op.result)) for op in reads)
-    last = matmuls[0] if lags else (readers or channel)[-1]
-    attrs = {"ring": channel[0]["ring"], "side": side, "lags": lags, "fence": fence}
-    if lags and fence:
-        last = block.ops[-1]
-    block.ops.insert(block.ops.index(last) + 1, Op("release", [], [], last.location, attrs))
+    reads = [op for op in Block(readers).find(LocalLoad) if op.operands[0] in tiles]
+    needs_fence = side == COMPUTE and any(not (is_deferred and is_multiplied(op.result)) for op in reads)
+    last = (readers or channel)[-1]
+    if is_deferred:
+        last = block.ops[-1] if needs_fence else block.own(Mma)[0]
+    edit.insert_after(last, Release(channel[0].ring, side, is_deferred, needs_fence, location=last.location))

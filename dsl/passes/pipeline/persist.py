@@ -7,48 +7,30 @@ to cluster i mod their number, counting on from one inner grid to the next.
 """
 
 import math
-from dataclasses import dataclass
 
 from tilewright.core.index import Expr, Var, ceil_div, expr, minimum
-from tilewright.ir.thread import PROCESSORS
-from tilewright.ir.tile import Axis, Op
-from tilewright.passes.plan import Launch, Plan
+from tilewright.ir.launch import Launch, WorkItems
+from tilewright.ir.ops import Grid, Store
+from tilewright.ir.planned_ops import AsyncLoad, Mma
+from tilewright.ir.tile import Axis
+from tilewright.passes.plan import Plan
 
 _BAND_ELEMENTS = 2048
-_RESIDENT_BLOCKS = 8  # on a multiprocessor, where none has a loading role
-
-
-@dataclass(frozen=True)
-class Items:
-    """A grid's work items. After the definitions in `sizes` and then `steps`, `tiles` has each axis's tile."""
-
-    count: Expr  # for the host
-    sizes: tuple[tuple[Var, Expr], ...]
-    total: Expr  # the count again, from `sizes`
-    item: Var
-    steps: tuple[tuple[Var, Expr], ...]
-    tiles: dict[Axis, Expr]
-    clustered: Axis | None  # along it, `tiles` counts a cluster's tiles as one
-
-
-def resident_clusters(launch: Launch) -> Expr:
-    """How many clusters of a persistent launch the device is given, and so the step from one item to the next."""
-    return ceil_div(PROCESSORS, launch.blocks_together) * (1 if len(launch.roles) > 1 else _RESIDENT_BLOCKS)
 
 
 def persist(launch: Launch, plan: Plan) -> None:
-    grids = launch.body.find("grid")
-    has_loader = bool(launch.all_rings) and plan.target.engine.has_role
-    is_streamed = any(op.kind == "fetch" for op in grids[0].blocks[0].ops)
+    grids = launch.body.find(Grid)
+    has_loader = bool(launch.all_rings) and launch.is_specialized
+    is_streamed = bool(grids[0].blocks[0].own(AsyncLoad))
     launch.persistent = len(grids) > 1 or ((has_loader or is_streamed) and launch.split_k == 1)
     for grid in grids:
-        grid.attrs["items"] = _items(grid, launch, plan, innermost=grid is grids[-1])
+        grid.items = _items(grid, launch, plan, innermost=grid is grids[-1])
 
 
-def _is_common(fetch: Op, clustered: Axis, blocks: int) -> bool:
+def _is_common(load: AsyncLoad, clustered: Axis, blocks: int) -> bool:
     """Whether the whole cluster wants this tile, and each block can copy an equal share of its rows to all."""
-    box, axes = fetch["box"], fetch.dimensions
-    (rows,) = (box.atoms[d] for d in axes if d != fetch["plane"].contiguous)
+    box, axes = load.box, load.dimensions
+    (rows,) = (box.atoms[d] for d in axes if d != load.plane.contiguous)
     is_even = rows % blocks == 0 and rows // blocks * box.panel_bytes % (8 * box.layout.swizzle) == 0
     return is_even and clustered not in axes.values()
 
@@ -56,16 +38,16 @@ def _is_common(fetch: Op, clustered: Axis, blocks: int) -> bool:
 def _shares_operands(clustered: Axis, launch: Launch) -> bool:
     """A common tile in each channel is also what keeps the blocks within a lap of each other."""
     # The last cluster may have a tile to spare, whose results only a store along that axis would clip.
-    if any(clustered not in store.accessed_axes for store in launch.body.find("store")):
+    if any(clustered not in store.accessed_axes for store in launch.body.find(Store)):
         return False
     if launch.pair:
-        return clustered is launch.body.find("mma")[0]["tiling"].rows
+        return clustered is launch.body.find(Mma)[0].tiling.rows
     channels = [channel for ring in launch.rings for channel in ring.channels]
     return bool(channels) and all(any(_is_common(x, clustered, launch.cluster) for x in c) for c in channels)
 
 
-def _items(grid: Op, launch: Launch, plan: Plan, *, innermost: bool) -> Items:
-    axes: tuple[Axis, ...] = grid["axes"]
+def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkItems:
+    axes = grid.axes
     tiled = [axis for axis in axes if not axis.each][-2:]
     clustered = None
     if launch.cluster > 1 and innermost:
@@ -74,8 +56,8 @@ def _items(grid: Op, launch: Launch, plan: Plan, *, innermost: bool) -> Items:
         if not (clustered := next(options, None)):
             fact = f"cluster={launch.cluster} needs an axis of every store, whose tiles share an operand in every loop."
             raise plan.refuse(fact, "Leave out pair." if launch.pair else "Use cluster=1.")
-        for fetch in launch.body.find("fetch") if not launch.pair else ():
-            fetch.attrs["blocks"] = launch.cluster if _is_common(fetch, clustered, launch.cluster) else 1
+        for load in launch.body.find(AsyncLoad) if not launch.pair else ():
+            load.multicast = launch.cluster if _is_common(load, clustered, launch.cluster) else 1
     spans = {axis: axis.size * (launch.cluster if axis is clustered else 1) for axis in axes}
     counts = {axis: ceil_div(axis.stop - axis.start, spans[axis]) for axis in axes}
     steps: list[tuple[Var, Expr]] = []
@@ -86,7 +68,7 @@ def _items(grid: Op, launch: Launch, plan: Plan, *, innermost: bool) -> Items:
 
     item = rest = Var("item")
     tiles: dict[Axis, Expr] = {}
-    banded = len(tiled) == 2 and axes[-2:] == tuple(tiled) and bool(grid.blocks[0].find("mma"))
+    banded = len(tiled) == 2 and axes[-2:] == tuple(tiled) and bool(grid.blocks[0].find(Mma))
     sizes = {axis: Var(f"{axis}_tiles") for axis in axes}
     outer = list(axes)
     if banded:
@@ -111,6 +93,6 @@ def _items(grid: Op, launch: Launch, plan: Plan, *, innermost: bool) -> Items:
     if outer:
         tiles[outer[0]] = rest
     count, total = (math.prod(factors.values(), start=expr(1)) for factors in (counts, sizes))
-    return Items(
+    return WorkItems(
         count, tuple((sizes[axis], counts[axis]) for axis in axes), total, item, tuple(steps), tiles, clustered
     )

@@ -1,71 +1,70 @@
-"""Moves each operand that is marked `ahead` into a launch of its own, which leaves it in a workspace.
+"""Moves the operand of each `Prepass` into a launch of its own, which leaves it in a workspace.
 
 The pre-pass runs the operand's own operations once for each element, where the matmul would run them once for each
 tile that meets it. The workspace is dense, aligned, padded with zeros and contiguous along K, in the matmul's
-order, so a copy engine can always fetch it.
+order, so a copy engine can always load it.
 """
 
 import math
 from dataclasses import replace
 
+from tilewright.analysis.axes import segments_along
 from tilewright.analysis.matmuls import axes_used, list_axis, recipes
 from tilewright.core.dtypes import I64
 from tilewright.core.index import Expr, Var, ceil_div, divides, expr, substitute, wide
 from tilewright.core.layouts import BIT, Layout
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Grid, Load, Pick, Store
+from tilewright.ir.planned_ops import Prepass
+from tilewright.ir.rewrite import Builder, Rewriter, clone
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import Workspace
-from tilewright.ir.tile import Axis, Block, Builder, Op, Subscript, Value
-from tilewright.passes.plan import Launch, Plan
-from tilewright.passes.tile.size_axes import runs_along
+from tilewright.ir.tile import Axis, Block, Op, Subscript
+from tilewright.passes.plan import Plan
 
 _THREADS, _THREAD_ELEMENTS, _K_TILE = 128, 32, 256
 _SQUARE_TILE = 64  # where the source is contiguous along the rows
 
 
 def extract_prepasses(launch: Launch, plan: Plan) -> None:
-    for op in launch.body.find("ahead"):
-        recipe, k, listed = recipes(launch)(op.operands[0]), op["k"], list_axis(launch)
-        (rows,) = (axis for axis in op.result.axes if axis is not k)
+    for op in launch.body.find(Prepass):
+        recipe, k, listed = recipes(launch)(op.operands[0]), op.k, list_axis(launch)
+        (rows,), loads = (axis for axis in op.result.axes if axis is not k), Block(recipe).find(Load)
         axes = [*(axis for axis in axes_used(recipe) if axis.each and axis is not listed), rows, k]
-        source = next(inner["tensor"].name for inner in recipe if inner.kind == "load" and inner.result.axes)
-        picks = [pick["tensor"] for pick in launch.body.find("pick") if pick["tensor"].storage >= 0]
+        source = next(load.tensor.name for load in loads if load.result.axes)
+        picks = [pick.tensor for pick in launch.body.find(Pick) if not pick.tensor.is_workspace]
         workspace = _allocate(f"{source}_{op.result.dtype}", op, [axis.extent for axis in axes], picks, plan)
         plan.note(op, f"a pre-pass leaves {source} in a workspace, as {op.result.dtype}")
 
         # The store also fills the padding, as a tile is a multiple of it and loads give zero past the edge.
-        copies = {axis: Axis(axis.name, axis.extent, axis.each) for axis in axes}
-        runs = runs_along(recipe)
-        is_turned = any(inner.contiguous_axis is rows for inner in recipe if inner.kind == "load")
-        deepest = _SQUARE_TILE if is_turned else _K_TILE
-        copies[k].size = math.lcm(deepest, workspace.data.granules[-1], runs.get(k, 1))
-        copies[rows].size = max(runs.get(rows, 1), _THREADS * _THREAD_ELEMENTS // copies[k].size)
-        body = _copy(recipe, {**copies, listed: listed} if listed else copies)
-        index = tuple(Subscript(axis) for axis in copies.values())
-        Builder(body.ops, op.location).effect(
-            "store", [body.ops[-1].result], tensor=workspace, plane=workspace.data, index=index, merge=None
-        )
-        grid = Op("grid", [], [], op.location, {"axes": tuple(copies.values())}, [body])
+        copies, segments = {axis: Axis(axis.name, axis.extent, axis.each) for axis in axes}, segments_along(recipe)
+        longest = _SQUARE_TILE if any(load.contiguous_axis is rows for load in loads) else _K_TILE
+        copies[k].size = math.lcm(longest, workspace.data.granules[-1], segments.get(k, 1))
+        copies[rows].size = max(segments.get(rows, 1), _THREADS * _THREAD_ELEMENTS // copies[k].size)
+        body = clone(Block(recipe), {**copies, listed: listed} if listed else copies)
+        store = Store(workspace, tuple(map(Subscript, copies.values())), workspace.data)
+        Builder(body.ops, op.location).effect(store, body.ops[-1].results)
+        grid = Grid(tuple(copies.values()), blocks=[body], location=op.location)
         if listed:
             outer = Block([*_pick([*picks, workspace], listed, op), grid])
-            grid = Op("grid", [], [], op.location, {"axes": (listed,)}, [outer])
+            grid = Grid((listed,), blocks=[outer], location=op.location)
             launch.body.ops[0].blocks[0].ops[-1:-1] = _pick([workspace], listed, op)
         earlier = sum(other.name.startswith(f"prepare_{source}") for other in plan.launches)
         name = f"prepare_{source}" + f"_{earlier + 1}" * bool(earlier)
-        plan.launches.insert(-1, Launch(name, Block([grid]), _THREADS // plan.target.lanes))
-
-        attrs = {"tensor": workspace, "plane": workspace.data, "index": tuple(map(Subscript, axes))}
-        op.kind, op.operands, op.attrs = "load", [], {**attrs, "order": op["order"]}
+        plan.launches.insert(-1, Launch(name, Block([grid]), _THREADS // plan.target.lanes, launch.is_specialized))
+        with Rewriter(launch.body).replacing(op) as build:
+            build.effect(Load(workspace, tuple(map(Subscript, axes)), workspace.data, op.order))
 
 
 def _pick(tensors: list[Tensor], axis: Axis, op: Op) -> list[Op]:
     build = Builder([], op.location)
     position = build.index(axis)
     for tensor in tensors:
-        build.effect("pick", [position], tensor=tensor)
+        build.effect(Pick(tensor), [position])
     return build.ops
 
 
-def _allocate(name: str, op: Op, extents: list[Expr], picks: list[Tensor], plan: Plan) -> Tensor:
+def _allocate(name: str, op: Prepass, extents: list[Expr], picks: list[Tensor], plan: Plan) -> Tensor:
     """A workspace; or, where the extents are those of a list's items, a list of them."""
     storage = -1 - len(plan.workspaces)
     whole, nbytes = _describe(name, op, extents, storage)
@@ -82,11 +81,11 @@ def _allocate(name: str, op: Op, extents: list[Expr], picks: list[Tensor], plan:
     return replace(whole, data=replace(whole.data, items=tuple(item.data for item in items)), items=tuple(items))
 
 
-def _describe(name: str, op: Op, extents: list[Expr], storage: int) -> tuple[Tensor, Expr]:
-    dtype, order, last = op.result.dtype, op["order"], len(extents) - 1
+def _describe(name: str, op: Prepass, extents: list[Expr], storage: int) -> tuple[Tensor, Expr]:
+    dtype, order, last = op.result.dtype, op.order, len(extents) - 1
     granule, atom = 1, Layout()
     if order:
-        granule = op["k"].size
+        granule = op.k.size
         atom = Layout(replace(d, axis=last, unit=BIT, stride=d.stride * dtype.bits) for d in order.digits)
     unit = math.lcm(granule, 128 // dtype.bits)
     length = extents[-1] if divides(unit, extents[-1]) else ceil_div(extents[-1], unit) * unit
@@ -96,18 +95,4 @@ def _describe(name: str, op: Op, extents: list[Expr], storage: int) -> tuple[Ten
         nbytes *= extent if nbytes.type == I64 else wide(extent)
     shape = *extents[:-1], length
     plane = Plane(name, dtype, Var(name, I64, multiple=256), shape, tuple(strides), (*[1] * last, granule), atom)
-    return Tensor(name, shape, plane, storage=storage), nbytes
-
-
-def _copy(recipe: list[Op], axes: dict[Axis, Axis]) -> Block:
-    """The recipe over other axes."""
-    block, values = Block(), dict[Value, Value]()
-    for op in recipe:
-        attrs = dict(op.attrs)
-        if "axis" in attrs:
-            attrs["axis"] = axes[attrs["axis"]]
-        if "index" in attrs:
-            attrs["index"] = tuple(replace(entry, axis=axes.get(entry.axis)) for entry in attrs["index"])
-        values[op.result] = replace(op.result, axes=tuple(axes[axis] for axis in op.result.axes))
-        block.ops.append(Op(op.kind, [values[x] for x in op.operands], [values[op.result]], op.location, attrs))
-    return block
+    return Tensor(name, shape, plane, storage=storage, is_workspace=True), nbytes

@@ -6,38 +6,31 @@ The codes then reach the matrix unit as they are, and the scale meets the short 
 """
 
 from tilewright.analysis.matmuls import Operand, find_matmuls
-from tilewright.analysis.vectors import constancy
 from tilewright.core.dtypes import F32
-from tilewright.ir.tile import Axis, Builder, Op, Value
-from tilewright.passes.plan import Launch, Plan
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Dot, Load
+from tilewright.ir.planned_ops import First
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tile import Axis, Value
+from tilewright.passes.plan import Plan
 
 
 def promote_scales(launch: Launch, plan: Plan) -> None:
-    definitions = launch.body.definitions()
     for matmul in (matmul for matmul in find_matmuls(launch, plan.target) if matmul.is_matrix):
-        dot, k, factors = matmul.op, matmul.k, list[Value]()
-        before, after = Builder([], dot.location), Builder([], dot.location)
-        for side, operand in enumerate((matmul.left, matmul.right)):
-            if _has_wide_scale(operand) and constancy(scales := definitions[operand.planes[1]]).get(k) == k.size:
-                dot.operands[side] = operand.planes[0]
-                dot.attrs["block"] = min(dot.attrs.get("block", 2**31), _scale_block(scales, k))
-                first = Value(scales.result.dtype, tuple(axis for axis in scales.result.axes if axis is not k))
-                before.add("first", scales.results, first, axis=k)
-                factors = [before.cast(first, F32), *factors, *operand.factors]
-        if factors:
-            result, total = dot.result, Value(F32, dot.result.axes)
-            dot.results = [total]
-            for factor in factors:
-                total = after.map("mul", total, factor)
-            after.ops[-1].results = [result]
-            block = next(block for block in launch.body.blocks() if dot in block.ops)
-            at = block.ops.index(dot)
-            block.ops[at : at + 1] = [*before.ops, dot, *after.ops]
+        dot, k, pair = matmul.op, matmul.k, (matmul.left, matmul.right)
+        if not (promoted := {side: load for side, x in enumerate(pair) if (load := _wide_scales(x, k))}):
+            continue
+        operands, factors = list(dot.operands), list[Value]()
+        with Rewriter(launch.body).replacing(dot) as build:
+            for side in promoted:
+                operands[side], scales = pair[side].planes
+                first = build.add(First(k), [scales], Value(scales.dtype, tuple(x for x in scales.axes if x is not k)))
+                factors = [build.cast(first, F32), *factors, *pair[side].factors]
+            block = min(x.plane.constancy(d) for x in promoted.values() for d in x.dimensions if x.dimensions[d] is k)
+            build.scale(build.add(Dot(k, scale_block=block), operands, Value(F32, dot.result.axes)), factors)
 
 
-def _has_wide_scale(operand: Operand) -> bool:
-    return bool(operand.planes) and not operand.exact_in and operand.planes[0].dtype.bits <= 16
-
-
-def _scale_block(load: Op, axis: Axis) -> int:
-    return next(int(load["plane"].constancy(d)) for d, other in load.dimensions.items() if other is axis)
+def _wide_scales(operand: Operand, k: Axis) -> Load | None:
+    if not operand.planes or operand.exact_in or operand.planes[0].dtype.bits > 16:
+        return None
+    return next((x for x in operand.loads if x.result is operand.planes[1] and x.constancy.get(k) == k.size), None)

@@ -6,13 +6,15 @@ launch must store nothing wider than 16 bits.
 """
 
 from tilewright.analysis.matmuls import find_matmuls
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Cast, Map, Store, is_map
 from tilewright.ir.tile import Op
-from tilewright.passes.plan import Launch, Plan
+from tilewright.passes.plan import Plan
 
 
 def relax_exponentials(launch: Launch, plan: Plan) -> None:
-    has_exp = any(op["function"] == "exp" for op in launch.body.find("map"))
-    if not has_exp or any(store["plane"].dtype.bits > 16 for store in launch.body.find("store")):
+    has_exp = any(op.function == "exp" for op in launch.body.find(Map))
+    if not has_exp or any(store.plane.dtype.bits > 16 for store in launch.body.find(Store)):
         return
     definitions = launch.body.definitions()
 
@@ -21,7 +23,7 @@ def relax_exponentials(launch: Launch, plan: Plan) -> None:
 
     for matmul in (matmul for matmul in find_matmuls(launch, plan.target) if matmul.is_matrix):
         for cast in (definitions.get(x.value) for x in (matmul.left, matmul.right) if x.value.dtype.bits <= 16):
-            exp = source(cast) if cast and cast.kind == "cast" else None
-            if exp and exp.attrs.get("function") == "exp" and (argument := source(exp)) and argument.kind == "map":
-                exp.attrs["function"] = "rough_exp"
+            exp = source(cast) if isinstance(cast, Cast) else None
+            if is_map(exp, "exp") and isinstance(source(exp), Map):
+                exp.function = "rough_exp"
                 plan.note(exp, "exp rounds its exponent once more, since 16 bits are kept of it")

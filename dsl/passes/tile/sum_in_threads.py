@@ -7,37 +7,46 @@ they are, each block is summed exactly and scaled once.
 
 import math
 
-from tilewright.analysis.matmuls import Matmul, Operand
-from tilewright.analysis.vectors import constancy
+from tilewright.analysis.matmuls import Matmul, Operand, find_matmuls
 from tilewright.core.dtypes import BF16, F16, F32
-from tilewright.ir.tile import Builder, Value, joined_axes
+from tilewright.ir.launch import Launch
+from tilewright.ir.planned_ops import Decode, DotCodes
+from tilewright.ir.rewrite import Builder, Rewriter
+from tilewright.ir.tile import Value, joined_axes
 from tilewright.passes.plan import Plan
 
 
-def sum_in_threads(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, float]:
+def sum_in_threads(launch: Launch, plan: Plan) -> None:
+    if matmuls := [matmul for matmul in find_matmuls(launch, plan.target) if not matmul.is_matrix]:
+        edit = Rewriter(launch.body)
+        for matmul in matmuls:
+            with edit.replacing(matmul.op) as build:
+                total, gain = _sum(matmul, build, plan)
+                build.scale(total, matmul.factors, gain)
+
+
+def _sum(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, float]:
     """The sum, and how many times too large it is."""
     k = matmul.k
     small, large = sorted((matmul.left, matmul.right), key=lambda x: math.prod(axis.size for axis in x.value.axes))
     for dot in plan.target.code_dots:
         if all(x.planes and x.planes[0].dtype == dot.element and _is_packed(x, matmul) for x in (small, large)):
-            run = math.gcd(dot.longest_run, *(constancy(x.loads[1])[k] for x in (small, large)))
-            if run * dot.element.bits >= 32:
-                plan.note(matmul.op, f"threads sum the matmul themselves, {run} codes at a time, exactly")
+            segment = math.gcd(dot.longest_segment, *(x.loads[1].constancy[k] for x in (small, large)))
+            if segment * dot.element.bits >= 32:
+                plan.note(matmul.op, f"threads sum the matmul themselves, {segment} codes at a time, exactly")
                 codes = [large.planes[0], small.planes[0]]
-                sums = build.add("code_dot", codes, Value(F32, joined_axes(codes)), axis=k, run=run, total=dot.total)
+                sums = build.add(DotCodes(k, segment, dot.total), codes, Value(F32, joined_axes(codes)))
                 scales = build.map("mul", *(build.cast(x.planes[1], F32) for x in (large, small)))
-                total = build.reduce(build.map("mul", sums, scales), k, "add")
-                build.ops[-1].attrs["run"] = run
-                return total, dot.gain
+                return build.reduce(build.map("mul", sums, scales), k, "add", segment), dot.gain
 
     plan.note(matmul.op, "threads sum the matmul themselves, in fp32")
     values, gain = [], 1.0
     for operand in large, small:
         value = operand.value
-        # A gain could make a matmul with a tiny bf16 or fp32 underflow.
+        # A gain could make a product with a tiny bf16 or fp32 underflow.
         decoder = operand.decoder(plan.target, F16 if F16 in small.exact_in and F16 in large.exact_in else BF16)
         if decoder:
-            value = build.add("decode", operand.planes, Value(decoder.dtype, value.axes, value.name), decoder=decoder)
+            value = build.add(Decode(decoder), operand.planes, Value(decoder.dtype, value.axes, value.name))
         values.append(build.cast(value, F32))
         gain *= decoder.gain if decoder else 1
     return build.reduce(build.map("mul", *values), k, "add"), gain
@@ -46,5 +55,5 @@ def sum_in_threads(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, f
 def _is_packed(operand: Operand, matmul: Matmul) -> bool:
     """Whether its words of codes run along K, from a word's edge."""
     codes, k = operand.loads[0], matmul.k
-    along = [d for d, axis in codes.dimensions.items() if axis is k and codes["plane"].atom.along(d)]
+    along = [d for d, axis in codes.dimensions.items() if axis is k and codes.plane.atom.along(d)]
     return bool(along) and operand.is_contiguous(k) and len(operand.loads) == 2

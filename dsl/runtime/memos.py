@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 from tilewright.core.errors import Location
 from tilewright.core.index import Sum, Var
+from tilewright.ir.program import Program
 from tilewright.ir.thread import PROCESSORS
-from tilewright.ir.tile import Program
 from tilewright.runtime import cache
 
 Value = TypeVar("Value")
@@ -40,7 +40,7 @@ def _hash_compiler(package: Path) -> bytes:
 _COMPILER = _hash_compiler(Path(__file__).parent.parent)  # now, while the files are those that were imported
 
 
-class Plans:
+class Memos:
     """The memos of one program. Its parameters are stored by position, and come back as themselves."""
 
     def __init__(self, program: Program) -> None:

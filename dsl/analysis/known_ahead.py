@@ -1,0 +1,45 @@
+"""What can be computed before its time: outside a loop, or by another role."""
+
+from collections.abc import Sequence
+
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Bind, Loop, Pick
+from tilewright.ir.tile import Axis, Block, Op, Value
+
+
+def invariant_scalars(body: Block, axes: Sequence[Axis], stored: set[int]) -> list[Op]:
+    """The operations of `body` that give the same scalar for every tile of `axes`."""
+    if body.find(Bind, Pick):  # these give variables values that change from iteration to iteration
+        return []
+    inside, found = set(body.parameters), []
+    for op in body.ops:
+        is_scalar = op.is_repeatable(stored) and not op.result.axes
+        if is_scalar and inside.isdisjoint(op.operands) and not any(axis in axes for axis in op.named_axes):
+            found.append(op)
+        else:
+            inside.update(op.results)
+    return found
+
+
+def scalars_known_ahead(launch: Launch) -> set[Value]:
+    known, stored = set[Value](), launch.stored()
+    for op in launch.body.walk():
+        if op.is_repeatable(stored) and not op.result.axes and known.issuperset(op.operands):
+            known.add(op.result)
+    return known
+
+
+def known_ahead(launch: Launch) -> set[Op]:
+    """The operations of which another role can tell whether they run, and with which scalars."""
+    known, found = scalars_known_ahead(launch), set[Op]()
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, Loop) or known.issuperset(x for x in op.operands if not x.axes):
+                found.add(op)
+                for inner in op.blocks:
+                    visit(inner)
+
+    if all(known.issuperset(op.operands) for op in launch.body.find(Bind, Pick)):
+        visit(launch.body)
+    return found

@@ -1,0 +1,90 @@
+"""Estimates the registers that a computing thread needs. Schedules are ranked by it, and roles trade by it."""
+
+from collections.abc import Iterable
+from functools import cache
+
+from tilewright.analysis.vectors import global_order, local_width
+from tilewright.core.dtypes import elements_a_word
+from tilewright.core.integers import cdiv
+from tilewright.core.layouts import Layout
+from tilewright.ir.launch import SUBTILE_REGISTERS, Launch
+from tilewright.ir.ops import Constant, Load, Loop
+from tilewright.ir.planned_ops import LocalLoad, LocalStore, Mma, TmemLoad
+from tilewright.ir.tile import Block, Op, Value
+from tilewright.targets.model import Target
+
+_BOOKKEEPING = 28  # for addresses, counters and barriers
+_LOCAL_STORES = 16  # for the addresses of an operand that the threads put in shared memory
+_TMEM_LOADS = 48  # where a loop reads tensor memory, since ptxas loads the next subtile early
+_ADDRESSES = 48  # the most for one load
+
+
+def estimate_registers(launch: Launch, target: Target) -> int:
+    body, threads = launch.body, launch.warps * target.lanes
+    looped = {op for loop in body.find(Loop) for op in loop.walk()}
+    total = _BOOKKEEPING + _Liveness(body, target).peak(body, set())
+    total += _LOCAL_STORES * any(op.feeds_mma for op in body.find(LocalStore))
+    total += _TMEM_LOADS * any(isinstance(op, TmemLoad) for op in looped)
+    # Vendors' compilers keep the addresses of a loop's own loads in registers, from one iteration to the next.
+    for load in (op for op in looped if isinstance(op, Load) and op.result.axes):
+        layout, width = global_order(load, load.result.register_layout)
+        total += min(_ADDRESSES, 2 * layout.registers // width)
+    for ring in launch.rings:
+        total += max(sum(op.box.engine.cost(op.box, threads)[1] for op in channel) for channel in ring.channels)
+    return total
+
+
+def fused_inputs(op: Op, definitions: dict[Value, Op]) -> tuple[set[Value], set[Value]]:
+    """The held values that `op` needs, and the fused ones that it computes from them."""
+    held, fused, pending = set[Value](), set[Value](), list(op.operands)
+    while pending:
+        source = definitions.get(value := pending.pop())
+        if source and source.is_fused:
+            pending += source.operands if value not in fused else []
+            fused.add(value)
+        elif not isinstance(source, Constant):
+            held.add(value)
+    return held, fused
+
+
+class _Liveness:
+    def __init__(self, body: Block, target: Target) -> None:
+        self.definitions, self.target, self.size = body.definitions(), target, cache(self._size)
+
+    def _size(self, value: Value) -> int:
+        if not isinstance(value.layout, Layout) or not (value.axes or value.dtype.is_float):  # a warp shares integers
+            return 0
+        count, packed = value.layout.coarsen(value.constancy).registers, elements_a_word(value.dtype)
+        if (
+            isinstance(op := self.definitions.get(value), LocalLoad)
+            and (width := local_width(op, self.target)) < packed
+        ):
+            # A word holds only what one access brings, and so many accesses need addresses of their own.
+            return cdiv(count, width) + min(_ADDRESSES, count // width // 2)
+        return cdiv(count, packed)
+
+    def words(self, values: Iterable[Value]) -> int:
+        return sum(map(self.size, values))
+
+    def peak(self, block: Block, live: set[Value]) -> int:
+        """The most registers in use at once. On return, `live` holds what the block needs from before it."""
+        live.update(block.yields)
+        peak = self.words(live)
+        for op in (op for op in reversed(block.ops) if not op.is_fused):
+            held, fused = fused_inputs(op, self.definitions)
+            after = self.words(live.union(op.results))
+            live.difference_update(op.results)
+            for inner, inside in [(inner, set(live)) for inner in op.blocks]:
+                for _ in range(2 if isinstance(op, Loop) else 1):  # what a loop reads from outside lives through it
+                    peak = max(peak, self.peak(inner, inside))
+                    inside.difference_update(inner.parameters)
+                live.update(inside)
+            live.update(filter(self.size, held))
+            if isinstance(op, Mma) and op.results:
+                tiling, adds = op.tiling, bool(op.added)
+                passing = self.words(fused.intersection(op.multiplied)) * min(2, tiling.subtiles) // tiling.subtiles
+                passing += tiling.instruction.acc.registers * bool(adds and tiling.instruction.longest_sum)
+                peak = max(peak, max(after, self.words(live.union(op.results[adds:]))) + passing)
+            else:
+                peak = max(peak, max(after, self.words(live)) + min(self.words(fused), SUBTILE_REGISTERS))
+        return peak

@@ -1,0 +1,166 @@
+"""The units of a chip that operations are assigned to: matrix units, decoders and copy engines. `targets` has each."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import ClassVar, Literal, NamedTuple
+
+from tilewright.core.dtypes import F32, DType
+from tilewright.core.index import Expr
+from tilewright.core.integers import cdiv
+from tilewright.core.layouts import Layout, SharedLayout
+from tilewright.ir.ops import Access
+
+ROWS, COLUMNS, K = "rows", "columns", "k"
+
+
+class Space(Enum):
+    REGISTERS = auto()
+    SHARED = auto()
+    TENSOR = auto()
+
+
+class MatrixUnit(NamedTuple):
+    """Where its instructions find their operands and keep their accumulators. Scales lie where their operand does."""
+
+    name: str  # of its instruction in the thread IR
+    a: Space  # one that takes b from shared memory can take a from there too
+    b: Space
+    accumulator: Space
+    is_asynchronous: bool = False  # a warp issues its instructions, and later waits for them
+
+
+class Scaling(NamedTuple):
+    """Both operands have a scale of `dtype` for each `block` of K."""
+
+    dtype: DType
+    block: int
+
+
+Kind = tuple[tuple[DType, DType], Scaling | None]  # what an instruction multiplies
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """acc[ROWS, COLUMNS] += a[ROWS, K] * b[COLUMNS, K], by `warps` warps."""
+
+    unit: MatrixUnit
+    dtypes: tuple[DType, DType]
+    rows: int
+    columns: int
+    k: int
+    warps: int
+    acc: Layout  # in which threads hold the accumulator, or load it
+    a: Layout | None = None  # these are for what it takes from registers
+    b: Layout | None = None
+    scales: Layout | None = None  # those of a. b's lie alike
+    scaling: Scaling | None = None
+    acc_dtype: DType = F32
+    longest_sum: int | None = None  # where it adds with fewer bits than that: the most terms that one sum may have
+
+    @property
+    def kind(self) -> Kind:
+        return self.dtypes, self.scaling
+
+    @property
+    def reads_shared(self) -> bool:
+        return self.unit.b is Space.SHARED
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        return self.unit.accumulator is Space.TENSOR
+
+    def __str__(self) -> str:
+        dtypes = " by ".join(dict.fromkeys(map(str, self.dtypes)))
+        text = f"{self.unit.name} {self.rows}x{self.columns}x{self.k} {dtypes}"
+        return text + (f" with an {self.scaling.dtype} for each {self.scaling.block}" if self.scaling else "")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """An exact instruction sequence from a word of codes and their scale to words of `dtype`.
+
+    The results are `gain` times the values. Their element i comes from code `order.coordinates(reg=i)[K]`.
+    """
+
+    element: DType
+    scale: DType
+    dtype: DType
+    gain: float
+    order: Layout
+
+
+@dataclass(frozen=True, repr=False)
+class Box:
+    """What an engine copies between a plane and shared memory, for one tile."""
+
+    engine: CopyEngine
+    atoms: tuple[int, ...]  # along each dimension of the plane
+    chunk_bytes: int  # rows start on multiples of this
+    panel_bytes: int
+    panels: int  # that a row is cut into
+    layout: SharedLayout
+    transposing: Layout | None = None  # in which the threads hold it, if they transpose it on its way
+
+    def chunks_a_thread(self, threads: int) -> int:
+        """Where all take part. The last round may overhang the tile."""
+        return cdiv(self.layout.dense_bytes, threads * self.chunk_bytes)
+
+    def __repr__(self) -> str:
+        return f"{'x'.join(map(str, self.atoms))} by {self.engine.name}"
+
+
+class Staging(NamedTuple):
+    """How a store goes through shared memory."""
+
+    box: Box
+    subtile: Layout  # what is handed to the engine at once
+
+
+class Limit(NamedTuple):
+    """`fact` has a {} for the count that passes `most`. Where a list's items differ in it, each has a count."""
+
+    counts: tuple[Expr, ...]
+    most: int
+    fact: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class CopyEngine(ABC):
+    """A way to copy tiles to shared memory ahead of their use. Its module in `lowering.copy` issues and awaits them."""
+
+    name: str
+    chunks: tuple[int, ...]  # rows must start on a multiple of one of these many bytes
+    most_stages: int  # unless a schedule asks for more
+
+    fewest_stages: ClassVar[int] = 2  # with which copies still run ahead
+    most_in_flight: ClassVar[float] = math.inf  # chunks, for a thread
+    longest_row: ClassVar[float] = math.inf  # elements, of a workspace that it can read
+    fixes_swizzle: ClassVar[bool] = False
+    passes_registers: ClassVar[bool] = False
+    stores_for: ClassVar[Literal["warp", "block"] | None] = None  # who hands it a tile, if it can store
+
+    @abstractmethod
+    def obstacle(self, access: Access) -> str | None:
+        """Why it can't copy what `access` touches, whatever the tile's size."""
+
+    @abstractmethod
+    def chunk_sizes(self, access: Access) -> list[int]:
+        """Those of `chunks` that `access` allows."""
+
+    @abstractmethod
+    def fit(self, access: Access, box: Box) -> Box | str:
+        """The box as it would copy it, or why it can't."""
+
+    @abstractmethod
+    def cost(self, box: Box, threads: int) -> tuple[int, int]:
+        """The bytes of a slot that a copy covers, and the registers that it takes from each thread."""
+
+    @abstractmethod
+    def limits(self, access: Access, box: Box, name: str) -> Iterator[Limit]:
+        """What a call must stay within. `name` is the plane's, for the errors."""

@@ -1,0 +1,138 @@
+"""One launch in tile IR, and what the passes decide about it as a whole: rings, roles, work items and addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from tilewright.core.index import Expr, Var, ceil_div
+from tilewright.ir.ops import Store
+from tilewright.ir.thread import PROCESSORS
+from tilewright.ir.tile import Axis, Block, Op, Value
+from tilewright.ir.tiling import Tiling
+
+if TYPE_CHECKING:
+    from tilewright.ir.planned_ops import AsyncLoad, LocalStore
+
+LOAD, MULTIPLY, COMPUTE = "load", "multiply", "compute"  # the sides of a ring
+SUBTILE_REGISTERS = 32  # of a fused tile, that a thread computes at once
+_RESIDENT_BLOCKS = 8  # on a multiprocessor, where none has a loading role
+
+
+@dataclass(eq=False)
+class TmemAccumulator:
+    """In a slot of tensor memory. Its rows fill all lanes, and then further columns."""
+
+    tiling: Tiling
+    column: int
+
+    def __repr__(self) -> str:
+        return f"column {self.column}"
+
+
+@dataclass(eq=False)
+class Ring:
+    """Slots that one side fills and others use, in turn. What they hold depends on the producer."""
+
+    producer: str = LOAD
+    consumers: tuple[str, ...] = ()
+    channels: list[list[AsyncLoad]] = field(default_factory=list)  # the loads of each share a slot
+    stores: list[LocalStore] = field(default_factory=list)  # of the computing warps
+    accumulators: list[TmemAccumulator] = field(default_factory=list)  # of the matrix unit
+    looped: bool = False  # filled on every iteration of some loop, not just once a tile
+    stages: int = 0
+    slot_size: int = 0  # in bytes of shared memory, or in columns of tensor memory
+
+    @property
+    def contents(self) -> list[Sequence[Op]]:
+        """What may lie in a slot of shared memory together."""
+        return [self.stores] if self.stores else [*self.channels]
+
+    def __repr__(self) -> str:
+        return f"from {self.producer}"
+
+
+@dataclass(eq=False)
+class Role:
+    """Warps that run one projection of the kernel."""
+
+    name: str
+    body: Block
+    warps: int
+    sides: tuple[str, ...]
+    loads: list[AsyncLoad] = field(default_factory=list)  # those that one lane of it issues, if it only loads
+    early: bool = False  # reads nothing that the launch before may still be writing
+    registers: int | None = None  # a thread, where the roles trade them
+
+
+@dataclass(frozen=True)
+class WorkItems:
+    """Of a grid. After the definitions in `sizes` and then `steps`, `tiles` has each axis's tile."""
+
+    count: Expr  # for the host
+    sizes: tuple[tuple[Var, Expr], ...]
+    total: Expr  # the count again, from `sizes`
+    item: Var
+    steps: tuple[tuple[Var, Expr], ...]
+    tiles: dict[Axis, Expr]
+    clustered: Axis | None  # along it, `tiles` counts a cluster's tiles as one
+
+    def __repr__(self) -> str:
+        return str(self.count)
+
+
+class Region(NamedTuple):
+    """Regions overlap where they are never in use together."""
+
+    start: int
+    size: int
+
+
+@dataclass
+class MemoryMap:
+    """Every address of a launch."""
+
+    shared: dict[Ring | Op, Region] = field(default_factory=dict)  # what lies in a ring counts from its slot
+    barriers: dict[Ring | Op, int] = field(default_factory=dict)  # a ring's `empty` ones follow its `full` ones
+    tensor: dict[Ring | Value, Region] = field(default_factory=dict)  # in columns: accumulators, and tiles of scales
+    shared_bytes: int = 0
+    staging_bytes: int = 0  # of one buffer
+    staging_buffers: int = 2  # that each warp, or the block, fills in turn for the copy engine to store
+    tensor_columns: int = 0
+    tensor_base: int = 0  # where in shared memory the address of those columns is left
+
+
+@dataclass(eq=False)
+class Launch:
+    name: str
+    body: Block
+    warps: int  # that compute
+    is_specialized: bool = False  # its pipeline has warps with roles of their own, and not rotated loops
+    cluster: int = 1  # blocks that share operands
+    split_k: int = 1  # blocks that share a sum
+    pair: bool = False  # the cluster's two blocks multiply as one
+    persistent: bool = False
+    rings: list[Ring] = field(default_factory=list)  # that copy engines fill
+    handoffs: list[Ring] = field(default_factory=list)  # between the threads and the matrix unit
+    roles: list[Role] = field(default_factory=list)
+    memory: MemoryMap = field(default_factory=MemoryMap)
+    threads: int = 0
+    registers: int = 0  # an estimate of what a computing thread needs
+
+    @property
+    def blocks_together(self) -> int:
+        return self.cluster * self.split_k
+
+    @property
+    def all_rings(self) -> list[Ring]:
+        return [*self.rings, *self.handoffs]
+
+    @property
+    def resident_clusters(self) -> Expr:
+        """How many the device is given if the launch is persistent, and so the step from one item to the next."""
+        return ceil_div(PROCESSORS, self.blocks_together) * (1 if len(self.roles) > 1 else _RESIDENT_BLOCKS)
+
+    def stored(self) -> set[int]:
+        """The storages that this launch writes."""
+        return {op.tensor.storage for op in self.body.find(Store)}

@@ -1,0 +1,388 @@
+"""The operations that the tracer makes. Each is defined here once: its meaning, attributes, traits and type rule.
+
+Its method in the interpreter and its function in `lowering` are all else that one needs. Passes ask for traits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, TypeGuard
+
+from tilewright.core.dtypes import BOOL, BYTES, F32, I32, I64, DType
+from tilewright.core.index import ZERO, Expr, Var
+from tilewright.core.layouts import Layout
+from tilewright.ir.functions import FUNCTIONS, neutral
+from tilewright.ir.tensors import Plane, Tensor
+from tilewright.ir.tile import Axis, Op, Phase, Subscript, Value, alike, decided, has_axes, joined_axes, tile_axes
+
+if TYPE_CHECKING:
+    from tilewright.ir.hardware import Staging
+    from tilewright.ir.launch import Ring, WorkItems
+
+
+class AlongAxis(Op):
+    axis: Axis
+
+    @property
+    def named_axes(self) -> tuple[Axis, ...]:
+        return (self.axis,)
+
+
+class Source(Op):
+    """Has no operands, and reads no memory."""
+
+    is_pure = is_rematerializable = True
+
+
+class Elementwise(Op):
+    """Computes each element from its operands' elements at the same coordinates."""
+
+    is_pure = is_rematerializable = gives_subtiles = takes_subtiles = True
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return {
+            axis: math.gcd(axis.size, *(x.constancy.get(axis, 1) for x in self.operands if axis in x.axes))
+            for axis in self.result.axes
+        }
+
+
+class Reduction(AlongAxis):
+    """Joins elements along `axis` by an associative function. Those past the axis's end take no part."""
+
+    function: str
+
+    takes_subtiles = True
+
+    @property
+    def span(self) -> int:
+        """How many neighbours along the axis it joins."""
+        return self.axis.size
+
+    @property
+    def neutral(self) -> float:
+        return neutral(self.function, self.result.dtype)
+
+    def is_well_typed(self) -> bool:
+        is_along = all(self.axis in x.axes for x in self.operands)
+        return is_along and has_axes(self.result, joined_axes(self.operands), without=self.axis)
+
+
+class Access(Op):
+    """Touches a plane in global memory. `index` has an entry for each dimension."""
+
+    tensor: Tensor
+    index: tuple[Subscript, ...]
+    plane: Plane
+
+    @property
+    def positions(self) -> list[Value]:
+        """The integer tiles in the index."""
+        return self.operands
+
+    @property
+    def named_axes(self) -> tuple[Axis, ...]:
+        return tuple(entry.axis for entry in self.index if entry.axis)
+
+    @property
+    def dimensions(self) -> dict[int, Axis]:
+        """Those that a tile's axis indexes."""
+        return {d: entry.axis for d, entry in enumerate(self.index) if entry.axis and not entry.axis.each}
+
+    @property
+    def contiguous_axis(self) -> Axis | None:
+        """The tile's axis along which the elements are adjacent."""
+        return None if (d := self.plane.contiguous) is None else self.dimensions.get(d)
+
+    @property
+    def accessed_axes(self) -> tuple[Axis, ...]:
+        return tile_axes(self.index, self.positions)
+
+    @property
+    def constancy(self) -> dict[Axis, int]:
+        """For each axis, how many aligned neighbours in the tile share one element of the plane."""
+        found, gathered = {}, joined_axes(self.positions)
+        for d, axis in self.dimensions.items():
+            # A store is refused unless it starts at the edge of a block.
+            first = ZERO if isinstance(self, Store) else axis.start + (self.index[d].offset or ZERO)
+            found[axis] = 1 if axis in gathered else math.gcd(self.plane.constancy(d), axis.size, first.multiple)
+        return found
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return self.constancy
+
+    def may_overlap(self, other: Access) -> bool:
+        """Whether the two could touch the same memory. A tensor's codes and scales are taken to lie apart."""
+        if self.tensor is other.tensor:
+            return self.plane is other.plane and not any(map(Subscript.lies_apart, self.index, other.index))
+        return self.tensor.storage == other.tensor.storage
+
+    def same_elements(self, other: Access) -> bool:
+        """Whether the two touch the same elements at the same coordinates."""
+        return (self.plane, self.index, self.positions) == (other.plane, other.index, other.positions)
+
+    def is_well_typed(self) -> bool:
+        gaps, integers = sum(x.axis is None for x in self.index), all(x.dtype in (I32, I64) for x in self.positions)
+        return len(self.index) == len(self.plane.shape) and gaps == len(self.positions) and integers
+
+
+class Grid(Op):
+    """Runs its block once for each tile of `axes`, in any order.
+
+    The block may end in another grid, if these axes are all `each` and it otherwise holds only scalars. That is how
+    ragged groups and lists of tensors are written.
+    """
+
+    axes: tuple[Axis, ...]
+    items: WorkItems = decided(Phase.PIPELINED)
+
+    @property
+    def named_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    def is_well_typed(self) -> bool:
+        return not self.results and not self.blocks[0].yields
+
+
+class Loop(AlongAxis):
+    """Runs its block for each tile of `axis` in turn, carrying values that start as its operands."""
+
+    split: int = 1  # blocks of a cluster that share the iterations
+    drains: Ring | None = None  # whose last slot its matmuls may still be reading when it ends
+
+    def is_well_typed(self) -> bool:
+        return all(alike(self.results, x) for x in (self.operands, self.blocks[0].parameters, self.blocks[0].yields))
+
+
+class Branch(Op):
+    """Runs its first block if its operand holds, and else its second. The results are what that block yields."""
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, [Value(BOOL)]) and all(alike(self.results, x.yields) for x in self.blocks)
+
+
+class Bind(Op):
+    """Gives `var` the value of an i32 scalar, for an axis's range or an offset."""
+
+    var: Var
+    chunk: tuple[Axis, int] | None = None  # if it is where a chunk starts: the axis that numbers them, and their size
+
+    has_effect = True
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, [Value(I32)])
+
+
+class Pick(Op):
+    """Gives the variables of `tensor` the values of its item at that position."""
+
+    tensor: Tensor
+
+    has_effect = True
+
+    def is_well_typed(self) -> bool:
+        return bool(self.tensor.items) and not self.operands[0].axes
+
+
+class Print(Op):
+    """Calls `show` with the interpreter's ways to a value and to an axis's positions. The passes never get one."""
+
+    show: Callable[..., None]
+
+    has_effect, gone_by = True, Phase.TILED
+
+    def is_well_typed(self) -> bool:
+        return not self.results
+
+
+class Constant(Source):
+    """A tile full of one number."""
+
+    value: float
+
+    def is_well_typed(self) -> bool:
+        return not self.operands
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return {axis: axis.size for axis in self.result.axes}
+
+
+class Scalar(Source):
+    """An expression of sizes and run-time numbers."""
+
+    expr: Expr
+
+    def is_well_typed(self) -> bool:
+        return alike(self.results, [Value(self.expr.type)])
+
+
+class Index(Source, AlongAxis):
+    """The i32 coordinates along `axis`, divided by `segment`."""
+
+    segment: int = 1
+
+    gives_subtiles = True
+
+    def is_well_typed(self) -> bool:
+        return alike(self.results, [Value(I32, () if self.axis.each else (self.axis,))])
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return constant_on(self.axis, self.segment)
+
+
+class Load(Access):
+    """A plane's elements, with zeros out of range. Its operands are the positions."""
+
+    order: Layout | None = None  # the permutation of K that a pre-pass left them in
+
+    is_rematerializable = gives_subtiles = takes_subtiles = True
+
+    def is_repeatable(self, stored: Collection[int]) -> bool:
+        return self.tensor.storage not in stored
+
+    def is_well_typed(self) -> bool:
+        return super().is_well_typed() and alike(self.results, [Value(self.plane.dtype, self.accessed_axes)])
+
+
+class ScaledLoad(Load):
+    """The f32 values of a tensor with scales: codes times scales times the global scale."""
+
+    gone_by = Phase.TILED
+
+    def is_well_typed(self) -> bool:
+        return Access.is_well_typed(self) and alike(self.results, [Value(F32, self.accessed_axes)])
+
+
+class Store(Access):
+    """Writes its first operand, which has the plane's dtype and some of the index's axes. Positions follow it.
+
+    Stored scales are the same throughout each block.
+    """
+
+    merge: str | None = None  # "add" or "max", with what is there
+    is_carried: bool = False  # each thread folds its terms from item to item, and merges after its last
+    staging: Staging | None = None  # if a copy engine takes it from shared memory
+    layout: Layout = decided(Phase.LAID_OUT)
+
+    has_effect = takes_subtiles = True
+
+    @property
+    def positions(self) -> list[Value]:
+        return self.operands[1:]
+
+    def is_well_typed(self) -> bool:
+        value = self.operands[0]
+        return super().is_well_typed() and value.dtype == self.plane.dtype and {*value.axes} <= {*self.accessed_axes}
+
+
+class Map(Elementwise):
+    """Applies one of `FUNCTIONS`."""
+
+    function: str
+
+    def is_well_typed(self) -> bool:
+        (count, dtypes, result), is_select = FUNCTIONS[self.function], self.function == "select"
+        dtype, *others = {operand.dtype for operand in self.operands[is_select:]}
+        typed = (
+            not others and dtype in dtypes and alike(self.results, [Value(result or dtype, joined_axes(self.operands))])
+        )
+        return len(self.operands) == count and typed and (not is_select or self.operands[0].dtype == BOOL)
+
+
+class GlobalScale(Map):
+    """A tile times its tensor's global scale, which a matmul applies after its sum."""
+
+    function: str = "mul"
+
+
+class Cast(Elementwise):
+    """Its operand with the result's dtype and axes, which include its own.
+
+    One that involves a narrower float has f32 on its other side, or changes no dtype. Floats become integers by
+    truncation, saturating, with NaN as 0. FP8 and FP4 saturate, FP4 takes NaN as 6, and e8m0 takes the exponent field
+    as it is. One of `BYTES` likewise has i32 on the other side, whose low byte it takes or extends.
+    """
+
+    def is_well_typed(self) -> bool:
+        (source,), result = self.operands, self.result
+        ends = {source.dtype, result.dtype}
+        needed = {I32 if dtype in BYTES else F32 if dtype.is_float else dtype for dtype in ends}
+        return (len(ends) == 1 or needed <= ends) and set(source.axes) <= set(result.axes)
+
+
+class StochasticRound(Elementwise):
+    """Adds its second operand, in 256ths of a step, to an f32's magnitude, and truncates it to one of `element`."""
+
+    element: DType
+
+    def is_well_typed(self) -> bool:
+        is_typed = [x.dtype for x in self.operands] == [F32, I32]
+        return is_typed and alike(self.results, [Value(F32, joined_axes(self.operands))])
+
+
+class Reduce(Reduction):
+    """All of a tile's elements along `axis`."""
+
+    segment: int = 1  # aligned neighbours that hold one term between them
+
+    def is_well_typed(self) -> bool:
+        return super().is_well_typed() and self.result.dtype == self.operands[0].dtype
+
+
+class BlockMax(Reduction):
+    """At each element, the largest of the magnitudes in its aligned scale block. Of nothing but NaN, NaN or 0."""
+
+    block: int
+
+    is_pure = is_rematerializable = True
+
+    @property
+    def span(self) -> int:
+        return self.block
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, self.results) and self.result.dtype == F32 and self.axis in self.result.axes
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return self.operands[0].constancy | constant_on(self.axis, self.block)
+
+
+class Dot(Reduction):
+    """A matmul: the f32 sum over `axis` of the products of its two operands, which are floats of any width."""
+
+    function: str = "add"
+    scale_block: int | None = None  # of scales that were moved out of it, which a tile of K must not pass
+
+    gone_by = Phase.TILED
+
+    def is_well_typed(self) -> bool:
+        return super().is_well_typed() and self.result.dtype == F32
+
+
+class Relabel(Op):
+    """The same elements under other axes.
+
+    It renames a whole axis (old=(p,), new=(q,)), splits an axis into segments (old=(m,), new=(segments, within), where
+    `segments.parent` is m and `within` is whole), or joins those two again.
+    """
+
+    old: tuple[Axis, ...]
+    new: tuple[Axis, ...]
+
+    is_rematerializable = True
+
+    def is_well_typed(self) -> bool:
+        return has_axes(self.result, (*(x for x in self.operands[0].axes if x not in self.old), *self.new))
+
+
+def constant_on(axis: Axis, length: int) -> dict[Axis, int]:
+    """The constancy of a tile that changes only at multiples of `length`."""
+    return {axis: length if axis.start.multiple % length == axis.size % length == 0 else 1}
+
+
+def is_map(op: object, *functions: str) -> TypeGuard[Map]:
+    return isinstance(op, Map) and op.function in functions
+
+
+def is_zero(op: Op | None) -> bool:
+    return isinstance(op, Constant) and op.value == 0

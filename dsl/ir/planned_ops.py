@@ -1,0 +1,226 @@
+"""The operations that only passes make. They say how a chip computes what `ops` mean, and the simulator checks them."""
+
+from dataclasses import field
+
+from tilewright.core.dtypes import F32, DType
+from tilewright.core.layouts import WARP, Layout, SharedLayout
+from tilewright.ir.hardware import Box, Decoder
+from tilewright.ir.launch import Ring, TmemAccumulator
+from tilewright.ir.ops import Access, AlongAxis, Elementwise, Map, Store, constant_on
+from tilewright.ir.tile import Axis, Op, Phase, Value, alike, decided, has_axes, joined_axes
+from tilewright.ir.tiling import Tiling
+
+
+class InRange(Map):
+    """Whether a coordinate lies before the end of `edge`."""
+
+    function: str = "lt"
+    edge: Axis = field(kw_only=True)
+
+
+class Mask(Map):
+    """Its second operand where an `InRange` holds, and elsewhere the neutral element of `reduction`."""
+
+    function: str = "select"
+    reduction: str = field(kw_only=True)
+
+
+class Decode(Elementwise):
+    """Codes times scales, and times the gain of its decoder if it has one."""
+
+    decoder: Decoder | None = None
+
+    def is_well_typed(self) -> bool:
+        return len(self.operands) == 2 and all(has_axes(self.result, x.axes) for x in self.operands)
+
+
+class First(Elementwise, AlongAxis):
+    """Its operand at the current tile's first coordinate along `axis`."""
+
+    def is_well_typed(self) -> bool:
+        (x,) = self.operands
+        return self.result.dtype == x.dtype and self.axis in x.axes and has_axes(self.result, x.axes, self.axis)
+
+
+class DotCodes(Elementwise, AlongAxis):
+    """At each element, a multiple of the dot product of the aligned `segment` of codes that holds it. See `CodeDot`."""
+
+    segment: int
+    total: DType
+
+    def is_well_typed(self) -> bool:
+        return alike(self.results, [Value(F32, joined_axes(self.operands))])
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return constant_on(self.axis, self.segment)
+
+
+class Forward(Op):
+    """Has results of its operands' types."""
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, self.results)
+
+
+class Prepass(Forward):
+    """A matmul's operand, which a launch of its own is to compute, and to leave with K in `order`."""
+
+    k: Axis
+    order: Layout | None
+
+    is_pure, gone_by = True, Phase.TILED
+
+
+class CrossThreadReduce(Forward):
+    """Finishes a reduction that each thread of `source` has made of its own elements."""
+
+    function: str
+    source: Layout
+    spans: dict[Axis, int]  # how many neighbours it joins along each axis
+    across: Layout  # the threads that meet
+    kept: Layout  # what they then hold
+
+
+class ClusterReduce(Forward):
+    """The sums of its operands over the blocks of a cluster. Each block gets a share of the elements."""
+
+
+class Mma(Op):
+    """A matmul by matrix instructions."""
+
+    tiling: Tiling
+    is_overlapped: bool = False  # left running while its loop goes on
+    releases: Ring | None = None  # whose previous slot is free once its first instructions have been issued
+
+    takes_subtiles = True
+
+    @property
+    def multiplied(self) -> list[Value]:
+        """Its first operands: a and b, and then their scales if the instruction takes any."""
+        return self.operands[: 4 if self.tiling.instruction.scaling else 2]
+
+    @property
+    def added(self) -> list[Value]:
+        """The rest, if it has them: the accumulator that it adds to, and a factor for what it adds."""
+        return self.operands[len(self.multiplied) :]
+
+    def is_well_typed(self) -> bool:
+        tiling, one, (a, b, *scales) = self.tiling, self.tiling.instruction, self.multiplied
+        wanted = [Value(one.scaling.dtype, x.axes) for x in (a, b)] if one.scaling else []
+        return (
+            (a.dtype, b.dtype) == one.dtypes
+            and alike(scales, wanted)
+            and has_axes(a, (tiling.rows, *tiling.segments, tiling.k))
+            and all(x.dtype == one.acc_dtype for x in (*self.results, *self.added[:1]))
+            and all(has_axes(x, joined_axes([a, b]), without=tiling.k) for x in (*self.results, *self.added[:1]))
+        )
+
+
+class AsyncLoad(Access):
+    """A load by a copy engine, into a slot of `ring` in shared memory."""
+
+    box: Box
+    order: Layout | None = None  # as a load's
+    multicast: int = 1  # blocks of the cluster, each of which copies a share to all
+    halved: int | None = None  # the dimension of which each block of a pair copies a half
+    ring: Ring = decided(Phase.PIPELINED)
+
+    def is_well_typed(self) -> bool:
+        is_typed = alike(self.results, [Value(self.plane.dtype, self.accessed_axes)])
+        return super().is_well_typed() and is_typed and self.result.layout == self.box.layout
+
+
+class LocalStore(Op):
+    """From registers to shared memory."""
+
+    feeds_mma: bool = False  # which reads it asynchronously. Otherwise threads read it back at once
+    layout: Layout | None = None  # from which it must be stored, if that matters
+    ring: Ring | None = None  # if another role reads it
+
+    takes_subtiles = True
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, self.results) and _is_shared(self.result) and not _is_shared(self.operands[0])
+
+
+class LocalLoad(Op):
+    """From shared memory to registers."""
+
+    is_rematerializable = True
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, self.results) and _is_shared(self.operands[0]) and not _is_shared(self.result)
+
+    def infer_constancy(self) -> dict[Axis, int]:
+        return self.operands[0].constancy
+
+
+class Barrier(Op):
+    """The block's global accesses before it precede those after it."""
+
+    has_effect = True
+
+    def is_well_typed(self) -> bool:
+        return not self.operands and not self.results
+
+
+class RingOp(Op):
+    """Acts on its role's current slot of `ring`."""
+
+    ring: Ring
+
+    has_effect = True
+
+    def is_well_typed(self) -> bool:
+        return not self.operands and not self.results
+
+
+class Acquire(RingOp):
+    """The producer waits for its next slot to be empty."""
+
+
+class Commit(RingOp):
+    """The producer has filled its slot, and the consumers wait for that."""
+
+
+class Release(RingOp):
+    """A consumer has done with its slot."""
+
+    side: str
+    is_deferred: bool = False  # to the next iteration's `Mma.releases`, or to the loop's end
+    needs_fence: bool = False  # since a load from the slot may not have ended
+
+
+class TmemMma(Mma):
+    """Adds to an accumulator in tensor memory, in the current slot of `ring`."""
+
+    ring: Ring = field(kw_only=True)
+    accumulator: TmemAccumulator = field(kw_only=True)
+    copies_scales: tuple[bool, ...] = ()  # to tensor memory, for each side, since no earlier one has
+
+    has_effect = True
+
+    def is_well_typed(self) -> bool:
+        return super().is_well_typed() and not (self.results or self.added) and all(map(_is_shared, self.operands))
+
+
+class TmemLoad(RingOp):
+    """What has been added to an accumulator since the `Acquire`. Zero if that was a loop that made no iteration."""
+
+    accumulator: TmemAccumulator
+    loop: tuple[Axis, int] | None  # the axis and the split of that loop, if it may make none
+
+    gives_subtiles = True
+
+    def is_well_typed(self) -> bool:
+        return not self.operands and self.result.dtype == self.accumulator.tiling.instruction.acc_dtype
+
+
+def _is_shared(value: Value) -> bool:
+    return isinstance(value.layout, SharedLayout)
+
+
+def needs_shared_memory(op: Op) -> bool:
+    if isinstance(op, CrossThreadReduce):
+        return bool(op.across.of(WARP))
+    return isinstance(op, AsyncLoad | LocalStore | ClusterReduce) or (isinstance(op, Store) and bool(op.staging))

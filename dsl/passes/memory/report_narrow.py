@@ -1,0 +1,33 @@
+"""Tells `explain` of the accesses that a shape or a stride keeps narrow. It changes nothing."""
+
+from tilewright.analysis.vectors import local_width
+from tilewright.core.index import divides
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Access
+from tilewright.ir.planned_ops import AsyncLoad, LocalLoad
+from tilewright.passes.plan import Plan
+
+
+def report_narrow(launch: Launch, plan: Plan) -> None:
+    accesses = [op for op in launch.body.find(Access) if op.plane is op.tensor.data]
+    most = max((len(op.accessed_axes) for op in accesses), default=0)
+    known_slow = {(note.location, note.plane) for note in plan.notes if note.is_slow}
+    for op in (op for op in accesses if not isinstance(op, AsyncLoad) and len(op.accessed_axes) == most):
+        if op.dimensions and (op.location, op.plane) not in known_slow and (reason := _why_narrow(op)):
+            plan.note(op, f"{op.plane} is accessed in pieces of under 16 bytes: {reason}", slow=True)
+
+    tiles = {op.result for op in accesses if isinstance(op, AsyncLoad) and op.result.dtype.bits < 32}
+    for load in launch.body.find(LocalLoad):
+        if (tile := load.operands[0]) in tiles and local_width(load, plan.target) == 1:
+            plan.note(load, f"{tile.name} is read from shared memory an element at a time: it is transposed", slow=True)
+
+
+def _why_narrow(access: Access) -> str | None:
+    plane = access.plane
+    if not access.contiguous_axis:
+        return "no axis of the tile is contiguous"
+    if plane.alignment < 16:
+        return "its address or a stride is no multiple of 16 bytes"
+    if not divides(16, plane.atoms[plane.inner] * plane.atom_bytes):
+        return "its rows are no multiple of 16 bytes long"
+    return None

@@ -1,0 +1,125 @@
+"""The copy engines: those that are handed a whole box, and those that every lane drives, a chunk at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from tilewright.core.index import ZERO, divides, minimum
+from tilewright.core.layouts import BIT, Layout, SharedLayout, packed, take
+from tilewright.ir.hardware import Box, CopyEngine, Limit
+from tilewright.ir.ops import Access
+from tilewright.ir.tensors import MAX_EXTENT
+
+MISALIGNED = "the tile's rows don't start and end on the copy engine's boundaries"
+NO_PREPASS = "Give the kernel a schedule with prepass=()."
+OUT_OF_RANGE = 2**31 - 16  # the offset that stands for a chunk of zeros
+_MOST_DIMENSIONS, _LONGEST_OFFSET, _SCALE_BYTES = 5, 3 * 2**29, 8
+
+
+class _StridedEngine(CopyEngine):
+    """Follows a plane's strides, and copies rows."""
+
+    def obstacle(self, access: Access) -> str | None:
+        plane = access.plane
+        if any(position.axes for position in access.positions):
+            return "it is indexed by a tile"
+        is_each = [bool(entry.axis and entry.axis.each and entry.offset is None) for entry in access.index]
+        if not plane.regular or any(stride.high == 0 and not is_each[d] for d, stride in enumerate(plane.strides)):
+            return "it is empty or has a stride of zero"
+        if plane.contiguous not in access.dimensions:
+            return "no axis of the tile is contiguous"
+        if plane.alignment < self.chunks[-1]:
+            return f"its address or a stride is no multiple of {self.chunks[-1]} bytes"
+        if len(plane.shape) > _MOST_DIMENSIONS or any(d not in access.dimensions for d in plane.atom.axes):
+            return "the copy engine can't describe its dimensions"
+        return None
+
+
+class _BoxEngine(_StridedEngine):
+    longest_stride: ClassVar[int]  # in bytes
+
+    def chunk_sizes(self, access: Access) -> list[int]:
+        return [nbytes for nbytes in self.chunks if nbytes <= access.plane.alignment]
+
+    def fit(self, access: Access, box: Box) -> Box | str:
+        """Each panel is a copy of its own, which starts where the swizzle does."""
+        is_even = box.panels == 1 or box.layout.dense_bytes // box.panels % (8 * box.layout.swizzle) == 0
+        return box if is_even else MISALIGNED
+
+    def cost(self, box: Box, threads: int) -> tuple[int, int]:
+        return box.layout.nbytes, 0
+
+    def limits(self, access: Access, box: Box, name: str) -> Iterator[Limit]:
+        own, engine = access.plane, self.name.upper()
+        planes, unit = own.items or [own], min(4, own.atom_bytes, own.alignment)  # of its coordinates, which are i32
+        rows = tuple(plane.atoms[own.inner] * own.atom_bytes for plane in planes)
+        fact = f"{name} has rows of {{}} bytes for {engine} to copy"
+        yield Limit(rows, MAX_EXTENT * unit, fact, "Split the call along its contiguous dimension.")
+        strides = tuple(stride for plane in planes for stride in plane.strides)
+        fact = f"{name} has a stride of {{}} bytes for {engine} to follow"
+        yield Limit(strides, self.longest_stride, fact, "Pass a contiguous copy, or split the call.")
+
+
+class Tma(_BoxEngine):
+    """NVIDIA's Tensor Memory Accelerator. One lane drives it, and barriers count its bytes."""
+
+    longest_stride, fixes_swizzle, stores_for = 2**40 - 16, True, "warp"
+
+
+class Tdm(_BoxEngine):
+    """AMD's Tensor Data Mover. A wave drives it, and counts its copies in order."""
+
+    longest_stride, stores_for = 2**48 - 1, "block"
+
+    def obstacle(self, access: Access) -> str | None:
+        may_be_negative = any((access.index[d].offset or ZERO).low < 0 for d in access.dimensions)
+        return super().obstacle(access) or ("its offset may be negative" if may_be_negative else None)
+
+
+class _LaneEngine(_StridedEngine):
+    """Each lane copies a chunk whole, from a 32-bit offset, which it finds by an element's coordinates."""
+
+    longest_row = 2**20
+
+    def chunk_sizes(self, access: Access) -> list[int]:
+        plane = access.plane
+        most = min(plane.alignment, _SCALE_BYTES if plane is access.tensor.scales else 16)
+        return [nbytes for nbytes in self.chunks if plane.dtype.bits // 8 <= nbytes <= most]
+
+    def fit(self, access: Access, box: Box) -> Box | str:
+        plane, span = access.plane, sum(box.atoms[d] * access.plane.strides[d].high for d in access.dimensions)
+        if span > _LONGEST_OFFSET and not access.tensor.is_workspace:
+            return "a stride is too long for 32-bit offsets"
+        if not divides(max(1, box.chunk_bytes // plane.atom_bytes), plane.atoms[plane.inner]):
+            return MISALIGNED
+        if plane is not access.tensor.scales:
+            return box
+        # Neighbouring rows of scales go a few bytes apart, so that the narrow reads of 16 lanes meet no bank twice.
+        own, rest = take(box.layout.bits.of(BIT), _SCALE_BYTES * 8 // plane.dtype.bits)
+        bits = Layout(packed([*own, *sorted(rest, key=lambda digit: digit.weight > 1)], BIT, plane.dtype.bits))
+        return replace(box, layout=SharedLayout(bits, box.layout.dense_bytes))
+
+    def cost(self, box: Box, threads: int) -> tuple[int, int]:
+        chunks, held = box.chunks_a_thread(threads), box.chunk_bytes // 4 * self.passes_registers
+        return box.layout.padded(chunks * threads * box.chunk_bytes), chunks * (1 + held)
+
+    def limits(self, access: Access, box: Box, name: str) -> Iterator[Limit]:
+        """Only a workspace can pass this, since `fit` refuses a tensor of long strides."""
+        planes, axes = access.plane.items or [access.plane], access.dimensions
+        spans = tuple(sum((minimum(box.atoms[d], x.atoms[d]) * x.strides[d] for d in axes), ZERO) for x in planes)
+        yield Limit(spans, OUT_OF_RANGE, f"{name} has tiles that span {{}} bytes", NO_PREPASS)
+
+
+class DirectToShared(_LaneEngine):
+    """Loads whose destination is shared memory."""
+
+    most_in_flight = 63
+
+
+class ThroughRegisters(_LaneEngine):
+    """Plain loads, an iteration ahead of the stores to shared memory."""
+
+    fewest_stages, passes_registers = 1, True
+
+
+TMA, TDM, PLAIN = Tma("tma", (16,), 8), Tdm("tdm", (1,), 3), ThroughRegisters("plain", (16, 8, 4), 2)
