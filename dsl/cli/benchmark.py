@@ -18,9 +18,9 @@ from tilewright.cli.evaluate import REPORT_FORMAT, Gpu
 from tilewright.cli.limits import limit_us
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case, ProblemError
-from tilewright.cli.worker import Worker
 from tilewright.core.errors import Error
 from tilewright.runtime import timing
+from tilewright.runtime.worker import Worker
 
 Record = dict[str, Any]  # as in the JSON report
 

@@ -20,8 +20,8 @@ from tilewright.cli.options import Arch, Cases, Problems, command, targets
 from tilewright.cli.popcorn import Mode, open_session
 from tilewright.cli.problem import Problem, create_problem, find_problems
 from tilewright.cli.tune import tune
-from tilewright.cli.worker import Worker
 from tilewright.core.errors import TargetError
+from tilewright.runtime.worker import Worker
 
 app = typer.Typer(
     help="Generate, test, time, tune and export tile kernels.",
@@ -31,6 +31,7 @@ app = typer.Typer(
 )
 
 TIMEOUT_SECONDS = 180  # what the leaderboards give a whole run
+_IF_LATE = "If it is only slow, give a longer --timeout."
 
 Submission = Annotated[
     Path | None,
@@ -82,7 +83,7 @@ def test(
     popcorn: Popcorn = False,
 ) -> None:
     """Check each test case against its reference: on the GPU, else in the interpreter, or with --arch the simulator."""
-    with command() as failures, Worker(timeout) as worker:
+    with command() as failures, Worker(timeout, _IF_LATE) as worker:
         chosen = _evaluated(problems, submission, cases, popcorn, json)
         session = open_session(lambda: read_cases(cases) if cases else chosen[0].task.tests) if popcorn else None
         runner = choose_runner(arch, worker.call(find_gpu), all_cases, submission is not None)
@@ -105,7 +106,7 @@ def bench(
     """Check each benchmark case on the GPU, then time it beside its peers."""
     if mode and not popcorn:
         raise typer.BadParameter("--mode goes with --popcorn.")
-    with command() as failures, Worker(timeout) as worker:
+    with command() as failures, Worker(timeout, _IF_LATE) as worker:
         chosen, names = _evaluated(problems, submission, cases, popcorn, json), [x.name for x in targets(arch)]
         session = open_session(lambda: read_cases(cases) if cases else chosen[0].task.benchmarks) if popcorn else None
         gpu, any_will_do = worker.call(find_gpu), submission and not arch

@@ -15,10 +15,10 @@ from tilewright.cli.compare import check
 from tilewright.cli.console import Failures, save_json, say, working_on
 from tilewright.cli.problem import Problem, Work
 from tilewright.cli.task import Case
-from tilewright.cli.worker import Worker
 from tilewright.core.errors import Error, TargetError
 from tilewright.runtime import timing
 from tilewright.runtime.launcher import open_device
+from tilewright.runtime.worker import Worker
 from tilewright.targets import TARGETS, find_target
 
 REPORT_FORMAT = 1

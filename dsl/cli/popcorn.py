@@ -20,9 +20,9 @@ from tilewright.cli.console import Failures, working_on
 from tilewright.cli.evaluate import Gpu, Runner
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case
-from tilewright.cli.worker import Worker
 from tilewright.core.errors import Error
 from tilewright.runtime import timing
+from tilewright.runtime.worker import Worker
 
 MISUSED, NO_DESCRIPTOR, CHECK_FAILED, BAD_CASES = 2, 111, 112, 113
 

@@ -25,11 +25,11 @@ from tilewright.cli.task import Case, ProblemError
 from tilewright.core.errors import TargetError
 from tilewright.jit.kernel import Kernel
 from tilewright.jit.tuning.copies import Copies
-from tilewright.jit.tuning.search import LATE, Bench, Tuning, search
+from tilewright.jit.tuning.search import LATE, PATIENCE_SECONDS, Bench, Tuning, search
 from tilewright.jit.tuning.trials import Run, Subject
-from tilewright.jit.tuning.worker import Worker
 from tilewright.language.binding import Tensors
 from tilewright.runtime.launcher import open_device
+from tilewright.runtime.worker import Worker
 from tilewright.targets import find_target
 
 _Work = tuple[Problem, Sequence[Case] | None]
@@ -73,7 +73,7 @@ def tune_cases(work: Sequence[_Work], arch: str | None, trials: int, seconds: in
                     bench = Bench(subject, worker, gpu.name, open_device(gpu.device).processors)
                 rows[key] = f"{problem.name} {case}", call.kernel.__name__, search(job, bench, trials, seconds, say)
 
-    with Worker() as worker:
+    with Worker(PATIENCE_SECONDS) as worker:
         for problem, given in work:
             with failures.caught(problem.name):
                 if not (cases := problem.task.benchmarks if given is None else given):

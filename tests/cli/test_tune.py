@@ -40,6 +40,7 @@ def test_each_trial_is_judged_by_the_problems_reference_and_the_best_lands_in_it
     monkeypatch.setattr(tune, "find_gpu", lambda: Gpu(torch.device("cpu"), "A GPU", ARCH, 2**20))
     monkeypatch.setattr(tune, "open_device", lambda device: SimpleNamespace(processors=8))
     monkeypatch.setattr(tune, "Worker", InProcess)
+    monkeypatch.setattr(tune.ProblemCall, "open", lambda subject: None)
     monkeypatch.setattr(tune.ProblemCall, "load", load)
     monkeypatch.setattr(tune.ProblemCall, "time", time)
     output = run("tune", folder, "--trials", 3, *cases, code=1)

@@ -7,10 +7,9 @@ import time
 import torch
 
 import tilewright as tw
-from tilewright.core.errors import Error
 from tilewright.jit.tuning.search import Bench, search
 from tilewright.jit.tuning.trials import CopiedCall
-from tilewright.jit.tuning.worker import TrialFailed
+from tilewright.runtime.worker import Worker
 
 ARCH = "gfx950"  # whose compiler is quick
 
@@ -38,6 +37,8 @@ class Scripted:
                     time.sleep(1000)
                 case "fault":
                     raise RuntimeError("an illegal memory access\nand advice")
+                case "mute":
+                    raise tw.Error("")
                 case "wrong":
                     self.work(*tensors)
                     tensors[-1][-1, -1] += 100
@@ -57,23 +58,14 @@ class ScriptedCall(Scripted, CopiedCall):
     pass
 
 
-class InProcess:
-    """A worker with no process, which saves the start of torch."""
+class InProcess(Worker):
+    """A worker with no process, which saves the start of torch. Its jobs are still pickled."""
 
-    def __enter__(self):
-        return self
+    def __init__(self, timeout=None):
+        super().__init__(0)
 
-    def __exit__(self, *error):
-        pass
-
-    def hold(self, subject):
-        self.subject = subject
-
-    def ask(self, method, argument, seconds):
-        try:
-            return getattr(self.subject, method)(pickle.loads(pickle.dumps(argument)))
-        except (Error, RuntimeError) as error:
-            raise TrialFailed(str(error)) from None
+    def call(self, *job, timeout=None):
+        return super().call(*pickle.loads(pickle.dumps(job)))
 
 
 def added(x, y):

@@ -7,8 +7,9 @@ import tilewright as tw
 from tests.runtime.conftest import cache_folder, remove_compilers  # noqa: F401
 from tests.tuning.stand_ins import ARCH, add_to, tune
 from tilewright.jit.tuning import search
-from tilewright.jit.tuning.worker import TrialFailed, Worker
+from tilewright.jit.tuning.trials import ask_held
 from tilewright.runtime import clang
+from tilewright.runtime.worker import JobFailed, Worker
 
 
 def ones(device="cpu"):
@@ -37,11 +38,11 @@ def test_the_fastest_right_trial_is_saved_and_used_and_the_callers_tensors_are_u
 def test_a_hang_fails_its_own_trial_alone_and_a_crash_is_a_failure_too(tuned_file, monkeypatch):
     monkeypatch.setattr(search, "_LEAST_PATIENCE_SECONDS", 2)
     monkeypatch.setattr(search, "_SLOWEST", 2)
-    with Worker() as worker:
+    with Worker(search.PATIENCE_SECONDS) as worker:
         tuning, _ = tune(tw.kernel(add_to), ones(), [10.0, "hang", 7.0], worker)
-        assert "not ended" in tuning.trials[1].failure and tuning.best is tuning.trials[2]
-        with pytest.raises(TrialFailed, match="exited with 9"):
-            worker.ask("crash", 9)
+        assert "No result came in" in tuning.trials[1].failure and tuning.best is tuning.trials[2]
+        with pytest.raises(JobFailed, match="exited with 9"):
+            worker.call(ask_held, "crash", 9)
 
 
 def test_the_default_wins_a_tie_and_may_itself_fail(tuned_file):
@@ -49,6 +50,11 @@ def test_the_default_wins_a_tie_and_may_itself_fail(tuned_file):
     assert tuning.best is tuning.default
     tuning, _ = tune(tw.kernel(add_to), ones(), ["wrong", 20.0])
     assert tuning.best is tuning.trials[1] and json.loads(tuned_file.read_text())["default_us"] is None
+
+
+def test_a_check_that_fails_with_no_message_still_fails(tuned_file):
+    tuning, _ = tune(tw.kernel(add_to), ones(), [10.0, "mute"])
+    assert tuning.best is tuning.default and tuning.trials[1].failure
 
 
 def test_nothing_is_saved_if_no_trial_passes(tuned_file):

@@ -20,10 +20,10 @@ import torch
 from tilewright.core.errors import ArgumentError, Error, ScheduleError
 from tilewright.core.schedule import Schedule
 from tilewright.jit.compile_job import CompileJob, Lowered
-from tilewright.jit.tuning.trials import CopiedCall, Reference, Subject
-from tilewright.jit.tuning.worker import PATIENCE_SECONDS, TrialFailed, Worker
+from tilewright.jit.tuning.trials import CopiedCall, Reference, Subject, ask_held, hold
 from tilewright.runtime.launcher import Recipe, open_device
 from tilewright.runtime.toolchains import compile_sources
+from tilewright.runtime.worker import Worker
 from tilewright.scheduling import invariance, tuned_schedules
 from tilewright.scheduling.alternatives import alternatives
 
@@ -31,6 +31,7 @@ _BATCH = 8  # sources to one start of a compiler
 _FINALISTS, _FINAL_ROUNDS = 3, 3
 _LEAST_GAIN = 1.01  # below this, the default is kept
 _LEAST_PATIENCE_SECONDS, _SLOWEST = 30.0, 20  # a trial has hung after that, and that many times the quickest's time
+PATIENCE_SECONDS = 300.0  # until a trial has passed
 LATE = "The time limit came first."
 
 
@@ -96,7 +97,7 @@ def tune_call(
     def say(text: str) -> None:
         print(f"{job.program.name}: {text}", file=sys.stderr, flush=True)
 
-    with Worker() as worker:
+    with Worker(PATIENCE_SECONDS) as worker:
         bench = None
         if (where := job.binding.device).type == "cuda":
             if (device := open_device(where)).arch != job.target.name:
@@ -212,6 +213,7 @@ class _Race:
     recipes: dict[int, Recipe]
     say: Callable[[str], None]
     patience: float = PATIENCE_SECONDS
+    is_held: bool = False  # whether the worker has the subject
 
     def run(self, deadline: float) -> Trial | None:
         for i in self.recipes:
@@ -220,7 +222,7 @@ class _Race:
                 trial.failure = LATE
                 self._report(i)
                 continue
-            self.worker.hold(self.subject)
+            self._hold()
             start = time.monotonic()
             self._ask(i, "check")
             trial.us = self._ask(i, "time")
@@ -245,14 +247,21 @@ class _Race:
         times = {i: us * (_LEAST_GAIN if i else 1) for i in among if (us := self.trials[i].us) is not None}
         return sorted(times, key=times.__getitem__)
 
+    def _hold(self) -> None:
+        if not self.is_held:
+            self.worker.call(hold, self.subject)
+            self.is_held = True
+
     def _ask(self, at: int, method: str) -> Any:
         if (trial := self.trials[at]).failure:
             return None
-        self.worker.hold(self.subject)
+        self._hold()
         try:
-            return self.worker.ask(method, self.recipes[at], self.patience)
-        except TrialFailed as error:
-            trial.us, trial.failure = None, error.fact
+            return self.worker.call(ask_held, method, self.recipes[at], timeout=self.patience)
+        except Error as error:
+            self.worker.stop()  # even a wrong result may have damaged the subject's memory
+            self.is_held = False
+            trial.us, trial.failure = None, error.fact.partition("\n")[0] or "Its check gave no reason."
             self._report(at)
             return None
 

@@ -67,6 +67,18 @@ class Subject(ABC):
         return statistics.median(graph.microseconds() for _ in range(_REPLAYS))
 
 
+_held: list[Subject] = []  # in the worker: the one that it was last sent
+
+
+def hold(subject: Subject) -> None:
+    _held[:] = [subject]
+    subject.open()
+
+
+def ask_held(method: str, argument: object) -> Any:
+    return getattr(_held[0], method)(argument)
+
+
 class CopiedCall(Subject):
     """A caller's own arguments. They and the reference's results are held as copies on the CPU."""
 
