@@ -60,7 +60,7 @@ class Plane:
         planes.append(self)
 
     def expect(self, shape: Sequence[int], memory: Memory) -> None:
-        name, counts = self.name, [-(-extent // granule) for extent, granule in zip(shape, memory.granules)]
+        name, counts = self.name, [math.ceil(extent / granule) for extent, granule in zip(shape, memory.granules)]
         require(bool(counts) or self.tensor.numel() == 1, "{} must have one element.", name)
         require(memory.may_be_empty or all(counts), "{} is empty.", name)
         require(addresses_of([self.tensor])[0] % memory.alignment == 0, "{} needs more alignment.", name)

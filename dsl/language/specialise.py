@@ -16,6 +16,7 @@ import torch
 from tilewright.core.dtypes import F32, I32, I64, DType
 from tilewright.core.formats import DTYPES, Format, scale_dtype
 from tilewright.core.index import Const, Expr, Var
+from tilewright.core.integers import cdiv
 from tilewright.core.layouts import BIT, Digit, Layout, volume
 from tilewright.core.shuffles import DATA_SHUFFLES, SCALE_SHUFFLES, Shuffle
 from tilewright.ir.tensors import MAX_EXTENT, Plane, Tensor
@@ -69,7 +70,7 @@ def classify(tensor: torch.Tensor | Scaled) -> tuple[TensorClass, list[Argument]
         memory: torch.Tensor, dtype: DType, strides: Sequence[int], granules: Sequence[int], digits: Sequence[Digit]
     ) -> PlaneClass:
         atom = Layout(digits)
-        counts = [-(-extent // granule) for extent, granule in zip(shape, granules, strict=False)]
+        counts = [cdiv(extent, granule) for extent, granule in zip(shape, granules, strict=False)]
         dense = [d for d, n in enumerate(counts) if n > 1 and strides[d] == _atom_bytes(atom, dtype)]
         contiguous = max(dense or [d for d, n in enumerate(counts) if n <= 1], default=None)
         if len(atom.axes) == 2:  # shuffled tiles always follow one another along the blocks

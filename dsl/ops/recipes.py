@@ -13,7 +13,8 @@ import torch
 
 import tilewright as tw
 from tilewright.core.formats import FP8, one_of
-from tilewright.core.shuffles import ROW_MAJOR, round_up
+from tilewright.core.integers import cdiv, round_up
+from tilewright.core.shuffles import ROW_MAJOR
 from tilewright.ops.custom import describe, refuse
 from tilewright.ops.regroup import ungrouped_scales
 
@@ -86,7 +87,7 @@ def _names(name: str, value: Any, kind: Any) -> list[str]:
 def _turned(name: str, x: torch.Tensor, scale: torch.Tensor, recipe: str) -> torch.Tensor:
     """The fp32 scales of a recipe, with the shape that `torch._scaled_mm` has for it."""
     rows, depth = x.shape if name == "a" else (x.shape[1], x.shape[0])
-    blocks, shape = -(-depth // 128), tuple(scale.shape)
+    blocks, shape = cdiv(depth, 128), tuple(scale.shape)
     if recipe == "TensorWise":
         if scale.numel() != 1:
             refuse(f"scale_{name} has shape {shape}.", "Pass one element for TensorWise.")
@@ -96,7 +97,7 @@ def _turned(name: str, x: torch.Tensor, scale: torch.Tensor, recipe: str) -> tor
     elif recipe == "BlockWise1x128":
         shapes = [(rows, blocks)]
     else:
-        shapes = [(round_up(blocks, 4), -(-rows // 128)), (blocks, -(-rows // 128))]
+        shapes = [(round_up(blocks, 4), cdiv(rows, 128)), (blocks, cdiv(rows, 128))]
     if shape not in shapes:
         refuse(f"scale_{name} has shape {shape}.", f"Pass {shapes[0]} for {recipe}.")
     if recipe == "BlockWise128x128":
@@ -118,13 +119,13 @@ def operand(name: str, x: torch.Tensor, scaling: Scaling) -> Operand:
         return _blocked(name, x, scale, layout), _spread(name, whole, (rows,), 1)
     if scale.numel() == 1:
         return x, scale.view(1).expand(rows)
-    turned, blocks = scale.t() if name == "b" and scale.ndim == 2 else scale, -(-x.shape[1] // 128)
+    turned, blocks = scale.t() if name == "b" and scale.ndim == 2 else scale, cdiv(x.shape[1], 128)
     if turned.shape == (rows, 1):
         return x, turned[:, 0]
     for height in 1, 128:
-        if turned.shape == (-(-rows // height), blocks):
+        if turned.shape == (cdiv(rows, height), blocks):
             return tw.Scaled(x, turned, tw.Format(x.dtype, scale.dtype, block=(height, 128))), None
-    shapes = {"row": (rows, 1), "1 x 128": (rows, blocks), "128 x 128": (-(-rows // 128), blocks)}
+    shapes = {"row": (rows, 1), "1 x 128": (rows, blocks), "128 x 128": (cdiv(rows, 128), blocks)}
     choices = ", ".join(f"{shape[::-1] if name == 'b' else shape} by {kind}" for kind, shape in shapes.items())
     return refuse(f"scale_{name} has shape {tuple(scale.shape)}.", f"Pass one element, or {choices}.")
 
@@ -150,7 +151,7 @@ def grouped_operand(
     if layout != "128x4":
         refuse(f"scale_{name} is in the {layout} layout, which has no groups.", "Use SWIZZLE_32_4_4 or NO_SWIZZLE.")
     form = _format(x, scale)
-    blocks = -(-depth_of(x) // form.block[1])
+    blocks = cdiv(depth_of(x), form.block[1])
     return tw.Scaled(x, ungrouped_scales(name, scale, offs, rows, blocks, form, is_by_depth), form), factors
 
 
@@ -178,7 +179,7 @@ def _blocked(
     form, layout = _format(x, scale), layout or _usual_layout(scale)
     if layout != ROW_MAJOR:
         return tw.Scaled(x, scale, form, layout=layout)
-    batch, rows, blocks = x.shape[:-2], x.shape[-2], -(-depth_of(x) // form.block[1])
+    batch, rows, blocks = x.shape[:-2], x.shape[-2], cdiv(depth_of(x), form.block[1])
     for multiple in row_multiples:
         held = (*batch, round_up(rows, multiple), blocks)
         if multiple == 128 and scale.ndim == 2 and scale.shape[1] == round_up(blocks, 4):

@@ -7,6 +7,7 @@ depends on the sizes of all the groups before it, which only the device knows.
 import torch
 
 import tilewright as tw
+from tilewright.core.integers import cdiv
 from tilewright.ops.activations import Tile
 from tilewright.ops.custom import refuse
 
@@ -60,8 +61,8 @@ def ungrouped_scales(
     name: str, scales: torch.Tensor, ends: torch.Tensor, rows: int, blocks: int, form: tw.Format, is_by_depth: bool
 ) -> torch.Tensor:
     """Row-major scales, of `rows` by `blocks`. torchao's room after the last group may end in part of a tile."""
-    columns, tiles, spare = -(-blocks // BLOCKS), scales.numel() // (ROWS * BLOCKS), scales.numel() % (ROWS * BLOCKS)
-    is_short = spare and tiles < -(-rows // ROWS) * columns
+    columns, tiles, spare = cdiv(blocks, BLOCKS), scales.numel() // (ROWS * BLOCKS), scales.numel() % (ROWS * BLOCKS)
+    is_short = spare and tiles < cdiv(rows, ROWS) * columns
     if not scales.is_contiguous() or is_short or spare % BLOCKS or scales.storage_offset() % BLOCKS:
         fact = f"scale_{name} has shape {tuple(scales.shape)} and strides {scales.stride()}."
         refuse(fact, f"Pass whole tiles of {ROWS} x {BLOCKS}, contiguous and aligned, group after group.")

@@ -17,6 +17,7 @@ import torch
 
 from tilewright.core.errors import TargetError
 from tilewright.core.index import Var, evaluate
+from tilewright.core.integers import round_up
 from tilewright.ir.thread import Module, TensorMap
 from tilewright.runtime.binary import Binary
 from tilewright.runtime.build import Argument, BuiltLaunch, ScalarArgument, TensorMapArgument, describe_launches
@@ -84,7 +85,7 @@ class Launcher:
     def __init__(self, device: Device, recipe: Recipe) -> None:
         self.device, self.lock = device, threading.Lock()
         # The workspaces are parts of one allocation.
-        rounded = (size + -size % WORKSPACE_ALIGNMENT for size in recipe.workspaces)
+        rounded = (round_up(size, WORKSPACE_ALIGNMENT) for size in recipe.workspaces)
         *self.workspace_offsets, self.workspace_bytes = itertools.accumulate(rounded, initial=0)
         self.addresses = (ctypes.c_uint64 * (recipe.tensors + len(recipe.workspaces)))()
         self.write = functools.partial(struct.Struct(f"{len(self.addresses)}Q").pack_into, self.addresses, 0)

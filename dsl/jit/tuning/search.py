@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from tilewright.core.errors import ArgumentError, Error, ScheduleError
+from tilewright.core.integers import cdiv
 from tilewright.core.schedule import Schedule
 from tilewright.jit.compile_job import CompileJob, Lowered
 from tilewright.jit.tuning.trials import CopiedCall, Reference, Subject, ask_held, hold
@@ -161,7 +162,7 @@ def _build(
 ) -> None:
     """Lowers here, while threads wait for the compilers' processes. The default's failure is the call's."""
     cores = len(os.sched_getaffinity(0))
-    size = min(_BATCH, -(-len(trials) // cores))
+    size = min(_BATCH, cdiv(len(trials), cores))
     batches: list[tuple[range, Future[bool]]] = []
 
     def compile_batch(sources: list[str], is_first: bool) -> bool:
