@@ -68,13 +68,13 @@ class Submission:
     def repeats(self, calls: Sequence[Call], data: object) -> bool:
         """Whether the file's adapter, given `data`, finds a variant for calls of the same sizes as these."""
         module, made = self.rehearse(lambda entry, words: None, processors=1), []
-        dispatch = module.Kernel.__call__
+        dispatch = module.Dispatcher.__call__
 
         def note(kernel: Any, *arguments: Any) -> None:
             made.append(sizes_of(arguments))
             dispatch(kernel, *arguments)
 
-        module.Kernel.__call__ = note
+        module.Dispatcher.__call__ = note
         module.custom_kernel(data)
         return made == [sizes_of(bind_call(call).arguments.values()) for call in calls]
 

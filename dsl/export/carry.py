@@ -2,7 +2,7 @@
 
 It follows objects and not imports, so it doesn't matter in which module a helper lies or what it is called there.
 `tw.Scaled` and `tw.ops` come along like the author's own code. A kernel becomes a function that hands its arguments to
-a `host.Kernel`. The standard library, torch and NumPy are imported. Anything else is refused at the line that uses it.
+a `host.Dispatcher`. The standard library, torch and NumPy are imported. Anything else is refused where it is used.
 """
 
 import ast
@@ -55,7 +55,7 @@ class _Definition:
 
 
 class Carrier:
-    """`tables` names the `host.Kernel` of each kernel that has variants. `attributes` are those the host uses."""
+    """`tables` names the `host.Dispatcher` of each kernel with variants. `attributes` are those the host uses."""
 
     def __init__(self, reserved: Iterable[str], tables: Mapping[Kernel, str], attributes: Iterable[str]) -> None:
         self.imports: set[str] = set()

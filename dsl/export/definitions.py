@@ -109,7 +109,7 @@ def without_defaults(signature: ast.arguments) -> ast.arguments:
 
 
 def drop_checks(tree: ast.AST) -> None:
-    """Removes what only checks or reports from `Scaled`. `host.Operand` checks the same, once for each shape."""
+    """Removes what only checks or reports from `Scaled`. `host.GivenTensor` checks the same, once for each shape."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.If):
             node.body = [x for x in node.body if not _is_check(x)] or [ast.Pass()]

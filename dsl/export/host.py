@@ -1,6 +1,6 @@
 """The part of an exported file that takes a kernel's call to a launch. All below the imports is copied there as it is.
 
-So it imports nothing of ours. `Operand` sees a tensor as `language.specialise.classify` does, and `expect` checks it
+So it imports nothing of ours. `GivenTensor` sees a tensor as `language.specialise.classify` does, and `expect` checks it
 against what one variant was compiled to rely on.
 """
 
@@ -71,7 +71,7 @@ class Plane:
         self.strides = [stride if count > 1 else 16 for count, stride in zip(counts, self.given)]
 
 
-class Operand:
+class GivenTensor:
     """A tensor argument, plain or scaled. Its planes are attributes."""
 
     def __init__(self, name: str, value: Any, planes: list[Plane]) -> None:
@@ -132,7 +132,7 @@ def expect(arguments: Sequence[Any], classes: Sequence[Any]) -> None:
 
 def has_types(argument: Any, wanted: Any) -> bool:
     if isinstance(wanted, Takes):
-        return isinstance(argument, Operand) and argument.kind == wanted.kind
+        return isinstance(argument, GivenTensor) and argument.kind == wanted.kind
     if isinstance(wanted, Constant):
         return flatten(argument, []) == flatten(wanted.value, [])
     if isinstance(wanted, list):
@@ -214,7 +214,7 @@ class Plan:
         start_on(device, start, self.pack(*self.pick(addresses + self.numbers)))
 
 
-class Kernel:
+class Dispatcher:
     """Runs the variant that is valid for a call and was scheduled for the sizes nearest to its own."""
 
     def __init__(self, name: str, parameters: Sequence[str], load: Callable[[Any], Callable[[bytes], None]]) -> None:
@@ -244,11 +244,11 @@ class Kernel:
 
     def find_plans(self, arguments: Sequence[Any]) -> list[Plan]:
         planes: list[Plane] = []
-        operands = [as_operand(name, value, planes) for name, value in zip(self.parameters, arguments)]
+        given = [as_given(name, value, planes) for name, value in zip(self.parameters, arguments)]
         devices = {plane.tensor.device for plane in planes}
         require(len(devices) == 1, "The tensors of {} must be on one device.", self.name)
         require(not any(plane.tensor.is_neg() for plane in planes), "{} takes no lazily negated view.", self.name)
-        processors, sizes = processors_of(*devices), sizes_of(operands)
+        processors, sizes = processors_of(*devices), sizes_of(given)
 
         def distance(listed: Sequence[int]) -> float:
             return sum(abs(math.asinh(x) - math.asinh(y)) for x, y in zip(sizes, listed))
@@ -256,7 +256,7 @@ class Kernel:
         plans, reasons = [], []
         for planner, _ in sorted(self.variants, key=lambda variant: min(map(distance, variant[1]), default=math.inf)):
             try:
-                plans.append(planner(processors, *operands))
+                plans.append(planner(processors, *given))
             except Unfit as reason:
                 reasons.append(reason)
         if not plans:
@@ -266,12 +266,12 @@ class Kernel:
         return plans
 
 
-def as_operand(name: str, value: Any, planes: list[Plane]) -> Any:
+def as_given(name: str, value: Any, planes: list[Plane]) -> Any:
     if isinstance(value, torch.Tensor) or hasattr(value, "_scale_strides"):
-        return Operand(name, value, planes)
+        return GivenTensor(name, value, planes)
     if isinstance(value, list | tuple):
-        items = [as_operand(f"{name}[{i}]", item, planes) for i, item in enumerate(value)]
-        return items if any(isinstance(item, Operand) for item in items) else value
+        items = [as_given(f"{name}[{i}]", item, planes) for i, item in enumerate(value)]
+        return items if any(isinstance(item, GivenTensor) for item in items) else value
     return value
 
 
@@ -279,4 +279,4 @@ def sizes_of(value: Any) -> tuple[int, ...]:
     """Every extent and integer."""
     if isinstance(value, list):
         return tuple(size for item in value for size in sizes_of(item))
-    return value.shape if isinstance(value, Operand) else (value,) * (type(value) is int)
+    return value.shape if isinstance(value, GivenTensor) else (value,) * (type(value) is int)

@@ -59,7 +59,7 @@ def print_planner(
                 )
                 storages[plane.pointer] = own.storage if field in ("data", "scales") else binding.number_storage
                 memories.append(f'        "{field}": {_memory(plane, plane.pointer in written)},\n')
-        kind, multiples = host.Operand("", value, []).kind, tuple(extent.multiple for extent in own.shape)
+        kind, multiples = host.GivenTensor("", value, []).kind, tuple(extent.multiple for extent in own.shape)
         return takes(f"Takes(\n    {kind!r},\n    {multiples},\n    {{\n{''.join(memories)}    }},\n)")
 
     constants = {

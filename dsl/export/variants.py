@@ -49,7 +49,7 @@ def bind_call(call: Call) -> Binding:
 
 
 def sizes_of(arguments: Iterable[Any]) -> tuple[int, ...]:
-    return host.sizes_of([host.as_operand("", value, []) for value in arguments])
+    return host.sizes_of([host.as_given("", value, []) for value in arguments])
 
 
 def listed_variants(calls: Sequence[Call], target: Target) -> list[Variant]:
