@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tilewright import scaled
 from tilewright.core import errors, locations
 from tilewright.core.errors import Location
 from tilewright.emit.names import Names
@@ -39,6 +40,11 @@ _STAND_INS: dict[Any, Any] = {
     errors.ArgumentError: stand_ins.ArgumentError,
     locations.author_line: stand_ins.author_line,
 }
+# What `Scaled` calls only to check or to report. `host.GivenTensor` checks its parts instead, once for each shape.
+_CHECKS = (
+    *(scaled._check_format, scaled._check_arrangement, scaled._check_plane, scaled._check_number),
+    *(scaled._check_padding, Scaled._data_strides, Scaled._scale_strides, locations.public),
+)
 _LITERALS = (bool, int, str, bytes, range, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 # Modules whose wrappers change no result.
 _TRANSPARENT = ("tilewright.ops.custom", "tilewright.core.locations", "torch.utils._contextlib")
@@ -89,7 +95,7 @@ class Carrier:
         while wanted := [entry for entry in self._unused if entry[0].name in self._attributes]:
             for method, owner, definition in wanted:
                 self._unused.remove((method, owner, definition))
-                owner.body.append(self._resolve(method, vars(sys.modules[Scaled.__module__]), definition))
+                owner.body.append(self._resolve(method, vars(scaled), definition))
         known = self._definitions
         names = sorted(known, key=lambda name: not known[name].is_ours)
         names = _after(names, lambda name: [*known[name].needs, *known[name].uses], known)
@@ -285,8 +291,8 @@ class Carrier:
 
     def _resolve(self, node: Any, scope: Mapping[str, Any], definition: _Definition, file: str = "") -> Any:
         """Replaces every name that `node` takes from `scope` by its name in the file."""
-        if scope.get("__name__") == Scaled.__module__:
-            definitions.drop_checks(node)
+        if scope.get("__name__") == scaled.__name__:
+            definitions.drop_calls(node, {function.__name__ for function in _CHECKS})
         local = definitions.bound_names(node)
         for use in definitions.uses(node):
             self._location = Location(file, use.line) if file else self._location

@@ -5,9 +5,8 @@ import copy
 import functools
 import inspect
 import linecache
-import re
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,21 +107,20 @@ def without_defaults(signature: ast.arguments) -> ast.arguments:
     return bare
 
 
-def drop_checks(tree: ast.AST) -> None:
-    """Removes what only checks or reports from `Scaled`. `host.GivenTensor` checks the same, once for each shape."""
+def drop_calls(tree: ast.AST, names: Container[str]) -> None:
+    """Removes each statement that only calls one of these functions or methods, and any as a decorator."""
+
+    def is_kept(node: ast.AST) -> bool:
+        called = node.value.func if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else node
+        return getattr(called, "attr", getattr(called, "id", None)) not in names
+
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.If):
-            node.body = [x for x in node.body if not _is_check(x)] or [ast.Pass()]
+            node.body = [*filter(is_kept, node.body)] or [ast.Pass()]
         if isinstance(node, ast.FunctionDef):
-            node.decorator_list = [x for x in node.decorator_list if ast.unparse(x) != "public"]
+            node.decorator_list = [*filter(is_kept, node.decorator_list)]
         if isinstance(node, ast.If):
-            node.orelse = [x for x in node.orelse if not _is_check(x)]
-
-
-def _is_check(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and bool(
-        re.match(r"(_check_\w+|self\._\w+_strides)\(", ast.unparse(statement))
-    )
+            node.orelse = [*filter(is_kept, node.orelse)]
 
 
 def _binds(node: ast.AST) -> Iterator[str]:
