@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from tilewright.cli.problem import Problem
@@ -13,8 +12,7 @@ from tilewright.jit.kernel import Kernel
 from tilewright.runtime.build import Build
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     kernel: Kernel
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]

@@ -18,7 +18,7 @@ from tilewright.cli.export import export
 from tilewright.cli.generate import build_all_cases, generate, report_strays
 from tilewright.cli.options import Arch, Cases, Problems, command, targets
 from tilewright.cli.popcorn import Mode, open_session
-from tilewright.cli.problem import Problem, create_problem, find_problems
+from tilewright.cli.problem import FILES, Problem, create_problem, find_problems
 from tilewright.cli.tune import tune
 from tilewright.core.errors import TargetError
 from tilewright.runtime.worker import Worker
@@ -48,8 +48,8 @@ Popcorn = Annotated[bool, typer.Option("--popcorn", help="Speak GPU MODE's proto
 def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The folder to make, anywhere.")]) -> None:
     """Make a problem's folder that already works, to edit into your own."""
     with command():
-        names = create_problem(folder)
-        say(f"Wrote {', '.join(names)} in {folder}. Try: tilewright test {shlex.quote(str(folder))}")
+        create_problem(folder)
+        say(f"Wrote {', '.join(FILES)} in {folder}. Try: tilewright test {shlex.quote(str(folder))}")
 
 
 @app.command()

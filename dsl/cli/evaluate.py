@@ -42,7 +42,7 @@ def find_gpu() -> Gpu | None:
         return None
     device = torch.device("cuda", torch.cuda.current_device())
     name = torch.cuda.get_device_properties(device).name
-    return Gpu(device, name, open_device(device).arch.split(":")[0], timing.cache_bytes(device))
+    return Gpu(device, name, open_device(device).arch, timing.cache_bytes(device))
 
 
 @dataclass(frozen=True)

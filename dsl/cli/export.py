@@ -11,7 +11,7 @@ from tilewright import export as exporting
 from tilewright.cli.calls import Call, record
 from tilewright.cli.console import say, say_table
 from tilewright.cli.options import command
-from tilewright.cli.problem import Problem, find_problems
+from tilewright.cli.problem import FILES, Problem, find_problems
 from tilewright.cli.task import Case
 from tilewright.core.errors import Error, Place
 from tilewright.core.locations import is_library
@@ -101,7 +101,7 @@ def _report(submission: Submission, target: Target) -> None:
 
 
 def _check_destination(out: Path, problem: Problem) -> None:
-    if out.resolve() in [(problem.folder / name).resolve() for name in ("kernel.py", "reference.py", "task.yml")]:
+    if out.resolve() in [(problem.folder / name).resolve() for name in FILES]:
         raise ExportError(f"{out} is one of the problem's own files.", "Give -o another name.")
     if out.is_dir() or not out.resolve().parent.is_dir():
         raise ExportError(f"{out} is {'a folder' if out.is_dir() else 'in no folder that exists'}.", "Give -o a file.")

@@ -165,8 +165,8 @@ def find_problems(names: Sequence[str]) -> list[Problem]:
     return problems or [Problem(folder) for folder in built_in.values()]
 
 
-def create_problem(folder: Path) -> list[str]:
-    """Writes the files of a small, working problem, and returns their names. It overwrites nothing."""
+def create_problem(folder: Path) -> None:
+    """Writes the files of a small, working problem. It overwrites nothing."""
     starter = importlib.resources.files("tilewright.templates") / "problem"
     for name in FILES:
         if (folder / name).exists():
@@ -174,7 +174,6 @@ def create_problem(folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     for name in FILES:
         (folder / name).write_bytes((starter / f"{name}.in").read_bytes())
-    return list(FILES)
 
 
 def _function(module: ModuleType, name: str, parameters: str) -> Callable[..., Any]:

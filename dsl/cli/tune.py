@@ -13,7 +13,6 @@ from typing import Annotated
 import torch
 import typer
 
-from tilewright import language
 from tilewright.cli.calls import Call, diverted, record
 from tilewright.cli.cases_file import read_cases
 from tilewright.cli.compare import check
@@ -23,11 +22,12 @@ from tilewright.cli.options import Arch, Cases, Problems, command
 from tilewright.cli.problem import Problem, find_problems
 from tilewright.cli.task import Case, ProblemError
 from tilewright.core.errors import TargetError
+from tilewright.export.variants import bind_call
 from tilewright.jit.kernel import Kernel
 from tilewright.jit.tuning.copies import Copies
 from tilewright.jit.tuning.search import LATE, PATIENCE_SECONDS, Bench, Tuning, search
 from tilewright.jit.tuning.trials import Run, Subject
-from tilewright.language.binding import Tensors
+from tilewright.language.binding import Binding, Tensors
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.worker import Worker
 from tilewright.targets import find_target
@@ -103,8 +103,7 @@ class ProblemCall(Subject):
 
     @cached_property
     def _built_for(self) -> object:
-        call = record(self.problem, self.case)[self.position]
-        return _geometry(language.bind(call.kernel.__wrapped__, call.args, call.kwargs))
+        return _geometry(bind_call(record(self.problem, self.case)[self.position]))
 
     @contextmanager
     def _replaced(self, run: Run) -> Iterator[None]:
@@ -113,7 +112,7 @@ class ProblemCall(Subject):
         def receive(call: Call) -> None:
             if next(positions) != self.position:
                 return launch(call.kernel, *call.args, **call.kwargs)
-            real = language.bind(call.kernel.__wrapped__, call.args, call.kwargs)
+            real = bind_call(call)
             if _geometry(real) != built_for:
                 raise ProblemError(f"{call.kernel.__name__} gets other arguments on a GPU than on meta tensors.")
             return run(real.tensors, real.numbers)
@@ -124,7 +123,7 @@ class ProblemCall(Subject):
             raise ProblemError("custom_kernel makes fewer calls on a GPU than on meta tensors.")
 
 
-def _geometry(binding: language.Binding) -> object:
+def _geometry(binding: Binding) -> object:
     return binding.sources, [known for known in binding.classes.values() if isinstance(known, Tensors)]
 
 

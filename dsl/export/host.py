@@ -72,7 +72,7 @@ class Plane:
 
 
 class GivenTensor:
-    """A tensor argument, plain or scaled. Its planes are attributes."""
+    """Plain or scaled. Its planes are attributes."""
 
     def __init__(self, name: str, value: Any, planes: list[Plane]) -> None:
         self.name, self.shape = name, tuple(value.shape)

@@ -8,7 +8,7 @@ third takes any strides.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from tilewright import language, lowering
 from tilewright.core.errors import Error
@@ -25,14 +25,7 @@ from tilewright.targets import Target
 
 _LONGEST_STRIDE = 2**62
 
-
-class Call(Protocol):
-    @property
-    def kernel(self) -> Kernel: ...
-    @property
-    def args(self) -> tuple[Any, ...]: ...
-    @property
-    def kwargs(self) -> Mapping[str, Any]: ...
+Call = tuple[Kernel, tuple[Any, ...], Mapping[str, Any]]  # with its arguments, by position and by name
 
 
 @dataclass(eq=False)
@@ -45,7 +38,8 @@ class Variant:
 
 
 def bind_call(call: Call) -> Binding:
-    return language.bind(call.kernel.__wrapped__, call.args, call.kwargs)
+    kernel, args, kwargs = call
+    return language.bind(kernel.__wrapped__, args, kwargs)
 
 
 def sizes_of(arguments: Iterable[Any]) -> tuple[int, ...]:
@@ -55,8 +49,8 @@ def sizes_of(arguments: Iterable[Any]) -> tuple[int, ...]:
 def listed_variants(calls: Sequence[Call], target: Target) -> list[Variant]:
     found: dict[int, Variant] = {}
     for call in calls:
-        kernel = call.kernel
-        module, _ = kernel._lower(target.name, call.args, dict(call.kwargs))
+        kernel, args, kwargs = call
+        module, _ = kernel._lower(target.name, args, dict(kwargs))
         binding = bind_call(call)
         variant = found.setdefault(id(module), Variant(kernel, binding, kernel._trace(binding)[0], module))
         if (sizes := sizes_of(binding.arguments.values())) not in variant.sizes:
