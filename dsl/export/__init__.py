@@ -1,10 +1,11 @@
-"""Private. Writes an adapter and its kernels as one file that imports nothing of ours. See docs/submissions.md.
+"""Writes a leaderboard submission: an adapter and its kernels, as one file that imports nothing of ours.
 
     calls -> variants -> link ----> the kernels' source
                       -> planner -> for each variant, what it relies on and what it is passed
     adapter -> carry -------------> the adapter's own source
 
 Nothing is recorded of the adapter but which variants it needs. It runs again in the file, so it is right for any shape.
+See docs/submissions.md.
 """
 
 import ast

@@ -1,4 +1,7 @@
-"""Kernels that users call, each written once in the public language. docs/ops.md describes them."""
+"""Ready-made operators on low-precision tensors: casts, products, and layers that are built from them.
+
+Each is written once, in the public language, and works under torch.compile. docs/ops.md describes them.
+"""
 
 from tilewright.ops.casts import FP8_PER_ROW, FP8_PER_TENSOR, dequantize, quantize
 from tilewright.ops.custom import custom_op

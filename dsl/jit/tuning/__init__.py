@@ -1,4 +1,5 @@
-"""Private. Finds a call's fastest schedule by timing, and keeps it in a file. docs/tuning.md is the manual.
+"""Finds a call's fastest schedule by timing it, and saves that for later calls. docs/tuning.md is the manual.
 
-alternatives -> search (builds them) -> worker (a process) -> trials (checks and times) -> tuned_schedules (the file)
+`search` builds the schedules that `scheduling.alternatives` lists. In a `runtime.worker`, `trials` checks and times
+each on `copies` of the call's tensors. `scheduling.tuned_schedules` keeps the best in a file.
 """
