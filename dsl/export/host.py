@@ -1,7 +1,7 @@
 """The part of an exported file that takes a kernel's call to a launch. All below the imports is copied there as it is.
 
-So it imports nothing of ours. `GivenTensor` sees a tensor as `language.specialise.classify` does, and `expect` checks it
-against what one variant was compiled to rely on.
+So it imports nothing of ours. `GivenTensor` sees a tensor as `language.specialise.classify` does, and `expect` checks
+it against what one variant was compiled to rely on.
 """
 
 import ctypes
@@ -215,7 +215,7 @@ class Plan:
 
 
 class Dispatcher:
-    """Runs the variant that is valid for a call and was scheduled for the sizes nearest to its own."""
+    """Runs the valid variant that was scheduled for the sizes nearest to a call's own."""
 
     def __init__(self, name: str, parameters: Sequence[str], load: Callable[[Any], Callable[[bytes], None]]) -> None:
         self.name, self.parameters, self.load = name, parameters, load
