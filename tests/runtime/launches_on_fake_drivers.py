@@ -299,7 +299,7 @@ def test_a_call_follows_its_gpus_tuned_entry_and_batch_invariance(driver, cold_c
     for gpu, m in ("Another", 128), ("Mine", 64):
         schedule = {"m": m, "n": 128, "cluster": 1}
         tuned_schedules.save(
-            path, tuned_schedules.EntryPoint(kernel._job(driver.arch, tensors, {}).key, gpu, schedule, 1.0, 2.0)
+            path, tuned_schedules.TunedSchedule(kernel._job(driver.arch, tensors, {}).key, gpu, schedule, 1.0, 2.0)
         )
     tuned = check_call(driver, kernel, *tensors)[0]
     with tw.set_batch_invariant(True):
