@@ -23,7 +23,7 @@ _STARTING = threading.Lock()
 @functools.cache
 def _hip() -> Any:
     """It comes with an extra, so it is loaded only once a GPU needs it."""
-    return importlib.import_module("hip.hip")
+    return importlib.__import__("hip", fromlist=["hip"]).hip  # in version 10 it is an attribute, and no submodule
 
 
 def _loaded_runtime() -> bytes:
