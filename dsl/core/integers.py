@@ -1,12 +1,13 @@
-"""Rounding of plain integers. `index` has the same for expressions."""
+"""Rounding of plain integers."""
 
 
 def cdiv(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
 def round_up(n: int, step: int) -> int:
-    return cdiv(n, step) * step
+    return (n + step - 1) // step * step
 
 
 def power_of_two(n: int) -> int:

@@ -8,6 +8,7 @@ those of `instructions.j2`.
 
 from collections import ChainMap
 from functools import cache
+from typing import Any
 
 import jinja2
 
@@ -38,7 +39,12 @@ def walk_module(module: Module) -> tuple[list[KernelText], Host, dict[str, str]]
     return [walker.kernel(function) for function in module.functions], walker.host(), walker.helpers
 
 
+def spell_module(module: Module, kernels: list[KernelText], host: Host, helpers: dict[str, str]) -> Any:
+    """Its `str` is the file, and its attributes are the parts that `module.j2` names."""
+    target = find_target(module.arch)
+    context = {"module": module, "target": target, "kernels": kernels, "host": host, "helpers": [*helpers.values()]}
+    return _environment().get_template(f"{target.language}/module.j2").make_module(context)
+
+
 def emit(module: Module) -> str:
-    target, (kernels, host, helpers) = find_target(module.arch), walk_module(module)
-    skeleton = _environment().get_template(f"{target.language}/module.j2")
-    return skeleton.render(module=module, target=target, kernels=kernels, host=host, helpers=list(helpers.values()))
+    return str(spell_module(module, *walk_module(module)))

@@ -1,10 +1,11 @@
-"""Private. Writes an adapter and its kernels as one file that imports nothing of ours. See docs/submissions.md.
+"""Writes a leaderboard submission: an adapter and its kernels, as one file that imports nothing of ours.
 
     calls -> variants -> link ----> the kernels' source
                       -> planner -> for each variant, what it relies on and what it is passed
     adapter -> carry -------------> the adapter's own source
 
 Nothing is recorded of the adapter but which variants it needs. It runs again in the file, so it is right for any shape.
+See docs/submissions.md.
 """
 
 import ast
@@ -68,13 +69,13 @@ class Submission:
     def repeats(self, calls: Sequence[Call], data: object) -> bool:
         """Whether the file's adapter, given `data`, finds a variant for calls of the same sizes as these."""
         module, made = self.rehearse(lambda entry, words: None, processors=1), []
-        dispatch = module.Kernel.__call__
+        dispatch = module.Dispatcher.__call__
 
         def note(kernel: Any, *arguments: Any) -> None:
             made.append(sizes_of(arguments))
             dispatch(kernel, *arguments)
 
-        module.Kernel.__call__ = note
+        module.Dispatcher.__call__ = note
         module.custom_kernel(data)
         return made == [sizes_of(bind_call(call).arguments.values()) for call in calls]
 
@@ -102,7 +103,7 @@ def export(
             )
             raise ExportError(fact, "List fewer cases, or give several of them one schedule.")
         while excess > 0 and len(variants) > len(listed):
-            excess -= len(linked.calls[len(variants) - 1][0].text)
+            excess -= len(linked.calls[len(variants) - 1][0].file.device_code)
             notes.append(f"A general variant of {variants.pop().kernel.__name__} is left out, for the limit on size.")
 
 

@@ -2,7 +2,7 @@
 
 It follows objects and not imports, so it doesn't matter in which module a helper lies or what it is called there.
 `tw.Scaled` and `tw.ops` come along like the author's own code. A kernel becomes a function that hands its arguments to
-a `host.Kernel`. The standard library, torch and NumPy are imported. Anything else is refused at the line that uses it.
+a `host.Dispatcher`. The standard library, torch and NumPy are imported. Anything else is refused where it is used.
 """
 
 import ast
@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tilewright import scaled
 from tilewright.core import errors, locations
 from tilewright.core.errors import Location
 from tilewright.emit.names import Names
@@ -32,13 +33,18 @@ from tilewright.ops import custom
 from tilewright.scaled import Scaled
 
 _IMPORTED = {"torch", "numpy", *sys.stdlib_module_names}
-_CARRIED = re.compile(r"tilewright\.(ops|problems|scaled|core\.(shuffles|formats|dtypes)|export\.stand_ins)\b")
+_CARRIED = re.compile(r"tilewright\.(ops|problems|scaled|core\.(shuffles|formats|dtypes|integers)|export\.stand_ins)\b")
 _STAND_INS: dict[Any, Any] = {
     custom.refuse: stand_ins.refuse,
     custom.is_eager: stand_ins.is_eager,
     errors.ArgumentError: stand_ins.ArgumentError,
     locations.author_line: stand_ins.author_line,
 }
+# What `Scaled` calls only to check or to report. `host.GivenTensor` checks its parts instead, once for each shape.
+_CHECKS = (
+    *(scaled._check_format, scaled._check_arrangement, scaled._check_plane, scaled._check_number),
+    *(scaled._check_padding, Scaled._data_strides, Scaled._scale_strides, locations.public),
+)
 _LITERALS = (bool, int, str, bytes, range, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 # Modules whose wrappers change no result.
 _TRANSPARENT = ("tilewright.ops.custom", "tilewright.core.locations", "torch.utils._contextlib")
@@ -55,7 +61,7 @@ class _Definition:
 
 
 class Carrier:
-    """`tables` names the `host.Kernel` of each kernel that has variants. `attributes` are those the host uses."""
+    """`tables` names the `host.Dispatcher` of each kernel with variants. `attributes` are those the host uses."""
 
     def __init__(self, reserved: Iterable[str], tables: Mapping[Kernel, str], attributes: Iterable[str]) -> None:
         self.imports: set[str] = set()
@@ -89,7 +95,7 @@ class Carrier:
         while wanted := [entry for entry in self._unused if entry[0].name in self._attributes]:
             for method, owner, definition in wanted:
                 self._unused.remove((method, owner, definition))
-                owner.body.append(self._resolve(method, vars(sys.modules[Scaled.__module__]), definition))
+                owner.body.append(self._resolve(method, vars(scaled), definition))
         known = self._definitions
         names = sorted(known, key=lambda name: not known[name].is_ours)
         names = _after(names, lambda name: [*known[name].needs, *known[name].uses], known)
@@ -285,8 +291,8 @@ class Carrier:
 
     def _resolve(self, node: Any, scope: Mapping[str, Any], definition: _Definition, file: str = "") -> Any:
         """Replaces every name that `node` takes from `scope` by its name in the file."""
-        if scope.get("__name__") == Scaled.__module__:
-            definitions.drop_checks(node)
+        if scope.get("__name__") == scaled.__name__:
+            definitions.drop_calls(node, {function.__name__ for function in _CHECKS})
         local = definitions.bound_names(node)
         for use in definitions.uses(node):
             self._location = Location(file, use.line) if file else self._location
