@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.core.errors import ArgumentError, CompilerBug, Error, LanguageError, ScheduleError, TargetError
 from tilewright.core.formats import MXFP4, MXFP8, NVFP4, Format, fp8_dtype
-from tilewright.jit.kernel import kernel
+from tilewright.dispatch.kernel import kernel
 from tilewright.language.memory import Tensor
 from tilewright.language.operations import exp, full, log, maximum, minimum, rsqrt, sigmoid, sqrt, tanh, where, zeros
 from tilewright.language.ranges import chunks, each, grid, loop, ragged

@@ -18,8 +18,9 @@ from torch.utils import _pytree as pytree
 from tilewright.core import torchao_tensors
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import FP8, Format, one_of
+from tilewright.core.integers import round_up
 from tilewright.core.locations import author_line, public
-from tilewright.core.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES, round_up
+from tilewright.core.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES
 
 # The multiples of rows and blocks to which libraries pad row-major scales. `Scaled.empty` gives any format the first.
 _PADDING = 128, 4  # Transformer Engine's MXFP8 and NVFP4

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.jit.fast_call import shapes_of, write_fast_call
+from tilewright.dispatch.fast_call import shapes_of, write_fast_call
 from tilewright.language import bind, trace
 from tilewright.language.binding import parameters_of
 from tilewright.language.state.watch import Watch

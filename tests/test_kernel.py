@@ -14,7 +14,8 @@ from tests.runtime.conftest import cache_folder, remove_compilers  # noqa: F401
 from tests.runtime.kernels import gemm, is_product, matmul, nvfp4, operands, scaling
 from tilewright import language, lowering
 from tilewright.core.errors import ArgumentError, LanguageError, ScheduleError, TargetError
-from tilewright.jit import compile_job
+from tilewright.dispatch import compile_job
+from tilewright.runtime import memos
 
 ARCHS = ["sm_90a", "gfx950"]
 ROOT = Path(__file__).parent.parent
@@ -105,7 +106,7 @@ def test_sibling_closures_get_their_own_results_and_builds():
 
 
 def test_sizes_and_numbers_cause_no_new_trace_or_lowering(monkeypatch):
-    traces, lowerings = counted(monkeypatch, language, "trace"), counted(monkeypatch, lowering, "lower_with")
+    traces, lowerings = counted(monkeypatch, language, "trace"), counted(monkeypatch, lowering, "lower")
     kernel = tw.kernel(gemm)
     kernel.schedule("gfx950", m=64, n=64, k=64, warps=4, stages=2)
     assert len({kernel.source("gfx950", *operands(m, 64, 256, "meta"), m / 2, 1.0) for m in (128, 256, 4096)}) == 1
@@ -227,10 +228,10 @@ def test_a_cached_build_is_found_without_choosing_or_lowering(arch, monkeypatch)
     first = build()
     choices, lowerings = (
         counted(monkeypatch, compile_job, "choose_schedule"),
-        counted(monkeypatch, lowering, "lower_with"),
+        counted(monkeypatch, lowering, "lower"),
     )
     assert build() == first != build(127) and not choices and not lowerings
-    monkeypatch.setattr(plans, "_COMPILER", os.urandom(32))  # as after an upgrade
+    monkeypatch.setattr(memos, "_COMPILER", os.urandom(32))  # as after an upgrade
     assert build() == first and len(choices) == len(lowerings) == 1
 
 
@@ -273,6 +274,6 @@ def test_eight_cold_processes_share_a_cache_and_a_ninth_compiles_nothing(cache_f
     assert len(list((cache_folder / "gfx950").iterdir())) == 1
     # What they built from meta tensors serves real ones here, under another hash seed and with no compiler.
     remove_compilers()
-    monkeypatch.delattr(lowering, "lower_with")
+    monkeypatch.delattr(lowering, "lower")
     (launch,) = tw.kernel(matmul).build("gfx950", *operands(64, 64, 64)).launches
     assert hashlib.sha256(launch.binary).hexdigest() == digests[0]

@@ -13,9 +13,9 @@ import typer
 import tilewright as tw
 from tilewright.cli import commands, evaluate, task
 from tilewright.core.schedule import WORDS
+from tilewright.dispatch.kernel import Kernel
+from tilewright.dispatch.tuning import search
 from tilewright.explain import Explanation
-from tilewright.jit.kernel import Kernel
-from tilewright.jit.tuning import search
 from tilewright.language.memory import Merges
 from tilewright.language.tiles import Tile, TileVariable
 from tilewright.runtime import build, cache

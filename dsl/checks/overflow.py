@@ -77,10 +77,10 @@ def _survey(program: Program) -> _Survey:
         elif _passes_on(op) and op.result in exact and not is_map(op, "mod") and op.result not in shaped:
             exact.update(op.operands)
     exact |= indices
-    scalars = [op.expr for op in ops if isinstance(op, Scalar) and op.result.dtype == I32]
-    arguments = [var for var in scalars if var in program.parameters and var not in shapes]
+    scalars = {op.expr for op in ops if isinstance(op, Scalar) and op.result.dtype == I32}
+    arguments = [var for var in program.parameters if var in scalars and var not in shapes]
     ops = [op for op in ops if _passes_on(op) or isinstance(op, Bind | Pick)]
-    return _Survey(ops, exact, shaped, [*dict.fromkeys(arguments)])
+    return _Survey(ops, exact, shaped, arguments)
 
 
 def refuse_overflow(program: Program, values: Mapping[Var, Any]) -> dict[Var, range]:
@@ -118,7 +118,9 @@ def _first_failure(survey: _Survey, values: Mapping[Var, Any], arguments: dict[V
             bound[op.var] = found.get(op.operands[0])
         elif isinstance(op, Pick):
             tensor = op.tensor
-            items |= {var: [values[item.shape[d]] for item in tensor.items] for d, var in enumerate(tensor.shape)}
+            items |= {
+                var: [evaluate(item.shape[d], values) for item in tensor.items] for d, var in enumerate(tensor.shape)
+            }
         elif isinstance(op, Constant):
             found[op.result] = int(op.value), int(op.value)
         elif isinstance(op, Scalar):

@@ -129,7 +129,7 @@ def _refusal(
                 cause, carried = doubts.values[result][axis], (parameter, final)
     op, (fact, remedy) = cause.culprit or cause.source, _explain(cause, axis)
     if isinstance(op, Loop) and carried:
-        op, (fact, remedy) = body.definitions().get(carried[1], op), _explain_carried(op, *carried)
+        (fact, remedy), op = _explain_carried(op, *carried), body.definitions().get(carried[1], op)
     fact += f", so what {store.location} stores to {store.tensor} depends on the size of {axis}'s tiles."
     return LanguageError(fact, f"{remedy} {_IF_MEANT}", op.location)
 

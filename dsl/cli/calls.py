@@ -7,8 +7,8 @@ from unittest import mock
 
 from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case, ProblemError
+from tilewright.dispatch.kernel import Kernel
 from tilewright.explain import Explanation
-from tilewright.jit.kernel import Kernel
 from tilewright.runtime.build import Build
 
 

@@ -22,11 +22,11 @@ from tilewright.cli.options import Arch, Cases, Problems, command
 from tilewright.cli.problem import Problem, find_problems
 from tilewright.cli.task import Case, ProblemError
 from tilewright.core.errors import TargetError
+from tilewright.dispatch.kernel import Kernel
+from tilewright.dispatch.tuning.copies import Copies
+from tilewright.dispatch.tuning.search import LATE, PATIENCE_SECONDS, Bench, Tuning, search
+from tilewright.dispatch.tuning.trials import Run, Subject
 from tilewright.export.variants import bind_call
-from tilewright.jit.kernel import Kernel
-from tilewright.jit.tuning.copies import Copies
-from tilewright.jit.tuning.search import LATE, PATIENCE_SECONDS, Bench, Tuning, search
-from tilewright.jit.tuning.trials import Run, Subject
 from tilewright.language.binding import Binding, Tensors
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.worker import Worker

@@ -25,7 +25,3 @@ SCALE_SHUFFLES = {
     "32x8": Shuffle(32, 8, ((16, 4), (2, 1)), ((4, 64), (2, 2)), 256),  # aiter
 }
 DATA_SHUFFLES = {"16x16": Shuffle(16, 16, ((16, 16),), ((16, 1),), 16)}  # aiter
-
-
-def round_up(number: int, multiple: int) -> int:
-    return (number + multiple - 1) // multiple * multiple

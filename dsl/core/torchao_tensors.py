@@ -15,8 +15,9 @@ import torch
 
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import MXFP4, NVFP4, Format, amax_range
+from tilewright.core.integers import round_up
 from tilewright.core.locations import author_line
-from tilewright.core.shuffles import ROW_MAJOR, SCALE_SHUFFLES, round_up
+from tilewright.core.shuffles import ROW_MAJOR, SCALE_SHUFFLES
 
 _SWIZZLED = "128x4"
 _MX_ELEMENTS = (MXFP4.element, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -25,10 +25,10 @@ import torch
 from tilewright import scaled
 from tilewright.core import errors, locations
 from tilewright.core.errors import Location
+from tilewright.dispatch.kernel import Kernel
 from tilewright.emit.names import Names
 from tilewright.export import definitions, stand_ins
 from tilewright.export.rules import FORBIDDEN, ExportError
-from tilewright.jit.kernel import Kernel
 from tilewright.ops import custom
 from tilewright.scaled import Scaled
 

@@ -11,8 +11,6 @@ from tilewright.export.variants import Variant
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import PROCESSORS
 from tilewright.language.binding import Constant, Parameters, Tensors
-from tilewright.lowering.limits import find_limits
-from tilewright.targets import find_target
 
 _OPERATORS = {"mul": "*", "floordiv": "//", "mod": "%", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "and": "&"}
 
@@ -101,7 +99,7 @@ def print_planner(
         requirements.append(", ".join([holds, repr(needed.fact), *values]))
     limits = [
         ", ".join([str(limit.most), repr(limit.fact), *(_python(count, texts) for count in limit.counts)])
-        for limit in find_limits(program, find_target(module.arch), module.schedule)
+        for limit in variant.limits
     ]
     apart = [
         (

@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright import language, lowering
+from tilewright import language
 from tilewright.core.errors import Error
 from tilewright.core.index import Var
 from tilewright.core.schedule import Schedule
+from tilewright.dispatch.compile_job import Lowered
+from tilewright.dispatch.kernel import Kernel
 from tilewright.export import host
+from tilewright.ir.hardware import Limit
 from tilewright.ir.program import Program
 from tilewright.ir.thread import Module
-from tilewright.jit.kernel import Kernel
 from tilewright.language.binding import Binding, Tensors
 from tilewright.language.specialise import PlaneClass, StrideClass, TensorClass
 from tilewright.scheduling.choose_schedule import choose_schedule
@@ -34,6 +36,7 @@ class Variant:
     binding: Binding
     program: Program
     module: Module
+    limits: list[Limit]
     sizes: list[tuple[int, ...]] = field(default_factory=list)  # of the listed calls that it was scheduled for
 
 
@@ -50,9 +53,8 @@ def listed_variants(calls: Sequence[Call], target: Target) -> list[Variant]:
     found: dict[int, Variant] = {}
     for call in calls:
         kernel, args, kwargs = call
-        module, _ = kernel._lower(target.name, args, dict(kwargs))
-        binding = bind_call(call)
-        variant = found.setdefault(id(module), Variant(kernel, binding, kernel._trace(binding)[0], module))
+        binding, own = bind_call(call), kernel._plan(target.name, args, dict(kwargs))[1]
+        variant = found.setdefault(id(own), Variant(kernel, binding, own.program, own.module, own.limits))
         if (sizes := sizes_of(binding.arguments.values())) not in variant.sizes:
             variant.sizes.append(sizes)
     return list(found.values())
@@ -83,7 +85,8 @@ def general_variants(listed: Sequence[Variant], target: Target, notes: list[str]
                     values: dict[Var, Any] = binding.values(program)
                     language.check(program, values)
                     schedule = choose_schedule(program, target, Schedule(), values)
-                    found.append(Variant(kernel, binding, program, lowering.lower_with(program, target, schedule)))
+                    own = Lowered(program, target, schedule, None)
+                    found.append(Variant(kernel, binding, program, own.module, own.limits))
                 except Error as error:
                     notes.append(f"{kernel.__name__} has no variant for {what}: {error.fact}")
     return found

@@ -46,7 +46,7 @@ _ATTRIBUTES = {"function": str, "kind": str} | dict.fromkeys(
 
 # "outputs <- inputs; attributes. Meaning"
 _TABLE = {
-    "load_global": "words <- pointer, valid; nbytes, type, once (a hint). Zero unless valid, and zero-extended",
+    "load_global": "words <- pointer, valid; nbytes, type, once. Zero unless valid, and zero-extended. once is a hint",
     "store_global": "<- pointer, words, valid; nbytes, type",
     "merge_global": "<- pointer, value, valid; function, type. Atomic add or max, of f32 or i32. max skips NaN",
     "shuffle_xor": "value <- value, mask; type. From lane ^ mask",

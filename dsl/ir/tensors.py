@@ -84,12 +84,12 @@ class Tensor:
     scales: Plane | None = None
     global_scale: Plane | Var | None = None  # one fp32 in memory (a plane of no dimensions), or a run-time scalar
     storage: int = 0  # tensors of one call that share memory have the same number
-    is_workspace: bool = False
     # A run-time item of a list has variables of its own, which a `pick` sets from those of one of these.
     items: tuple[Tensor, ...] = ()
     # Tensors of no dimensions, which only the tracer gives a meaning: it loads and picks them as it does any other.
     amax: Tensor | None = None
     seed: Tensor | None = None
+    is_workspace: bool = False
 
     @property
     def planes(self) -> list[Plane]:

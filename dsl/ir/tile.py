@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import IntEnum, auto
 from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
@@ -175,6 +175,7 @@ class Op:
     is_fused: bool = False  # computed a subtile at a time, where its user asks
 
     name: ClassVar[str]
+    decisions: ClassVar[dict[str, Phase]]  # its `decided` fields
     has_effect: ClassVar[bool] = False
     is_pure: ClassVar[bool] = False  # its result follows from its operands and attributes alone
     is_rematerializable: ClassVar[bool] = False  # may be computed again in each layout that is wanted of it
@@ -185,6 +186,7 @@ class Op:
     def __init_subclass__(cls) -> None:
         dataclass(eq=False)(cls)
         cls.name = re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
+        cls.decisions = {x.name: x.metadata["phase"] for x in fields(cls) if x.metadata}
 
     def is_well_typed(self) -> bool:
         raise NotImplementedError

@@ -3,9 +3,6 @@
 It also holds the IR to what its phase promises: each decision that was due by then has been made.
 """
 
-import math
-from dataclasses import fields
-from functools import cache
 from typing import NoReturn
 
 from tilewright.core.errors import PLEASE_REPORT, CompilerBug
@@ -14,17 +11,12 @@ from tilewright.ir.planned_ops import needs_shared_memory
 from tilewright.ir.tile import Axis, Block, Op, Phase, Value, joined_axes
 
 
-@cache
-def _due(kind: type[Op], phase: Phase) -> list[str]:
-    return [x.name for x in fields(kind) if x.metadata.get("phase", math.inf) <= phase]
-
-
 def _fault(op: Op, phase: Phase, memory: MemoryMap | None) -> str | None:
     if not op.is_well_typed():
         return "breaks its type rule"
     if op.gone_by and op.gone_by <= phase:
         return "should have been replaced"
-    if missing := [name for name in _due(type(op), phase) if not hasattr(op, name)]:
+    if missing := [name for name, due in op.decisions.items() if due <= phase and not hasattr(op, name)]:
         return f"has no {missing[0]}"
     if phase >= Phase.LAID_OUT and any(x.axes and x.layout is None for x in op.results):
         return "has a result with no layout"

@@ -12,6 +12,7 @@ def sink(block: Block, keep_scalars: bool = False) -> None:
         return
     position = block.ops.index(grid)
     others, inner = block.ops[:position], grid.blocks[0]
+    op: Op
     for op in Block(others + block.ops[position + 1 :]).find(Store):
         raise LanguageError("This stores outside the innermost grid.", "Move it into that grid.", op.location)
     for op in Block(block.ops[position + 1 :]).find(Print):

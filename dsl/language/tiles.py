@@ -454,6 +454,7 @@ def _dot(a: Tile, b: object) -> Tile:
         conform(b._factor, b._dims, (*batch, summed, *columns)),
     ]
     dims = batch + rows + columns
+    assert summed.axis
     return Tile(build().add(Dot(summed.axis), operands, Value(F32, axes_of(dims))), dims)
 
 
@@ -489,8 +490,8 @@ def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
             return tile._view((*dims[:-1], Dim(runs, edges), Dim(within, cut)), split)
     if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and outer.parent:
         joined = (*dims[:-2], Dim(outer.parent, dims[-2].edges))
-        if inner.whole and inner.size != outer.run:
-            fact = f"Runs of {outer.run} elements now have {inner.size}."
+        if inner.whole and inner.size != outer.segment:
+            fact = f"Runs of {outer.segment} elements now have {inner.size}."
             refuse(fact, "Join runs of the length that they were split to.", ArgumentError)
         if inner.whole and _describes(shape, joined) and distinct(joined) == joined:
             return Tile(relabel(tile._value, (outer, inner), (outer.parent,)), joined)

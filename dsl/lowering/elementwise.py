@@ -158,6 +158,6 @@ def dot_codes(thread: Thread, op: DotCodes, subtile: Subtile, operands: list[Til
 
     def added(at: Coordinates) -> Expr:
         halves = totals.element(at), call("shr", I32, totals.element(at), 16)
-        return call("add", F32, *(call(f"widen_{op['total']}", F32, half) for half in halves))
+        return call("add", F32, *(call(f"widen_{op.total}", F32, half) for half in halves))
 
     return Lazy(F32, added)

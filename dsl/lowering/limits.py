@@ -84,7 +84,7 @@ def _of_offsets(launch: Launch) -> Iterator[Limit]:
     bound = {op.var for op in launch.body.find(Bind)}
     for entry in dict.fromkeys(x for op in launch.body.find(Access) for x in op.index):
         sizes = variables(entry.offset) if entry.offset and not entry.may_stray else []
-        if (axis := entry.axis) and sizes and not axis.open and bound.isdisjoint(sizes):
+        if (axis := entry.axis) and entry.offset and sizes and not axis.open and bound.isdisjoint(sizes):
             fact = f"{axis} with its offset reaches {{}}"
             yield Limit((axis.extent + entry.offset,), 2**31 - axis.size, fact, "Index a view that starts there.")
 

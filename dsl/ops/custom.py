@@ -23,8 +23,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import Format
 from tilewright.core.locations import public, user_line
-from tilewright.jit.gradients import depend, raise_in_backward, record_write, tracked
-from tilewright.jit.kernel import dry_run
+from tilewright.dispatch.gradients import depend, raise_in_backward, record_write, tracked
+from tilewright.dispatch.kernel import dry_run
 from tilewright.language.memory import Tensor
 from tilewright.scaled import Scaled, _assemble
 

@@ -16,7 +16,7 @@ import torch
 
 import tilewright as tw
 from tilewright.core.locations import public
-from tilewright.jit.gradients import depend
+from tilewright.dispatch.gradients import depend
 from tilewright.ops.casts import FLOATS, quantize
 from tilewright.ops.custom import refuse
 from tilewright.ops.products import gemm

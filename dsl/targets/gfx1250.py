@@ -3,11 +3,10 @@
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
-from tilewright.core.formats import PLAIN
 from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.hardware import ROWS, K, MatrixInstruction, Scaling
 from tilewright.targets.amd import CODE_DOTS, WMMA, matrix_instruction
-from tilewright.targets.engines import TDM
+from tilewright.targets.engines import PLAIN, TDM
 from tilewright.targets.model import HIP_GRID, Rates, Served, Target, TransposingLoad, in_order
 
 

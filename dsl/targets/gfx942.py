@@ -4,10 +4,9 @@ from functools import partial
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, UE4M3
-from tilewright.core.formats import PLAIN
 from tilewright.ir.hardware import Decoder
 from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
-from tilewright.targets.engines import DirectToShared
+from tilewright.targets.engines import PLAIN, DirectToShared
 from tilewright.targets.model import HALF_A_WORD_APART, HIP_GRID, Rates, Served, Target
 
 _mfma = partial(matrix_instruction, MFMA, 64)

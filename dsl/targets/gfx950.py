@@ -4,11 +4,10 @@ from functools import partial
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3
-from tilewright.core.formats import PLAIN
 from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.hardware import ROWS, K, Scaling
 from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
-from tilewright.targets.engines import DirectToShared
+from tilewright.targets.engines import PLAIN, DirectToShared
 from tilewright.targets.model import HIP_GRID, Rates, Served, Target, TransposingLoad, in_order
 
 _mfma = partial(matrix_instruction, MFMA, 64)

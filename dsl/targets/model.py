@@ -85,7 +85,8 @@ class Rates:
     handoff_cycles: int = 300  # for threads to pass a tile through shared memory
     short_sum_cycles: int = 60
     permuted_elements: int = 20  # a cycle, that threads put back in shared memory in another order
-    narrow_store_bytes: int = 4  # a warp's store to a row that is this short takes the last cache as long as 32 bytes
+    narrow_store_bytes: int = 8  # of a row, from one warp, that take the last cache as long as a whole sector would
+    store_elements: int = 64  # of a row, that a warp computes in the time of one such store
 
 
 @dataclass(frozen=True, eq=False)

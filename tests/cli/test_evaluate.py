@@ -3,7 +3,7 @@ import torch
 
 from tilewright.cli.evaluate import Gpu, choose_runner, find_gpu
 from tilewright.cli.problem import find_problems
-from tilewright.jit.kernel import Kernel
+from tilewright.dispatch.kernel import Kernel
 from tilewright.targets import TARGETS
 
 CALL = "    relu_gemm(a, b, c)\n"

@@ -48,7 +48,7 @@ def test_check_finds_strays_only_when_it_covers_every_problem(folder, run, monke
 
 def test_a_source_that_does_not_compile_fails_and_is_kept(folder, run, monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))  # which remembers sources too
-    monkeypatch.setattr("tilewright.jit.compile_job.emit", lambda module: "this is no HIP")
+    monkeypatch.setattr("tilewright.dispatch.compile_job.emit", lambda module: "this is no HIP")
     assert "relu_gemm for gfx950" in run("gen", folder, *AMD, code=1)
     assert HIP.read_text() == "this is no HIP"
     assert "stale" not in run("gen", folder, *AMD, "--check", code=1)

@@ -25,7 +25,7 @@ import torch
 import tilewright as tw
 from tests.fuzz.cases import Case
 from tests.fuzz.draw import draw
-from tilewright.jit.kernel import Kernel
+from tilewright.dispatch.kernel import Kernel
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS

@@ -4,6 +4,7 @@ import tilewright as tw
 from tests import kernels
 from tests.passes import calls
 from tilewright.ir.printer import print_block
+from tilewright.passes import PASSES
 
 
 def test_each_operation_has_a_line_and_each_value_a_name_of_its_own(body):
@@ -23,4 +24,6 @@ def test_broken_ir_can_still_be_printed(body):
 def test_one_switch_prints_the_ir_after_every_pass(monkeypatch, capsys):
     monkeypatch.setenv("TILEWRIGHT_DUMP", "1")
     tw.kernel(kernels.matmul.__wrapped__).source("sm_90a", *calls.matmul(64, 64, 64).arguments)
-    assert re.findall(r"# matmul_kernel, after (\w+)", capsys.readouterr().err) == [step.__name__ for step in STEPS]
+    assert re.findall(r"# matmul_kernel, after (\w+)", capsys.readouterr().err) == [
+        step.__name__ for steps in PASSES.values() for step in steps
+    ]

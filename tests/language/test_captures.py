@@ -257,7 +257,7 @@ def test_constants_made_afresh_and_earlier_states_reuse_their_traces(traces):
 
 
 def test_old_traces_and_captured_objects_are_let_go(traces, monkeypatch):
-    monkeypatch.setattr(sys.modules["tilewright.jit.kernel"], "TRACES_KEPT", 3)
+    monkeypatch.setattr(sys.modules["tilewright.dispatch.kernel"], "TRACES_KEPT", 3)
     kernel, settings = tw.kernel(configured.__wrapped__), [Settings(factor) for factor in range(8)]
     references = [*map(weakref.ref, settings)]
     while settings:

@@ -12,7 +12,7 @@ from tilewright.cli.calls import record
 from tilewright.cli.compare import check
 from tilewright.cli.problem import find_problems
 from tilewright.cli.task import Case
-from tilewright.jit.kernel import dry_run
+from tilewright.dispatch.kernel import dry_run
 from tilewright.problems import _mxfp4 as mxfp4
 from tilewright.problems import _nvfp4 as nvfp4
 

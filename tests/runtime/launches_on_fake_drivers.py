@@ -19,8 +19,8 @@ from tilewright.core.dtypes import F32, I32, I64
 from tilewright.core.errors import TargetError
 from tilewright.core.index import Var, expr
 from tilewright.core.schedule import Schedule
+from tilewright.dispatch import compile_job
 from tilewright.ir.thread import PROCESSORS, Function, Module, TensorMap, Workspace
-from tilewright.jit import compile_job
 from tilewright.runtime import cuda_device, hip_device
 from tilewright.runtime.binary import Binary, EntryPoint
 from tilewright.runtime.launcher import Launcher, open_device, write_recipe

@@ -14,7 +14,7 @@ import pytest
 
 from tests.runtime.sources import source
 from tilewright.core.errors import TargetError
-from tilewright.runtime import cache, clang
+from tilewright.runtime import cache, clang, memos
 from tilewright.runtime.toolchains import MissingCompiler, compile_sources
 
 
@@ -139,6 +139,6 @@ def test_a_plan_does_not_outlive_a_pass_in_a_linked_folder(tmp_path):
     for name in "package", "passes":
         (tmp_path / name).mkdir()
     (tmp_path / "package" / "passes").symlink_to(tmp_path / "passes")
-    before = _hash_compiler(tmp_path / "package")
+    before = memos._hash_compiler(tmp_path / "package")
     (tmp_path / "passes" / "defer.py").write_text("edited = True")
-    assert _hash_compiler(tmp_path / "package") != before
+    assert memos._hash_compiler(tmp_path / "package") != before

@@ -7,8 +7,8 @@ import time
 import torch
 
 import tilewright as tw
-from tilewright.jit.tuning.search import Bench, search
-from tilewright.jit.tuning.trials import CopiedCall
+from tilewright.dispatch.tuning.search import Bench, search
+from tilewright.dispatch.tuning.trials import CopiedCall
 from tilewright.runtime.worker import Worker
 
 ARCH = "gfx950"  # whose compiler is quick

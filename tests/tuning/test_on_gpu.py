@@ -10,7 +10,7 @@ import tilewright as tw
 from tests.runtime.kernels import is_product, matmul, nvfp4, operands
 from tests.tuning.stand_ins import add_to
 from tests.tuning.test_invariance import last_rows
-from tilewright.jit.compile_job import CompileJob
+from tilewright.dispatch.compile_job import CompileJob
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.toolchains import compile_sources
 

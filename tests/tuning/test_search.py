@@ -6,8 +6,8 @@ import torch
 import tilewright as tw
 from tests.runtime.conftest import cache_folder, remove_compilers  # noqa: F401
 from tests.tuning.stand_ins import ARCH, add_to, tune
-from tilewright.jit.tuning import search
-from tilewright.jit.tuning.trials import ask_held
+from tilewright.dispatch.tuning import search
+from tilewright.dispatch.tuning.trials import ask_held
 from tilewright.runtime import clang
 from tilewright.runtime.worker import JobFailed, Worker
 

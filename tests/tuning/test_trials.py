@@ -5,8 +5,8 @@ import tilewright as tw
 from tests import kernels
 from tests.runtime.kernels import matmul, operands
 from tilewright import language
-from tilewright.jit.tuning.copies import Copies
-from tilewright.jit.tuning.trials import CopiedCall
+from tilewright.dispatch.tuning.copies import Copies
+from tilewright.dispatch.tuning.trials import CopiedCall
 
 
 def subject(kernel, *args, reference=None, rtol=None, atol=None):

@@ -256,6 +256,10 @@ class Snapshot:
             return parts(value) if isinstance(value, type) and is_authored(value) else ()
         # A path caches its text, a logger its levels and a kernel its traces.
         module = type(value).__module__
-        if is_iterator(value) or isinstance(value, pathlib.PurePath) or module in ("logging", "tilewright.jit.kernel"):
+        if (
+            is_iterator(value)
+            or isinstance(value, pathlib.PurePath)
+            or module in ("logging", "tilewright.dispatch.kernel")
+        ):
             return ()
         return *parts(value), hidden_state(value)

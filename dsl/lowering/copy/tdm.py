@@ -6,6 +6,7 @@ neither waits for the other's copies.
 """
 
 import math
+from typing import Any
 
 from tilewright.core.dtypes import I32
 from tilewright.core.index import TRUE, Expr, call, equal, every, maximum, minimum, select, wide
@@ -70,10 +71,11 @@ def _move(thread: Thread, access: Access, box: Box, shared: Expr, is_wanted: Exp
     with thread.write.unrolled(box.panels, "panel") as panel:
         place = shared + box.layout.placed(panel * (rows * box.panel_bytes))
         address, width = corner_address(access, corner) + panel * box.panel_bytes, maximum(left - panel * columns, 0)
+        sizes: dict[str, Any] = {"element_bytes": size, "columns": columns, "rows": rows}
         if isinstance(access, AsyncLoad):
-            attrs = {"columns": columns, "rows": rows, "interval": box.layout.padded_every}
-            thread.write.do("tdm_load", place, address, width, height, stride, element_bytes=size, **attrs)
-        else:  # a store knows no padding, so that is made subtile of the row, and lies past the row's end
-            attrs = {"columns": columns + PADDING_BYTES // size * bool(box.layout.padded_every), "rows": rows}
-            width = minimum(width, columns)
-            thread.write.do("tdm_store", place, address, width, height, stride, element_bytes=size, **attrs)
+            thread.write.do(
+                "tdm_load", place, address, width, height, stride, **sizes, interval=box.layout.padded_every
+            )
+        else:  # a store knows no padding, so that is made part of the row, and lies past the row's end
+            sizes["columns"] += PADDING_BYTES // size * bool(box.layout.padded_every)
+            thread.write.do("tdm_store", place, address, minimum(width, columns), height, stride, **sizes)

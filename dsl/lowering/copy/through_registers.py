@@ -2,9 +2,9 @@
 
 from tilewright.core.dtypes import I32, elements_a_word
 from tilewright.core.index import TRUE, Expr
-from tilewright.explain.report import shared_memory
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.thread import Span
+from tilewright.lowering import shared_memory
 from tilewright.lowering.copy.per_lane import chunk_at, own_byte, source_of
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, moved

@@ -16,12 +16,14 @@ from tilewright.ir.planned_ops import LocalLoad, LocalStore, Mma
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Value
 from tilewright.passes.plan import Plan
+from tilewright.targets.model import Rates
 
+_WORTH = 8  # stored elements in a row of the tile. Measured: 4 cost more in registers and barriers than they save
 _BANK_BYTES = 128
 
 
 def coalesce_stores(launch: Launch, plan: Plan) -> None:
-    stores = [op for op in launch.body.find(Store) if _pays(op, plan.target.rates.narrow_store_bytes)]
+    stores = [op for op in launch.body.find(Store) if _pays(op, plan.target.rates)]
     if not stores or launch.body.find(Mma):  # warps that multiply can't afford to wait for each other
         return
     edit = Rewriter(launch.body)
@@ -37,8 +39,7 @@ def coalesce_stores(launch: Launch, plan: Plan) -> None:
             edit.set_operands(store, [build.add(LocalLoad(), [tile], replace(tile, layout=store.layout))])
 
 
-def _pays(store: Store, narrow: int) -> bool:
-    """Measured: if the tile's rows are themselves narrow, this costs more in registers and barriers than it saves."""
+def _pays(store: Store, rates: Rates) -> bool:
     plane, along, constancy = store.plane, store.contiguous_axis, store.constancy
     is_matrix = len(constancy) == 2 and set(constancy) == set(store.operands[0].axes) and not store.positions
     if (
@@ -50,5 +51,5 @@ def _pays(store: Store, narrow: int) -> bool:
     ):
         return False
     span = next((digit.weight for digit in store.layout.along(along) if digit.unit == WARP), along.size)
-    of_warp, of_tile = (length // constancy[along] * plane.atom_bytes for length in (span, along.size))
-    return 0 < of_warp <= narrow < of_tile
+    is_narrow = 0 < span // constancy[along] * plane.atom_bytes <= rates.narrow_store_bytes
+    return is_narrow and span <= rates.store_elements < along.size and along.size >= _WORTH * constancy[along]

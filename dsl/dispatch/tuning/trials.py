@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_map_only
 
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import ArgumentError, Error
+from tilewright.dispatch.compile_job import CompileJob
+from tilewright.dispatch.tuning.copies import Copies
 from tilewright.interpret import interpret
 from tilewright.interpret.memory import NUMPY_TYPES
 from tilewright.ir.ops import Cast, Load, Store
 from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Op
-from tilewright.jit.compile_job import CompileJob
-from tilewright.jit.tuning.copies import Copies
 from tilewright.runtime import timing
 from tilewright.runtime.launcher import Launcher, Recipe, open_device
 
@@ -92,7 +92,7 @@ class CopiedCall(Subject):
         self.given, self.numbers = Copies.of(binding.tensors, "cpu"), binding.numbers
         # For each plane that is written: its name, its type, and for codes their scales and how many share one.
         self.results: dict[int, tuple[str, DType, int | None, int]] = {}
-        read = {op.tensor.storage for op in program.body.find(Load, Store) if isinstance(op, Load) or op.merge}
+        read = {op.tensor.storage for op in program.body.find(Load, Store) if not isinstance(op, Store) or op.merge}
         for tensor in program.written:
             for plane in filter(None, (tensor.scales, tensor.data)):
                 scales = tensor.scales if plane is tensor.data else None

@@ -25,14 +25,14 @@ from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.core.index import Expr, Var, variables
 from tilewright.core.locations import Blame, author_line, blame, public
 from tilewright.core.schedule import Schedule
+from tilewright.dispatch.compile_job import CompileJob, Lowered, Values
+from tilewright.dispatch.fast_call import FastCall, mark_written, shapes_of, write_fast_call
+from tilewright.dispatch.gradients import record_overwrites
+from tilewright.dispatch.tuning.search import Tuning, tune_call
 from tilewright.explain import Explanation, explain
 from tilewright.interpret import interpret
 from tilewright.ir.program import Program
 from tilewright.ir.thread import Module, TensorMap
-from tilewright.jit.compile_job import CompileJob, Lowered, Values
-from tilewright.jit.fast_call import FastCall, mark_written, shapes_of, write_fast_call
-from tilewright.jit.gradients import record_overwrites
-from tilewright.jit.tuning.search import Tuning, tune_call
 from tilewright.language.binding import Parameters, parameters_of
 from tilewright.language.state.guards import Holds
 from tilewright.language.state.watch import Watch

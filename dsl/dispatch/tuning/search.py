@@ -20,8 +20,8 @@ import torch
 from tilewright.core.errors import ArgumentError, Error, ScheduleError
 from tilewright.core.integers import cdiv
 from tilewright.core.schedule import Schedule
-from tilewright.jit.compile_job import CompileJob, Lowered
-from tilewright.jit.tuning.trials import CopiedCall, Reference, Subject, ask_held, hold
+from tilewright.dispatch.compile_job import CompileJob, Lowered
+from tilewright.dispatch.tuning.trials import CopiedCall, Reference, Subject, ask_held, hold
 from tilewright.runtime.launcher import Recipe, open_device
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.runtime.worker import Worker

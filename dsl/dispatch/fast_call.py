@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from tilewright.jit.gradients import record_overwrites
+from tilewright.dispatch.gradients import record_overwrites
 from tilewright.language.binding import Binding, Constant, Function, Tensors, overlaps, parameters_of, span
 from tilewright.language.state.guards import Holds
 from tilewright.scaled import _PARTS, Scaled
