@@ -36,7 +36,7 @@ def fast_call_of(*args, function=kernel, written=None, ranges=(), **kwargs):
 def test_a_fast_call_accepts_its_own_call_and_only_those_of_its_signature_and_sizes():
     x, flat, codes = torch.zeros(4, 8), torch.zeros(99), torch.zeros(4, 8, dtype=torch.uint8)
     xs = [x, x.clone(), x.T, x.half(), x[:3], flat[:32].view(4, 8), flat[1:33].view(4, 8), None, 2, 2.0, True]
-    xs += [torch.nn.Parameter(x), [x], [x, x], [x, x.clone()], [], np.float32(3)]
+    xs += [torch.nn.Parameter(x, requires_grad=False), [x], [x, x], [x, x.clone()], [], np.float32(3)]
     xs += [tw.Scaled(codes, codes, tw.MXFP4.replace(block=(1, 2)))]
     factors = None, 1, 2.0, torch.ones(1)
     xs += [tw.Scaled(codes, codes[:, :1].clone(), tw.NVFP4, global_scale=factor) for factor in factors]

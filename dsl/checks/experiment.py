@@ -4,6 +4,7 @@ Tensors are functions of their coordinates, so no shape or device is needed. Ari
 own roundings, so that reordering a sum changes nothing that a comparison could see.
 """
 
+import math
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +17,13 @@ from tilewright.core.dtypes import B8, DType
 from tilewright.core.index import Var
 from tilewright.interpret.interpreter import Interpreter, convert
 from tilewright.interpret.memory import NUMPY_TYPES, Array
-from tilewright.ir.ops import Load, Map, Store
+from tilewright.ir.ops import Branch, Load, Loop, Map, Store
 from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Axis, Op, Value
+from tilewright.ir.tile import Axis, Block, Op, Value
 
 SHORT = 6  # positions along an axis, or segments if it is cut into them
-_TOLERANCE, _NOISE = 1e-4, 1e-9
+_TOLERANCE, _NOISE, _CANCELLED = 1e-4, 1e-9, 1e-6
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ def _mixed(x: Array) -> Array:
 class _Memory:
     """An element's key hashes its row in the high half, and its place along the `whole` dimensions too in the low."""
 
-    def __init__(self, plane: Plane, inputs: Inputs, whole: Collection[int], *, is_read: bool) -> None:
-        self.plane, self.inputs, self.whole, self.is_read = plane, inputs, whole, is_read
+    def __init__(self, plane: Plane, inputs: Inputs, whole: Collection[int], start: float | None) -> None:
+        self.plane, self.inputs, self.whole, self.start = plane, inputs, whole, start
         self.keys, self.values = np.zeros(0, np.uint64), self.initial(np.zeros(0, np.uint64))
 
     def key(self, coordinates: Sequence[Array]) -> Array:
@@ -70,8 +71,9 @@ class _Memory:
         if inputs.outlier is not None and (dtype.is_float or abs(inputs.outlier) < 2**31):
             near = inputs.outlier * np.array([1, 1, 2, -2])[(row // np.uint64(3) % np.uint64(4)).astype(int)]
             values = np.where(row % np.uint64(3) == 0, near if np.isfinite(inputs.outlier) else inputs.outlier, values)
-        # A result may be meant to start at zero, as where whole tiles of it are skipped.
-        return np.asarray(values * self.is_read).astype(np.float64 if dtype.is_float else NUMPY_TYPES[dtype])
+        return np.asarray(values if self.start is None else np.full(keys.shape, self.start)).astype(
+            np.float64 if dtype.is_float else NUMPY_TYPES[dtype]
+        )
 
     def at(self, keys: Array) -> Array:
         if not len(self.keys):
@@ -107,6 +109,8 @@ class Experiment(Interpreter):
         )
         extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
         self.accesses = program.body.find(Load, Store)
+        guards = [op for op in program.body.walk() if isinstance(op, Branch) or (isinstance(op, Loop) and op.axis.open)]
+        self.unguarded = set(self.accesses).difference(Block(guards).walk())
         super().__init__({**extents, **inputs.numbers, **program.constants}, {})
         self.run(program.body)
 
@@ -114,8 +118,12 @@ class Experiment(Interpreter):
         if plane not in self.memories:
             own = [op for op in self.accesses if any(plane in x.planes for x in (op.tensor, *op.tensor.items))]
             whole = {d for op in own for d, entry in enumerate(op.index) if entry.axis and entry.axis.whole}
-            is_read = not own or any(isinstance(op, Load) for op in own)
-            self.memories[plane] = _Memory(plane, self.inputs, whole, is_read=is_read)
+            start = None
+            if own and all(isinstance(op, Store) for op in own):
+                # A result may be meant to start at zero, as where tiles are skipped. That would hide negative maxima.
+                is_maximum = all(op in self.unguarded and op.merge == "max" for op in Block([*own]).find(Store))
+                start = (-math.inf if plane.dtype.is_float else -(2**31)) if is_maximum else 0
+            self.memories[plane] = _Memory(plane, self.inputs, whole, start)
         return self.memories[plane]
 
     def cut(self, axis: Axis) -> Iterator[range]:
@@ -138,10 +146,13 @@ class Experiment(Interpreter):
         return convert(result, op.result.dtype).astype(np.float64) if op in self.rounding else result
 
     def apply(self, op: Map, operands: list[Array]) -> Any:
-        """fp32 ends the noise of fp64 wherever a result is discrete."""
+        """fp32 ends the noise of fp64 wherever a result is discrete. What is left of a cancellation is all noise."""
         if not op.result.dtype.is_float:
             operands = [x.astype(np.float32) if x.dtype.kind == "f" else x for x in operands]
-        return super().apply(op, operands)
+        result = super().apply(op, operands)
+        if op.function in ("add", "sub") and op.result.dtype.is_float:
+            return np.where(abs(result) < _CANCELLED * abs(operands[0]), 0.0, result)
+        return result
 
     def differs(self, other: "Experiment", plane: Plane) -> bool:
         own, theirs = self.open(plane), other.open(plane)

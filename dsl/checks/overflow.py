@@ -5,7 +5,6 @@ if it is made from a shape, or becomes an index, a float, an int64 or a side of 
 hash of a position means to: it is stored as int32, or goes on into `%` or a bitwise operation.
 """
 
-import functools
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from tilewright.ir.ops import (
     Store,
     is_map,
 )
-from tilewright.ir.program import Program
+from tilewright.ir.program import Program, once_a_program
 from tilewright.ir.tile import Op, Value
 
 _Interval = tuple[int, int]
@@ -52,7 +51,7 @@ def _passes_on(op: Op) -> bool:
     return is_integer and isinstance(op, Cast | Relabel | Constant | Scalar | Index)
 
 
-@functools.lru_cache(maxsize=256)
+@once_a_program
 def _survey(program: Program) -> _Survey:
     ops, host, shaped, exact = list(program.body.walk()), set[Value](), set[Value](), set[Value]()
     shapes = {var for op in ops if isinstance(op, Access | Pick) for var in op.tensor.shape}

@@ -8,7 +8,6 @@ Where positions are computed, an access may be anywhere along that dimension. Tw
 refused. Within one argument, that and whatever an `if` guards are the author's to keep apart.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ import numpy as np
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import ZERO, Expr, Var, evaluate, variables
 from tilewright.ir.ops import Bind, Branch, Constant, Grid, Index, Load, Pick, Scalar, ScaledLoad, Store
-from tilewright.ir.program import Program
+from tilewright.ir.program import Program, once_a_program
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Axis, Block, Op, Subscript
 from tilewright.language.binding import span
@@ -51,7 +50,7 @@ class _Box(NamedTuple):
         return self._replace(ranges=[*self.ranges[:d], positions, *self.ranges[d + 1 :]])
 
 
-@functools.lru_cache(maxsize=256)
+@once_a_program
 def _accesses(program: Program) -> dict[_Access, Op]:
     """Those to memory that is written."""
     definitions, found = program.body.definitions(), dict[_Access, Op]()

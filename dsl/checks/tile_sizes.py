@@ -72,6 +72,8 @@ def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iter
 
     yield trial((1,))
     yield trial((2, 4), is_positive=True, extent=256)
+    if (factor := _least_factor(program.body)) < 1 / _LONGEST:  # the kernel expects large inputs
+        yield trial((1,), scale=min(1 / factor, _LARGEST_SCALE))
     if scalars and program.body.find(Branch):
         yield trial((4, 1), is_positive=True)
         yield trial((1, 2))
@@ -91,6 +93,11 @@ def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iter
         shapes = {value.axes for value in doubts.values}
         if all(math.prod(long if x in axes else max(x.size, SHORT) for x in own) <= _MOST_ELEMENTS for own in shapes):
             yield trial((long // 4 + 1, long // 5 + 1), length=long)
+
+
+def _least_factor(body: Block) -> float:
+    sizes = {op.result: abs(op.value) for op in body.find(Constant) if op.value and op.result.dtype.is_float}
+    return min((sizes.get(x, 1) for op in body.walk() if is_map(op, "mul") for x in op.operands), default=1)
 
 
 def _depth(block: Block, axes: list[Axis]) -> int:

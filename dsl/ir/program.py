@@ -1,12 +1,17 @@
 """A traced kernel, and what it requires of a call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from tilewright.core.errors import Location
 from tilewright.core.index import Expr, Var
 from tilewright.ir.ops import Store
 from tilewright.ir.tensors import Tensor
 from tilewright.ir.tile import Block
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,9 @@ class Program:
     @property
     def written_pointers(self) -> list[Var]:
         return [plane.pointer for tensor in self.written for plane in (tensor.data, tensor.scales) if plane]
+
+
+def once_a_program(function: Callable[[Program], _Result]) -> Callable[[Program], _Result]:
+    """A memo that doesn't keep a program alive."""
+    found = WeakKeyDictionary[Program, _Result]()
+    return lambda program: found[program] if program in found else found.setdefault(program, function(program))

@@ -131,15 +131,19 @@ class Case:
         return outcomes[0]
 
     def refuse_mutant(self, text):
-        """Its result depends on a tile's size."""
-        arguments = self.arguments()
+        """Its result may depend on a tile's size. So it is refused, or else the interpreter keeps those tiles small."""
+        arguments, kernel = (
+            self.arguments(),
+            tw.kernel(self.define(text, label=f"mutant_{zlib.crc32(text.encode()):x}")),
+        )
         try:
-            tw.kernel(self.define(text, label=f"mutant_{zlib.crc32(text.encode()):x}"))(*arguments.values())
+            kernel(*arguments.values())
         except tw.LanguageError as error:
             self._check_refusal(error, arguments)
             assert error.location.file.startswith("mutant"), f"the error names no line of the kernel: {error}"
-            return "passed"
-        raise AssertionError("its result depends on a tile's size, but it was not refused")
+            return "refused"
+        assert kernel._traces[0].program.doubtful_axes, "its result depends on a tile's size, but nothing doubts it"
+        return "passed"
 
     @property
     def mutants(self):

@@ -51,23 +51,21 @@ def test_a_pair_multiplies_as_one(call):
 
 
 @tw.kernel
-def until_large(a, b, c, limit):
-    """Whether a multiply runs depends on the sums so far, which no other warp could know."""
+def skipping_zeros(a, b, c):
+    """Whether a matmul runs depends on a tile's values, which no other warp could know."""
     for m, n in tw.grid(*c.shape):
         acc = tw.zeros(m, n)
         for k in tw.loop(a.shape[1]):
-            if abs(acc).max() < limit:
+            if abs(a[m, k]).max() > 0:
                 acc += a[m, k] @ b[n, k].T
         c[m, n] = acc
 
 
-@pytest.mark.parametrize(("limit", "depth"), [(1e-3, 64), (1e9, 200)])
-def test_a_computing_warp_issues_the_multiplies_that_depend_on_its_results(limit, depth):
-    inputs, (x, y) = draw(((130, 200), BF16), ((24, 200), BF16))
-    x, y = x[:, :depth], y[:, :depth]
-    call = Call(
-        until_large, [*inputs, poisoned((130, 24)), limit], lambda *xs: expect(xs[2], x @ y.T, x.abs() @ y.abs().T)
-    )
+@pytest.mark.parametrize("zeros", [slice(0), slice(64, 128), slice(None)])
+def test_a_computing_warp_issues_the_matmuls_that_depend_on_its_results(zeros):
+    (a, b), (x, y) = draw(((130, 200), BF16), ((24, 200), BF16))
+    a[:, zeros] = x[:, zeros] = 0
+    call = Call(skipping_zeros, [a, b, poisoned((130, 24))], lambda *xs: expect(xs[2], x @ y.T, x.abs() @ y.abs().T))
     assert ": multiply." not in call.source(ARCH, k=64)
     call.run(ARCH, k=64)
 
