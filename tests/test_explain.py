@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.runtime.conftest import cache_folder, remove_compilers  # noqa: F401
 from tests.runtime.kernels import matmul, nvfp4, operands
+from tests.support import kernels
 from tilewright.targets import TARGETS
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -13,12 +13,11 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.hip_cpu import run_on_cpu
-from tests.operands import poisoned
-from tests.passes import calls
-from tests.passes.calls import BF16, F16, WAYS, Call
-from tests.passes.devices import to_device
+from tests.support import calls, kernels
+from tests.support.calls import BF16, F16, WAYS, Call
+from tests.support.devices import to_device
+from tests.support.operands import poisoned
 from tilewright.targets import TARGETS
 
 ROOT, E4M3 = Path(__file__).parents[1], torch.float8_e4m3fn

@@ -4,8 +4,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 import tilewright as tw
-from tests import kernels, quantizing
-from tests.operands import finite_values, operand, poisoned, swizzle_128x4
+from tests.support import kernels, quantizing
+from tests.support.operands import finite_values, operand, poisoned, swizzle_128x4
 from tilewright.core.formats import FP8
 
 CODES, SCALES = torch.zeros(200, 80, dtype=torch.uint8), torch.zeros(200, 10, dtype=torch.uint8)

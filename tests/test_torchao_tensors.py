@@ -7,9 +7,9 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
 import tilewright as tw
-from tests import quantizing
-from tests.casts import BY_128, E4M3, E5M2, FNUZ, quantized
-from tests.quantizing import FP4
+from tests.support import quantizing
+from tests.support.casts import BY_128, E4M3, E5M2, FNUZ, quantized
+from tests.support.quantizing import FP4
 
 X = torch.randn(256, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
 

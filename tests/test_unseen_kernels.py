@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import operands
 from tests.hip_cpu import run_on_cpu
+from tests.support import operands
 from tilewright.targets import TARGETS
 
 BF16 = torch.bfloat16

@@ -110,7 +110,7 @@ class Experiment(Interpreter):
         extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
         self.accesses = program.body.find(Load, Store)
         guards = [op for op in program.body.walk() if isinstance(op, Branch) or (isinstance(op, Loop) and op.axis.open)]
-        self.unguarded = set(self.accesses).difference(Block(guards).walk())
+        self.unguarded = set(self.accesses).difference(Block([*guards]).walk())
         super().__init__({**extents, **inputs.numbers, **program.constants}, {})
         self.run(program.body)
 

@@ -1,4 +1,4 @@
-"""Private. Prints a lowered module as a source file that stands alone.
+"""Prints a lowered module as a source file that stands alone.
 
 One walker serves every language. It decides names, brackets and which helpers a file needs. The language's folder
 of templates spells the rest: `syntax.j2` statements and operators, `instructions.j2` one helper for each instruction

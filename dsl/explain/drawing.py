@@ -1,4 +1,4 @@
-"""Private. Draws the first rows and columns of a layout as SVG.
+"""Draws the first rows and columns of a layout as SVG.
 
 In registers, a cell is an element: it is coloured by its lane, and reads warp.lane above its register. In shared
 memory, a cell is a run of up to 16 bytes: it reads its address, and is coloured by its place in a round of 32 banks. So

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
 from tilewright.core.errors import PLEASE_REPORT, CompilerBug
-from tilewright.core.index import Expr
+from tilewright.core.index import Expr, known
 from tilewright.ir import functions
 from tilewright.ir.thread import Instruction, Span
 
@@ -131,8 +131,8 @@ def check_signature(step: Instruction) -> None:
     def fits(values: Sequence[Expr], names: list[str]) -> bool:
         if names and names[-1][0] == "*":
             names = names[:-1] + [names[-1][1:]] * (len(values) - len(names) + 1)
-        types = (Span if isinstance(x, Span) else x.type for x in values)
-        return len(values) == len(names) and all(own in _OPERANDS[name] for own, name in zip(types, names))
+        types = ({Span} if isinstance(x, Span) else {x.type} if known(x) is None else {x.type, I64} for x in values)
+        return len(values) == len(names) and all(own.intersection(_OPERANDS[x]) for own, x in zip(types, names))
 
     outputs, inputs, attributes = INSTRUCTIONS[step.name]
     are_typed = all(x is False or isinstance(x, _ATTRIBUTES.get(name, int)) for name, x in step.attrs.items())

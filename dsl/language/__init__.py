@@ -1,4 +1,4 @@
-"""Private. The front end: binds a call's arguments, and traces a kernel's function to the tile IR."""
+"""The front end: binds a call's arguments, and traces a kernel's function to the tile IR."""
 
 from tilewright.language.binding import Binding, bind, check
 from tilewright.language.tracer import trace

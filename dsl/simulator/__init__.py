@@ -1,4 +1,4 @@
-"""Private. Runs the thread IR on CPU tensors, and finds what could go wrong with it on the chip.
+"""Runs the thread IR on CPU tensors, and finds what could go wrong with it on the chip.
 
 docs/simulator.md gives the rules. `translate` makes a Python generator of each function, `machine` runs one for each
 warp, and `races` decides what is ordered. Instructions enter `table` from the modules imported for that below.

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.operands import assert_close, operand, poisoned, swizzle_128x4
+from tests.support import kernels
+from tests.support.operands import assert_close, operand, poisoned, swizzle_128x4
 from tilewright.simulator.table import INSTRUCTIONS
 
 ARCH = "sm_100a"

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.blackwell.observed import ARCH
+from tests.support import kernels
 from tilewright.cli.calls import record
 from tilewright.cli.problem import find_problems
 from tilewright.runtime.toolchains import compile_sources

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tests import kernels
+from tests.support import kernels
 
 
 def draw(*shape):

@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 from tests.language.tracing import assert_refused, traced
-from tests.operands import poisoned
+from tests.support.operands import poisoned
 
 WRONG, RIGHT = [], []
 X = torch.randn(9, 150, generator=torch.Generator().manual_seed(0))

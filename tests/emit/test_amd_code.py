@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.passes import calls
+from tests.support import calls, kernels
 from tilewright.runtime import clang
 from tilewright.runtime.toolchains import compile_sources
 

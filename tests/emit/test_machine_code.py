@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
+from tests.support import kernels
 from tilewright.runtime.toolchains import compile_sources
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.operands import poisoned
-from tests.passes.calls import BF16, F32, Call, draw, expect
+from tests.support.calls import BF16, F32, Call, draw, expect
+from tests.support.operands import poisoned
 from tilewright.emit.names import Names, identifier
 from tilewright.targets import TARGETS
 

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 import yaml
 
 import tilewright as tw
-from tests import operands
 from tests.export.running import exported, simulated
+from tests.support import operands
 from tilewright.export import ExportError
 
 

@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from tests.export.running import calls_of, exported, simulated
-from tests.operands import assert_close, is_untouched_around, operand, poisoned
+from tests.support.operands import assert_close, is_untouched_around, operand, poisoned
 from tilewright.export import ExportError, rules
 
 

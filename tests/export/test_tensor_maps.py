@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from tests import kernels
 from tests.export.running import exported
+from tests.support import kernels
 
 # Prints bit 85 of the first operand's map, for each view of it.
 SCRIPT = """

@@ -8,9 +8,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import tilewright as tw
-from tests.operands import as_view, operand, poisoned
-from tests.passes.devices import bits, to_device
-from tests.quantizing import wild
+from tests.support.devices import bits, to_device
+from tests.support.operands import as_view, operand, poisoned
+from tests.support.quantizing import wild
 
 MAGNITUDE_BITS = {torch.int8: 7, torch.uint8: 8, torch.int32: 31, torch.int64: 47}  # of integers that aren't wild
 EDGES = [sign * 2**power + step for sign in (1, -1) for power in (0, 7, 8, 24, 31, 32, 33, 62) for step in (-1, 0, 1)]
@@ -96,11 +96,11 @@ class View:
 
     buffer: Random
     slices: tuple
-    is_turned: bool = False
+    is_transposed: bool = False
 
     def make(self, make):
         part = make(self.buffer)[self.slices]
-        return part.mT if self.is_turned else part
+        return part.mT if self.is_transposed else part
 
 
 def make_arguments(records):

@@ -7,7 +7,7 @@ from tests.fuzz.draw import draw
 from tests.fuzz.draw.bodies import BODIES
 from tests.fuzz.draw.dtypes import FORMATS, name_of
 from tests.fuzz.draw.folds import FOLDS
-from tests.operands import VIEWS
+from tests.support.operands import VIEWS
 from tilewright.core.formats import PLAIN
 
 SEARCHED = range(2000)

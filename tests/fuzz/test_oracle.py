@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import quantizing
 from tests.fuzz.arguments import Random, View, make_arguments, move
 from tests.fuzz.cases import Case
 from tests.fuzz.draw.dtypes import NAMED_FORMATS, name_of
@@ -16,8 +15,9 @@ from tests.fuzz.kinds import HIDING, covering_seeds, drafts, mutation_examples
 from tests.fuzz.oracle import Expectation
 from tests.fuzz.oracle.bounds import exactly
 from tests.fuzz.oracle.quantize import round_trip
-from tests.operands import operand, poisoned
-from tests.passes.devices import bits
+from tests.support import quantizing
+from tests.support.devices import bits
+from tests.support.operands import operand, poisoned
 from tilewright.core.formats import PLAIN
 
 
@@ -137,7 +137,7 @@ def test_a_finite_number_is_wrong_where_none_went_in(form, value, spoiled):
 
 def test_moved_arguments_overlap_as_they_did():
     buffer = Random((4, 6), torch.int64, seed=0, view="padded")
-    records = {"x": View(buffer, np.s_[:, :4]), "y": View(buffer, np.s_[:, 2:], is_turned=True)}
+    records = {"x": View(buffer, np.s_[:, :4]), "y": View(buffer, np.s_[:, 2:], is_transposed=True)}
     moved = move(arguments := make_arguments(records), "cpu")
     moved["y"].zero_()
     assert torch.equal(moved["x"][:, :2], arguments["x"][:, :2])

@@ -58,7 +58,7 @@ def random_words(*shape):
 def run(arch, body, blocks=1, alter=None, **tensors):
     """Runs blocks of one wave, and returns the assembly unless the text was altered."""
     function = launch(body, blocks=blocks, lanes=TARGETS[arch].lanes)
-    module = Module("test", arch, Schedule(), [X, Y, Z], [], [function], [], [])
+    module = Module("test", arch, Schedule(), [X, Y, Z], [], [function])
     source = (alter or str)(emit(module))
     run_source(source, module, {var: torch.from_numpy(tensors[var.name]) for var in function.parameters})
     return None if alter else next(iter(compile_sources([source], arch))).assembly
@@ -109,7 +109,7 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
             operands = [given.span(36 * i + 16 * side, depth * x.bits // 2 // lanes) for side, x in enumerate((a, b))]
             operands += [given.span(36 * i + at, depth // block // 4) for at in (32, 34) if scale]
             form = {"depth": depth, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
-            yield from (declaration, op(instruction.name, acc.span(), *operands, out=acc.span(), **form))
+            yield from (declaration, op(instruction.unit.name, acc.span(), *operands, out=acc.span(), **form))
             yield from (Assign(made[held * i + r], call("bits", I32, acc[r])) for r in range(held))
 
     got, assembly = each_thread(arch, inputs.reshape(lanes, -1), held * len(instructions), body)
@@ -130,7 +130,7 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
         np.testing.assert_allclose(
             sums, wanted, atol=1e-6 * abs(wanted).max(), equal_nan=False, err_msg=str(instruction)
         )
-    name = instructions[0].name
+    name = instructions[0].unit.name
     assert assembly.count(f"\tv_{name}_") == len(instructions)
     assert assembly.count(f"\tv_{name}_scale") == sum(bool(instruction.scaling) for instruction in instructions)
 
@@ -214,7 +214,7 @@ def test_codes_are_dotted_lanes_are_shuffled_and_buffers_end(arch):
     ids=lambda x: str(x)[:23],
 )
 def test_transposing_loads_deal_as_their_layouts_say(arch, load):
-    lanes, words = TARGETS[arch].lanes, load.run * load.bits // 32
+    lanes, words = TARGETS[arch].lanes, load.width * load.bits // 32
     inputs = random_words(lanes, words)
 
     def body(given, made):
@@ -225,7 +225,7 @@ def test_transposing_loads_deal_as_their_layouts_say(arch, load):
     got, _ = each_thread(arch, inputs, words, body)
     first, register = places(load.addressed, lanes, 1, "lane", "reg")
     kind = f"u{load.bits // 8}"
-    np.testing.assert_array_equal(got.view(kind)[first + np.arange(load.run), register], inputs.view(kind))
+    np.testing.assert_array_equal(got.view(kind)[first + np.arange(load.width), register], inputs.view(kind))
 
 
 TDM_FORMS = {"clang 22": lambda source: source.replace("#if __has_builtin", "#if 1 //"), "clang 23": None}

@@ -37,7 +37,7 @@ PRODUCT = """
 def run(body, x, y, blocks=1):
     parameters = [Var("x", I64), Var("y", I64)]
     function = Function("example", parameters, [], expr(blocks), 128, 4096)
-    module = Module("example", "gfx950", Schedule(), parameters, [], [function], [], [])
+    module = Module("example", "gfx950", Schedule(), parameters, [], [function])
     run_source(PRELUDE + body + "}", module, dict(zip(parameters, (x, y))))
     return y
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tests import kernels, operands
-from tests.operands import VIEWS, assert_close, is_untouched_around, operand, poisoned
+from tests.support import kernels, operands
+from tests.support.operands import VIEWS, assert_close, is_untouched_around, operand, poisoned
 from tilewright import language
 from tilewright.core.formats import FP8
 from tilewright.interpret import interpret

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.passes import calls
+from tests.support import calls
 from tilewright import language
 
 

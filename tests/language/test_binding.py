@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.language.tracing import traced
-from tests.operands import VIEWS, operand
+from tests.support import kernels
+from tests.support.operands import VIEWS, operand
 from tilewright.core.index import Var, known
 from tilewright.ir.ops import Pick
 from tilewright.language import bind

@@ -7,9 +7,9 @@ import torch
 
 import tilewright as tw
 from tests.language.tracing import assert_refused
-from tests.operands import is_untouched_around, poisoned
-from tests.passes.calls import WAYS, Call
-from tests.quantizing import assert_quantized, destination
+from tests.support.calls import WAYS, Call
+from tests.support.operands import is_untouched_around, poisoned
+from tests.support.quantizing import assert_quantized, destination
 
 EVERY_WAY = pytest.mark.parametrize("way", ["interpreter", *WAYS])
 
@@ -46,22 +46,26 @@ def test_what_is_meant_for_one_tile_is_legal_on_a_chunk(columns, size, way):
 
 
 @tw.kernel
-def linear_attention(q, k, v, o):
+def linear_attention(q, k, v, o, *, carries):
     heads, length, depth = q.shape
     for h in tw.grid(tw.each(heads)):
         state = tw.zeros(depth, depth)
         for _, t in tw.loop(tw.chunks(length, 64)):
             query, key, value = q[h, t, :], k[h, t, :], v[h, t, :]
             within = tw.where(t.index[None, :] <= t.index[:, None], query @ key.T, 0)
-            o[h, t, :] = query @ state.to(q.dtype) + within.to(q.dtype) @ value
-            state += key.T @ value
+            o[h, t, :] = within.to(q.dtype) @ value + (query @ state.to(q.dtype) if carries else 0)
+            if carries:
+                state += key.T @ value
 
 
 @EVERY_WAY
 def test_a_chunk_meets_itself_in_a_product(way):
     q, k, v = draw(3, 2, 150, 64, dtype=torch.bfloat16).sign()  # so that bf16 holds every sum
-    expected = (q.double() @ k.double().mT).tril() @ v.double()
-    Call(linear_attention, [q, k, v, poisoned(q.shape)], lambda *args: close(args[-1], expected)).run(way)
+    # Tensor memory pads each whole axis to 128, and then the operands of four matmuls don't fit shared memory.
+    carries, chunk = way != "sm_100a", torch.arange(150) // 64
+    expected = ((q.double() @ k.double().mT).tril() * (carries | (chunk == chunk[:, None]))) @ v.double()
+    arguments = [q, k, v, poisoned(q.shape)]
+    Call(linear_attention, arguments, lambda *args: close(args[-1], expected), {"carries": carries}).run(way)
 
 
 @tw.kernel

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.language.tracing import assert_refused, run, traced
+from tests.support import kernels
 from tilewright.ir.ops import Branch, Dot, Grid, Loop, Store
 
 X = torch.arange(70.0).view(7, 10) % 13 - 6
@@ -166,8 +166,8 @@ def test_lists_by_constant_and_by_loaded_position():
 def test_names_and_lines_are_the_authors():
     program, _ = traced(kernels.gemm, X, X, torch.zeros(7, 7), 1.0, 1.0)
     first = program.location.line
-    found = {op.kind: op.location.line - first for op in program.body.find(Grid, Loop, Dot, Branch, Store)}
-    assert found == {"grid": 3, "loop": 5, "dot": 6, "if": 8, "store": 10}
+    found = {op.name: op.location.line - first for op in program.body.find(Grid, Loop, Dot, Branch, Store)}
+    assert found == {"grid": 3, "loop": 5, "dot": 6, "branch": 8, "store": 10}
     assert [axis.name for axis in program.body.ops[0].axes] == ["m", "n"]
     assert {value.name for value in program.body.definitions()} == {"acc", "alpha", "beta", None}
 

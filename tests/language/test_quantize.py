@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 
 import tilewright as tw
-from tests import casts, kernels, quantizing
-from tests.casts import BY_128, E4M3, E5M2, FNUZ, SEED, quantized
 from tests.language.tracing import run, traced
-from tests.operands import poisoned
-from tests.quantizing import FP4, assert_quantized, assert_same_bytes, destination, unpack, wild
+from tests.support import casts, kernels, quantizing
+from tests.support.casts import BY_128, E4M3, E5M2, FNUZ, SEED, quantized
+from tests.support.operands import poisoned
+from tests.support.quantizing import FP4, assert_quantized, assert_same_bytes, destination, unpack, wild
 from tilewright.core.formats import FP8
 from tilewright.interpret import interpret
 

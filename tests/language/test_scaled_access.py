@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import casts, kernels, operands, quantizing
 from tests.language.tracing import assert_refused, run, traced
-from tests.operands import assert_close, poisoned
-from tests.quantizing import assert_quantized, destination
+from tests.support import casts, kernels, operands, quantizing
+from tests.support.operands import assert_close, poisoned
+from tests.support.quantizing import assert_quantized, destination
 from tilewright.core.dtypes import BF16, F32
 from tilewright.ir.ops import Dot
 

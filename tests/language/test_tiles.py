@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.language.tracing import assert_refused, run, traced
-from tests.operands import operand, poisoned
+from tests.support import kernels
+from tests.support.operands import operand, poisoned
 from tilewright.ir.ops import Dot, Relabel
 
 SPECIAL = torch.tensor([0.0, -0.0, 1e-42, 0.3, -1.5, 7, 100, -100, 3e38, math.inf, -math.inf, math.nan])
@@ -163,7 +163,7 @@ def test_dot_takes_loads_and_conversions_as_they_are():
     q = torch.zeros(1, 4, 8, dtype=torch.bfloat16)
     body = traced(kernels.attention, q, q, q, q.clone())[0].body
     makers = body.definitions()
-    operands = [(makers[x].kind, x.dtype.name) for dot in body.find(Dot) for x in dot.operands]
+    operands = [(makers[x].name, x.dtype.name) for dot in body.find(Dot) for x in dot.operands]
     assert operands == [("load", "bf16"), ("load", "bf16"), ("cast", "bf16"), ("load", "bf16")]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tests.passes.devices import to_device
+from tests.support.devices import to_device
 from tilewright.cli.calls import diverted
 
 

@@ -1,4 +1,4 @@
-"""Calls of the casts, checked against tests/quantizing.py. Activations and their gradients are torch's, in fp64."""
+"""Calls of the casts, checked against `support.quantizing`. Activations and their gradients are torch's, in fp64."""
 
 import functools
 
@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 
 import tilewright as tw
-from tests import quantizing
-from tests.operands import as_view, assert_close, operand, poisoned
 from tests.ops.call import Call
-from tests.quantizing import assert_same_bytes, unpack, wild
+from tests.support import quantizing
+from tests.support.operands import as_view, assert_close, operand, poisoned
+from tests.support.quantizing import assert_same_bytes, unpack, wild
 
 BF16, F32, BOTH = torch.bfloat16, torch.float32, (-1, -2)
 ACTIVATIONS = {
@@ -81,8 +81,8 @@ def cast(shape, form, dtype=BF16, *, special=False, view="contiguous", **options
             assert_same_bytes(scales, want_scales, "scales")
             assert_same_bytes(codes, want_codes)
             assert not padding.any()
-            is_turned = axis == -2 and (options.get("transpose") or form.element == quantizing.FP4)
-            assert (q.data.mT if is_turned else q.data).is_contiguous()
+            is_transposed = axis == -2 and (options.get("transpose") or form.element == quantizing.FP4)
+            assert (q.data.mT if is_transposed else q.data).is_contiguous()
             if q._amax is not None:
                 assert q._amax == (largest(v) if own is None else own)
         assert running_amax is None or running_amax == largest(x)

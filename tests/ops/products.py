@@ -6,11 +6,11 @@ import torch
 from torch.nn.functional import ScalingType, SwizzleType
 
 import tilewright as tw
-from tests import quantizing
-from tests.operands import assert_close, groups, operand, poisoned, swizzle_128x4
 from tests.ops.call import Call
 from tests.ops.casts import BF16, hadamard, largest
-from tests.passes.calls import FP8_SUM_ERROR, SUM_ERROR, is_fp8
+from tests.support import quantizing
+from tests.support.calls import FP8_SUM_ERROR, SUM_ERROR, is_fp8
+from tests.support.operands import assert_close, groups, operand, poisoned, swizzle_128x4
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = {"1x128": (1, 128), "128x128": (128, 128)}

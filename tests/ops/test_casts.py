@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import quantizing
 from tests.ops import casts
 from tests.ops.casts import BF16, BOTH, F32
+from tests.support import quantizing
 from tilewright.ops import FP8_PER_ROW, FP8_PER_TENSOR, dequantize, quantize
 
 E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz

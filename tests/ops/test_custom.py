@@ -12,10 +12,10 @@ from torch.nn.functional import SwizzleType
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tests import kernels, quantizing
-from tests.operands import operand
 from tests.ops import casts, products
 from tests.ops.casts import BF16, BOTH
+from tests.support import kernels, quantizing
+from tests.support.operands import operand
 
 matmul = tw.ops.custom_op("tests::matmul", mutates=["c"])(kernels.matmul)
 matmul_each = tw.ops.custom_op("tests::matmul_each", mutates=["c"])(kernels.matmul_each)

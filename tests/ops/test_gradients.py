@@ -5,10 +5,10 @@ import torch
 from torch.autograd import forward_ad
 
 import tilewright as tw
-from tests import kernels
 from tests.ops import products
 from tests.ops.casts import BF16
 from tests.ops.test_custom import compiled, matmul_each
+from tests.support import kernels
 from tilewright.ops import dequantize, gemm, quantize
 
 ONE = torch.ones(4, 32)

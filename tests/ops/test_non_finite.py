@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.passes.calls import WAYS, Call
-from tests.passes.devices import to_device
+from tests.support import kernels
+from tests.support.calls import WAYS, Call
+from tests.support.devices import to_device
 from tilewright.ops.activations import ACTIVATIONS
 
 BF16, E4M3, FP4 = torch.bfloat16, torch.float8_e4m3fn, torch.float4_e2m1fn_x2

@@ -6,10 +6,10 @@ from torch.nn.functional import ScalingType, SwizzleType
 from torchao.prototype.moe_training.kernels.mxfp8 import quant as torchao_groups
 
 import tilewright as tw
-from tests.operands import operand, poisoned
 from tests.ops import products
 from tests.ops.casts import BF16, F32
 from tests.ops.products import E4M3
+from tests.support.operands import operand, poisoned
 
 FNUZ, E5M2 = torch.float8_e4m3fnuz, torch.float8_e5m2
 KINDS = {"fp8": E4M3, "mxfp8": tw.MXFP8, "mxfp4": tw.MXFP4, "nvfp4": tw.NVFP4}

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.operands import is_untouched_around, poisoned
-from tests.passes import calls
-from tests.passes.calls import WAYS, Call
+from tests.support import calls, kernels
+from tests.support.calls import WAYS, Call
+from tests.support.operands import is_untouched_around, poisoned
 from tilewright.core.index import evaluate
 from tilewright.ir.thread import PROCESSORS
 from tilewright.targets import TARGETS

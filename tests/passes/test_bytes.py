@@ -7,9 +7,9 @@ import torch
 
 import tilewright as tw
 from tests.export.running import exported, simulated
-from tests.passes import byte_calls
-from tests.passes.byte_calls import BYTES, masked_product
-from tests.passes.calls import F16, WAYS
+from tests.support import byte_calls
+from tests.support.byte_calls import BYTES, masked_product
+from tests.support.calls import F16, WAYS
 
 CASES = {
     "conversions": partial(byte_calls.conversions, 19, 64),

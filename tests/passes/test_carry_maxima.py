@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.passes.calls import BF16, WAYS, Call
-from tests.passes.devices import to_device
+from tests.support.calls import BF16, WAYS, Call
+from tests.support.devices import to_device
 from tilewright.runtime.toolchains import compile_sources
 
 

@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 import tilewright as tw
-from tests import casts
-from tests.passes.calls import WAYS, Call
-from tests.passes.devices import to_device
-from tests.quantizing import assert_quantized, destination
+from tests.support import casts
+from tests.support.calls import WAYS, Call
+from tests.support.devices import to_device
+from tests.support.quantizing import assert_quantized, destination
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.passes import calls
+from tests.support import calls, kernels
 from tilewright.targets import TARGETS
 
 MOST_BUILDS = 24  # for one N and K, and any number of rows

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.operands import poisoned
-from tests.passes.calls import BF16, F32, WAYS, Call, attention, draw, expect, same
-from tests.quantizing import round_trip
+from tests.support.calls import BF16, F32, WAYS, Call, attention, draw, expect, same
+from tests.support.operands import poisoned
+from tests.support.quantizing import round_trip
 from tilewright.targets import TARGETS
 
 TILES = {"m": 128, "n": 32, "k": 32}

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.passes import calls
-from tests.passes.calls import BF16, TURNED
-from tests.passes.devices import bits
+from tests.support import calls
+from tests.support.calls import BF16, TRANSPOSED
+from tests.support.devices import bits
+from tests.support.operands import poisoned
+from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.targets import TARGETS
 
 AMD = [arch for arch, target in TARGETS.items() if target.language == "hip"]
@@ -43,9 +45,7 @@ def test_a_kernel_with_no_product_streams_through_tdm_unless_told_not_to(make):
 
 def test_tdm_takes_any_alignment():
     call = calls.matmul(37, 35, 77, a={"view": "misaligned"}, out=BF16, c="misaligned")
-    assert not [
-        line for line in call.lower("gfx1250", **TILES).slow_paths if "themselves" in line or "straight" in line
-    ]
+    assert not [line for line in call.slow_paths("gfx1250", **TILES) if "themselves" in line or "straight" in line]
     call.run("gfx1250", **TILES)
 
 
@@ -54,8 +54,30 @@ def test_tdm_takes_any_alignment():
 @pytest.mark.parametrize(
     "constraints", [{"m": 96, "n": 32, "k": 64, "warps": 2}, {"m": 64, "n": 64, "k": 64, "warps": 4}]
 )
-def test_an_operand_that_lies_the_other_way_round_is_turned_on_its_way(way, kind, constraints):
+def test_an_operand_that_is_not_contiguous_along_k_is_transposed_on_its_way(way, kind, constraints):
     """Every edge is ragged."""
-    call = calls.matmul(112, 80, 150, kind, a=TURNED, b=TURNED)
+    call = calls.matmul(112, 80, 150, kind, a=TRANSPOSED, b=TRANSPOSED)
     assert set(re.findall(r"load_shared_(\d+)", call.source("gfx942", **constraints, prepass=()))) <= {"8", "16"}
     call.run(way, **constraints, prepass=())
+
+
+@tw.kernel
+def shifted_matmul(a, b, c, shift):
+    for m, n in tw.grid(*c.shape):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[1]):
+            acc += a[m.offset(shift), k] @ b[n, k].T
+        c[m, n] = acc
+
+
+@pytest.mark.parametrize("way", ["gfx1250", "gfx1250 text"])
+@pytest.mark.parametrize(("shift", "stages"), [(-5, 1), (-5, 2), (3, 3)])
+def test_each_load_gets_the_first_engine_that_can_copy_it(way, shift, stages):
+    """TDM can't start before a tensor does."""
+    inputs, (a, b) = calls.draw(((70, 392), BF16), ((40, 392), BF16))
+    a = torch.nn.functional.pad(a, (0, 0, -shift, shift))
+    arguments = [*inputs, poisoned((70, 40)), shift]
+    call = calls.Call(shifted_matmul, arguments, lambda *xs: calls.expect(xs[2], a @ b.T, a.abs() @ b.abs().T))
+    loads = call.plan("gfx1250", **TILES, stages=stages).launches[-1].body.find(AsyncLoad)
+    assert {op.plane.name: op.box.engine.name for op in loads} == {"a": "plain", "b": "tdm"}
+    call.run(way, **TILES, stages=stages)

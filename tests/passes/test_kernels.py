@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.passes import calls
-from tests.passes.calls import BF16, F16, F32, SWIZZLED, TURNED, WAYS
+from tests.support import calls
+from tests.support.calls import BF16, F16, F32, SWIZZLED, TRANSPOSED, WAYS
 
 NVFP4, E4M3, ENDS = tw.NVFP4, torch.float8_e4m3fn, [10, 10, 150, 170]
 CALLS = {
     "bf16": partial(calls.matmul, 70, 136, 200, BF16, BF16, BF16),
-    "slow K": partial(calls.matmul, 72, 40, 101, F16, F16, F16, a=TURNED, b=TURNED, c="transposed"),
+    "slow K": partial(calls.matmul, 72, 40, 101, F16, F16, F16, a=TRANSPOSED, b=TRANSPOSED, c="transposed"),
     "odd strides": partial(calls.matmul, 67, 33, 77, a={"view": "strided"}, b={"view": "misaligned"}, c="strided"),
     "no depth": partial(calls.matmul, 70, 40, 0),
     "fp32": partial(calls.matmul, 33, 24, 72, F32),

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.passes import calls
-from tests.passes.calls import BF16, SWIZZLED, TURNED
+from tests.support import calls
+from tests.support.calls import BF16, SWIZZLED, TRANSPOSED
 from tilewright.targets import TARGETS
 
 E4M3, E5M2, FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
@@ -41,7 +41,7 @@ def test_a_format_takes_its_instruction_and_is_right(arch, left, right, instruct
     options = SWIZZLED if left in (tw.MXFP8, tw.MXFP4, tw.NVFP4) else {}
     for way in ways(arch):
         call = calls.matmul(130, 72, 512, left, right, a=options)
-        assert f"{instruction}, rows" in call.lower(arch, **TILES, prepass=()).notes[0]
+        assert f"{instruction}, rows" in call.choices(arch, **TILES, prepass=())[0]
         call.run(way, **TILES, prepass=())
 
 
@@ -55,13 +55,13 @@ def test_a_prepass_still_decodes_where_the_instruction_could_scale(arch):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_a_tile_may_start_inside_a_tile_of_scales(arch):
     call, tiles = calls.matmul(40, 400, 512, tw.NVFP4, a=SWIZZLED, b=SWIZZLED), {"m": 128, "n": 192, "k": 128}
-    assert not [line for line in call.lower(arch, **tiles, prepass=()).slow_paths if "unpipelined" in line]
+    assert not [line for line in call.slow_paths(arch, **tiles, prepass=()) if "unpipelined" in line]
     call.run(arch, **tiles, prepass=())
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "gfx950", "gfx1250"])
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
-def test_operands_that_lie_the_other_way_round_need_no_slow_path(arch, dtype):
-    call = calls.matmul(144, 80, 200, dtype, a=TURNED, b=TURNED)
-    assert not call.lower(arch, **TILES, prepass=()).slow_paths
+def test_operands_that_are_not_contiguous_along_k_need_no_slow_path(arch, dtype):
+    call = calls.matmul(144, 80, 200, dtype, a=TRANSPOSED, b=TRANSPOSED)
+    assert not call.slow_paths(arch, **TILES, prepass=())
     call.run(arch, **TILES, prepass=())

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.passes import byte_calls, calls, test_open_loops
-from tests.passes.calls import BF16, F16, F32, SWIZZLED, TURNED
-from tests.passes.devices import bits, to_device
+from tests.passes import test_open_loops
+from tests.support import byte_calls, calls
+from tests.support.calls import BF16, F16, F32, SWIZZLED, TRANSPOSED
+from tests.support.devices import bits, to_device
 from tilewright.runtime.toolchains import compile_sources
 
 ARCH = "sm_90a"  # the constraints are for it; on another chip the compiler chooses
@@ -42,8 +43,8 @@ CASES = {
     "bf16 one trip": product(2100, 2056, 64, m=128, n=128, k=64, stages=4),
     "bf16 one stage": product(1500, 1544, 200, m=64, n=48, k=32, stages=1),
     "bf16 no trip": product(300, 264, 0),
-    "bf16 slow K": product(2104, 2312, 333, BF16, BF16, BF16, a=TURNED, b=TURNED, c="transposed", m=128, n=192),
-    "fp16 slow K on the right": product(2100, 1096, 328, F16, F16, F16, b=TURNED, m=192, n=96),
+    "bf16 slow K": product(2104, 2312, 333, BF16, BF16, BF16, a=TRANSPOSED, b=TRANSPOSED, c="transposed", m=128, n=192),
+    "fp16 slow K on the right": product(2100, 1096, 328, F16, F16, F16, b=TRANSPOSED, m=192, n=96),
     "fp16 odd strides": product(1001, 1003, 205, F16, F16, F16, prepass=("a", "b")),
     "fp16 with no engine": product(1001, 1003, 205, F16, a={"view": "misaligned"}, c="strided", prepass=()),
     "bf16 by fp16": product(1000, 1032, 264, BF16, F16),
@@ -56,7 +57,7 @@ CASES = {
     "nvfp4 128x4": product(200, 4104, 1024, NVFP4, a=SWIZZLED, b=SWIZZLED),
     "nvfp4 128x4 ragged": product(133, 2056, 1104, NVFP4, a=SWIZZLED, b=SWIZZLED),
     "nvfp4 128x4 padding": product(5, 24, 80, NVFP4, a=SWIZZLED, b=SWIZZLED),
-    "nvfp4 slow K": product(512, 1056, 352, NVFP4, a={"axis": -2, **TURNED}, b=TURNED),
+    "nvfp4 slow K": product(512, 1056, 352, NVFP4, a={"axis": -2, **TRANSPOSED}, b=TRANSPOSED),
     "bf16 by nvfp4": product(16, 9000, 1024, BF16, NVFP4, BF16, b={"global_scale": 0.3}),
     "nvfp4 by fp16": product(9000, 40, 512, NVFP4, F16, a={"global_scale": torch.tensor([0.3])}, n=48, swap=False),
     "fp8": product(1000, 1032, 528, E4M3, torch.float8_e5m2fnuz),

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.operands import poisoned
-from tests.passes.calls import BF16, WAYS, Call, draw, expect
+from tests.support.calls import BF16, WAYS, Call, draw, expect
+from tests.support.operands import poisoned
 
 PAGE = 16
 

@@ -3,10 +3,9 @@
 import pytest
 
 import tilewright as tw
-from tests import casts
-from tests.operands import poisoned
-from tests.passes import calls
-from tests.passes.calls import BF16, F16, Call
+from tests.support import calls, casts
+from tests.support.calls import BF16, F16, Call
+from tests.support.operands import poisoned
 
 ARCHS = ["sm_90a", "sm_100a"]
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.operands import poisoned
-from tests.passes import calls
-from tests.passes.calls import BF16, F32, WAYS, Call, draw, expect
+from tests.support import calls
+from tests.support.calls import BF16, F32, WAYS, Call, draw, expect
+from tests.support.operands import poisoned
 from tilewright.ir.thread import Assign, For, Instruction, statements
 from tilewright.targets import TARGETS
 
@@ -67,7 +67,7 @@ def names(body):
 
 def multiplying_loops(module):
     """The innermost run-time loops that hold a matrix instruction."""
-    multiply = TARGETS[module.arch].instructions[0].name
+    multiply = TARGETS[module.arch].instructions[0].unit.name
 
     def inside(body):
         return [x for x in statements(body) if isinstance(x, For) and not x.unrolled and multiply in names(x.body)]
@@ -75,8 +75,9 @@ def multiplying_loops(module):
     return [loop for loop in inside(module.functions[-1].body) if not inside(loop.body)]
 
 
-def assert_pipelined(module, loops=1, slow_paths=()):
-    assert [line.split(": ")[1] for line in module.slow_paths] == list(slow_paths)
+def assert_pipelined(call, arch, constraints, loops=1, slow_paths=()):
+    module = call.lower(arch, **constraints)
+    assert [line.split(": ")[1] for line in call.slow_paths(arch, **constraints)] == list(slow_paths)
     assert COPIES[TARGETS[module.arch].engine.name] in names(module.functions[-1].body)
     assert len(multiplying_loops(module)) == loops
     for loop in multiplying_loops(module):
@@ -91,7 +92,7 @@ def assert_pipelined(module, loops=1, slow_paths=()):
 @pytest.mark.parametrize("kernel", REFERENCES, ids=lambda kernel: kernel.__name__)
 def test_a_novel_kernel_keeps_its_pipeline(kernel, arch):
     call = novel(kernel)
-    assert_pipelined(call.lower(arch, **TILES), loops=1 + (kernel is sibling_loops))
+    assert_pipelined(call, arch, TILES, loops=1 + (kernel is sibling_loops))
     call.run(arch, **TILES)
 
 
@@ -101,7 +102,7 @@ def test_two_products_share_their_copies(arch):
     gated, plain = (
         call.lower(arch, **tiles) for call in (calls.gated_matmul(1, 64, 64, 256), calls.matmul(64, 64, 256))
     )
-    assert_pipelined(gated)
+    assert_pipelined(calls.gated_matmul(1, 64, 64, 256), arch, tiles)
     assert gated.functions[0].shared_bytes < 2 * plain.functions[0].shared_bytes
 
 
@@ -132,32 +133,34 @@ def test_a_schedule_changes_no_result(arch, constraints):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_a_load_that_no_engine_can_copy_is_named_and_a_prepass_mends_it(arch):
     call = calls.matmul(64, 64, 256, a={"view": "strided"})
-    slow = call.lower(arch, **TILES).slow_paths[0]
+    slow = call.slow_paths(arch, **TILES)[0]
     assert re.match(r"kernels.py:\d+: the threads load a themselves.*contiguous", slow)
+    once = ["a is accessed in pieces of under 16 bytes"]  # by the pre-pass
+    assert_pipelined(call, arch, TILES | {"prepass": ("a",)}, slow_paths=once)
     module = call.lower(arch, **TILES | {"prepass": ("a",)})
-    assert_pipelined(module, slow_paths=["a is accessed in pieces of under 16 bytes"])  # once, by the pre-pass
     assert len(module.functions) == 2 and len(module.workspaces) == 1
 
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_an_operand_that_needs_several_terms_is_named(arch):
-    assert any("a sum of 3 bf16" in line for line in calls.matmul(64, 64, 64, F32).lower(arch).slow_paths)
+    assert any("a sum of 3 bf16" in line for line in calls.matmul(64, 64, 64, F32).slow_paths(arch))
 
 
 def test_a_store_that_the_engine_would_overrun_is_named():
-    slow_paths = calls.matmul(64, 61, 64, out=BF16, c="padded").lower("sm_90a", **TILES).slow_paths
+    slow_paths = calls.matmul(64, 61, 64, out=BF16, c="padded").slow_paths("sm_90a", **TILES)
     assert any(re.search("c is stored straight from registers.*16 bytes", line) for line in slow_paths)
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1250"])
 def test_one_products_sums_are_the_next_ones_operand_on_amd(arch):
-    slow_paths = calls.attention(1, 128, 128, 64).lower(arch, i=128, j=64).slow_paths
+    slow_paths = calls.attention(1, 128, 128, 64).slow_paths(arch, i=128, j=64)
     assert not [line for line in slow_paths if "changes layout" in line]
 
 
 def test_attentions_probabilities_stay_in_registers():
-    module = calls.attention(1, 128, 128, 64).lower("sm_90a", i=128, j=64)
-    assert not module.slow_paths
+    call = calls.attention(1, 128, 128, 64)
+    module = call.lower("sm_90a", i=128, j=64)
+    assert not call.slow_paths("sm_90a", i=128, j=64)
     loop, _ = multiplying_loops(module)
     assert not {"store_shared", "store_matrix"} & set(names(loop.body))
     assert any(isinstance(x, Instruction) and x.attrs.get("a_registers") for x in statements(loop.body))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.operands import poisoned
-from tests.passes.calls import BF16, F32, WAYS, Call
-from tests.passes.devices import to_device
+from tests.support.calls import BF16, F32, WAYS, Call
+from tests.support.devices import to_device
+from tests.support.operands import poisoned
 
 
 @tw.kernel

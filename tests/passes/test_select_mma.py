@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.operands import poisoned
-from tests.passes import calls
-from tests.passes.calls import BF16, F16, WAYS
+from tests.support import calls, kernels
+from tests.support.calls import BF16, F16, WAYS
+from tests.support.operands import poisoned
 from tilewright.targets import TARGETS
 
 
@@ -41,4 +40,4 @@ def test_a_product_with_no_rows_skips_the_matrix_unit(arch):
     call = calls.gemv(1, 64, 256)
     counts = call.kernel.simulate(arch, *call.arguments).instructions
     assert counts["load_global"]
-    assert not counts[TARGETS[arch].instructions[0].name]
+    assert not counts[TARGETS[arch].instructions[0].unit.name]

@@ -67,7 +67,7 @@ def launcher_of(driver, *functions, workspaces=(), rows=5, device=0):
     for function in functions:
         sizes = [128 if isinstance(var, TensorMap) else var.type.bits // 8 for var in function.parameters]
         driver.sizes[function.name] = sizes
-    module = Module("example", driver.arch, Schedule(), [], list(workspaces), list(functions), [], [])
+    module = Module("example", driver.arch, Schedule(), [], list(workspaces), list(functions))
     binary = Binary(b"\x7fELF", "", tuple(EntryPoint(function.name, (), 0, 0) for function in functions), "")
     values = {X: torch.zeros(4), ROWS: rows, ALPHA: 0.0, STEP: 0, PROCESSORS: 6}
     recipe = write_recipe(module, binary, values, [X], [ALPHA, STEP])

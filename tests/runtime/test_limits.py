@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.export.running import exported
+from tests.support import kernels
 from tilewright.core.dtypes import I64
 from tilewright.core.index import evaluate
 from tilewright.targets import TARGETS

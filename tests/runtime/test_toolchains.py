@@ -27,7 +27,7 @@ def scratch(tmp_path, monkeypatch):
 
 def module_taking(arch, *signatures):
     functions = [Function("f", [Var("x", type) for type in types], [], expr(1), 64, 0) for types in signatures]
-    return Module("example", arch, Schedule(), [], [], functions, [], [])
+    return Module("example", arch, Schedule(), [], [], functions)
 
 
 @pytest.mark.parametrize(("arch", "names"), [("sm_90a", ["omega", "alpha"]), ("gfx950", ["second", "first"])])

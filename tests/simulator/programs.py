@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.operands import finite_values
+from tests.support.operands import finite_values
 from tilewright.core import dtypes
 from tilewright.core.dtypes import I32, I64
 from tilewright.core.errors import Location
@@ -79,7 +79,7 @@ def _variables(value):
 
 def run(*functions, arch="sm_90a", workspaces=(), **tensors):
     values = {pointer: tensors[pointer.name] for pointer in (X, Y, Z) if pointer.name in tensors}
-    return simulate(Module("test", arch, Schedule(), [X, Y, Z], list(workspaces), list(functions), [], []), values)
+    return simulate(Module("test", arch, Schedule(), [X, Y, Z], list(workspaces), list(functions)), values)
 
 
 @contextmanager

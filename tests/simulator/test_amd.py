@@ -76,7 +76,7 @@ def test_a_targets_layouts_are_where_its_instruction_looks(arch, instruction):
             scales.append(codes[row, k // block])
             matrices[-1] *= values_of(codes, scale).repeat_interleave(block, 1)
     form = dict(zip(("dtype", "b_dtype"), instruction.dtypes, strict=True), depth=depth, scale=scale, block=block)
-    found = multiply(arch, instruction.name, packed + scales, **form)
+    found = multiply(arch, instruction.unit.name, packed + scales, **form)
     expected = (matrices[0] @ matrices[1].T + 1)[held(instruction.acc, lanes, ROWS, COLUMNS)]
     torch.testing.assert_close(found, expected.float())
 
@@ -120,9 +120,9 @@ def transpose(arch, bits, nbytes, address=None):
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
 def test_a_transposing_load_does_what_its_target_says(arch, bits):
     (load,) = (load for load in TARGETS[arch].transposing_loads if load.bits == bits)
-    x, y, report = transpose(arch, bits, load.run * bits // 8)
+    x, y, report = transpose(arch, bits, load.width * bits // 8)
     first_lane, element = held(load.addressed, len(x), LANE, REG)
-    assert torch.equal(y[first_lane + torch.arange(load.run), element], x)
+    assert torch.equal(y[first_lane + torch.arange(load.width), element], x)
     assert not report.bank_conflicts
 
 

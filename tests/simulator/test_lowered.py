@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels, operands
 from tests.simulator.programs import ALL, FIRST, LAST, as_arrival, attribute, drop, fault, operand, planted
+from tests.support import kernels, operands
 from tilewright.simulator import Kind, simulate
 from tilewright.targets import TARGETS
 
@@ -48,7 +48,7 @@ def multiply(product, name=None, which=ALL, edit=None):
 
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_lowered_product_is_right(product):
-    assert multiply(product).instructions[TARGETS[PRODUCTS[product][0]].instructions[0].name] > 0
+    assert multiply(product).instructions[TARGETS[PRODUCTS[product][0]].instructions[0].unit.name] > 0
 
 
 def one_more_pending(site):

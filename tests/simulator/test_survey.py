@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.passes import calls
 from tests.simulator.programs import SHARED, THREAD, launch, op, registers
+from tests.support import calls, kernels
 from tilewright.core.dtypes import I32
 from tilewright.core.index import Var, expr
 from tilewright.core.schedule import Schedule
@@ -55,7 +54,4 @@ def test_only_an_unrolled_loop_is_followed_past_its_first_trip(unrolled, expecte
     store = op("store_shared", SHARED + stride * THREAD, r.span(), nbytes=4, type=I32)
     body = [thread.Declare(stride, 4 * (1 + i + i // 2 + i // 3 * 3)), store]  # of 1, 2, 4 and 8 words
     function = launch([declare, thread.For(i, expr(0), expr(4), expr(1), body, unrolled)], shared_bytes=1024)
-    assert (
-        survey(thread.Module("strides", "sm_90a", Schedule(), [], [], [function], [], [])).get(store.location)
-        == expected
-    )
+    assert survey(thread.Module("strides", "sm_90a", Schedule(), [], [], [function])).get(store.location) == expected

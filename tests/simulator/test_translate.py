@@ -9,7 +9,7 @@ import torch
 from tests.simulator.programs import BLOCK, LANE, Y, fault, launch, loop, op, registers, run
 from tilewright.core.dtypes import BOOL, F32, I32, I64
 from tilewright.core.index import Const, Var, call, expr, less
-from tilewright.ir import thread
+from tilewright.ir import instructions
 from tilewright.ir.thread import Assign, Declare, Elect, If
 from tilewright.simulator import Kind, scalars, table
 
@@ -17,10 +17,10 @@ INF, NAN, LOW, HIGH = math.inf, math.nan, -(2**31), 2**31 - 1
 
 
 def test_everything_in_the_ir_has_a_meaning():
-    assert set(table.INSTRUCTIONS) == set(thread.INSTRUCTIONS)
+    assert set(table.INSTRUCTIONS) == set(instructions.INSTRUCTIONS)
     names = [*scalars.FUNCTIONS, *scalars.WARP_FUNCTIONS]
-    assert [pattern for pattern in thread.FUNCTIONS if not fnmatch.filter(names, pattern)] == []
-    assert {name for pattern in thread.FUNCTIONS for name in fnmatch.filter(names, pattern)} == set(names)
+    assert [pattern for pattern in instructions.CALLS if not fnmatch.filter(names, pattern)] == []
+    assert {name for pattern in instructions.CALLS for name in fnmatch.filter(names, pattern)} == set(names)
 
 
 def lanes_of(value, *before):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.runtime.kernels import is_product, matmul, nvfp4, operands
+from tests.support import kernels
 from tilewright.scheduling.alternatives import alternatives
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.runtime.kernels import matmul, nvfp4, operands
+from tests.support import kernels
 from tilewright.scheduling import tuned_schedules
 from tilewright.targets import TARGETS
 

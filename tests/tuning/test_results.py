@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.runtime.kernels import matmul, operands
+from tests.support import kernels
 from tilewright.scheduling import tuned_schedules
 
 ARCH = "gfx950"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
 from tests.runtime.kernels import matmul, operands
+from tests.support import kernels
 from tilewright import language
 from tilewright.dispatch.tuning.copies import Copies
 from tilewright.dispatch.tuning.trials import CopiedCall

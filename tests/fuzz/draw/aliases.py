@@ -11,7 +11,7 @@ from tests.fuzz.arguments import View
 from tests.fuzz.draw.tensors import blocked_axes, direct_entries, leading_shape, place_of, take_blocks
 
 
-def _share(draft, source, shape, *, dimension=-1, starts=(0, 0), step=1, is_turned=False):
+def _share(draft, source, shape, *, dimension=-1, starts=(0, 0), step=1, is_transposed=False):
     """Puts the input and an output of `shape` in one buffer, from `starts` on along `dimension`. Gives the output."""
     record, views = draft.arguments[source.name], []
     for extents, start in zip((record.shape, shape), starts):
@@ -19,7 +19,7 @@ def _share(draft, source, shape, *, dimension=-1, starts=(0, 0), step=1, is_turn
         views[-1][dimension] = slice(start, start + step * extents[dimension], step)
     buffer = replace(record, shape=tuple(max(one.stop, other.stop) for one, other in zip(*views)))
     draft.arguments[source.name] = View(buffer, tuple(views[0]))
-    return View(buffer, tuple(views[1]), is_turned)
+    return View(buffer, tuple(views[1]), is_transposed)
 
 
 def _is_aligned(draft, source, axes):
@@ -41,7 +41,7 @@ def _in_place(draft, source, axes, shape):
     if not _is_aligned(draft, source, axes):
         return None
     if len(axes) == 2 and draft.chance(0.5):
-        return "in place through a transpose", _share(draft, source, shape, is_turned=True)
+        return "in place through a transpose", _share(draft, source, shape, is_transposed=True)
     return "in place through a view", _share(draft, source, shape)
 
 
@@ -97,7 +97,7 @@ def aliased_output(draft, axes):
             draft.inputs = [place for place in draft.inputs if place != source]
             if is_unsafe:
                 draft.allow_refusal(tw.ArgumentError, is_required=True)
-            own = own[::-1] if isinstance(view, View) and view.is_turned else own
+            own = own[::-1] if isinstance(view, View) and view.is_transposed else own
             place = place_of(draft, draft.declare("y", view), direct_entries(lead, own), own, record.kind, own != axes)
             draft.outputs.append(place)
             return place

@@ -58,7 +58,7 @@ def note_reload(draft, place, how):
         draft.note(f"scaled {how}", f"scaled reload along the {'last' if axis == -1 else 'other'} axis")
     else:
         draft.note(f"plain {how}")
-    if place.is_turned:
+    if place.is_transposed:
         draft.note(f"transposed {'scaled' if isinstance(place.kind, tw.Format) else 'plain'} reload")
 
 

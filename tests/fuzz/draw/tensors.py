@@ -8,7 +8,7 @@ from tests.fuzz.arguments import Poisoned, Random
 from tests.fuzz.draw import positions
 from tests.fuzz.draw.draft import WHOLE
 from tests.fuzz.draw.dtypes import BF16, E4M3, F16, F32, FP4, FP8, exponent_of, name_of
-from tests.operands import VIEWS
+from tests.support.operands import VIEWS
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Place:
     entries: tuple[str, ...]
     axes: str  # in the order of the tensor's dimensions
     kind: object
-    is_turned: bool  # whether the kernel's tile has them in the other order
+    is_transposed: bool  # whether the kernel's tile has them in the other order
 
     @property
     def index(self):
@@ -35,13 +35,13 @@ class Place:
         return replace(self, entries=tuple(new if entry == old else entry for entry in self.entries))
 
     def turned(self, text):
-        return f"({text}).T" if self.is_turned else text
+        return f"({text}).T" if self.is_transposed else text
 
     def assignment(self, text):
         return f"{self.tensor}{self.index} = {self.turned(text)}"
 
     def __str__(self):
-        return f"{self.tensor}{self.index}{'.T' * self.is_turned}"
+        return f"{self.tensor}{self.index}{'.T' * self.is_transposed}"
 
 
 def draw_view(draft):
@@ -54,8 +54,8 @@ def leading_shape(draft, axes):
     return (draft.groups,) if draft.frame == "batch" or (draft.frame == "ragged" and "m" not in axes) else ()
 
 
-def place_of(draft, name, entries, axes, kind, is_turned):
-    place = Place(name, f"{name}[g]" if draft.frame == "list" else name, tuple(entries), axes, kind, is_turned)
+def place_of(draft, name, entries, axes, kind, is_transposed):
+    place = Place(name, f"{name}[g]" if draft.frame == "list" else name, tuple(entries), axes, kind, is_transposed)
     for position, axis in enumerate(axes, len(entries) - len(axes)):
         draft.sizes.setdefault(axis, f"{place.tensor}.shape[{position}]")
     return place
@@ -65,7 +65,7 @@ def direct_entries(lead, axes):
     return ["g"] * len(lead) + [":" if axis in WHOLE else axis for axis in axes]
 
 
-def _access(draft, prefix, axes, kind, make, *, lead, is_turned, fixed=""):
+def _access(draft, prefix, axes, kind, make, *, lead, is_transposed, fixed=""):
     """Declares the tensor that `make` draws from a shape. Axes that aren't `fixed` may be moved or gathered."""
     entries, margins = direct_entries(lead, axes), dict.fromkeys(axes, 0)
     for position, axis in enumerate(axes, len(lead)):
@@ -82,7 +82,7 @@ def _access(draft, prefix, axes, kind, make, *, lead, is_turned, fixed=""):
             entries[position] = positions.gather(draft, axis, draft.extents[0][axis] + margins[axis])
     records = [make((*lead, *(extents[axis] + margins[axis] for axis in axes))) for extents in draft.extents]
     name = draft.declare(prefix, records if draft.frame == "list" else records[0])
-    return place_of(draft, name, entries, axes, kind, is_turned)
+    return place_of(draft, name, entries, axes, kind, is_transposed)
 
 
 def _note(draft, place, role):
@@ -115,10 +115,10 @@ def _layout(draft, form):
 def load(draft, axes, kind=None, *, role="input", is_unit=False, is_wild=False):
     """Gives a new input's place, and the exponent of its typical value, which `is_unit` makes 0 for a format."""
     kind, view, options = kind or draft.pick(BF16, BF16, F16, F32), draw_view(draft), {}
-    is_turned = len(axes) == 2 and draft.chance(0.2)
-    axes = axes[::-1] if is_turned else axes
+    is_transposed = len(axes) == 2 and draft.chance(0.2)
+    axes = axes[::-1] if is_transposed else axes
     if isinstance(kind, tw.Format):
-        axis = -2 if is_turned != draft.chance(0.1) else -1
+        axis = -2 if is_transposed != draft.chance(0.1) else -1
         kind = _packable(draft, kind, axes[axis])
         options = {"axis": axis} | _layout(draft, kind)
     exponent = exponent_of(kind)
@@ -132,7 +132,7 @@ def load(draft, axes, kind=None, *, role="input", is_unit=False, is_wild=False):
         return Random(shape, kind, draft.rng.randrange(2**30), view, options, is_wild, is_finite)
 
     lead = leading_shape(draft, axes) if draft.chance(0.7) else ()
-    draft.inputs.append(place := _access(draft, "x", axes, kind, make, lead=lead, is_turned=is_turned))
+    draft.inputs.append(place := _access(draft, "x", axes, kind, make, lead=lead, is_transposed=is_transposed))
     _note(draft, place, role)
     return place, exponent
 
@@ -154,8 +154,8 @@ def take_blocks(draft, runs):
 def output(draft, axes, kind, *, is_read=False, is_direct=False, may_turn=True):
     """Declares an output. If it is read before it is written, or is scaled, it starts with random values."""
     view, options, runs = draw_view(draft), {}, {}
-    is_turned = len(axes) == 2 and may_turn and draft.chance(0.2)
-    axes = axes[::-1] if is_turned else axes
+    is_transposed = len(axes) == 2 and may_turn and draft.chance(0.2)
+    axes = axes[::-1] if is_transposed else axes
     if isinstance(kind, tw.Format):
         axis = draft.pick(-1, -2)
         if take_blocks(draft, runs := blocked_axes(kind, axes, axis)):
@@ -175,6 +175,8 @@ def output(draft, axes, kind, *, is_read=False, is_direct=False, may_turn=True):
         return Poisoned(shape, kind, view)
 
     lead, fixed = leading_shape(draft, axes), axes if is_direct else "".join(runs)
-    draft.outputs.append(place := _access(draft, "y", axes, kind, make, lead=lead, is_turned=is_turned, fixed=fixed))
+    draft.outputs.append(
+        place := _access(draft, "y", axes, kind, make, lead=lead, is_transposed=is_transposed, fixed=fixed)
+    )
     _note(draft, place, "output")
     return place

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tests.fuzz.oracle.bounds import ABOVE, BELOW, NAN, NON_FINITE, SPECIALS, between, special_of
-from tests.quantizing import TYPES, largest
+from tests.support.quantizing import TYPES, largest
 
 FUNCTION_ERROR = 2.0**-21  # a few ulp
 SUM_ERROR = 2.0**-17  # of the sum of absolute terms: matrix units truncate, at each of some dozens of steps

@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from tests import quantizing
 from tests.fuzz.oracle import floats
 from tests.fuzz.oracle.bounds import between, exactly
 from tests.fuzz.oracle.quantize import round_trip
 from tests.fuzz.oracle.ranges import Span
 from tests.fuzz.oracle.tiles import BOOL, F32, I32, Tile, lift
-from tests.operands import is_untouched_around
-from tests.passes.calls import is_fp8
-from tests.passes.devices import bits
+from tests.support import quantizing
+from tests.support.calls import is_fp8
+from tests.support.devices import bits
+from tests.support.operands import is_untouched_around
 
 NOWHERE = -1  # the last cell: it holds zero, and every position out of range leads to it
 

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from tests import quantizing
 from tests.fuzz.oracle import floats
 from tests.fuzz.oracle.bounds import ABOVE, BELOW, NAN, NON_FINITE, between
+from tests.support import quantizing
 
 
 def _block_max(x, rows, run):

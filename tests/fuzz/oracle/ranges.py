@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.fuzz.oracle.tiles import Tile, apply, lift, where
-from tests.operands import groups
+from tests.support.operands import groups
 
 FUNCTIONS = ("maximum", "minimum", "exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt")
 

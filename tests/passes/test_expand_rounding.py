@@ -1,12 +1,12 @@
-"""Where stochastic rounding becomes one operation. tests/casts.py has the calls that check its bytes."""
+"""Where stochastic rounding stays one operation. tests/support/casts.py has the calls that check its bytes."""
 
 import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.casts import SEED
-from tests.quantizing import destination
+from tests.support import kernels
+from tests.support.casts import SEED
+from tests.support.quantizing import destination
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import kernels
+from tests.support import kernels
 
 
 def meta(*shape):
@@ -11,7 +11,7 @@ def meta(*shape):
 
 
 def slow_paths(kernel, arch, *arguments):
-    return "\n".join(kernel._lower(arch, arguments, {})[0].slow_paths)
+    return "\n".join(kernel._plan(arch, arguments, {})[1].plan.told(slow=True))
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
@@ -34,7 +34,7 @@ def test_a_pre_pass_that_an_odd_stride_forces_is_a_slow_path():
     assert " b " not in found
 
 
-def test_an_operand_that_lies_the_other_way_round_is_slow_only_where_nothing_can_turn_it():
+def test_an_operand_that_is_not_contiguous_along_k_is_slow_only_where_nothing_can_transpose_it():
     arguments = meta(512, 256).T, meta(256, 512), meta(256, 256)
     direct = kernels.matmul._with_schedule("gfx942", engine="lds", prepass=())
     assert "a is read from shared memory an element at a time" in slow_paths(direct, "gfx942", *arguments)

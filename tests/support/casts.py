@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 import tilewright as tw
-from tests import kernels, operands, quantizing
-from tests.operands import as_view, assert_close, operand, poisoned
-from tests.passes.calls import BF16, F16, F32, Call, same
-from tests.quantizing import assert_quantized, destination, wild
+from tests.support import kernels, operands, quantizing
+from tests.support.calls import BF16, F16, F32, Call, same
+from tests.support.operands import as_view, assert_close, operand, poisoned
+from tests.support.quantizing import assert_quantized, destination, wild
 
 E4M3, E5M2, FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 BY_128, BY_SQUARE = tw.Format(E4M3, F32, block=(1, 128)), tw.Format(E4M3, F32, block=(128, 128))

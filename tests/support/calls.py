@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import torch
 
 import tilewright as tw
-from tests import kernels, operands
 from tests.hip_cpu import run_on_cpu
-from tests.operands import as_view, assert_close, finite_values, is_untouched_around, operand, poisoned
+from tests.support import kernels, operands
+from tests.support.operands import as_view, assert_close, finite_values, is_untouched_around, operand, poisoned
 from tilewright.targets import TARGETS
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SUM_ERROR = 2**-18  # of the sum of absolute terms
 FP8_SUM_ERROR = 2**-9  # a unit that multiplies FP8 by FP8 may keep only 13 bits of a short sum
-TURNED, SWIZZLED = {"view": "transposed"}, {"layout": "128x4"}
+TRANSPOSED, SWIZZLED = {"view": "transposed"}, {"layout": "128x4"}
 # The ways to run lowered code with no GPU.
 WAYS = [*TARGETS, *(f"{arch} text" for arch, target in TARGETS.items() if target.language == "hip")]
 
@@ -32,6 +32,15 @@ class Call:
 
     def lower(self, arch, **constraints):
         return self.scheduled(arch, **constraints)._lower(arch, self.arguments, self.constants)[0]
+
+    def plan(self, arch, **constraints):
+        return self.scheduled(arch, **constraints)._plan(arch, self.arguments, self.constants)[1].plan
+
+    def choices(self, arch, **constraints):
+        return self.plan(arch, **constraints).told(slow=False)
+
+    def slow_paths(self, arch, **constraints):
+        return self.plan(arch, **constraints).told(slow=True)
 
     def source(self, arch, **constraints):
         return self.scheduled(arch, **constraints).source(arch, *self.arguments, **self.constants)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tests.passes import calls
-from tests.passes.calls import BF16, F32, SWIZZLED, TURNED
 from tests.passes.test_engines import AMD
+from tests.support import calls
+from tests.support.calls import BF16, F32, SWIZZLED, TRANSPOSED
 from tilewright.cli.calls import diverted, record
 from tilewright.cli.compare import check
 from tilewright.cli.problem import find_problems
@@ -18,13 +18,13 @@ from tilewright.core.layouts import Layout, SharedLayout
 
 PRODUCTS = {
     "bf16": (BF16, BF16, {}, {}),
-    "bf16 turned": (BF16, BF16, TURNED, TURNED),
+    "bf16 turned": (BF16, BF16, TRANSPOSED, TRANSPOSED),
     "fp8": ("fp8", "fp8", {}, {}),
-    "fp8 turned": ("fp8", "fp8", TURNED, TURNED),
-    "fp8, one turned": ("fp8", "fp8", {}, TURNED),
-    "fp32, one turned": (F32, F32, {}, TURNED),
+    "fp8 turned": ("fp8", "fp8", TRANSPOSED, TRANSPOSED),
+    "fp8, one turned": ("fp8", "fp8", {}, TRANSPOSED),
+    "fp32, one turned": (F32, F32, {}, TRANSPOSED),
     "mxfp8": (tw.MXFP8, tw.MXFP8, {}, {}),
-    "mxfp8 turned": (tw.MXFP8, tw.MXFP8, TURNED, TURNED),
+    "mxfp8 turned": (tw.MXFP8, tw.MXFP8, TRANSPOSED, TRANSPOSED),
     "mxfp4": (tw.MXFP4, tw.MXFP4, {}, {}),
     "nvfp4": (tw.NVFP4, tw.NVFP4, {}, {}),
     "nvfp4 128x4": (tw.NVFP4, tw.NVFP4, SWIZZLED, SWIZZLED),

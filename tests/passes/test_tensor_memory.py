@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.operands import poisoned
-from tests.passes import calls
-from tests.passes.calls import BF16, SWIZZLED, TURNED, Call, draw, expect
+from tests.support import calls
+from tests.support.calls import BF16, SWIZZLED, TRANSPOSED, Call, draw, expect
+from tests.support.operands import poisoned
 
 ARCH = "sm_100a"
 
@@ -38,7 +38,7 @@ def test_two_products_share_a_slot_and_copy_their_common_scales_once():
     "call",
     [
         lambda: calls.matmul(300, 136, 200, out=BF16),
-        lambda: calls.matmul(136, 72, 200, a=TURNED, b=TURNED),
+        lambda: calls.matmul(136, 72, 200, a=TRANSPOSED, b=TRANSPOSED),
         lambda: calls.matmul(300, 136, 512, tw.NVFP4, a=SWIZZLED, b=SWIZZLED),
         lambda: calls.gated_matmul(2, 130, 72, 128),
     ],

@@ -1,4 +1,4 @@
-"""Random operands with their exact fp64 values, and references for tests/kernels.py. None of it uses the compiler.
+"""Random operands with their exact fp64 values, and references for `kernels`. None of it uses the compiler.
 
 a, exact_a = operand((96, 512), tw.NVFP4, layout="128x4", view="transposed", seed=1)
 c = poisoned((96, 200), torch.float16, view="misaligned")

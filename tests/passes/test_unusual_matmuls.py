@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.operands import poisoned
-from tests.passes import calls
-from tests.passes.calls import BF16, F32, FP8_SUM_ERROR, SWIZZLED, Call, draw, expect
+from tests.support import calls, kernels
+from tests.support.calls import BF16, F32, FP8_SUM_ERROR, SWIZZLED, Call, draw, expect
+from tests.support.operands import poisoned
 from tilewright.targets import TARGETS
 
 E4M3 = torch.float8_e4m3fn

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import tilewright as tw
-from tests import casts
-from tests.passes.calls import WAYS
+from tests.support import casts
+from tests.support.calls import WAYS
 
 SQUARE = {"m": 128, "k": 128}
 

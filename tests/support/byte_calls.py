@@ -5,9 +5,9 @@ import math
 import torch
 
 import tilewright as tw
-from tests import kernels
-from tests.operands import as_view, is_untouched_around, poisoned
-from tests.passes.calls import BF16, Call, draw, expect
+from tests.support import kernels
+from tests.support.calls import BF16, Call, draw, expect
+from tests.support.operands import as_view, is_untouched_around, poisoned
 
 BYTES = (torch.int8, torch.uint8, torch.bool)
 SPECIAL = [math.nan, math.inf, -math.inf, 3e9, -3e9, -0.0, 2**-149, 65536.0]

@@ -1,0 +1,1 @@
+"""What several test folders share: kernels, operands, references, and calls with their checks."""
