@@ -1,5 +1,6 @@
 # make gen [ARCH=gfx950]   write generated/ and compile it; every target unless ARCH names one
 # make test                the test suite, on every core
+# make test-quick          its fastest part, which needs no vendor's compiler
 # make lint                style and types
 # make wheel               build the wheel, and try it in new environments
 # make bench               time the problems against their peers, on the GPU
@@ -18,7 +19,9 @@ READY := .venv/installed
 RUN := .venv/bin/python
 endif
 
-.PHONY: setup gen test lint wheel bench links
+QUICK := tests/ir tests/analysis
+
+.PHONY: setup gen test test-quick lint wheel bench links
 
 setup: $(READY)
 
@@ -27,6 +30,9 @@ gen bench: $(READY)
 
 test: $(READY)
 	$(RUN) -m pytest -n logical $(ARGS)
+
+test-quick: $(READY)
+	$(RUN) -m pytest -n logical $(QUICK) $(ARGS)
 
 wheel: $(READY)
 	$(RUN) -m tests.wheel

@@ -34,7 +34,7 @@ def merges(x, y, *, count):
             y.at[i].max(x[i, m, n].max())
 
 
-def products(x, y, *, count):
+def matmuls(x, y, *, count):
     for m, n in tw.grid(*y.shape):
         acc = tw.zeros(m, n)
         for i in range(count):
@@ -81,8 +81,8 @@ def measure(function, count, arch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["TILEWRIGHT_CACHE"]:
-        tw.kernel(products).source(sys.argv[1], *arguments(products, 1), count=1)  # loads the templates
-        sizes = {arithmetic: 12, loads: 8, merges: 100, products: 2, items: 8, whole_axis: 4096}
+        tw.kernel(matmuls).source(sys.argv[1], *arguments(matmuls, 1), count=1)  # loads the templates
+        sizes = {arithmetic: 12, loads: 8, merges: 100, matmuls: 2, items: 8, whole_axis: 4096}
         for function, usual in sizes.items():
             print(
                 f"{function.__name__:<11}", *(measure(function, n, sys.argv[1]) for n in (usual, 10 * usual)), sep=" |"

@@ -48,10 +48,10 @@ def calls(device: str) -> dict[str, tuple[Callable[..., object], list[tuple[Any,
     turns = range(COPIES)
     return {
         "elementwise": (double, [(dense(), dense()) for _ in turns], 2),
-        "bf16 product": (matmul, [(dense(), dense(256), dense()) for _ in turns], 3),
-        "bf16 product, shapes in turn": (matmul, [(dense(121 + i), dense(256), dense(121 + i)) for i in turns], 3),
+        "bf16 matmul": (matmul, [(dense(), dense(256), dense()) for _ in turns], 3),
+        "bf16 matmul, shapes in turn": (matmul, [(dense(121 + i), dense(256), dense(121 + i)) for i in turns], 3),
         "bf16 by NVFP4": (matmul, [(dense(), nvfp4(256), dense()) for _ in turns], 4),
-        "NVFP4 product": (matmul, [(nvfp4(), nvfp4(256), dense()) for _ in turns], 5),
+        "NVFP4 matmul": (matmul, [(nvfp4(), nvfp4(256), dense()) for _ in turns], 5),
         "tw.ops.quantize, which allocates": (tw.ops.quantize, [(dense(), tw.MXFP8) for _ in turns], 0),
     }
 
@@ -121,7 +121,7 @@ def time_builds(arch: str) -> None:
             rows.append(["cold", run(TILEWRIGHT_CACHE=empty)[0]])
     run()
     rows += zip(["cached, in a new process", "then, with another number of rows"], run())
-    say_table([f"NVFP4 product for {arch}"], ["CPU, ms"], [[name, f"{1e3 * seconds:.0f}"] for name, seconds in rows])
+    say_table([f"NVFP4 matmul for {arch}"], ["CPU, ms"], [[name, f"{1e3 * seconds:.0f}"] for name, seconds in rows])
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The geometry of copies between a plane and shared memory.
 
 A copy engine moves a box of whole atoms whose rows start on a chunk boundary. The box is the tile itself where that
-holds, and otherwise the aligned window around it: 128 elements of NVFP4 have 8 bytes of scales, so TMA fetches 16.
+holds, and otherwise the aligned window around it: 128 elements of NVFP4 have 8 bytes of scales, so TMA copies 16.
 Rows wider than the swizzle's span are cut into panels, which lie one after another.
 """
 
@@ -68,9 +68,8 @@ def make_box(
     row_bytes = atoms[inner] * plane.atom_bytes
     # An atom that spans rows has a pattern of its own, and a single row needs none.
     has_pattern = bool(set(plane.atom.axes) - {inner}) or all(atoms[d] == 1 for d in axes if d != inner)
-    panel_bytes = math.gcd(
-        row_bytes, _WIDEST_PADDED if target.pads_rows else _WIDEST_PATTERN if has_pattern else widest
-    )
+    widest = _WIDEST_PADDED if target.pads_rows else _WIDEST_PATTERN if has_pattern else widest
+    panel_bytes = math.gcd(row_bytes, widest)
     swizzle = 16 if has_pattern or target.pads_rows else max(panel_bytes, 16)
     others = [Digit(axis, plane.granules[d], atoms[d], BIT, 1) for d, axis in axes.items() if d != inner]
     layout = panelled(row_digits(plane, axes, atoms[inner]), others, plane.dtype, panel_bytes, swizzle)

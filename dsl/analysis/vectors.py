@@ -42,9 +42,8 @@ def transposing_load(layout: Layout, memory: Layout, bits: int, target: Target) 
     """The target's load for a tile whose neighbours in memory go to neighbouring lanes, if it has one."""
     lanes, first = layout.of(LANE), memory.of(BIT)[:1]
     for load in target.transposing_loads if lanes and first else ():
-        is_across = all(
-            x.axis is lanes[0].axis and x.weight == 1 and x.extent % load.width == 0 for x in (lanes[0], *first)
-        )
+        ends = lanes[0], *first
+        is_across = all(x.axis is lanes[0].axis and x.weight == 1 and x.extent % load.width == 0 for x in ends)
         is_whole = lanes[0].stride == 1 and volume(take(layout.of(REG), load.width)[0]) == load.width
         if load.bits == bits and is_across and is_whole:
             return load

@@ -9,23 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.folds import Fold, find_folds
-from tilewright.ir.ops import (
-    Access,
-    Bind,
-    BlockMax,
-    Branch,
-    Cast,
-    Dot,
-    Grid,
-    Load,
-    Loop,
-    Map,
-    Pick,
-    Reduce,
-    Relabel,
-    Store,
-    is_zero,
-)
+from tilewright.ir import ops
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 
 _IDEMPOTENT = ("min", "max")
@@ -51,7 +35,7 @@ _Target = tuple[tuple[Subscript, ...], bool]  # a store's index, and whether its
 @dataclass
 class Doubts:
     values: dict[Value, Dependences] = field(default_factory=dict)
-    stores: dict[Store, Dependences] = field(default_factory=dict)  # only those that have some
+    stores: dict[ops.Store, Dependences] = field(default_factory=dict)  # only those that have some
 
     @property
     def axes(self) -> list[Axis]:
@@ -77,9 +61,9 @@ class _Analysis:
     def __init__(self, body: Block) -> None:
         self.doubts, self.definitions = Doubts(), body.definitions()
         self.stores: dict[Op, dict[str, dict[_Target, None]]] = {}  # inside each grid and loop, by tensor
-        for scope in body.find(Grid, Loop):
+        for scope in body.find(ops.Grid, ops.Loop):
             own = self.stores[scope] = {}
-            for store in scope.blocks[0].find(Store):
+            for store in scope.blocks[0].find(ops.Store):
                 own.setdefault(store.tensor.name, {})[store.index, self.is_gather(store)] = None
 
     def of(self, value: Value) -> Dependences:
@@ -88,20 +72,20 @@ class _Analysis:
     def visit(self, block: Block, control: Dependences, around: list[tuple[Axis, Op]]) -> Dependences:
         """`control` decides whether the block runs. Returns that, with what its ranges and list items depend on."""
         for op in block.ops:
-            if isinstance(op, Grid):
+            if isinstance(op, ops.Grid):
                 self.visit(op.blocks[0], control, around + [(axis, op) for axis in op.axes if not axis.each])
-            elif isinstance(op, Loop):
+            elif isinstance(op, ops.Loop):
                 self.loop(op, control, around)
-            elif isinstance(op, Branch):
+            elif isinstance(op, ops.Branch):
                 own = _lost(op, [control, self.of(op.operands[0])])
                 ends = [self.visit(inner, own, around) for inner in op.blocks]
                 for result, *sources in zip(op.results, *(inner.yields for inner in op.blocks)):
                     self.doubts.values[result] = _lost(op, [*ends, *map(self.of, sources)])
-            elif isinstance(op, Bind | Pick):
+            elif isinstance(op, ops.Bind | ops.Pick):
                 control = _lost(op, [control, self.of(op.operands[0])])
-            elif isinstance(op, Store):
+            elif isinstance(op, ops.Store):
                 self.store(op, control, [axis for axis, _ in around])
-            elif isinstance(op, Load):
+            elif isinstance(op, ops.Load):
                 self.doubts.values[op.result] = self.load(op, control, around)
             else:
                 self.doubts.values[op.result] = self.compute(op)
@@ -114,12 +98,12 @@ class _Analysis:
             first, *others = filter(None, own)
             if axis not in op.result.axes and all(x.function == first.function for x in others):
                 found[axis] = first if _commutes(op, first.function, [*map(bool, own)]) else found[axis]
-        if isinstance(op, Reduce | Dot) and not (axis := op.axis.parent or op.axis).whole:
+        if isinstance(op, ops.Reduce | ops.Dot) and not (axis := op.axis.parent or op.axis).whole:
             fresh = Dependence(op, op.function)
             found[axis] = found[axis].lost_at(op) if axis in found else fresh
         return found
 
-    def load(self, op: Load, control: Dependences, around: list[tuple[Axis, Op]]) -> Dependences:
+    def load(self, op: ops.Load, control: Dependences, around: list[tuple[Axis, Op]]) -> Dependences:
         """Memory carries values too, unless each position of an axis reads only what it writes."""
         found = _lost(op, [*map(self.of, op.operands), *[control] * bool(op.tensor.items)])
         for axis, scope in around:
@@ -131,17 +115,17 @@ class _Analysis:
                 found.setdefault(axis, Dependence(op, is_carried=True))
         return found
 
-    def is_gather(self, access: Access) -> bool:
+    def is_gather(self, access: ops.Access) -> bool:
         seen, pending = set[Value](), list(access.positions)
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
-                if not (op := self.definitions.get(value)) or isinstance(op, Load | Loop | Branch):
+                if not (op := self.definitions.get(value)) or isinstance(op, ops.Load | ops.Loop | ops.Branch):
                     return True
                 pending += op.operands
         return False
 
-    def store(self, op: Store, control: Dependences, around: list[Axis]) -> None:
+    def store(self, op: ops.Store, control: Dependences, around: list[Axis]) -> None:
         found = _lost(op, [control, *map(self.of, op.positions)])
         own, function = self.of(op.operands[0]), op.merge
         spanned = {axis.parent or axis for axis in op.accessed_axes}
@@ -154,7 +138,7 @@ class _Analysis:
         if found:
             self.doubts.stores[op] = found
 
-    def loop(self, op: Loop, control: Dependences, around: list[tuple[Axis, Op]]) -> None:
+    def loop(self, op: ops.Loop, control: Dependences, around: list[tuple[Axis, Op]]) -> None:
         (body,), axis, values = op.blocks, op.axis, self.doubts.values
         folds, carried = find_folds(op), {} if axis.each else {axis: Dependence(op, is_carried=True)}
         # Nothing sees a fold before the loop ends. The others depend on whatever reaches them in any number of
@@ -172,7 +156,7 @@ class _Analysis:
             values[result] = own | _lost(op, [end])
 
     def folded(self, fold: Fold, own: Axis, initial: Value) -> Dependences:
-        is_neutral = is_zero(self.definitions.get(initial)) and not self.of(initial)
+        is_neutral = ops.is_zero(self.definitions.get(initial)) and not self.of(initial)
         parts = [(op, self.of(term)) for op, term in fold.steps if term]
         found: Dependences = {}
         for axis in dict.fromkeys([*[own] * (not own.each), *self.of(initial), *(x for _, y in parts for x in y)]):
@@ -189,14 +173,14 @@ class _Analysis:
 
 def _commutes(op: Op, function: str | None, partial: list[bool]) -> bool:
     """Whether `op` of reductions by `function`, in the operands that are `partial`, is itself such a reduction."""
-    own = op.function if isinstance(op, Map | Reduce | BlockMax) else None
-    if isinstance(op, Relabel) or (isinstance(op, Reduce) and own == function):
+    own = op.function if isinstance(op, ops.Map | ops.Reduce | ops.BlockMax) else None
+    if isinstance(op, ops.Relabel) or (isinstance(op, ops.Reduce) and own == function):
         return True
-    if isinstance(op, Cast):
+    if isinstance(op, ops.Cast):
         return op.result.dtype.bits >= 16 and (op.result.dtype.is_float or not op.operands[0].dtype.is_float)
     if function in _IDEMPOTENT:
         return own == function
     if own in ("add", "sub", "neg"):
-        return function == "add" and isinstance(op, Map) and all(partial)
-    is_product = (isinstance(op, Dot) or own == "mul") and sum(partial) == 1
+        return function == "add" and isinstance(op, ops.Map) and all(partial)
+    is_product = (isinstance(op, ops.Dot) or own == "mul") and sum(partial) == 1
     return function == "add" and (is_product or (own == "div" and not partial[1]))

@@ -71,9 +71,8 @@ class _Memory:
         if inputs.outlier is not None and (dtype.is_float or abs(inputs.outlier) < 2**31):
             near = inputs.outlier * np.array([1, 1, 2, -2])[(row // np.uint64(3) % np.uint64(4)).astype(int)]
             values = np.where(row % np.uint64(3) == 0, near if np.isfinite(inputs.outlier) else inputs.outlier, values)
-        return np.asarray(values if self.start is None else np.full(keys.shape, self.start)).astype(
-            np.float64 if dtype.is_float else NUMPY_TYPES[dtype]
-        )
+        values = values if self.start is None else np.full(keys.shape, self.start)
+        return np.asarray(values).astype(np.float64 if dtype.is_float else NUMPY_TYPES[dtype])
 
     def at(self, keys: Array) -> Array:
         if not len(self.keys):
@@ -98,15 +97,9 @@ class Experiment(Interpreter):
     """`sizes` has the tile size of each axis in doubt. Only the `rounding` operations round to a narrow float."""
 
     def __init__(self, program: Program, inputs: Inputs, sizes: Mapping[Axis, int], rounding: Collection[Op]) -> None:
-        self.inputs, self.sizes, self.rounding, self.units = (
-            inputs,
-            sizes,
-            rounding,
-            segments_along(program.body.walk()),
-        )
-        extent = inputs.extent or inputs.length * max(
-            (n for axis, n in self.units.items() if not axis.whole), default=1
-        )
+        self.inputs, self.sizes, self.rounding = inputs, sizes, rounding
+        self.units = {axis: n for axis, n in segments_along(program.body.walk()).items() if not axis.whole}
+        extent = inputs.extent or inputs.length * max(self.units.values(), default=1)
         extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
         self.accesses = program.body.find(Load, Store)
         guards = [op for op in program.body.walk() if isinstance(op, Branch) or (isinstance(op, Loop) and op.axis.open)]
@@ -168,9 +161,6 @@ class Experiment(Interpreter):
         if x.dtype.kind != "f":
             return bool((x != y).any())
         finite = np.isfinite(x) & np.isfinite(y)
-        x, y, size = (
-            x[finite],
-            y[finite],
-            max(1, self.inputs.scale, np.nan_to_num(abs(self.inputs.outlier or 0), posinf=1)),
-        )
+        x, y, outlier = x[finite], y[finite], np.nan_to_num(abs(self.inputs.outlier or 0), posinf=1)
+        size = max(1, self.inputs.scale, outlier)
         return bool((abs(x - y) > _TOLERANCE * (abs(x) + abs(y)) + _NOISE * size**2).any())

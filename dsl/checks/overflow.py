@@ -12,21 +12,7 @@ from typing import Any, NamedTuple
 from tilewright.core.dtypes import I32, I64
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import Expr, Var, evaluate, variables
-from tilewright.ir.ops import (
-    Access,
-    Bind,
-    Cast,
-    Constant,
-    Index,
-    Load,
-    Map,
-    Pick,
-    Reduce,
-    Relabel,
-    Scalar,
-    Store,
-    is_map,
-)
+from tilewright.ir import ops
 from tilewright.ir.program import Program, once_a_program
 from tilewright.ir.tile import Op, Value
 
@@ -37,7 +23,7 @@ _LIMIT = 2**31
 
 
 class _Survey(NamedTuple):
-    ops: list[Op]  # that the bounds pass through, in order
+    bounding: list[Op]  # that the bounds pass through, in order
     exact: set[Value]
     shaped: set[Value]  # scalars of shapes and arguments, with a shape among them
     arguments: list[Var]
@@ -46,40 +32,42 @@ class _Survey(NamedTuple):
 def _passes_on(op: Op) -> bool:
     """Whether it gives an integer that its integer operands bound."""
     is_integer = len(op.results) == 1 and op.result.dtype in (I32, I64)
-    if isinstance(op, Map | Reduce):
-        return is_integer and op.function in ((*_ARITHMETIC, "mod") if isinstance(op, Map) else ("min", "max"))
-    return is_integer and isinstance(op, Cast | Relabel | Constant | Scalar | Index)
+    if isinstance(op, ops.Map | ops.Reduce):
+        return is_integer and op.function in ((*_ARITHMETIC, "mod") if isinstance(op, ops.Map) else ("min", "max"))
+    return is_integer and isinstance(op, ops.Cast | ops.Relabel | ops.Constant | ops.Scalar | ops.Index)
 
 
 @once_a_program
 def _survey(program: Program) -> _Survey:
-    ops, host, shaped, exact = list(program.body.walk()), set[Value](), set[Value](), set[Value]()
-    shapes = {var for op in ops if isinstance(op, Access | Pick) for var in op.tensor.shape}
+    every, host, shaped, exact = list(program.body.walk()), set[Value](), set[Value](), set[Value]()
+    shapes = {var for op in every if isinstance(op, ops.Access | ops.Pick) for var in op.tensor.shape}
     shapes |= {var for tensor in program.tensors for var in tensor.shape}
-    for op in filter(_passes_on, ops):
-        if not isinstance(op, Index) and not op.result.axes and host.issuperset(op.operands):
+    for op in filter(_passes_on, every):
+        if not isinstance(op, ops.Index) and not op.result.axes and host.issuperset(op.operands):
             host.add(op.result)
-            if shaped.intersection(op.operands) or (isinstance(op, Scalar) and shapes.intersection(variables(op.expr))):
+            if shaped.intersection(op.operands) or (
+                isinstance(op, ops.Scalar) and shapes.intersection(variables(op.expr))
+            ):
                 shaped.add(op.result)
-        is_sum = is_map(op, "add", "sub")
+        is_sum = ops.is_map(op, "add", "sub")
         if shaped.intersection(op.operands) or (is_sum and exact.intersection(op.operands)):
             exact.add(op.result)
 
     indices: set[Value] = set()
-    for op in reversed(ops):
-        if isinstance(op, Load | Store | Bind | Pick):
-            indices.update(op.positions if isinstance(op, Access) else op.operands)
+    for op in reversed(every):
+        if isinstance(op, ops.Load | ops.Store | ops.Bind | ops.Pick):
+            indices.update(op.positions if isinstance(op, ops.Access) else op.operands)
         elif not op.blocks and op.result.dtype != I32:
             exact.update(op.operands)
         if _passes_on(op) and op.result in indices:
             indices.update(op.operands)
-        elif _passes_on(op) and op.result in exact and not is_map(op, "mod") and op.result not in shaped:
+        elif _passes_on(op) and op.result in exact and not ops.is_map(op, "mod") and op.result not in shaped:
             exact.update(op.operands)
     exact |= indices
-    scalars = {op.expr for op in ops if isinstance(op, Scalar) and op.result.dtype == I32}
+    scalars = {op.expr for op in every if isinstance(op, ops.Scalar) and op.result.dtype == I32}
     arguments = [var for var in program.parameters if var in scalars and var not in shapes]
-    ops = [op for op in ops if _passes_on(op) or isinstance(op, Bind | Pick)]
-    return _Survey(ops, exact, shaped, arguments)
+    bounding = [op for op in every if _passes_on(op) or isinstance(op, ops.Bind | ops.Pick)]
+    return _Survey(bounding, exact, shaped, arguments)
 
 
 def refuse_overflow(program: Program, values: Mapping[Var, Any]) -> dict[Var, range]:
@@ -112,32 +100,31 @@ def _first_failure(survey: _Survey, values: Mapping[Var, Any], arguments: dict[V
         numbers = [evaluate(size, {**values, **dict(zip(own, x))} if own else values) for x in choices]
         return min(numbers), max(numbers)
 
-    for op in survey.ops:
-        if isinstance(op, Bind):
+    for op in survey.bounding:
+        if isinstance(op, ops.Bind):
             bound[op.var] = found.get(op.operands[0])
-        elif isinstance(op, Pick):
+        elif isinstance(op, ops.Pick):
             tensor = op.tensor
             items |= {
                 var: [evaluate(item.shape[d], values) for item in tensor.items] for d, var in enumerate(tensor.shape)
             }
-        elif isinstance(op, Constant):
+        elif isinstance(op, ops.Constant):
             found[op.result] = int(op.value), int(op.value)
-        elif isinstance(op, Scalar):
+        elif isinstance(op, ops.Scalar):
             found[op.result] = host(op.expr)
-        elif isinstance(op, Index):
+        elif isinstance(op, ops.Index):
             stop = host(op.axis.stop if op.axis.open else op.axis.extent)
             found[op.result] = (0, stop[1] - 1) if stop and stop[1] > 0 else None
         else:
-            function = op.function if isinstance(op, Map) else None
+            function = op.function if isinstance(op, ops.Map) else None
             operands = [found.get(x) for x in op.operands[function == "select" :]]
             if op.result in survey.shaped and function in ("floordiv", "mod") and operands[1] == (0, 0):
                 return ArgumentError("This arithmetic on a shape divides by zero.", "Pass other sizes.", op.location)
             own = _bounds(function, *filter(None, operands)) if all(operands) else None
             if own and op.result.dtype == I32 and not -_LIMIT <= own[0] <= own[1] < _LIMIT:
-                if op.result in survey.exact and isinstance(op, Map):
-                    fact = (
-                        f"This arithmetic on positions or sizes reaches {max(own, key=abs)}, which needs over 32 bits."
-                    )
+                if op.result in survey.exact and isinstance(op, ops.Map):
+                    most = max(own, key=abs)
+                    fact = f"This arithmetic on positions or sizes reaches {most}, which needs over 32 bits."
                     return ArgumentError(fact, "Convert an operand first, with .to(torch.int64) or * 1.0.", op.location)
                 own = None
             found[op.result] = own

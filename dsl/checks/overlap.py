@@ -172,10 +172,8 @@ class _Judge:
             return [boxes]
         # Only the difference of the two positions matters, so the second is held at zero.
         x, y, same = own.ranges[d], other.ranges[e], shifts[0] - shifts[1]
-        differences = (
-            range(x.start - y.stop + 1, min(same, x.stop - y.start)),
-            range(max(same + 1, x.start - y.stop + 1), x.stop - y.start),
-        )
+        least, stop = x.start - y.stop + 1, x.stop - y.start
+        differences = range(least, min(same, stop)), range(max(same + 1, least), stop)
         return [(own.along(d, part), other.along(e, range(1))) for part in differences if x and y]
 
     def boxes(self, first: _Access, second: _Access) -> tuple[_Box, _Box]:
@@ -241,9 +239,8 @@ def _refusal(write: _Access, other: _Access, axis: Axis, ops: Mapping[_Access, O
     race = f"another position of {axis} {verb} ({ops[other].location}) what this writes"
     if write.plane is not other.plane:
         fact = f"Arguments {write.name} and {other.name} overlap in memory, so {race}."
-        return ArgumentError(
-            fact, "Give the result a tensor of its own, or pass a clone of the input.", ops[write].location
-        )
+        remedy = "Give the result a tensor of its own, or pass a clone of the input."
+        return ArgumentError(fact, remedy, ops[write].location)
     remedy = "A work item may read only what it alone writes. Write to another tensor, or merge with .at[]."
     if write is other:
         return ArgumentError(f"Argument {write.name} overlaps itself, so {race}.", remedy, ops[write].location)

@@ -160,7 +160,5 @@ def _explain_carried(loop: Loop, parameter: Value, final: Value) -> tuple[str, s
     name, axis = parameter.name, loop.axis
     if not loop.blocks[0].users()[parameter]:
         return f"{name} keeps only what the last tile of {axis} gives", f"Fold every tile into it, as in {name} += ..."
-    return (
-        f"{name} ends with another value when {axis} is cut differently",
-        "Check how this joins a tile to the earlier ones.",
-    )
+    fact = f"{name} ends with another value when {axis} is cut differently"
+    return fact, "Check how this joins a tile to the earlier ones."

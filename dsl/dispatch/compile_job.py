@@ -93,11 +93,11 @@ class Lowered:
 @dataclass(frozen=True, eq=False)
 class CompileJob:
     program: Program
+    values: Values
     holds: Holds  # whether it is still the program of a later call
     safe: dict[Var, range]  # see `check_call`
     target: Target
     binding: Binding
-    values: Values
     constraints: Schedule
     declared: Location | None  # the line of those constraints
     files: list[Path]  # of tuned schedules
@@ -155,9 +155,8 @@ class CompileJob:
     def _choose(self, gpu: str | None) -> tuple[Lowered, str]:
         origin = f"from {self.declared}; the compiler filled in the rest" if self.declared else "the compiler's own"
         if invariance.is_on:
-            return self.lower(
-                self._complete(invariance.choose_invariant, self.constraints)
-            ), f"{origin}; batch invariant"
+            schedule = self._complete(invariance.choose_invariant, self.constraints)
+            return self.lower(schedule), f"{origin}; batch invariant"
         stale = ""
         for entry in sorted(self.entries, key=lambda entry: entry.gpu != gpu):
             if entry.key != self.key:
@@ -191,6 +190,5 @@ class CompileJob:
         if not self.recalls:
             return answer()
         extents = [*rough_extents(self.program.body, self.sizes).values()]
-        return _memos(self.program).recall(
-            f"{self.target.name} for {extents}, {constraints}, {invariance.is_on}", answer
-        )
+        question = f"{self.target.name} for {extents}, {constraints}, {invariance.is_on}"
+        return _memos(self.program).recall(question, answer)

@@ -75,9 +75,8 @@ def write_fast_call(
     tensors, keep = writer.tensor_names, writer.keep
     first = {id(tensor): (name, tensor) for name, tensor in reversed([*zip(tensors, binding.tensors, strict=True)])}
     # One call checks each tensor's type, device, dtype, shape, strides and flags. It takes no tensor twice.
-    guard = torch._C._dynamo.guards.TensorGuards(
-        *(tensor for _, tensor in first.values()), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
+    samples = (tensor for _, tensor in first.values())
+    guard = torch._C._dynamo.guards.TensorGuards(*samples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     twins = [(name, first[id(tensor)][0]) for name, tensor in zip(tensors, binding.tensors)]
     writer.require(
         f"guard({', '.join(name for name, _ in first.values())})",
@@ -173,9 +172,8 @@ def _tuple(names: Sequence[str]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _compile(body: str) -> types.CodeType:
-    module = compile(
-        f"def fast_call(ordered, args, kwargs):\n    {body}\n    return True", "<tilewright fast call>", "exec"
-    )
+    text = f"def fast_call(ordered, args, kwargs):\n    {body}\n    return True"
+    module = compile(text, "<tilewright fast call>", "exec")
     code: types.CodeType = module.co_consts[0]
     return code
 

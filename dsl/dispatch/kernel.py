@@ -22,7 +22,7 @@ from tilewright import language
 from tilewright.analysis.axes import iterated_axes
 from tilewright.checks import check_call, check_trace
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location, ScheduleError
-from tilewright.core.index import Expr, Var, variables
+from tilewright.core.index import Var, variables
 from tilewright.core.locations import Blame, author_line, blame, public
 from tilewright.core.schedule import Schedule
 from tilewright.dispatch.compile_job import CompileJob, Lowered, Values
@@ -166,9 +166,8 @@ class Kernel:
             (job, lowered, origin), binary = self._plan(arch, args, kwargs), None
             with contextlib.suppress(MissingCompiler):
                 binary = lowered.compile()
-            return explain(
-                lowered.plan, lowered.module, job.flagship_values, binary, origin, job.costs(lowered.schedule)
-            )
+            costs = job.costs(lowered.schedule)
+            return explain(lowered.plan, lowered.module, job.flagship_values, binary, origin, costs)
 
     def tune(
         self,
@@ -270,22 +269,9 @@ class Kernel:
         target = find_target(arch)
         binding = language.bind(self.__wrapped__, args, kwargs)
         binding = invariance.as_if_batched(binding) if invariance.is_on else binding
-        program, values, holds, safe = self._trace(binding)
-        rule = self._rule(target.name, args, kwargs)
+        traced, rule = self._trace(binding), self._rule(target.name, args, kwargs)
         files = tuned_schedules.files_for(self._location.file) if self._reads_tuned else []
-        return CompileJob(
-            program,
-            holds,
-            safe,
-            target,
-            binding,
-            values,
-            rule.constraints,
-            rule.location,
-            files,
-            self._lowered,
-            recalls,
-        )
+        return CompileJob(*traced, target, binding, rule.constraints, rule.location, files, self._lowered, recalls)
 
     def _plan(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CompileJob, Lowered, str]:
         """The call, lowered, and where its schedule came from."""
@@ -343,12 +329,7 @@ def kernel(function: Callable[..., None]) -> Kernel:
 def _deciding_variables(program: Program, module: Module) -> list[Var]:
     """Those on which a check, the schedule or the shape of a launch depends."""
     maps = [var for function in module.functions for var in function.parameters if isinstance(var, TensorMap)]
-    expressions: list[Expr] = [
-        *program.constants,
-        *(requirement.holds for requirement in program.requirements),
-        *(axis.extent for axis in iterated_axes(program.body)),
-        *(function.blocks for function in module.functions),
-        *(workspace.nbytes for workspace in module.workspaces),
-        *(size for tensor_map in maps for size in (*tensor_map.extents, *tensor_map.strides)),
-    ]
-    return variables(*expressions)
+    checked = [*program.constants, *(x.holds for x in program.requirements)]
+    sizes = [*(x.extent for x in iterated_axes(program.body)), *(x.nbytes for x in module.workspaces)]
+    sizes += [*(x.blocks for x in module.functions), *(size for x in maps for size in (*x.extents, *x.strides))]
+    return variables(*checked, *sizes)

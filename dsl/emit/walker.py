@@ -38,9 +38,8 @@ class Host:
 
 def _helper_name(name: str, attrs: dict[str, Any]) -> str:
     """`wgmma_128_f16_a_registers`: one name for each variant."""
-    return "_".join(
-        [name, *(key if value is True else str(value) for key, value in attrs.items() if value is not False)]
-    )
+    words = (key if value is True else str(value) for key, value in attrs.items() if value is not False)
+    return "_".join([name, *words])
 
 
 def _makes(declaration: ir.Statement, step: ir.Statement) -> bool:

@@ -37,10 +37,8 @@ def draw(title: str, layout: Layout | SharedLayout) -> str:
         cell, legend = _in_memory(layout), "address in bytes, coloured by bank"
     else:
         cell, legend = _in_registers(layout), "warp.lane over register, coloured by lane"
-    across, down, *others = [
-        *(_Side(x, range(0, own.span(x), steps[x])) for x in sorted(own.axes, key=lambda x: x != first.axis)),
-        _Side("", range(1)),
-    ]
+    axes = sorted(own.axes, key=lambda x: x != first.axis)
+    across, down, *others = [*(_Side(x, range(0, own.span(x), steps[x])) for x in axes), _Side("", range(1))]
     if others[1:] or max(len(across.positions), len(down.positions)) > _MOST_CELLS:
         legend += "; the first corner only"
     columns, rows = across.positions[:_MOST_CELLS], down.positions[:_MOST_CELLS]

@@ -54,9 +54,7 @@ def shared_memory(launch: Launch) -> list[str]:
     in_rings = {op for ring in launch.all_rings for ops in ring.contents for op in ops}
     for owner, region in memory.shared.items():
         if isinstance(owner, Ring):
-            places = dict.fromkeys(
-                f"{_name(op)} at {memory.shared[op].start:,}" for ops in owner.contents for op in ops
-            )
+            places = {f"{_name(op)} at {memory.shared[op].start:,}": None for ops in owner.contents for op in ops}
             regions.append((region, f"{_slots(owner)} of {owner.slot_size:,} bytes, with {', '.join(places)}"))
         elif owner not in in_rings:
             regions.append((region, f"{_name(owner)}, {_PURPOSES.get(type(owner), 'from the other blocks')}"))
@@ -67,9 +65,7 @@ def shared_memory(launch: Launch) -> list[str]:
 
 def tensor_memory(launch: Launch) -> list[str]:
     regions = launch.memory.tensor.items()
-    return _map(
-        (x, f"{_slots(own)} of accumulators" if isinstance(own, Ring) else own.name or "scales") for own, x in regions
-    )
+    return _map((at, f"{_slots(x)} of accumulators" if isinstance(x, Ring) else "scales") for x, at in regions)
 
 
 def layouts(launch: Launch) -> dict[str, Layout | SharedLayout]:

@@ -19,27 +19,7 @@ from tilewright.core.formats import RANGES
 from tilewright.core.index import Expr, Var, evaluate
 from tilewright.core.integers import cdiv, round_up
 from tilewright.interpret.memory import NUMPY_TYPES, Array, Memory, rounded
-from tilewright.ir.ops import (
-    Access,
-    Bind,
-    BlockMax,
-    Constant,
-    Dot,
-    GlobalScale,
-    Grid,
-    Index,
-    Load,
-    Loop,
-    Map,
-    Pick,
-    Print,
-    Reduce,
-    Relabel,
-    Scalar,
-    ScaledLoad,
-    StochasticRound,
-    Store,
-)
+from tilewright.ir import ops
 from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.tile import Axis, Block, Op, Value, tile_axes
@@ -109,7 +89,7 @@ class Cut(NamedTuple):
 def _large_tile(body: Block) -> int:
     """A size that keeps every tile near `_TILE_ELEMENTS`."""
     shapes = [result.axes for op in body.walk() for result in op.results]
-    shapes += [tile_axes(op.index, op.operands) for op in body.find(Store)]
+    shapes += [tile_axes(op.index, op.operands) for op in body.find(ops.Store)]
     bits = 16
     for axes in shapes:
         if rank := sum(not axis.whole for axis in axes):
@@ -190,12 +170,12 @@ class Interpreter:
         size = 1 if axis.each else round_up(size, unit)
         return (whole[first : first + size] for first in range(0, len(whole), size))
 
-    def run_grid(self, op: Grid) -> None:
+    def run_grid(self, op: ops.Grid) -> None:
         for tiles in itertools.product(*map(self.cut, op.axes)):
             self.tiles.update(zip(op.axes, tiles, strict=True))
             self.run(op.blocks[0])
 
-    def run_loop(self, op: Loop) -> None:
+    def run_loop(self, op: ops.Loop) -> None:
         body, carried = op.blocks[0], op.operands
         for tile in self.cut(op.axis):
             self.tiles[op.axis] = tile
@@ -211,19 +191,19 @@ class Interpreter:
     def assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         self.arrays |= {target: self.get(source, target.axes) for target, source in zip(targets, sources, strict=True)}
 
-    def run_print(self, op: Print) -> None:
+    def run_print(self, op: ops.Print) -> None:
         op.show(self.get, self.positions)
 
-    def run_constant(self, op: Constant) -> Array:
+    def run_constant(self, op: ops.Constant) -> Array:
         return np.broadcast_to(self.convert(np.array(op.value), op.result.dtype), self.shape(op.result.axes))
 
-    def run_scalar(self, op: Scalar) -> Array:
+    def run_scalar(self, op: ops.Scalar) -> Array:
         return self.convert(np.array(evaluate(op.expr, self.variables)), op.result.dtype)
 
-    def run_bind(self, op: Bind) -> None:
+    def run_bind(self, op: ops.Bind) -> None:
         self.variables[op.var] = int(self.arrays[op.operands[0]])
 
-    def run_pick(self, op: Pick) -> None:
+    def run_pick(self, op: ops.Pick) -> None:
         tensor, position = op.tensor, int(self.arrays[op.operands[0]])
         item = tensor.items[position]
         for part in tensor.data, tensor.scales, tensor.global_scale:
@@ -233,12 +213,14 @@ class Interpreter:
                 self.variables[part] = self.variables[item.global_scale]
         self.variables.update(zip(tensor.shape, [self.variables[extent] for extent in item.shape], strict=True))
 
-    def run_index(self, op: Index) -> Array:
+    def run_index(self, op: ops.Index) -> Array:
         positions = self.positions(op.axis)
         coordinates = np.arange(positions.start, positions.stop, dtype=np.int32) // op.segment
         return np.reshape(coordinates, self.shape(op.result.axes))
 
-    def locate(self, op: Access, positions: Sequence[Value], axes: Sequence[Axis]) -> tuple[Tensor, list[Array], Array]:
+    def locate(
+        self, op: ops.Access, positions: Sequence[Value], axes: Sequence[Axis]
+    ) -> tuple[Tensor, list[Array], Array]:
         """The tensor, coordinates that are safe to read unless it is empty, and which of them were in range."""
         tensor, remaining = op.tensor, iter(positions)
         coordinates, valid = [], np.array(True)
@@ -255,12 +237,12 @@ class Interpreter:
             coordinates.append(coordinate)
         return tensor, coordinates, valid
 
-    def run_load(self, op: Load) -> Array:
+    def run_load(self, op: ops.Load) -> Array:
         tensor, coordinates, valid = self.locate(op, op.operands, op.result.axes)
         self.unscaled.pop(op.result, None)
         if not valid.any():
             return np.broadcast_to(self.convert(np.array(0), op.result.dtype), self.shape(op.result.axes))
-        tile, is_scaled = self.memory(op.plane).read(coordinates), isinstance(op, ScaledLoad)
+        tile, is_scaled = self.memory(op.plane).read(coordinates), isinstance(op, ops.ScaledLoad)
         if is_scaled and tensor.scales:
             tile = tile * self.memory(tensor.scales).read(coordinates)
         tile = tile if valid.all() else np.where(valid, tile, 0)
@@ -272,48 +254,48 @@ class Interpreter:
 
     run_scaled_load = run_load
 
-    def run_store(self, op: Store) -> None:
+    def run_store(self, op: ops.Store) -> None:
         tile, *positions = op.operands
         axes = tile_axes(op.index, positions)
         _, coordinates, valid = self.locate(op, positions, axes)
         self.memory(op.plane).write(coordinates, self.get(tile, axes), valid, op.merge)
 
-    def run_map(self, op: Map) -> Any:
+    def run_map(self, op: ops.Map) -> Any:
         return self.apply(op, [self.get(operand, op.result.axes) for operand in op.operands])
 
-    def run_global_scale(self, op: GlobalScale) -> Any:
+    def run_global_scale(self, op: ops.GlobalScale) -> Any:
         self.unscaled[op.result] = self.get(op.operands[0], op.result.axes), self.arrays[op.operands[1]]
         return self.run_map(op)
 
-    def run_stochastic_round(self, op: StochasticRound) -> Array:
+    def run_stochastic_round(self, op: ops.StochasticRound) -> Array:
         (x, noise), limits = (self.get(operand, op.result.axes) for operand in op.operands), RANGES[op.element]
         size, dropped = np.abs(x).astype(np.float32), 23 - limits.mantissa_bits
         lift = np.float32(limits.least_normal) * (size < limits.least_normal)  # to a binade with the subnormals' step
         bits = np.asarray(size + lift).view(np.int32) + (noise << dropped - 8)
         return np.where(x == x, np.copysign(np.asarray(bits >> dropped << dropped).view(np.float32) - lift, x), x)
 
-    def apply(self, op: Map, operands: list[Array]) -> Any:
+    def apply(self, op: ops.Map, operands: list[Array]) -> Any:
         return _FUNCTIONS[op.function](*operands)
 
     def run_cast(self, op: Op) -> Array:
         converted = self.convert(self.get(op.operands[0], op.result.axes), op.result.dtype)
         return np.broadcast_to(converted, self.shape(op.result.axes))
 
-    def run_reduce(self, op: Reduce) -> Any:
+    def run_reduce(self, op: ops.Reduce) -> Any:
         x, function = self.get(op.operands[0], (*op.result.axes, op.axis)), op.function
         if x.shape[-1] == 0:
             identity = {"add": 0.0, "min": math.inf}.get(function, -math.inf)
             return self.convert(np.full(x.shape[:-1], identity), op.result.dtype)
         return _FUNCTIONS[function].reduce(x, axis=-1, dtype=x.dtype)
 
-    def run_block_max(self, op: BlockMax) -> Any:
+    def run_block_max(self, op: ops.BlockMax) -> Any:
         x, d = self.get(op.operands[0], op.result.axes), op.result.axes.index(op.axis)
         x = np.broadcast_to(x, self.shape(op.result.axes))
         positions = np.arange(x.shape[d])
         largest = _FUNCTIONS[op.function].reduceat
         return largest(x, positions[:: op.block], d).take(positions // op.block, d) if x.size else x
 
-    def run_dot(self, op: Dot) -> Array:
+    def run_dot(self, op: ops.Dot) -> Array:
         a, b = op.operands
         batch = [axis for axis in op.result.axes if axis in a.axes and axis in b.axes]
         rows, columns = ([axis for axis in op.result.axes if axis not in other.axes] for other in (b, a))
@@ -326,7 +308,7 @@ class Interpreter:
         product = functools.reduce(np.multiply, factors, np.matmul(*matrices))
         return _arrange(product.reshape(self.shape(own := batch + rows + columns)), own, op.result.axes)
 
-    def run_relabel(self, op: Relabel) -> Array:
+    def run_relabel(self, op: ops.Relabel) -> Array:
         kept = [axis for axis in op.result.axes if axis not in op.new]
         x = self.get(op.operands[0], (*kept, *op.old))
         x = x.reshape(*self.shape(kept), math.prod(self.shape(op.old)))

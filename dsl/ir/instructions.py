@@ -73,7 +73,7 @@ _TABLE = {
     "pair, the barrier is that of the pair's first block",
     "tma_store": "<- map, source, *coordinates; rank. One group of its own",
     "tma_store_wait": "<-; pending. At most that many of this thread's groups are still reading shared memory",
-    "send": "<- address, barrier, rank, words. Four f32 to that block of the cluster, counted by its barrier",
+    "st_async": "<- address, barrier, rank, words. Four f32 to that block of the cluster, counted by its barrier",
     "wgmma": "acc <- acc, a, b; n, dtype, b_dtype, a_registers, a_transposed, b_transposed, overwrite. a is 4 words or "
     "a descriptor. With overwrite, what acc held is ignored",
     "wgmma_fence": "<-",

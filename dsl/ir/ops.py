@@ -29,16 +29,12 @@ class AlongAxis(Op):
         return (self.axis,)
 
 
-class Source(Op):
+class Source(Op, is_pure=True, is_rematerializable=True):
     """Has no operands, and reads no memory."""
 
-    is_pure = is_rematerializable = True
 
-
-class Elementwise(Op):
+class Elementwise(Op, is_pure=True, is_rematerializable=True, gives_subtiles=True, takes_subtiles=True):
     """Computes each element from its operands' elements at the same coordinates."""
-
-    is_pure = is_rematerializable = gives_subtiles = takes_subtiles = True
 
     def infer_constancy(self) -> dict[Axis, int]:
         return {
@@ -47,12 +43,10 @@ class Elementwise(Op):
         }
 
 
-class Reduction(AlongAxis):
+class Reduction(AlongAxis, takes_subtiles=True):
     """Joins elements along `axis` by an associative function. Those past the axis's end take no part."""
 
     function: str
-
-    takes_subtiles = True
 
     @property
     def span(self) -> int:
@@ -161,35 +155,29 @@ class Branch(Op):
         return alike(self.operands, [Value(BOOL)]) and all(alike(self.results, x.yields) for x in self.blocks)
 
 
-class Bind(Op):
+class Bind(Op, has_effect=True):
     """Gives `var` the value of an i32 scalar, for an axis's range or an offset."""
 
     var: Var
     chunk: tuple[Axis, int] | None = None  # if it is where a chunk starts: the axis that numbers them, and their size
 
-    has_effect = True
-
     def is_well_typed(self) -> bool:
         return alike(self.operands, [Value(I32)])
 
 
-class Pick(Op):
+class Pick(Op, has_effect=True):
     """Gives the variables of `tensor` the values of its item at that position."""
 
     tensor: Tensor
-
-    has_effect = True
 
     def is_well_typed(self) -> bool:
         return bool(self.tensor.items) and not self.operands[0].axes
 
 
-class Print(Op):
+class Print(Op, has_effect=True, gone_by=Phase.TILED):
     """Calls `show` with the interpreter's ways to a value and to an axis's positions. The passes never get one."""
 
     show: Callable[..., None]
-
-    has_effect, gone_by = True, Phase.TILED
 
     def is_well_typed(self) -> bool:
         return not self.results
@@ -216,12 +204,10 @@ class Scalar(Source):
         return alike(self.results, [Value(self.expr.type)])
 
 
-class Index(Source, AlongAxis):
+class Index(Source, AlongAxis, gives_subtiles=True):
     """The i32 coordinates along `axis`, divided by `segment`."""
 
     segment: int = 1
-
-    gives_subtiles = True
 
     def is_well_typed(self) -> bool:
         return alike(self.results, [Value(I32, () if self.axis.each else (self.axis,))])
@@ -230,12 +216,10 @@ class Index(Source, AlongAxis):
         return constant_on(self.axis, self.segment)
 
 
-class Load(Access):
+class Load(Access, is_rematerializable=True, gives_subtiles=True, takes_subtiles=True):
     """A plane's elements, with zeros out of range. Its operands are the positions."""
 
     order: Layout | None = None  # the permutation of K that a pre-pass left them in
-
-    is_rematerializable = gives_subtiles = takes_subtiles = True
 
     def is_repeatable(self, stored: Collection[int]) -> bool:
         return self.tensor.storage not in stored
@@ -244,16 +228,14 @@ class Load(Access):
         return super().is_well_typed() and alike(self.results, [Value(self.plane.dtype, self.accessed_axes)])
 
 
-class ScaledLoad(Load):
+class ScaledLoad(Load, gone_by=Phase.TILED):
     """The f32 values of a tensor with scales: codes times scales times the global scale."""
-
-    gone_by = Phase.TILED
 
     def is_well_typed(self) -> bool:
         return Access.is_well_typed(self) and alike(self.results, [Value(F32, self.accessed_axes)])
 
 
-class Store(Access):
+class Store(Access, has_effect=True, takes_subtiles=True):
     """Writes its first operand, which has the plane's dtype and some of the index's axes. Positions follow it.
 
     Stored scales are the same throughout each block.
@@ -263,8 +245,6 @@ class Store(Access):
     is_carried: bool = False  # each thread folds its terms from item to item, and merges after its last
     staging: Staging | None = None  # if a copy engine takes it from shared memory
     layout: Layout = decided(Phase.LAID_OUT)
-
-    has_effect = takes_subtiles = True
 
     @property
     def positions(self) -> list[Value]:
@@ -283,9 +263,8 @@ class Map(Elementwise):
     def is_well_typed(self) -> bool:
         (count, dtypes, result), is_select = FUNCTIONS[self.function], self.function == "select"
         dtype, *others = {operand.dtype for operand in self.operands[is_select:]}
-        typed = (
-            not others and dtype in dtypes and alike(self.results, [Value(result or dtype, joined_axes(self.operands))])
-        )
+        wanted = Value(result or dtype, joined_axes(self.operands))
+        typed = not others and dtype in dtypes and alike(self.results, [wanted])
         return len(self.operands) == count and typed and (not is_select or self.operands[0].dtype == BOOL)
 
 
@@ -329,12 +308,10 @@ class Reduce(Reduction):
         return super().is_well_typed() and self.result.dtype == self.operands[0].dtype
 
 
-class BlockMax(Reduction):
+class BlockMax(Reduction, is_pure=True, is_rematerializable=True):
     """At each element, the largest of the magnitudes in its aligned scale block. Of nothing but NaN, NaN or 0."""
 
     block: int
-
-    is_pure = is_rematerializable = True
 
     @property
     def span(self) -> int:
@@ -347,19 +324,17 @@ class BlockMax(Reduction):
         return self.operands[0].constancy | constant_on(self.axis, self.block)
 
 
-class Dot(Reduction):
+class Dot(Reduction, gone_by=Phase.TILED):
     """A matmul: the f32 sum over `axis` of the products of its two operands, which are floats of any width."""
 
     function: str = "add"
     scale_block: int | None = None  # of scales that were moved out of it, which a tile of K must not pass
 
-    gone_by = Phase.TILED
-
     def is_well_typed(self) -> bool:
         return super().is_well_typed() and self.result.dtype == F32
 
 
-class Relabel(Op):
+class Relabel(Op, is_rematerializable=True):
     """The same elements under other axes.
 
     It renames a whole axis (old=(p,), new=(q,)), splits an axis into segments (old=(m,), new=(segments, within), where
@@ -368,8 +343,6 @@ class Relabel(Op):
 
     old: tuple[Axis, ...]
     new: tuple[Axis, ...]
-
-    is_rematerializable = True
 
     def is_well_typed(self) -> bool:
         return has_axes(self.result, (*(x for x in self.operands[0].axes if x not in self.old), *self.new))

@@ -62,13 +62,11 @@ class Forward(Op):
         return alike(self.operands, self.results)
 
 
-class Prepass(Forward):
+class Prepass(Forward, is_pure=True, gone_by=Phase.TILED):
     """A matmul's operand, which a launch of its own is to compute, and to leave with K in `order`."""
 
     k: Axis
     order: Layout | None
-
-    is_pure, gone_by = True, Phase.TILED
 
 
 class CrossThreadReduce(Forward):
@@ -85,14 +83,12 @@ class ClusterReduce(Forward):
     """The sums of its operands over the blocks of a cluster. Each block gets a share of the elements."""
 
 
-class Mma(Op):
+class Mma(Op, takes_subtiles=True):
     """A matmul by matrix instructions."""
 
     tiling: Tiling
     is_overlapped: bool = False  # left running while its loop goes on
     releases: Ring | None = None  # whose previous slot is free once its first instructions have been issued
-
-    takes_subtiles = True
 
     @property
     def multiplied(self) -> list[Value]:
@@ -130,23 +126,19 @@ class AsyncLoad(Access):
         return super().is_well_typed() and is_typed and self.result.layout == self.box.layout
 
 
-class LocalStore(Op):
+class LocalStore(Op, takes_subtiles=True):
     """From registers to shared memory."""
 
     feeds_mma: bool = False  # which reads it asynchronously. Otherwise threads read it back at once
     layout: Layout | None = None  # from which it must be stored, if that matters
     ring: Ring | None = None  # if another role reads it
 
-    takes_subtiles = True
-
     def is_well_typed(self) -> bool:
         return alike(self.operands, self.results) and _is_shared(self.result) and not _is_shared(self.operands[0])
 
 
-class LocalLoad(Op):
+class LocalLoad(Op, is_rematerializable=True):
     """From shared memory to registers."""
-
-    is_rematerializable = True
 
     def is_well_typed(self) -> bool:
         return alike(self.operands, self.results) and _is_shared(self.operands[0]) and not _is_shared(self.result)
@@ -155,21 +147,17 @@ class LocalLoad(Op):
         return self.operands[0].constancy
 
 
-class Barrier(Op):
+class Barrier(Op, has_effect=True):
     """The block's global accesses before it precede those after it."""
-
-    has_effect = True
 
     def is_well_typed(self) -> bool:
         return not self.operands and not self.results
 
 
-class RingOp(Op):
+class RingOp(Op, has_effect=True):
     """Acts on its role's current slot of `ring`."""
 
     ring: Ring
-
-    has_effect = True
 
     def is_well_typed(self) -> bool:
         return not self.operands and not self.results
@@ -191,26 +179,22 @@ class Release(RingOp):
     needs_fence: bool = False  # since a load from the slot may not have ended
 
 
-class TmemMma(Mma):
+class TmemMma(Mma, has_effect=True):
     """Adds to an accumulator in tensor memory, in the current slot of `ring`."""
 
     ring: Ring = field(kw_only=True)
     accumulator: TmemAccumulator = field(kw_only=True)
     copies_scales: tuple[bool, ...] = ()  # to tensor memory, for each side, since no earlier one has
 
-    has_effect = True
-
     def is_well_typed(self) -> bool:
         return super().is_well_typed() and not (self.results or self.added) and all(map(_is_shared, self.operands))
 
 
-class TmemLoad(RingOp):
+class TmemLoad(RingOp, gives_subtiles=True):
     """What has been added to an accumulator since the `Acquire`. Zero if that was a loop that made no iteration."""
 
     accumulator: TmemAccumulator
     loop: tuple[Axis, int] | None  # the axis and the split of that loop, if it may make none
-
-    gives_subtiles = True
 
     def is_well_typed(self) -> bool:
         return not self.operands and self.result.dtype == self.accumulator.tiling.instruction.acc_dtype

@@ -166,7 +166,7 @@ class Block:
 @dataclass_transform(eq_default=False, field_specifiers=(field, decided))
 @dataclass(eq=False, kw_only=True)
 class Op:
-    """An operation. Each kind is a subclass: a dataclass of its attributes, with its traits and rules."""
+    """An operation. Each kind is a subclass: a dataclass of its attributes, whose keywords are its traits."""
 
     operands: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
@@ -183,7 +183,10 @@ class Op:
     takes_subtiles: ClassVar[bool] = False  # asks for its operands a subtile at a time
     gone_by: ClassVar[Phase | None] = None  # a pass has replaced it by then, so it needs no lowering
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **traits: bool | Phase) -> None:
+        for name, value in traits.items():
+            assert name in Op.__annotations__, f"There is no trait {name}."
+            setattr(cls, name, value)
         dataclass(eq=False)(cls)
         cls.name = re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
         cls.decisions = {x.name: x.metadata["phase"] for x in fields(cls) if x.metadata}

@@ -137,7 +137,7 @@ def cluster_reduce(thread: Thread, op: Op) -> None:
                 sums = thread.arrange(thread.tiles[value], subtile, 1, "theirs")
                 box = mailbox + (place.rank - owner + blocks - 1) % blocks * (4 * threads * subtile.count)
                 with write.unrolled(subtile.count // 4) as i:
-                    write.do("send", write.hoist("box", box + 16 * threads * i), barrier, owner, sums(4 * i, 4))
+                    write.do("st_async", write.hoist("box", box + 16 * threads * i), barrier, owner, sums(4 * i, 4))
         mailbox += (blocks - 1) * 4 * threads * layout.registers
     write.do("mbarrier_wait", barrier, 0)
     for sums_here, boxes in shares:

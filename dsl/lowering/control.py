@@ -9,45 +9,8 @@ from tilewright.analysis.default_layouts import relabelled
 from tilewright.analysis.known_ahead import invariant_scalars
 from tilewright.core.dtypes import BOOL, F32, register_type
 from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, less, maximum, select, substitute
+from tilewright.ir import ops, planned_ops
 from tilewright.ir.launch import COMPUTE, LOAD, SUBTILE_REGISTERS
-from tilewright.ir.ops import (
-    Bind,
-    BlockMax,
-    Branch,
-    Cast,
-    Constant,
-    GlobalScale,
-    Grid,
-    Index,
-    Load,
-    Loop,
-    Map,
-    Pick,
-    Reduce,
-    Relabel,
-    Scalar,
-    StochasticRound,
-    Store,
-)
-from tilewright.ir.planned_ops import (
-    Acquire,
-    AsyncLoad,
-    Barrier,
-    ClusterReduce,
-    Commit,
-    CrossThreadReduce,
-    Decode,
-    DotCodes,
-    First,
-    InRange,
-    LocalLoad,
-    LocalStore,
-    Mask,
-    Mma,
-    Release,
-    TmemLoad,
-    TmemMma,
-)
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import If
 from tilewright.ir.tile import Block, Op, Value
@@ -70,7 +33,7 @@ def lower_block(thread: Thread, block: Block) -> None:
 def _compute_whole(thread: Thread, op: Op) -> None:
     value, layout = op.result, op.result.register_layout.coarsen(op.result.constancy)
     name, whole = value.name or ("tile" if value.axes else "number"), Subtile(layout)
-    if isinstance(op, Constant | Scalar) or (isinstance(op, Load | TmemLoad) and value.axes):
+    if isinstance(op, ops.Constant | ops.Scalar) or (isinstance(op, ops.Load | planned_ops.TmemLoad) and value.axes):
         thread.tiles[value] = thread.compute(op, whole, thread.evaluate(op.operands, whole))
     elif not value.axes:
         number = thread.write.let(name, thread.compute(op, whole, thread.evaluate(op.operands, whole)).element({}))
@@ -83,17 +46,17 @@ def _compute_whole(thread: Thread, op: Op) -> None:
         thread.tiles[value] = held
 
 
-def _relabel(thread: Thread, op: Relabel) -> None:
+def _relabel(thread: Thread, op: ops.Relabel) -> None:
     (value,), layout = op.operands, op.operands[0].register_layout
     held = thread.hold(thread.tiles[value], Subtile(layout), op.result.name or "tile")
     thread.tiles[op.result] = replace(held, layout=relabelled(layout, op.old, op.new))
 
 
-def _bind(thread: Thread, op: Bind) -> None:
+def _bind(thread: Thread, op: ops.Bind) -> None:
     thread.write.declare(op.var, thread.scalar(op.operands[0]))
 
 
-def _pick(thread: Thread, op: Pick) -> None:
+def _pick(thread: Thread, op: ops.Pick) -> None:
     tensor, position = op.tensor, thread.write.let("position", thread.scalar(op.operands[0]))
     fields = zip(*map(_fields, (tensor, *tensor.items)), strict=True)
     for var, options in {own: items for own, *items in fields if isinstance(own, Var)}.items():
@@ -121,7 +84,7 @@ def _fields(tensor: Tensor) -> list[Expr]:
     return [*tensor.shape, *scale, *(x for plane in _planes(tensor) for x in (plane.pointer, *plane.strides))]
 
 
-def _grid(thread: Thread, op: Grid) -> None:
+def _grid(thread: Thread, op: ops.Grid) -> None:
     items, launch, write = op.items, thread.launch, thread.write
     cluster = thread.place.block // launch.blocks_together
     for var, value in items.sizes:
@@ -146,7 +109,7 @@ def _grid(thread: Thread, op: Grid) -> None:
     rotation = Rotation(thread, op, move_to)
 
     (body,) = op.blocks
-    if launch.persistent and not body.find(Loop, Grid):  # an item is too short to hide its scalars' latency
+    if launch.persistent and not body.find(ops.Loop, ops.Grid):  # an item is too short to hide its scalars' latency
         once = invariant_scalars(body, op.axes, launch.stored())
         lower_block(thread, Block(once))
         body = replace(body, ops=[inner for inner in body.ops if inner not in once])
@@ -159,7 +122,7 @@ def _grid(thread: Thread, op: Grid) -> None:
     if not launch.persistent:
         write.declare(items.item, cluster)
         run_item()
-    elif body.find(Grid):
+    elif body.find(ops.Grid):
         thread.next_item = thread.next_item or write.declare(Var("next_item"), cluster)
         with write.loop(items.item, ZERO, items.total):
             run_item()
@@ -194,7 +157,7 @@ def _yield(thread: Thread, block: Block, targets: list[Held]) -> None:
             thread.fill(target, tile, Subtile(target.layout))
 
 
-def _loop(thread: Thread, op: Loop) -> None:
+def _loop(thread: Thread, op: ops.Loop) -> None:
     (body,), axis, write = op.blocks, op.axis, thread.write
     carried = []
     for initial, parameter, result in zip(op.operands, body.parameters, op.results, strict=True):
@@ -217,8 +180,8 @@ def _loop(thread: Thread, op: Loop) -> None:
     rotation = Rotation(thread, op, move_to)
     rotation.begin(first)
     # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
-    edges = [inner for inner in body.own(InRange) if inner.edge is axis]
-    if edges and thread.has_mma and not body.find(Loop, Pick) and op.split == 1:
+    edges = [inner for inner in body.own(planned_ops.InRange) if inner.edge is axis]
+    if edges and thread.has_mma and not body.find(ops.Loop, ops.Pick) and op.split == 1:
         full = write.let(f"{axis}_full", maximum(axis.stop - axis.start, 0) // axis.size)
         thread.tiles |= {edge.result: Lazy(BOOL, lambda at: TRUE) for edge in edges}
         run(replace(body, ops=[inner for inner in body.ops if inner not in edges]), first, full)
@@ -229,7 +192,8 @@ def _loop(thread: Thread, op: Loop) -> None:
     run(body, first, last)
     rotation.end()
     if op.drains and COMPUTE in thread.role.sides:
-        running = (held for held, x in zip(carried, body.yields) if isinstance(thread.definitions.get(x), Mma))
+        sources = map(thread.definitions.get, body.yields)
+        running = (held for held, source in zip(carried, sources) if isinstance(source, planned_ops.Mma))
         wgmma.finish(thread, [held.array for held in running])
         mbarriers.drain(thread, op.drains)
 
@@ -245,7 +209,7 @@ def _branch(thread: Thread, op: Op) -> None:
     thread.tiles |= dict(zip(op.results, results, strict=True))
 
 
-def _async_load(thread: Thread, op: AsyncLoad) -> None:
+def _async_load(thread: Thread, op: planned_ops.AsyncLoad) -> None:
     """Each side's part in a channel, where warps have roles. A rotated loop has dealt with its own."""
     if not thread.launch.is_specialized or not (channel := channel_of(op)):
         return
@@ -260,7 +224,7 @@ def _async_load(thread: Thread, op: AsyncLoad) -> None:
         advance(thread, ring, LOAD)
 
 
-def _store(thread: Thread, op: Store) -> None:
+def _store(thread: Thread, op: ops.Store) -> None:
     if not op.staging or (inside := is_inside(thread, op)) == FALSE:
         global_memory.store(thread, op)
         return
@@ -271,43 +235,43 @@ def _store(thread: Thread, op: Store) -> None:
             global_memory.store(thread, op)
 
 
-def _mma(thread: Thread, op: Mma) -> None:
+def _mma(thread: Thread, op: planned_ops.Mma) -> None:
     (wgmma if op.tiling.instruction.unit.is_asynchronous else sync).multiply(thread, op)
 
 
 # Each operation is lowered by an entry of one of these. A computation gives any subtile of its result.
 COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]] = {
-    Constant: elementwise.constant,
-    Scalar: elementwise.scalar,
-    Index: elementwise.index,
-    First: elementwise.first,
-    DotCodes: elementwise.dot_codes,
-    **dict.fromkeys((Map, GlobalScale, InRange, Mask), elementwise.apply),
-    Cast: elementwise.cast,
-    StochasticRound: elementwise.stochastic_round,
-    Decode: elementwise.decode,
-    Load: global_memory.load,
-    TmemLoad: tcgen05.load,
+    ops.Constant: elementwise.constant,
+    ops.Scalar: elementwise.scalar,
+    ops.Index: elementwise.index,
+    planned_ops.First: elementwise.first,
+    planned_ops.DotCodes: elementwise.dot_codes,
+    **dict.fromkeys((ops.Map, ops.GlobalScale, planned_ops.InRange, planned_ops.Mask), elementwise.apply),
+    ops.Cast: elementwise.cast,
+    ops.StochasticRound: elementwise.stochastic_round,
+    planned_ops.Decode: elementwise.decode,
+    ops.Load: global_memory.load,
+    planned_ops.TmemLoad: tcgen05.load,
 }
 STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
-    Grid: _grid,
-    Loop: _loop,
-    Branch: _branch,
-    Bind: _bind,
-    Pick: _pick,
-    Relabel: _relabel,
-    Store: _store,
-    Barrier: global_memory.barrier,
-    AsyncLoad: _async_load,
-    Acquire: mbarriers.acquire,
-    Commit: mbarriers.commit,
-    Release: mbarriers.release,
-    LocalLoad: shared_memory.local_load,
-    LocalStore: shared_memory.local_store,
-    Mma: _mma,
-    TmemMma: tcgen05.multiply,
-    Reduce: collectives.reduce,
-    BlockMax: collectives.reduce,
-    CrossThreadReduce: collectives.cross_thread_reduce,
-    ClusterReduce: collectives.cluster_reduce,
+    ops.Grid: _grid,
+    ops.Loop: _loop,
+    ops.Branch: _branch,
+    ops.Bind: _bind,
+    ops.Pick: _pick,
+    ops.Relabel: _relabel,
+    ops.Store: _store,
+    planned_ops.Barrier: global_memory.barrier,
+    planned_ops.AsyncLoad: _async_load,
+    planned_ops.Acquire: mbarriers.acquire,
+    planned_ops.Commit: mbarriers.commit,
+    planned_ops.Release: mbarriers.release,
+    planned_ops.LocalLoad: shared_memory.local_load,
+    planned_ops.LocalStore: shared_memory.local_store,
+    planned_ops.Mma: _mma,
+    planned_ops.TmemMma: tcgen05.multiply,
+    ops.Reduce: collectives.reduce,
+    ops.BlockMax: collectives.reduce,
+    planned_ops.CrossThreadReduce: collectives.cross_thread_reduce,
+    planned_ops.ClusterReduce: collectives.cluster_reduce,
 }

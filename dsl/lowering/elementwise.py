@@ -120,9 +120,8 @@ def _decode_words(thread: Thread, value: Value, decoder: Decoder, subtile: Subti
     distinct = Subtile(subtile.layout.coarsen({axis: _scale_block(scales, axis)}), subtile.start)
     spread = write.array("scales", I32, distinct.count)
     with write.unrolled(distinct.count) as i:
-        write.do(
-            "spread_scale", scales.element(distinct.at(i)), out=spread[i], scale=decoder.scale, dtype=decoder.dtype
-        )
+        bits = scales.element(distinct.at(i))
+        write.do("spread_scale", bits, out=spread[i], scale=decoder.scale, dtype=decoder.dtype)
     values = thread.registers(value, subtile.layout, value.name or "decoded")
     words = count // values.per_word
     attrs = {"element": codes.dtype, "dtype": values.dtype, "scale": decoder.scale}

@@ -5,22 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.analysis.vectors import global_order
+from tilewright.core import index
 from tilewright.core.dtypes import F32, I32, elements_a_word, register_type
-from tilewright.core.index import (
-    ZERO,
-    Expr,
-    Var,
-    call,
-    divides,
-    equal,
-    every,
-    expr,
-    known,
-    less,
-    narrow,
-    not_negative,
-    wide,
-)
+from tilewright.core.index import ZERO, Expr, Var, call, divides, equal, every, expr, less, not_negative
 from tilewright.core.layouts import BIT, Coordinates
 from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tile import Axis, Op
@@ -42,9 +29,9 @@ def _inside(thread: Thread, axis: Axis, coordinate: Expr, stop: Expr) -> list[Ex
 
 def _scaled(thread: Thread, atoms: Expr, stride: Expr) -> Expr:
     """Their product as an i64, from 32-bit factors where the stride is short, which takes one instruction."""
-    if known(stride) is not None:
-        return (atoms if thread.write.is_static(atoms) else wide(atoms)) * stride
-    return wide(atoms) * narrow(stride) if stride.high < 2**31 else atoms * stride
+    if index.known(stride) is not None:
+        return (atoms if thread.write.is_static(atoms) else index.wide(atoms)) * stride
+    return index.wide(atoms) * index.narrow(stride) if stride.high < 2**31 else atoms * stride
 
 
 def _locate(thread: Thread, access: Access, at: Coordinates, positions: list[Expr]) -> tuple[Expr, Expr, Expr]:

@@ -28,9 +28,7 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
     _describe_rings(write, launch)
     if launch.is_specialized:
         mbarriers.name_barriers(write, place, launch)
-    programs = [
-        _lower_role(Thread(launch, role, plan.target, place, write, COMPUTATIONS, maps)) for role in launch.roles
-    ]
+    programs = [_lower_role(Thread(launch, x, plan.target, place, write, COMPUTATIONS, maps)) for x in launch.roles]
     write.location = grid.location
     if launch.is_specialized:
         _start(write, place, launch, list(maps.values()))
@@ -61,15 +59,13 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
 
 
 def _describe_rings(write: Writer, launch: Launch) -> None:
-    shared = launch.memory.shared
+    place = launch.memory.shared.__getitem__
     for ring, ops in [(x, ops) for x in launch.all_rings for ops in x.contents]:
-        tiles = ", ".join(
-            f"{op.result.name or 'a tile'} at {shared[op].start}" for op in sorted(ops, key=shared.__getitem__)
-        )
-        write.comment(f"From byte {shared[ring].start}, {ring.stages} slots of {ring.slot_size} bytes: {tiles}.")
+        tiles = ", ".join(f"{x.result.name or 'a tile'} at {place(x).start}" for x in sorted(ops, key=place))
+        write.comment(f"From byte {place(ring).start}, {ring.stages} slots of {ring.slot_size} bytes: {tiles}.")
     for ring in (ring for ring in launch.handoffs if ring.accumulators):
         first = launch.memory.tensor[ring].start
-        write.comment(f"From column {first} of tensor memory, {ring.stages} slots of {ring.slot_size} sums.")
+        write.comment(f"From column {first} of tensor memory, {ring.stages} slots of {ring.slot_size} columns.")
 
 
 def _clusters(launch: Launch) -> Expr:
@@ -83,17 +79,15 @@ def _clusters(launch: Launch) -> Expr:
 def _locate(write: Writer, launch: Launch, lanes: int) -> Place:
     # Unless told that it is uniform, ptxas builds each tcgen05 descriptor in a lane's registers and then moves it.
     base = call("shared_base", I32)
-    shared = write.declare(
-        Var("shared", multiple=1024), call("uniform", I32, base) if launch.memory.tensor_columns else base
-    )
+    base = call("uniform", I32, base) if launch.memory.tensor_columns else base
+    shared = write.declare(Var("shared", multiple=1024), base)
     index = write.declare(Var("thread", high=launch.warps * lanes - 1), call("thread_index", I32))
     lane = write.declare(Var("lane", high=lanes - 1), Call("mod", (index, expr(lanes)), I32, 0))
-    warp = Call("floordiv", (index, expr(lanes)), I32, 0)
+    warp: Expr = Call("floordiv", (index, expr(lanes)), I32, 0)
     block = write.declare(Var("block"), call("block_index", I32))
     rank = write.let("rank", block % launch.blocks_together)
-    return Place(
-        shared, index, lane, write.declare(Var("warp", high=launch.warps - 1), call("uniform", I32, warp)), block, rank
-    )
+    warp = write.declare(Var("warp", high=launch.warps - 1), call("uniform", I32, warp))
+    return Place(shared, index, lane, warp, block, rank)
 
 
 def _lower_role(thread: Thread) -> list[Statement]:
@@ -105,7 +99,7 @@ def _lower_role(thread: Thread) -> list[Statement]:
                 write.do("release_successor")
         for ring, side in itertools.product(thread.launch.all_rings, role.sides):
             open_ring(thread, ring, side)
-        thread.staging_turn = write.declare(Var("turn", high=1), 0)
+        thread.staging_buffer = write.declare(Var("buffer", high=1), 0)
         with global_memory.carrying_maxima(thread):
             lower_block(thread, role.body)
         mbarriers.outlive_arrivals(thread)

@@ -38,11 +38,10 @@ def initialise(write: Writer, place: Place, launch: Launch) -> None:
     for ring in launch.all_rings:
         # A pair has one warp that issues matmuls.
         blocks = 1 if launch.pair and ring.producer == LOAD else _sharing_blocks(launch, ring)
+        releases = blocks * sum(arrivals[side] for side in ring.consumers)
         with write.unrolled(ring.stages) as stage:
             write.do("mbarrier_init", full(place, ring, stage), arrivals[ring.producer])
-            write.do(
-                "mbarrier_init", _empty(place, ring, stage), blocks * sum(map(arrivals.__getitem__, ring.consumers))
-            )
+            write.do("mbarrier_init", _empty(place, ring, stage), releases)
 
 
 def wait(thread: Thread, ring: Ring, side: str) -> None:
@@ -58,11 +57,8 @@ def wait(thread: Thread, ring: Ring, side: str) -> None:
 
 
 def _arrive(thread: Thread, ring: Ring, side: str, stage: Expr) -> None:
-    launch, write = thread.launch, thread.write
-    barrier, blocks = (
-        (full if side == ring.producer else _empty)(thread.place, ring, stage),
-        _sharing_blocks(launch, ring),
-    )
+    launch, write, blocks = thread.launch, thread.write, _sharing_blocks(thread.launch, ring)
+    barrier = (full if side == ring.producer else _empty)(thread.place, ring, stage)
     if side == MULTIPLY:
         with thread.as_multiplier(), write.elect():
             write.do("tcgen05_commit", barrier, blocks=blocks, pair=launch.pair)
@@ -79,7 +75,7 @@ def _arrive(thread: Thread, ring: Ring, side: str, stage: Expr) -> None:
 
 def _find_stores(thread: Thread, ring: Ring, side: str) -> None:
     if ring.stores:
-        base = thread.write.let("stash", slot(thread, ring, thread.cursors[ring, side].stage))
+        base = thread.write.let("operands", slot(thread, ring, thread.cursors[ring, side].stage))
         for op in ring.stores:
             thread.in_shared[op.result] = InShared(base + thread.offset(op), op.result.shared_layout)
 

@@ -9,17 +9,13 @@ from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.lowering.state import Cursor, Thread
 from tilewright.lowering.tiles import InShared, plain
 
-PREFIXES = {LOAD: "", COMPUTE: "stash_", MULTIPLY: "sums_"}  # of the variables of a ring, by its producer
+PREFIXES = {LOAD: "", COMPUTE: "operand_", MULTIPLY: "acc_"}  # of the variables of a ring, by its producer
 
 
 def open_ring(thread: Thread, ring: Ring, side: str) -> None:
-    name = PREFIXES[ring.producer]
-    starts = (
-        (Var(f"{name}stage", high=ring.stages - 1), 0),
-        (Var(f"{name}phase", high=1), 0),
-        (Var("previous", low=-1), -1),
-    )
-    thread.cursors[ring, side] = Cursor(*(thread.write.declare(var, start) for var, start in starts))
+    name, declare = PREFIXES[ring.producer], thread.write.declare
+    stage, phase = declare(Var(f"{name}stage", high=ring.stages - 1), 0), declare(Var(f"{name}phase", high=1), 0)
+    thread.cursors[ring, side] = Cursor(stage, phase, declare(Var("previous", low=-1), -1))
 
 
 def advance(thread: Thread, ring: Ring, side: str) -> None:

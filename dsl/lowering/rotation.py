@@ -25,9 +25,8 @@ class Rotation:
 
     def _request(self, channel: list[AsyncLoad], iteration: Expr, count: Expr | int, place: Expr) -> None:
         thread, origins = self._thread, dict(self._thread.origins)
-        loader_of(channel).issue(
-            thread, channel, thread.address(channel[0].ring) + place, self._move_to(iteration, count)
-        )
+        is_wanted = self._move_to(iteration, count)
+        loader_of(channel).issue(thread, channel, thread.address(channel[0].ring) + place, is_wanted)
         thread.origins = origins
 
     def begin(self, first: Expr) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.analysis.vectors import has_core_matrices, in_memory_order, transposing_load
 from tilewright.core.dtypes import I32, DType, elements_a_word, register_type
 from tilewright.core.index import ZERO, Expr, call, divides
-from tilewright.core.layouts import BIT, LANE, REG, WARP, Coordinates, Layout, SharedLayout, volume
+from tilewright.core.layouts import BIT, LANE, REG, WARP, Coordinates, Digit, Layout, SharedLayout, volume
 from tilewright.ir.planned_ops import LocalStore
 from tilewright.ir.thread import Span
 from tilewright.ir.tile import Op, Value
@@ -21,11 +21,8 @@ def _matrix_axis(thread: Thread, dtype: DType, layout: Layout, shared: SharedLay
     if not (thread.target.moves_matrices and dtype.bits == 16 and has_core_matrices(layout)):
         return None
     first = shared.bits.of(BIT)[0]
-    return (
-        next(axis for axis in layout.axes if axis is not first.axis)
-        if first.weight == 1 and first.extent % 8 == 0
-        else None
-    )
+    has_rows = first.weight == 1 and first.extent % 8 == 0
+    return next(axis for axis in layout.axes if axis is not first.axis) if has_rows else None
 
 
 def _move_matrices(
@@ -33,9 +30,8 @@ def _move_matrices(
 ) -> None:
     """Lanes 8i to 8i + 7 give the addresses of the rows of matrix i."""
     lane, write, count = thread.place.lane, thread.write, math.gcd(subtile.count // 2, 4)
-    corner = moved(
-        subtile.layout.coordinates(warp=thread.place.warp, cta=thread.place.rank), tile.shift, {axis: lane % 8}
-    )
+    own = subtile.layout.coordinates(warp=thread.place.warp, cta=thread.place.rank)
+    corner = moved(own, tile.shift, {axis: lane % 8})
     attrs: dict[str, Any] = {"count": count, "transposed": axis is subtile.layout.of(LANE)[0].axis}
     with write.unrolled(subtile.count // (2 * count)) as i:
         at = moved(subtile.at(2 * (count * i + lane // 8 % count)), corner)
@@ -65,16 +61,14 @@ def local_load(thread: Thread, op: Op) -> None:
         with write.unrolled(layout.registers // load.width) as i:
             at = layout.coordinates(reg=i * load.width + source[REG], lane=source[LANE], warp=thread.place.warp)
             address = write.hoist("row", tile.address + tile.layout.offset(moved(at, tile.shift)))
-            write.do(
-                "load_transposed", address, out=held.array.span(i * count, count), bits=load.bits, nbytes=4 * count
-            )
+            words = held.array.span(i * count, count)
+            write.do("load_transposed", address, out=words, bits=load.bits, nbytes=4 * count)
         return
-    layout, width = in_memory_order(
-        layout,
-        tile.layout.bits,
-        dtype.bits,
-        lambda digit, _: divides(2 * digit.weight, tile.shift.get(digit.axis, ZERO)),
-    )
+
+    def is_aligned(digit: Digit, nbytes: int) -> bool:
+        return divides(2 * digit.weight, tile.shift.get(digit.axis, ZERO))
+
+    layout, width = in_memory_order(layout, tile.layout.bits, dtype.bits, is_aligned)
     per_word = min(width, elements_a_word(dtype))
     array = write.array(name, register_type(dtype), layout.registers // per_word)
     with write.unrolled(layout.registers // width) as i:
@@ -124,17 +118,10 @@ def local_store(thread: Thread, op: LocalStore) -> None:
     (value,), write, is_alone = op.operands, thread.write, not op.ring
     sync = partial(write.do, "sync_warp") if _stays_in_warps(thread, op) else thread.sync
     if is_alone:
-        thread.in_shared[op.result] = InShared(
-            thread.address(op), op.result.shared_layout, constancy=op.result.constancy
-        )
+        thread.in_shared[op.result] = InShared(thread.address(op), op.result.shared_layout, {}, op.result.constancy)
         sync()  # whoever still reads the tile that was here before
-    put_all(
-        thread,
-        value,
-        value.register_layout.coarsen(op.result.constancy),
-        thread.in_shared[op.result],
-        f"{value.name or 'tile'}_out",
-    )
+    layout = value.register_layout.coarsen(op.result.constancy)
+    put_all(thread, value, layout, thread.in_shared[op.result], f"{value.name or 'tile'}_out")
     if is_alone:
         if op.feeds_mma:
             write.do("fence_async")

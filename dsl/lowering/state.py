@@ -65,7 +65,7 @@ class Thread:
     adds: dict[TmemAccumulator, Var] = field(default_factory=dict)  # 0 until a matmul has written them
     in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a load passes through
     maxima: dict[Store, Var] = field(default_factory=dict)  # this thread's so far, for each carried store
-    staging_turn: Var | None = None  # which of the block's buffers its next store fills
+    staging_buffer: Var | None = None  # which of the block's buffers its next store fills
     next_item: Var | None = None  # this block's, counted from the start of the next inner grid
 
     def __post_init__(self) -> None:
@@ -106,7 +106,7 @@ class Thread:
 
     def iterations(self, axis: Axis, blocks: int) -> tuple[Expr, Expr]:
         """The range of this block's iterations, where that many share a loop."""
-        count = self.write.let(f"{axis}_trips", ceil_div(axis.stop - axis.start, axis.size))
+        count = self.write.let(f"{axis}_iterations", ceil_div(axis.stop - axis.start, axis.size))
         rank = self.place.rank if blocks > 1 else ZERO
         return count * rank // blocks, count * (rank + 1) // blocks
 
@@ -129,7 +129,7 @@ class Thread:
     def subtiles(self, layout: Layout, count: int = SUBTILE_REGISTERS) -> Iterator[Subtile]:
         """An unrolled loop over a layout's registers, at most `count` at a time."""
         count = volume(take(layout.of(REG), count)[0])
-        with self.write.unrolled(layout.registers // count, "part") as number:
+        with self.write.unrolled(layout.registers // count, "subtile") as number:
             yield Subtile.cut(layout, count, number)
 
     def evaluate(self, values: list[Value], subtile: Subtile) -> list[Tile]:

@@ -20,8 +20,8 @@ from tilewright.ir.tile import Axis, Value
 def moved(*parts: Coordinates) -> Coordinates:
     """The sum of coordinates."""
     total: Coordinates = {}
-    for subtile in parts:
-        total |= {axis: total.get(axis, ZERO) + step for axis, step in subtile.items()}
+    for part in parts:
+        total |= {axis: total.get(axis, ZERO) + step for axis, step in part.items()}
     return total
 
 

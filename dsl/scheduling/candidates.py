@@ -32,16 +32,11 @@ def candidates(
     """`fitted` adds tiles that cut these very extents into equal parts, which would cost a build for each size."""
 
     def is_one_row(axis: Axis | None) -> bool:
-        return (
-            axis is not None
-            and axis.is_scheduled
-            and constraints.tiles.get(axis.name, extents[axis] + bool(axis.bounds)) == 1
-        )
+        size = constraints.tiles.get(axis.name, extents[axis] + bool(axis.bounds)) if axis and axis.is_scheduled else 0
+        return size == 1
 
     sides = [(matmul.rows.axis, matmul.columns.axis) for matmul in summary.oriented[False]]
-    wants_matrix = (
-        any(getattr(constraints, word) for word in ("stages", "prepass", "swap")) or (constraints.split_k or 1) > 1
-    )
+    wants_matrix = constraints.stages or constraints.prepass or constraints.swap or (constraints.split_k or 1) > 1
     if not sides or (not wants_matrix and all(any(map(is_one_row, pair)) for pair in sides)):
         return vector_candidates(summary, constraints, extents)
     return _for_matmuls(summary, constraints, extents, fitted)
@@ -128,9 +123,7 @@ def _shapes(
 
     # A row of 128 bytes is the widest swizzle's. Half of that is the price of more stages, for packed codes.
     operands = [x for matmul in matmuls for x in (matmul.rows, matmul.columns)]
-    bits = min(
-        x.loads[0].result.dtype.bits if x.loads and not x.is_prepared(prepass) else x.dtype.bits for x in operands
-    )
+    bits = min((x.loads[0].plane if x.loads and not x.is_prepared(prepass) else x).dtype.bits for x in operands)
     ks: tuple[int, ...] = (128, 256) if bits == 4 else (max(64, 1024 // bits),)
     if blocks := [matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block]:
         ks = (math.gcd(ks[0], *blocks),)

@@ -117,9 +117,7 @@ def _first_that_fits(program: Program, target: Target, schedules: Iterable[Sched
     if cramped:
         return min(cramped.values(), key=lambda outcome: outcome[0])[1]
     if not errors:
-        fact = (
-            f"{target.name} can't hold a matmul's accumulator along a whole axis, or a format's whole block, at once."
-        )
+        fact = f"{target.name} can't hold an accumulator along a whole axis, or a format's whole block, at once."
         raise ScheduleError(fact, f"{_USE_A_LOOP} Quantize in smaller blocks, or in a second kernel.", location)
     error = errors[min(errors)]  # of the fewest blocks, so never that of a cluster which nobody asked for
     raise ScheduleError(error.fact, error.remedy, error.location)
@@ -147,18 +145,13 @@ def _check(constraints: Schedule, summary: KernelSummary, location: Location) ->
         remedy = f"Its tiles are {', '.join(names) or 'none'}; the other choices are {', '.join(WORDS)}."
         raise ScheduleError(f"The schedule sets {unknown[0]}, but the kernel has no such tile.", remedy, location)
     cluster, split = constraints.cluster or 1, constraints.split_k or 1
-    if (
-        cluster * split > target.max_cluster
-        or min(cluster, split) > 1
-        or cluster * split != power_of_two(cluster * split)
-    ):
+    blocks = cluster * split
+    if blocks > target.max_cluster or min(cluster, split) > 1 or blocks != power_of_two(blocks):
         legal = f"one of them a power of two up to {target.max_cluster}, and the other 1"
         remedy = f"Make {legal if target.max_cluster > 1 else 'both 1: it has no clusters'}."
         raise ScheduleError(f"{target.name} can't run cluster={cluster} with split_k={split}.", remedy, location)
     if constraints.pair and (not target.tensor_columns or (constraints.cluster or 2, split) != (2, 1)):
-        remedy = (
-            "Leave out cluster and split_k: a pair is a cluster of two." if target.tensor_columns else "Leave it out."
-        )
+        remedy = "Leave out cluster and split_k: a pair is a cluster." if target.tensor_columns else "Leave it out."
         raise ScheduleError(f"{target.name} can't run this schedule with pair=True.", remedy, location)
     if constraints.warps and constraints.warps not in target.warps:
         remedy = f"Use one of {', '.join(map(str, target.warps))}."

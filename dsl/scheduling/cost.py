@@ -79,12 +79,8 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
     rates, seen, by_loop = target.rates, set[object](), defaultdict[tuple[Axis, ...], Work](Work)
     summed = any(x.summed[0] for x in shape.matmuls), any(x.summed[1] for x in shape.matmuls)
     for matmul in shape.matmuls:
-        left, right, work, kind = (
-            matmul.rows,
-            matmul.columns,
-            by_loop[matmul.loops],
-            kind_of(matmul.rows, matmul.columns),
-        )
+        left, right = matmul.rows, matmul.columns
+        work, kind = by_loop[matmul.loops], kind_of(left, right)
         rows, columns, k = map(shape.size, (left.axis, right.axis, matmul.k))
         k = math.lcm(k, least_k(target, kind))  # a shorter constraint is ranked as if it could be met natively
         if not (found := fit_instruction(target, kind, shape.warps, rows, columns, k, summed)):
@@ -98,11 +94,9 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
             work.waiting_cycles += rates.short_sum_cycles * (1 if shape.warps > one.warps else 3)
         if matmul.loops and ((matmul.summed[0] and down > 1) or (summed[1] and across > 1)):
             work.waiting_cycles += 3 * rates.handoff_cycles + matrix  # the warps meet in every iteration
-        sides = (
-            (left, rows, across, columns / one.columns, one.unit.a),
-            (right, columns, down, rows / one.rows, one.unit.b),
-        )
-        for operand, size, readers, rereads, space in sides:
+        first = left, rows, across, columns / one.columns, one.unit.a
+        second = right, columns, down, rows / one.rows, one.unit.b
+        for operand, size, readers, rereads, space in first, second:
             is_prepared, as_multiplied = operand.is_prepared(shape.prepass), size * k * itemsize * terms
             planes = operand.terms + (terms > operand.terms)  # against several terms, its first comes twice
             nbytes = size * k * (itemsize * planes if is_prepared else _bytes_an_element(operand))
@@ -113,9 +107,8 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
                 work.loaded_bytes += nbytes
                 common = common or nbytes * (size == max(rows, columns))
                 if not is_prepared:
-                    _add_preparing(
-                        work, _Side(matmul, operand, one, space, size * k, readers, as_multiplied), shape, target
-                    )
+                    side = _Side(matmul, operand, one, space, size * k, readers, as_multiplied)
+                    _add_preparing(work, side, shape, target)
         work.common_bytes += common
     return by_loop
 
@@ -166,10 +159,8 @@ def _is_copied(load: Load, operand: Operand, size: int, target: Target) -> bool:
 def _iteration_cycles(target: Target, shape: Shape) -> dict[tuple[Axis, ...], tuple[float, float]]:
     """For each nest of loops, an iteration's cycles alone and in a cluster of two."""
     # A loop that only sums matmuls keeps each slot for an iteration longer.
-    rates, holds_slots = (
-        target.rates,
-        target.specializes_warps and all(x.rows.loads and x.columns.loads for x in shape.matmuls),
-    )
+    holds_slots = target.specializes_warps and all(x.rows.loads and x.columns.loads for x in shape.matmuls)
+    rates = target.rates
 
     def total(work: Work, blocks: int) -> float:
         least, most = sorted((work.matrix_cycles, work.arithmetic_cycles))
@@ -214,9 +205,7 @@ def estimates(
     for cluster, split in groupings:
         ending = rates.item_cycles + math.prod(sizes[axis] for axis in tiled) / 16 / split
         ending += rates.cluster_cycles * math.log2(split)
-        looping = sum(
-            cdiv(math.prod(tiles[x] for x in loops), split) * own[cluster > 1] for loops, own in by_loop.items()
-        )
+        looping = sum(cdiv(math.prod(map(tiles.__getitem__, x)), split) * by_loop[x][cluster > 1] for x in by_loop)
         # With two slots of accumulators, one item's end hides behind the next one's loop.
         item, hidden = ending + looping, min(ending, looping) * (split == 1 and 2 * columns <= target.tensor_columns)
         clusters = math.prod(cdiv(tiles[axis], cluster if axis is clustered else 1) for axis in grid)
@@ -236,7 +225,4 @@ def describe_cost(summary: KernelSummary, schedule: Schedule, extents: Mapping[A
         return []
     terms = {f"an iteration over {loops[-1]}" if loops else "once an item": vars(x) for loops, x in by_loop.items()}
     terms["the call, in cycles"] = estimates(summary.target, shape, summary.grid, extents, [grouping])[0]._asdict()
-    return [
-        f"{title}: {', '.join(f'{name} {x:.0f}' for name, x in own.items() if x)}".replace("_", " ")
-        for title, own in terms.items()
-    ]
+    return [f"{title}: " + ", ".join(f"{name}={x:.0f}" for name, x in own.items() if x) for title, own in terms.items()]

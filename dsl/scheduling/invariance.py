@@ -74,9 +74,8 @@ def _weakened(known: TensorClass, tensor: torch.Tensor | Scaled) -> TensorClass:
         return weaker
 
     if isinstance(tensor, Scaled):
-        return known._replace(
-            data=plane(known.data, tensor._data_strides()), scales=plane(known.scales, tensor._scale_strides())
-        )
+        data, scales = plane(known.data, tensor._data_strides()), plane(known.scales, tensor._scale_strides())
+        return known._replace(data=data, scales=scales)
     return known._replace(data=plane(known.data, [stride * tensor.itemsize for stride in tensor.stride()]))
 
 

@@ -23,21 +23,7 @@ from tilewright.core.errors import Location, Place, ScheduleError
 from tilewright.core.formats import TORCH_DTYPES
 from tilewright.core.index import Var, evaluate, variables
 from tilewright.core.schedule import Schedule
-from tilewright.ir.ops import (
-    Access,
-    BlockMax,
-    Branch,
-    Dot,
-    Grid,
-    Load,
-    Loop,
-    Map,
-    Reduce,
-    Relabel,
-    ScaledLoad,
-    StochasticRound,
-    Store,
-)
+from tilewright.ir import ops
 from tilewright.ir.program import Program
 from tilewright.ir.tensors import Tensor
 from tilewright.ir.tile import Op
@@ -49,16 +35,16 @@ SUFFIX, VARIABLE = ".tuned.jsonl", "TILEWRIGHT_TUNED"
 _LOCK_SECONDS = 60
 # What a digest calls the operations that shape a kernel. Users' files hold these digests, so the words never change.
 _STORED_NAMES: dict[type[Op], str] = {
-    Grid: "grid",
-    Loop: "loop",
-    Branch: "if",
-    Load: "load",
-    ScaledLoad: "load",
-    Store: "store",
-    Dot: "dot",
-    Reduce: "reduce",
-    BlockMax: "blockmax",
-    Relabel: "relabel",
+    ops.Grid: "grid",
+    ops.Loop: "loop",
+    ops.Branch: "if",
+    ops.Load: "load",
+    ops.ScaledLoad: "load",
+    ops.Store: "store",
+    ops.Dot: "dot",
+    ops.Reduce: "reduce",
+    ops.BlockMax: "blockmax",
+    ops.Relabel: "relabel",
 }
 _STORED_ROUNDING = {"abs", "add", "and", "bits", "eq", "from_bits", "lt", "or", "select", "shl", "sub"}
 
@@ -104,8 +90,8 @@ def key_for(program: Program, binding: Binding, values: Mapping[Var, Any], arch:
             parts.append(f"{name}={value}")
     # Names, lines, constants' values and the amount of arithmetic are left out: they don't sway the choice.
     work = sorted(_summarize(op, values) for op in program.body.walk() if type(op) in _STORED_NAMES)
-    functions = {op.function for op in program.body.find(Map)} - {"if_finite"}
-    functions |= _STORED_ROUNDING if program.body.find(StochasticRound) else set()
+    functions = {op.function for op in program.body.find(ops.Map)} - {"if_finite"}
+    functions |= _STORED_ROUNDING if program.body.find(ops.StochasticRound) else set()
     memory = [_layout(tensor) for tensor in program.tensors]
     digest = hashlib.sha256(json.dumps([work, sorted(functions), memory]).encode()).hexdigest()[:12]
     constraints = ", ".join(f"{name}={value}" for name, value in sorted(given.choices.items()))
@@ -126,7 +112,7 @@ def _summarize(op: Op, values: Mapping[Var, Any]) -> str:
         for axis in (op.named_axes if op.blocks else ())
         if all(var in values for var in variables(axis.extent))
     ]
-    tensor, merge = op.tensor if isinstance(op, Access) else None, op.merge if isinstance(op, Store) else None
+    tensor, merge = op.tensor if isinstance(op, ops.Access) else None, op.merge if isinstance(op, ops.Store) else None
     return json.dumps([_STORED_NAMES[type(op)], str(tensor), merge, [value.dtype.bits for value in op.operands], sizes])
 
 

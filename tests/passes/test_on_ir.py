@@ -62,7 +62,7 @@ def reread(x, y):
 
 def largest(a, b, top):
     for _ in tw.grid(tw.each(2)):
-        top.at[0].max((a[:, :] @ b[:, :].T).sum(1).max())
+        top.at[0].max((a[:, :] @ b[:, :].T).max())
 
 
 def test_a_scaled_load_becomes_two_loads_and_a_decode():
@@ -221,10 +221,10 @@ def test_threads_never_meet_for_a_maximum_that_the_grid_folds():
     diff = """
       a = async_load(a)
       b = async_load(b)
-    - store(top, cross_thread_reduce(reduce(whole64_2, cross_thread_reduce(reduce(whole64, mma(relabel(local_load(a)), b))))), 0)
-    + store(top, reduce(whole64_2, cross_thread_reduce(reduce(whole64, mma(relabel(local_load(a)), b)))), 0, carried)
+    - store(top, cross_thread_reduce(reduce(whole64, reduce(whole128, mma(a, b)))), 0)
+    + store(top, reduce(whole64, reduce(whole128, mma(a, b))), 0, carried)
     """
-    check(passes.carry_maxima, largest, (meta(64, 64), meta(64, 64), VECTOR), HOPPER, diff)
+    check(passes.carry_maxima, largest, (meta(64, 32), meta(128, 32), VECTOR), HOPPER, diff)
 
 
 def test_a_barrier_parts_a_store_from_another_threads_load():

@@ -79,5 +79,5 @@ def check(step, function, arguments, arch, expected, **choices):
     wanted = ["\n".join(line[2:] for line in lines if line[0] != other) for other in "+-"]
     *found, plan = around(step, function, arguments, arch, **choices)
     verify(plan.launches[-1].body, "after the pass")
-    assert found == wanted
+    assert found == wanted, "\nbecame\n".join(found)
     return plan

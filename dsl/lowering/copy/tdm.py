@@ -39,15 +39,15 @@ def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int
 
 def store(thread: Thread, op: Store, staging: Staging) -> None:
     """The block fills one buffer while the engine reads the other."""
-    box, layout, write, turn = staging.box, op.layout, thread.write, thread.staging_turn
-    assert turn
-    buffer = write.let("staging", thread.address(op) + turn * thread.launch.memory.staging_bytes)
+    box, layout, write, number = staging.box, op.layout, thread.write, thread.staging_buffer
+    assert number
+    buffer = write.let("staging", thread.address(op) + number * thread.launch.memory.staging_bytes)
     shared_memory.put_all(thread, op.operands[0], layout, InShared(buffer, box.layout), f"{op.plane}_out")
     finish_stores(thread)
     thread.sync()
     with write.when(_is_storer(thread)):
         _move(thread, op, box, buffer)
-    write.assign(turn, call("xor", I32, turn, 1))
+    write.assign(number, call("xor", I32, number, 1))
 
 
 def finish_stores(thread: Thread) -> None:
@@ -73,9 +73,8 @@ def _move(thread: Thread, access: Access, box: Box, shared: Expr, is_wanted: Exp
         address, width = corner_address(access, corner) + panel * box.panel_bytes, maximum(left - panel * columns, 0)
         sizes: dict[str, Any] = {"element_bytes": size, "columns": columns, "rows": rows}
         if isinstance(access, AsyncLoad):
-            thread.write.do(
-                "tdm_load", place, address, width, height, stride, **sizes, interval=box.layout.padded_every
-            )
+            sizes["interval"] = box.layout.padded_every
+            thread.write.do("tdm_load", place, address, width, height, stride, **sizes)
         else:  # a store knows no padding, so that is made part of the row, and lies past the row's end
             sizes["columns"] += PADDING_BYTES // size * bool(box.layout.padded_every)
             thread.write.do("tdm_store", place, address, minimum(width, columns), height, stride, **sizes)

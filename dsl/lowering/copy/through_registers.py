@@ -31,20 +31,17 @@ def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr)
 def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
     for load in channel:
         box, write, dtype, start = load.box, thread.write, load.result.dtype, slot + thread.offset(load)
+        array = thread.in_flight[load]
         if box.transposing:
-            held = Held(
-                dtype if dtype.bits < 32 else I32, thread.in_flight[load], box.transposing, elements_a_word(dtype)
-            )
-            shared_memory.put(
-                thread, held, Subtile(box.transposing), InShared(start, box.layout), f"{load.plane}_turned"
-            )
+            held = Held(dtype if dtype.bits < 32 else I32, array, box.transposing, elements_a_word(dtype))
+            shared_memory.put(thread, held, Subtile(held.layout), InShared(start, box.layout), f"{load.plane}_out")
             continue
         nbytes = min(box.chunk_bytes, box.layout.unbroken_bytes)
         pieces = box.chunk_bytes // nbytes
         with write.unrolled(load.box.chunks_a_thread(thread.launch.threads) * pieces) as i:
             byte = own_byte(thread, load, i // pieces) + i % pieces * nbytes
             address = write.hoist("row", start + box.layout.placed(byte))
-            words = thread.in_flight[load].span(i * (nbytes // 4), nbytes // 4)
+            words = array.span(i * (nbytes // 4), nbytes // 4)
             write.do("store_shared", address, words, nbytes=nbytes, type=I32)
 
 

@@ -93,15 +93,16 @@ def store(thread: Thread, op: Store, staging: Staging) -> None:
     """Each warp alternates between buffers of its own, so it fills one while the engine reads the other."""
     layout, place, write = op.layout, thread.place, thread.write
     box, count, outer = staging.box, staging.subtile.registers, _dimensions(op)[1]
-    tensor_map, turns = _tensor_map(thread, op, box, box.atoms[outer]), thread.launch.memory.staging_buffers
-    buffers = write.let("staging", thread.address(op) + place.warp * (turns * thread.launch.memory.staging_bytes))
+    tensor_map, buffer_count = _tensor_map(thread, op, box, box.atoms[outer]), thread.launch.memory.staging_buffers
+    size = thread.launch.memory.staging_bytes
+    buffers = write.let("staging", thread.address(op) + place.warp * (buffer_count * size))
     corner = layout.coordinates(warp=place.warp, cta=place.rank)
     finish_stores(thread)
-    with write.unrolled(layout.registers // count, "part") as number:
+    with write.unrolled(layout.registers // count, "subtile") as number:
         subtile = Subtile.cut(layout, count, number)
         words = thread.hold(thread.evaluate(op.operands[:1], subtile)[0], subtile, f"{op.plane}_out")
-        buffer = buffers + number % turns * thread.launch.memory.staging_bytes
-        write.do("tma_store_wait", pending=turns - 1)
+        buffer = buffers + number % buffer_count * size
+        write.do("tma_store_wait", pending=buffer_count - 1)
         write.do("sync_warp")
         local = Held(words.dtype, words.array, staging.subtile, words.per_word)
         shared_memory.put(thread, local, Subtile(staging.subtile), InShared(buffer, box.layout), "words")

@@ -55,12 +55,8 @@ def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis) -> Frag
 
 def accumulator(thread: Thread, op: Mma, initial: Expr | None) -> Held:
     """The registers of its result: those that it adds to, or else new ones."""
-    name, layout = op.result.name or "product", op.tiling.acc
-    own = (
-        thread.take_over(op.added[0], op, layout, name)
-        if op.added
-        else thread.registers(op.result, layout, name, initial)
-    )
+    name, layout, old = op.result.name or "product", op.tiling.acc, op.added
+    own = thread.take_over(old[0], op, layout, name) if old else thread.registers(op.result, layout, name, initial)
     thread.tiles[op.result] = own
     return own
 

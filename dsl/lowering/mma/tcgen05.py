@@ -24,18 +24,14 @@ _MOST_REPEATS = 32  # of one load
 
 def take_memory(write: Writer, place: Place, launch: Launch) -> None:
     """It ends with the block's threads meeting."""
+    base = place.shared + launch.memory.tensor_base
     with write.when(call("eq", BOOL, place.warp, _OWNER)):
-        write.do(
-            "tmem_alloc",
-            place.shared + launch.memory.tensor_base,
-            columns=launch.memory.tensor_columns,
-            pair=launch.pair,
-        )
+        write.do("tmem_alloc", base, columns=launch.memory.tensor_columns, pair=launch.pair)
     write.do("tcgen05_fence", after=False)
     write.do("sync_block")
     write.do("tcgen05_fence", after=True)
     word = write.array("word", I32, 1)
-    write.do("load_shared", place.shared + launch.memory.tensor_base, out=word.span(), nbytes=4, type=I32)
+    write.do("load_shared", base, out=word.span(), nbytes=4, type=I32)
     write.declare(place.tensor_memory, word[0])
 
 
@@ -49,7 +45,7 @@ def free_memory(write: Writer, place: Place, launch: Launch) -> None:
 def _first_column(thread: Thread, op: TmemMma | TmemLoad, side: str) -> Expr:
     ring = op.ring
     slot = thread.launch.memory.tensor[ring].start + thread.cursors[ring, side].stage * ring.slot_size
-    return thread.write.let("sums_at", thread.place.tensor_memory + slot + op.accumulator.column)
+    return thread.write.let("acc_at", thread.place.tensor_memory + slot + op.accumulator.column)
 
 
 def _instruction(thread: Thread, op: TmemMma) -> tuple[int, str]:
@@ -81,13 +77,8 @@ def _copy_scales(thread: Thread, op: TmemMma, side: int) -> None:
 
 
 def multiply(thread: Thread, op: TmemMma) -> None:
-    tiling = op.tiling
-    one, write, adds, axes = (
-        tiling.instruction,
-        thread.write,
-        thread.adds[op.accumulator],
-        (tiling.rows, tiling.columns),
-    )
+    tiling, write, adds = op.tiling, thread.write, thread.adds[op.accumulator]
+    one, axes = tiling.instruction, (tiling.rows, tiling.columns)
     down, across, steps = map(tiling.count, (*axes, tiling.k))
     (fields, kind), first = _instruction(thread, op), _first_column(thread, op, MULTIPLY)
     block = tiling.scale_block
@@ -120,7 +111,7 @@ def load(thread: Thread, op: TmemLoad, subtile: Subtile, operands: list[Tile]) -
     count = math.gcd(leading.extent, _MOST_REPEATS) if leading and (leading.axis, leading.weight) == (columns, 8) else 1
     layout = rest.with_registers([Digit(columns, 1, 2, REG, 1), Digit(rows, 8, 2, REG, 1), *rest.of(REG)])
     is_written = less(*thread.iterations(*op.loop)) if op.loop else TRUE
-    array = write.array(op.result.name or "sums", F32, layout.registers, None if is_written == TRUE else expr(0.0))
+    array = write.array(op.result.name or "acc", F32, layout.registers, None if is_written == TRUE else expr(0.0))
     first, corner = _first_column(thread, op, COMPUTE), layout.coordinates(warp=thread.place.warp)
     with write.when(is_written):
         with write.unrolled(rest.registers // count) as i:

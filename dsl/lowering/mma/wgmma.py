@@ -20,14 +20,10 @@ def multiply(thread: Thread, op: Mma) -> None:
     acc, count = accumulator(thread, op, None), one.acc.registers
     down, across, steps = map(tiling.count, (tiling.rows, tiling.columns, tiling.k))
     subtiles = tiling.subtiles if op.added and a not in thread.tiles and a not in thread.in_shared else 1
-    attrs: dict[str, Any] = {
-        "n": one.columns,
-        "dtype": a.dtype,
-        "b_dtype": b.dtype,
-        "a_registers": a not in thread.in_shared,
-    }
+    attrs: dict[str, Any] = {"n": one.columns, "dtype": a.dtype, "b_dtype": b.dtype}
+    attrs["a_registers"] = a not in thread.in_shared
     attrs |= {f"{side}_transposed": is_transposed(thread, x, tiling) for side, x in (("a", a), ("b", b))}
-    with write.unrolled(subtiles, "part") as subtile:
+    with write.unrolled(subtiles, "subtile") as subtile:
         inputs = operands(thread, op, subtile, subtiles)
 
         def issue(array: Array, first: Expr, *, overwrite: bool) -> None:

@@ -146,9 +146,7 @@ class _Assignment:
             assert isinstance(layout, Layout)
             for block in op.blocks:
                 block.yields[i] = self.want(block.yields[i], layout, op, self.pieces[block][-1])
-        return (
-            [result.register_layout for result in op.results] if isinstance(op, Loop) else [Layout()] * len(op.operands)
-        )
+        return [x.register_layout for x in op.results] if isinstance(op, Loop) else [Layout()] * len(op.operands)
 
     def shared_out(self, layout: Layout) -> Layout:
         """`layout` with its last registers dealt to the blocks of the cluster."""

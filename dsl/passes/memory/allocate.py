@@ -72,9 +72,7 @@ def _place_channel(channel: list[AsyncLoad], stages: int, launch: Launch, plan: 
         end = sum(launch.memory.shared[op])
     ring.slot_size = max(ring.slot_size, round_up(end, _ALIGNMENT))
     if (in_flight := sum(op.box.chunks_a_thread(threads) for op in channel) * (stages - 2)) > engine.most_in_flight:
-        fact = (
-            f"A thread would have {in_flight} copies in flight; {plan.target.name} counts to {engine.most_in_flight}."
-        )
+        fact = f"A thread would have {in_flight} copies in flight, and can count {engine.most_in_flight}."
         raise plan.refuse(fact, "Use fewer stages, more warps or a smaller tile.")
 
 

@@ -47,11 +47,9 @@ def place_operands(launch: Launch, plan: Plan) -> None:
             plan.note(load, f"the threads load {load.plane} themselves, unpipelined: {box}", slow=not streamed)
             continue
         copy = copies[load.result] = AsyncLoad(load.tensor, load.index, load.plane, box, load.order)
+        tile = Value(load.plane.dtype, load.result.axes, load.plane.name, box.layout)
         with edit.replacing(load) as build:
-            tile = build.add(
-                copy, load.operands, Value(load.plane.dtype, load.result.axes, load.plane.name, box.layout)
-            )
-            build.effect(LocalLoad(), [tile])
+            build.effect(LocalLoad(), [build.add(copy, load.operands, tile)])
 
     stored: dict[tuple[Block, Value, SharedLayout], Value] = {}
     for mma in (op for op in mmas if op.tiling.instruction.reads_shared):

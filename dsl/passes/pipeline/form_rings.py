@@ -91,11 +91,8 @@ def _release(channel: list[AsyncLoad], side: str, is_deferred: bool, edit: Rewri
     tiles, block = {load.result for load in channel}, edit.parents[channel[0]]
 
     def is_multiplied(value: Value) -> bool:
-        users = (user for user in edit.users[value] if isinstance(user, Op) and edit.parents[user] is block)
-        return any(
-            isinstance(op, Mma | LocalStore) or (isinstance(op, Elementwise) and is_multiplied(op.result))
-            for op in users
-        )
+        users = Block([user for user in edit.users[value] if isinstance(user, Op) and edit.parents[user] is block])
+        return bool(users.own(Mma, LocalStore)) or any(is_multiplied(op.result) for op in users.own(Elementwise))
 
     readers = [op for op in block.ops if any(tiles.intersection(x.operands) and _side(x) == side for x in op.walk())]
     # An arrival can overtake a load from the slot, unless the load's value has been used or a fence stands between.

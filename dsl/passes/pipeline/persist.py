@@ -93,6 +93,5 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
     if outer:
         tiles[outer[0]] = rest
     count, total = (math.prod(factors.values(), start=expr(1)) for factors in (counts, sizes))
-    return WorkItems(
-        count, tuple((sizes[axis], counts[axis]) for axis in axes), total, item, tuple(steps), tiles, clustered
-    )
+    defined = tuple((sizes[axis], counts[axis]) for axis in axes)
+    return WorkItems(count, defined, total, item, tuple(steps), tiles, clustered)

@@ -91,9 +91,8 @@ def _sum_apart(loop: Loop, position: int, terms: list[_Term], edit: Rewriter) ->
             body.yields.append(running)
             loop.results.append(final)
             final = after.scale(final, (_unless_empty(factor, loop.axis, edit, after) for factor in factors))
-            total = (
-                after.map(function, total, final) if total else final if function == "add" else after.map("neg", final)
-            )
+            final = after.map("neg", final) if function == "sub" and not total else final
+            total = after.map(function, total, final) if total else final
     assert total
     edit.replace_uses(result, total)
 

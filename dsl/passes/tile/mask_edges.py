@@ -44,10 +44,9 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
 
     for op in filter(_has_edge, launch.body.find(Reduction)):
         ignores_zero = op.function == "add" or isinstance(op, BlockMax)
+        unknown = [x for x in op.operands if not (ignores_zero and is_zero_past(x, op))]
         with edit.before(op) as build:
-            kept = [
-                x if ignores_zero and is_zero_past(x, op) else _masked(x, op, build, definitions) for x in op.operands
-            ]
+            kept = [_masked(x, op, build, definitions) if x in unknown else x for x in op.operands]
         edit.set_operands(op, kept)
 
 

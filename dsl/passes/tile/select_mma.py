@@ -129,11 +129,8 @@ def _order(tiling: Tiling, in_registers: list[Operand], plan: Plan) -> Layout | 
 def _in_lane_runs(tiling: Tiling, longest: int, word: Layout) -> Layout | None:
     """The permutation under which lanes take turns at neighbours along K, with each `word` in that order."""
     k, layout = tiling.k, tiling.operands[0]
-    assert layout
-    own, lanes = (
-        [Digit(k, 0, digit.extent, POSITION, digit.weight) for digit in layout.along(k) if digit.unit == unit]
-        for unit in (REG, LANE)
-    )
+    along = layout.along(k) if layout else []
+    own, lanes = ([Digit(k, 0, x.extent, POSITION, x.weight) for x in along if x.unit == unit] for unit in (REG, LANE))
     (first, later), count = take(own, longest), volume(word.digits)
     if volume(first) < count:
         return None

@@ -1,7 +1,7 @@
 """Writes a matmul that has no rows or no columns as elementwise arithmetic and a reduction.
 
 Such a matmul uses each element of its larger operand once, so it is bound by memory and by decoding, and a matrix
-unit would only add a trip through shared memory. Where both operands are codes that the target can multiply as
+unit would only add a detour through shared memory. Where both operands are codes that the target can multiply as
 they are, each block is summed exactly and scaled once.
 """
 
