@@ -10,16 +10,15 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from tilewright.core import torchao_tensors
-from tilewright.core.errors import ArgumentError
-from tilewright.core.formats import FP8, Format, one_of
+from tilewright.core.formats import FP8, Format, one_of, refuse
 from tilewright.core.integers import round_up
-from tilewright.core.locations import author_line, public
+from tilewright.core.locations import public
 from tilewright.core.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES
 
 # The multiples of rows and blocks to which libraries pad row-major scales. `Scaled.empty` gives any format the first.
@@ -30,10 +29,6 @@ _OTHER_PADDINGS = {  # by whether the codes are FP4, the scale and the block
     (False, torch.float32, (128, 128)): (1, 4),  # Transformer Engine, torchao and cuBLAS
 }
 _PARTS = ("_data", "_scales", "_global_scale", "_amax", "_seed")
-
-
-def _refuse(fact: str, remedy: str) -> NoReturn:
-    raise ArgumentError(fact, remedy, author_line())
 
 
 class Scaled:
@@ -70,9 +65,9 @@ class Scaled:
         _check_number("amax", amax, torch.float32, data)
         _check_number("seed", seed, torch.int64, data)
         if amax is not None and global_scale is not None:
-            _refuse("Both amax and global_scale are given, but each sets the global scale.", "Pass one of them.")
+            refuse("Both amax and global_scale are given, but each sets the global scale.", "Pass one of them.")
         if amax is not None and format.scale not in FP8:
-            _refuse(f"amax sets the range of FP8 scales, but these are {format.scale}.", "Leave it out.")
+            refuse(f"amax sets the range of FP8 scales, but these are {format.scale}.", "Leave it out.")
         self._hold((data, scales, global_scale, amax, seed), (format, axis % data.ndim, layout, data_layout))
         self._data_strides()
         self._scale_strides()
@@ -114,17 +109,17 @@ class Scaled:
         """
         _check_format(format)
         if not isinstance(shape, tuple | list) or not all(isinstance(n, int | torch.SymInt) and n >= 0 for n in shape):
-            _refuse(f"The shape is {shape!r}.", "Pass a tuple of extents.")
+            refuse(f"The shape is {shape!r}.", "Pass a tuple of extents.")
         rank, extents = len(shape), list(shape)
         _check_arrangement(format, rank, axis, layout, data_layout)
         axis, packing = axis % rank, _packing(format)
         across = _across(rank, axis)
         if extents[axis] % packing:
             fact = f"FP4 codes are packed in pairs, but {tuple(shape)} has {extents[axis]} along axis {axis}."
-            _refuse(fact, "Make that extent even.")
+            refuse(fact, "Make that extent even.")
         if padded and (layout != ROW_MAJOR or across is None):
             fact = f"padded=True is for row-major matrices of scales, not {layout} along axis {axis} of {rank}."
-            _refuse(fact, "Leave it out.")
+            refuse(fact, "Leave it out.")
         transposed = axis == rank - 2 and (packing > 1 or data_layout != ROW_MAJOR)
         if transposed:
             extents[-2], extents[-1], axis, across = extents[-1], extents[-2], rank - 1, rank - 2
@@ -146,17 +141,9 @@ class Scaled:
             scales = allocate(held, dtype=format.scale, device=device)
         extents[axis] //= packing
         data = torch.empty(extents, dtype=format.element, device=device)
-        result = Scaled(
-            data,
-            scales[..., : needed[-2], : needed[-1]] if padded else scales,
-            format,
-            axis=axis,
-            layout=layout,
-            data_layout=data_layout,
-            global_scale=global_scale,
-            amax=amax,
-            seed=seed,
-        )
+        used = scales[..., : needed[-2], : needed[-1]] if padded else scales
+        extras: dict[str, Any] = {"global_scale": global_scale, "amax": amax, "seed": seed}
+        result = Scaled(data, used, format, axis=axis, layout=layout, data_layout=data_layout, **extras)
         result._scales = scales  # this padding is no mistake, whatever it looks like
         return result.T if transposed else result
 
@@ -187,7 +174,7 @@ class Scaled:
     def T(self) -> Scaled:
         """A view with the last two dimensions swapped."""
         if (across := self._across) is None:
-            _refuse("This tensor's blocks run along neither of a pair of last dimensions.", "Transpose its parts.")
+            refuse("This tensor's blocks run along neither of a pair of last dimensions.", "Transpose its parts.")
         scales = self._scales.mT if self._layout == ROW_MAJOR else self._scales
         description = (self._format, across, self._layout, self._data_layout)
         return _assemble((self._data.mT, scales, *self._parts[2:]), description)
@@ -196,7 +183,7 @@ class Scaled:
     def to(self, device: torch.device | str | int) -> Scaled:
         """The same tensor on `device`."""
         if not isinstance(device, torch.device | str | int):
-            _refuse(f"A tw.Scaled can't be converted to {device!r}.", "Pass a device.")
+            refuse(f"A tw.Scaled can't be converted to {device!r}.", "Pass a device.")
         # Torch copies few layouts of its FP4 dtype, and every layout of bytes. But autograd doesn't follow bytes.
         data = self._data[...]  # Dynamo knows best of a new view whether it requires grad
         data = data.to(device) if data.requires_grad else data.view(torch.uint8).to(device).view(data.dtype)
@@ -232,7 +219,9 @@ class Scaled:
 
     @property
     def _grains(self) -> tuple[int, ...]:
-        return _grains(self._data.ndim, self._format, self._axis)
+        """How many elements share a scale along each dimension."""
+        grains = {self._across: self._format.block[0], self._axis: self._format.block[1]}
+        return tuple(grains.get(d, 1) for d in range(self._data.ndim))
 
     def _data_strides(self) -> tuple[int, ...]:
         """The bytes between codes, or between shuffled tiles of them, along each dimension."""
@@ -243,10 +232,10 @@ class Scaled:
         shuffle, rows, columns = DATA_SHUFFLES[layout], data.shape[across], data.shape[axis]
         if rows % shuffle.rows or columns % shuffle.columns:
             fact = f"The {layout} layout holds whole tiles, but data has {rows} rows of {columns} bytes."
-            _refuse(fact, f"Pad it to multiples of {shuffle.rows} rows and {shuffle.columns} bytes.")
+            refuse(fact, f"Pad it to multiples of {shuffle.rows} rows and {shuffle.columns} bytes.")
         if rows * columns and (data.stride(across) != columns or data.stride(axis) != 1):
             fact = f"{layout} data of shape {tuple(data.shape)} has strides {data.stride()}."
-            _refuse(fact, "Pass it as it was shuffled: only leading batch dimensions may be strided.")
+            refuse(fact, "Pass it as it was shuffled: only leading batch dimensions may be strided.")
         return self._tile_strides(data.stride()[:-2], shuffle.rows * columns, shuffle.rows * shuffle.columns)
 
     def _scale_strides(self) -> tuple[int, ...]:
@@ -257,7 +246,7 @@ class Scaled:
             return self._shuffled_scale_strides(needed)
         if scales.ndim != len(needed) or any(have < need for have, need in zip(scales.shape, needed, strict=True)):
             fact = f"scales has shape {tuple(scales.shape)}, but {shape} elements need {needed} scales."
-            _refuse(fact, 'Pass one for each block, or layout="128x4" if they are swizzled.')
+            refuse(fact, 'Pass one for each block, or layout="128x4" if they are swizzled.')
         return tuple(stride * scales.itemsize for stride in scales.stride())
 
     def _shuffled_scale_strides(self, needed: tuple[int, ...]) -> tuple[int, ...]:
@@ -267,18 +256,17 @@ class Scaled:
         columns = round_up(needed[self._axis], shuffle.columns)
         matrix_bytes = round_up(needed[across], shuffle.rows) * columns
         total = math.prod(batch) * matrix_bytes
-        if scales.numel() != total and (
-            not total or scales.numel() != round_up(total, shuffle.allocated_rows * columns)
-        ):
+        differs = scales.numel() != total
+        if differs and (not total or scales.numel() != round_up(total, shuffle.allocated_rows * columns)):
             fact = f"scales has {scales.numel()} elements, but {needed} scales take {total} in the {layout} layout."
-            _refuse(fact, f"Pad each matrix of scales to {shuffle.rows} rows and {shuffle.columns} blocks.")
+            refuse(fact, f"Pad each matrix of scales to {shuffle.rows} rows and {shuffle.columns} blocks.")
         if scales.is_contiguous():
             leading = [math.prod(batch[d + 1 :]) * matrix_bytes for d in range(len(batch))]
         elif scales.shape[: len(batch)] == batch and scales[(0,) * len(batch)].is_contiguous():
             leading = list(scales.stride()[: len(batch)])
         else:
             fact = f"{layout} scales of shape {tuple(scales.shape)} have strides {scales.stride()}."
-            _refuse(fact, "Permute them into memory order: only leading batch dimensions may be strided.")
+            refuse(fact, "Permute them into memory order: only leading batch dimensions may be strided.")
         return self._tile_strides(leading, shuffle.rows * columns, shuffle.rows * shuffle.columns)
 
     def _tile_strides(self, leading: Sequence[int], row_bytes: int, tile_bytes: int) -> tuple[int, ...]:
@@ -326,15 +314,9 @@ def _across(rank: int, axis: int) -> int | None:
     return 2 * rank - 3 - axis if rank >= 2 and axis >= rank - 2 else None
 
 
-def _grains(rank: int, format: Format, axis: int) -> tuple[int, ...]:
-    """How many elements share a scale along each dimension."""
-    grains = {_across(rank, axis): format.block[0], axis: format.block[1]}
-    return tuple(grains.get(d, 1) for d in range(rank))
-
-
 def _scale_counts(shape: Sequence[int], format: Format, axis: int) -> tuple[int, ...]:
-    counts, (rows, run) = list(shape), format.block
-    counts[axis] = (counts[axis] + run - 1) // run
+    counts, (rows, width) = list(shape), format.block
+    counts[axis] = (counts[axis] + width - 1) // width
     if rows > 1 and (across := _across(len(counts), axis)) is not None:
         counts[across] = (counts[across] + rows - 1) // rows
     return tuple(counts)
@@ -353,52 +335,52 @@ def _check_padding(tensor: Scaled) -> None:
     if (held := tuple(scales.shape)) == (needed := _scale_counts(shape, form, axis)):
         return
     paddings = _PADDING, _OTHER_PADDINGS.get((_packing(form) > 1, form.scale, form.block), _PADDING)
-    by_run = Format(form.element, form.scale, (1, 128))
+    by_128 = Format(form.element, form.scale, (1, 128))
     covered_bytes = math.prod(held) * math.prod(form.block) // _packing(form)
     is_later = not torch.compiler.is_compiling() and data.storage_offset() and not scales.storage_offset()
     if tensor._across is None or not any(held == _pad(needed, axis, padding) for padding in paddings):
         finding, remedy = "No library pads them so", "Slice codes and scales alike, and name any shuffled layout."
-    elif form.block != by_run.block and held == _pad(_scale_counts(shape, by_run, axis), axis, (4, 1)):
+    elif form.block != by_128.block and held == _pad(_scale_counts(shape, by_128, axis), axis, (4, 1)):
         finding, remedy = "They fit blocks of (1, 128)", "Give the format those."
     elif is_later and data.untyped_storage().size() == covered_bytes:
         finding, remedy = "They fit the whole tensor of which data is a later part", "Slice codes and scales alike."
     else:
         return
     fact = f"scales has shape {held}, but {shape} elements in blocks of {form.block} need {needed} scales. {finding}."
-    _refuse(fact, f"{remedy} If the rest is only padding, pass scales[{', '.join(f':{n}' for n in needed)}].")
+    refuse(fact, f"{remedy} If the rest is only padding, pass scales[{', '.join(f':{n}' for n in needed)}].")
 
 
 def _check_format(format: object) -> None:
     if not isinstance(format, Format):
-        _refuse(f"The format is {format!r}.", "Pass a tw.Format, such as tw.NVFP4.")
+        refuse(f"The format is {format!r}.", "Pass a tw.Format, such as tw.NVFP4.")
 
 
 def _check_arrangement(format: Format, rank: int, axis: int, layout: str, data_layout: str) -> None:
     if type(axis) is not int or not -rank <= axis < rank:
-        _refuse(f"axis is {axis!r}, but data has {rank} dimensions.", "Name the one that blocks run along.")
+        refuse(f"axis is {axis!r}, but data has {rank} dimensions.", "Name the one that blocks run along.")
     for kind, name, shuffles in ("scale", layout, SCALE_SHUFFLES), ("data", data_layout, DATA_SHUFFLES):
         if name not in (legal := (ROW_MAJOR, *shuffles)):
-            _refuse(f"There is no {kind} layout {name!r}.", f"Use {one_of(map(repr, legal))}.")
+            refuse(f"There is no {kind} layout {name!r}.", f"Use {one_of(map(repr, legal))}.")
     is_matrix = format.block[0] > 1 or format.amax_rows > 1 or layout != ROW_MAJOR or data_layout != ROW_MAJOR
     if is_matrix and _across(rank, axis % rank) is None:
         fact = f"These scales need rows and columns, but axis is {axis % rank} of {rank} dimensions."
-        _refuse(fact, "Make axis one of the last two.")
+        refuse(fact, "Make axis one of the last two.")
     if layout != ROW_MAJOR and (format.scale.itemsize != 1 or format.block[0] != 1):
-        _refuse(f"The {layout} layout holds one-byte scales of one-row blocks.", f'Use layout="{ROW_MAJOR}".')
+        refuse(f"The {layout} layout holds one-byte scales of one-row blocks.", f'Use layout="{ROW_MAJOR}".')
 
 
 def _check_plane(name: str, tensor: object, dtype: torch.dtype, data: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
-        _refuse(f"{name} is no dense tensor: it is a {type(tensor).__name__}.", "Pass a dense torch.Tensor.")
+        refuse(f"{name} is no dense tensor: it is a {type(tensor).__name__}.", "Pass a dense torch.Tensor.")
     legal = (dtype, torch.uint8) if dtype.itemsize == 1 else (dtype,)
     if tensor.dtype not in legal:
-        _refuse(f"{name} is {tensor.dtype}.", f"This format takes {one_of(legal)}.")
+        refuse(f"{name} is {tensor.dtype}.", f"This format takes {one_of(legal)}.")
     if tensor.device != data.device:
-        _refuse(f"{name} is on {tensor.device}, but data is on {data.device}.", "Put them on one device.")
+        refuse(f"{name} is on {tensor.device}, but data is on {data.device}.", "Put them on one device.")
 
 
 def _check_number(name: str, tensor: Any, dtype: torch.dtype, data: torch.Tensor) -> None:
     if tensor is not None:
         _check_plane(name, tensor, dtype, data)
         if tensor.numel() != 1:
-            _refuse(f"{name} has {tensor.numel()} elements.", f"Pass a {dtype} tensor of one element.")
+            refuse(f"{name} has {tensor.numel()} elements.", f"Pass a {dtype} tensor of one element.")

@@ -4,12 +4,10 @@ A format says how a `Scaled` tensor's bytes are read: `Format(torch.float8_e4m3f
 is FP8 with an fp32 scale for each 128 x 128 block. The compiler knows no format by name.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -35,19 +33,10 @@ DTYPES = {
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()} | {dtypes.BOOL: torch.bool}
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
-PLAIN = (
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    *FP8,
-    torch.int8,
-    torch.uint8,
-    torch.int32,
-    torch.int64,
-    torch.bool,
-)
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
+PLAIN = (*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
 _ELEMENTS = (*FP8, torch.float4_e2m1fn_x2)
-_SCALES = (torch.float32, torch.float16, torch.bfloat16, *FP8, torch.float8_e8m0fnu)
+_SCALES = (*_FLOATS, torch.float8_e8m0fnu)
 _RULES = ("up", "floor", "even")
 
 
@@ -68,6 +57,10 @@ RANGES = {
     dtypes.E5M2_FNUZ: Range(57344.0, 2.0**-15, 2),
     dtypes.E2M1: Range(6.0, 1.0, 1),
 }
+
+
+def refuse(fact: str, remedy: str) -> NoReturn:
+    raise ArgumentError(fact, remedy, author_line())
 
 
 def one_of(choices: Iterable[object]) -> str:
@@ -92,27 +85,23 @@ class Format:
     def __post_init__(self) -> None:
         for field, dtype, legal in ("element", self.element, _ELEMENTS), ("scale", self.scale, _SCALES):
             if dtype not in legal:
-                raise ArgumentError(f"A format's {field} can't be {dtype!r}.", f"Use {one_of(legal)}.", author_line())
+                refuse(f"A format's {field} can't be {dtype!r}.", f"Use {one_of(legal)}.")
         block = tuple(self.block) if isinstance(self.block, tuple | list) else ()
         if len(block) != 2 or not all(type(extent) is int and extent > 0 for extent in block):
-            remedy = "Give two positive integers, such as (1, 32)."
-            raise ArgumentError(f"A format's block can't be {self.block!r}.", remedy, author_line())
+            refuse(f"A format's block can't be {self.block!r}.", "Give two positive integers, such as (1, 32).")
         object.__setattr__(self, "block", block)
         if self.rule not in _RULES:
-            raise ArgumentError(f"There is no rule {self.rule!r}.", f"Use {one_of(map(repr, _RULES))}.", author_line())
+            refuse(f"There is no rule {self.rule!r}.", f"Use {one_of(map(repr, _RULES))}.")
         if self.rule != "up" and self.scale != torch.float8_e8m0fnu:
-            fact = f"The rule {self.rule!r} chooses e8m0 scales, but these are {self.scale}."
-            raise ArgumentError(fact, "Leave the rule out.", author_line())
+            refuse(f"The rule {self.rule!r} chooses e8m0 scales, but these are {self.scale}.", "Leave the rule out.")
         if type(self.amax_rows) is not int or self.amax_rows < 1 or (self.amax_rows > 1 and block[0] > 1):
             fact = f"A format with blocks of {block} can't have amax_rows={self.amax_rows!r}."
-            raise ArgumentError(fact, "Give a positive integer, and blocks of one row.", author_line())
+            refuse(fact, "Give a positive integer, and blocks of one row.")
 
-    def replace(self, **changes: Any) -> Format:
+    def replace(self, **changes: Any) -> "Format":
         """This format with some fields changed."""
         if unknown := changes.keys() - vars(self):
-            raise ArgumentError(
-                f"A format has no {one_of(sorted(unknown))}.", f"Set {one_of(vars(self))}.", author_line()
-            )
+            refuse(f"A format has no {one_of(sorted(unknown))}.", f"Set {one_of(vars(self))}.")
         return Format(**vars(self) | changes)
 
 
@@ -137,9 +126,8 @@ def fp8_dtype(arch_or_device: str | torch.device | int) -> torch.dtype:
             arch = torch.cuda.get_device_properties(device).gcnArchName if is_amd else ""
         except (RuntimeError, TypeError, AssertionError) as error:
             fact = f"{arch_or_device!r} is neither an architecture nor a device of this machine."
-            raise ArgumentError(
-                fact, 'Pass a name such as "gfx942" or "sm_90a", or a device.', author_line()
-            ) from error
+            remedy = 'Pass a name such as "gfx942" or "sm_90a", or a device.'
+            raise ArgumentError(fact, remedy, author_line()) from error
     return torch.float8_e4m3fnuz if arch.startswith(("gfx90a", "gfx94")) else torch.float8_e4m3fn
 
 

@@ -11,6 +11,7 @@ counters; an author's own arithmetic goes through `call`, which simplifies nothi
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -36,9 +37,6 @@ class Expr:
 
     def __hash__(self) -> int:
         return hash(self._key)
-
-    def __deepcopy__(self, memo: object) -> Expr:
-        return self
 
     def __repr__(self) -> str:
         return str(self)
@@ -328,11 +326,8 @@ def equal(x: Expr | int, y: Expr | int) -> Expr:
 
 
 def every(*conditions: Expr) -> Expr:
-    result = TRUE
-    for condition in dict.fromkeys(conditions):
-        if condition != TRUE:
-            result = condition if result == TRUE else call("and", BOOL, result, condition)
-    return result
+    kept = [condition for condition in dict.fromkeys(conditions) if condition != TRUE]
+    return functools.reduce(functools.partial(call, "and", BOOL), kept) if kept else TRUE
 
 
 def select(condition: Expr, x: Expr | int, y: Expr | int) -> Expr:
@@ -354,15 +349,9 @@ def variables(*values: Expr) -> list[Var]:
 
 
 _HOST_FUNCTIONS: dict[str, Callable[..., int]] = {
-    "mul": operator.mul,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "xor": operator.xor,
+    **{name: getattr(operator, name) for name in ("mul", "floordiv", "mod", "xor", "lt", "le", "eq")},
     "min": min,
     "max": max,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
     "and": operator.and_,
     "select": lambda condition, x, y: x if condition else y,
     "to_i32": int,

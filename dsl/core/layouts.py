@@ -135,7 +135,7 @@ class Layout:
         return kept.with_registers(kept.of(REG))
 
     def coarsen(self, constancy: Mapping[Any, int]) -> Layout:
-        """The layout of a tile that is constant on aligned runs of `constancy[axis]`, held once for each run."""
+        """The layout of a tile that is constant on aligned blocks of `constancy[axis]`, held once for each."""
         digits = []
         for digit in self.of(REG):
             within, partial = divmod(constancy.get(digit.axis, 1), digit.weight)
@@ -143,13 +143,11 @@ class Layout:
         return self.with_registers(digits)
 
     def within(self, constancy: Mapping[Any, int]) -> tuple[Layout, Layout]:
-        """The lane and warp digits that tell apart the elements of an aligned run, and `coarsen` without them."""
+        """The lane and warp digits that tell apart the elements of an aligned block, and `coarsen` without them."""
         inside, outside = [], []
         for digit in self.digits:
-            count = math.gcd(digit.extent, constancy.get(digit.axis, 1) // digit.weight or 1)
-            low, high = digit.cut(
-                count if digit.unit != REG and constancy.get(digit.axis, 1) % digit.weight == 0 else 1
-            )
+            count, partial = divmod(constancy.get(digit.axis, 1), digit.weight)
+            low, high = digit.cut(1 if digit.unit == REG or partial else math.gcd(digit.extent, count or 1))
             inside.append(low)
             outside.append(high)
         return Layout(inside), Layout(outside).coarsen(constancy)
@@ -221,7 +219,7 @@ class SharedLayout:
 
     @property
     def unbroken_bytes(self) -> int:
-        """The aligned runs of the dense tile that stay together."""
+        """The aligned pieces of the dense tile that stay together."""
         return min((16, *(low for _, low in self.xors)))
 
     def padded(self, offset: _Offset) -> _Offset:

@@ -142,11 +142,10 @@ def _linked(entries: list[_Entry]) -> TracebackType | None:
 
 def _entry_at(location: Location) -> _Entry:
     """For a line that isn't running: a requirement or a schedule is checked long after its line has run."""
-    text, call = linecache.getline(location.file, location.line).encode(), ast.parse("frame()", mode="eval")
+    line = location.line
+    text, call = linecache.getline(location.file, line).encode(), ast.parse("frame()", mode="eval")
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())  # all of the line, so that no part is underlined
     for node in ast.walk(call):
-        vars(node).update(
-            lineno=location.line, end_lineno=location.line, col_offset=min(start, end), end_col_offset=end
-        )
+        vars(node).update(lineno=line, end_lineno=line, col_offset=min(start, end), end_col_offset=end)
     frame = eval(compile(call, location.file, "eval").replace(co_name="<checked later>"), {"frame": sys._getframe})
-    return frame, frame.f_lasti, location.line
+    return frame, frame.f_lasti, line

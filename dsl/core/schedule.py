@@ -1,9 +1,8 @@
-"""A schedule: every choice that may change a kernel's speed and the order of its sums, and nothing else."""
-
-from __future__ import annotations
+"""A schedule: every choice that may change a kernel's speed and the order of its additions, and nothing else."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from typing import Self
 
 from tilewright.core.errors import Location, ScheduleError
 
@@ -23,7 +22,7 @@ class Schedule:
     pair: bool | None = None
 
     @classmethod
-    def parse(cls, choices: Mapping[str, object], location: Location | None) -> Schedule:
+    def parse(cls, choices: Mapping[str, object], location: Location | None) -> Self:
         """The schedule that an author's keywords spell."""
         for name, value in choices.items():
             if name in ("swap", "pair"):

@@ -4,48 +4,40 @@ torchao tells the block axis from the data's strides, transposes swizzled scales
 batch as one tall matrix. What can't be said in those terms is refused.
 """
 
-from __future__ import annotations
-
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from tilewright.core.errors import ArgumentError
-from tilewright.core.formats import MXFP4, NVFP4, Format, amax_range
+from tilewright.core.formats import MXFP4, NVFP4, Format, amax_range, refuse
 from tilewright.core.integers import round_up
-from tilewright.core.locations import author_line
 from tilewright.core.shuffles import ROW_MAJOR, SCALE_SHUFFLES
 
 _SWIZZLED = "128x4"
 _MX_ELEMENTS = (MXFP4.element, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def _refuse(fact: str, remedy: str) -> NoReturn:
-    raise ArgumentError(fact, remedy, author_line())
-
-
 def _classes() -> tuple[Any, Any, Any]:
     try:
         mx, nvfp4 = (importlib.import_module(f"torchao.prototype.mx_formats.{x}_tensor") for x in ("mx", "nvfp4"))
     except ImportError as error:
-        _refuse(f"torchao's MX tensors can't be imported: {error}.", "Run pip install torchao.")
+        refuse(f"torchao's MX tensors can't be imported: {error}.", "Run pip install torchao.")
     return mx.MXTensor, nvfp4.NVFP4Tensor, mx.KernelPreference
 
 
 def _check_batch(shape: torch.Size) -> None:
     if math.prod(shape[:-2]) > 1 and shape[-2] % SCALE_SHUFFLES[_SWIZZLED].rows:
         fact = f"torchao swizzles the scales of a batch as one matrix, but each of these has {shape[-2]} rows."
-        _refuse(fact, "Use row-major scales, or a multiple of 128 rows.")
+        refuse(fact, "Use row-major scales, or a multiple of 128 rows.")
 
 
 def from_torchao(tensor: Any, make: Callable[..., Any]) -> Any:
     """`make` is the class `Scaled`."""
     mx, nvfp4, _ = _classes()
     if not isinstance(tensor, mx | nvfp4):
-        _refuse(f"from_torchao was given a {type(tensor).__name__}.", "Pass an MXTensor or an NVFP4Tensor.")
+        refuse(f"from_torchao was given a {type(tensor).__name__}.", "Pass an MXTensor or an NVFP4Tensor.")
     data, scales, is_mx = tensor.qdata, tensor.scale, isinstance(tensor, mx)
     form = MXFP4.replace(element=tensor.elem_dtype) if is_mx else NVFP4
     # With one row or column, strides can't tell the two apart, but a block has several bytes.
@@ -76,17 +68,17 @@ def to_torchao(tensor: Any, dtype: torch.dtype) -> Any:
     data, scales, shape = upright.data, upright.scales.view(form.scale), upright.shape
     if len(shape) < 2 or upright._axis != len(shape) - 1 or not data.is_contiguous() or shape[-1] % form.block[1]:
         fact = f"torchao can't hold {tuple(tensor.shape)} with strides {tensor.data.stride()} and axis {tensor._axis}."
-        _refuse(fact, "It takes dense matrices, or their transposes, with whole blocks of adjacent elements.")
+        refuse(fact, "It takes dense matrices, or their transposes, with whole blocks of adjacent elements.")
     data = data.view(torch.uint8 if form.element == MXFP4.element else form.element)
     if not data.numel():
         if transposed and is_mx and form.element == MXFP4.element:
-            _refuse("torchao can't tell an empty MXFP4 tensor from its transpose.", "Convert the transpose.")
+            refuse("torchao can't tell an empty MXFP4 tensor from its transpose.", "Convert the transpose.")
         data = data.as_strided(data.shape, (*[2] * (data.ndim - 1), 1))  # with no columns, both strides would be 1
     blocks, swizzled = shape[-1] // form.block[1], tensor._layout == _SWIZZLED
     if swizzled:
         _check_batch(shape)
         if not scales.is_contiguous():
-            _refuse(f"These {_SWIZZLED} scales have strides {scales.stride()}.", "torchao takes contiguous ones.")
+            refuse(f"These {_SWIZZLED} scales have strides {scales.stride()}.", "torchao takes contiguous ones.")
         scales = scales.view(*shape[:-2], round_up(shape[-2], 128) // 4, round_up(blocks, 4) * 4)
     else:
         scales = scales[tuple(map(slice, (*shape[:-1], blocks)))]
@@ -104,11 +96,11 @@ def _is_mx(tensor: Any) -> bool:
     form = tensor.format
     if tensor._layout not in (ROW_MAJOR, _SWIZZLED) or tensor._data_layout != ROW_MAJOR:
         fact = f"torchao has no scale layout {tensor._layout!r} with data layout {tensor._data_layout!r}."
-        _refuse(fact, f'Use row-major data, and "{ROW_MAJOR}" or "{_SWIZZLED}" scales.')
+        refuse(fact, f'Use row-major data, and "{ROW_MAJOR}" or "{_SWIZZLED}" scales.')
     if Format(form.element, form.scale, form.block) == NVFP4:
         return False
     if form.scale != MXFP4.scale or form.block[0] > 1 or form.element not in _MX_ELEMENTS:
-        _refuse(f"torchao has no tensor of {form}.", "Use NVFP4, or an MX format that isn't fnuz.")
+        refuse(f"torchao has no tensor of {form}.", "Use NVFP4, or an MX format that isn't fnuz.")
     if tensor._global_scale is not None:
-        _refuse("torchao's MX tensors have no global scale.", "Leave it out.")
+        refuse("torchao's MX tensors have no global scale.", "Leave it out.")
     return True
