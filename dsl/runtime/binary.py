@@ -68,7 +68,6 @@ def failure(compiler: str, source: str, suffix: str, complaint: str) -> Compiler
     saved.write_text(source, encoding="utf-8")
     (folder / "log.txt").write_text(complaint, encoding="utf-8")
     first, *rest = complaint.splitlines()
-    return CompilerFailed(
-        "\n".join([f"{compiler} failed on this kernel. {first}", *(line[:200] for line in rest[-12:])]),
-        f"The source is in {saved}, beside the log. Please report it; another schedule may avoid the fault.",
-    )
+    fact = "\n".join([f"{compiler} failed on this kernel. {first}", *(line[:200] for line in rest[-12:])])
+    remedy = f"The source is in {saved}, beside the log. Please report it; another schedule may avoid the fault."
+    return CompilerFailed(fact, remedy)

@@ -1,7 +1,5 @@
 """A build: one call's launches as plain records, with all that a loader needs and nothing of the compiler's IR."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -10,7 +8,7 @@ import torch
 
 from tilewright.core.index import Var, evaluate
 from tilewright.ir.thread import Function, Module, TensorMap
-from tilewright.runtime.binary import Binary, EntryPoint
+from tilewright.runtime.binary import Binary
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,30 +93,17 @@ def describe_launches(module: Module, binary: Binary, values: Mapping[Var, Any])
     def argument(var: Var) -> Argument:
         if isinstance(var, TensorMap):
             extents, strides = (tuple(evaluate(x, values) for x in xs) for xs in (var.extents, var.strides))
-            swizzle = 0 if var.swizzle == 16 else var.swizzle
-            return TensorMapArgument(
-                var.name, memory(var.pointer), var.element_bytes, extents, strides, var.box, swizzle
-            )
+            span = 0 if var.swizzle == 16 else var.swizzle
+            return TensorMapArgument(var.name, memory(var.pointer), var.element_bytes, extents, strides, var.box, span)
         if var in workspaces or isinstance(values[var], torch.Tensor):
             return memory(var)
         return ScalarArgument(var.name, var.type.name, values[var])
 
-    def launch(function: Function, entry: EntryPoint, blocks: int) -> BuiltLaunch:
-        return BuiltLaunch(
-            entry=entry.name,
-            binary=binary.code,
-            grid=(blocks, 1, 1),
-            block=(function.threads, 1, 1),
-            shared_bytes=function.shared_bytes,
-            cluster=function.cluster,
-            overlap=function.overlap,
-            registers=entry.registers,
-            spilled_bytes=entry.spilled_bytes,
-            arguments=tuple(map(argument, function.parameters)),
-        )
-
-    return {
-        function: launch(function, entry, blocks)
-        for function, entry in zip(module.functions, binary.entries, strict=True)
-        if (blocks := evaluate(function.blocks, values))
-    }
+    launches = {}
+    for function, entry in zip(module.functions, binary.entries, strict=True):
+        if blocks := evaluate(function.blocks, values):
+            grid, block = (blocks, 1, 1), (function.threads, 1, 1)
+            settings = function.shared_bytes, function.cluster, function.overlap, entry.registers, entry.spilled_bytes
+            arguments = tuple(map(argument, function.parameters))
+            launches[function] = BuiltLaunch(entry.name, binary.code, grid, block, *settings, arguments)
+    return launches

@@ -98,8 +98,5 @@ def write_record(path: Path, value: object) -> None:
             with contextlib.suppress(OSError):
                 Path(partial).unlink()
     except OSError as error:
-        warnings.warn(
-            f"Builds can't be saved in {path.parent.parent} ({error.strerror}), so each process will repeat them. "
-            "Set TILEWRIGHT_CACHE to a folder that can be written.",
-            stacklevel=1,
-        )
+        fact = f"Builds can't be saved in {path.parent.parent} ({error.strerror}), so each process will repeat them."
+        warnings.warn(f"{fact} Set TILEWRIGHT_CACHE to a folder that can be written.", stacklevel=1)

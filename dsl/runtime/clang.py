@@ -48,15 +48,12 @@ def _major(text: str) -> int:
 def check_for_hardware(code: bytes, arch: str) -> None:
     """Refuses a code object whose compiler could make it for that chip, but not make it run reliably there."""
     if (major := _major(code.decode("latin-1"))) < (least := _LEAST_VERSIONS.get(arch, 0)):
-        raise TargetError(
-            f"This kernel was built by clang {major}, which lacks workarounds that a real {arch} needs.",
-            f"Set ROCM_PATH to a ROCm whose clang is {least} or later, and it will be built again.",
-        )
+        fact = f"This kernel was built by clang {major}, which lacks workarounds that a real {arch} needs."
+        raise TargetError(fact, f"Set ROCM_PATH to a ROCm whose clang is {least} or later, and it will be built again.")
 
 
 def version() -> str | None:
-    found = commands()
-    return _version(found[0]) if found else None
+    return _version(found[0]) if (found := commands()) else None
 
 
 @functools.cache

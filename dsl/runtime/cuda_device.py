@@ -82,7 +82,7 @@ class CudaDevice(Device):
 
     def encoder(self, tensor_map: TensorMapArgument) -> Callable[[int], bytes]:
         shape = tensor_map.extents, tensor_map.strides, tensor_map.box
-        geometry = _geometry(tensor_map.element_bytes, *shape, tensor_map.swizzle, self.is_blackwell)
+        geometry = _geometry(tensor_map.element_bytes, shape, tensor_map.swizzle, self.is_blackwell)
         return functools.partial(_encode, geometry)
 
 
@@ -98,20 +98,13 @@ def _attributes(launch: BuiltLaunch) -> list[Any]:
 class _Geometry:
     """All of a tensor map but its address, as the driver's binding takes it. Its identity is a quick key."""
 
-    def __init__(
-        self,
-        element_bytes: int,
-        extents: tuple[int, ...],
-        strides: tuple[int, ...],
-        box: tuple[int, ...],
-        swizzle: int,
-        is_blackwell: bool,
-    ) -> None:
+    def __init__(self, element_bytes: int, shape: tuple[tuple[int, ...], ...], swizzle: int, blackwell: bool) -> None:
+        extents, strides, box = shape
         self.text = f"{extents=}, {strides=} and {box=}"
         self.type = getattr(_driver().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[element_bytes]}")
         self.rank = len(extents)
         reach_bytes = extents[0] * element_bytes + sum((x - 1) * y for x, y in zip(extents[1:], strides))
-        self.clears_promise = is_blackwell and reach_bytes < _PROMISED_BYTES
+        self.clears_promise = blackwell and reach_bytes < _PROMISED_BYTES
         self.rest = (
             [_driver().cuuint64_t(extent) for extent in extents],
             # One dimension has no stride, but an empty list would reach the driver as a null pointer.

@@ -33,11 +33,9 @@ def _loaded_runtime() -> bytes:
         fact = "Torch has loaded no HIP runtime (libamdhip64), so its work could not be ordered with a kernel's."
         raise TargetError(fact, "Install a ROCm build of torch from pytorch.org or from AMD.")
     if len(paths) > 1:
-        raise TargetError(
-            f"This process has loaded {len(paths)} HIP runtimes, which share no streams: "
-            f"{', '.join(map(os.fsdecode, paths))}.",
-            "Keep only torch's. LD_DEBUG=files shows what loads each.",
-        )
+        listed = ", ".join(map(os.fsdecode, paths))
+        fact = f"This process has loaded {len(paths)} HIP runtimes, which share no streams: {listed}."
+        raise TargetError(fact, "Keep only torch's. LD_DEBUG=files shows what loads each.")
     return bytes(paths[0])
 
 

@@ -37,9 +37,7 @@ def open_device(device: torch.device) -> Device:
     package, extra = ("hip-python", "rocm") if torch.version.hip else ("cuda-bindings", "cuda")
     properties = torch.cuda.get_device_properties(device)
     try:
-        if torch.version.hip:
-            return HipDevice(device, properties)
-        return CudaDevice(device, properties)
+        return HipDevice(device, properties) if torch.version.hip else CudaDevice(device, properties)
     except ImportError as error:
         fact = f"Launching on {device} needs {package}, which could not be imported ({error})."
         raise TargetError(fact, f"Run `pip install 'tilewright[{extra}]'`.") from None
@@ -68,15 +66,10 @@ def write_recipe(
     addresses = [*pointers, *(workspace.pointer for workspace in module.workspaces)]
     places = {var: place for variables in (addresses, numbers) for place, var in enumerate(variables)}
     launches = describe_launches(module, binary, {**values, **dict.fromkeys(pointers, _NO_TENSOR)})
-    return Recipe(
-        tuple(launches.values()),
-        tuple(
-            tuple(places.get(var.pointer if isinstance(var, TensorMap) else var) for var in function.parameters)
-            for function in launches
-        ),
-        len(pointers),
-        tuple(evaluate(workspace.nbytes, values) for workspace in module.workspaces),
-    )
+    variables = ([var.pointer if isinstance(var, TensorMap) else var for var in x.parameters] for x in launches)
+    placed = tuple(tuple(map(places.get, own)) for own in variables)
+    sizes = tuple(evaluate(workspace.nbytes, values) for workspace in module.workspaces)
+    return Recipe(tuple(launches.values()), placed, len(pointers), sizes)
 
 
 class Launcher:

@@ -26,12 +26,11 @@ Value = TypeVar("Value")
 
 def _hash_compiler(package: Path) -> bytes:
     templates = Path(str(importlib.resources.files("tilewright.templates")))
+    skipped = {"__pycache__", "cli", "export", "interpret", "simulator", "problems", "templates"}
     total = hashlib.sha256()
     for root, suffix in (package, ".py"), (templates, ".j2"):
         for folder, folders, names in os.walk(root, followlinks=True):  # `make links` lays it out in links
-            folders[:] = sorted(
-                set(folders) - {"__pycache__", "cli", "export", "interpret", "simulator", "problems", "templates"}
-            )
+            folders[:] = sorted(set(folders) - skipped)
             for name in sorted(name for name in names if name.endswith(suffix)):
                 total.update(Path(folder, name).read_bytes())
     return total.digest()

@@ -25,9 +25,8 @@ PAUSE_PER_SECOND, LONGEST_PAUSE_SECONDS = 8, 0.1
 
 def cache_bytes(device: torch.device) -> int:
     """Of the last level."""
-    return max(
-        int(torch.cuda.get_device_properties(device).L2_cache_size), INFINITY_CACHE_BYTES if torch.version.hip else 0
-    )
+    l2_bytes = int(torch.cuda.get_device_properties(device).L2_cache_size)
+    return max(l2_bytes, INFINITY_CACHE_BYTES) if torch.version.hip else l2_bytes
 
 
 def copies_for(nbytes: int, cache_bytes: int) -> int:
@@ -74,12 +73,8 @@ class Queue(Contestant):
 
     MOST_COPIES = 50  # so that the host has queued them all before the flush ends
 
-    def __init__(self, call: Callable[[Any], object], inputs: Sequence[Any]) -> None:
-        super().__init__(call, inputs)
-        self.results: list[object] = []  # of the last pass
-
     def microseconds(self) -> float:
-        self.results.clear()
+        self.results: list[object] = []  # of the last pass
         torch.cuda.synchronize()
         _flush()
         return _between_events(lambda: self.results.extend(map(self.call, self.inputs))) / len(self.inputs)
