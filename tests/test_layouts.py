@@ -92,10 +92,10 @@ def test_a_coarse_layout_finds_each_elements_run(rng, grain):
     layout = Layout(draw_digits(rng, (2, 4)))
     coarse = layout.coarsen({"n": grain})
     for thread, elements in holdings(layout).items():
-        runs = [(m, n // grain) for m, n in holdings(coarse)[thread]]
-        assert len(runs) == len(set(runs))
+        blocks = [(m, n // grain) for m, n in holdings(coarse)[thread]]
+        assert len(blocks) == len(set(blocks))
         for m, n in elements:
-            assert runs[coarse.index(REG, {"m": expr(m), "n": expr(n)}).low] == (m, n // grain)
+            assert blocks[coarse.index(REG, {"m": expr(m), "n": expr(n)}).low] == (m, n // grain)
 
 
 def test_a_permutation_renumbers_one_axis(rng):

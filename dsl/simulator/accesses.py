@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.core.dtypes import I32, DType
+from tilewright.core.integers import cdiv
 from tilewright.simulator import banks, races
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
@@ -16,10 +17,9 @@ from tilewright.simulator.table import CDNA4, CDNA5, NVIDIA, instruction
 def lane_bytes(warp: Warp, words: Value, type: DType, nbytes: int) -> Array:
     """The low `nbytes` of each lane's registers, as a row a lane."""
     rows = words.read() if isinstance(words, Span) else warp.each(words).astype(REGISTER_TYPES[type])[None]
-    data = np.ascontiguousarray(rows.T).view(np.uint8)
-    if rows.dtype != REGISTER_TYPES[type] or len(rows) != -(-nbytes // rows.itemsize):
+    if rows.dtype != REGISTER_TYPES[type] or len(rows) != cdiv(nbytes, rows.itemsize):
         raise Fault(Kind.MALFORMED, f"it takes {nbytes} bytes as {type}, and was given {len(rows)} {rows.dtype}")
-    return data[:, :nbytes]
+    return np.ascontiguousarray(rows.T).view(np.uint8)[:, :nbytes]
 
 
 def as_words(data: Array, type: DType) -> Array:
@@ -60,9 +60,8 @@ def merge_global(warp: Warp, address: Value, value: Value, valid: Value, *, func
         region, offsets = warp.launch.memory.access("merges", addresses, 4, warp.clock, _global_store(warp))
         _, first, target = np.unique(addresses, return_index=True, return_inverse=True)
         totals = region.data[offsets[first]].view(REGISTER_TYPES[type])
-        {"add": np.add, "max": np.fmax}[function].at(
-            totals[:, 0], target, warp.each(value)[chosen].astype(totals.dtype)
-        )
+        merge = {"add": np.add, "max": np.fmax}[function]
+        merge.at(totals[:, 0], target, warp.each(value)[chosen].astype(totals.dtype))
         region.data[offsets[first]] = totals.view(np.uint8)
 
 
@@ -139,6 +138,6 @@ _TRANSPOSES: dict[tuple[str, int, int], Callable[[Value, Value], Value]] = {
 def load_transposed(warp: Warp, address: Value, *, bits: int, nbytes: int) -> Array:
     if not (source := _TRANSPOSES.get((arch := warp.launch.target.name, bits, nbytes))):
         raise Fault(Kind.MALFORMED, f"{arch} can't transpose {nbytes} bytes of {bits}-bit elements")
-    runs = _load(warp, warp.each(address), nbytes).view(f"u{bits // 8}")
-    lane, e = np.indices(runs.shape)
-    return as_words(runs[source(lane, e), lane % runs.shape[1]].view(np.uint8), I32)
+    vectors = _load(warp, warp.each(address), nbytes).view(f"u{bits // 8}")
+    lane, e = np.indices(vectors.shape)
+    return as_words(vectors[source(lane, e), lane % vectors.shape[1]].view(np.uint8), I32)

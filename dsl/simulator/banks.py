@@ -1,7 +1,7 @@
 """Bank conflicts: the passes through shared memory that an access takes, beyond the fewest possible.
 
 Banks are four bytes wide. The hardware serves a warp in groups of lanes that together ask for one row of banks, and
-a group takes as many passes as its busiest bank has different words. Mostly a group is a run of lanes.
+a group takes as many passes as its busiest bank has different words. Mostly a group is consecutive lanes.
 
 Published measurements agree on the other groups of CDNA 3 and 4, for loads of 16 bytes, and that CDNA 4's wide loads
 see 64 banks. For its stores and its narrow loads, where they differ, the model keeps to 32. CDNA 5's figures are those

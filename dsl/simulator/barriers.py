@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tilewright.core.integers import round_up
 from tilewright.simulator import races
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Block, Meeting, Wait, Warp
@@ -21,8 +22,9 @@ def _join(warp: Warp, meeting: Meeting, relaxed: bool = False) -> None:
     np.maximum(meeting.clock, warp.clock.release(relaxed), out=meeting.clock)
 
 
-def _meet(warp: Warp, threads: int) -> Iterator[Wait]:
-    """Each instruction that calls this has one hardware barrier, whose uses follow one another."""
+@instruction("all")
+def sync_warps(warp: Warp, *, threads: int) -> Iterator[Wait]:
+    """It has one hardware barrier, whose uses follow one another, and `sync_block` has another."""
     block, count = warp.block, threads // warp.lanes
     if threads % warp.lanes or not 0 < count <= len(block.warps):
         raise Fault(Kind.MALFORMED, f"{threads} threads are no whole number of the block's warps")
@@ -42,12 +44,7 @@ def _meet(warp: Warp, threads: int) -> Iterator[Wait]:
 
 @instruction("all")
 def sync_block(warp: Warp) -> Iterator[Wait]:
-    yield from _meet(warp, warp.launch.function.threads)
-
-
-@instruction("all")
-def sync_warps(warp: Warp, *, threads: int) -> Iterator[Wait]:
-    yield from _meet(warp, threads)
+    yield from sync_warps(warp, threads=warp.launch.function.threads)
 
 
 @instruction("all")
@@ -105,7 +102,7 @@ def set_registers(warp: Warp, *, count: int, increase: bool) -> Iterator[Wait]:
     if count % 8 or not 24 <= count <= 256:
         raise Fault(Kind.MALFORMED, f"{count} registers are not a multiple of 8 from 24 to 256")
     warps = warp.block.warps
-    extra = count - min(warp.launch.target.registers // (-(-len(warps) // 4) * 4 * warp.lanes) // 8 * 8, 256)
+    extra = count - min(warp.launch.target.registers // (round_up(len(warps), 4) * warp.lanes) // 8 * 8, 256)
 
     def is_free() -> bool:
         return extra + sum(other.extra_registers for other in warps if other is not warp) <= 0
@@ -201,13 +198,12 @@ def mbarrier_wait(warp: Warp, address: Value, parity: Value) -> Iterator[Wait]:
     # The warp may be as early as its clock allows, so that alone decides which phase lets it through.
     known = barrier.phases_known(warp)
     needed = known + (known % 2 == parity)
+
+    def describe() -> str:
+        return f"phase {known} of {barrier}, short of {barrier.pending} arrivals and {barrier.pending_bytes} bytes"
+
     if len(barrier.ends) < needed:
-        yield Wait(
-            lambda: len(barrier.ends) >= needed,
-            lambda: (
-                f"phase {known} of {barrier}, short of {barrier.pending} arrivals and {barrier.pending_bytes} bytes"
-            ),
-        )
+        yield Wait(lambda: len(barrier.ends) >= needed, describe)
     if len(barrier.ends) > needed:
         raise Fault(Kind.RACE, f"this wait for parity {parity} may come before or after phase {needed} of {barrier}")
     warp.clock.acquire(barrier.ended_clock)
@@ -237,8 +233,7 @@ def mbarrier_arrive(warp: Warp, barrier: Value) -> None:
 
 @instruction("all", on=NVIDIA)
 def mbarrier_arrive_if(warp: Warp, barrier: Value, lane: Value, condition: Value, *, blocks: int) -> None:
-    ranks = warp.each(lane)[(warp.each(lane) < blocks) & warp.each(condition).astype(bool)].tolist()
-    if ranks:
+    if ranks := warp.each(lane)[(warp.each(lane) < blocks) & warp.each(condition).astype(bool)].tolist():
         _arrive(warp, barrier, [warp.block.cluster.block(rank) if blocks > 1 else warp.block for rank in ranks])
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.core.dtypes import F32
 from tilewright.core.index import Var, evaluate
+from tilewright.core.integers import round_up
 from tilewright.ir import thread
 from tilewright.simulator import races
 from tilewright.simulator.accesses import lane_bytes
@@ -29,16 +30,14 @@ class TensorMap:
         self.name, self.element_bytes, self.span = source.name, source.element_bytes, source.swizzle
         self.base = evaluate(source.pointer, values)
         self.extents = [evaluate(extent, values) for extent in source.extents]
-        self.strides = [evaluate(stride, values) for stride in source.strides]
+        self.strides = strides = [evaluate(stride, values) for stride in source.strides]
         self.box = list(source.box)
         row = self.box[0] * self.element_bytes
         rules = {
             "have 1 to 5 dimensions": 1 <= len(self.box) == len(self.extents) == len(self.strides) + 1 <= 5,
             "have elements of 1, 2, 4 or 8 bytes": self.element_bytes in (1, 2, 4, 8),
             "start at a multiple of 16 bytes": self.base % 16 == 0,
-            "have strides that are multiples of 16 below 2^40": all(
-                0 <= s < 2**40 and not s % 16 for s in self.strides
-            ),
+            "have strides that are multiples of 16 below 2^40": all(0 <= s < 2**40 and s % 16 == 0 for s in strides),
             "have extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in self.extents),
             "have box extents from 1 to 256": all(1 <= extent <= 256 for extent in self.box),
             "have a box whose rows are a multiple of 16 bytes": row % 16 == 0,
@@ -61,7 +60,7 @@ class TensorMap:
         x = origin[0] * self.element_bytes
         if x % 16:
             raise Fault(Kind.MISALIGNED, f"the box starts at byte {x} of a row of {self.name}, not a multiple of 16")
-        start, stop = max(-x, 0), min(-(-self.extents[0] // granule) * granule - x, self.box[0])
+        start, stop = max(-x, 0), min(round_up(self.extents[0], granule) - x, self.box[0])
         addresses, inside = np.array([self.base + x + start]), np.array([start < stop])
         for first, count, extent, stride in zip(origin[1:], self.box[1:], self.extents[1:], self.strides, strict=True):
             indices = np.arange(first, first + count)
@@ -79,8 +78,7 @@ def _find_map(warp: Warp, handle: Value, *ranks: int) -> TensorMap:
 
 
 def _box_grains(warp: Warp, address: Value, tensor: TensorMap) -> Array:
-    shared = warp.block.shared
-    start = warp.uniform(address)
+    shared, start = warp.block.shared, warp.uniform(address)
     shared.grains(np.array([start - shared.base]), 16, alignment=128)
     return shared.grains(swizzle(np.arange(start, start + tensor.nbytes, 16), tensor.span) - shared.base, 16)
 
@@ -92,17 +90,10 @@ def tma_prefetch(warp: Warp, handle: Value) -> None:
 
 @instruction("one", on=NVIDIA)
 def tma_load(
-    warp: Warp,
-    destination: Value,
-    handle: Value,
-    barrier: Value,
-    *at: Value,
-    rank: int,
-    blocks: int,
-    pair: bool = False,
+    warp: Warp, start: Value, handle: Value, barrier: Value, *at: Value, rank: int, blocks: int, pair: bool = False
 ) -> None:
     tensor = _find_map(warp, handle, rank, len(at))
-    grains = _box_grains(warp, destination, tensor)
+    grains = _box_grains(warp, start, tensor)
     addresses, rows, columns = tensor.clip([warp.uniform(x) for x in at], 1)
     data = np.zeros((len(rows), tensor.box[0]), np.uint8)
     receivers = warp.block.receivers(blocks)
@@ -123,9 +114,8 @@ def tma_store(warp: Warp, handle: Value, source: Value, *at: Value, rank: int) -
     tensor, origin = _find_map(warp, handle, rank, len(at)), [warp.uniform(x) for x in at]
     if min(origin) < 0:
         raise Fault(Kind.OVERRUN, f"a store can't start at the negative coordinates {origin}")
-    warp.drains.issued = warp.event(races.DRAIN)
-    warp.drains.commit()
-    data = warp.block.shared.read(_box_grains(warp, source, tensor), warp.clock, races.DRAIN, warp.drains.issued)
+    reading = warp.issue(warp.drains)
+    data = warp.block.shared.read(_box_grains(warp, source, tensor), warp.clock, races.DRAIN, reading)
     addresses, rows, columns = tensor.clip(origin, 16)
     if len(addresses):
         # tma_store_wait covers the reading alone: the writing is known to be over only when the launch is.

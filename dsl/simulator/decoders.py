@@ -62,7 +62,7 @@ def spread_codes(warp: Warp, word: Value, *, element: DType, total: DType) -> Ar
 
 
 @instruction()
-def dot_codes(warp: Warp, sums: Value, word: Value, words: Span, *, element: DType, total: DType) -> Array:
+def dot_codes(warp: Warp, acc: Value, word: Value, words: Span, *, element: DType, total: DType) -> Array:
     """Of a float total's two halves, the low one takes the even codes, and each is rounded after every product."""
     spread = words.read()
     if len(spread) != 4 or (spread != [spread[0], ~spread[0]] * 2).any():
@@ -70,8 +70,8 @@ def dot_codes(warp: Warp, sums: Value, word: Value, words: Span, *, element: DTy
     left, right = (elements(np.asarray(x, np.int32)[:, None], element) for x in (warp.each(word), spread[0]))
     products = _gain(warp, element, total) * left.astype(np.float64) * right
     if total == I32:
-        return np.asarray(warp.each(sums) + products.sum(1).astype(np.int64))[None].astype(np.int32)
-    halves = warp.each(sums).astype(np.int32)[:, None].view(NARROW_TYPES[total])
+        return np.asarray(warp.each(acc) + products.sum(1).astype(np.int64))[None].astype(np.int32)
+    halves = warp.each(acc).astype(np.int32)[:, None].view(NARROW_TYPES[total])
     for pair in products.reshape(warp.lanes, -1, 2).swapaxes(0, 1):
         halves = (halves + pair).astype(halves.dtype)
     return np.asarray(halves.view(np.int32).T)

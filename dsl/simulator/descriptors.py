@@ -80,7 +80,7 @@ _KINDS: dict[tuple[str, int], tuple[dict[int, DType], dict[int, DType | None], t
 
 @cache
 def decode_multiply(bits: int, kind: str, block: int, pair: bool) -> Multiply:
-    """An instruction descriptor of a dense multiply that sums in f32 and negates nothing."""
+    """An instruction descriptor of a dense multiply that accumulates in f32 and negates nothing."""
 
     def field(low: int, width: int) -> int:
         return bits >> low & (1 << width) - 1
@@ -95,7 +95,7 @@ def decode_multiply(bits: int, kind: str, block: int, pair: bool) -> Multiply:
     require(not bits & 0x8000_604F, "have bits 0 to 3, 6, 13, 14 and 31 clear")
     require(field(7, 3) in types and field(10, 3) in types, f"give types of kind {kind}, by the codes {types}")
     require(field(23, 1) in scales, f"give a type of scale that suits kind {kind}")
-    require(bool(block) or field(4, 2) == 1, "sum in f32")
+    require(bool(block) or field(4, 2) == 1, "accumulate in f32")
     a = SharedOperand(types[field(7, 3)], bool(field(15, 1)), field(29, 2))
     b = SharedOperand(types[field(10, 3)], bool(field(16, 1)), field(4, 2) if block else 0)
     require(a.scale_id in ids and b.scale_id in ids, f"have scale ids among {ids}")

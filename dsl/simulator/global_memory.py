@@ -1,6 +1,6 @@
 """Global memory: the caller's tensors, changed in place, and the workspaces.
 
-Each run of overlapping tensors is a region, far from every other, so that no overrun lands in a neighbour. Addresses
+Each group of overlapping tensors is a region, far from every other, so that no overrun lands in a neighbour. Addresses
 keep their true alignment. A load may touch anything between a region's first and last byte; a store, only elements.
 """
 
@@ -76,23 +76,23 @@ class GlobalMemory:
         self._regions: list[Region] = []
         # Events before `_settled` are complete. Those from there to `_launch_start` need wait_for_predecessor.
         self._settled = self._settled_next = self._launch_start = self._cluster_start = 0
-        run: dict[Var, torch.Tensor] = {}
+        group: dict[Var, torch.Tensor] = {}
         end = 0
         for pointer, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
-            if run and tensor.data_ptr() >= end:
-                self._map(run, end)
-                run = {}
-            run[pointer], end = tensor, max(end, tensor.data_ptr() + _extent_bytes(tensor))
-        if run:
-            self._map(run, end)
+            if group and tensor.data_ptr() >= end:
+                self._map(group, end)
+                group = {}
+            group[pointer], end = tensor, max(end, tensor.data_ptr() + _extent_bytes(tensor))
+        if group:
+            self._map(group, end)
 
-    def _map(self, run: dict[Var, torch.Tensor], end: int) -> None:
-        start = min(tensor.data_ptr() for tensor in run.values())
+    def _map(self, group: dict[Var, torch.Tensor], end: int) -> None:
+        start = min(tensor.data_ptr() for tensor in group.values())
         data = np.asarray((ctypes.c_uint8 * (end - start)).from_address(start))
         base = self._next_base() + start % 256
-        name = " and ".join(pointer.name for pointer in run)
-        self._regions.append(Region(name, base, data, _own_bytes(list(run.values()), start), scratch=False))
-        self.addresses |= {pointer: base + tensor.data_ptr() - start for pointer, tensor in run.items()}
+        name = " and ".join(pointer.name for pointer in group)
+        self._regions.append(Region(name, base, data, _own_bytes(list(group.values()), start), scratch=False))
+        self.addresses |= {pointer: base + tensor.data_ptr() - start for pointer, tensor in group.items()}
 
     def _next_base(self) -> int:
         return (len(self._regions) + 1 << _REGION_BITS) + _ORIGIN

@@ -51,12 +51,7 @@ def simulate(module: thread.Module, values: Mapping[Var, Any], processors: int =
 
 
 def _prepare(
-    function: thread.Function,
-    target: Target,
-    blocks: int,
-    memory: GlobalMemory,
-    host: Mapping[Var, Any],
-    report: Report,
+    function: thread.Function, target: Target, blocks: int, memory: GlobalMemory, host: dict[Var, Any], report: Report
 ) -> SimulatedLaunch:
     if function.shared_bytes > target.shared_bytes:
         raise Fault(Kind.OVERRUN, f"it needs {function.shared_bytes} bytes of shared memory, of {target.shared_bytes}")

@@ -17,12 +17,6 @@ from tilewright.simulator.scalars import Array, Value
 from tilewright.simulator.table import AMD, CDNA3, CDNA4, CDNA5, instruction
 
 
-def _issue(warp: Warp, counter: Groups) -> int:
-    counter.issued = warp.event(counter.stream)
-    counter.commit()
-    return counter.issued
-
-
 def _wait(counter: Groups, pending: int) -> None:
     if not 0 <= pending <= 63:
         raise Fault(Kind.MALFORMED, f"the counter of copies holds 0 to 63, not {pending}")
@@ -35,9 +29,8 @@ def _read_buffer(warp: Warp, base: Value, limit: Value, offset: Value, nbytes: i
     if np.count_nonzero(inside := offsets < limit):
         if (last := offsets[inside].max()) + nbytes > limit:  # the chips would give only part of it
             raise Fault(Kind.OVERRUN, f"the {nbytes} bytes from {last} on lie across the buffer's limit of {limit}")
-        data[inside] = warp.launch.memory.read(
-            aligned(base + offsets[inside], min(nbytes, 4)), nbytes, warp.clock, event
-        )
+        addresses = aligned(base + offsets[inside], min(nbytes, 4))
+        data[inside] = warp.launch.memory.read(addresses, nbytes, warp.clock, event)
     return data
 
 
@@ -51,7 +44,7 @@ def copy_to_lds(warp: Warp, destination: Value, base: Value, limit: Value, offse
     shared, arch = warp.block.shared, warp.launch.target.name
     if nbytes not in ((4, 16) if arch in CDNA4 else (4,)):
         raise Fault(Kind.MALFORMED, f"{arch} can't land {nbytes} bytes of each lane side by side")
-    event = _issue(warp, warp.copies)
+    event = warp.issue(warp.copies)
     data = _read_buffer(warp, base, limit, offset, nbytes, event)
     grains = shared.grains(warp.uniform(destination) - shared.base + np.arange(warp.lanes) * nbytes, nbytes)
     shared.write(grains, data, warp.clock, event)
@@ -62,11 +55,9 @@ def copy_wait(warp: Warp, *, pending: int) -> None:
     _wait(warp.copies, pending)
 
 
-def _clip(
-    warp: Warp, operands: tuple[Value, ...], element_bytes: int, columns: int, rows: int
-) -> tuple[int, Array, int]:
+def _clip(warp: Warp, box: tuple[Value, ...], element_bytes: int, columns: int, rows: int) -> tuple[int, Array, int]:
     """A box's start in shared memory, the addresses of its rows that are in range, and how many of their bytes are."""
-    start, address, width, height, stride = map(warp.uniform, operands)
+    start, address, width, height, stride = map(warp.uniform, box)
     if element_bytes not in (1, 2, 4, 8) or not (0 < columns < 2**16 and 0 < rows < 2**16):
         raise Fault(Kind.MALFORMED, f"TDM can't move {rows} by {columns} elements of {element_bytes} bytes")
     for name, value, bits in ("width", width, 32), ("height", height, 32), ("stride", stride, 48):
@@ -79,11 +70,11 @@ def _clip(
 
 
 @instruction(on=CDNA5)
-def tdm_load(warp: Warp, *operands: Value, element_bytes: int, columns: int, rows: int, interval: int) -> None:
+def tdm_load(warp: Warp, *box: Value, element_bytes: int, columns: int, rows: int, interval: int) -> None:
     if interval not in (0, *(8 << p for p in range(8))):
         raise Fault(Kind.MALFORMED, f"TDM pads after a power of two from 8 to 1024 bytes, not {interval}")
-    start, addresses, nbytes = _clip(warp, operands, element_bytes, columns, rows)
-    shared, event = warp.block.shared, _issue(warp, warp.drains)
+    start, addresses, nbytes = _clip(warp, box, element_bytes, columns, rows)
+    shared, event = warp.block.shared, warp.issue(warp.drains)
     data = np.zeros((rows, columns * element_bytes), np.uint8)
     if len(addresses):
         data[: len(addresses), :nbytes] = warp.launch.memory.read(addresses, nbytes, warp.clock, event, by_tma=True)
@@ -93,10 +84,10 @@ def tdm_load(warp: Warp, *operands: Value, element_bytes: int, columns: int, row
 
 
 @instruction(on=CDNA5)
-def tdm_store(warp: Warp, *operands: Value, element_bytes: int, columns: int, rows: int) -> None:
+def tdm_store(warp: Warp, *box: Value, element_bytes: int, columns: int, rows: int) -> None:
     """What is clipped needn't have been written."""
-    start, addresses, nbytes = _clip(warp, operands, element_bytes, columns, rows)
-    shared, event = warp.block.shared, _issue(warp, warp.drains)
+    start, addresses, nbytes = _clip(warp, box, element_bytes, columns, rows)
+    shared, event = warp.block.shared, warp.issue(warp.drains)
     if len(addresses):
         grains = shared.grains(start + np.arange(len(addresses)) * (columns * element_bytes), nbytes, shared.grain)
         data = shared.read(grains, warp.clock, races.DRAIN, event).reshape(len(addresses), -1)

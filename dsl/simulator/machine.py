@@ -45,10 +45,8 @@ class Report:
 
     def __str__(self) -> str:
         counts = self.instruction_conflicts.most_common()
-        return (
-            "\n".join(f"{line}: {count} bank conflicts in {name}" for (line, name), count in counts)
-            or "no bank conflicts"
-        )
+        lines = [f"{line}: {count} bank conflicts in {name}" for (line, name), count in counts]
+        return "\n".join(lines) or "no bank conflicts"
 
 
 class Wait(NamedTuple):
@@ -123,6 +121,12 @@ class Warp:
     def event_in(self, column: int, async_column: int) -> int:
         return self.clock.history.record(Event(self.site, self.name), column, async_column)
 
+    def issue(self, groups: Groups) -> int:
+        """Records the running instruction as a group of its own."""
+        groups.issued = self.event(groups.stream)
+        groups.commit()
+        return groups.issued
+
     @property
     def last_load(self) -> int:
         return 1 << self._loads
@@ -146,8 +150,7 @@ class Warp:
     def exit(self) -> None:
         for groups in self.results, self.drains, self.copies:
             if groups.issued > groups.completed:
-                event = self.clock.history.events[groups.issued]
-                self.site = event.site
+                self.site = self.clock.history.events[groups.issued].site
                 raise Fault(Kind.EXIT_IN_FLIGHT, "the warp exits without waiting for it")
         self.exited = True
         self.block.leave(self)
@@ -211,21 +214,13 @@ class Block:
                 if ours != theirs:
                     warp.site = (ours or theirs)[0]
                     raise Fault(Kind.DIVERGENCE, f"warps {leader.index} and {other.index} don't run it alike")
-        if memory := self.tensor:
-            self._leave_tensor_memory(warp, memory)
+        if self.tensor:
+            self.tensor.check_exit(warp)
         for column, event in self.visits.items():
             if self.exit_clock[column] < event:
                 visit = warp.clock.history.events[event]
                 warp.site = visit.site
                 raise Fault(Kind.EXIT_IN_FLIGHT, f"block {self.index} may exit before {visit} reaches it")
-
-    def _leave_tensor_memory(self, warp: Warp, memory: TensorMemory) -> None:
-        warp.site = warp.clock.history.events[memory.allocation].site
-        if not memory.is_freed:
-            raise Fault(Kind.TENSOR_MEMORY, f"block {self.index} exits without a tmem_free")
-        if memory.may_precede_predecessor and self.releases_unallocated:
-            fact = "it may follow a release_successor and precede wait_for_predecessor"
-            raise Fault(Kind.HANG, f"{fact}, so the next launch could take the columns and then wait for this one")
 
 
 class Cluster:
@@ -253,8 +248,7 @@ class Cluster:
         programs = {warp: self.launch.program(warp) for warp in self.warps}
         waits = dict.fromkeys(self.warps, Wait(lambda: True, str))
         while waits:
-            ready = [warp for warp, wait in waits.items() if wait.is_over()]
-            if not ready:
+            if not (ready := [warp for warp, wait in waits.items() if wait.is_over()]):
                 raise _hang(waits)
             for warp in ready:
                 try:

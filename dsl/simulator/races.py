@@ -50,8 +50,6 @@ class Event:
 
 
 class History:
-    """Every event of a simulation."""
-
     def __init__(self) -> None:
         self.events: dict[int, Event] = {}
         self.last = BARRIER

@@ -73,14 +73,11 @@ class Span(NamedTuple):
             raise Fault(Kind.UNWRITTEN_REGISTER, f"nothing has written {self}")
         if not as_accumulator and (event := max(registers.accumulating[chosen])):
             self._require_complete(event, "read")
-            raise Fault(
-                Kind.MISSING_FENCE,
-                f"{self} is read with no pin after the wait for {registers.warp.clock.history.events[event]}",
-            )
+            filler = registers.warp.clock.history.events[event]
+            raise Fault(Kind.MISSING_FENCE, f"{self} is read with no pin after the wait for {filler}")
         return registers.values[chosen, : registers.warp.lanes]
 
-    def sums(self, count: int) -> Array:
-        """The same, as a matrix instruction's accumulator."""
+    def accumulator(self, count: int) -> Array:
         rows = self.read(as_accumulator=True)
         if len(rows) != count or rows.dtype != np.float32:
             raise Fault(Kind.MALFORMED, f"it accumulates in {count} f32, and was given {len(rows)} {rows.dtype}")

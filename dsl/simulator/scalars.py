@@ -12,19 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core import dtypes
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import BF16, BOOL, E2M1, F16, F32, I32, I64, DType
 from tilewright.interpret.memory import NUMPY_TYPES, code_values, rounded
 
 Value = Any
 Array = NDArray[Any]
 
-REGISTER_TYPES: dict[DType, Any] = {
-    dtypes.BOOL: np.bool_,
-    dtypes.I32: np.int32,
-    dtypes.I64: np.int64,
-    dtypes.F32: np.float32,
-}
+REGISTER_TYPES: dict[DType, Any] = {BOOL: np.bool_, I32: np.int32, I64: np.int64, F32: np.float32}
 NARROW_TYPES = {dtype: kind for dtype, kind in NUMPY_TYPES.items() if dtype.is_float and dtype.bits < 32}
 
 
@@ -99,7 +93,7 @@ def _dither(*words: Value) -> Value:
         size = np.floor(size / step + (words[8 + i // 4] >> i % 4 * 8 & 255) / 256) * step
         return np.where(np.isnan(x), x, np.copysign(size, x)).astype(np.float32)
 
-    return _pack(dtypes.E2M1, *map(rounded_down, range(8)))
+    return _pack(E2M1, *map(rounded_down, range(8)))
 
 
 def _larger(dtype: DType, function: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
@@ -120,9 +114,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "not": _not,
     "shl": operator.lshift,
     "shr": operator.rshift,
-    "mulhi": lambda x, y: _settled(
-        (np.asarray(x % 2**32, np.uint64) * np.asarray(y % 2**32, np.uint64) >> 32).astype(int)
-    ),
+    "mulhi": lambda x, y: _settled(np.asarray(np.uint64(x % 2**32) * np.uint64(y % 2**32) >> 32, np.int64)),
     "bits": lambda x: _settled(np.asarray(x, np.float32).view(np.int32).astype(np.int64)),
     "from_bits": lambda word: _settled(np.asarray(word).astype(np.int32).view(np.float32)),
     "min": partial(_extreme, np.fmin, True),
@@ -147,8 +139,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_i64": partial(_to_integer, 64),
     **{f"widen_{dtype}": partial(_widen, dtype) for dtype in NARROW_TYPES},
     **{f"pack_{dtype}": partial(_pack, dtype) for dtype in NARROW_TYPES},
-    **{f"larger_{dtype}": partial(_larger, dtype, np.fmax) for dtype in (dtypes.F16, dtypes.BF16)},
-    **{f"larger_nan_{dtype}": partial(_larger, dtype, np.maximum) for dtype in (dtypes.F16, dtypes.BF16)},
+    **{f"larger_{dtype}": partial(_larger, dtype, np.fmax) for dtype in (F16, BF16)},
+    **{f"larger_nan_{dtype}": partial(_larger, dtype, np.maximum) for dtype in (F16, BF16)},
 }
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from tilewright.core.integers import cdiv
 from tilewright.simulator import races
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.races import Clock, History
@@ -18,7 +19,7 @@ def _grains(pattern: bytes, nbytes: int, alignment: int, grain: int, size: int) 
         raise Fault(Kind.OVERRUN, f"it touches bytes {low} to {high} of {size} bytes of shared memory")
     if (misaligned := offsets[offsets % alignment != 0]).size:
         raise Fault(Kind.MISALIGNED, f"shared byte {misaligned[0]} is not at a multiple of {alignment}")
-    return np.ravel(offsets[:, None] // grain + np.arange(-(-nbytes // grain)))
+    return np.ravel(offsets[:, None] // grain + np.arange(cdiv(nbytes, grain)))
 
 
 class SharedMemory:
@@ -30,9 +31,9 @@ class SharedMemory:
     def __init__(self, history: History, base: int, nbytes: int, grain: int, readers: list[tuple[int, int]]) -> None:
         """A reader is a warp's first column and one of its streams."""
         self.history, self.base, self.nbytes, self.grain = history, base, nbytes, grain
-        grains = -(-nbytes // grain)
+        grains = cdiv(nbytes, grain)
         self._data = np.zeros((grains, grain), np.uint8)
-        self._writes = np.zeros(grains, np.int32)
+        self.writes = np.zeros(grains, np.int32)
         self._reads = np.zeros((grains, len(readers)), np.int32)
         self._readers, columns = readers, [first + stream for first, stream in readers]
         self._columns = np.array(columns)
@@ -43,13 +44,10 @@ class SharedMemory:
         return _grains(offsets.astype(np.int64).tobytes(), nbytes, alignment or nbytes, self.grain, self.nbytes)
 
     def reserve_barrier(self, offset: int) -> None:
-        self._writes[self.grains(np.array([offset]), 8)] = races.BARRIER
-
-    def writes(self, grains: Array) -> Array:
-        return self._writes.take(grains)
+        self.writes[self.grains(np.array([offset]), 8)] = races.BARRIER
 
     def read(self, grains: Array, clock: Clock, stream: int, event: int, may_be_unwritten: bool = False) -> Array:
-        writes = self._writes.take(grains)
+        writes = self.writes.take(grains)
         if np.count_nonzero(writes) < len(writes) and not may_be_unwritten:
             raise Fault(Kind.UNWRITTEN_MEMORY, f"nothing has written shared byte {self._byte(grains, writes == 0)}")
         self._follow_writes(grains, writes, clock, stream != races.STEP, "reads")
@@ -61,9 +59,9 @@ class SharedMemory:
 
     def write(self, grains: Array, data: Array, clock: Clock, event: int, by_tma: bool = False) -> None:
         self._follow_reads(grains, clock, by_tma)
-        self._follow_writes(grains, self._writes.take(grains), clock, by_tma, "overwrites")
+        self._follow_writes(grains, self.writes.take(grains), clock, by_tma, "overwrites")
         data = data.reshape(-1, self.grain)
-        self._data[grains], self._writes[grains] = data, event
+        self._data[grains], self.writes[grains] = data, event
         if np.count_nonzero(lost := self._data.take(grains, 0) != data):
             raise Fault(Kind.RACE, f"its lanes write different values to shared byte {self._byte(grains, lost.any(1))}")
 

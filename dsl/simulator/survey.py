@@ -15,6 +15,7 @@ import numpy as np
 from tilewright.core.errors import Location
 from tilewright.core.index import Call, Const, Expr, Sum, Var
 from tilewright.ir import thread
+from tilewright.ir.thread import Statement
 from tilewright.simulator import banks
 from tilewright.simulator.scalars import FUNCTIONS, Value
 from tilewright.targets import find_target
@@ -46,9 +47,7 @@ def survey(module: thread.Module) -> dict[Location, Conflicts]:
     return {location: Conflicts(accesses[location], passes[location]) for location in passes}
 
 
-def _addresses(
-    body: list[thread.Statement], scope: _Scope, threads: Value
-) -> Iterator[tuple[thread.Instruction, Value]]:
+def _addresses(body: list[Statement], scope: _Scope, threads: Value) -> Iterator[tuple[thread.Instruction, Value]]:
     scope = dict(scope)
     for statement in body:
         match statement:
@@ -65,7 +64,7 @@ def _addresses(
                 yield from _addresses(second, scope, threads)
 
 
-def _is_access(statement: thread.Statement) -> bool:
+def _is_access(statement: Statement) -> bool:
     return isinstance(statement, thread.Instruction) and statement.name in _ACCESSES
 
 

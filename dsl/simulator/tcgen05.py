@@ -9,16 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewright.core.dtypes import E2M1
-from tilewright.simulator import races
+from tilewright.core.integers import cdiv
+from tilewright.simulator import descriptors, races
 from tilewright.simulator.barriers import find_barrier
-from tilewright.simulator.descriptors import (
-    TCGEN05_MARK,
-    Multiply,
-    SharedOperand,
-    decode_multiply,
-    matrix,
-    matrix_grains,
-)
+from tilewright.simulator.descriptors import TCGEN05_MARK, Multiply, SharedOperand, matrix, matrix_grains
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Block, Wait, Warp
 from tilewright.simulator.scalars import Array, Value, elements
@@ -63,10 +57,9 @@ def tmem_free(warp: Warp, base: Value, *, columns: int, pair: bool) -> Iterator[
     own = warp.block.tensor
     if not own or own.is_freed or own.owner is not warp:
         raise Fault(Kind.TENSOR_MEMORY, "only the warp that took the memory may free it, and only once")
-    if (given := (columns, warp.uniform(base))) != (own.columns, own.base):
-        raise Fault(
-            Kind.TENSOR_MEMORY, "it frees {} columns from {}, and took {} from {}".format(*given, own.columns, own.base)
-        )
+    if (columns, base := warp.uniform(base)) != (own.columns, own.base):
+        fact = f"it frees {columns} columns from {base}, and took {own.columns} from {own.base}"
+        raise Fault(Kind.TENSOR_MEMORY, fact)
     own.is_freed = True
     yield Wait(lambda: all(memory.is_freed for memory in memories), lambda: "the tmem_free of the pair's other block")
     for memory in memories:
@@ -84,8 +77,8 @@ def tmem_load(warp: Warp, address: Value, *, count: int) -> Array:
         raise Fault(Kind.TENSOR_MEMORY, f"it loads from lane {lane} on, and this warp may from {own} or {own + 16}")
     warp.results.issued = warp.event(races.TMEM_LOAD, races.TMEM_FENCED)
     columns = memory.read(warp, first, 8 * count, races.TMEM_LOAD, warp.results.issued)
-    sums = memory.take("the sums", slice(lane, lane + 16), columns).view(np.float32)
-    return sums.reshape(2, 8, count, 4, 2).transpose(2, 0, 4, 1, 3).reshape(4 * count, 32)
+    acc = memory.take("the accumulators", slice(lane, lane + 16), columns).view(np.float32)
+    return acc.reshape(2, 8, count, 4, 2).transpose(2, 0, 4, 1, 3).reshape(4 * count, 32)
 
 
 @instruction("all", on=BLACKWELL)
@@ -122,7 +115,7 @@ def _column(address: int, alignment: int, what: str) -> int:
 
 def _read_shared(warp: Warp, block: Block, grains: Array, event: int, may_be_unwritten: bool = False) -> Array:
     data = block.shared.read(grains, warp.clock, races.MULTIPLY, event, may_be_unwritten)
-    follow(warp, block.shared.writes(grains), "it reads shared memory")
+    follow(warp, block.shared.writes[grains], "it reads shared memory")
     return data
 
 
@@ -134,11 +127,10 @@ def tmem_copy(warp: Warp, address: Value, descriptor: Value, *, pair: bool) -> N
     for block, memory in zip(blocks, _memories(warp, pair), strict=True):
         grains = matrix_grains(block.shared, warp.uniform(descriptor), TCGEN05_MARK, range(32), 16)
         data = _read_shared(warp, block, grains, event, may_be_unwritten=True)
-        is_written = (block.shared.writes(grains) != races.UNWRITTEN).repeat(block.shared.grain)
+        is_written = (block.shared.writes[grains] != races.UNWRITTEN).repeat(block.shared.grain)
         columns = memory.write(warp, first, 4, event)
-        memory.data[:, columns], memory.is_written[:, columns] = (
-            np.tile(x, 4).reshape(LANES, 4, 4) for x in (data.ravel(), is_written)
-        )
+        memory.data[:, columns] = np.tile(data.ravel(), 4).reshape(LANES, 4, 4)
+        memory.is_written[:, columns] = np.tile(is_written, 4).reshape(LANES, 4, 4)
 
 
 def _operand(warp: Warp, block: Block, descriptor: Value, rows: int, form: SharedOperand, event: int) -> Array:
@@ -156,31 +148,21 @@ def _scaled(
     address -= first_byte << 30 if address >> 30 == first_byte else 0
     what = f"the scales of {side}"
     first = _column(address, 4 if side == "a" else 2, what)
-    memory.read(warp, first, -(-len(row) // 32), races.MULTIPLY, event)
+    memory.read(warp, first, cdiv(len(row), 32), races.MULTIPLY, event)
     scales = memory.take(what, row % 32, first + row // 32, slice(first_byte, first_byte + codes.shape[1] // block))
     return np.asarray(codes * elements(scales, form.scale).repeat(block, 1))
 
 
 @instruction("one", loads="awaits", on=BLACKWELL)
-def tcgen05_mma(
-    warp: Warp,
-    sums: Value,
-    a: Value,
-    b: Value,
-    bits: Value,
-    adds: Value,
-    *scales: Value,
-    kind: str,
-    block: int,
-    pair: bool,
-) -> None:
-    """Element (m, n) lies at lane m, column n. Each block of a pair has 128 rows of a and of the sums, and half b."""
-    form, blocks = decode_multiply(warp.uniform(bits), kind, block, pair), _blocks(warp, pair)
+def tcgen05_mma(warp: Warp, *inputs: Value, kind: str, block: int, pair: bool) -> None:
+    """Element (m, n) lies at lane m, column n. Each block of a pair has 128 rows of a and of acc, and half of b."""
+    acc, a, b, bits, adds, *scales = inputs
+    form, blocks = descriptors.decode_multiply(warp.uniform(bits), kind, block, pair), _blocks(warp, pair)
     if len(scales) != (2 if block else 0):
         raise Fault(Kind.MALFORMED, f"kind {kind} doesn't take {len(scales)} addresses of scales")
     if form.m != LANES * len(blocks) or (kind.endswith("f8f6f4") and E2M1 in (form.a.dtype, form.b.dtype)):
         raise Fault(Kind.MALFORMED, "the simulator knows only 128 rows a block, and FP4 only where it is packed")
-    first, event = _column(warp.uniform(sums), 4, "the sums"), _issue(warp, pair, blocks)
+    first, event = _column(warp.uniform(acc), 4, "the accumulators"), _issue(warp, pair, blocks)
     memories = _memories(warp, pair)
     codes = np.concatenate([_operand(warp, holder, b, form.n // len(blocks), form.b, event) for holder in blocks])
     for holder, memory in zip(blocks, memories, strict=True):
@@ -190,7 +172,7 @@ def tcgen05_mma(
             right = _scaled(warp, memory, right, scales[1], form, "b", block, event)
         columns, total = memory.write(warp, first, form.n, event), left @ right.T
         if warp.uniform(adds):
-            total += memory.take("the sums", slice(LANES), columns).view(np.float32)[..., 0]
+            total += memory.take("the accumulators", slice(LANES), columns).view(np.float32)[..., 0]
         memory.data[:, columns].view(np.float32)[..., 0], memory.is_written[:, columns] = total, True
 
 

@@ -56,6 +56,14 @@ class TensorMemory:
     def is_known_to(self, warp: Warp) -> bool:
         return bool(warp.clock.known[self.owner.clock.first + races.STEP] >= self.allocation)
 
+    def check_exit(self, warp: Warp) -> None:
+        warp.site = warp.clock.history.events[self.allocation].site
+        if not self.is_freed:
+            raise Fault(Kind.TENSOR_MEMORY, f"block {warp.block.index} exits without a tmem_free")
+        if self.may_precede_predecessor and warp.block.releases_unallocated:
+            fact = "it may follow a release_successor and precede wait_for_predecessor"
+            raise Fault(Kind.HANG, f"{fact}, so the next launch could take the columns and then wait for this one")
+
     def _columns(self, first: int, count: int) -> tuple[slice, str]:
         text = f"columns {first} to {first + count} of block {self.owner.block.index}'s tensor memory"
         if self.is_freed:
@@ -67,9 +75,7 @@ class TensorMemory:
     def read(self, warp: Warp, first: int, count: int, stream: int, event: int) -> slice:
         columns, text = self._columns(first, count)
         follow(warp, self._writes[columns], f"it reads {text}")
-        if (reader := warp.clock.first + stream) not in self._reads:
-            self._reads[reader] = np.zeros(COLUMNS, np.int32)
-        self._reads[reader][columns] = event
+        self._reads.setdefault(warp.clock.first + stream, np.zeros(COLUMNS, np.int32))[columns] = event
         return columns
 
     def write(self, warp: Warp, first: int, count: int, event: int) -> slice:

@@ -54,9 +54,7 @@ def _iterations(warp: Warp, start: Value, stop: Value, step: Value) -> range:
 
 
 def _first_lane(warp: Warp, new: Value, old: Value | None) -> Value:
-    if old is None:
-        return warp.uniform(new)
-    return np.where(warp.threads == warp.threads[0], new, old)
+    return warp.uniform(new) if old is None else np.where(warp.threads == warp.threads[0], new, old)
 
 
 def _result(rows: Array, output: Expr) -> Array:

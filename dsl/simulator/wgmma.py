@@ -59,13 +59,13 @@ def wgmma(
         a.registers.feeding[a.range] = [event] * a.length
     else:
         left = _shared_operand(warp, a, warp.index % 4 * 16, 16, dtype, a_transposed)
-    product = left @ _shared_operand(warp, b, 0, n, b_dtype, b_transposed).T
+    terms = left @ _shared_operand(warp, b, 0, n, b_dtype, b_transposed).T
     if overwrite:
         acc.write(np.zeros((acc.length, 32), np.float32), 0)
         acc.registers.written[acc.range] = [warp.fences - 1] * acc.length  # it is no ordinary write
-    sums = acc.sums(n // 2)
+    total = acc.accumulator(n // 2)
     _require_fence(warp, acc)
-    sums += product.reshape(2, 8, n // 8, 4, 2).transpose(2, 0, 4, 1, 3).reshape(n // 2, 32)
+    total += terms.reshape(2, 8, n // 8, 4, 2).transpose(2, 0, 4, 1, 3).reshape(n // 2, 32)
     acc.start_filling()
 
 

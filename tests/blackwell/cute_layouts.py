@@ -46,8 +46,8 @@ def layouts(tile, element, scale, block, transposed):
             stage = cute.slice_(staged, (None, None, None, 0))
             tensor = getattr(blockscaled_layout, f"make_tmem_layout_sf{side}")(mma, tuple(tile), block, stage)
             found[side] |= {"shared_scales": plain(stage), "tensor_scales": plain(tensor)}
-    sums = mma.make_fragment_C(mma.partition_shape_C(tuple(tile[:2])))[(None, None), 0, 0]
-    return found | {"sums": plain(sums.layout)}
+    acc = mma.make_fragment_C(mma.partition_shape_C(tuple(tile[:2])))[(None, None), 0, 0]
+    return found | {"acc": plain(acc.layout)}
 
 
 def load(count):

@@ -1,6 +1,6 @@
-"""What a lowered product hands to Blackwell's instructions, as seen while it is simulated.
+"""What a lowered matmul hands to Blackwell's instructions, as seen while it is simulated.
 
-Each case is one tile and one trip along the depth, so that an instruction's operands are known by its number alone.
+Each case is one tile and one iteration along K, so that an instruction's operands are known by its number alone.
 """
 
 import functools
@@ -27,7 +27,7 @@ class Case:
     n: int
     k: int
     b_kind: object = None
-    transposed: str = ""  # the operands whose depth is not contiguous
+    transposed: str = ""  # the operands whose K is not contiguous
     layout: str = "128x4"  # of the scales
     warps: int = 4
 
@@ -39,8 +39,8 @@ class Case:
 CASES = {
     "bf16": Case(BF16, 128, 128, 64),
     "bf16 wide": Case(BF16, 128, 256, 64, warps=8),
-    "bf16 64 bytes deep": Case(BF16, 128, 128, 32),
-    "bf16 32 bytes deep": Case(BF16, 128, 128, 16),
+    "bf16 64 bytes of K": Case(BF16, 128, 128, 32),
+    "bf16 32 bytes of K": Case(BF16, 128, 128, 16),
     "bf16 N-major": Case(BF16, 128, 128, 64, transposed="b"),
     "bf16 M-major": Case(BF16, 128, 64, 64, transposed="a"),
     "bf16 pair": Case(BF16, 256, 256, 64, warps=8),
@@ -62,7 +62,7 @@ CASES = {
 
 @dataclass
 class Observed:
-    codes: dict = field(default_factory=dict)  # by side: the bits of each element, by row and depth
+    codes: dict = field(default_factory=dict)  # by side: the bits of each element, by row and K
     scales: dict = field(default_factory=dict)  # by side: bytes, by row and block
     product: np.ndarray = None
     magnitude: np.ndarray = None
@@ -81,9 +81,9 @@ def _memories(warp, pair):
 
 def _watchers(seen):
     def tcgen05_mma(result, warp, *operands, **attrs):
-        sums, a, b, instruction, adds, *scales = (int(warp.uniform(x)) % 2**64 for x in operands)
+        acc, a, b, instruction, adds, *scales = (int(warp.uniform(x)) % 2**64 for x in operands)
         named = {"descriptors": {"a": a, "b": b}, "scales": dict(zip("ab", scales)), **_memories(warp, attrs["pair"])}
-        seen.multiplies.append(SimpleNamespace(sums=sums, instruction=instruction, adds=adds, **named, **attrs))
+        seen.multiplies.append(SimpleNamespace(acc=acc, instruction=instruction, adds=adds, **named, **attrs))
 
     def tmem_copy(result, warp, address, descriptor, pair):
         seen.copies.append(SimpleNamespace(address=warp.uniform(address), descriptor=warp.uniform(descriptor)))

@@ -10,7 +10,7 @@ from tests.blackwell.observed import observe
 START = 0x3FFF
 LEADING = 0x3FFF << 16  # unused by a swizzled K-major tile and by a chunk of scales, and others' values differ
 
-# For each multiply of a trip.
+# For each multiply of an iteration.
 INSTRUCTIONS = {
     "bf16": [0x08200490] * 4,
     "bf16 wide": [0x08400490] * 4,
@@ -44,8 +44,8 @@ def test_instruction_descriptors(name):
         ("mxfp8", "ab", 0x4000404000010000, 2, LEADING),
         ("nvfp4 256", "ab", 0x4000404000010000, 2, LEADING),
         ("nvfp4 pair 256", "ab", 0x4000404000010000, 2, LEADING),
-        ("bf16 64 bytes deep", "ab", 0x8000402000000000, 2, LEADING),
-        ("bf16 32 bytes deep", "ab", 0xC000401000000000, 2, LEADING),
+        ("bf16 64 bytes of K", "ab", 0x8000402000000000, 2, LEADING),
+        ("bf16 32 bytes of K", "ab", 0xC000401000000000, 2, LEADING),
         ("bf16 N-major", "b", 0x4000404002000000, 0x80, 0),
     ],
 )

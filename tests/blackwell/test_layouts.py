@@ -51,7 +51,7 @@ def offsets(layout, *path):
 
 
 def by_row_and_depth(layout):
-    """Of a tile whose modes are one instruction's rows and depth, one repeat of the rows, and the instructions."""
+    """Of a tile whose modes are one instruction's rows and K, one repeat of the rows, and the instructions."""
     return np.add.outer(offsets(layout, 0, 0), np.add.outer(offsets(layout, 2), offsets(layout, 0, 1)).ravel())
 
 
@@ -117,9 +117,9 @@ def assert_sums(found, seen, rows, columns):
 
 @pytest.mark.parametrize("name", CASES)
 def test_sums_in_tensor_memory(name, theirs):
-    seen, layout = observe(name), theirs["tiles"][name]["sums"]
+    seen, layout = observe(name), theirs["tiles"][name]["acc"]
     last = seen.multiplies[-1]
-    lane, column = np.divmod(last.sums + np.add.outer(offsets(layout, 0), offsets(layout, 1)), 1 << 16)
+    lane, column = np.divmod(last.acc + np.add.outer(offsets(layout, 0), offsets(layout, 1)), 1 << 16)
     found = np.concatenate([tensor.view(np.float32)[lane, column, 0] for tensor in last.tensor])
     assert_sums(found, seen, slice(None), slice(None))
 
@@ -132,7 +132,7 @@ def test_sums_in_registers(name, theirs):
         count = len(load.words) // 4
         layout = theirs["loads"][str(count)]
         down, across = np.divmod(np.add.outer(offsets(layout, 1), offsets(layout, 0)), 8 * count)
-        lane, column = divmod(load.address - seen.multiplies[0].sums, 1 << 16)
+        lane, column = divmod(load.address - seen.multiplies[0].acc, 1 << 16)
         place = 128 * load.block + lane + down, column + across
         assert_sums(load.words, seen, *place)
         loaded[place] = True

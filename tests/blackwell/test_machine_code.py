@@ -17,7 +17,7 @@ from tilewright.cli.problem import find_problems
 from tilewright.runtime.toolchains import compile_sources
 
 # The PTX kind of each one's multiplies, and their name in SASS.
-PRODUCTS = {
+MATMULS = {
     "bf16_gemm": ("f16", "UTCHMMA"),
     "fp8_gemm": ("f8f6f4", "UTCQMMA"),
     "nvfp4_gemm": ("mxf4nvf4.block_scale.block16", "UTCOMMA"),
@@ -50,7 +50,7 @@ def own_sources():
 @functools.cache
 def binaries():
     sources = own_sources()
-    for problem in find_problems([name for name in (*PRODUCTS, *CONVERSIONS) if name not in sources]):
+    for problem in find_problems([name for name in (*MATMULS, *CONVERSIONS) if name not in sources]):
         sources[problem.name] = record(problem, problem.first_case)[-1].source(ARCH)
     return dict(zip(sources, compile_sources(list(sources.values()), ARCH), strict=True))
 
@@ -63,14 +63,14 @@ def sass(name):
         return subprocess.check_output([nvdisasm, "--print-code", "--no-dataflow", file.name], text=True)
 
 
-@pytest.mark.parametrize("name", [*PRODUCTS, *CONVERSIONS])
+@pytest.mark.parametrize("name", [*MATMULS, *CONVERSIONS])
 def test_nothing_spills(name):
     assert {entry.spilled_bytes for entry in binaries()[name].entries} == {0}
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_a_product_is_native(name):
-    (kind, multiply), ptx = PRODUCTS[name], binaries()[name].assembly
+@pytest.mark.parametrize("name", MATMULS)
+def test_a_matmul_is_native(name):
+    (kind, multiply), ptx = MATMULS[name], binaries()[name].assembly
     assert set(re.findall(r"tcgen05\.mma\.cta_group::\d\.kind::(\S+)", ptx)) == {kind}
     assert len(set(re.findall(r"cta_group::\d", ptx))) == 1
     assert ("UTCCP" in sass(name)) == ("block_scale" in kind)
@@ -78,11 +78,11 @@ def test_a_product_is_native(name):
     assert "UNPACK_B" not in sass(name)
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_the_multiplying_warp_keeps_its_descriptors_in_uniform_registers(name):
     """Moving them there from one lane's registers takes longer than the multiplies that they describe."""
-    trip = re.search(r"UTC(CP|[HQO]MMA).*?UTCBAR", sass(name), re.DOTALL)[0]
-    assert not re.findall(r"R2UR\.BROADCAST|VOTEU", trip)
+    iteration = re.search(r"UTC(CP|[HQO]MMA).*?UTCBAR", sass(name), re.DOTALL)[0]
+    assert not re.findall(r"R2UR\.BROADCAST|VOTEU", iteration)
 
 
 @pytest.mark.parametrize("name", CONVERSIONS)

@@ -17,7 +17,7 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def product(m, n, k=64):
+def matmul(m, n, k=64):
     return meta(m, k), meta(n, k), meta(m, n)
 
 
@@ -98,7 +98,7 @@ def nvfp4(rows, k):
 
 
 def far_rows(stride_bytes):
-    return meta(128, stride_bytes // 2)[:, :64], *product(128, 128)[1:]
+    return meta(128, stride_bytes // 2)[:, :64], *matmul(128, 128)[1:]
 
 
 TILES = {"m": 128, "n": 128}
@@ -106,32 +106,32 @@ TILES = {"m": 128, "n": 128}
 CASES = {
     "persistent": (
         (kernels.matmul, "sm_90a", {**TILES, "cluster": 1, "split_k": 1}),
-        lambda n: product(2**23, n),
+        lambda n: matmul(2**23, n),
         (2**21, 2**22, f"m, n has {2**31:,} work items"),
     ),
     "persistent, counting on past its last item": (
         (kernels.matmul, "sm_100a", {**TILES, "cluster": 1, "split_k": 1}),
-        lambda n: product(128 * (2**16 + 2), n),
+        lambda n: matmul(128 * (2**16 + 2), n),
         (2**21, 128 * (2**15 - 1), f"m, n has {2**31 - 2:,} work items"),
     ),
     "persistent clusters": (
         (kernels.matmul, "sm_100a", {**TILES, "pair": True}),
-        lambda n: product(2**23, n),
+        lambda n: matmul(2**23, n),
         (2**22, 2**23, f"m, n has {2**31:,} work items"),
     ),
-    "persistent without a product": (
+    "persistent without a matmul": (
         (kernels.copy, "gfx1250", {"m": 16, "n": 64}),
         lambda n: (meta(2**20, n), meta(2**20, n)),
         (2**20, 2**21, f"m, n has {2**31:,} work items"),
     ),
     "split_k": (
         (kernels.matmul, "sm_90a", {**TILES, "split_k": 4}),
-        lambda n: product(2**22, n, 1024),
+        lambda n: matmul(2**22, n, 1024),
         (2**21 - 128, 2**21, f"{2**29:,} work items of 4 blocks"),
     ),
     "bands": (
         (kernels.matmul, "sm_90a", {"m": 16, "n": 64, "cluster": 1, "split_k": 1}),
-        lambda n: product(16, n),
+        lambda n: matmul(16, n),
         (2**30 - 64, 2**30, f"bands of {2**31:,}"),
     ),
     "ragged": (
@@ -161,7 +161,7 @@ CASES = {
     ),
     "offsets in a workspace's tile": (
         (kernels.matmul, "gfx950", {**TILES, "prepass": ("a",)}),
-        lambda k: product(128, 128, k),
+        lambda k: matmul(128, 128, k),
         (2**22, 2**24, "workspace a_bf16 has tiles that span"),
     ),
     "a tensor map's stride": (
@@ -171,7 +171,7 @@ CASES = {
     ),
     "the stride of one item's tensor map": (
         (kernels.matmul_each, "sm_100a", TILES),
-        lambda stride: [*map(list, zip(product(128, 128), far_rows(stride)))],
+        lambda stride: [*map(list, zip(matmul(128, 128), far_rows(stride)))],
         (2**40 - 16, 2**40, f"a has a stride of {2**40:,} bytes"),
     ),
     "a tensor map's extent": (

@@ -1,7 +1,8 @@
-"""A product for sm_100a, written by hand from the PTX manual.
+"""A matmul for sm_100a, written by hand from the PTX manual.
 
-Warp 4 loads a slot, warp 5 multiplies it, and warps 0 to 3 store the sums. A block makes the same tile twice, each
-time in two trips of 128 bytes a row. The descriptors in hexadecimal are those that CuTe DSL, Triton and CUTLASS make.
+Warp 4 loads a slot, warp 5 multiplies it, and warps 0 to 3 store the accumulators. A block makes the same tile twice,
+each time in two iterations of 128 bytes a row. The descriptors in hexadecimal are those that CuTe DSL, Triton and
+CUTLASS make.
 """
 
 import torch
@@ -57,7 +58,7 @@ UNMODELLED = "bf16 short", "mxfp8 by mxfp4"
 EACH_ID = 0x20000010
 CHUNK = 0x0000400800010000
 A, B, SCALES, FULL, EMPTY, READY, FREE, BASE = (SHARED + x for x in (0, 16384, 49152, *range(55296, 55336, 8)))
-TILES = TRIPS = 2
+TILES = ITERATIONS = 2
 TMEM = Var("tmem")
 WORD = {"nbytes": 4, "type": I32}
 
@@ -75,7 +76,7 @@ def at(address, form):
     return wide(address % 2**18 // 16) + ((form + 2**63) % 2**64 - 2**63)
 
 
-class Product:
+class Matmul:
     """B's scales start `skipped` rows into their chunks. If they are `stashed`, threads store their first 32 rows.
 
     A `cluster` that isn't a pair shares the loads of B.
@@ -94,7 +95,7 @@ class Product:
             self.add_scales(scale, 256 // a.bits // self.block, skipped, stashed)
 
     def add_operand(self, address, dtype, rows, span, transposed, sharers):
-        codes = draw((self.blocks // sharers, TRIPS, rows, 128), dtype)
+        codes = draw((self.blocks // sharers, ITERATIONS, rows, 128), dtype)
         self.exact.append(values_of(codes, dtype).transpose(1, 2).flatten(2).flatten(0, 1))
         if transposed:
             codes = codes.view(torch.int16 if dtype.bits == 16 else torch.uint8).mT.contiguous().view(torch.uint8)
@@ -103,24 +104,26 @@ class Product:
         tensor = TensorMap("codes", X + len(self.x), 1, extents, (expr(width),), (span, share), span)
         row = BLOCK % sharers * share
         for x in range(0, width, span):
-            to, y = address + x * height + row * span, row + BLOCK // sharers * TRIPS * height
+            to, y = address + x * height + row * span, row + BLOCK // sharers * ITERATIONS * height
             self.loads.append((to, tensor, x, y, height, sharers))
         depth = 256 // dtype.bits * transposed
         self.descriptors.append([at(address, descriptor(span, height, step, depth)) for step in range(4)])
         self.x, self.nbytes = torch.cat([self.x, codes.flatten()]), self.nbytes + 128 * rows
 
     def add_scales(self, dtype, deep, skipped, stashed):
-        """A trip has `deep` chunks along K for each 128 rows: first A's, then B's, of which each block has all."""
+        """An iteration has `deep` chunks along K for each 128 rows: first A's, then B's, which each block has whole."""
         blocks, tall = self.blocks, -(-(skipped + self.n) // 128)
-        a, b = (draw((rows, TRIPS * 4 * deep), dtype) for rows in (128 * blocks, 128 * tall))
+        a, b = (draw((rows, ITERATIONS * 4 * deep), dtype) for rows in (128 * blocks, 128 * tall))
         for exact, codes in zip(self.exact, (a, b[skipped : skipped + self.n]), strict=True):
             exact *= values_of(codes, dtype).repeat_interleave(self.block, 1)
         rows = torch.cat([a.reshape(blocks, 128, -1), b.expand(blocks, -1, -1)], 1)
-        self.y = rows.reshape(blocks, 1 + tall, 4, 32, TRIPS, deep, 4).permute(0, 4, 1, 5, 3, 2, 6).contiguous()
+        self.y = rows.reshape(blocks, 1 + tall, 4, 32, ITERATIONS, deep, 4).permute(0, 4, 1, 5, 3, 2, 6).contiguous()
         chunks = (1 + tall) * deep
         fetched = deep if stashed else chunks
-        tensor = TensorMap("scales", Y, 4, (expr(128), expr(blocks * TRIPS * chunks)), (expr(512),), (128, fetched), 16)
-        self.loads.append((SCALES, tensor, 0, BLOCK * TRIPS * chunks, chunks, 1))
+        tensor = TensorMap(
+            "scales", Y, 4, (expr(128), expr(blocks * ITERATIONS * chunks)), (expr(512),), (128, fetched), 16
+        )
+        self.loads.append((SCALES, tensor, 0, BLOCK * ITERATIONS * chunks, chunks, 1))
         self.nbytes, self.stashed = self.nbytes + 512 * fetched, range(fetched, chunks)
         first_a, first_b = TMEM + self.columns - 4 * chunks, TMEM + self.columns - 4 * tall * deep
         self.copies = [first_a + 4 * k for k in range(deep)]
@@ -132,28 +135,28 @@ class Product:
         return op(name, *inputs, pair=self.pair, **attrs)
 
     def load(self, turn):
-        trip, (word, declare) = turn % TRIPS, registers(1)
+        iteration, (word, declare) = turn % ITERATIONS, registers(1)
         body = [op("mbarrier_wait", EMPTY, (turn + 1) % 2), declare]
         for chunk in self.stashed:
             offset = 512 * chunk + 16 * LANE
-            body.append(op("load_global", Y + 512 * trip * self.stashed.stop + offset, True, out=word[0], **WORD))
+            body.append(op("load_global", Y + 512 * iteration * self.stashed.stop + offset, True, out=word[0], **WORD))
             body += [op("store_shared", SCALES + offset, word[0], **WORD), op("fence_async")]
         issue = [If(equal(BLOCK * self.pair, 0), [op("mbarrier_expect", FULL, self.nbytes * (1 + self.pair))])]
         for to, tensor, x, y, step, blocks in self.loads:
-            issue.append(self.op("tma_load", to, tensor, FULL, x, y + trip * step, rank=2, blocks=blocks))
+            issue.append(self.op("tma_load", to, tensor, FULL, x, y + iteration * step, rank=2, blocks=blocks))
         return [*body, Elect(issue)]
 
-    def stage(self, tile, trip):
+    def stage(self, tile, iteration):
         issue = [self.op("tmem_copy", to, at(SCALES, CHUNK + 0x20 * i)) for i, to in enumerate(self.copies)]
         for step, (a, b, (id, *scales)) in enumerate(zip(*self.descriptors, self.scales, strict=True)):
-            operands = TMEM, a, b, self.bits + EACH_ID * id, less(0, trip + step), *scales
+            operands = TMEM, a, b, self.bits + EACH_ID * id, less(0, iteration + step), *scales
             issue.append(self.op("tcgen05_mma", *operands, kind=self.kind, block=self.block))
         issue.append(self.op("tcgen05_commit", EMPTY, blocks=self.blocks))
-        return [*acquire(FULL, tile * TRIPS + trip), Elect(issue)]
+        return [*acquire(FULL, tile * ITERATIONS + iteration), Elect(issue)]
 
     def multiply(self, tile):
         publish = Elect([self.op("tcgen05_commit", READY, blocks=1 + self.pair)])
-        return [*acquire(FREE, tile + 1), loop(TRIPS, lambda trip: self.stage(tile, trip)), publish]
+        return [*acquire(FREE, tile + 1), loop(ITERATIONS, lambda iteration: self.stage(tile, iteration)), publish]
 
     def store_part(self, tile, part):
         (r, declare), lane, column = registers(16, F32), 32 * WARP + 16 * (part % 2), 32 * (part // 2)
@@ -186,7 +189,7 @@ class Product:
             If(equal(WARP, 0), [self.op("tmem_alloc", BASE, columns=self.columns)]),
             op("sync_block"),
             op("load_shared", BASE, out=TMEM, **WORD),
-            If(equal(WARP, 4), [loop(TILES * TRIPS, self.load)]),
+            If(equal(WARP, 4), [loop(TILES * ITERATIONS, self.load)]),
             If(equal(WARP + 6 * BLOCK * self.pair, 5), [loop(TILES, self.multiply), *outlive]),
             If(less(WARP, 4), [loop(TILES, self.store), op("sync_warps", threads=128)]),
             *self.meet(),

@@ -62,9 +62,9 @@ def registers(count, type=I32, value=None):
 
 
 def loop(count, body, unrolled=False):
-    """`body` makes the statements of a trip from its number."""
-    trip = Var("trip")
-    return thread.For(trip, expr(0), expr(count), expr(1), body(trip), unrolled)
+    """`body` makes the statements of an iteration from its number."""
+    iteration = Var("iteration")
+    return thread.For(iteration, expr(0), expr(count), expr(1), body(iteration), unrolled)
 
 
 def launch(body, warps=1, blocks=1, shared_bytes=4096, lanes=32, **options):

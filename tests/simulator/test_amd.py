@@ -65,7 +65,7 @@ def multiply(arch, name, packed, **form):
     ("arch", "instruction"), [(arch, i) for arch in AMD for i in TARGETS[arch].instructions], ids=str
 )
 def test_a_targets_layouts_are_where_its_instruction_looks(arch, instruction):
-    lanes, depth, (scale, block) = TARGETS[arch].lanes, instruction.depth, instruction.scaling or (False, False)
+    lanes, depth, (scale, block) = TARGETS[arch].lanes, instruction.k, instruction.scaling or (False, False)
     packed, scales, matrices = [], [], []
     for layout, axis, dtype in zip((instruction.a, instruction.b), (ROWS, COLUMNS), instruction.dtypes, strict=True):
         packed.append(draw((lanes, layout.registers * dtype.bits // 8), dtype))

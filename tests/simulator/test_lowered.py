@@ -1,4 +1,4 @@
-"""Really lowered products: each is right as it stands, and each fault planted in one is named."""
+"""Really lowered matmuls: each is right as it stands, and each fault planted in one is named."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ HOPPER = {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 2, "cluster": 1, "spl
 DECODING = HOPPER | {"k": 256, "swap": True, "prepass": ("a",)}
 CDNA = {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3, "prepass": ()}
 BLACKWELL = HOPPER | {"m": 128, "n": 32, "pair": False}
-PRODUCTS = {
+MATMULS = {
     "tma": ("sm_90a", BF16, 328, HOPPER),
     "cluster": ("sm_90a", BF16, 328, HOPPER | {"cluster": 2}),
     "split": ("sm_90a", BF16, 328, HOPPER | {"split_k": 2}),
@@ -33,10 +33,10 @@ PRODUCTS = {
 }
 
 
-def multiply(product, name=None, which=ALL, edit=None):
+def multiply(matmul, name=None, which=ALL, edit=None):
     """Edits some of the last launch's instructions of that name. On two multiprocessors, every loop wraps."""
-    arch, kind, depth, schedule = PRODUCTS[product]
-    (a, exact_a), (b, exact_b) = operands.operand((ROWS, depth), kind), operands.operand((COLUMNS, depth), kind, seed=1)
+    arch, kind, k, schedule = MATMULS[matmul]
+    (a, exact_a), (b, exact_b) = operands.operand((ROWS, k), kind), operands.operand((COLUMNS, k), kind, seed=1)
     c = operands.poisoned((ROWS, COLUMNS), BF16, view="padded")
     module, values = kernels.matmul._with_schedule(arch, **schedule)._lower(arch, (a, b, c), {})
     *others, last = module.functions
@@ -46,9 +46,9 @@ def multiply(product, name=None, which=ALL, edit=None):
     return report
 
 
-@pytest.mark.parametrize("product", PRODUCTS)
-def test_a_lowered_product_is_right(product):
-    assert multiply(product).instructions[TARGETS[PRODUCTS[product][0]].instructions[0].unit.name] > 0
+@pytest.mark.parametrize("matmul", MATMULS)
+def test_a_lowered_matmul_is_right(matmul):
+    assert multiply(matmul).instructions[TARGETS[MATMULS[matmul][0]].instructions[0].unit.name] > 0
 
 
 def one_more_pending(site):
@@ -96,9 +96,9 @@ FAULTS = {
     "no fence after a wait": ("tcgen05", "tcgen05_fence", ALL, drop_fences(after=True), Kind.MISSING_FENCE),
     "no fence before a release": ("tcgen05", "tcgen05_fence", ALL, drop_fences(after=False), Kind.MISSING_FENCE),
     "slot freed with no commit": ("tcgen05", "tcgen05_commit", FIRST, as_arrival, Kind.EARLY_RELEASE),
-    "sums published with no commit": ("tcgen05", "tcgen05_commit", LAST, as_arrival, Kind.RACE),
-    "sums used before their load": ("tcgen05", "tmem_wait", ALL, drop, Kind.REGISTERS_IN_FLIGHT),
-    "sums never cleared": ("tcgen05", "tcgen05_mma", ALL, operand(4, lambda adds: True), Kind.UNWRITTEN_MEMORY),
+    "accumulators published with no commit": ("tcgen05", "tcgen05_commit", LAST, as_arrival, Kind.RACE),
+    "accumulators used before their load": ("tcgen05", "tmem_wait", ALL, drop, Kind.REGISTERS_IN_FLIGHT),
+    "accumulators never cleared": ("tcgen05", "tcgen05_mma", ALL, operand(4, lambda adds: True), Kind.UNWRITTEN_MEMORY),
     "another warp's lanes": ("tcgen05", "tmem_load", ALL, operand(0, lambda at: at ^ 32 << 16), Kind.TENSOR_MEMORY),
     "freed before the warps meet": ("tcgen05", "sync_warps", LAST, drop, Kind.TENSOR_MEMORY),
     "never freed": ("tcgen05", "tmem_free", ALL, drop, Kind.TENSOR_MEMORY),
@@ -115,7 +115,7 @@ FAULTS = {
     "pair with two full barriers": ("tcgen05 pair", "tma_load", ALL, attribute(pair=False), Kind.HANG),
     "dropped barrier after a deposit": ("plain", "sync_block", FIRST, drop, Kind.UNWRITTEN_MEMORY),
     "buffer without a limit": ("plain", "load_buffer", ALL, operand(1, lambda limit: -1), Kind.OVERRUN),
-    "another chip's depth": ("plain", "mfma", ALL, attribute(depth=32), Kind.MALFORMED),
+    "another chip's K": ("plain", "mfma", ALL, attribute(depth=32), Kind.MALFORMED),
     "tdm wait count": ("tdm", "tdm_wait", FIRST, one_more_pending, Kind.RACE),
     "dropped tdm waits": ("tdm", "tdm_wait", slice(1, None), drop, (Kind.RACE, Kind.EXIT_IN_FLIGHT)),
     "dropped barrier in tdm's ring": ("tdm", "sync_block", FIRST, drop, (Kind.UNWRITTEN_MEMORY, Kind.RACE)),

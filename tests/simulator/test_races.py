@@ -72,16 +72,16 @@ def ring(release="used", nbytes=128, arrivals=2, first_parity=0, publish="mbarri
     rows = TensorMap("rows", X, 4, (expr(128),), (), (32,), 16)
     r, declare = registers(2)
 
-    def produce(trip):
-        load = op("tma_load", SHARED, rows, FULL, 32 * trip, rank=1, blocks=1)
-        return [op("mbarrier_wait", EMPTY, (trip + 1) % 2), op("mbarrier_expect", FULL, nbytes), load]
+    def produce(iteration):
+        load = op("tma_load", SHARED, rows, FULL, 32 * iteration, rank=1, blocks=1)
+        return [op("mbarrier_wait", EMPTY, (iteration + 1) % 2), op("mbarrier_expect", FULL, nbytes), load]
 
-    def consume(trip):
+    def consume(iteration):
         load = [op("load_shared", SHARED + 4 * LANE, out=r[0], **WORD), Assign(r[1], call("not", I32, r[0]))]
-        store = op("store_global", Y + 512 * (WARP - 1) + 128 * trip + 4 * LANE, r[1], True, **WORD)
+        store = op("store_global", Y + 512 * (WARP - 1) + 128 * iteration + 4 * LANE, r[1], True, **WORD)
         arrive = op("mbarrier_arrive", EMPTY)
         rest = {"used": [store, arrive], "fenced": [op("fence_async"), arrive, store], "early": [arrive, store]}
-        return [op("mbarrier_wait", FULL, (trip + first_parity) % 2), *load, *rest.get(release, [store])]
+        return [op("mbarrier_wait", FULL, (iteration + first_parity) % 2), *load, *rest.get(release, [store])]
 
     setup = by_warp(0, Elect([op("mbarrier_init", FULL, 1), op("mbarrier_init", EMPTY, arrivals), op(publish)]))
     roles = If(equal(WARP, 0), [Elect([loop(4, produce)])], [declare, loop(4, consume)])

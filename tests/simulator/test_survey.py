@@ -12,7 +12,7 @@ from tilewright.core.schedule import Schedule
 from tilewright.ir import thread
 from tilewright.simulator.survey import survey
 
-WARPS, TILES, TRIPS = 4, 2, 3
+WARPS, TILES, ITERATIONS = 4, 2, 3
 
 
 @tw.kernel
@@ -36,7 +36,7 @@ def convert_and_multiply(a, b, c):
 def test_explain_reports_what_a_simulation_counts(arch, kernel, kind, k, has_conflicts):
     choices = {"m": 64, "n": 64, "k": k, "warps": WARPS, "stages": 2, "cluster": 1, "split_k": 1, "prepass": ()}
     kernel = kernel._with_schedule(arch, swap=False, **choices)
-    args = calls.matmul(64 * TILES, 64, k * TRIPS, kind, out=torch.bfloat16).arguments
+    args = calls.matmul(64 * TILES, 64, k * ITERATIONS, kind, out=torch.bfloat16).arguments
     report = kernel.simulate(arch, *args)
     assert bool(report.bank_conflicts) == has_conflicts
     assert report.instructions["load_shared"] + report.instructions["store_matrix"] > 0
@@ -44,7 +44,9 @@ def test_explain_reports_what_a_simulation_counts(arch, kernel, kind, k, has_con
     text = kernel.explain(arch, *(x.to("meta") for x in args))
     (section,) = (part for part in text.split("\n\n") if part.startswith("Bank conflicts"))
     found = [line.strip().split(" extra")[0] for line in section.splitlines()[1:]]
-    counted = [f"{location}: {count / (WARPS * TILES * TRIPS):g}" for location, count in report.bank_conflicts.items()]
+    counted = [
+        f"{location}: {count / (WARPS * TILES * ITERATIONS):g}" for location, count in report.bank_conflicts.items()
+    ]
     assert found == (counted or ["none"])
 
 

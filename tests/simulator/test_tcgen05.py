@@ -1,8 +1,8 @@
-"""Tensor memory and tcgen05: the vendor's own descriptors, a product in each form, and each fault planted in one."""
+"""Tensor memory and tcgen05: the vendor's own descriptors, a matmul in each form, and each fault planted in one."""
 
 import pytest
 
-from tests.simulator.blackwell import BASE, CHECK_VALUES, FORMS, READY, TMEM, UNMODELLED, Product, descriptor
+from tests.simulator.blackwell import BASE, CHECK_VALUES, FORMS, READY, TMEM, UNMODELLED, Matmul, descriptor
 from tests.simulator.programs import (
     ALL,
     BLOCK,
@@ -37,14 +37,14 @@ def test_the_vendors_scale_ids_decode():
     assert [(form.a.scale_id, form.b.scale_id) for form in forms] == [(1, 1), (2, 2), (3, 3), (2, 2)]
 
 
-def test_the_products_matrix_descriptors_are_the_vendors():
+def test_the_matmuls_matrix_descriptors_are_the_vendors():
     assert [descriptor(128, 128, step) for step in (0, 1)] == [0x4000404000000000, 0x4000404000000002]
     assert [descriptor(span, 128) for span in (64, 32)] == [0x8000402000000000, 0xC000401000000000]
     assert [descriptor(128, 64, step, 16) for step in (0, 1)] == [0x4000404002000000, 0x4000404002000080]
 
 
 def test_a_stage_is_that_of_nvidias_example():
-    stage = Product("nvfp4 wide")
+    stage = Matmul("nvfp4 wide")
     assert stage.nbytes == 55296
     columns = [evaluate(to, {TMEM: 0}) for to in stage.copies]
     assert columns == [464, 468, 472, 476, 480, 488, 496, 504, 484, 492, 500, 508]
@@ -52,38 +52,38 @@ def test_a_stage_is_that_of_nvidias_example():
     assert scales == [(464, 480), (468, 488), (472, 496), (476, 504)]
 
 
-def product(name, *plant, **options):
-    Product(name, **options).check(*plant)
+def matmul(name, *plant, **options):
+    Matmul(name, **options).check(*plant)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMS if name not in UNMODELLED])
 def test_each_form_multiplies(name):
-    product(name)
+    matmul(name)
 
 
 @pytest.mark.parametrize("span", [16, 32, 64])
 @pytest.mark.parametrize("name", ["e4m3", "e4m3 transposed", "bf16 transposed"])
 def test_each_swizzle(name, span):
-    product(name, span=span)
+    matmul(name, span=span)
 
 
 @pytest.mark.parametrize("name", ["nvfp4 64", "nvfp4 192"])
 def test_a_tile_may_start_halfway_through_a_chunk_of_scales(name):
-    product(name, skipped=64)
+    matmul(name, skipped=64)
 
 
 def test_a_commit_frees_a_slot_in_each_block_that_fills_it():
-    product("bf16", cluster=2)
+    matmul("bf16", cluster=2)
     with fault(Kind.HANG):
-        product("bf16", "tcgen05_commit", FIRST, attribute(blocks=1), cluster=2)
+        matmul("bf16", "tcgen05_commit", FIRST, attribute(blocks=1), cluster=2)
 
 
 def test_unwritten_scales_may_be_copied_but_not_used():
-    product("nvfp4 32", stashed=True)
+    matmul("nvfp4 32", stashed=True)
     with fault(Kind.UNWRITTEN_MEMORY, "the scales of b"):
-        product("nvfp4 64", stashed=True)
+        matmul("nvfp4 64", stashed=True)
     with fault(Kind.MISSING_FENCE, "no fence_async"):
-        product("nvfp4 32", "fence_async", ALL, drop, stashed=True)
+        matmul("nvfp4 32", "fence_async", ALL, drop, stashed=True)
 
 
 def test_a_launch_that_overlaps_leaves_its_predecessor_room():
@@ -127,15 +127,22 @@ FAULTS = {
     "half freed": (ONE, "tmem_free", ALL, attribute(columns=128), MISUSE, "frees 128"),
     "freed while in use": (ONE, "sync_warps", ALL, drop, (MISUSE, Kind.RACE), "free"),
     "another warp's lanes": (ONE, "tmem_load", ALL, plus(0, 32 << 16), MISUSE, "this warp may"),
-    "unwritten columns": (ONE, "tmem_load", ALL, plus(0, 8), Kind.UNWRITTEN_MEMORY, "the sums"),
+    "unwritten columns": (ONE, "tmem_load", ALL, plus(0, 8), Kind.UNWRITTEN_MEMORY, "the accumulators"),
     "odd count": (ONE, "tmem_load", ALL, attribute(count=3), Kind.MALFORMED, "power of two"),
-    "adding to nothing": (ONE, "tcgen05_mma", FIRST, operand(4, lambda adds: True), Kind.UNWRITTEN_MEMORY, "the sums"),
+    "adding to nothing": (
+        ONE,
+        "tcgen05_mma",
+        FIRST,
+        operand(4, lambda adds: True),
+        Kind.UNWRITTEN_MEMORY,
+        "the accumulators",
+    ),
     "no wait for a load": (ONE, "tmem_wait", ALL, drop, Kind.REGISTERS_IN_FLIGHT, "tmem_load"),
     "no pin": (ONE, "pin", ALL, drop, Kind.MISSING_FENCE, "no pin"),
     "no copy of scales": (ONE, "tmem_copy", LAST, drop, Kind.UNWRITTEN_MEMORY, "the scales of b"),
     "scales copied askew": (ONE, "tmem_copy", LAST, plus(0, -2), Kind.MISALIGNED, "multiple of 4"),
     "odd column of scales": (ONE, "tcgen05_mma", FIRST, plus(6, 1), Kind.MISALIGNED, "the scales of b"),
-    "sums at a lane": (ONE, "tcgen05_mma", ALL, plus(0, 16 << 16), Kind.MISALIGNED, "lane 16"),
+    "accumulators at a lane": (ONE, "tcgen05_mma", ALL, plus(0, 16 << 16), Kind.MISALIGNED, "lane 16"),
     "wgmma's descriptor": (ONE, "tcgen05_mma", ALL, plus(1, -(2**46)), Kind.MALFORMED, "outside its fields"),
     "illegal swizzle": (ONE, "tcgen05_mma", ALL, plus(2, 2**61), Kind.MALFORMED, "outside its fields"),
     "wrong kind": (ONE, "tcgen05_mma", ALL, attribute(kind="mxf4", block=32), Kind.MALFORMED, "type of scale"),
@@ -146,13 +153,13 @@ FAULTS = {
     "transposed FP4": (ONE, "tcgen05_mma", ALL, plus(3, 1 << 16), Kind.MALFORMED, "K-major"),
     "scaled M of 64": (ONE, "tcgen05_mma", ALL, plus(3, -4 << 24), Kind.MALFORMED, "not 64"),
     "N of 264": (ONE, "tcgen05_mma", ALL, plus(3, 25 << 17), Kind.MALFORMED, "not 264"),
-    "sums in f16": ("f16", "tcgen05_mma", ALL, plus(3, -16), Kind.MALFORMED, "sum in f32"),
+    "accumulators in f16": ("f16", "tcgen05_mma", ALL, plus(3, -16), Kind.MALFORMED, "accumulate in f32"),
     "f16 by bf16": ("f16", "tcgen05_mma", ALL, plus(3, 1 << 10), Kind.MALFORMED, "one type"),
     "unmodelled M": ("bf16", "tcgen05_mma", ALL, plus(3, -4 << 24), Kind.MALFORMED, "the simulator knows only"),
     "slot freed by an arrival": (ONE, "tcgen05_commit", FIRST, as_arrival, Kind.EARLY_RELEASE, "tcgen05_mma"),
-    "sums published by an arrival": (ONE, "tcgen05_commit", LAST, as_arrival, Kind.RACE, "tcgen05_mma"),
+    "accumulators published by an arrival": (ONE, "tcgen05_commit", LAST, as_arrival, Kind.RACE, "tcgen05_mma"),
     "no commit": (ONE, "tcgen05_commit", LAST, drop, Kind.HANG, "phase 0"),
-    "no wait for free sums": (ONE, "mbarrier_wait", nth(1), drop, Kind.RACE, ""),
+    "no wait for free accumulators": (ONE, "mbarrier_wait", nth(1), drop, Kind.RACE, ""),
     "no fence after full": (ONE, "tcgen05_fence", nth(1), drop, Kind.MISSING_FENCE, "covers the tma_load"),
     "no fence after ready": (ONE, "tcgen05_fence", nth(2), drop, Kind.MISSING_FENCE, "covers the tcgen05_mma"),
     "one lane's fence after ready": (ONE, "tcgen05_fence", nth(2), elected, Kind.MISSING_FENCE, "covers"),
@@ -189,4 +196,4 @@ FAULTS = {
 def test_a_planted_fault_is_named(name):
     *plant, kind, words = FAULTS[name]
     with fault(kind, words):
-        product(*plant)
+        matmul(*plant)

@@ -43,7 +43,7 @@ def boxes(pointer, rows, columns, span, start):
     ]
 
 
-def product(span=32, transposed=False, a_registers=False, drop=None, meddle=lambda a, acc: []):
+def matmul(span=32, transposed=False, a_registers=False, drop=None, meddle=lambda a, acc: []):
     """z (64 x N) = x (64 x 16) @ y.T, where y is stored as 16 x N if `transposed`."""
     (acc, declare_acc), (a, declare_a) = registers(N // 2, F32, 0.0), registers(4)
     if transposed:
@@ -92,7 +92,7 @@ def product(span=32, transposed=False, a_registers=False, drop=None, meddle=lamb
 @pytest.mark.parametrize("a_registers", [False, True])
 @pytest.mark.parametrize(("span", "transposed"), [(16, False), (32, False), *((span, True) for span in MODES)])
 def test_wgmma_reads_what_tma_wrote(span, transposed, a_registers):
-    product(span, transposed, a_registers)
+    matmul(span, transposed, a_registers)
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,13 @@ def test_wgmma_reads_what_tma_wrote(span, transposed, a_registers):
 )
 def test_each_step_of_a_wgmma_is_needed(drop, kind):
     with fault(kind):
-        product(drop=drop)
+        matmul(drop=drop)
 
 
 @pytest.mark.parametrize("target", [0, 1], ids=["operand", "accumulator"])
 def test_registers_in_flight_may_not_be_written(target):
     with fault(Kind.REGISTERS_IN_FLIGHT, "is written before"):
-        product(a_registers=True, meddle=lambda *arrays: [Assign(arrays[target][1], expr(0))])
+        matmul(a_registers=True, meddle=lambda *arrays: [Assign(arrays[target][1], expr(0))])
 
 
 def test_a_warpgroup_multiplies_together():
@@ -130,4 +130,4 @@ def test_a_warpgroup_multiplies_together():
         return [If(equal(WARP, 2), [wgmma, op("wgmma_commit")])]
 
     with fault(Kind.DIVERGENCE, "warps 0 and 2"):
-        product(meddle=extra)
+        matmul(meddle=extra)
