@@ -129,7 +129,7 @@ def tma_store_wait(warp: Warp, *, pending: int) -> None:
 
 
 @instruction(loads="awaits", on=NVIDIA)
-def send(warp: Warp, address: Value, barrier: Value, rank: Value, values: Value) -> None:
+def st_async(warp: Warp, address: Value, barrier: Value, rank: Value, values: Value) -> None:
     block, data = warp.block.cluster.block(warp.uniform(rank)), lane_bytes(warp, values, F32, 16)
     grains = block.shared.grains(warp.each(address) - warp.block.shared.base, 16)
     block.shared.write(grains, data, warp.clock, find_barrier(warp, barrier, block).start_copy(warp, data.size))

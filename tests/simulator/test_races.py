@@ -140,7 +140,7 @@ def swap(drop=None):
     setup = Elect([op("mbarrier_init", FULL, 1), op("mbarrier_expect", FULL, 512), op("mbarrier_publish")])
     steps = {
         "meet": op("sync_cluster"),
-        "send": op("send", SHARED + 16 * LANE, FULL, 1 - BLOCK, r.span()),
+        "st_async": op("st_async", SHARED + 16 * LANE, FULL, 1 - BLOCK, r.span()),
         "wait": op("mbarrier_wait", FULL, 0),
         "load": op("load_shared", SHARED + 16 * LANE, out=r.span(), nbytes=16, type=F32),
         "store": op("store_global", Y + 512 * BLOCK + 16 * LANE, r.span(), True, nbytes=16, type=F32),
