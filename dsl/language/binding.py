@@ -1,10 +1,8 @@
 """Binds a call's arguments to a kernel's parameters.
 
 `bind` checks them, and splits them into a signature (all that a trace depends on, besides its guards) and run-time
-values. A warm call skips it: see `replay.py`.
+values. A warm call skips it: see `dispatch/fast_call.py`.
 """
-
-from __future__ import annotations
 
 import functools
 import inspect
@@ -34,13 +32,8 @@ from tilewright.scaled import Scaled
 Function = Callable[..., Any]
 _TENSOR, _LIST, _FLOAT, _INT, _CONSTANT = "a tensor", "a list of tensors", "a float", "an int", "a constant"
 _NUMBER, _BOOL = "a number", "a bool"
-_ANNOTATIONS = {
-    r"([Ll]ist|[Tt]uple|Sequence)\b.*Tensor": _LIST,
-    r"Tensor|Scaled": _TENSOR,
-    r"\bfloat\b": _FLOAT,
-    r"\bint\b": _INT,
-    r"\bbool\b": _BOOL,
-}
+_ANNOTATIONS = {r"([Ll]ist|[Tt]uple|Sequence)\b.*Tensor": _LIST, r"Tensor|Scaled": _TENSOR}
+_ANNOTATIONS |= {r"\bfloat\b": _FLOAT, r"\bint\b": _INT, r"\bbool\b": _BOOL}
 
 
 class Tensors(NamedTuple):
@@ -137,10 +130,8 @@ class Parameters:
             except OverflowError:
                 self.refuse(f"Argument {name} is too large for a float.", "Pass math.inf, or a smaller number.")
         if not -(2**31) <= int(value) < 2**31:
-            self.refuse(
-                f"Argument {name} is {Decimal(int(value)):.20}, which needs over 32 bits.",
-                "Pass a float, or an int64 tensor.",
-            )
+            fact = f"Argument {name} is {Decimal(int(value)):.20}, which needs over 32 bits."
+            self.refuse(fact, "Pass a float, or an int64 tensor.")
         return int(value)
 
 
@@ -167,8 +158,7 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     classes: dict[str, Tensors | DType | Constant] = {}
     sources: list[int | str] = []
     numbers: list[int | float] = []
-    planes: list[tuple[str, torch.Tensor]] = []
-    owners: list[str | None] = []  # of each plane: None for a global scale, an amax or a seed
+    planes: list[tuple[str, torch.Tensor, bool]] = []  # and whether each is a global scale, an amax or a seed
     for (name, value), role in zip(arguments.items(), parameters.roles, strict=True):
         if role == _CONSTANT or value is None:
             if isinstance(value, torch.Tensor | Scaled):
@@ -180,38 +170,35 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             sources += [x if isinstance(x, int) else _NUMBER if isinstance(x, float) else _TENSOR for x in values]
             numbers += [number for number in values if isinstance(number, float)]
             for item in value if isinstance(value, list | tuple) else [value]:
-                planes += [(name, plane) for plane in planes_of(item)]
-                owners += [name if position < 2 else None for position in range(len(planes_of(item)))]
+                planes += [(name, plane, position >= 2) for position, plane in enumerate(planes_of(item))]
         else:
             number = parameters.number(name, role, value)
             classes[name] = F32 if isinstance(number, float) else BOOL if isinstance(number, bool) else I32
             sources.append(_NUMBER)
             numbers.append(+number)
 
-    tensors = [plane for _, plane in planes]
+    labels, tensors = [name for name, _, _ in planes], [plane for _, plane, _ in planes]
     device = tensors[0].device if tensors else torch.device("cpu")
-    for name, plane in planes:
+    for name, plane, _ in planes:
         if plane.device != device:
-            fact = f"Argument {name} is on {plane.device}, but {planes[0][0]} is on {device}."
+            fact = f"Argument {name} is on {plane.device}, but {labels[0]} is on {device}."
             parameters.refuse(fact, "Put every tensor on one device.")
-    storages = _storages(list(arguments), planes, owners)
+    storages = _storages(list(arguments), planes)
     for name, found in classes.items():
         if isinstance(found, Tensors):
             classes[name] = found._replace(storage=storages[name])
     signature = (*classes.values(), storages[None])
-    labels = [name for name, _ in planes]
     return Binding(signature, device, tensors, labels, numbers, arguments, classes, sources, storages[None])
 
 
-def _storages(
-    names: list[str], planes: list[tuple[str, torch.Tensor]], owners: list[str | None]
-) -> dict[str | None, int]:
+def _storages(names: list[str], planes: list[tuple[str, torch.Tensor, bool]]) -> dict[str | None, int]:
     """A number for each argument, and for None, which is the same for those that overlap."""
     storages = {name: number for number, name in enumerate([*names, None])}
-    spans = [span(plane) for _, plane in planes]
-    pairs = [(owners[one], owners[other]) for one, other in overlaps([address(plane) for _, plane in planes], spans)]
+    owners = [None if is_number else name for name, _, is_number in planes]
+    starts, spans = [address(plane) for _, plane, _ in planes], [span(plane) for _, plane, _ in planes]
+    pairs = [(owners[one], owners[other]) for one, other in overlaps(starts, spans)]
     if any(pair.count(None) == 1 for pair in pairs):  # a load of a tensor reads its global scale too
-        pairs += [(name, None) for (name, _), owner in zip(planes, owners, strict=True) if owner is None]
+        pairs += [(name, None) for name, _, is_number in planes if is_number]
     for one, other in pairs:
         kept, merged = sorted((storages[one], storages[other]))
         storages = {name: kept if number == merged else number for name, number in storages.items()}
@@ -246,9 +233,8 @@ def _check_tensor(parameters: Parameters, name: str, tensor: object) -> None:
             remedy = f"Use {one_of(PLAIN)}, or wrap codes and their scales in a tw.Scaled."
             parameters.refuse(f"Argument {name} is {tensor.dtype}.", remedy)
     if any(plane.numel() and not _has_memory(plane) for plane in planes_of(tensor)):
-        parameters.refuse(
-            f"Argument {name} has no memory of its own.", "Pass the plain tensor that holds its elements."
-        )
+        remedy = "Pass the plain tensor that holds its elements."
+        parameters.refuse(f"Argument {name} has no memory of its own.", remedy)
     if any(plane.is_neg() for plane in planes_of(tensor)):
         parameters.refuse(f"Argument {name} is a lazily negated view.", "Call .resolve_neg() on it.")
     if max(tensor.shape, default=0) > MAX_EXTENT:
@@ -264,12 +250,8 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
-def planes_of(tensor: torch.Tensor | Scaled) -> tuple[torch.Tensor, ...]:
-    if not isinstance(tensor, Scaled):
-        return (tensor,)
-    if tensor._global_scale is None and tensor._amax is None and tensor._seed is None:
-        return tensor._data, tensor._scales
-    return tuple([part for part in tensor._parts if isinstance(part, torch.Tensor)])
+def planes_of(tensor: torch.Tensor | Scaled) -> list[torch.Tensor]:
+    return [x for x in tensor._parts if isinstance(x, torch.Tensor)] if isinstance(tensor, Scaled) else [tensor]
 
 
 def span(tensor: torch.Tensor) -> int:
@@ -292,11 +274,7 @@ def overlaps(starts: Sequence[int], spans: Sequence[int]) -> list[tuple[int, int
 
 def check(program: Program, values: Mapping[Var, Any]) -> None:
     """Raises the first requirement that a call breaks."""
-    for requirement in program.requirements:
-        if not evaluate(requirement.holds, values):
-            numbers = iter([evaluate(value, values) for value in requirement.values])
-            fact, remedy = (
-                re.sub(r"\{\}", lambda _: str(next(numbers)), text)  # noqa: B023 (called at once)
-                for text in (requirement.fact, requirement.remedy)
-            )
-            raise ArgumentError(fact, remedy, requirement.location)
+    if broken := next((x for x in program.requirements if not evaluate(x.holds, values)), None):
+        numbers = iter([str(evaluate(value, values)) for value in broken.values])
+        fact, remedy = (re.sub(r"\{\}", lambda _: next(numbers), text) for text in (broken.fact, broken.remedy))
+        raise ArgumentError(fact, remedy, broken.location)

@@ -4,8 +4,6 @@ A value is a tree of tuples, lists and dicts. Leaves that are the same on every 
 must be tiles or numbers, and take a `Form`: a dtype and dimensions that hold them all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
@@ -13,29 +11,16 @@ from typing import Any, NamedTuple
 from tilewright.core.dtypes import I32, DType
 from tilewright.core.errors import LanguageError
 from tilewright.ir.tile import Value
+from tilewright.language import tiles
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, spread
 from tilewright.language.state.captures import is_atom, same
 from tilewright.language.state.watch import watching
-from tilewright.language.tiles import (
-    Size,
-    Tile,
-    TileVariable,
-    apply,
-    as_value,
-    constant,
-    dims_of,
-    dtype_of,
-    fill_past_edge,
-    promoted,
-)
+from tilewright.language.tiles import Size, Tile, TileVariable, apply, as_value, constant, dims_of, dtype_of
 
 
 class Form(NamedTuple):
     dtype: DType
     dims: Dims
-
-    def new_value(self, name: str) -> Value:
-        return Value(self.dtype, axes_of(self.dims), name)
 
     def fit(self, leaf: object) -> Value:
         if not isinstance(leaf, Tile):
@@ -84,7 +69,7 @@ def kept_past(edge: Edge, before: Any, after: Any) -> Any:
     for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
         dims = tuple(Dim(axis, tuple(x for x in edges if x.length != edge.length)) for axis, edges in dims_of(new))
         if dims != dims_of(new) and isinstance(old, Tile | Real):
-            mask = fill_past_edge(Tile(constant(1, I32, axes_of(dims)), new._dims), axes_of(dims), 0)
+            mask = tiles.fill_past_edge(Tile(constant(1, I32, axes_of(dims)), new._dims), axes_of(dims), 0)
             changed[position] = apply("select", mask._view(dims), new._view(dims), old)
     return with_leaves(after, changed)
 
@@ -100,4 +85,4 @@ def _form(x: object, y: object) -> Form:
         if not isinstance(leaf, Tile | Real) or (isinstance(leaf, TileVariable) and not leaf._axis.each):
             raise LanguageError(f"It changes from {x!r} to {y!r}, and only tiles and numbers can.")
     one, other = dtype_of(x), dtype_of(y)
-    return Form(one if one == other else promoted(one, other), broadcast(dims_of(x), dims_of(y)))
+    return Form(one if one == other else tiles.promoted(one, other), broadcast(dims_of(x), dims_of(y)))

@@ -5,8 +5,6 @@ changed, and again whenever one grew. A name that can't cross a statement's end 
 the error that reading it would be. So only names that are read can fail, and no analysis of liveness is needed.
 """
 
-from __future__ import annotations
-
 import sys
 import types
 from collections.abc import Iterator
@@ -20,9 +18,9 @@ from tilewright.core.schedule import RESERVED
 from tilewright.ir.ops import Branch, Grid, Loop, Print, Store
 from tilewright.ir.rewrite import Builder
 from tilewright.ir.tile import Axis, Op, Value
-from tilewright.language import dims as dimensions
 from tilewright.language.carrying import Form, join, kept_past, leaves, with_leaves
-from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, MOST_BRANCHES, TOO_DEEP
+from tilewright.language.dims import axes_of, spell
+from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, FLATTEN, MOST_BRANCHES, TOO_DEEP
 from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds, bind_chunk
 from tilewright.language.recorder import Scope, current, refuse
 from tilewright.language.rewrite import PREFIX, Obstacle, Site, Target, star_in
@@ -33,6 +31,7 @@ from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, as_value
 
 _MAX_TRACES = 32  # forms only grow, but a body that adds a dimension on every iteration would grow for ever
 _NESTED_BRANCHES = 8  # of an `elif` chain. Any more become a balanced tree, since the passes recurse on nesting
+_Carried = dict[str, dict[int, Form]]  # for each name, the forms of the leaves that change, by position
 
 
 def name(value: object, label: str) -> None:
@@ -55,9 +54,7 @@ class _State:
     def _variables(self) -> dict[str, Any]:
         space = self.frame.f_globals
         found = {label: space.get(label, MISSING) for label in names_in(self.frame.f_code).globals}
-        return {
-            label: value for label, value in {**found, **self.frame.f_locals}.items() if not label.startswith(PREFIX)
-        }
+        return {x: value for x, value in {**found, **self.frame.f_locals}.items() if not x.startswith(PREFIX)}
 
     def check(self, scope: Scope) -> None:
         now = self._variables()
@@ -79,17 +76,15 @@ class _Statement:
         self.changes: dict[str, Any] = {}
 
     def _begin(self, frame: types.FrameType, title: str, obstacle: Obstacle) -> _State:
-        """Starts a run-time statement."""
         self.frame, self.recorder, self.location = frame, current(), author_line()
         self.title = f"the {title} at line {self.location.line}"
         if obstacle:
             keyword, line = obstacle
             remedy = "Run-time loops and branches run to their end. Guard the rest with `if`, or use tw.where."
-            raise LanguageError(
-                f"`{keyword}` can't be used in {self.title}.", remedy, Location(self.location.file, line)
-            )
+            place = Location(self.location.file, line)
+            raise LanguageError(f"`{keyword}` can't be used in {self.title}.", remedy, place)
         if len(self.recorder.scopes) > DEEPEST_BRANCH:
-            refuse(*TOO_DEEP)
+            refuse(TOO_DEEP, FLATTEN)
         self.before = self._assigned()
         return _State(frame, self.site.assigned, self.title)
 
@@ -114,12 +109,12 @@ class _Statement:
 
     def _tiles(self, label: str, tree: Any, forms: dict[int, Form], values: list[Value]) -> Any:
         """`tree` with a new tile for each form, whose value is appended to `values`."""
-        tiles = {position: Tile(form.new_value(label), form.dims) for position, form in forms.items()}
+        tiles = {at: Tile(Value(dtype, axes_of(dims), label), dims) for at, (dtype, dims) in forms.items()}
         values += [tile._value for tile in tiles.values()]
         return with_leaves(tree, tiles)
 
 
-def _fit(trees: dict[str, Any], carried: dict[str, dict[int, Form]]) -> list[Value]:
+def _fit(trees: dict[str, Any], carried: _Carried) -> list[Value]:
     """The carried leaves of `trees`, each in its form."""
     found = {label: [*leaves(trees[label])] for label, forms in carried.items() if forms}
     return [form.fit(found[label][at]) for label, forms in carried.items() for at, form in forms.items()]
@@ -156,8 +151,8 @@ class If(_Statement):
             if not self.is_undecided and len(self.branches) > _NESTED_BRANCHES:
                 self.recorder.scopes.append(Scope("if"))
             return not self.is_undecided
-        if dimensions.axes_of(condition._dims):
-            refuse(f"`if` tests a tile of {dimensions.spell(condition._dims)}.", "Test a scalar, or use tw.where.")
+        if axes_of(condition._dims):
+            refuse(f"`if` tests a tile of {spell(condition._dims)}.", "Test a scalar, or use tw.where.")
         if len(self.branches) == MOST_BRANCHES:
             fact = f"This chain has over {MOST_BRANCHES} run-time tests, which is the limit."
             refuse(fact, "Put what its branches differ in into a tensor, and index that.")
@@ -227,7 +222,7 @@ class If(_Statement):
         """Adds an `if`, and gives the names that it leaves."""
         self.location, then = branch.location, branch.body
         title = f"the run-time `if` at line {self.location.line}"
-        carried: dict[str, dict[int, Form]] = {}
+        carried: _Carried = {}
         for label in self.site.assigned:
             if label in then.names and label in otherwise.names:
                 try:
@@ -267,9 +262,8 @@ class For(_Statement):
         label = target.lstrip("*") if isinstance(target, str) else fallback
         if label in RESERVED:
             refuse(f"A tile can't be named {label}, which is a word of schedules.", "Rename it.")
-        return Axis(
-            label, over._extent, over._each, bounds=bind_bounds(label, over), open=over._open, group=over._group
-        )
+        bounds = bind_bounds(label, over)
+        return Axis(label, over._extent, over._each, bounds=bounds, open=over._open, group=over._group)
 
     def _variable(self, axis: Axis) -> TileVariable:
         variable = TileVariable(axis)
@@ -300,7 +294,7 @@ class For(_Statement):
         over = self.iterable._ranges[0]
         number, tile = _pair(self.site.target)
         axis = self._axis(number if over._chunks else self.site.target, "k", over)
-        carried: dict[str, dict[int, Form]] = {label: {} for label in self.before}
+        carried: _Carried = {label: {} for label in self.before}
         requirements = dict(recorder.requirements)
         for _ in range(_MAX_TRACES):
             recorder.requirements = dict(requirements)
@@ -322,14 +316,10 @@ class For(_Statement):
         with recorder.inside(scope):
             scope.block.yields = _fit(after, carried)
         initial, results = _fit(self.before, carried), list[Value]()
-        self._finish(
-            {label: self._tiles(label, self.before[label], forms, results) for label, forms in carried.items()}
-        )
+        self._finish({x: self._tiles(x, self.before[x], forms, results) for x, forms in carried.items()})
         self._add(Loop(axis), initial, results, [scope])
 
-    def _grow(
-        self, carried: dict[str, dict[int, Form]], entry: dict[str, Any], after: dict[str, Any], axis: Axis
-    ) -> dict[str, dict[int, Form]]:
+    def _grow(self, carried: _Carried, entry: dict[str, Any], after: dict[str, Any], axis: Axis) -> _Carried:
         """The forms that hold each name's value both before an iteration and after it."""
         grown = {}
         for label, forms in carried.items():
@@ -337,7 +327,7 @@ class For(_Statement):
                 if label not in after:
                     raise LanguageError(self.recorder.unbound.get(label, ["It is deleted."])[0])
                 wider = forms | join(entry[label], after[label])
-                if any(axis in (own, own.parent) for form in wider.values() for own in dimensions.axes_of(form.dims)):
+                if any(axis in (own, own.parent) for form in wider.values() for own in axes_of(form.dims)):
                     raise LanguageError(f"It has the loop's own axis {axis}.")
                 grown[label] = wider
             except Error as error:
@@ -349,11 +339,8 @@ class For(_Statement):
         recorder, ranges = self.recorder, self.iterable._ranges
         self._check_grid_place()
         targets, as_tuple = self._grid_targets()
-        groups = {
-            d: self._axis(targets[d][0], f"g{d}", Range(over._ends._tensor.shape[0], _each=True))
-            for d, over in enumerate(ranges)
-            if isinstance(over, Ragged)
-        }
+        counts = {d: over._ends._tensor.shape[0] for d, over in enumerate(ranges) if isinstance(over, Ragged)}
+        groups = {d: self._axis(targets[d][0], f"g{d}", Range(count, _each=True)) for d, count in counts.items()}
         if recorder.scope.kind == "kernel" and any(axis.extent in recorder.picks for axis in groups.values()):
             refuse("The ends of the outermost grid's groups are chosen at run time.", "Choose them in an outer grid.")
         # Ranges that the device computes need a block to do it in, outside the grid that runs over them.

@@ -4,8 +4,6 @@ Dimensions line up from the right, and must then be the same axis. Whole axes ar
 match, and `conform` relabels a value so that the IR sees one axis where the author does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -17,10 +15,10 @@ from tilewright.language.recorder import build, current, refuse
 
 
 class Edge(NamedTuple):
-    """Where a dimension ends short of its axis, which the IR doesn't know: that of a chunk, or of a last run."""
+    """Where a dimension ends short of its axis, which the IR doesn't know: that of a chunk, or of a last segment."""
 
-    length: Expr | None = None  # of the chunk. With none, the edge is that of the axis which was cut into `runs`
-    runs: Axis | None = None  # that the dimension lies within
+    length: Expr | None = None  # of the chunk. With none, the edge is that of the axis which was cut into `segments`
+    segments: Axis | None = None  # that the dimension lies within
 
 
 class Dim(NamedTuple):
@@ -47,7 +45,7 @@ def mismatch(fact: str, one: Axis | None, other: Axis | None) -> NoReturn:
     is_single = any(axis and axis.whole and axis.size == 1 for axis in (one, other))
     hint = " One element doesn't stretch: write x[m, 0][:, None] for x[m, :]." * is_single
     if one and other and one.whole and other.whole:
-        first, second = (f"{current().origins.get(axis.size, 'a run')} is {axis.size}" for axis in (one, other))
+        first, second = (f"{current().origins.get(axis.size, 'a segment')} is {axis.size}" for axis in (one, other))
         remedy = "Whole axes that meet must have equal extents." + hint
         refuse(f"{fact} Here {first} and {second}.", remedy, ArgumentError)
     refuse(fact, "Axes match by the tile that they came from." + (hint or " Line them up with .T or [:, None]."))
@@ -101,6 +99,5 @@ def conform(value: Value, dims: Dims, target: Dims) -> Value:
 
 def spread(value: Value, dims: Dims) -> Value:
     """`value` with all the axes of `dims`, which include its own."""
-    if len(value.axes) == len(axes := axes_of(dims)):
-        return value
-    return build().add(Cast(), [value], Value(value.dtype, axes))
+    axes = axes_of(dims)
+    return value if len(value.axes) == len(axes) else build().add(Cast(), [value], Value(value.dtype, axes))

@@ -13,17 +13,15 @@ LONGEST_CHAIN = 256  # of elementwise operations, each using the one before. The
 _LONGEST_EXPRESSION = 32  # vendors' parsers limit the depth of brackets
 
 UNROLLED = "Python's loops are unrolled. Make this one a run-time loop: `for i in tw.loop(tw.each(count))`."
-TOO_DEEP = (
-    f"This is inside {DEEPEST_BRANCH} run-time branches, loops and grids, which is the limit.",
-    "Join tests with &, or use tw.where.",
-)
+TOO_DEEP = f"This is inside {DEEPEST_BRANCH} run-time branches, loops and grids, which is the limit."
+FLATTEN = "Join tests with &, or use tw.where."
 
 
 def limit_depth(body: Block, depth: int = 0) -> None:
     """The tracer's own count misses the levels that a long chain of `elif`s is given when it ends."""
     for op in body.ops:
         if op.blocks and depth == DEEPEST_BRANCH:
-            raise LanguageError(*TOO_DEEP, op.location)
+            raise LanguageError(TOO_DEEP, FLATTEN, op.location)
         for block in op.blocks:
             limit_depth(block, depth + 1)
 

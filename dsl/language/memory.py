@@ -15,26 +15,14 @@ from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
 from tilewright.ir.ops import Load, Pick, ScaledLoad, Store
 from tilewright.ir.tile import Subscript, Value
-from tilewright.language import dims as dimensions
-from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, same, spread
-from tilewright.language.recorder import ListItem, build, current, refuse
+from tilewright.language import tiles
+from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, mismatch, same, spell, spread
+from tilewright.language.recorder import ListItem, build, current, refusal, refuse
 from tilewright.language.scaled_access import ScaledAccess
 from tilewright.language.specialise import TensorClass, common_class, declare
-from tilewright.language.tiles import (
-    Chunk,
-    Flag,
-    Size,
-    Tile,
-    TileVariable,
-    apply,
-    as_stored,
-    as_value,
-    dims_of,
-    fill_past_edge,
-    inside_edge,
-    is_colon,
-    promoted,
-)
+from tilewright.language.tiles import Chunk, Flag, Size, Tile, TileVariable, apply, as_value, dims_of, promoted
+
+_Index = tuple[tuple[Subscript, ...], list[Value]]  # subscripts, and the positions for those with no axis
 
 
 class Shape(tuple[Size, ...]):
@@ -77,13 +65,9 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tile:
         subscripts, positions, dims = self._index(key)
-        result = Value(F32 if self._tensor.scales else self._tensor.data.dtype, axes_of(dims))
-        build().add(
-            (ScaledLoad if self._tensor.scales else Load)(self._tensor, subscripts, self._tensor.data),
-            positions,
-            result,
-        )
-        tile = Tile(build().cast(result, BYTES.get(result.dtype, result.dtype)), dims)
+        load, dtype = (ScaledLoad, F32) if self._tensor.scales else (Load, self._tensor.data.dtype)
+        result = build().add(load(self._tensor, subscripts, self._tensor.data), positions, Value(dtype, axes_of(dims)))
+        tile = Tile(build().cast(result, BYTES.get(dtype, dtype)), dims)
         if self._tensor.amax:
             tile._held, tile._operand = self._access(subscripts, positions).dequantize(result)
         else:
@@ -116,10 +100,9 @@ class Tensor:
         dtype, label = self._tensor.data.dtype, self._label
         if not any(scope.kind == "grid" for scope in current().scopes):
             refuse(f"This stores to {label} outside the grid.", "Move it into the tw.grid loop.")
-        if merge and self._tensor.scales:
-            refuse(f"Argument {label} is a tw.Scaled.", f".at[].{merge} needs fp32 or int32 memory.", ArgumentError)
-        if merge and dtype not in (F32, I32):
-            refuse(f"Argument {label} is {self.dtype}.", f".at[].{merge} needs fp32 or int32 memory.", ArgumentError)
+        if merge and (self._tensor.scales or dtype not in (F32, I32)):
+            kind = "a tw.Scaled" if self._tensor.scales else self.dtype
+            refuse(f"Argument {label} is {kind}.", f".at[].{merge} needs fp32 or int32 memory.", ArgumentError)
         if self._known.data.repeats or (self._known.scales and self._known.scales.repeats):
             fact = f"Argument {label} has a stride of zero, so several of its elements are one."
             refuse(fact, "Store to a tensor that isn't expanded.", ArgumentError)
@@ -128,32 +111,28 @@ class Tensor:
         padded = (Dim(),) * (len(own) - len(dims)) + dims
         for (have, _), (want, _) in zip(reversed(own), reversed(padded), strict=False):
             if have and not same(have, want):
-                fact = f"A tile of {dimensions.spell(own)} can't be stored to {label}{dimensions.spell(dims)}."
-                dimensions.mismatch(fact, have, want)
+                mismatch(f"A tile of {spell(own)} can't be stored to {label}{spell(dims)}.", have, want)
         edged = broadcast(padded, own)[len(padded) - len(dims) :]
         if self._tensor.scales:
             whole = Tile(spread(as_value(tile, F32, padded), dims), edged)
-            value = fill_past_edge(whole, [dim.axis for dim in edged if dim.axis and _chunk_edges(dim)], 0)._value
+            value = tiles.fill_past_edge(whole, axes_of([*filter(_chunk_edges, edged)]), 0)._value
             self._access(*self._clipped(key, subscripts, positions, edged)).store(value)
         else:
-            value = build().cast(as_stored(tile, dtype, padded), dtype)
+            value = build().cast(tiles.as_stored(tile, dtype, padded), dtype)
             subscripts, positions = self._clipped(key, subscripts, positions, edged)
             build().effect(Store(self._tensor, subscripts, self._tensor.data, merge), [value, *positions])
 
-    def _clipped(
-        self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims
-    ) -> tuple[tuple[Subscript, ...], list[Value]]:
+    def _clipped(self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims) -> _Index:
         """A store's index, which scatters to nowhere past any chunk's edge that isn't the tensor's own."""
         edges = {dim.axis: _chunk_edges(dim) for dim in dims}
         remaining, kept, scattered = iter(positions), [], []
         for entry, given in zip(subscripts, _entries(key), strict=True):
             known = given._edges if isinstance(given, Chunk) and given._offset is None else ()
-            position = None if entry.axis else next(remaining)
+            position, offset = None if entry.axis else next(remaining), entry.offset or index.ZERO
             for axis in [entry.axis] if entry.axis else position.axes if position else ():
-                for mask in filter(None, (inside_edge(axis, x, ()) for x in edges.get(axis, ()) if x not in known)):
-                    position = position or build().map(
-                        "add", build().index(axis), build().scalar(entry.offset or index.ZERO)
-                    )
+                masks = (tiles.inside_edge(axis, x, ()) for x in edges.get(axis, ()) if x not in known)
+                for mask in filter(None, masks):
+                    position = position or build().map("add", build().index(axis), build().scalar(offset))
                     position = build().map("select", mask, position, as_value(-1, position.dtype))
             kept.append(Subscript(None) if position else entry)
             scattered += [position] if position else []
@@ -175,7 +154,7 @@ class Tensor:
         positions: list[Value] = []
         dims: list[Dim] = []
         for d, entry in enumerate(entries):
-            if isinstance(entry, TileVariable) or is_colon(entry):
+            if isinstance(entry, TileVariable) or tiles.is_colon(entry):
                 subscripts.append(self._subscript(d, entry, [*gathered, *axes_of(dims)]))
                 edges = entry._edges if isinstance(entry, Chunk) else ()
                 own = tuple(Dim(axis, edges) for axis in [subscripts[-1].axis] if axis and not axis.each)
@@ -211,7 +190,7 @@ class Tensor:
         if not isinstance(entry, Tile) or not _is_integer(entry):
             remedy = "Use a tile variable, which .offset(shift) moves, a bare :, an integer or an integer tile."
             refuse(f"{entry!r} can't index dimension {d} of {self._label}.", remedy)
-        return fill_past_edge(entry, axes_of(entry._dims), -1)
+        return tiles.fill_past_edge(entry, axes_of(entry._dims), -1)
 
 
 def _entries(key: Any) -> list[Any]:
@@ -223,7 +202,7 @@ def _is_integer(tile: Tile) -> bool:
 
 
 def _chunk_edges(dim: Dim) -> list[Edge]:
-    return [edge for edge in dim.edges if not edge.runs]
+    return [edge for edge in dim.edges if not edge.segments]
 
 
 def _extent_phrase(extent: index.Expr) -> str:
@@ -237,10 +216,7 @@ class Merges:
     def __getitem__(self, key: Any) -> Merges:
         return Merges(self._tensor, key)
 
-    def __setitem__(self, *others: object) -> NoReturn:
-        refuse(".at[] can't be assigned to.", "Write y.at[m, n].add(tile).")
-
-    __iadd__ = __setitem__
+    __setitem__ = __iadd__ = refusal(".at[] can't be assigned to.", "Write y.at[m, n].add(tile).")
 
     def add(self, tile: Tile | float) -> None:
         self._tensor._store(self._key, tile, "add")
@@ -288,11 +264,7 @@ class TensorList:
         recorder, items = current(), [item._tensor for item in self._items]
         known = common_class([item._known for item in self._items])
         tensor, _ = declare(self._name, known, items[0].storage, recorder.number_storage, items)
-        home = next(
-            scope
-            for scope in recorder.scopes
-            if selector in scope.block.parameters or any(selector in op.results for op in scope.block.ops)
-        )
+        home = next(x for x in recorder.scopes if selector in x.block.parameters or selector in x.block.definitions())
         with recorder.inside(home):
             position = Tile(selector)
             if not exact:

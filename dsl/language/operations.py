@@ -1,9 +1,12 @@
 """The language's functions on tiles. Each takes Python numbers and run-time scalars too."""
 
+from collections.abc import Callable
+
 from tilewright.core.locations import public
-from tilewright.language.dims import axes_of, distinct, spread
+from tilewright.language.carrying import Form
+from tilewright.language.dims import distinct
 from tilewright.language.recorder import refuse
-from tilewright.language.tiles import Tile, apply, as_dim, as_value, constant, dims_of, dtype_of, promoted
+from tilewright.language.tiles import Tile, apply, as_dim, dims_of, dtype_of, promoted
 
 Operand = Tile | float
 
@@ -20,9 +23,7 @@ def full(*shape: Tile | int, value: Operand) -> Tile:
     dims, dtype = distinct([as_dim(size) for size in shape]), promoted(dtype_of(value))
     if dims_of(value):
         refuse("tw.full fills a tile with a scalar, not with another tile.", "Add the tile to tw.zeros(...).")
-    if isinstance(value, Tile):
-        return Tile(spread(as_value(value, dtype), dims), dims)
-    return Tile(constant(value, dtype, axes_of(dims)), dims)
+    return Tile(Form(dtype, dims).fit(value), dims)
 
 
 @public
@@ -43,31 +44,12 @@ def maximum(x: Operand, y: Operand) -> Tile:
     return apply("max", x, y)
 
 
-@public
-def exp(x: Operand) -> Tile:
-    return apply("exp", x)
+def _unary(name: str) -> Callable[[Operand], Tile]:
+    def function(x: Operand) -> Tile:
+        return apply(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    return public(function)
 
 
-@public
-def log(x: Operand) -> Tile:
-    return apply("log", x)
-
-
-@public
-def tanh(x: Operand) -> Tile:
-    return apply("tanh", x)
-
-
-@public
-def sigmoid(x: Operand) -> Tile:
-    return apply("sigmoid", x)
-
-
-@public
-def sqrt(x: Operand) -> Tile:
-    return apply("sqrt", x)
-
-
-@public
-def rsqrt(x: Operand) -> Tile:
-    return apply("rsqrt", x)
+exp, log, tanh, sigmoid, sqrt, rsqrt = map(_unary, ("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt"))

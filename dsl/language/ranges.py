@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from tilewright.core import index
 from tilewright.core.dtypes import I32, I64
@@ -17,7 +17,7 @@ from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis
 from tilewright.language.dims import Edge
 from tilewright.language.memory import Tensor
-from tilewright.language.recorder import build, current, refuse
+from tilewright.language.recorder import build, current, refusal, refuse
 from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, as_value, dims_of
 
 
@@ -51,8 +51,7 @@ class Ragged:
         bounds = start, apply("min", apply("max", stop, start), extent)
         return Range(self._extent, _bounds=bounds, _group=(chooser, self._ends._tensor) if chooser else None)
 
-    def __iter__(self) -> NoReturn:
-        refuse("tw.ragged can't be iterated over.", "Pass it to tw.grid.")
+    __iter__ = refusal("tw.ragged can't be iterated over.", "Pass it to tw.grid.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +60,8 @@ class Iteration:
     _ranges: tuple[Range | Ragged, ...]
 
     def __iter__(self) -> Iterator[Any]:
-        refuse(
-            f"tw.{self._kind} works only as what a `for` statement runs over, in a kernel or a function that it calls.",
-            "Use no comprehension, enumerate or zip, and call the function directly, from a source file.",
-        )
+        fact = f"tw.{self._kind} works only as what a `for` statement runs over, in a kernel or a function it calls."
+        refuse(fact, "Use no comprehension, enumerate or zip, and call the function directly, from a source file.")
 
 
 @public

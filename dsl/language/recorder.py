@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilewright.core import index
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
@@ -25,6 +25,11 @@ ACTIVE: ContextVar[Recorder] = ContextVar("recorder")
 
 def refuse(fact: str, remedy: str, kind: type[Error] = LanguageError) -> NoReturn:
     raise kind(fact, remedy, author_line())
+
+
+def refusal(fact: str, remedy: str) -> Callable[..., NoReturn]:
+    """A method for something that Python allows and the language doesn't."""
+    return lambda *args, **kwargs: refuse(fact, remedy)
 
 
 def current() -> Recorder:
@@ -55,8 +60,7 @@ class Scope:
         return len(self.block.ops) + self.nested
 
 
-@dataclass(frozen=True)
-class ListItem:
+class ListItem(NamedTuple):
     """A list's run-time item. Picks with one `selector` take the same position."""
 
     selector: Hashable
@@ -81,7 +85,7 @@ class Recorder:
         self.origins: dict[int, str] = {}  # where a whole axis of each extent was first taken
         self.chunk_extents: dict[Var, Expr] = {}  # that the chunks which start at each variable cover
         self._wholes: dict[tuple[int, int], Axis] = {}
-        self._runs: dict[tuple[Axis, int], Axis] = {}
+        self._segments: dict[tuple[Axis, int], Axis] = {}
 
     @property
     def scope(self) -> Scope:
@@ -101,17 +105,15 @@ class Recorder:
 
     def whole(self, extent: int, taken: Sequence[Axis | None] = ()) -> Axis:
         """The first whole axis of this extent that isn't taken."""
-        for number in itertools.count():
-            if (extent, number) not in self._wholes:
-                name = f"whole{extent}" + (f"_{number}" if number else "")
-                self._wholes[extent, number] = Axis(name, index.expr(extent), whole=True, size=extent)
-            if self._wholes[extent, number] not in taken:
-                break
-        return self._wholes[extent, number]
+        number = 0
+        while (extent, number) in self._wholes and self._wholes[extent, number] in taken:
+            number += 1
+        name = f"whole{extent}" + (f"_{number}" if number else "")
+        return self._wholes.setdefault((extent, number), Axis(name, index.expr(extent), whole=True, size=extent))
 
-    def runs(self, parent: Axis, run: int) -> Axis:
-        extent = index.ceil_div(parent.extent, run)
-        return self._runs.setdefault((parent, run), Axis(f"{parent.name}_runs", extent, parent=parent, segment=run))
+    def segments(self, parent: Axis, length: int) -> Axis:
+        axis = Axis(f"{parent.name}_runs", index.ceil_div(parent.extent, length), parent=parent, segment=length)
+        return self._segments.setdefault((parent, length), axis)
 
     def spell(self, size: Expr) -> str:
         """`size` in the author's words."""

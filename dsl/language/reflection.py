@@ -14,8 +14,6 @@ from tilewright.language.recorder import current, refuse
 from tilewright.language.tiles import Flag, Size, Tile
 from tilewright.scaled import Scaled
 
-RUN_TIME = Tile | Tensor | TensorList
-
 
 def _types(value: object) -> tuple[type, ...]:
     """Those that the caller's value may have, if `value` stands in for one."""
@@ -49,7 +47,7 @@ def check_attribute(owner: object, name: str) -> None:
 
 def check_identity(*operands: object) -> None:
     """For `is`, and for the patterns of a `match` that compare by it or by type."""
-    own = [x for x in operands if isinstance(x, RUN_TIME)]
+    own = [x for x in operands if isinstance(x, Tile | Tensor | TensorList)]
     are_arguments = len(own) == 2 and own[0] is not own[1] and all(map(_types, own))
     if are_arguments or (own and any(isinstance(x, int | float) for x in operands)):
         remedy = "Test a bool with `if flag:`, and compare numbers with ==. Test other things before the call."

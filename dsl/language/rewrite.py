@@ -11,7 +11,6 @@ run-time one. Besides that, assignments report their names, and every expression
 to `reads.py`: `f(a.b + c)` becomes `reads.callee(f)(reads.operate("add", reads.on(a).b, c))`.
 """
 
-from __future__ import annotations
 import __future__
 
 import ast
@@ -22,8 +21,8 @@ import functools
 import linecache
 import re
 import sys
-import types
 from collections.abc import Iterable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from tilewright.core.errors import LanguageError, Location
@@ -32,29 +31,11 @@ from tilewright.language.state.captures import names_in
 PREFIX = "_tilewright_"
 HOOKS, READS = f"{PREFIX}hooks", f"{PREFIX}reads"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_JUMPS = {
-    ast.Break: "break",
-    ast.Continue: "continue",
-    ast.Return: "return",
-    ast.Yield: "yield",
-    ast.YieldFrom: "yield",
-}
+_JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Yield, ast.YieldFrom)
 # The module `operator` names most as `ast` does, in lower case.
-_OPERATORS = {
-    "Mult": "mul",
-    "MatMult": "matmul",
-    "Div": "truediv",
-    "BitOr": "or_",
-    "BitXor": "xor",
-    "BitAnd": "and_",
-    "UAdd": "pos",
-    "USub": "neg",
-    "NotEq": "ne",
-    "LtE": "le",
-    "GtE": "ge",
-    "Is": "is_",
-    "IsNot": "is_not",
-}
+_OPERATORS = {"Mult": "mul", "MatMult": "matmul", "Div": "truediv", "UAdd": "pos", "USub": "neg"}
+_OPERATORS |= {"BitOr": "or_", "BitXor": "xor", "BitAnd": "and_"}
+_OPERATORS |= {"NotEq": "ne", "LtE": "le", "GtE": "ge", "Is": "is_", "IsNot": "is_not"}
 
 Obstacle = tuple[str, int] | None  # a keyword that no run-time statement can hold, and its line
 Target = str | tuple[Any, ...] | None
@@ -68,11 +49,11 @@ class Site(NamedTuple):
     obstacle: Obstacle
 
 
-def is_rewritten(function: types.FunctionType) -> bool:
+def is_rewritten(function: FunctionType) -> bool:
     return READS in function.__code__.co_freevars
 
 
-def rewrite(function: types.FunctionType, hooks: Mapping[str, object]) -> types.FunctionType | None:
+def rewrite(function: FunctionType, hooks: Mapping[str, object]) -> FunctionType | None:
     """`function` with calls to `hooks`, sharing its globals and closure. None if its source can't be found."""
     if is_rewritten(function) or not hooks:
         return function
@@ -80,9 +61,9 @@ def rewrite(function: types.FunctionType, hooks: Mapping[str, object]) -> types.
     if code is None:
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    cells |= {name: types.CellType(module) for name, module in hooks.items()}
+    cells |= {name: CellType(module) for name, module in hooks.items()}
     closure = tuple(cells[name] for name in code.co_freevars)
-    result = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
 
@@ -91,7 +72,7 @@ class _File(NamedTuple):
     """Each function's definition and its code, by its name and first line, which lambdas may share."""
 
     definitions: dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]
-    codes: dict[tuple[str, int], list[types.CodeType]]
+    codes: dict[tuple[str, int], list[CodeType]]
 
 
 @functools.lru_cache(maxsize=16)
@@ -101,7 +82,7 @@ def _read(source: str, file: str, flags: int) -> _File:
         codes = [compile(source, file, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
         for code in codes:
             found.codes.setdefault((code.co_name, code.co_firstlineno), []).append(code)
-            codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+            codes += [const for const in code.co_consts if isinstance(const, CodeType)]
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.FunctionDef | ast.Lambda):
                 line = min([node.lineno, *(x.lineno for x in getattr(node, "decorator_list", ()))])
@@ -110,7 +91,7 @@ def _read(source: str, file: str, flags: int) -> _File:
 
 
 @functools.lru_cache(maxsize=1024)
-def _rewritten_code(code: types.CodeType, file: str, module: str) -> types.CodeType | None:
+def _rewritten_code(code: CodeType, file: str, module: str) -> CodeType | None:
     linecache.checkcache(file)
     source = "".join(linecache.getlines(file, getattr(sys.modules.get(module), "__dict__", None)))
     key, location = (code.co_name, code.co_firstlineno), Location(file, code.co_firstlineno)
@@ -130,7 +111,7 @@ def _rewritten_code(code: types.CodeType, file: str, module: str) -> types.CodeT
     return None
 
 
-def _spans(node: ast.Lambda, code: types.CodeType) -> bool:
+def _spans(node: ast.Lambda, code: CodeType) -> bool:
     """Whether all of `code` came from the body of this lambda. Of those that pass, the innermost is its own."""
     body: Any = node.body
     places = [((line, column), (last, end)) for line, last, column, end in code.co_positions() if column or end]
@@ -139,7 +120,7 @@ def _spans(node: ast.Lambda, code: types.CodeType) -> bool:
     return bool(places) and all(x == whole or start <= x[0] <= x[1] <= stop for x in places)
 
 
-def _compile(definition: ast.FunctionDef | ast.Lambda, like: types.CodeType) -> types.CodeType:
+def _compile(definition: ast.FunctionDef | ast.Lambda, like: CodeType) -> CodeType:
     """The definition's rewritten code, with the free variables of `like` and the hooks."""
     node = _Rewriter().visit(definition)
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
@@ -149,20 +130,18 @@ def _compile(definition: ast.FunctionDef | ast.Lambda, like: types.CodeType) -> 
     module: Any = ast.parse(f"def scope({', '.join((HOOKS, READS, *like.co_freevars))}):\n class {owner}: pass")
     module.body[0].body[0].body = [ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node]
     flags = like.co_flags & __future__.annotations.compiler_flag
-    code: types.CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     for name in "scope", owner, like.co_name:
-        code = next(const for const in code.co_consts if isinstance(const, types.CodeType) and const.co_name == name)
+        code = next(const for const in code.co_consts if isinstance(const, CodeType) and const.co_name == name)
     return code
 
 
-def _operands(code: types.CodeType) -> list[object]:
+def _operands(code: CodeType) -> list[object]:
     """The names, constants and operators in `code`. Its opcodes also depend on the module around it."""
     telling = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, dis.opmap["BINARY_OP"]}
     found = [step.argval for step in dis.get_instructions(code) if step.opcode in telling]
     found = [x for x in found if not (isinstance(x, str) and "<locals>" in x)]  # the qualified names of classes
-    return [
-        _operands(x) if isinstance(x, types.CodeType) else x if isinstance(x, frozenset) else repr(x) for x in found
-    ]
+    return [_operands(x) if isinstance(x, CodeType) else x if isinstance(x, frozenset) else repr(x) for x in found]
 
 
 def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -190,8 +169,8 @@ def _jump_out_of(body: list[ast.stmt]) -> Obstacle:
     nodes = list(_walk(body))
     inner = {id(node) for loop in nodes if isinstance(loop, ast.For | ast.While) for node in _walk(loop.body)}
     for node in nodes:
-        if type(node) in _JUMPS and not (isinstance(node, ast.Break | ast.Continue) and id(node) in inner):
-            return _JUMPS[type(node)], node.lineno  # type: ignore[attr-defined]
+        if isinstance(node, _JUMPS) and not (isinstance(node, ast.Break | ast.Continue) and id(node) in inner):
+            return type(node).__name__.removesuffix("From").lower(), node.lineno
     return None
 
 
@@ -238,24 +217,15 @@ def _operate(at: ast.expr, operator: ast.AST, *operands: ast.expr) -> Any:
     return _hook(READS, "operate", at, _OPERATORS.get(name, name.lower()), *operands)
 
 
-# The fields whose expressions Python itself looks into, and the hook that each goes through first.
-_REPORTED: dict[type[ast.AST], dict[str, str]] = {
-    **{kind: {"test": "truth"} for kind in (ast.If, ast.IfExp, ast.While, ast.Assert)},
-    **{kind: {"value": "on"} for kind in (ast.Attribute, ast.Subscript)},
-    **{kind: {"value": "returned"} for kind in (ast.Return, ast.Yield)},
-    ast.GeneratorExp: {"elt": "returned"},
-    **{kind: {"decorator_list": "callee"} for kind in (ast.FunctionDef, ast.AsyncFunctionDef)},
-    ast.ClassDef: {"decorator_list": "callee", "bases": "used"},
-    ast.Lambda: {"body": "returned"},
-    ast.Call: {"func": "callee"},
-    ast.BoolOp: {"values": "truth"},
-    ast.comprehension: {"ifs": "truth"},
-    ast.Set: {"elts": "used"},
-    ast.SetComp: {"elt": "used"},
-    ast.DictComp: {"key": "used"},
-    ast.withitem: {"context_expr": "used"},
-    ast.match_case: {"guard": "truth"},
+# The fields whose expressions Python itself looks into, by the hook that each goes through first.
+_REPORTED = {
+    "truth": "If.test IfExp.test While.test Assert.test BoolOp.values comprehension.ifs match_case.guard",
+    "on": "Attribute.value Subscript.value",
+    "returned": "Return.value Yield.value GeneratorExp.elt Lambda.body",
+    "callee": "Call.func FunctionDef.decorator_list AsyncFunctionDef.decorator_list ClassDef.decorator_list",
+    "used": "ClassDef.bases Set.elts SetComp.elt DictComp.key withitem.context_expr",
 }
+_HOOK_OF = {field: hook for hook, fields in _REPORTED.items() for field in fields.split()}
 _UNTOUCHED = ("annotation", "returns", "pattern")
 
 
@@ -284,7 +254,7 @@ class _Rewriter:
         for field, old in ast.iter_fields(node):
             if field not in _UNTOUCHED:
                 new = self._all(old) if isinstance(old, list) else self.visit(old)
-                if new and (hook := _REPORTED.get(type(node), {}).get(field)):
+                if new and (hook := _HOOK_OF.get(f"{type(node).__name__}.{field}")):
                     new = [_report(hook, x) for x in new] if isinstance(new, list) else _report(hook, new)
                 setattr(node, field, new)
         self.outer_names, self.in_class = saved
@@ -365,9 +335,8 @@ class _Rewriter:
         if node.value is None:
             return [node]
         if any(isinstance(target, ast.Tuple | ast.List) for target in targets):
-            node.value = (
-                _report("used", node.value) if targets[1:] else _report("unpack", node.value, _target(targets[0]))
-            )
+            value = node.value
+            node.value = _report("used", value) if targets[1:] else _report("unpack", value, _target(targets[0]))
         return [node, *_parse("\n".join(f"{HOOKS}.name({name}, {name!r})" for name in _assigned(targets)), node)]
 
     after_AnnAssign = after_Assign

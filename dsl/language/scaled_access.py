@@ -1,7 +1,5 @@
 """Loads from and stores to a `tw.Scaled`, and `.to(format)`: finds each block's axes, and refuses what cuts a block."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,7 +13,7 @@ from tilewright.ir import tensors as ir
 from tilewright.ir.ops import GlobalScale, Load, Store
 from tilewright.ir.tile import Axis, Subscript, Value, joined_axes
 from tilewright.language.dims import Dims, spell
-from tilewright.language.quantize import NOISE_RUN, compute, quantize, random_bytes, reciprocal
+from tilewright.language.quantize import NOISE_BYTES, compute, quantize, random_bytes, reciprocal
 from tilewright.language.recorder import build, current, refuse
 
 
@@ -39,22 +37,21 @@ class ScaledAccess:
         amax, share = _number(self.tensor.amax), reciprocal(amax_range(self.form))
         codes, scales = (self._load(plane, loaded.axes) for plane in (self.tensor.data, self.tensor.scales))
         values = compute("mul", codes, compute("mul", compute("mul", scales, amax), share))
-        factor = compute("mul", amax, share)
-        return values, build().map(GlobalScale(), loaded, factor)
+        return values, build().map(GlobalScale(), loaded, compute("mul", amax, share))
 
     def _load(self, plane: ir.Plane, axes: tuple[Axis, ...]) -> Value:
         load = Load(replace(self.tensor, scales=None), self.subscripts, plane)
         return build().cast(build().add(load, self.positions, Value(plane.dtype, axes)), F32)
 
     def store(self, x: Value) -> None:
-        tensor, (rows, run) = self.tensor, _block(self.form)
-        if tensor.data.dtype == E2M1 and run % 2:
-            fact = f"Argument {self.label} has blocks of {run} FP4 codes, so two blocks share a byte."
+        tensor, (rows, size) = self.tensor, _block(self.form)
+        if tensor.data.dtype == E2M1 and size % 2:
+            fact = f"Argument {self.label} has blocks of {size} FP4 codes, so two blocks share a byte."
             refuse(fact, "Store to a format with an even block.", ArgumentError)
-        along = self._block_axis(self.axis, run)
-        runs = [(along, run)]
+        along = self._block_axis(self.axis, size)
+        block = [(along, size)]
         if rows > 1:
-            runs.append((self._block_axis(2 * len(tensor.shape) - 3 - self.axis, rows), rows))
+            block.append((self._block_axis(2 * len(tensor.shape) - 3 - self.axis, rows), rows))
         global_scale = None
         if isinstance(tensor.global_scale, ir.Plane):
             plane = tensor.global_scale
@@ -63,7 +60,7 @@ class ScaledAccess:
             global_scale = build().scalar(tensor.global_scale)
         amax = _number(tensor.amax) if tensor.amax else None
         noise = random_bytes(_number(tensor.seed), along, self._counter) if tensor.seed else None
-        codes, scales, _ = quantize(x, self.form, runs, global_scale=global_scale, amax=amax, noise=noise)
+        codes, scales, _ = quantize(x, self.form, block, global_scale, amax, noise)
         self._store(codes, tensor.data)
         assert tensor.scales
         self._store(scales, tensor.scales)
@@ -79,9 +76,9 @@ class ScaledAccess:
                 operands.append(first or build().constant(0, I32) if is_one_block else next(remaining))
         build().effect(Store(self.tensor, tuple(subscripts), plane), operands)
 
-    def _block_axis(self, d: int, run: int) -> Axis:
+    def _block_axis(self, d: int, size: int) -> Axis:
         axis, offset, extent = self.subscripts[d].axis, self.subscripts[d].offset, self.tensor.shape[d]
-        blocks = f"Argument {self.label} has blocks of {run} along dimension {d}"
+        blocks = f"Argument {self.label} has blocks of {size} along dimension {d}"
         if axis is None or axis.each or axis in joined_axes(self.positions):
             fact = f"{blocks}, but this stores to single positions there."
             refuse(fact, "Index that dimension with a tile variable or a bare :, and gather along no other with it.")
@@ -89,31 +86,30 @@ class ScaledAccess:
             refuse(f"{blocks}, but {axis} is ragged, so a group may end within one.", "Run blocks along another axis.")
         if offset is not None:
             length = axis.extent
-            step = math.lcm(run, NOISE_RUN) if self.tensor.seed and d == self.axis else run
-            remedy = f"Move by a multiple of {step}."
+            step = math.lcm(size, NOISE_BYTES) if self.tensor.seed and d == self.axis else size
             for start in (var for var in index.variables(offset) if var in current().chunk_extents):
                 if not index.divides(step, start):
-                    refuse(
-                        f"{blocks}, but a chunk may start or end within one.", f"Use chunks of a multiple of {step}."
-                    )
+                    fact = f"{blocks}, but a chunk may start or end within one."
+                    refuse(fact, f"Use chunks of a multiple of {step}.")
                 offset, length = offset - start, current().chunk_extents[start]
-            current().require(index.equal(offset % step, 0), f"{blocks}, but {axis} is offset by {{}}.", remedy, offset)
+            fact = f"{blocks}, but {axis} is offset by {{}}."
+            current().require(index.equal(offset % step, 0), fact, f"Move by a multiple of {step}.", offset)
             stop = offset + length
-            cut = index.select(index.equal(stop, extent), 0, index.minimum(stop, extent) % run)
+            cut = index.select(index.equal(stop, extent), 0, index.minimum(stop, extent) % size)
             fact = f"{blocks}, which has {{}} elements, but this store ends at {{}}."
             current().require(index.equal(cut, 0), fact, "End it with a block, or with the tensor.", extent, stop)
         return axis
 
-    def _counter(self, runs: Value) -> list[Value | int]:
-        """The run's number, then the other coordinates from the last, with any beyond the third folded into one."""
+    def _counter(self, groups: Value) -> list[Value | int]:
+        """The group's number, then the other coordinates from the last, with any beyond the third folded into one."""
         remaining, words, weight = iter(self.positions), [], None
         for d, entry in enumerate(self.subscripts):
             if entry.axis is None:
                 word = build().cast(next(remaining), I32)
             else:
-                word = runs if d == self.axis else build().index(entry.axis)
+                word = groups if d == self.axis else build().index(entry.axis)
             if entry.offset is not None:
-                word = compute("add", word, build().scalar(entry.offset // (NOISE_RUN if d == self.axis else 1)))
+                word = compute("add", word, build().scalar(entry.offset // (NOISE_BYTES if d == self.axis else 1)))
             words.append(word)
         others = [d for d in reversed(range(len(words))) if d != self.axis]
         counter: list[Value | int] = [words[d] for d in (self.axis, *others[:3])]
@@ -135,16 +131,16 @@ def _block(form: Format) -> tuple[int, int]:
 
 def round_to(x: Value, dims: Dims, form: Format) -> tuple[Value, Value | None]:
     """`x` quantized along its last dimension and multiplied out: in f32, and in bf16 if that holds it."""
-    rows, run = _block(form)
-    lengths, runs = [run, rows][: 1 + (rows > 1)], []
+    rows, size = _block(form)
+    lengths, block = [size, rows][: 1 + (rows > 1)], []
     for position, length in enumerate(lengths, 1):
         axis = dims[-position].axis if position <= len(dims) else None
         if axis is None or axis.parent:
-            fact = f"A tile of {spell(dims)} can't hold blocks of {rows} x {run}."
+            fact = f"A tile of {spell(dims)} can't hold blocks of {rows} x {size}."
             refuse(fact, "Blocks run along its last dimensions, which must be tile variables or whole axes.")
         if axis.bounds:
             refuse(f"{axis} is ragged, so a group may end within a block.", "Run blocks along another axis.")
-        runs.append((axis, length))
-    codes, scales, factors = quantize(x, form, runs)
+        block.append((axis, length))
+    codes, scales, factors = quantize(x, form, block, global_scale=None, amax=None, noise=None)
     values = compute("mul", build().cast(codes, F32), factors)
     return values, build().cast(values, BF16) if scales.dtype.bits == 8 else None

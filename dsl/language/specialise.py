@@ -5,8 +5,6 @@ the class leaves open. `declare` makes the IR's `Tensor` from the class alone, w
 in the same order. So one trace serves every tensor of a class.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +13,7 @@ import torch
 
 from tilewright.core.dtypes import F32, I32, I64, DType
 from tilewright.core.formats import DTYPES, Format, scale_dtype
-from tilewright.core.index import Const, Expr, Var
+from tilewright.core.index import Const, Var
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import BIT, Digit, Layout, volume
 from tilewright.core.shuffles import DATA_SHUFFLES, SCALE_SHUFFLES, Shuffle
@@ -27,6 +25,7 @@ _SHORT_STRIDE, _LONG_STRIDE = 2**22, 2**62
 _ALIGNED = 16
 
 Argument = int | float | torch.Tensor
+_Atom = tuple[Sequence[int], Sequence[Digit]]  # a plane's granules, and the digits within one
 
 
 class StrideClass(NamedTuple):
@@ -66,9 +65,8 @@ def classify(tensor: torch.Tensor | Scaled) -> tuple[TensorClass, list[Argument]
     shape = tuple(tensor.shape)
     values: list[Argument] = list(shape)
 
-    def plane(
-        memory: torch.Tensor, dtype: DType, strides: Sequence[int], granules: Sequence[int], digits: Sequence[Digit]
-    ) -> PlaneClass:
+    def plane(memory: torch.Tensor, dtype: DType, strides: Sequence[int] = (), unit: _Atom = ((), ())) -> PlaneClass:
+        granules, digits = unit
         atom = Layout(digits)
         counts = [cdiv(extent, granule) for extent, granule in zip(shape, granules, strict=False)]
         dense = [d for d, n in enumerate(counts) if n > 1 and strides[d] == _atom_bytes(atom, dtype)]
@@ -81,31 +79,28 @@ def classify(tensor: torch.Tensor | Scaled) -> tuple[TensorClass, list[Argument]
         alignment, empty = math.gcd(_ALIGNED, address(memory)), 0 in counts
         return PlaneClass(dtype, tuple(granules), atom, alignment, classes, empty, not empty and 0 in given.values())
 
-    scales: PlaneClass | None = None
-    global_scale: PlaneClass | DType | None = None
-    quantizing: tuple[Any, ...] = ()
+    others: tuple[Any, ...] = ()  # the fields that only a `Scaled` has
     if isinstance(tensor, Scaled):
         element, axis, granules = DTYPES[tensor.format.element], tensor._axis, [1] * len(shape)
         granules[axis] = 8 // element.bits
         atom = _atom(tensor, DATA_SHUFFLES.get(tensor._data_layout), granules, [Digit(axis, 1, granules[axis], BIT, 4)])
-        data = plane(tensor.data, element, tensor._data_strides(), *atom)
+        data = plane(tensor.data, element, tensor._data_strides(), atom)
         atom = _atom(tensor, SCALE_SHUFFLES.get(tensor._layout), list(tensor._grains), [])
-        scales = plane(tensor.scales, scale_dtype(tensor.format), tensor._scale_strides(), *atom)
+        scales = plane(tensor.scales, scale_dtype(tensor.format), tensor._scale_strides(), atom)
+        global_scale: PlaneClass | DType | None = None
         if isinstance(tensor._global_scale, torch.Tensor):
-            global_scale = plane(tensor._global_scale, F32, (), (), ())
+            global_scale = plane(tensor._global_scale, F32)
         elif tensor._global_scale is not None:
             global_scale = F32
             values.append(tensor._global_scale)
-        numbers = [None if x is None else plane(x, DTYPES[x.dtype], (), (), ()) for x in (tensor._amax, tensor._seed)]
-        quantizing = (*numbers, tensor.format, axis)
+        numbers = [None if x is None else plane(x, DTYPES[x.dtype]) for x in (tensor._amax, tensor._seed)]
+        others = scales, global_scale, *numbers, tensor.format, axis
     else:
         strides = [stride * tensor.itemsize for stride in tensor.stride()]
-        data = plane(tensor, DTYPES[tensor.dtype], strides, [1] * len(shape), ())
-    multiples = tuple(
-        1 if stride else next(multiple for multiple in _EXTENT_MULTIPLES if extent % multiple == 0)
-        for extent, stride in zip(shape, data.strides, strict=True)
-    )
-    return TensorClass(multiples, data, scales, global_scale, *quantizing), values
+        data = plane(tensor, DTYPES[tensor.dtype], strides, ([1] * len(shape), ()))
+    largest = [next(multiple for multiple in _EXTENT_MULTIPLES if extent % multiple == 0) for extent in shape]
+    multiples = tuple(1 if stride else multiple for multiple, stride in zip(largest, data.strides, strict=True))
+    return TensorClass(multiples, data, *others), values
 
 
 def _classify_stride(stride: int) -> StrideClass:
@@ -116,10 +111,8 @@ def _atom_bytes(atom: Layout, dtype: DType) -> int:
     return volume(atom.digits) * dtype.bits // 8
 
 
-def _atom(
-    tensor: Scaled, shuffle: Shuffle | None, granules: list[int], digits: list[Digit]
-) -> tuple[list[int], list[Digit]]:
-    """The granules and digits of a plane's atom, from those of one of its bytes or scales."""
+def _atom(tensor: Scaled, shuffle: Shuffle | None, granules: list[int], digits: list[Digit]) -> _Atom:
+    """A plane's atom, from that of one of its bytes or scales."""
     if shuffle:
         assert tensor._across is not None
         for d, own in (tensor._across, shuffle.row_digits), (tensor._axis, shuffle.column_digits):
@@ -144,18 +137,13 @@ def common_class(items: Sequence[TensorClass]) -> TensorClass:
 
 def _common_plane(planes: Sequence[PlaneClass]) -> PlaneClass:
     dense = _classify_stride(_atom_bytes(planes[0].atom, planes[0].dtype))
-    strides = tuple(
-        StrideClass(math.gcd(*((s or dense).multiple for s in column)), max((s or dense).high for s in column))
-        if any(column)
-        else None
-        for column in zip(*(plane.strides for plane in planes), strict=True)
-    )
-    return planes[0]._replace(
-        alignment=math.gcd(*(plane.alignment for plane in planes)),
-        strides=strides,
-        empty=any(plane.empty for plane in planes),
-        repeats=any(plane.repeats for plane in planes),
-    )
+    strides = []
+    for column in zip(*(plane.strides for plane in planes), strict=True):
+        multiples, highs = zip(*(stride or dense for stride in column), strict=True)
+        strides.append(StrideClass(math.gcd(*multiples), max(highs)) if any(column) else None)
+    alignment = math.gcd(*(plane.alignment for plane in planes))
+    empty, repeats = any(plane.empty for plane in planes), any(plane.repeats for plane in planes)
+    return planes[0]._replace(alignment=alignment, strides=tuple(strides), empty=empty, repeats=repeats)
 
 
 def declare(
@@ -167,15 +155,11 @@ def declare(
     def plane(field: str, own: PlaneClass, choices: Sequence[Any]) -> Plane:
         label = name if field == "data" else f"{name}_{field}"
         pointer = Var(label, I64, multiple=own.alignment)
-        strides: list[Expr] = [
-            Var(f"{label}_stride{d}", I64, 0, stride.high, stride.multiple)
-            if stride
-            else Const(_atom_bytes(own.atom, own.dtype), I32)
-            for d, stride in enumerate(own.strides)
-        ]
-        variables.extend((pointer, *(stride for stride in strides if isinstance(stride, Var))))
+        given = {d: Var(f"{label}_stride{d}", I64, 0, x.high, x.multiple) for d, x in enumerate(own.strides) if x}
+        strides = tuple(given.get(d, Const(_atom_bytes(own.atom, own.dtype), I32)) for d in range(len(own.strides)))
+        variables.extend((pointer, *given.values()))
         extents, regular = shape[: len(strides)], not (own.empty or (own.repeats and choices))
-        return Plane(label, own.dtype, pointer, extents, tuple(strides), own.granules, own.atom, regular, (*choices,))
+        return Plane(label, own.dtype, pointer, extents, strides, own.granules, own.atom, regular, (*choices,))
 
     def number(field: str, own: PlaneClass | None) -> Tensor | None:
         choices = tuple(getattr(item, field) for item in items)

@@ -5,7 +5,6 @@ It puts a remedy to an exception that Python raises anyway, or that a library sh
 
 import difflib
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 from tilewright.language.carrying import leaves
@@ -51,10 +50,6 @@ def _instead(name: str, otherwise: str) -> str:
     return f"Use {_INSTEAD[name]}." if name in _INSTEAD else otherwise
 
 
-def _nearest(name: str, names: Iterable[str]) -> str | None:
-    return next((f"Did you mean tw.{x}?" for x in difflib.get_close_matches(name, names, 1, 0.75)), None)
-
-
 def missing_attribute(error: AttributeError) -> tuple[str, str] | None:
     """The fact and the remedy, if it is one of the language's objects that lacks the attribute."""
     owner, name = error.obj, error.name or ""
@@ -67,7 +62,8 @@ def missing_attribute(error: AttributeError) -> tuple[str, str] | None:
     if isinstance(owner, Merges):
         return f".at[] has no .{name}.", "Use .add(tile) or .max(tile), or store with y[m, n] = tile."
     if inspect.ismodule(owner) and owner.__name__ == "tilewright":
-        return f"There is no tw.{name}.", _instead(name, _nearest(name, owner.__all__) or functions)
+        nearest = difflib.get_close_matches(name, owner.__all__, 1, 0.75)
+        return f"There is no tw.{name}.", _instead(name, f"Did you mean tw.{nearest[0]}?" if nearest else functions)
     if owner is None and "NoneType" in str(error):
         return f"This reads .{name} of None.", "Pass a tensor there, or test the argument with `is not None`."
     return None

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +26,8 @@ from tilewright.ir.functions import FUNCTIONS
 from tilewright.ir.ops import Dot, Reduce
 from tilewright.ir.tile import Axis, Value
 from tilewright.language import dims as dimensions
-from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same
-from tilewright.language.recorder import build, current, refuse
+from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same, spell
+from tilewright.language.recorder import build, current, refusal, refuse
 from tilewright.language.scaled_access import round_to
 
 _SIZE_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
@@ -102,51 +102,31 @@ class Tile:
         half = self ** (exponent // 2)
         return apply("mul", half * half, self) if exponent % 2 else apply("mul", half, half)
 
-    def __bool__(self) -> NoReturn:  # noqa: PLE0304
-        refuse(
-            "A run-time value can't decide while, and, or, not, assert, min, max or `x if c else y`.",
-            "Use an `if` statement in a function with a source file, or &, |, ~, tw.where, tw.minimum and tw.maximum.",
-        )
-
-    def __index__(self) -> NoReturn:  # noqa: PLE0305
-        refuse(
-            "Python needs a compile-time number here, but this one is known only at run time.",
-            "Use tw.loop(tw.each(n)) for range(n) and tw's functions for math's, or make the parameter keyword-only.",
-        )
-
-    __int__ = __float__ = __index__
-
-    def __iter__(self) -> NoReturn:
-        refuse("A tile can't be iterated over or unpacked.", "Use tw.loop, or a reduction.")
-
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        refuse("A tile's elements can't be assigned.", "Make a new tile with tw.where.")
-
-    def __format__(self, spec: str = "") -> NoReturn:
-        refuse("A run-time value can't go into a string.", 'Give it to print by itself, as in print("acc", acc).')
-
-    __str__ = __format__
-
-    def __array__(self, *options: object, **more: object) -> NoReturn:
-        refuse("NumPy can't take a run-time value.", "Build it from the tile language's own operations.")
-
-    def __rpow__(self, base: object) -> NoReturn:
-        refuse("An exponent can't be a run-time value.", "Use tw.exp(x * math.log(base)).")
-
-    def __lshift__(self, other: object) -> NoReturn:
-        refuse("Tiles have no shifts.", "Use * and // with a power of two.")
-
-    __rshift__ = __rlshift__ = __rrshift__ = __lshift__
-
-    def __round__(self, digits: object = None) -> NoReturn:
-        refuse("A tile can't be rounded with round().", "Use .to(dtype), which truncates to an integer.")
-
-    def __len__(self) -> NoReturn:  # noqa: PLE0303
-        remedy = "Only a kernel's arguments can be indexed with tiles, and only they have a .shape."
-        refuse("A tile has no length: its size is the schedule's.", remedy)
+    __bool__ = refusal(
+        "A run-time value can't decide while, and, or, not, assert, min, max or `x if c else y`.",
+        "Use an `if` statement in a function with a source file, or &, |, ~, tw.where, tw.minimum and tw.maximum.",
+    )
+    __index__ = __int__ = __float__ = refusal(
+        "Python needs a compile-time number here, but this one is known only at run time.",
+        "Use tw.loop(tw.each(n)) for range(n) and tw's functions for math's, or make the parameter keyword-only.",
+    )
+    __format__ = __str__ = refusal(
+        "A run-time value can't go into a string.", 'Give it to print by itself, as in print("acc", acc).'
+    )
+    __len__ = refusal(
+        "A tile has no length: its size is the schedule's.",
+        "Only a kernel's arguments can be indexed with tiles, and only they have a .shape.",
+    )
+    __iter__ = refusal("A tile can't be iterated over or unpacked.", "Use tw.loop, or a reduction.")
+    __setitem__ = refusal("A tile's elements can't be assigned.", "Make a new tile with tw.where.")
+    __array__ = refusal("NumPy can't take a run-time value.", "Build it from the tile language's own operations.")
+    __rpow__ = refusal("An exponent can't be a run-time value.", "Use tw.exp(x * math.log(base)).")
+    __round__ = refusal("A tile can't be rounded with round().", "Use .to(dtype), which truncates to an integer.")
+    __lshift__ = __rshift__ = refusal("Tiles have no shifts.", "Use * and // with a power of two.")
+    __rlshift__ = __rrshift__ = __lshift__
 
     def __repr__(self) -> str:
-        return f"<tile {self._dtype}{dimensions.spell(self._dims)}>"
+        return f"<tile {self._dtype}{spell(self._dims)}>"
 
     @property
     def _dtype(self) -> DType:
@@ -173,7 +153,7 @@ class Tile:
             elif entry is Ellipsis:
                 dims += [rest.pop(0) for _ in range(min(len(rest), len(self._dims) - slices))]
             else:
-                fact = f"{self._value.name or 'This'} is a tile of {dimensions.spell(self._dims)}, not a tensor."
+                fact = f"{self._value.name or 'This'} is a tile of {spell(self._dims)}, not a tensor."
                 refuse(fact, "Index a tile with None and with one : for each dimension, as in x[:, None].")
         return self._view((*dims, *rest))
 
@@ -207,7 +187,7 @@ class Tile:
 
     @public
     def reshape(self, *shape: Any) -> Tile:
-        """Splits the last axis into runs, as in `reshape(n, -1, 16)`, or joins them again, as in `reshape(n, m)`."""
+        """Splits the last axis into segments, as in `reshape(n, -1, 16)`, or joins them, as in `reshape(n, m)`."""
         return _reshape(self, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
 
 
@@ -369,11 +349,8 @@ def apply(function: str, *operands: object) -> Tile:
     """An elementwise function of the IR, with NumPy's broadcasting."""
     size = None
     sizes = [as_size(operand) for operand in operands]
-    if (
-        function in _SIZE_OPERATORS
-        and None not in sizes
-        and (function in ("add", "sub", "mul") or sizes[1] != index.ZERO)
-    ):
+    is_size = function in _SIZE_OPERATORS and None not in sizes
+    if is_size and (function in ("add", "sub", "mul") or sizes[1] != index.ZERO):
         size = _SIZE_OPERATORS[function](*sizes)
         if sum(1 for _ in itertools.islice(index.walk(size), _LARGEST_SIZE + 1)) > _LARGEST_SIZE:
             size = None
@@ -396,7 +373,7 @@ def apply(function: str, *operands: object) -> Tile:
 def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
     """`tile` with `filler` past each `Edge` that crosses one of `axes`."""
     for axis, edges in tile._dims if filler != 0 or not tile._zero_past_edge else ():
-        for edge in (edge for edge in edges if axis in axes or (edge.runs and edge.runs in axes)):
+        for edge in (edge for edge in edges if axis in axes or (edge.segments and edge.segments in axes)):
             if axis and (mask := inside_edge(axis, edge, axes_of(tile._dims))):
                 dtype = promoted(tile._dtype, I32)
                 value = build().map("select", mask, as_value(tile, dtype), constant(filler, dtype))
@@ -406,12 +383,12 @@ def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
 
 def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
     """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
-    runs, parent = edge.runs, edge.runs and edge.runs.parent
-    if runs and parent:
-        if runs not in axes or index.divides(runs.segment, edge.length or parent.stop - parent.start):
+    segments, parent = edge.segments, edge.segments and edge.segments.parent
+    if segments and parent:
+        if segments not in axes or index.divides(segments.segment, edge.length or parent.stop - parent.start):
             return None
         inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
-        return relabel(inside, (parent,), (runs, axis))
+        return relabel(inside, (parent,), (segments, axis))
     assert edge.length
     return build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
 
@@ -420,7 +397,7 @@ def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
     rank = len(tile._dims)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     if not all(isinstance(position, int) and -rank <= position < rank for position in given):
-        refuse(f"A tile of {dimensions.spell(tile._dims)} has no axis {axis!r}.", "Name a dimension by its position.")
+        refuse(f"A tile of {spell(tile._dims)} has no axis {axis!r}.", "Name a dimension by its position.")
     dtype = promoted(tile._dtype, I32)
     limit = 2 ** (dtype.bits - 1)
     neutral = 0 if function == "add" else math.nan if dtype == F32 else -limit if function == "max" else limit - 1
@@ -441,7 +418,7 @@ def _dot(a: Tile, b: object) -> Tile:
     rows, columns = a._dims[-2:-1], b._dims[-1:] if len(b._dims) > 1 else ()
     left, right = a._dims[-1].axis, b._dims[-1 - len(columns)].axis
     if not (left and right and same(left, right)):
-        fact = f"In {dimensions.spell(a._dims)} @ {dimensions.spell(b._dims)}, the axes to sum over differ."
+        fact = f"In {spell(a._dims)} @ {spell(b._dims)}, the axes to sum over differ."
         dimensions.mismatch(fact, left, right)
     a, b = fill_past_edge(a, [left], 0), fill_past_edge(b, [right], 0)
     batch = broadcast(a._dims[:-2], b._dims[:-2])
@@ -449,13 +426,11 @@ def _dot(a: Tile, b: object) -> Tile:
     joint = distinct((*batch, Dim(right), *columns, *rows))
     batch, (summed, *rest) = joint[: len(batch)], joint[len(batch) :]
     rows, columns = tuple(rest[len(columns) :]), tuple(rest[: len(columns)])
-    operands = [
-        conform(a._factor, a._dims, (*batch, *rows, summed)),
-        conform(b._factor, b._dims, (*batch, summed, *columns)),
-    ]
+    first = conform(a._factor, a._dims, (*batch, *rows, summed))
+    second = conform(b._factor, b._dims, (*batch, summed, *columns))
     dims = batch + rows + columns
     assert summed.axis
-    return Tile(build().add(Dot(summed.axis), operands, Value(F32, axes_of(dims))), dims)
+    return Tile(build().add(Dot(summed.axis), [first, second], Value(F32, axes_of(dims))), dims)
 
 
 def as_dim(size: object) -> Dim:
@@ -476,27 +451,22 @@ def as_dim(size: object) -> Dim:
 def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
     dims = tile._dims
     if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and not last.parent:
-        (*leading, count, run), edges = shape, dims[-1].edges
-        if (
-            not any(edge.runs for edge in edges)
-            and _is_inferred(count)
-            and isinstance(run, int)
-            and run > 0
-            and _describes(leading, dims[:-1])
-        ):
-            runs, within = current().runs(last, run), current().whole(run, axes_of(dims))
-            split = relabel(tile._value, (last,), (runs, within))
-            cut = tuple(edge._replace(runs=runs) for edge in (Edge(), *edges))
-            return tile._view((*dims[:-1], Dim(runs, edges), Dim(within, cut)), split)
+        (*leading, count, length), edges = shape, dims[-1].edges
+        is_split = _is_inferred(count) and isinstance(length, int) and length > 0
+        if is_split and not any(edge.segments for edge in edges) and _describes(leading, dims[:-1]):
+            segments, within = current().segments(last, length), current().whole(length, axes_of(dims))
+            split = relabel(tile._value, (last,), (segments, within))
+            cut = tuple(edge._replace(segments=segments) for edge in (Edge(), *edges))
+            return tile._view((*dims[:-1], Dim(segments, edges), Dim(within, cut)), split)
     if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and outer.parent:
         joined = (*dims[:-2], Dim(outer.parent, dims[-2].edges))
         if inner.whole and inner.size != outer.segment:
-            fact = f"Runs of {outer.segment} elements now have {inner.size}."
-            refuse(fact, "Join runs of the length that they were split to.", ArgumentError)
+            fact = f"Segments of {outer.segment} elements now have {inner.size}."
+            refuse(fact, "Join segments of the length that they were split to.", ArgumentError)
         if inner.whole and _describes(shape, joined) and distinct(joined) == joined:
             return Tile(relabel(tile._value, (outer, inner), (outer.parent,)), joined)
-    remedy = "reshape splits the last axis into runs, as in reshape(n, -1, 16), or joins them, as in reshape(n, m)."
-    return refuse(f"A tile of {dimensions.spell(dims)} can't take this shape.", remedy)
+    remedy = "reshape splits the last axis into segments, as in reshape(n, -1, 16), or joins them, as in reshape(n, m)."
+    return refuse(f"A tile of {spell(dims)} can't take this shape.", remedy)
 
 
 def _is_inferred(size: object) -> bool:

@@ -1,7 +1,5 @@
 """Traces a kernel: runs its function on stand-ins for the arguments, and returns the tile IR that it built."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import traceback
@@ -11,12 +9,12 @@ from tilewright.core.dtypes import BOOL, F32, I32
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.core.index import Var
 from tilewright.core.locations import is_library
-from tilewright.ir.ops import Grid, Load, Store
+from tilewright.ir.ops import Bind, Grid, Load, Pick, Print, Store
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Builder, remove_dead
+from tilewright.ir.tile import Block, Op, Value
 from tilewright.language import control
 from tilewright.language.binding import Binding, Constant, Function, Tensors, location_of
-from tilewright.language.finish import sink
 from tilewright.language.limits import MOST_ITEMS, limit_chains, limit_depth
 from tilewright.language.memory import Tensor, TensorList
 from tilewright.language.printing import PrintingProgram, set_prints_apart
@@ -36,10 +34,8 @@ def trace(function: Function, binding: Binding, watch: Watch | None = None) -> P
     location, recorder = location_of(function), Recorder(binding.number_storage)
     rewritten = rewrite(function, watch.hooks)  # type: ignore[arg-type]
     if rewritten is None:
-        fact = f"The source of {function.__name__} can't be found."
-        raise LanguageError(
-            fact, "Define it with `def` in a file or a notebook cell, and reload after edits.", location
-        )
+        remedy = "Define it with `def` in a file or a notebook cell, and reload after edits."
+        raise LanguageError(f"The source of {function.__name__} can't be found.", remedy, location)
     program = Program(function.__name__, location, [], [], recorder.scope.block)
     token, watching = ACTIVE.set(recorder), WATCH.set(watch)
     try:
@@ -69,9 +65,44 @@ def trace(function: Function, binding: Binding, watch: Watch | None = None) -> P
     program = set_prints_apart(program)
     for body in [program.body, *([program.with_prints] if isinstance(program, PrintingProgram) else [])]:
         remove_dead(body)
-        sink(body)
+        _sink(body)
     limit_chains(program.body)
     return program
+
+
+def _sink(block: Block, keep_scalars: bool = False) -> None:
+    """Makes one nest of grids with the work inside. An outer grid keeps its scalars, which inner extents may need."""
+    grid = next((op for op in block.ops if isinstance(op, Grid)), None)
+    if grid is None:
+        return
+    position = block.ops.index(grid)
+    others, inner = block.ops[:position], grid.blocks[0]
+    op: Op
+    for op in Block(others + block.ops[position + 1 :]).find(Store):
+        raise LanguageError("This stores outside the innermost grid.", "Move it into that grid.", op.location)
+    for op in Block(block.ops[position + 1 :]).find(Print):
+        raise LanguageError("This prints a run-time value after the grid.", "Move it into the grid.", op.location)
+    written = {op.tensor.storage for op in inner.find(Store)}
+    for op in Block(others).find(Load):
+        if op.tensor.storage in written:
+            fact = f"This reads {op.tensor} before a grid that writes its memory, and nothing can order the two."
+            raise LanguageError(fact, "Read it in an earlier kernel, or pass a copy.", op.location)
+    kept: list[Op] = []
+    moved: list[Op] = []
+    moved_values: set[Value] = set()
+    for op in others:
+        values = [value for child in op.walk() for value in (*child.operands, *child.results)]
+        values += [value for child in op.walk() for own in child.blocks for value in own.yields]
+        if keep_scalars and not any(value.axes or value in moved_values for value in values):
+            kept.append(op)
+        elif keep_scalars and isinstance(op, Bind | Pick):
+            fact = "A group or list item that is chosen outside the innermost grid depends on a tile."
+            raise LanguageError(fact, "Compute the choice from scalars.", op.location)
+        else:
+            moved.append(op)
+            moved_values.update(op.results)
+    block.ops, inner.ops = [*kept, grid], moved + inner.ops
+    _sink(inner, keep_scalars=True)
 
 
 def _refuse_lost_stores(program: Program, recorder: Recorder) -> None:

@@ -36,6 +36,7 @@ CONTAINERS = (tuple, list, dict, set, frozenset)
 VIEWS = {type({}.keys()), type({}.values()), type({}.items())}
 VIEWS |= {type(view(collections.OrderedDict())) for view in map(operator.methodcaller, ("keys", "values", "items"))}
 _SCALARS = {*EXACT, float, complex, range}
+_SHALLOW = (*CONTAINERS, collections.deque)
 _TUPLES = {tuple, frozenset, torch.Size}
 _FIXED = (type, types.ModuleType, types.CodeType, *LIBRARY_FUNCTIONS)
 
@@ -180,11 +181,8 @@ def parts(value: Any) -> tuple[Any, ...]:
 def members_of(kind: type) -> dict[str, object]:
     """A class's own, less the records that Python keeps in it."""
     code = (classmethod, property, functools.partialmethod)
-    return {
-        x: y
-        for x, y in vars(kind).items()
-        if x != "_abc_impl" and (x[:2] != "__" or callable(y) or isinstance(y, code))
-    }
+    members = vars(kind).items()
+    return {x: y for x, y in members if x != "_abc_impl" and (x[:2] != "__" or callable(y) or isinstance(y, code))}
 
 
 def hidden_state(value: object) -> bytes | None:
@@ -228,9 +226,7 @@ class Snapshot:
             if id(value) in seen or is_atom(value) or is_stand_in(value):
                 continue
             seen.add(id(value))
-            if value is root or (
-                type(value) in (*CONTAINERS, collections.deque) if is_shallow else not self.skips(value)
-            ):
+            if value is root or (type(value) in _SHALLOW if is_shallow else not self.skips(value)):
                 if id(value) not in self.states:
                     self.states[id(value)] = label, value, self._state(value)
                 elif value is not root:
@@ -255,11 +251,7 @@ class Snapshot:
         if is_fixed(value):
             return parts(value) if isinstance(value, type) and is_authored(value) else ()
         # A path caches its text, a logger its levels and a kernel its traces.
-        module = type(value).__module__
-        if (
-            is_iterator(value)
-            or isinstance(value, pathlib.PurePath)
-            or module in ("logging", "tilewright.dispatch.kernel")
-        ):
+        keeps_cache = type(value).__module__ in ("logging", "tilewright.dispatch.kernel")
+        if is_iterator(value) or isinstance(value, pathlib.PurePath) or keeps_cache:
             return ()
         return *parts(value), hidden_state(value)

@@ -36,7 +36,7 @@ from tilewright.language.state.captures import EXACT, MISSING, is_atom, is_fixed
 OUTSIDE = -1  # the age of whatever existed before the trace
 PASS_IT = "Compute it before the call, and pass it as an argument."
 Holds = Callable[..., bool]  # of a call's constants
-
+Thunk = Callable[[], object]
 _DEEPEST_LITERAL = 8
 
 
@@ -100,12 +100,7 @@ class Guards:
         return self.read(expression, f"{owner.label}.{name}", owner.born)
 
     def read(
-        self,
-        expression: str,
-        label: str,
-        born: int = OUTSIDE,
-        compute: Callable[[], object] | None = None,
-        is_stateful: bool = False,
+        self, expression: str, label: str, born: int = OUTSIDE, compute: Thunk | None = None, is_stateful: bool = False
     ) -> Any:
         """Evaluates and guards `expression`, or `compute` in its place. What it gives is new, or else as old as `born`.
 
@@ -119,7 +114,8 @@ class Guards:
             raise
         born = self.clock if sys.getrefcount(box[0]) == 2 else born
         value, (before, source) = box[0], self._known.get(expression, (self, None))
-        if not is_stateful and (same(value, before) or _is_same_method(value, before)):
+        are_methods = type(value) in (types.MethodType, types.BuiltinMethodType) and type(before) is type(value)
+        if not is_stateful and (same(value, before) or (are_methods and value == before)):
             if source:
                 self.sources.setdefault(id(value), Source(value, source.name, source.label, source.born))
             return value
@@ -215,11 +211,7 @@ class Guards:
                 yield line, repr(error)
 
 
-def _is_same_method(one: object, other: object) -> bool:
-    return type(one) in (types.MethodType, types.BuiltinMethodType) and type(other) is type(one) and one == other
-
-
-def _raised(compute: Callable[[], object]) -> str | None:
+def _raised(compute: Thunk) -> str | None:
     try:
         compute()
     except Exception as error:

@@ -93,10 +93,6 @@ def owner_of(function: Any) -> object:
     return None if isinstance(owner, types.ModuleType) else owner
 
 
-def is_routine(thing: object) -> bool:
-    return issubclass(type(thing), (type, types.FunctionType, *BOUND, *LIBRARY_FUNCTIONS))
-
-
 def full_name(thing: Any) -> str:
     """Where a function or class is defined, as in `collections.deque.pop`. Any other object goes by its class."""
     if (kind := type(thing)) is types.MethodType:
@@ -108,10 +104,9 @@ def full_name(thing: Any) -> str:
     if (owner := owner_of(thing)) is not None:
         bases = (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
         return f"{full_name(next((x for x in bases if thing.__name__ in vars(x)), type(owner)))}.{thing.__name__}"
-    if (
-        kind is types.FunctionType and thing.__globals__.get("__name__") != "tilewright.core.locations"
-    ):  # not `public`'s
-        return f"{thing.__globals__.get('__name__')}.{thing.__code__.co_qualname}"
+    home = thing.__globals__.get("__name__") if kind is types.FunctionType else None
+    if kind is types.FunctionType and home != "tilewright.core.locations":  # not `public`'s
+        return f"{home}.{thing.__code__.co_qualname}"
     if issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType, type(np.sum))):
         return f"{thing.__module__}.{thing.__qualname__}"
     return thing.__name__ if issubclass(kind, types.ModuleType) else full_name(kind)
@@ -151,6 +146,7 @@ def is_output(function: Any, is_statement: bool = False) -> bool:
 
 def is_change(function: Any) -> bool:
     """Whether its name says that it changes something, whatever it returns."""
-    name = getattr(function, "__name__", "") if is_routine(function) else ""
+    is_routine = issubclass(type(function), (type, types.FunctionType, *BOUND, *LIBRARY_FUNCTIONS))
+    name = getattr(function, "__name__", "") if is_routine else ""
     is_taking = name.startswith("get") and full_name(function).startswith(("queue.", "_queue."))
     return is_taking or (function is not set and bool(_CHANGES.fullmatch(name)))

@@ -29,18 +29,8 @@ from tilewright.language.memory import Shape
 from tilewright.language.printing import print_tiles
 from tilewright.language.recorder import ACTIVE
 from tilewright.language.rewrite import Target, rewrite, star_in
-from tilewright.language.state import libraries
-from tilewright.language.state.captures import (
-    CONTAINERS,
-    MISSING,
-    VIEWS,
-    Snapshot,
-    hidden_state,
-    is_atom,
-    is_fixed,
-    is_iterator,
-    is_stand_in,
-)
+from tilewright.language.state import captures, libraries
+from tilewright.language.state.captures import CONTAINERS, MISSING, VIEWS, is_atom, is_fixed, is_iterator, is_stand_in
 from tilewright.language.state.guards import OUTSIDE, PASS_IT, Source
 from tilewright.language.state.libraries import full_name, is_authored, is_installed, is_pure, owner_of
 from tilewright.language.state.watch import Watch, changed, watching
@@ -50,6 +40,7 @@ _COLLECTIONS = (*CONTAINERS, collections.deque, collections.OrderedDict)
 _MOVES = {"append", "appendleft", "insert", "copy", "clear", "reverse", "items", "keys", "values", "popitem", "popleft"}
 _MAY_FIND_NOTHING = re.compile(r"get|find|cache|match|search|lookup|_to_|ReferenceType|[^.]\.__")
 _IMMUTABLE_TYPE = 1 << 8  # a flag of classes
+_Keywords = Mapping[str, Any]
 
 
 def settled(value: Any) -> Any:
@@ -173,10 +164,6 @@ def keywords(value: Any) -> Any:
     return iterate(value) if type(value) is dict else used(value)
 
 
-def _is_super(value: object) -> bool:
-    return type(value) is super
-
-
 def _lookup(kind: type, name: str, after: type | None) -> object:
     bases = kind.__mro__[kind.__mro__.index(after) + 1 :] if after else kind.__mro__
     return next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
@@ -184,7 +171,8 @@ def _lookup(kind: type, name: str, after: type | None) -> object:
 
 def _member(owner: Any, name: str) -> Any:
     """What the classes of one of the trace's own objects have under a name."""
-    kind, after = (owner.__self_class__, owner.__thisclass__) if _is_super(owner) else (type(owner), None)
+    is_super = type(owner) is super
+    kind, after = (owner.__self_class__, owner.__thisclass__) if is_super else (type(owner), None)
     if kind.__flags__ & _IMMUTABLE_TYPE or is_stand_in(owner):
         return _lookup(kind, name, after)
     watch = watching()
@@ -206,7 +194,8 @@ def attribute(owner: Any, name: str) -> Any:
             watch.forget_last(f"{source.name}.{name}")
             watch.settle(owner)
         return value
-    member, instance = _member(owner, name), owner.__self__ if _is_super(owner) else owner
+    is_super = type(owner) is super
+    member, instance = _member(owner, name), owner.__self__ if is_super else owner
     if type(member) is property and is_authored(member.fget):
         return callee(attribute(member, "fget"))(instance)
     if type(member) in (staticmethod, classmethod):
@@ -376,11 +365,7 @@ def _apply(function: Callable[..., Any], *args: object) -> Any:
 
 
 def _call(
-    function: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    is_statement: bool,
-    otherwise: Callable[[Any], Any] = _unseen,
+    function: Any, args: Sequence[Any], kwargs: _Keywords, is_statement: bool, otherwise: Callable[[Any], Any] = _unseen
 ) -> Any:
     watch, owner, name = watching(), owner_of(function), full_name(function)
     if type(owner) in _COLLECTIONS and not (function.__name__ == "get" and watch.live(owner)):
@@ -406,16 +391,16 @@ def _is_inert(source: Source) -> bool:
     return not source.is_live or (is_library and is_pure(value))
 
 
-def _repeat(watch: Watch, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], sources: list[Source]) -> Any:
+def _repeat(watch: Watch, function: Any, args: Sequence[Any], kwargs: _Keywords, sources: list[Source]) -> Any:
     """Makes a call that the guards will make too, so it may change nothing that they don't make afresh."""
     spelled = [watch.express(x, []) for x in args] + [f"**{watch.express(dict(kwargs), [])}"] * bool(kwargs)
     expression = f"{watch.express(function, [])}({', '.join(map(str, spelled))})"
     name = full_name(function)
     is_stateful = any(x.born != OUTSIDE and type(x.value) not in libraries.BOUND for x in sources)
     label = f"{sources[1].label}[...]" if function is operator.getitem and sources[1:] else f"{sources[0].label}(...)"
-    own = Snapshot(skips=lambda value: watch.live(value) is not None)
+    own = captures.Snapshot(skips=lambda value: watch.live(value) is not None)
     own.add(label, [*args, *kwargs.values()])
-    states = [(x, hidden_state(x.value)) for x in sources if x.born == OUTSIDE]
+    states = [(x, captures.hidden_state(x.value)) for x in sources if x.born == OUTSIDE]
     for source in sources:
         if is_iterator(source.value) and not name.endswith(".getvalue"):
             watch.advance(source.value)
@@ -428,21 +413,18 @@ def _repeat(watch: Watch, function: Any, args: Sequence[Any], kwargs: Mapping[st
     if is_new_class or _is_traced(value) or count != (recorder and recorder.scope.operations):
         watch.forget_last(expression)
         watch.settle(function, args, kwargs)
-    elif own.change() or any(state != hidden_state(source.value) for source, state in states):
+    elif own.change() or any(state != captures.hidden_state(source.value) for source, state in states):
         watch.refuse(f"{label} changes Python's state, and a kernel's Python runs only when it is traced.", PASS_IT)
     elif value is None and not (_MAY_FIND_NOTHING.search(name) or is_authored(function)):
         watch.refuse_unwatched(function)
     return value
 
 
-def _call_on_collection(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_on_collection(method: Any, args: Sequence[Any], kwargs: _Keywords) -> Any:
     """Most methods move items about, and look into none but a key."""
-    watch = watching()
-    if watch.live(method):
-        watch.open(method)
-    name, owner = method.__name__, method.__self__
-    if watch.live(owner):
-        watch.open(owner)
+    watch, name = watching(), method.__name__
+    for part in filter(watch.live, (method, method.__self__)):
+        watch.open(part)
     if name in ("extend", "extendleft"):
         return method(*map(iterate, args), **kwargs)
     if name in _MOVES or name in ("get", "pop", "setdefault"):
@@ -463,11 +445,7 @@ def _getattr(owner: object, name: str, /, *default: object) -> Any:
 
 def _over_items(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     """For a function that passes the items of its first `count` arguments on, and looks into none."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*map(iterate, args[:count]), *used(args[count:]), **used(kwargs))
-
-    return call
+    return lambda *args, **kwargs: function(*map(iterate, args[:count]), *used(args[count:]), **used(kwargs))
 
 
 def _of_container(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,23 +20,8 @@ from typing import Any, cast
 from tilewright.core.errors import LanguageError, Location
 from tilewright.core.locations import author_line, is_library
 from tilewright.language.rewrite import PREFIX, is_rewritten
-from tilewright.language.state import libraries
-from tilewright.language.state.captures import (
-    CONTAINERS,
-    MISSING,
-    Ignored,
-    Snapshot,
-    cells_of,
-    is_atom,
-    is_fixed,
-    is_iterator,
-    is_open,
-    is_stand_in,
-    members_of,
-    names_in,
-    parts,
-    same,
-)
+from tilewright.language.state import captures, libraries
+from tilewright.language.state.captures import CONTAINERS, MISSING, Snapshot, is_atom, is_fixed, is_stand_in, same
 from tilewright.language.state.guards import OUTSIDE, PASS_IT, Guards, Source
 from tilewright.language.state.libraries import full_name, is_authored, is_output, is_pure
 
@@ -47,10 +32,8 @@ WATCH: contextvars.ContextVar["Watch"] = contextvars.ContextVar("watch")
 
 def changed(label: str, statement: str) -> tuple[str, str]:
     """The fact and the remedy."""
-    return (
-        f"{label} is changed in place, or as a global or nonlocal, in {statement}.",
-        "Only assignments to local names take effect at run time: build a new value, and assign it to one.",
-    )
+    fact = f"{label} is changed in place, or as a global or nonlocal, in {statement}."
+    return fact, "Only assignments to local names take effect at run time: build a new value, and assign it to one."
 
 
 class Watch(Guards):
@@ -72,10 +55,8 @@ class Watch(Guards):
         self.refusal = self.refusal or LanguageError(fact, remedy, author_line())
 
     def refuse_unwatched(self, thing: object) -> None:
-        fact = (
-            f"This depends on {full_name(thing).removeprefix('builtins.')}, in a way that can't be watched for changes."
-        )
-        self.refuse(fact)
+        name = full_name(thing).removeprefix("builtins.")
+        self.refuse(f"This depends on {name}, in a way that can't be watched for changes.")
 
     def finish(self) -> None:
         if self.refusal:
@@ -92,7 +73,7 @@ class Watch(Guards):
                 fact = f"This call changes {source.label}, and a kernel's Python runs only when it is traced."
                 raise LanguageError(fact, PASS_IT, location)
 
-    def begin(self, title: str, roots: Mapping[str, object], ignored: Ignored) -> Snapshot:
+    def begin(self, title: str, roots: Mapping[str, object], ignored: captures.Ignored) -> Snapshot:
         """Opens a run-time statement, which can reach `roots`."""
         self.clock += 1
         snapshot = Snapshot(ignored, lambda value: self.live(value) is not None)
@@ -130,8 +111,8 @@ class Watch(Guards):
     def open(self, value: object) -> tuple[Any, ...]:
         """Guards what an object holds, one level deep, and gives that."""
         if not (source := self.live(value)):
-            return parts(value)
-        expression = f"{self.keep(parts)}({source.name})"
+            return captures.parts(value)
+        expression = f"{self.keep(captures.parts)}({source.name})"
         found: tuple[Any, ...] = self.read(expression, source.label)
         if holder := self.sources.get(id(found)):
             self.read(f"len({holder.name})", source.label)
@@ -166,14 +147,14 @@ class Watch(Guards):
             self.open(self.attribute(source, "__defaults__"))
         for name in function.__kwdefaults__ or ():
             self.read(f"{source.name}.__kwdefaults__[{self.keep(name)}]", name, source.born)
-        for position, (name, value) in enumerate(cells_of(function)):
+        for position, (name, value) in enumerate(captures.cells_of(function)):
             cell = f"{source.name}.__closure__[{position}]"
             if value is MISSING:
                 self.read(f"raised(lambda: {cell}.cell_contents)", name)
             elif not name.startswith(PREFIX):
                 found[False, name] = self.read(f"{cell}.cell_contents", name, source.born)
         # pytest's asserts name its own modules, after an @.
-        for name in (x for x in names_in(code).globals if x[0] != "@" and is_authored(function)):
+        for name in (x for x in captures.names_in(code).globals if x[0] != "@" and is_authored(function)):
             key, builtins = self.keep(name), self.keep(cast(Any, function).__builtins__)
             fallback = f"{space}[{key}] if {key} in {space} else {builtins}[{key}] if {key} in {builtins} else missing"
             found[True, name] = self.read(f"{space}[{key}]" if name in function.__globals__ else fallback, name)
@@ -196,7 +177,7 @@ class Watch(Guards):
             for function in one, other:
                 self.enter(function)
             mine, theirs = (
-                (x.__code__, x.__globals__, x.__defaults__, x.__kwdefaults__, *dict(cells_of(x)).values())
+                (x.__code__, x.__globals__, x.__defaults__, x.__kwdefaults__, *dict(captures.cells_of(x)).values())
                 for x in (one, other)
             )
         elif kind in _RECORDS or issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
@@ -222,13 +203,14 @@ class Watch(Guards):
             return () if is_fixed(value) else self.enter(value).values()
         if is_output(value) or issubclass(kind, logging.Logger | logging.LoggerAdapter):
             return ()
-        if kind is types.GeneratorType and not self.source(value) and not is_library(_home(value)):
+        is_own_generator = kind is types.GeneratorType and not self.source(value)
+        if is_own_generator and not is_library(value.gi_frame and value.gi_frame.f_globals.get("__name__")):
             self.advance(value)
             self.called_unseen.add(value.gi_code)
             return ()
         if full_name(kind) == "functools._lru_cache_wrapper" and not self.source(value):  # so it began empty
             return (value.__wrapped__,)
-        if is_iterator(value) or not is_open(kind):
+        if captures.is_iterator(value) or not captures.is_open(kind):
             self.refuse_unwatched(value)
             return ()
         if kind in (types.BuiltinMethodType, types.MethodWrapperType):
@@ -247,7 +229,7 @@ class Watch(Guards):
         self.open(kind)
         inherited = {name for base in kind.__mro__ if not is_authored(base) for name in vars(base)}
         found: list[object] = [*kind.__bases__]
-        for name, member in members_of(kind).items():
+        for name, member in captures.members_of(kind).items():
             if type(member) in _METHODS and name[:2] != "__" and name not in inherited:
                 self._unmentioned.append((name, member))
             else:
@@ -263,7 +245,7 @@ class Watch(Guards):
         """All that a function could read if it ran with no reports. Of `a.b.c` only the end need be settled."""
         names = self.enter(function) | {(True, "__import__"): __import__}
         yield from (function.__defaults__, function.__kwdefaults__, *self.open(function))
-        yield from self._mention(names_in(function.__code__).every)
+        yield from self._mention(captures.names_in(function.__code__).every)
         for is_global, name, *attributes in _chains(function.__code__):
             value = names.get((is_global, name))
             try:
@@ -272,10 +254,6 @@ class Watch(Guards):
             except Exception:  # as the function would find, if it came so far
                 continue
             yield value
-
-
-def _home(generator: Any) -> str | None:
-    return generator.gi_frame and generator.gi_frame.f_globals.get("__name__")  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(maxsize=1024)
