@@ -142,7 +142,7 @@ def test_in_a_schedule(choices, fact, remedy, arch, tmp_path):
 
 def test_a_fault_of_the_compilers_keeps_its_stack(monkeypatch, tmp_path):
     (script := tmp_path / "newcomer.py").write_text(PRELUDE + "matmul.source('gfx950', A, B, C)")
-    monkeypatch.setattr("tilewright.ir.verifier.RULES", {})
+    monkeypatch.setattr("tilewright.ir.ops.Grid.is_well_typed", lambda op: False)
     with pytest.raises(tw.CompilerBug) as caught:
         runpy.run_path(str(script))
     assert "verifier.py" in "".join(traceback.format_exception(caught.value))
