@@ -73,7 +73,7 @@ PITFALLS = {
         f"{EXAMPLE}[gated, many batches]",
         f"{EXAMPLE}[rms_norm, many rows]",
     ],
-    "A pipeline of one trip never ends": [
+    "A pipeline of one iteration never ends": [
         "passes/test_pipeline.py::test_fewer_trips_than_stages_finish",
         f"{ON_GPU}[few_trips]",
     ],

@@ -149,7 +149,7 @@ def test_a_change_of_state_under_run_time_control_is_refused(kind, is_captured, 
         *("generator", "counter", "iterator's class", "seeded generator", "numpy's generator"),
     ],
 )
-def test_a_loop_may_change_what_its_own_trip_made(kind, load, traces):
+def test_a_loop_may_change_what_its_own_iteration_made(kind, load, traces):
     definition, change, expression = kinds.CHANGES[kind]
     text = "def plain(y, count):\n for i in tw.grid(1):\n  total = 0\n  for _j in tw.loop(tw.each(count)):\n"
     space = load(kinds.CHANGES_PRELUDE + text + f"   {definition}; {change}; total += {expression}\n  y[i] = total")

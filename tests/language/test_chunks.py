@@ -59,7 +59,7 @@ def linear_attention(q, k, v, o, *, carries):
 
 
 @EVERY_WAY
-def test_a_chunk_meets_itself_in_a_product(way):
+def test_a_chunk_meets_itself_in_a_matmul(way):
     q, k, v = draw(3, 2, 150, 64, dtype=torch.bfloat16).sign()  # so that bf16 holds every sum
     # Tensor memory pads each whole axis to 128, and then the operands of four matmuls don't fit shared memory.
     carries, chunk = way != "sm_100a", torch.arange(150) // 64

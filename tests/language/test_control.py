@@ -28,7 +28,7 @@ def test_numbers_and_growing_values_are_carried():
     torch.testing.assert_close(y, torch.stack(expected, 1))
 
 
-def test_a_value_that_changes_only_on_the_second_trip_is_carried():
+def test_a_value_that_changes_only_on_the_second_iteration_is_carried():
     def kernel(y, count):
         for i in tw.grid(1):
             older = old = new = 1
@@ -44,11 +44,11 @@ def test_a_value_that_changes_only_on_the_second_trip_is_carried():
 def test_rebound_containers_are_carried():
     def kernel(x, y):
         for m in tw.grid(x.shape[0]):
-            sums, best = [tw.zeros(m)] * 2, {"value": -99.0, "label": "best"}
+            accumulators, best = [tw.zeros(m)] * 2, {"value": -99.0, "label": "best"}
             for k in tw.loop(x.shape[1]):
-                sums = [total + (x[m, k] ** power).sum(1) for power, total in enumerate(sums, 1)]
+                accumulators = [total + (x[m, k] ** power).sum(1) for power, total in enumerate(accumulators, 1)]
                 best = {"value": tw.maximum(best["value"], x[m, k].max(1)), "label": best["label"]}
-            for column, tile in enumerate([*sums, best["value"]]):
+            for column, tile in enumerate([*accumulators, best["value"]]):
                 y[m, column] = tile
 
     run(kernel, X, y := torch.zeros(7, 3))
@@ -275,12 +275,12 @@ def branch_on_a_tile(x, y, p):
             pass
 
 
-@refused("sums is changed in place")
+@refused("accumulators is changed in place")
 def list_item(x, y, p):
     for m in tw.grid(7):
-        sums = [tw.zeros(m)]
+        accumulators = [tw.zeros(m)]
         for _ in tw.loop(9):
-            sums[0] += 1  # here
+            accumulators[0] += 1  # here
 
 
 @refused("state is changed in place")
@@ -292,9 +292,9 @@ def attribute(x, y, p):
 
 @refused("counts is changed in place")
 def counter_in_a_dict(x, y, p):
-    counts = {"trips": 0}
+    counts = {"iterations": 0}
     for _ in tw.loop(9):  # here
-        counts["trips"] += 1
+        counts["iterations"] += 1
 
 
 @refused("is changed in place, or as a global or nonlocal")

@@ -10,16 +10,16 @@ X = torch.arange(12.0).reshape(2, 6)
 
 def running_sum(x, y, *, show):
     for m in tw.grid(x.shape[0]):
-        total, trips = tw.zeros(m), 0
+        total, iterations = tw.zeros(m), 0
         for k in tw.loop(x.shape[1]):
             total += x[m, k].sum(1)
-            trips = trips + 1
+            iterations = iterations + 1
             if show:
-                print(trips, k, {"shape": x.shape}, total[None, :], x[m, k].T, sep="|", file=show)
+                print(iterations, k, {"shape": x.shape}, total[None, :], x[m, k].T, sep="|", file=show)
         y[m] = total
 
 
-def test_each_trip_prints_its_values_in_the_authors_order_of_dimensions():
+def test_each_iteration_prints_its_values_in_the_authors_order_of_dimensions():
     run(running_sum, X, y := torch.zeros(2), show=(file := io.StringIO()))
     assert y.tolist() == [15, 51]
     assert file.getvalue() == (

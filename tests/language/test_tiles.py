@@ -1,4 +1,4 @@
-"""Arithmetic, broadcasting, reductions, products and indexing, against torch."""
+"""Arithmetic, broadcasting, reductions, matmuls and indexing, against torch."""
 
 import math
 import operator
@@ -185,13 +185,13 @@ def test_gathers_and_scatters():
     assert outputs[3].tolist() == [2, 1, 6, 5, -1]
 
 
-def test_the_missing_part_of_a_last_run_is_left_out():
+def test_the_missing_part_of_a_last_segment_is_left_out():
     def kernel(x, y, z):
         for m, n in tw.grid(*x.shape):
-            runs = (x[m, n] - 9).reshape(m, -1, 4) - 1
-            top, total = runs.max(2, keepdims=True), (runs @ tw.full(4, value=1.0))[:, :, None]
+            segments = (x[m, n] - 9).reshape(m, -1, 4) - 1
+            top, total = segments.max(2, keepdims=True), (segments @ tw.full(4, value=1.0))[:, :, None]
             y[m, n] = (tw.zeros(4) + top + total).reshape(m, n)
-            z[m, n.index.reshape(-1, 4)] = runs
+            z[m, n.index.reshape(-1, 4)] = segments
 
     run(kernel, X, y := poisoned((6, 7)), z := poisoned((6, 7)))
     expected = [(part.amax(1, True) + part.sum(1, True)).expand_as(part) for part in (X - 10).split(4, 1)]

@@ -19,7 +19,7 @@ def traced(function, /, *args, **kwargs):
 
 
 def run(function, /, *args, **kwargs):
-    """With tiles of 4, so that small tensors take several trips and end in a partial tile."""
+    """With tiles of 4, so that small tensors take several iterations and end in a partial tile."""
     interpret(*traced(function, *args, **kwargs), tile_size=4)
 
 
