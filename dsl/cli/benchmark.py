@@ -7,44 +7,52 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from tilewright.cli.compare import check
 from tilewright.cli.console import Failures, save_json, say, say_table, working_on
-from tilewright.cli.evaluate import REPORT_FORMAT, Gpu
-from tilewright.cli.limits import limit_us
-from tilewright.cli.problem import Problem
+from tilewright.cli.evaluate import Gpu, Record, start_report
+from tilewright.cli.problem import Problem, Work
 from tilewright.cli.task import Case, ProblemError
 from tilewright.core.errors import Error
 from tilewright.runtime import timing
 from tilewright.runtime.worker import Worker
 
-Record = dict[str, Any]  # as in the JSON report
-
 _CLOCKS: dict[str, type[timing.Contestant]] = {"graph": timing.Graph, "queue": timing.Queue, "host": timing.Host}
 
 
+class _Sheet(NamedTuple):
+    """Dense rates. Operands that the part has no unit for are exact in bf16, and have its rate."""
+
+    gb_per_s: int
+    bf16: int  # TFLOP/s, as are the rest
+    fp8: int
+    mxfp4: int | None = None
+    nvfp4: int | None = None
+
+
+# By a part of the device's name. The first that matches counts.
+_SHEETS = {
+    "H100 80GB HBM3": _Sheet(3350, 989, 1979),
+    "H100 PCIe": _Sheet(2000, 756, 1513),
+    "H100 NVL": _Sheet(3900, 835, 1671),
+    "H200 NVL": _Sheet(4800, 835, 1671),
+    "NVIDIA H200": _Sheet(4800, 989, 1979),
+    "NVIDIA B200": _Sheet(7700, 2250, 4500, 9000, 9000),
+    "MI300X": _Sheet(5300, 1307, 2615),
+    "MI325X": _Sheet(6000, 1307, 2615),
+    "MI355X": _Sheet(8000, 2517, 5033, 10066),
+}
+
+
 def benchmark(
-    problems: Sequence[Problem],
-    cases: Sequence[Case] | None,
-    gpu: Gpu,
-    worker: Worker,
-    report_path: Path | None,
-    failures: Failures,
+    problems: list[Problem], cases: Sequence[Case], gpu: Gpu, worker: Worker, out: Path | None, failures: Failures
 ) -> None:
     """The report is saved after each problem, so an interrupted run keeps what it measured."""
-    report: Record = {
-        "format": REPORT_FORMAT,
-        "gpu": gpu.name,
-        "arch": gpu.arch,
-        "torch": torch.__version__,
-        "problems": [],
-    }
-    if report_path:
-        report_path.touch()  # a bad path fails now, before any time is spent
+    report = start_report(out, gpu=gpu.name, arch=gpu.arch, torch=torch.__version__)
     say(f"{gpu.name} ({gpu.arch}), torch {torch.__version__}. A ratio is the peer's time over ours.")
     for problem in problems:
         with failures.caught(problem.name):
@@ -60,8 +68,17 @@ def benchmark(
                     failed.append({"case": case.arguments, "error": str(error)})
             summary = _summarize(problem, [record for _, record in timed], failed)
             report["problems"].append(summary)
-            save_json(report_path, report)
+            save_json(out, report)
             _show(summary, [case for case, _ in timed])
+
+
+def limit_us(gpu_name: str, work: Work) -> float | None:
+    """The least time for `work` by the data sheet: the longer of memory's and arithmetic's. None if it has no sheet."""
+    for part, sheet in _SHEETS.items():
+        if part in gpu_name:
+            tflop_per_s: int = getattr(sheet, work.operands) or sheet.bf16
+            return max(work.bytes / sheet.gb_per_s / 1e3, work.flops / tflop_per_s / 1e6)
+    return None
 
 
 def tensor_bytes(data: object) -> int:
@@ -84,9 +101,8 @@ def _measure(problem: Problem, case: Case, gpu: Gpu) -> Record:
         copies = timing.copies_for(nbytes or tensor_bytes(first), gpu.cache_bytes)
         return [first, *(make() for _ in range(min(copies, kind.MOST_COPIES) - 1))]
 
-    ours = kind(
-        problem.custom_kernel, inputs(partial(problem.generate_input, case, gpu.device), work.bytes if work else 0)
-    )
+    make_ours = partial(problem.generate_input, case, gpu.device)
+    ours = kind(problem.custom_kernel, inputs(make_ours, work.bytes if work else 0))
     peers, missing = {}, {}
     for name, (make, call) in problem.peers.items():
         try:

@@ -24,12 +24,10 @@ def read_cases(path: Path) -> tuple[Case, ...]:
     except UnicodeDecodeError as error:
         place = Place(str(path), content[: error.start].count(b"\n") + 1)
         raise ProblemError(f"This is not UTF-8: {error.reason}.", "Save the file as UTF-8.", place) from None
-    lines = enumerate(text.splitlines(), 1)
-    if not (
-        cases := tuple(_case(line, Place(str(path), number)) for number, line in lines if line.replace(";", "").strip())
-    ):
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.replace(";", "").strip()]
+    if not lines:
         raise ProblemError("There is no case.", _REMEDY, Place(str(path), 1))
-    return cases
+    return tuple(_case(line, Place(str(path), number)) for number, line in lines)
 
 
 def spec(case: Case) -> str:

@@ -54,24 +54,20 @@ def poison_outputs(problem: Problem, data: Any) -> None:
 
 def compare(got: object, want: Any, tolerance: Tolerance, name: str = "result") -> None:
     """`want` is a tensor or a sequence of them."""
-    if isinstance(want, Sequence):
-        if not isinstance(got, Sequence) or len(got) != len(want):
-            raise WrongResult(f"The {name} is {_describe(got)}, and the reference's is {_describe(want)}.")
+    if isinstance(want, Sequence) and isinstance(got, Sequence) and len(got) == len(want):
         for i, pair in enumerate(zip(got, want)):
-            compare(pair[0], pair[1], tolerance, f"{name}[{i}]")
+            compare(*pair, tolerance, f"{name}[{i}]")
         return
-    if not isinstance(got, torch.Tensor) or got.shape != want.shape:
+    if isinstance(want, Sequence) or not isinstance(got, torch.Tensor) or got.shape != want.shape:
         raise WrongResult(f"The {name} is {_describe(got)}, and the reference's is {_describe(want)}.")
     got, want = got.to(want.device).double(), want.double()
     wrong = ~torch.isclose(got, want, tolerance.rtol, tolerance.atol, equal_nan=True)
     if count := int(wrong.sum()):
         first = tuple(int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
-        unwritten = int((wrong & got.isnan()).sum())
-        raise WrongResult(
-            f"{count} of {wrong.numel()} elements are outside rtol={tolerance.rtol:g}, atol={tolerance.atol:g}. "
-            f"The first, {name}{list(first)}, is {got[first].item():.7g} for {want[first].item():.7g}.",
-            f"{unwritten} are NaN, as is whatever the kernel doesn't write." if unwritten else "",
-        )
+        fact = f"{count} of {wrong.numel()} elements are outside rtol={tolerance.rtol:g}, atol={tolerance.atol:g}. "
+        fact += f"The first, {name}{list(first)}, is {got[first].item():.7g} for {want[first].item():.7g}."
+        nans = int((wrong & got.isnan()).sum())
+        raise WrongResult(fact, f"{nans} are NaN, as is whatever the kernel doesn't write." if nans else "")
 
 
 def _cloned(data: Any) -> Any:

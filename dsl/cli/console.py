@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -54,8 +55,7 @@ def working_on(subject: str, is_logged: bool = False) -> Iterator[None]:
 class Failures:
     """Counts what went wrong, so that a command can go on to its next case and still fail at the end."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    count = 0
 
     def add(self, text: str) -> None:
         self.count += 1
@@ -70,3 +70,13 @@ class Failures:
             if (shown := error if isinstance(error, Error | OSError) else authors_fault(error)) is None:
                 raise
             self.add(f"{subject}: {shown}" if subject else str(shown))
+
+
+@contextmanager
+def command() -> Iterator[Failures]:
+    """A command exits with 0 if all went well, 1 if anything failed, and 2 if misused."""
+    failures = Failures()
+    with failures.caught():
+        yield failures
+    if failures.count:
+        raise typer.Exit(1)

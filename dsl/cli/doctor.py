@@ -7,8 +7,7 @@ import warnings
 import torch
 
 import tilewright as tw
-from tilewright.cli.console import Failures, say, say_table
-from tilewright.cli.options import command
+from tilewright.cli.console import Failures, command, say, say_table
 from tilewright.runtime import cache
 from tilewright.runtime.launcher import open_device
 from tilewright.runtime.toolchains import TOOLCHAINS

@@ -22,6 +22,7 @@ from tilewright.runtime.worker import Worker
 from tilewright.targets import TARGETS, find_target
 
 REPORT_FORMAT = 1
+Record = dict[str, Any]  # as in the JSON report
 
 # What takes no more than some seconds: for each case in the interpreter, and for all of a problem's in the simulator.
 INTERPRETER_LIMIT = Work(bytes=2**27, flops=2**34)
@@ -78,64 +79,55 @@ def choose_runner(arch: str | None, gpu: Gpu | None, all_cases: bool, is_submiss
     if is_submission and arch:
         fact = f"A submission can't be simulated, and torch finds {gpu.arch if gpu else 'no GPU'}."
         raise TargetError(fact, f"Run it on a GPU of {arch}, or leave --arch out.")
-    if is_submission:
-        return Runner("on the CPU", cpu, None if all_cases else INTERPRETER_LIMIT)
     if arch:
         return Runner(f"in the simulator of {arch}, on the CPU", cpu, None if all_cases else SIMULATOR_LIMIT, arch)
     reason = f" (the GPU, {gpu.arch}, is no target)" if gpu else ""
-    return Runner(f"in the interpreter, on the CPU{reason}", cpu, None if all_cases else INTERPRETER_LIMIT)
+    where = "on the CPU" if is_submission else f"in the interpreter, on the CPU{reason}"
+    return Runner(where, cpu, None if all_cases else INTERPRETER_LIMIT)
+
+
+def start_report(out: Path | None, **header: str) -> Record:
+    if out:
+        out.touch()  # a bad path fails now, before any time is spent
+    return {"format": REPORT_FORMAT, **header, "problems": []}
 
 
 def evaluate(
-    problems: Sequence[Problem],
-    cases: Sequence[Case] | None,
-    runner: Runner,
-    worker: Worker,
-    report_path: Path | None,
-    failures: Failures,
+    problems: list[Problem], cases: Sequence[Case], runner: Runner, worker: Worker, out: Path | None, failures: Failures
 ) -> None:
     """Runs `cases`, or else each problem's tests. One left out is no pass, and a problem with none run fails."""
-    report: dict[str, Any] = {"format": REPORT_FORMAT, "where": runner.where, "problems": []}
-    if report_path:
-        report_path.touch()  # a bad path fails now, before any time is spent
+    report = start_report(out, where=runner.where)
     say(f"Running {runner.where}.")
     for problem in problems:
-        records: list[dict[str, Any]] = []
+        records: list[Record] = []
         before = failures.count
         with failures.caught(f"FAIL      {problem.name}"):
             listed = cases or problem.task.tests
             taken = worker.call(runner.select, problem, listed)
             for number, case in enumerate(listed, 1):
                 if case in taken:
-                    with working_on(f"[{number}/{len(listed)}] {problem.name} {case}"):
-                        records.append(_run(problem, case, runner, worker))
+                    records.append(_run(problem, case, f"[{number}/{len(listed)}]", runner, worker, failures))
                 else:
                     records.append({"case": case.arguments, "status": "left out"})
-                _show(f"{problem.name} {case}", records[-1], failures)
+                    say(f"left out  {problem.name} {case}", "yellow")
             if not taken:
                 failures.add(f"FAIL      {problem.name}: no case ran. Add a small one, or give --all-cases.")
         status = "pass" if failures.count == before else "fail"
         report["problems"].append({"name": problem.name, "status": status, "cases": records})
-        save_json(report_path, report)
+        save_json(out, report)
     counts = Counter(record["status"] for problem in report["problems"] for record in problem["cases"])
     rest = f", {n} left out as too large for the CPU (--all-cases runs them)" if (n := counts["left out"]) else ""
     say(f"{counts['pass']} passed {runner.where}; {failures.count} failed{rest}.")
 
 
-def _run(problem: Problem, case: Case, runner: Runner, worker: Worker) -> dict[str, Any]:
-    """The case's record in a report."""
-    start, outcome = time.perf_counter(), {"status": "pass"}
+def _run(problem: Problem, case: Case, progress: str, runner: Runner, worker: Worker, failures: Failures) -> Record:
+    subject, start = f"{problem.name} {case}", time.perf_counter()
     try:
-        worker.call(runner.check, problem, case)
+        with working_on(f"{progress} {subject}"):
+            worker.call(runner.check, problem, case)
     except Error as error:
-        outcome = {"status": "fail", "error": str(error)}
-    return {"case": case.arguments, **outcome, "seconds": time.perf_counter() - start}
-
-
-def _show(subject: str, record: dict[str, Any], failures: Failures) -> None:
-    if record["status"] == "pass":
-        say(f"pass      {subject}  ({record['seconds']:.1f} s)", "green")
-    elif record["status"] == "fail":
-        failures.add(f"FAIL      {subject}: {record['error']}")
-    else:
-        say(f"left out  {subject}", "yellow")
+        failures.add(f"FAIL      {subject}: {error}")
+        return {"case": case.arguments, "status": "fail", "error": str(error), "seconds": time.perf_counter() - start}
+    seconds = time.perf_counter() - start
+    say(f"pass      {subject}  ({seconds:.1f} s)", "green")
+    return {"case": case.arguments, "status": "pass", "seconds": seconds}

@@ -9,8 +9,7 @@ import typer
 
 from tilewright import export as exporting
 from tilewright.cli.calls import Call, record
-from tilewright.cli.console import say, say_table
-from tilewright.cli.options import command
+from tilewright.cli.console import command, say, say_table
 from tilewright.cli.problem import FILES, Problem, find_problems
 from tilewright.cli.task import Case
 from tilewright.core.errors import Error, Place
@@ -21,22 +20,25 @@ from tilewright.language.state.captures import Snapshot
 from tilewright.runtime.toolchains import MissingCompiler, compile_sources
 from tilewright.targets import TARGETS, Target, find_target
 
+Out = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")]
+GpuName = Annotated[str | None, typer.Option(metavar="NAME", help="Name the leaderboard's GPU in a header line.")]
+
 
 def export(
     problem: Annotated[str, typer.Argument(help="A built-in problem's name, or a folder.")],
     arch: Annotated[str, typer.Option(help=f"One of {', '.join(TARGETS)}.")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")] = Path(
-        "submission.py"
-    ),
+    out: Out = Path("submission.py"),
     leaderboard: Annotated[str | None, typer.Option(metavar="NAME", help="Name it in a header line.")] = None,
-    gpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Name the leaderboard's GPU in a header line.")
-    ] = None,
+    gpu: GpuName = None,
 ) -> None:
     """Write one file with custom_kernel(data) that imports nothing of tilewright. Needs no GPU."""
     with command():
         (chosen,), target, header = find_problems([problem]), find_target(arch), rules.header(leaderboard, gpu)
-        _check_destination(out, chosen)
+        if out.resolve() in [(chosen.folder / name).resolve() for name in FILES]:
+            raise ExportError(f"{out} is one of the problem's own files.", "Give -o another name.")
+        if out.is_dir() or not out.resolve().parent.is_dir():
+            what = "a folder" if out.is_dir() else "in no folder that exists"
+            raise ExportError(f"{out} is {what}.", "Give -o a file.")
         say(f"Exporting {chosen.name} for {target.name}.")
         submission = export_problem(chosen, target, header)
         _report(submission, target)
@@ -78,9 +80,8 @@ def _rehearse(submission: Submission, problem: Problem, case: Case, calls: list[
         fact = f"For this case, the exported adapter raises {type(error).__name__}: {error}"
         raise ExportError(fact, remedy, case.place) from error
     if not is_same:
-        raise ExportError(
-            "For this case, the exported adapter makes other calls than its original.", remedy, case.place
-        )
+        fact = "For this case, the exported adapter makes other calls than its original."
+        raise ExportError(fact, remedy, case.place)
 
 
 def _report(submission: Submission, target: Target) -> None:
@@ -98,13 +99,6 @@ def _report(submission: Submission, target: Target) -> None:
     say_table(["build", "schedule"], ["listed shapes", "spilled bytes"], rows)
     for note in submission.notes:
         say(note)
-
-
-def _check_destination(out: Path, problem: Problem) -> None:
-    if out.resolve() in [(problem.folder / name).resolve() for name in FILES]:
-        raise ExportError(f"{out} is one of the problem's own files.", "Give -o another name.")
-    if out.is_dir() or not out.resolve().parent.is_dir():
-        raise ExportError(f"{out} is {'a folder' if out.is_dir() else 'in no folder that exists'}.", "Give -o a file.")
 
 
 def _write(out: Path, text: str) -> None:

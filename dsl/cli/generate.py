@@ -1,7 +1,7 @@
 """`tilewright gen`: writes or checks OUT/ARCH/PROBLEM.py and .hip, and compiles them into the cache."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.cli.calls import Call, record
@@ -14,37 +14,33 @@ from tilewright.targets import Target
 
 
 def generate(
-    problems: Sequence[Problem],
-    targets: Sequence[Target],
-    out: Path,
-    check: bool,
-    failures: Failures,
-    must_compile: bool,
+    problems: list[Problem], targets: list[Target], out: Path, check: bool, failures: Failures, must_compile: bool
 ) -> list[Path]:
     """Returns the files that belong in `out`. One is written before it is compiled, so a bad one can be read."""
     paths: list[Path] = []
     rows: list[tuple[object, ...]] = []
     uncompiled: dict[str, str] = {}
-    for problem in problems:
-        for target in targets:
-            with failures.caught(f"{problem.name} for {target.name}"):
-                calls = _by_source(record(problem, problem.first_case), target)
-                files = dict(zip(calls, _paths(problem, target, out)))
-                for source, path in files.items():
-                    if path in paths:
-                        raise ProblemError(f"Two problems would both write {path}.", "Rename one of their folders.")
-                    paths.append(path)
-                    _update(path, source.encode(), check, failures)
-                try:
-                    builds = {source: call.build(target.name) for source, call in calls.items()}
-                except MissingCompiler as error:
-                    if must_compile:
-                        raise
-                    builds, uncompiled[target.name] = {}, error.remedy
-                for source, build in builds.items():
-                    for number, launch in enumerate(build.launches, 1):
-                        resources = launch.registers, launch.shared_bytes, launch.spilled_bytes
-                        rows.append((files[source], number, launch.block[0], *resources))
+    for problem, target in itertools.product(problems, targets):
+        with failures.caught(f"{problem.name} for {target.name}"):
+            calls = _by_source(record(problem, problem.first_case), target)
+            files = {}
+            for number, source in enumerate(calls, 1):  # an adapter that calls several kernels gets a file for each
+                stem = f"{problem.name}-{number}" if number > 1 else problem.name
+                path = files[source] = out / target.name / f"{stem}{SUFFIXES[target.language]}"
+                if path in paths:
+                    raise ProblemError(f"Two problems would both write {path}.", "Rename one of their folders.")
+                paths.append(path)
+                _update(path, source.encode(), check, failures)
+            try:
+                builds = {source: call.build(target.name) for source, call in calls.items()}
+            except MissingCompiler as error:
+                if must_compile:
+                    raise
+                builds, uncompiled[target.name] = {}, error.remedy
+            for source, build in builds.items():
+                for number, launch in enumerate(build.launches, 1):
+                    resources = launch.registers, launch.shared_bytes, launch.spilled_bytes
+                    rows.append((files[source], number, launch.block[0], *resources))
     if rows:
         say_table(["file"], ["launch", "threads", "registers", "shared bytes", "spilled bytes"], rows)
     for arch, remedy in uncompiled.items():
@@ -54,22 +50,19 @@ def generate(
 
 def build_all_cases(problems: Sequence[Problem], targets: Sequence[Target], failures: Failures) -> None:
     """Fills the cache with every test and benchmark, for a machine that has no compiler."""
-    for problem in problems:
-        for target in targets:
-            sources: dict[str, Call] = {}
-            cases = *problem.task.tests, *problem.task.benchmarks
-            before = failures.count
-            for case in cases:
-                with failures.caught(f"{problem.name} for {target.name}, {case}"):
-                    sources |= _by_source(record(problem, case), target)
-            with failures.caught(f"{problem.name} for {target.name}"):
-                compile_sources(list(sources), target.name)  # together, so that the compiler starts once
-                launches = [launch for call in sources.values() for launch in call.build(target.name).launches]
-                say(
-                    f"{problem.name} for {target.name}: cached {len(sources)} builds for "
-                    f"{len(cases) - (failures.count - before)} of {len(cases)} cases; "
-                    f"{sum(launch.spilled_bytes > 0 for launch in launches)} of their {len(launches)} launches spill."
-                )
+    for problem, target in itertools.product(problems, targets):
+        sources: dict[str, Call] = {}
+        cases = *problem.task.tests, *problem.task.benchmarks
+        before = failures.count
+        for case in cases:
+            with failures.caught(f"{problem.name} for {target.name}, {case}"):
+                sources |= _by_source(record(problem, case), target)
+        with failures.caught(f"{problem.name} for {target.name}"):
+            compile_sources(list(sources), target.name)  # together, so that the compiler starts once
+            launches = [launch for call in sources.values() for launch in call.build(target.name).launches]
+            built = f"{len(sources)} builds for {len(cases) - (failures.count - before)} of {len(cases)} cases"
+            spills = f"{sum(launch.spilled_bytes > 0 for launch in launches)} of their {len(launches)} launches spill"
+            say(f"{problem.name} for {target.name}: cached {built}; {spills}.")
 
 
 def report_strays(folder: Path, expected: Sequence[Path], failures: Failures) -> None:
@@ -80,13 +73,6 @@ def report_strays(folder: Path, expected: Sequence[Path], failures: Failures) ->
 
 def _by_source(calls: Sequence[Call], target: Target) -> dict[str, Call]:
     return {call.source(target.name): call for call in calls}
-
-
-def _paths(problem: Problem, target: Target, out: Path) -> Iterator[Path]:
-    """An adapter that calls several kernels gets a file for each."""
-    folder, suffix = out / target.name, SUFFIXES[target.language]
-    yield folder / f"{problem.name}{suffix}"
-    yield from (folder / f"{problem.name}-{number}{suffix}" for number in itertools.count(2))
 
 
 def _update(path: Path, content: bytes, check: bool, failures: Failures) -> None:

@@ -52,13 +52,12 @@ class Session:
         raise typer.Exit(0 if self._run("test", run) else CHECK_FAILED)
 
     def bench(self, problem: Problem, gpu: Gpu, worker: Worker, mode: Mode) -> NoReturn:
+        is_ranked = mode == Mode.LEADERBOARD  # then the protocol leaves a failure to the `check` key
         if mode == Mode.PROFILE:
             passed = self._run("benchmark", lambda case: worker.call(_profile, problem, case, gpu))
         else:
-            rechecks = mode == Mode.LEADERBOARD
-            passed = self._run("benchmark", lambda case: worker.call(_sample, problem, case, gpu, rechecks))
-        # In that mode the protocol leaves a failure to the `check` key.
-        raise typer.Exit(0 if passed or mode == Mode.LEADERBOARD else CHECK_FAILED)
+            passed = self._run("benchmark", lambda case: worker.call(_sample, problem, case, gpu, is_ranked))
+        raise typer.Exit(0 if passed or is_ranked else CHECK_FAILED)
 
     def _run(self, kind: str, run: Callable[[Case], dict[str, Any]]) -> bool:
         passed = True

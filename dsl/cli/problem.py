@@ -159,9 +159,8 @@ def find_problems(names: Sequence[str]) -> list[Problem]:
         elif Path(name).is_dir():
             problems.append(Problem(Path(name)))
         else:
-            raise ProblemError(
-                f"{name!r} is no problem and no folder.", f"Give a folder, or one of {', '.join(built_in)}."
-            )
+            remedy = f"Give a folder, or one of {', '.join(built_in)}."
+            raise ProblemError(f"{name!r} is no problem and no folder.", remedy)
     return problems or [Problem(folder) for folder in built_in.values()]
 
 

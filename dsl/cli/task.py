@@ -51,13 +51,10 @@ class _Loader(yaml.SafeLoader):
     """Takes 1e-3 for a number and 010 for ten, as YAML 1.2 does."""
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d+$"), list("-+0123456789"))
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int", lambda _, node: int(node.value, 0 if re.match("[-+]?0[xb]", node.value) else 10)
-)
+_FLOAT, _INT = "tag:yaml.org,2002:float", "tag:yaml.org,2002:int"
+_Loader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+$"), list("-+0123456789"))
+_Loader.add_constructor(_INT, lambda _, node: int(node.value, 0 if re.match("[-+]?0[xb]", node.value) else 10))
 
 
 def read_task(path: Path) -> Task:
@@ -117,9 +114,8 @@ class _Reader:
             if key not in ("format", "rtol", "atol"):
                 raise ProblemError(f"There is no setting named {key!r}.", remedy, self.place(fields[key]))
             if type(value) not in (int, float) or not 0 <= value < math.inf:
-                raise ProblemError(
-                    f"`{key}` is {value!r}.", "Make it a plain number, zero or more.", self.place(fields[key])
-                )
+                remedy = "Make it a plain number, zero or more."
+                raise ProblemError(f"`{key}` is {value!r}.", remedy, self.place(fields[key]))
         for key in "format", "rtol", "atol":
             if key not in values:
                 raise ProblemError(f"`tilewright` has no `{key}`.", remedy, self.place(node))

@@ -8,18 +8,14 @@ import statistics
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Annotated
 
 import torch
-import typer
 
 from tilewright.cli.calls import Call, diverted, record
-from tilewright.cli.cases_file import read_cases
 from tilewright.cli.compare import check
 from tilewright.cli.console import Failures, say, say_table
 from tilewright.cli.evaluate import find_gpu
-from tilewright.cli.options import Arch, Cases, Problems, command
-from tilewright.cli.problem import Problem, find_problems
+from tilewright.cli.problem import Problem
 from tilewright.cli.task import Case, ProblemError
 from tilewright.core.errors import TargetError
 from tilewright.dispatch.kernel import Kernel
@@ -32,25 +28,13 @@ from tilewright.runtime.launcher import open_device
 from tilewright.runtime.worker import Worker
 from tilewright.targets import find_target
 
-_Work = tuple[Problem, Sequence[Case] | None]
 _Row = tuple[str, str, Tuning]  # after its case and its kernel
-Trials = Annotated[int, typer.Option(metavar="COUNT", min=1, help="Schedules to try for each call.")]
-Seconds = Annotated[int, typer.Option("--seconds", metavar="SECONDS", min=1, help="For each call.")]
 
 
-def tune(
-    problems: Problems = None, arch: Arch = None, cases: Cases = None, trials: Trials = 24, seconds: Seconds = 120
+def tune_cases(
+    problems: list[Problem], given: Sequence[Case], arch: str | None, trials: int, seconds: int, failures: Failures
 ) -> None:
-    """Time the likeliest schedules of each benchmark, and save the best. With no GPU for --arch, only build them."""
-    if cases and len(problems or []) != 1:
-        raise typer.BadParameter("--cases goes with exactly one PROBLEM.")
-    with command() as failures:
-        chosen = find_problems(problems or [])
-        tune_cases([(x, read_cases(cases) if cases else None) for x in chosen], arch, trials, seconds, failures)
-
-
-def tune_cases(work: Sequence[_Work], arch: str | None, trials: int, seconds: int, failures: Failures) -> None:
-    """A problem with no cases of its own gets its benchmarks."""
+    """With no cases `given`, a problem gets its benchmarks."""
     gpu = find_gpu()
     if arch is None and gpu is None:
         remedy = "Give --arch to build the trials here, then run the same command on the GPU with this cache."
@@ -74,9 +58,9 @@ def tune_cases(work: Sequence[_Work], arch: str | None, trials: int, seconds: in
                 rows[key] = f"{problem.name} {case}", call.kernel.__name__, search(job, bench, trials, seconds, say)
 
     with Worker(PATIENCE_SECONDS) as worker:
-        for problem, given in work:
+        for problem in problems:
             with failures.caught(problem.name):
-                if not (cases := problem.task.benchmarks if given is None else given):
+                if not (cases := given or problem.task.benchmarks):
                     raise ProblemError("It has no benchmark.", "Add a case under `benchmarks` in its task.yml.")
                 for case in cases:
                     with failures.caught(f"{problem.name} {case}"):

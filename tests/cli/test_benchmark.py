@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tilewright.cli.benchmark import limit_us
 from tilewright.cli.evaluate import Gpu, find_gpu
-from tilewright.cli.limits import limit_us
 from tilewright.cli.problem import Work
 from tilewright.runtime import timing
 

@@ -23,7 +23,7 @@ def test_a_mistake_in_a_problems_python_is_named_at_its_line(folder, edit, run, 
 
 
 def test_a_fault_of_ours_keeps_its_stack(folder, run, monkeypatch):
-    monkeypatch.setattr("tilewright.lowering.lower_with", None)
+    monkeypatch.setattr("tilewright.lowering.lower", None)
     with pytest.raises(TypeError):
         run("explain", folder, "--arch", "gfx950")
 
