@@ -1,10 +1,8 @@
 """Copies of a call's tensors that lie as the originals do: the same strides, alignment and overlaps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 
@@ -29,13 +27,11 @@ class Copies:
     blocks: list[torch.Tensor]
     views: list[View]
 
-    @staticmethod
-    def of(tensors: Sequence[torch.Tensor], device: torch.device | str) -> Copies:
+    @classmethod
+    def of(cls, tensors: Sequence[torch.Tensor], device: torch.device | str) -> Self:
         ranges: list[list[int]] = []  # a block's first address, and the one past its last
         views = {}
-        for address, nbytes, at in sorted(
-            zip((x.data_ptr() for x in tensors), map(span, tensors), range(len(tensors)))
-        ):
+        for address, nbytes, at in sorted((x.data_ptr(), span(x), at) for at, x in enumerate(tensors)):
             if not ranges or address >= ranges[-1][1]:
                 ranges.append([address - address % _ALIGNMENT, address])
             ranges[-1][1], x = max(ranges[-1][1], address + nbytes), tensors[at]
@@ -45,10 +41,10 @@ class Copies:
             x = tensors[at]
             raw = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
             blocks[view.block][view.start :][: view.nbytes] = raw[x.storage_offset() * x.itemsize :][: view.nbytes]
-        return Copies(blocks, [views[at] for at in range(len(tensors))])
+        return cls(blocks, [views[at] for at in range(len(tensors))])
 
-    def copy(self, device: torch.device | str) -> Copies:
-        return Copies([block.to(device, copy=True) for block in self.blocks], self.views)
+    def copy(self, device: torch.device | str) -> Self:
+        return replace(self, blocks=[block.to(device, copy=True) for block in self.blocks])
 
     @property
     def tensors(self) -> list[torch.Tensor]:

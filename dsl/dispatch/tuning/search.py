@@ -1,7 +1,5 @@
 """Tunes one call: lists its schedules, builds them in parallel, checks and times each, and saves the fastest."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
@@ -19,7 +17,6 @@ import torch
 
 from tilewright.core.errors import ArgumentError, Error, ScheduleError
 from tilewright.core.integers import cdiv
-from tilewright.core.schedule import Schedule
 from tilewright.dispatch.compile_job import CompileJob, Lowered
 from tilewright.dispatch.tuning.trials import CopiedCall, Reference, Subject, ask_held, hold
 from tilewright.runtime.launcher import Recipe, open_device
@@ -34,6 +31,7 @@ _LEAST_GAIN = 1.01  # below this, the default is kept
 _LEAST_PATIENCE_SECONDS, _SLOWEST = 30.0, 20  # a trial has hung after that, and that many times the quickest's time
 PATIENCE_SECONDS = 300.0  # until a trial has passed
 LATE = "The time limit came first."
+Say = Callable[[str], None]  # takes a line of progress
 
 
 @dataclass
@@ -61,13 +59,10 @@ class Tuning:
 
     def __str__(self) -> str:
         if not self.best or self.best.us is None:
-            return (
-                f"Built {sum(not trial.failure for trial in self.trials)} of {len(self.trials)} schedules; timed none."
-            )
-        default = (
-            f"{self.default.us:.1f} us, {self.default.us / self.best.us:.2f} times that" if self.default.us else ""
-        )
-        return f"Tuned: {str(self.best).strip()}\nDefault: {default or 'failed'}\nSaved in {self.file}"
+            return f"Built {sum(not x.failure for x in self.trials)} of {len(self.trials)} schedules; timed none."
+        us = self.default.us
+        default = f"{us:.1f} us, {us / self.best.us:.2f} times that" if us else "failed"
+        return f"Tuned: {str(self.best).strip()}\nDefault: {default}\nSaved in {self.file}"
 
 
 @dataclass(frozen=True)
@@ -81,12 +76,7 @@ class Bench:
 
 
 def tune_call(
-    job: CompileJob,
-    trials: int,
-    seconds: float,
-    reference: Reference | None,
-    rtol: float | None,
-    atol: float | None,
+    job: CompileJob, trials: int, seconds: float, reference: Reference | None, rtol: float | None, atol: float | None
 ) -> Tuning:
     """`Kernel.tune`."""
     for name, value in ("rtol", rtol), ("atol", atol):
@@ -111,12 +101,15 @@ def tune_call(
     return tuning
 
 
-def search(job: CompileJob, bench: Bench | None, count: int, seconds: float, say: Callable[[str], None]) -> Tuning:
+def search(job: CompileJob, bench: Bench | None, count: int, seconds: float, say: Say) -> Tuning:
     """With no `bench` it only builds. The time limit stops new work, but never the default's or the final rounds."""
     _check(job, bench, count, seconds)
     subject = bench.subject() if bench else None
     start = time.monotonic()
-    schedules = _list(job, count)
+    listed = alternatives(job.program, job.target, job.constraints, job.sizes, job.location)
+    default, *others = itertools.islice(listed, count)
+    earlier = [job.choose(name)[0].schedule for name in job.gpus]  # on top, so that a shorter search never loses them
+    schedules = list(dict.fromkeys([default, *earlier, *others]))
     trials = [Trial(schedule.choices) for schedule in schedules]
     lowered = [job.lower(schedule) for schedule in schedules]
     say(f"building {len(trials)} schedules for {job.key.call}")
@@ -129,9 +122,8 @@ def search(job: CompileJob, bench: Bench | None, count: int, seconds: float, say
     if best is None or best.us is None:
         remedy = "If the kernel is right, give a reference and tolerances that say so. Nothing was saved."
         raise ScheduleError(f"No schedule passed. The default: {trials[0].failure}", remedy)
-    tuned_schedules.save(
-        job.files[0], tuned_schedules.TunedSchedule(job.key, bench.gpu, best.schedule, best.us, trials[0].us)
-    )
+    tuned = tuned_schedules.TunedSchedule(job.key, bench.gpu, best.schedule, best.us, trials[0].us)
+    tuned_schedules.save(job.files[0], tuned)
     return Tuning(trials, best, job.files[0])
 
 
@@ -149,17 +141,7 @@ def _check(job: CompileJob, bench: Bench | None, count: int, seconds: float) -> 
         tuned_schedules.check_writable(job.files[0])
 
 
-def _list(job: CompileJob, count: int) -> list[Schedule]:
-    """What an earlier tuning found comes on top, so that a shorter search never loses it."""
-    listed = alternatives(job.program, job.target, job.constraints, job.sizes, job.location)
-    default, *others = itertools.islice(listed, count)
-    earlier = [job.choose(name)[0].schedule for name in job.gpus]
-    return list(dict.fromkeys([default, *earlier, *others]))
-
-
-def _build(
-    job: CompileJob, lowered: list[Lowered], trials: list[Trial], deadline: float, say: Callable[[str], None]
-) -> None:
+def _build(job: CompileJob, lowered: list[Lowered], trials: list[Trial], deadline: float, say: Say) -> None:
     """Lowers here, while threads wait for the compilers' processes. The default's failure is the call's."""
     cores = len(os.sched_getaffinity(0))
     size = min(_BATCH, cdiv(len(trials), cores))
@@ -212,7 +194,7 @@ class _Race:
     subject: Subject
     trials: list[Trial]
     recipes: dict[int, Recipe]
-    say: Callable[[str], None]
+    say: Say
     patience: float = PATIENCE_SECONDS
     is_held: bool = False  # whether the worker has the subject
 

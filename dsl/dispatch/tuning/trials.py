@@ -1,7 +1,6 @@
 """What a worker does with a trial: checks it against a reference, and times it as the benchmark would."""
 
-from __future__ import annotations
-
+import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,8 +19,6 @@ from tilewright.interpret import interpret
 from tilewright.interpret.memory import NUMPY_TYPES
 from tilewright.ir.ops import Cast, Load, Store
 from tilewright.ir.program import Program
-from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Op
 from tilewright.runtime import timing
 from tilewright.runtime.launcher import Launcher, Recipe, open_device
 
@@ -29,7 +26,7 @@ Run = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 Reference = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]  # and the arguments, as they were spelled
 
 _REPLAYS = 7
-# Of a result's root mean square: what another order of its sums may cost, and the same if parts are rounded first.
+# Of a result's root mean square: what another order of accumulation may cost, and the same if parts are rounded first.
 _REORDERED, _ROUNDED_EARLY = 2.0**-8, 2.0**-4
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -97,7 +94,8 @@ class CopiedCall(Subject):
             for plane in filter(None, (tensor.scales, tensor.data)):
                 scales = tensor.scales if plane is tensor.data else None
                 at, own = pointers.index(plane.pointer), pointers.index(scales.pointer) if scales else None
-                self.results[at] = plane.name, plane.dtype, own, _block(scales)
+                block = math.prod(map(scales.constancy, range(len(scales.granules)))) if scales else 1
+                self.results[at] = plane.name, plane.dtype, own, block
                 if tensor.storage not in read:  # or the caller's last results could pass for a trial's
                     _bits(self.given.tensors[at]).fill_(-1)
 
@@ -142,22 +140,16 @@ class CopiedCall(Subject):
         near = (got - want).abs() <= atol + rtol * torch.minimum(got.abs(), want.abs())
         wrong = ~((near & want.isfinite()) | (got == want) | (got.isnan() & want.isnan()))
         if (count := int(wrong.sum())) > excused:
-            first = int(wrong.flatten().byte().argmax())
-            raise Error(
-                f"{count} of {wrong.numel()} elements of {name} are outside rtol={rtol:.3g}, atol={atol:.3g}. "
-                f"The first is {got.flatten()[first].item():.7g} for {want.flatten()[first].item():.7g}."
-            )
+            ours, theirs = (x.flatten()[wrong.flatten().byte().argmax()].item() for x in (got, want))
+            fact = f"{count} of {wrong.numel()} elements of {name} are outside rtol={rtol:.3g}, atol={atol:.3g}."
+            raise Error(f"{fact} The first is {ours:.7g} for {theirs:.7g}.")
 
 
 def _rounds_early(program: Program) -> bool:
     """Whether a value is narrowed and then used again, as attention's probabilities are."""
     users = program.body.users()
     casts = [op.result for op in program.body.find(Cast) if op.result.dtype.is_float and op.result.dtype.bits < 32]
-    return any(not (isinstance(user, Op) and isinstance(user, Store)) for value in casts for user in users[value])
-
-
-def _block(scales: Plane | None) -> int:
-    return int(np.prod([scales.constancy(d) for d in range(len(scales.granules))])) if scales else 1
+    return any(not isinstance(user, Store) for value in casts for user in users[value])
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -171,6 +163,5 @@ def _values(tensor: torch.Tensor, dtype: DType) -> Any:
         return tensor.float() if dtype.is_float else tensor.long()
     table = np.arange(2**dtype.bits, dtype=np.uint8).view(NUMPY_TYPES[dtype]).astype(np.float32)
     codes = tensor.view(torch.uint8).int()
-    return torch.from_numpy(table).to(tensor.device)[
-        torch.stack([codes & 15, codes >> 4], -1) if dtype.bits == 4 else codes
-    ]
+    codes = torch.stack([codes & 15, codes >> 4], -1) if dtype.bits == 4 else codes
+    return torch.from_numpy(table).to(tensor.device)[codes]
