@@ -32,9 +32,8 @@ from tilewright.targets import Target
 __all__ = ["ExportError", "Submission", "export"]
 
 # The names that the templates give.
-_DEFINED = (
-    "custom_kernel processors plan load functools os read_words enter load_inline LinkedKernel PRELUDE INSTRUCTIONS"
-)
+_DEFINED = "custom_kernel processors plan load functools os read_words enter load_inline Entry PRELUDE INSTRUCTIONS"
+_compile = functools.lru_cache(maxsize=1)(compile)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Submission:
 
         module = types.ModuleType(__name__)  # a dataclass looks its module up
         vars(module)["load"] = lambda entry: functools.partial(start, entry)
-        exec(_compiled(self.host_text), vars(module))
+        exec(_compile(self.host_text, "submission.py", "exec"), vars(module))
         vars(module).update(
             addresses_of=lambda tensors: list(map(address, tensors)),
             processors_of=lambda device: processors,
@@ -80,11 +79,6 @@ class Submission:
         return made == [sizes_of(bind_call(call).arguments.values()) for call in calls]
 
 
-@functools.lru_cache(maxsize=1)
-def _compiled(text: str) -> types.CodeType:
-    return compile(text, "submission.py", "exec")
-
-
 def export(
     adapter: Callable[[Any], Any], calls: Sequence[Call], target: Target, header: Sequence[str] = ()
 ) -> Submission:
@@ -95,15 +89,14 @@ def export(
     while True:
         linked = link([variant.module for variant in variants])
         text, host_text = _render(adapter, variants, linked, target, header)
-        if (excess := len(text.encode()) - rules.MOST_BYTES) <= 0:
+        size = len(text.encode())
+        if size <= rules.MOST_BYTES:
             return Submission(text, variants, linked, list(dict.fromkeys(notes)), host_text)
         if len(variants) == len(listed):
-            fact = (
-                f"The {len(listed)} variants take {len(text.encode()):,} bytes, and {rules.MOST_BYTES:,} are allowed."
-            )
+            fact = f"The {len(listed)} variants take {size:,} bytes, and {rules.MOST_BYTES:,} are allowed."
             raise ExportError(fact, "List fewer cases, or give several of them one schedule.")
-        while excess > 0 and len(variants) > len(listed):
-            excess -= len(linked.calls[len(variants) - 1][0].file.device_code)
+        while size > rules.MOST_BYTES and len(variants) > len(listed):
+            size -= len(linked.calls[len(variants) - 1][0].file.device_code)
             notes.append(f"A general variant of {variants.pop().kernel.__name__} is left out, for the limit on size.")
 
 
@@ -114,7 +107,6 @@ def _render(
     tree = ast.parse(source)
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     own = {name for name in vars(host) if not name.startswith("__")}
-    skeleton = _environment().get_template(f"{target.language}/submission.j2")
     reserved = {*own, *linked.names, *_DEFINED.split(), *keyword.kwlist}
 
     # No parameter may hide the name of a table or a class from the function that uses it.
@@ -144,9 +136,7 @@ def _render(
     context = {
         "header": header,
         "arch": target.name,
-        "imports": sorted(
-            carrier.imports, key=lambda line: ("torch" in line or "numpy" in line, line.startswith("from"), line)
-        ),
+        "imports": sorted(carrier.imports, key=lambda x: ("torch" in x or "numpy" in x, x.startswith("from"), x)),
         "host": "".join(source.splitlines(keepends=True)[imports[-1].end_lineno :]).strip(),
         "linked": linked,
         "library": library,
@@ -156,6 +146,6 @@ def _render(
         "classes": classes,
         "planners": planners,
     }
-    texts = skeleton.render(context), _environment().get_template("submission.j2").render(context)
-    text, host_text = rules.respell("\0".join(texts)).split("\0")
+    templates = map(_environment().get_template, [f"{target.language}/submission.j2", "submission.j2"])
+    text, host_text = rules.respell("\0".join(x.render(context) for x in templates)).split("\0")
     return text, host_text

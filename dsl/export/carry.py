@@ -17,7 +17,6 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -33,6 +32,7 @@ from tilewright.ops import custom
 from tilewright.scaled import Scaled
 
 _IMPORTED = {"torch", "numpy", *sys.stdlib_module_names}
+_INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _CARRIED = re.compile(r"tilewright\.(ops|problems|scaled|core\.(shuffles|formats|dtypes|integers)|export\.stand_ins)\b")
 _STAND_INS: dict[Any, Any] = {
     custom.refuse: stand_ins.refuse,
@@ -50,13 +50,13 @@ _LITERALS = (bool, int, str, bytes, range, type(None), type(...), torch.dtype, t
 _TRANSPARENT = ("tilewright.ops.custom", "tilewright.core.locations", "torch.utils._contextlib")
 
 
-@dataclass
+@dataclasses.dataclass
 class _Definition:
     """`needs` must be defined before it is, and `uses` before it is called."""
 
-    node: ast.stmt = field(default_factory=ast.Pass)
-    needs: list[str] = field(default_factory=list)
-    uses: list[str] = field(default_factory=list)
+    node: ast.stmt = dataclasses.field(default_factory=ast.Pass)
+    needs: list[str] = dataclasses.field(default_factory=list)
+    uses: list[str] = dataclasses.field(default_factory=list)
     is_ours: bool = False
 
 
@@ -150,11 +150,9 @@ class Carrier:
 
     def _import(self, value: Any, hint: str) -> str | None:
         """The name of a library's module, function or class, or None for anything else."""
-        if isinstance(value, Kernel):
-            return None
         if isinstance(value, types.ModuleType):
             module, member = value.__name__, ""
-        elif callable(value) and hasattr(value, "__name__"):
+        elif callable(value) and hasattr(value, "__name__") and not isinstance(value, Kernel):
             module, member = getattr(value, "__module__", None) or "", value.__name__
             if isinstance(value, types.FunctionType) and module.partition(".")[0] not in _IMPORTED:
                 module = value.__globals__.get("__name__", "")  # a wrapper has the name of what it wraps
@@ -163,15 +161,12 @@ class Carrier:
         package = module.partition(".")[0]
         if package not in _IMPORTED:
             file = getattr(sys.modules.get(module), "__file__", None) or ""
-            if package != "tilewright" and file.startswith(
-                (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
-            ):
+            if package != "tilewright" and file.startswith(_INSTALLED):
                 remedy = "Use torch, the standard library, or a function of your own."
                 self._refuse(f"The adapter uses {package}, which the leaderboard's runner may not have.", remedy)
             if not member:
-                self._refuse(
-                    f"The adapter uses the module {module} as a value.", "Name its members where they are used."
-                )
+                remedy = "Name its members where they are used."
+                self._refuse(f"The adapter uses the module {module} as a value.", remedy)
             return None
         if member and getattr(sys.modules.get(module), member, None) is not value:
             self._refuse(f"{hint} is {value!r}, which can't be imported by name.", "Spell it out where it is used.")
@@ -256,14 +251,12 @@ class Carrier:
     def _function(self, function: types.FunctionType, definition: _Definition) -> ast.FunctionDef:
         """Its `def`, with the defaults that it has now. It is the object beneath any decorator, so it needs none."""
         self._location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
-        node = definitions.find_function(function)
-        if node is None:
+        if (node := definitions.find_function(function)) is None:
             self._refuse(f"The source of {function.__name__} can't be found.", "Define it with `def` in a file.")
 
         def default(value: object) -> ast.expr:
-            return ast.parse(
-                self._spell(value, f"a default of {function.__name__}", definition.needs), mode="eval"
-            ).body
+            text = self._spell(value, f"a default of {function.__name__}", definition.needs)
+            return ast.parse(text, mode="eval").body
 
         named = function.__kwdefaults__ or {}
         node.args.defaults = list(map(default, function.__defaults__ or ()))
@@ -275,9 +268,10 @@ class Carrier:
         if isinstance(value, types.FunctionType):
             node, scope = self._function(value, definition), dict(value.__globals__)
             scope.update(inspect.getclosurevars(value).nonlocals)
-            signature = node.args
-            node.args = definitions.without_defaults(signature)
-            self._resolve(node, scope, definition, value.__code__.co_filename).args = signature
+            defaults = node.args.defaults, node.args.kw_defaults  # which are spelled already
+            node.args.defaults, node.args.kw_defaults = [], []
+            self._resolve(node, scope, definition, value.__code__.co_filename)
+            node.args.defaults, node.args.kw_defaults = defaults
         else:
             if (node := definitions.find_class(value)) is None:
                 self._refuse(f"The source of {value.__name__} can't be found.", "Define it with `class` in a file.")
@@ -297,9 +291,8 @@ class Carrier:
         for use in definitions.uses(node):
             self._location = Location(file, use.line) if file else self._location
             if use.obstacle:
-                self._refuse(
-                    f"The adapter has {use.obstacle}.", "Make it a function of its data, with imports above it."
-                )
+                remedy = "Make it a function of its data, with imports above it."
+                self._refuse(f"The adapter has {use.obstacle}.", remedy)
             for text in use.spellings:
                 self._check_spelling(text)
             if use.root not in scope:  # a builtin, an attribute or a string
@@ -327,11 +320,9 @@ class Carrier:
 
 
 def _unwrap(value: Any) -> Any:
-    while (
-        isinstance(value, types.FunctionType)
-        and hasattr(value, "__wrapped__")
-        and value.__globals__.get("__name__") in _TRANSPARENT
-    ):
+    while isinstance(value, types.FunctionType) and hasattr(value, "__wrapped__"):
+        if value.__globals__.get("__name__") not in _TRANSPARENT:
+            break
         value = value.__wrapped__
     return _STAND_INS.get(value, value) if isinstance(value, type | types.FunctionType) else value
 

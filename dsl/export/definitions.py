@@ -12,11 +12,9 @@ from typing import Any
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, *_COMPREHENSIONS)
-_OBSTACLES = {
-    ast.Global: "a `global` statement",
-    ast.Import: "an `import` inside a function",
-    ast.ImportFrom: "an `import` inside a function",
-}
+_IMPORT = "an `import` inside a function"
+_OBSTACLES = {ast.Global: "a `global` statement", ast.Import: _IMPORT, ast.ImportFrom: _IMPORT}
+_parse = functools.lru_cache(maxsize=64)(ast.parse)
 
 
 @dataclass
@@ -35,11 +33,6 @@ class Use:
         """Makes one name of the root and that many attributes."""
         node: Any = self.chain[attributes]
         node.__class__, node.id = ast.Name, name
-
-
-@functools.lru_cache(maxsize=64)
-def _parse(text: str) -> ast.Module:
-    return ast.parse(text)
 
 
 def _nodes(file: str) -> Iterator[ast.AST]:
@@ -90,21 +83,14 @@ def _drop_annotations(tree: ast.AST) -> None:
     for node in ast.walk(tree):
         if isinstance(node, ast.arg):
             node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
         elif isinstance(node, ast.AnnAssign):
             node.annotation = ast.copy_location(ast.Name("object", ast.Load()), node)
-        if isinstance(node, ast.FunctionDef):
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
             node.body = [
                 ast.copy_location(ast.Assign([x.target], x.value), x) if isinstance(x, ast.AnnAssign) and x.value else x
                 for x in node.body
             ]
-
-
-def without_defaults(signature: ast.arguments) -> ast.arguments:
-    bare = copy.copy(signature)
-    bare.defaults, bare.kw_defaults = [], [None] * len(signature.kwonlyargs)
-    return bare
 
 
 def drop_calls(tree: ast.AST, names: Container[str]) -> None:

@@ -194,14 +194,12 @@ class Plan:
         self.pack = struct.Struct("".join("f4x" if isinstance(word, float) else "q" for word in words)).pack
         # A call joins the planes' addresses, the workspaces' and the numbers. The last two are counted from the end.
         spaces = iter(range(-len(self.numbers) - len(self.workspaces), 0))
-        others = iter(range(-len(self.numbers), 0))
-        self.pick = operator.itemgetter(
-            *(
-                x.position if isinstance(x, Plane) else next(spaces if isinstance(x, Workspace) else others)
-                for x in words
-            )
-        )
-        pairs = [(x, y) for written, rest in apart for x in written for y in rest if x.nbytes and y.nbytes]
+        rest = iter(range(-len(self.numbers), 0))
+        places = [
+            x.position if isinstance(x, Plane) else next(spaces if isinstance(x, Workspace) else rest) for x in words
+        ]
+        self.pick = operator.itemgetter(*places)
+        pairs = [(x, y) for written, others in apart for x in written for y in others if x.nbytes and y.nbytes]
         self.apart = [(x.position, y.position, -y.nbytes, x.nbytes) for x, y in pairs]
 
     def allows(self, addresses: list[int]) -> bool:

@@ -1,7 +1,6 @@
 """Joins the generated sources of several variants, so that a file holds once what they have in common."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +35,7 @@ class Linked:
     names: set[str]  # those that it may define in Python
 
 
-def link(modules: Sequence[Module]) -> Linked:
+def link(modules: list[Module]) -> Linked:
     linked, entries = Linked([], [], {}, set()), dict[tuple[str, ...], LinkedKernel]()
     for module in modules:
         parts = walk_module(module)

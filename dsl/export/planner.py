@@ -1,7 +1,8 @@
 """Prints, for one variant, the Python that checks a call against it and lists its launch's values. See `host`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.core.dtypes import BOOL, F32
 from tilewright.core.index import Call, Const, Expr, Sum, Var, known
@@ -13,6 +14,7 @@ from tilewright.ir.thread import PROCESSORS
 from tilewright.language.binding import Constant, Parameters, Tensors
 
 _OPERATORS = {"mul": "*", "floordiv": "//", "mod": "%", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "and": "&"}
+Spell = Callable[[Any], str]
 
 
 @dataclass
@@ -26,13 +28,7 @@ class Planner:
     apart: list[tuple[list[str], list[str]]]
 
 
-def print_planner(
-    variant: Variant,
-    passed: Sequence[Var],
-    reserved: set[str],
-    constant: Callable[[object], str],
-    takes: Callable[[str], str],
-) -> Planner:
+def print_planner(variant: Variant, passed: list[Var], taken: set[str], constant: Spell, takes: Spell) -> Planner:
     """`constant` spells a value, and `takes` gives a name to the text of a `host.Takes`."""
     binding, program, module = variant.binding, variant.program, variant.module
     texts = {PROCESSORS: "processors"}
@@ -40,34 +36,25 @@ def print_planner(
 
     def tensor(own: Tensor, value: object, text: str) -> str:
         texts.update({var: f"{text}.shape[{d}]" for d, var in enumerate(own.shape) if isinstance(var, Var)})
+        planes = {"data": own.data, "scales": own.scales, "global_scale": own.global_scale}
         numbers = {"amax": own.amax and own.amax.data, "seed": own.seed and own.seed.data}
         memories = []
-        for field, plane in {
-            "data": own.data,
-            "scales": own.scales,
-            "global_scale": own.global_scale,
-            **numbers,
-        }.items():
+        for field, plane in {**planes, **numbers}.items():
             if isinstance(plane, Var):
                 texts[plane] = f"{text}.{field}"
             elif plane:
                 texts[plane.pointer] = f"{text}.{field}"
-                texts.update(
-                    {x: f"{text}.{field}.strides[{d}]" for d, x in enumerate(plane.strides) if isinstance(x, Var)}
-                )
+                strides = {x: d for d, x in enumerate(plane.strides) if isinstance(x, Var)}
+                texts.update({x: f"{text}.{field}.strides[{d}]" for x, d in strides.items()})
                 storages[plane.pointer] = own.storage if field in ("data", "scales") else binding.number_storage
                 memories.append(f'        "{field}": {_memory(plane, plane.pointer in written)},\n')
         kind, multiples = host.GivenTensor("", value, []).kind, tuple(extent.multiple for extent in own.shape)
         return takes(f"Takes(\n    {kind!r},\n    {multiples},\n    {{\n{''.join(memories)}    }},\n)")
 
-    constants = {
-        name: constant(binding.arguments[name]) for name, x in binding.classes.items() if isinstance(x, Constant)
-    }
-    names, tensors, signature = (
-        Names(reserved, leaks=False),
-        iter(program.tensors),
-        Parameters(variant.kernel.__wrapped__),
-    )
+    # Constants are spelled first, so that no parameter takes a name that they use.
+    constants = {key: constant(binding.arguments[key]) for key, x in binding.classes.items() if isinstance(x, Constant)}
+    names, tensors = Names(taken, leaks=False), iter(program.tensors)
+    signature = Parameters(variant.kernel.__wrapped__)
     parameters, classes, scalars = [names.give(name, name) for name in binding.arguments], [], []
     for (name, value), text, role in zip(binding.arguments.items(), parameters, signature.roles, strict=True):
         match binding.classes[name]:
@@ -101,13 +88,10 @@ def print_planner(
         ", ".join([str(limit.most), repr(limit.fact), *(_python(count, texts) for count in limit.counts)])
         for limit in variant.limits
     ]
-    apart = [
-        (
-            [texts[var] for var, own in storages.items() if own == storage and var in written],
-            [texts[var] for var, own in storages.items() if own != storage],
-        )
-        for storage in sorted({storages[var] for var in written})
-    ]
+    apart = []
+    for storage in sorted({storages[var] for var in written}):
+        outputs = [texts[var] for var, held in storages.items() if held == storage and var in written]
+        apart.append((outputs, [texts[var] for var, held in storages.items() if held != storage]))
     blocks = [_python(function.blocks, texts) for function in module.functions]
     return Planner(parameters, classes, requirements, limits, [texts[var] for var in passed], blocks, apart)
 
@@ -124,9 +108,8 @@ def _memory(plane: Plane, is_written: bool) -> str:
         return f"range({least}, {stop}, {stride.multiple})"
 
     strides = ", ".join(map(legal, plane.strides)) + "," * (len(plane.strides) == 1)
-    return (
-        f"Memory({plane.pointer.multiple}, {plane.granules}, ({strides}){', may_be_empty=True' * (not plane.regular)})"
-    )
+    empty = "" if plane.regular else ", may_be_empty=True"
+    return f"Memory({plane.pointer.multiple}, {plane.granules}, ({strides}){empty})"
 
 
 def _python(value: Expr, texts: dict[Var, str], bracket: bool = False) -> str:

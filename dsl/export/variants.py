@@ -63,6 +63,7 @@ def listed_variants(calls: Sequence[Call], target: Target) -> list[Variant]:
 def general_variants(listed: Sequence[Variant], target: Target, notes: list[str]) -> list[Variant]:
     """Those that the compiler can make, the faster first. `notes` is told of the others."""
     found, seen = [], []
+    built = [(x.kernel, x.binding.classes, _constants(x)) for x in listed]
     for what, loosen in ("aligned extents", _aligned), ("any extents", _any_extents), ("any strides", _any_strides):
         for variant in listed:
             kernel, longest = variant.kernel, _longest_list(variant.binding)
@@ -76,9 +77,7 @@ def general_variants(listed: Sequence[Variant], target: Target, notes: list[str]
                     continue
                 seen.append(key)
                 binding = _loosened(variant, loosen, length)
-                if (kernel, binding.classes, constants) in (
-                    (x.kernel, x.binding.classes, _constants(x)) for x in listed
-                ):
+                if (kernel, binding.classes, constants) in built:
                     continue
                 try:
                     program = language.trace(kernel.__wrapped__, binding)
@@ -116,9 +115,8 @@ def _loosened(variant: Variant, loosen: Callable[[TensorClass], TensorClass], le
     binding, classes = variant.binding, dict(variant.binding.classes)
     for name, known in classes.items():
         if isinstance(known, Tensors):
-            items = (
-                known.items[:length] if known.is_list and len(known.items) == _longest_list(binding) else known.items
-            )
+            is_longest = known.is_list and len(known.items) == _longest_list(binding)
+            items = known.items[:length] if is_longest else known.items
             classes[name] = known._replace(items=tuple(map(loosen, items)))
     named = {var.name: value for var, value in binding.values(variant.program).items() if isinstance(value, int)}
     signature = (*classes.values(), binding.number_storage)

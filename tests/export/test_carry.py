@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import yaml
 
 import tilewright as tw
-from tests.export.running import exported, simulated
+from tests.export.running import exported, on_hip_cpu, simulated
 from tests.support import operands
 from tilewright.export import ExportError
 
@@ -121,6 +121,18 @@ def test_a_kernels_names_may_have_the_forbidden_letters_or_be_the_files_own():
         module = submission.rehearse(started.setdefault, 1)
         module.custom_kernel((x, out))
         assert list(started) == ["rippleing_1"]
+
+
+def test_an_adapter_may_have_a_name_that_the_hip_template_defines():
+    class Entry(NamedTuple):
+        value: int
+
+    def adapter(x):
+        apply(x, torch.empty_like(x))
+        return Entry(7).value
+
+    x = torch.randn(8)
+    assert on_hip_cpu(exported(adapter, "gfx950", x), "gfx950", runs=False).custom_kernel(x) == 7
 
 
 def test_operators_come_along():
