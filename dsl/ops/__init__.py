@@ -1,4 +1,4 @@
-"""Ready-made operators on low-precision tensors: casts, products, and layers that are built from them.
+"""Ready-made operators on low-precision tensors: casts, matmuls, and layers that are built from them.
 
 Each is written once, in the public language, and works under torch.compile. docs/ops.md describes them.
 """

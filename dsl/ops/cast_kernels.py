@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.ops.activations import Fusion, Tile, if_finite
 
 FLOAT_MAX = torch.finfo(torch.float32).max
-HADAMARD_SIGNS = 0xD7E8  # bit i is set if element i of a run is negated first
+HADAMARD_SIGNS = 0xD7E8  # bit i is set if element i of a segment is negated first
 
 
 def matrices(x: tw.Tensor) -> list[Any]:
@@ -20,7 +20,7 @@ def matrices(x: tw.Tensor) -> list[Any]:
 
 
 def transformed(v: Tile, h: tw.Tensor, m: Tile, n: Tile) -> Tile:
-    """Each run of 16 rows times h, rounded to bf16."""
+    """Each segment of 16 rows times h, rounded to bf16."""
     runs = v.T.reshape(n, -1, 16)
     return (runs @ h[:, :]).reshape(n, m).T.to(torch.bfloat16)
 

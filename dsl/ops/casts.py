@@ -17,7 +17,7 @@ from tilewright.ops.activations import Fusion, find_activation
 from tilewright.ops.custom import custom_op, describe, is_eager, refuse, without_e8m0
 from tilewright.scaled import _assemble, _scale_counts
 
-# A block that covers any extent. A product moves a scale out of its sum only if the block is a power of two.
+# A block that covers any extent. A matmul moves a scale out of its accumulation only if the block is a power of two.
 _WHOLE = 2**30
 FP8_PER_TENSOR = tw.Format(torch.float8_e4m3fn, torch.float32, block=(_WHOLE, _WHOLE))
 FP8_PER_ROW = tw.Format(torch.float8_e4m3fn, torch.float32, block=(1, _WHOLE))
@@ -158,7 +158,8 @@ def _cast(
     results = {}
     for i, d in enumerate(axes):
         held = amaxes[i * differ] if amaxes is not None and not per_tensor else None
-        results[d] = allocate(shape, format, d, layout, padded, transpose and d == _COLUMNS, x.device, held, seed)
+        is_transposed = transpose and d == _COLUMNS
+        results[d] = allocate(shape, format, d, layout, padded, is_transposed, device=x.device, amax=held, seed=seed)
 
     h = x.new_empty(16, 16, dtype=torch.bfloat16) if hadamard else None
     if hadamard:
@@ -169,42 +170,37 @@ def _cast(
         own = dict(zip(axes, amaxes.split(1) if differ else [amaxes] * 2))
         plain, transformed = (own.get(_ROWS), own[_COLUMNS]) if hadamard else (amaxes, None)
         kernels.measure(x, grad, plain, h, transformed, fusion=fusion, rounds=not per_tensor)
-    sums = None if dbias is None else x.new_zeros(shape[-1], dtype=torch.float32)
-    merged = None if running_amax is None else running_amax.view(1), sums
-    if per_row:
-        _cast_lines(x, grad, results, merged, fusion)
+    column_sums = None if dbias is None else x.new_zeros(shape[-1], dtype=torch.float32)
+    merged = None if running_amax is None else running_amax.view(1), column_sums
+    if per_row:  # rows and columns each take a launch, since no tile holds both whole
+        if (q := results.get(_ROWS)) and q.scales.numel():
+            kernels.cast_rows(x, grad, q.data, q.scales, *merged, fusion=fusion)
+        if (q := results.get(_COLUMNS)) and q.scales.numel():
+            grad_t = None if grad is None else grad.mT
+            kernels.cast_rows(x.mT, grad_t, q.data.mT, q.scales.mT, merged[0], None, fusion=fusion)
     elif per_tensor and amaxes is not None:
         scale, codes = torch.empty_like(amaxes), {d: result.data for d, result in results.items()}
-        kernels.tensor_scales(amaxes, scale, [_corners(q.scales) for q in results.values()], element=format.element)
+        corners = [q.scales[..., :1, :1].view(-1) for q in results.values()]  # the first scale of each matrix
+        kernels.tensor_scales(amaxes, scale, corners, element=format.element)
         kernels.cast(x, grad, codes.get(_ROWS), codes.get(_COLUMNS), scale, None, *merged, fusion=fusion)
     else:
         kernels.cast(x, grad, results.get(_ROWS), results.get(_COLUMNS), None, h, *merged, fusion=fusion)
-    if dbias is not None and sums is not None:
-        kernels.convert(sums[None], dbias[None])
+    if dbias is not None and column_sums is not None:
+        kernels.convert(column_sums[None], dbias[None])
     return results, amaxes
 
 
 def _destination(
-    shape: tuple[int, ...],
-    format: tw.Format,
-    axis: int,
-    layout: str,
-    padded: bool,
-    is_turned: bool,
-    device: torch.device | str,
-    amax: torch.Tensor | None = None,
-    seed: torch.Tensor | None = None,
+    shape: tuple[int, ...], format: tw.Format, axis: int, layout: str, padded: bool, transpose: bool, **rest: Any
 ) -> tw.Scaled:
-    if is_turned:
-        turned = *shape[:-2], shape[-1], shape[-2]
-        return _destination(turned, format, _ROWS, layout, padded, False, device, amax, seed).T
-    return tw.Scaled.empty(shape, format, axis=axis, layout=layout, padded=padded, amax=amax, seed=seed, device=device)
+    if transpose:
+        return _destination((*shape[:-2], shape[-1], shape[-2]), format, _ROWS, layout, padded, False, **rest).T
+    return tw.Scaled.empty(shape, format, axis=axis, layout=layout, padded=padded, **rest)
 
 
-def _quick_destination(*arguments: Any) -> tw.Scaled:
+def _quick_destination(*arguments: Any, device: torch.device, amax: torch.Tensor | None, seed: None) -> tw.Scaled:
     """The same, with no seed, from a pattern that is checked and worked out once for each shape."""
-    device, amax, _ = arguments[-3:]
-    (shape, strides, dtype), scales, is_padded, description = _pattern(*arguments[:-3])
+    (shape, strides, dtype), scales, is_padded, description = _pattern(*arguments)
     data = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     held = torch.empty_strided(scales[0], scales[1], dtype=scales[2], device=device)
     if is_padded:
@@ -213,30 +209,10 @@ def _quick_destination(*arguments: Any) -> tw.Scaled:
 
 
 @functools.lru_cache(maxsize=4096)
-def _pattern(shape: tuple[int, ...], format: tw.Format, axis: int, layout: str, padded: bool, is_turned: bool) -> Any:
-    q = _destination(shape, format, axis, layout, padded, is_turned, "meta")
+def _pattern(shape: tuple[int, ...], format: tw.Format, axis: int, layout: str, padded: bool, transpose: bool) -> Any:
+    q = _destination(shape, format, axis, layout, padded, transpose, device="meta")
     is_padded = q.scales.numel() != math.prod(_scale_counts(shape, format, q._axis))
     return *[(plane.shape, plane.stride(), plane.dtype) for plane in (q.data, q.scales)], is_padded, q._description
-
-
-def _corners(scales: torch.Tensor) -> torch.Tensor:
-    """The first scale of each matrix."""
-    return scales[..., :1, :1].view(-1)
-
-
-def _cast_lines(
-    x: torch.Tensor,
-    grad: torch.Tensor | None,
-    results: dict[int, tw.Scaled],
-    merged: tuple[torch.Tensor | None, torch.Tensor | None],
-    fusion: Fusion,
-) -> None:
-    """A scale for each whole row or column. Each takes a launch, since no tile holds both."""
-    if (q := results.get(_ROWS)) and q.scales.numel():
-        kernels.cast_rows(x, grad, q.data, q.scales, *merged, fusion=fusion)
-    if (q := results.get(_COLUMNS)) and q.scales.numel():
-        turned = None if grad is None else grad.mT
-        kernels.cast_rows(x.mT, turned, q.data.mT, q.scales.mT, merged[0], None, fusion=fusion)
 
 
 def _fusion(

@@ -168,21 +168,19 @@ def is_eager(*values: Any) -> bool:
     return forward_ad._current_level < 0 and _are_plain(values, torch.is_grad_enabled())
 
 
-def _are_plain(values: Sequence[Any], is_recording: bool) -> bool:
+def _are_plain(values: Sequence[Any], records: bool) -> bool:
     for value in values:
         if (kind := type(value)) in _LITERAL_TYPES:
             continue
         if kind not in _PLAIN_TYPES and isinstance(value, Scaled):
             factor = value._global_scale if value._amax is None else value._amax
-            if is_recording and (value._scales.requires_grad or getattr(factor, "requires_grad", False)):
+            if records and (value._scales.requires_grad or getattr(factor, "requires_grad", False)):
                 return False
             kind = type(value := value._data)
         if kind in _PLAIN_TYPES:
-            if value.is_meta or (is_recording and value.requires_grad):
+            if value.is_meta or (records and value.requires_grad):
                 return False
-        elif isinstance(value, torch.Tensor) or (
-            isinstance(value, (list, tuple)) and not _are_plain(value, is_recording)
-        ):
+        elif isinstance(value, torch.Tensor) or (isinstance(value, (list, tuple)) and not _are_plain(value, records)):
             return False
     return True
 

@@ -120,7 +120,7 @@ def moe(
 ) -> torch.Tensor:
     """For each token, the sum over its `experts` e of `weights` times `(act(left) * right) @ w_down[e].T`.
 
-    `left` and `right` are the halves of `x @ w_up[e].T`. An expert out of range adds nothing. Each product's input is
+    `left` and `right` are the halves of `x @ w_up[e].T`. An expert out of range adds nothing. Each matmul's input is
     quantized to `format`, with a global scale if its scales are FP8 or fp16, or else rounded to x's dtype.
     """
     act, _ = find_activation(activation)
@@ -128,11 +128,11 @@ def moe(
         refuse(f"x is {x.dtype}, and experts is {experts.dtype}.", "Pass fp32, fp16 or bf16, and int32 or int64.")
     if experts.ndim < 1 or experts.shape[:-1] != x.shape[:-1] or weights.shape != experts.shape:
         fact = f"x, experts and weights have shapes {tuple(x.shape)}, {tuple(experts.shape)}, {tuple(weights.shape)}."
-        refuse(fact, "Pass (..., depth), (..., top_k) and (..., top_k).")
-    depth, top_k, shape = x.shape[-1], experts.shape[-1], w_down.shape
-    if len(shape) != 3 or shape[1] != depth or w_up.shape != (shape[0], 2 * shape[2], depth):
+        refuse(fact, "Pass (..., K), (..., top_k) and (..., top_k).")
+    k, top_k, shape = x.shape[-1], experts.shape[-1], w_down.shape
+    if len(shape) != 3 or shape[1] != k or w_up.shape != (shape[0], 2 * shape[2], k):
         fact = f"w_up has shape {tuple(w_up.shape)}, and w_down {tuple(shape)}."
-        refuse(fact, f"Pass (experts, 2 * width, {depth}) and (experts, {depth}, width).")
+        refuse(fact, f"Pass (experts, 2 * width, {k}) and (experts, {k}, width).")
     tokens, total = math.prod(x.shape[:-1]), experts.numel()
 
     def integers(*extents: int) -> torch.Tensor:
@@ -150,9 +150,9 @@ def moe(
         share = 1.0 if format.scale in FP8 else 1 / amax_range(format)  # only FP8 scales take an amax as it is
     counts, ends = integers((total + CHUNK - 1) // CHUNK, shape[0]), integers(shape[0])
     places, pairs = integers(total), integers(total)
-    rows, hidden = activations(depth, x_top), activations(shape[2], hidden_top)
-    results, y = x.new_empty(total, depth), x.new_empty(x.shape)
-    x, experts = x.reshape(tokens, depth), experts.reshape(total)
+    rows, hidden = activations(k, x_top), activations(shape[2], hidden_top)
+    results, y = x.new_empty(total, k), x.new_empty(x.shape)
+    x, experts = x.reshape(tokens, k), experts.reshape(total)
     count(experts, counts, ends)
     place(experts, counts, places, pairs)
     places = places.view(tokens, top_k)
@@ -164,5 +164,5 @@ def moe(
     if exact is not hidden:
         convert(exact, hidden)
     grouped_by_rows(hidden, w_down, None, None, ends, results)
-    combine(results, places, weights.reshape(tokens, top_k), y.view(tokens, depth))
+    combine(results, places, weights.reshape(tokens, top_k), y.view(tokens, k))
     return y

@@ -1,4 +1,4 @@
-"""Transformer Engine's NVFP4 recipe, whole: a linear layer of three casts and three products.
+"""Transformer Engine's NVFP4 recipe, whole: a linear layer of three casts and three matmuls.
 
 | tensor   | blocks  | by column       | rounding   |
 | -------- | ------- | --------------- | ---------- |
@@ -21,18 +21,19 @@ from tilewright.ops.casts import FLOATS, quantize
 from tilewright.ops.custom import refuse
 from tilewright.ops.products import gemm
 
-_BOTH, _RUN = (-1, -2), 16
+_BOTH, _BLOCK = (-1, -2), 16
+_Formats = tuple[tw.Format, tw.Format]  # the input's and the weight's
 
 
 class NVFP4Linear(torch.nn.Linear):
-    """`torch.nn.Linear` whose products are all in NVFP4. It takes bf16, and under autocast fp32 and fp16 too."""
+    """`torch.nn.Linear` whose matmuls are all in NVFP4. It takes bf16, and under autocast fp32 and fp16 too."""
 
     @public
     def __init__(self, *args: Any, format: tw.Format = tw.NVFP4, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.in_features % _RUN or self.out_features % _RUN:
+        if self.in_features % _BLOCK or self.out_features % _BLOCK:
             refuse(f"The layer has {self.in_features} inputs and {self.out_features} outputs.", "Use multiples of 16.")
-        self._formats = format, format.replace(amax_rows=_RUN)
+        self._formats = format, format.replace(amax_rows=_BLOCK)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         dtype, device = x.dtype, x.device.type
@@ -44,9 +45,9 @@ class NVFP4Linear(torch.nn.Linear):
         if is_autocast:
             rows, dtype = rows.to(torch.bfloat16), torch.get_autocast_dtype(device)
         if torch.is_grad_enabled():
-            # The transform needs whole runs of tokens. Rows of zeros add nothing to any sum.
-            padded = torch.nn.functional.pad(rows, (0, 0, 0, spare)) if (spare := -len(rows) % _RUN) else rows
-            y: torch.Tensor = _Linear.apply(padded, self.weight, self.bias, *self._formats, dtype)[0]
+            # The transform needs whole scale blocks of tokens. Rows of zeros add nothing to any sum.
+            padded = torch.nn.functional.pad(rows, (0, 0, 0, spare)) if (spare := -len(rows) % _BLOCK) else rows
+            y: torch.Tensor = _Linear.apply(padded, self.weight, self.bias, self._formats, dtype)[0]
             y = y[: len(rows)] if spare else y
         else:
             y = x.new_empty(len(rows), self.out_features, dtype=dtype)
@@ -57,21 +58,15 @@ class NVFP4Linear(torch.nn.Linear):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        w: torch.Tensor,
-        bias: torch.Tensor | None,
-        form: tw.Format,
-        w_form: tw.Format,
-        dtype: torch.dtype,
+        ctx: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, formats: _Formats, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The second result is empty. Saved, it leads a second derivative back to x and w, which are not kept."""
-        x_rows, x_columns = quantize(x, form, axis=_BOTH, hadamard=True)
-        w_rows, w_columns = quantize(w, w_form, axis=_BOTH)
+        x_rows, x_columns = quantize(x, formats[0], axis=_BOTH, hadamard=True)
+        w_rows, w_columns = quantize(w, formats[1], axis=_BOTH)
         y, link = x.new_empty(len(x), len(w), dtype=dtype), x.new_empty(0)
         gemm(x_rows, w_rows, y, bias=bias)
         ctx.save_for_backward(*[part for q in (x_columns.T, w_columns.T) for part in (q.data, q.scales, q._amax)], link)
-        ctx.form, ctx.w_dtype, ctx.bias_dtype = form, w.dtype, None if bias is None else bias.dtype
+        ctx.form, ctx.w_dtype, ctx.bias_dtype = formats[0], w.dtype, None if bias is None else bias.dtype
         return y, link
 
     @staticmethod
@@ -91,4 +86,4 @@ class _Linear(torch.autograd.Function):
         for grad in (dx, dw) if torch.is_grad_enabled() else ():
             if grad is not None:
                 depend(grad, saved[-1:], "the gradient of NVFP4Linear")
-        return dx, dw, dbias, None, None, None
+        return dx, dw, dbias, None, None

@@ -1,4 +1,4 @@
-"""`gemm`: the product of the NVFP4 recipe, for operands of any format.
+"""`gemm`: the matmul of the NVFP4 recipe, for operands of any format.
 
 Operands reach the kernel with their block scales alone. Their amaxes and global scales stay on the device and join
 alpha there, in Transformer Engine's order: ((alpha * amax_a) * amax_b) * (1 / (range_a * range_b)).
@@ -39,9 +39,9 @@ def product(
         c[*batch, m, n] = storable(acc if bias is None else acc + bias[n][None, :], c)
 
 
-free_product, fused_product = tw.kernel(product), tw.kernel(product)
+free_matmul, fused_matmul = tw.kernel(product), tw.kernel(product)
 for arch in TARGETS:
-    fused_product.schedule(arch, prepass=())
+    fused_matmul.schedule(arch, prepass=())
 
 
 @custom_op("tilewright::gemm", mutates=["c"])
@@ -57,7 +57,7 @@ def gemm(
 ) -> None:
     """c = alpha * a @ b.T + beta * c + bias. With a beta of zero, c isn't read.
 
-    a and c may have leading dimensions, and b the same or none. `route` is "fused", which decodes inside the product,
+    a and c may have leading dimensions, and b the same or none. `route` is "fused", which decodes inside the matmul,
     or "workspace", which first decodes to bf16 in memory. With none, the compiler chooses for each operand.
     """
     if route not in (None, "fused", "workspace"):
@@ -76,7 +76,7 @@ def gemm(
             x = _assemble((x.data, x.scales, None, None, None), x._description)
             x = _decoded(name, x) if route == "workspace" else x
         operands.append(x)
-    kernel = fused_product if route == "fused" else free_product
+    kernel = fused_matmul if route == "fused" else free_matmul
     kernel(*operands, c, bias, factors, alpha, 1 / ranges, beta)
 
 

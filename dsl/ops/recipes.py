@@ -1,4 +1,4 @@
-"""Reads scales as PyTorch's scaled products do, and joins them to their operands.
+"""Reads scales as PyTorch's scaled matmuls do, and joins them to their operands.
 
 `torch._scaled_mm` tells a recipe from the scales' dtype and shape, and their layout from the platform. `F.scaled_mm`
 is told both, and has other shapes. `named` turns its arguments into the first's, with a layout and a global scale.
@@ -23,14 +23,8 @@ Scaling = tuple[torch.Tensor, torch.Tensor | None, str | None]  # scales, a glob
 
 FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 _BLOCKS = {E8M0: 32, torch.float8_e4m3fn: 16}
-_DTYPES = {
-    "TensorWise": torch.float32,
-    "RowWise": torch.float32,
-    "BlockWise1x128": torch.float32,
-    "BlockWise128x128": torch.float32,
-    "BlockWise1x32": E8M0,
-    "BlockWise1x16": torch.float8_e4m3fn,
-}
+_FP32_RECIPES = "TensorWise", "RowWise", "BlockWise1x128", "BlockWise128x128"
+_DTYPES = dict.fromkeys(_FP32_RECIPES, torch.float32) | {"BlockWise1x32": E8M0, "BlockWise1x16": torch.float8_e4m3fn}
 _LAYOUTS = {"NO_SWIZZLE": ROW_MAJOR, "SWIZZLE_32_4_4": "128x4", "SWIZZLE_32_8": "32x8"}
 
 
@@ -44,7 +38,7 @@ def check_operand(name: str, x: Any, scale: Any, ranks: tuple[int, ...]) -> None
         refuse(f"scale_{name} is {scale.dtype}, and {name} is {x.dtype}.", remedy)
 
 
-def depth_of(x: torch.Tensor, axis: int = -1) -> int:
+def k_of(x: torch.Tensor, axis: int = -1) -> int:
     return x.shape[axis] * (2 if x.dtype == FP4 else 1)
 
 
@@ -70,7 +64,7 @@ def named(name: str, x: Any, scale: Any, recipe: Any, swizzle: Any, is_grouped: 
         refuse(f"swizzle_{name} is {swizzles}, for {recipes}.", "Only BlockWise1x32 and 1x16 scales can be swizzled.")
     if is_blocked or is_grouped or not x.numel():
         return scales[0], None if is_single else scales[1], layouts[0]
-    return _turned(name, x, scales[0], recipes[0]), None, None
+    return _reshaped(name, x, scales[0], recipes[0]), None, None
 
 
 def _listed(value: Any) -> list[Any]:
@@ -84,10 +78,10 @@ def _names(name: str, value: Any, kind: Any) -> list[str]:
     return [item.name for item in items]
 
 
-def _turned(name: str, x: torch.Tensor, scale: torch.Tensor, recipe: str) -> torch.Tensor:
+def _reshaped(name: str, x: torch.Tensor, scale: torch.Tensor, recipe: str) -> torch.Tensor:
     """The fp32 scales of a recipe, with the shape that `torch._scaled_mm` has for it."""
-    rows, depth = x.shape if name == "a" else (x.shape[1], x.shape[0])
-    blocks, shape = cdiv(depth, 128), tuple(scale.shape)
+    rows, k = x.shape if name == "a" else (x.shape[1], x.shape[0])
+    blocks, shape = cdiv(k, 128), tuple(scale.shape)
     if recipe == "TensorWise":
         if scale.numel() != 1:
             refuse(f"scale_{name} has shape {shape}.", "Pass one element for TensorWise.")
@@ -116,22 +110,22 @@ def operand(name: str, x: torch.Tensor, scaling: Scaling) -> Operand:
     if not x.numel():
         return _unscaled(x)
     if scale.dtype in _BLOCKS:
-        return _blocked(name, x, scale, layout), _spread(name, whole, (rows,), 1)
+        return _blocked(name, x, scale, layout, is_grouped=False), _spread(name, whole, (rows,), 1)
     if scale.numel() == 1:
         return x, scale.view(1).expand(rows)
-    turned, blocks = scale.t() if name == "b" and scale.ndim == 2 else scale, cdiv(x.shape[1], 128)
-    if turned.shape == (rows, 1):
-        return x, turned[:, 0]
+    by_row, blocks = scale.t() if name == "b" and scale.ndim == 2 else scale, cdiv(x.shape[1], 128)
+    if by_row.shape == (rows, 1):
+        return x, by_row[:, 0]
     for height in 1, 128:
-        if turned.shape == (cdiv(rows, height), blocks):
-            return tw.Scaled(x, turned, tw.Format(x.dtype, scale.dtype, block=(height, 128))), None
+        if by_row.shape == (cdiv(rows, height), blocks):
+            return tw.Scaled(x, by_row, tw.Format(x.dtype, scale.dtype, block=(height, 128))), None
     shapes = {"row": (rows, 1), "1 x 128": (rows, blocks), "128 x 128": (cdiv(rows, 128), blocks)}
     choices = ", ".join(f"{shape[::-1] if name == 'b' else shape} by {kind}" for kind, shape in shapes.items())
     return refuse(f"scale_{name} has shape {tuple(scale.shape)}.", f"Pass one element, or {choices}.")
 
 
 def grouped_operand(
-    name: str, x: torch.Tensor, scaling: Scaling, offs: torch.Tensor | None, groups: int, is_by_depth: bool
+    name: str, x: torch.Tensor, scaling: Scaling, offs: torch.Tensor | None, groups: int, is_by_k: bool
 ) -> Operand:
     """As `operand`. The scales have a row for each group, unless they are just those of a matrix split by rows."""
     (scale, whole, layout), rows = scaling, x.shape[-2]
@@ -140,24 +134,24 @@ def grouped_operand(
     if not x.numel() or not groups:
         return _unscaled(x)
     if scale.dtype not in _BLOCKS:
-        shape = (groups * rows,) if is_by_depth else tuple(x.shape[:-1])
+        shape = (groups * rows,) if is_by_k else tuple(x.shape[:-1])
         if scale.shape != shape:
             fact = f"scale_{name} has shape {tuple(scale.shape)}."
             refuse(fact, f"Pass {shape}: a scale for each row of each group.")
-        return x, scale.view(groups, rows) if is_by_depth else scale
+        return x, scale.view(groups, rows) if is_by_k else scale
     layout, factors = layout or _usual_layout(scale), _spread(name, whole, (groups, rows), groups)
     if layout == ROW_MAJOR or x.ndim == 3 or offs is None:
-        return _blocked(name, x, scale, layout, row_multiples=(1,)), factors
+        return _blocked(name, x, scale, layout, is_grouped=True), factors
     if layout != "128x4":
         refuse(f"scale_{name} is in the {layout} layout, which has no groups.", "Use SWIZZLE_32_4_4 or NO_SWIZZLE.")
     form = _format(x, scale)
-    blocks = cdiv(depth_of(x), form.block[1])
-    return tw.Scaled(x, ungrouped_scales(name, scale, offs, rows, blocks, form, is_by_depth), form), factors
+    blocks = cdiv(k_of(x), form.block[1])
+    return tw.Scaled(x, ungrouped_scales(name, scale, offs, rows, blocks, form, is_by_k), form), factors
 
 
 def _unscaled(x: torch.Tensor) -> Operand:
     """A stand-in for an operand that adds nothing to any result. PyTorch doesn't look at the scales of one either."""
-    return x.new_empty((*x.shape[:-1], depth_of(x)), dtype=torch.bfloat16), None
+    return x.new_empty((*x.shape[:-1], k_of(x)), dtype=torch.bfloat16), None
 
 
 def _usual_layout(scale: torch.Tensor) -> str:
@@ -168,19 +162,13 @@ def _format(x: torch.Tensor, scale: torch.Tensor) -> tw.Format:
     return tw.Format(x.dtype, scale.dtype, block=(1, _BLOCKS[scale.dtype]))
 
 
-def _blocked(
-    name: str,
-    x: torch.Tensor,
-    scale: torch.Tensor,
-    layout: str | None,
-    row_multiples: tuple[int, ...] = (1, 16, 32, 128),
-) -> tw.Scaled:
+def _blocked(name: str, x: torch.Tensor, scale: torch.Tensor, layout: str | None, is_grouped: bool) -> tw.Scaled:
     """PyTorch takes unswizzled scales in any shape, and by its version and form has their rows padded in these ways."""
     form, layout = _format(x, scale), layout or _usual_layout(scale)
     if layout != ROW_MAJOR:
         return tw.Scaled(x, scale, form, layout=layout)
-    batch, rows, blocks = x.shape[:-2], x.shape[-2], cdiv(depth_of(x), form.block[1])
-    for multiple in row_multiples:
+    batch, rows, blocks = x.shape[:-2], x.shape[-2], cdiv(k_of(x), form.block[1])
+    for multiple in (1,) if is_grouped else (1, 16, 32, 128):
         held = (*batch, round_up(rows, multiple), blocks)
         if multiple == 128 and scale.ndim == 2 and scale.shape[1] == round_up(blocks, 4):
             held = (*held[:-1], scale.shape[1])

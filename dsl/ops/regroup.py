@@ -58,7 +58,7 @@ def ungroup_blocks(words: tw.Tensor, ends: tw.Tensor, out: tw.Tensor, *, block: 
 
 
 def ungrouped_scales(
-    name: str, scales: torch.Tensor, ends: torch.Tensor, rows: int, blocks: int, form: tw.Format, is_by_depth: bool
+    name: str, scales: torch.Tensor, ends: torch.Tensor, rows: int, blocks: int, form: tw.Format, is_by_k: bool
 ) -> torch.Tensor:
     """Row-major scales, of `rows` by `blocks`. torchao's room after the last group may end in part of a tile."""
     columns, tiles, spare = cdiv(blocks, BLOCKS), scales.numel() // (ROWS * BLOCKS), scales.numel() % (ROWS * BLOCKS)
@@ -67,7 +67,7 @@ def ungrouped_scales(
         fact = f"scale_{name} has shape {tuple(scales.shape)} and strides {scales.stride()}."
         refuse(fact, f"Pass whole tiles of {ROWS} x {BLOCKS}, contiguous and aligned, group after group.")
     words, out = scales.view(-1).view(torch.int32), scales.new_empty((rows, columns), dtype=torch.int32)
-    if is_by_depth:
+    if is_by_k:
         ungroup_blocks(words, ends, out, block=form.block[1])
     else:
         ungroup_rows(words, ends, out)

@@ -1,6 +1,6 @@
 """`scaled_mm` and `scaled_grouped_mm`, with the arguments, layouts and results of PyTorch's.
 
-PyTorch has two forms of each, which `recipes` brings to one. Scales of rows or tensors meet the sum in the epilogue.
+PyTorch has two forms of each, which `recipes` brings to one. Scales of rows or tensors are applied in the epilogue.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from tilewright.core.locations import public
 from tilewright.ops import recipes
 from tilewright.ops.activations import storable
 from tilewright.ops.custom import custom_op, describe, is_eager, refuse
+from tilewright.ops.recipes import Scaling
 
 _RESULTS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
 
@@ -87,7 +88,7 @@ def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 @public
 def scaled_grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """A scaled product for each group, called as `F.scaled_grouped_mm` or `torch._scaled_grouped_mm` is."""
+    """A scaled matmul for each group, called as `F.scaled_grouped_mm` or `torch._scaled_grouped_mm` is."""
     if _names_recipes(args, kwargs):
         return _scaled_grouped_mm_v2(*args, **kwargs)
     return _scaled_grouped_mm(*args, **_renamed(kwargs))
@@ -127,7 +128,7 @@ def _scaled_mm(
     recipes.check_operand("a", a, scale_a, (2,))
     recipes.check_operand("b", b, scale_b, (2,))
     if out is None:
-        return _product(a, b, scale_a, None, None, scale_b, None, None, bias, out_dtype or a.dtype)
+        return _matmul(a, b, scale_a, None, None, scale_b, None, None, bias, out_dtype or a.dtype)
     shape = a.shape[0], b.shape[1]
     fits = isinstance(out, torch.Tensor) and out_dtype in (None, out.dtype) and out.dtype in _RESULTS
     if not fits or (out.numel() and out.shape != shape):
@@ -135,7 +136,7 @@ def _scaled_mm(
     if out.shape != shape:
         out.resize_(shape)
     if not is_eager(a, b, scale_a, scale_b, bias, out):
-        return out.copy_(_product(a, b, scale_a, None, None, scale_b, None, None, bias, out.dtype))
+        return out.copy_(_matmul(a, b, scale_a, None, None, scale_b, None, None, bias, out.dtype))
     _multiply(a, b, (scale_a, None, None), (scale_b, None, None), bias, out)
     return out
 
@@ -158,7 +159,7 @@ def _scaled_mm_v2(
     left = recipes.named("a", mat_a, scale_a, scale_recipe_a, swizzle_a, False)
     right = recipes.named("b", mat_b, scale_b, scale_recipe_b, swizzle_b, False)
     _check_contraction(mat_a, mat_b, contraction_dim)
-    return _product(mat_a, mat_b, *left, *right, bias, output_dtype or mat_a.dtype)
+    return _matmul(mat_a, mat_b, *left, *right, bias, output_dtype or mat_a.dtype)
 
 
 @public
@@ -177,7 +178,7 @@ def _scaled_grouped_mm(
         refuse("scaled_grouped_mm takes no bias and no scale_result.", "Leave them out.")
     recipes.check_operand("a", a, scale_a, (2, 3))
     recipes.check_operand("b", b, scale_b, (2, 3))
-    return _grouped_product(a, b, scale_a, None, None, scale_b, None, None, offs, out_dtype or torch.bfloat16)
+    return _grouped_matmul(a, b, scale_a, None, None, scale_b, None, None, offs, out_dtype or torch.bfloat16)
 
 
 @public
@@ -203,11 +204,11 @@ def _scaled_grouped_mm_v2(
     if (left[1] is None) != (right[1] is None):
         refuse("Only one operand has a TensorWise scale.", "Give both one, or neither.")
     _check_contraction(mat_a, mat_b, contraction_dim)
-    return _grouped_product(mat_a, mat_b, *left, *right, offs, output_dtype or torch.bfloat16)
+    return _grouped_matmul(mat_a, mat_b, *left, *right, offs, output_dtype or torch.bfloat16)
 
 
 @custom_op("tilewright::scaled_mm")
-def _product(
+def _matmul(
     a: torch.Tensor,
     b: torch.Tensor,
     scale_a: torch.Tensor,
@@ -226,12 +227,7 @@ def _product(
 
 
 def _multiply(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    scaling_a: recipes.Scaling,
-    scaling_b: recipes.Scaling,
-    bias: torch.Tensor | None,
-    c: torch.Tensor,
+    a: torch.Tensor, b: torch.Tensor, scaling_a: Scaling, scaling_b: Scaling, bias: torch.Tensor | None, c: torch.Tensor
 ) -> None:
     _check_pair(a, b, scaling_a[0], scaling_b[0])
     if bias is not None and bias.numel() != b.shape[1]:
@@ -241,7 +237,7 @@ def _multiply(
 
 
 @custom_op("tilewright::scaled_grouped_mm")
-def _grouped_product(
+def _grouped_matmul(
     a: torch.Tensor,
     b: torch.Tensor,
     scale_a: torch.Tensor,
@@ -260,9 +256,9 @@ def _grouped_product(
         refuse(fact, "Pass offs if and only if an operand has two dimensions.")
     if offs is not None and (offs.ndim != 1 or offs.dtype not in (torch.int32, torch.int64)):
         refuse(f"offs is {describe(offs)}.", "Pass a vector of int32, with the end of each group.")
-    groups, is_by_depth = (a if offs is None else offs).shape[0], a.ndim == b.ndim == 2
-    left, a_scale = recipes.grouped_operand("a", a, (scale_a, global_a, layout_a), offs, groups, is_by_depth)
-    right, b_scale = recipes.grouped_operand("b", b.mT, (scale_b, global_b, layout_b), offs, groups, is_by_depth)
+    groups, is_by_k = (a if offs is None else offs).shape[0], a.ndim == b.ndim == 2
+    left, a_scale = recipes.grouped_operand("a", a, (scale_a, global_a, layout_a), offs, groups, is_by_k)
+    right, b_scale = recipes.grouped_operand("b", b.mT, (scale_b, global_b, layout_b), offs, groups, is_by_k)
 
     # PyTorch starts each row on a multiple of 16 bytes.
     m, n = a.shape[-2], b.shape[-1]
@@ -271,7 +267,7 @@ def _grouped_product(
     c = a.new_empty_strided(shape, strides, dtype=dtype)
     if offs is None:
         batched_product(left, right, a_scale, b_scale, c)
-    elif is_by_depth:
+    elif is_by_k:
         grouped_by_depth(left, right, a_scale, b_scale, offs, c)
     elif a.ndim == 2:
         grouped_by_rows(left, right, a_scale, b_scale, offs, c)
@@ -288,7 +284,7 @@ def _check_result(dtype: torch.dtype) -> None:
 def _check_pair(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor) -> None:
     if scale_a.dtype != scale_b.dtype:
         refuse(f"scale_a is {scale_a.dtype}, but scale_b is {scale_b.dtype}.", "Give them one dtype.")
-    if (columns := recipes.depth_of(a)) != (rows := recipes.depth_of(b, -2)):
+    if (columns := recipes.k_of(a)) != (rows := recipes.k_of(b, -2)):
         refuse(f"a has {columns} columns, but b has {rows} rows.", "Make them equal.")
 
 
