@@ -19,7 +19,9 @@ READY := .venv/installed
 RUN := .venv/bin/python
 endif
 
-QUICK := tests/ir tests/analysis
+QUICK := tests/ir tests/analysis tests/checks tests/interpret tests/language tests/simulator tests/targets \
+	$(addprefix tests/test_,architecture.py docs.py index.py layouts.py scaled.py schedule.py) \
+	$(addprefix tests/passes/test_,on_ir.py engines.py report_narrow.py tensor_memory.py)
 
 .PHONY: setup gen test test-quick lint wheel bench links
 

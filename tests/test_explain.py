@@ -77,8 +77,8 @@ def cells(path):
 def test_the_drawings_are_wgmmas_accumulator_and_tmas_swizzle(hopper, tmp_path):
     kernel, args = hopper
     paths = kernel.explain("sm_90a", *args).draw(tmp_path)
-    (sums,), (a,) = ([path for path in paths if name in path.name] for name in ("-sums", "-a_in_shared"))
-    assert cells(sums) == [
+    (acc,), (a,) = ([path for path in paths if name in path.name] for name in ("-accumulator", "-a_in_shared"))
+    assert cells(acc) == [
         [f"{row // 16}.{row % 8 * 4 + column % 8 // 2}", f"r{column // 8 * 4 + row % 16 // 8 * 2 + column % 2}"]
         for row in range(32)
         for column in range(32)

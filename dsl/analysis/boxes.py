@@ -5,8 +5,6 @@ holds, and otherwise the aligned window around it: 128 elements of NVFP4 have 8 
 Rows wider than the swizzle's span are cut into panels, which lie one after another.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

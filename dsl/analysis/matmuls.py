@@ -1,7 +1,5 @@
 """What a `Dot` multiplies: the facts that both the choice of a schedule and `select_mma` go by."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property

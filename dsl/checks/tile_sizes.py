@@ -72,8 +72,9 @@ def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iter
 
     yield trial((1,))
     yield trial((2, 4), is_positive=True, extent=256)
-    if (factor := _least_factor(program.body)) < 1 / _LONGEST:  # the kernel expects large inputs
+    if (factor := _least_factor(program.body)) < 1 / _LONGEST:  # an addend would hide what it scales
         yield trial((1,), scale=min(1 / factor, _LARGEST_SCALE))
+        yield Inputs(next(seeds), dict.fromkeys(scalars, 0), length), dict.fromkeys(axes, 1)
     if scalars and program.body.find(Branch):
         yield trial((4, 1), is_positive=True)
         yield trial((1, 2))

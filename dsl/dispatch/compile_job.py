@@ -4,8 +4,6 @@ The author's constraints always hold. What they leave open comes from the first 
 a tuned entry that is still legal, the compiler's model.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -26,7 +26,7 @@ from tilewright.scheduling import invariance
 
 # Each takes the arguments in the parameters' order, and then as they were spelled. It says whether it made the call.
 FastCall = Callable[[Sequence[Any], Sequence[Any], Mapping[str, Any]], bool]
-Launch = Callable[[tuple[int, ...], Sequence[float]], None]
+Runner = Callable[[tuple[int, ...], Sequence[float]], None]
 
 mark_written = torch._C._increment_version  # so that autograd notices when a tensor that it saved is overwritten
 _MOST_PAIRS = 24  # to test for overlap one by one; sorting is quicker for more
@@ -49,7 +49,7 @@ def write_fast_call(
     function: Function,
     binding: Binding,
     holds: Holds,
-    launch: Launch,
+    launch: Runner,
     written: Sequence[int],
     ranges: Mapping[int, range],
     is_invariant: bool,
@@ -91,8 +91,9 @@ def write_fast_call(
         record = functools.partial(record_overwrites, function.__name__, [binding.labels[i] for i in written])
         writer.lines.append(f"{keep(record)}({targets})")
     writer.lines += f"launch(addresses, {_tuple(writer.number_names)})", f"mark({targets})"
-    scope = {"guard": guard.check, "holds": holds, "follows_rule": follows_rule, "launch": launch}
-    return types.FunctionType(_compile("\n    ".join(writer.lines)), _SCOPE | scope | writer.kept)
+    scope: dict[str, object] = {"guard": guard.check, "holds": holds, "follows_rule": follows_rule, "launch": launch}
+    scope |= {"invariance": invariance, "place": _place, "mark": mark_written}
+    return types.FunctionType(_compile("\n    ".join(writer.lines)), scope | writer.kept)
 
 
 class _Writer:
@@ -173,9 +174,5 @@ def _tuple(names: Sequence[str]) -> str:
 @functools.lru_cache(maxsize=1024)
 def _compile(body: str) -> types.CodeType:
     text = f"def fast_call(ordered, args, kwargs):\n    {body}\n    return True"
-    module = compile(text, "<tilewright fast call>", "exec")
-    code: types.CodeType = module.co_consts[0]
+    code: types.CodeType = compile(text, "<tilewright fast call>", "exec").co_consts[0]
     return code
-
-
-_SCOPE = {"invariance": invariance, "place": _place, "mark": mark_written}

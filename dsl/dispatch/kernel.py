@@ -147,12 +147,12 @@ class Kernel:
 
     def source(self, arch: str, /, *args: Any, **kwargs: Any) -> str:
         """The generated file for this call: CuTe DSL or HIP. It needs no vendor's compiler."""
-        with self._located():
+        with Blame(self._location):
             return self._plan(arch, args, kwargs)[1].source
 
     def build(self, arch: str, /, *args: Any, **kwargs: Any) -> Build:
         """This call's launches, compiled and cached, for the flagship part of `arch`. It needs no GPU."""
-        with self._located():
+        with Blame(self._location):
             job = self._job(arch, args, kwargs, recalls=True)
             # The cache may be carried to any of the GPUs that the call was tuned on.
             for gpu in () if job.gpu else job.gpus[1:]:
@@ -162,7 +162,7 @@ class Kernel:
 
     def explain(self, arch: str, /, *args: Any, **kwargs: Any) -> Explanation:
         """The schedule, launches and slow paths of this call, and its registers if it can be built here."""
-        with self._located():
+        with Blame(self._location):
             (job, lowered, origin), binary = self._plan(arch, args, kwargs), None
             with contextlib.suppress(MissingCompiler):
                 binary = lowered.compile()
@@ -186,7 +186,7 @@ class Kernel:
         Trials run on copies, in another process. `reference` takes the kernel's arguments and writes its results; the
         default is the interpreter. With CPU or meta tensors this only fills the cache, for a machine with no compiler.
         """
-        with self._located():
+        with Blame(self._location):
             options = {"trials", "seconds", "reference", "rtol", "atol"}
             if taken := options.intersection(inspect.getfullargspec(self.__wrapped__).kwonlyargs):
                 fact = f"{self.__name__} has a constant named {min(taken)}, and so has tune."
@@ -198,7 +198,7 @@ class Kernel:
 
     def simulate(self, arch: str, /, *args: Any, **kwargs: Any) -> Report:
         """Runs the program as lowered for `arch` on CPU tensors, checking for races, hangs and overruns."""
-        with self._located():
+        with Blame(self._location):
             binding = language.bind(self.__wrapped__, args, kwargs)
             if binding.device.type != "cpu":
                 raise ArgumentError(f"The simulator was given tensors on {binding.device}.", "Give it CPU tensors.")
@@ -208,7 +208,7 @@ class Kernel:
 
     def _lower(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Module, Values]:
         """The module for a call, and the values of the program's parameters."""
-        with self._located():
+        with Blame(self._location):
             job, lowered, _ = self._plan(arch, args, kwargs)
         return lowered.module, dict(job.values)
 
@@ -228,9 +228,6 @@ class Kernel:
     def _forget_calls(self) -> None:
         self._fast_calls = functools.lru_cache(SHAPES_KEPT)(lambda shapes: [])
         self._last = lambda ordered, args, kwargs: False
-
-    def _located(self) -> Blame:
-        return Blame(self._location)
 
     def _rule(self, arch: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _Rule:
         for rule in self._rules.get(arch, ()):

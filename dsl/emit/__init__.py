@@ -7,7 +7,6 @@ those of `instructions.j2`.
 """
 
 from collections import ChainMap
-from functools import cache
 from typing import Any
 
 import jinja2
@@ -16,25 +15,15 @@ from tilewright.emit.walker import Host, KernelText, Walker
 from tilewright.ir.thread import Module
 from tilewright.targets import find_target
 
-
-@cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.PackageLoader("tilewright.templates", ""),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+TEMPLATES = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+TEMPLATES.loader, TEMPLATES.undefined = jinja2.PackageLoader("tilewright.templates", ""), jinja2.StrictUndefined
 
 
 def walk_module(module: Module) -> tuple[list[KernelText], Host, dict[str, str]]:
     """The parts of a file: its kernels, its launches, and the helpers that they use, by name."""
-    target, environment = find_target(module.arch), _environment()
-    syntax, instructions = (
-        environment.get_template(f"{target.language}/{name}.j2") for name in ("syntax", "instructions")
-    )
-    own = environment.select_template([f"{target.language}/{target.name}.j2", instructions])
+    target = find_target(module.arch)
+    syntax, instructions = (TEMPLATES.get_template(f"{target.language}/{x}.j2") for x in ("syntax", "instructions"))
+    own = TEMPLATES.select_template([f"{target.language}/{target.name}.j2", instructions])
     walker = Walker(syntax.module, ChainMap(vars(own.module), vars(instructions.module)), module)
     return [walker.kernel(function) for function in module.functions], walker.host(), walker.helpers
 
@@ -43,7 +32,7 @@ def spell_module(module: Module, kernels: list[KernelText], host: Host, helpers:
     """Its `str` is the file, and its attributes are the parts that `module.j2` names."""
     target = find_target(module.arch)
     context = {"module": module, "target": target, "kernels": kernels, "host": host, "helpers": [*helpers.values()]}
-    return _environment().get_template(f"{target.language}/module.j2").make_module(context)
+    return TEMPLATES.get_template(f"{target.language}/module.j2").make_module(context)
 
 
 def emit(module: Module) -> str:

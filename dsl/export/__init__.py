@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from tilewright.emit import _environment
+from tilewright.emit import TEMPLATES
 from tilewright.emit.names import Names
 from tilewright.export import definitions, host, rules
 from tilewright.export.carry import Carrier
@@ -146,6 +146,6 @@ def _render(
         "classes": classes,
         "planners": planners,
     }
-    templates = map(_environment().get_template, [f"{target.language}/submission.j2", "submission.j2"])
+    templates = map(TEMPLATES.get_template, [f"{target.language}/submission.j2", "submission.j2"])
     text, host_text = rules.respell("\0".join(x.render(context) for x in templates)).split("\0")
     return text, host_text

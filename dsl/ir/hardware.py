@@ -16,6 +16,7 @@ from tilewright.core.layouts import Layout, SharedLayout
 from tilewright.ir.ops import Access
 
 ROWS, COLUMNS, K = "rows", "columns", "k"
+_MOST_DIMENSIONS = 5
 
 
 class Space(Enum):
@@ -145,9 +146,21 @@ class CopyEngine(ABC):
     passes_registers: ClassVar[bool] = False
     stores_for: ClassVar[Literal["warp", "block"] | None] = None  # who hands it a tile, if it can store
 
-    @abstractmethod
     def obstacle(self, access: Access) -> str | None:
-        """Why it can't copy what `access` touches, whatever the tile's size."""
+        """Why it can't copy what `access` touches, whatever the tile's size. Most follow strides, and copy rows."""
+        plane = access.plane
+        if any(position.axes for position in access.positions):
+            return "it is indexed by a tile"
+        is_each = [bool(entry.axis and entry.axis.each and entry.offset is None) for entry in access.index]
+        if not plane.regular or any(stride.high == 0 and not is_each[d] for d, stride in enumerate(plane.strides)):
+            return "it is empty or has a stride of zero"
+        if plane.contiguous not in access.dimensions:
+            return "no axis of the tile is contiguous"
+        if plane.alignment < self.chunks[-1]:
+            return f"its address or a stride is no multiple of {self.chunks[-1]} bytes"
+        if len(plane.shape) > _MOST_DIMENSIONS or any(d not in access.dimensions for d in plane.atom.axes):
+            return "the copy engine can't describe its dimensions"
+        return None
 
     @abstractmethod
     def chunk_sizes(self, access: Access) -> list[int]:

@@ -3,7 +3,7 @@
 from dataclasses import field
 
 from tilewright.core.dtypes import F32, DType
-from tilewright.core.layouts import WARP, Layout, SharedLayout
+from tilewright.core.layouts import WARP, Layout
 from tilewright.ir.hardware import Box, Decoder
 from tilewright.ir.launch import Ring, TmemAccumulator
 from tilewright.ir.ops import Access, AlongAxis, Elementwise, Map, Store, constant_on
@@ -134,14 +134,14 @@ class LocalStore(Op, takes_subtiles=True):
     ring: Ring | None = None  # if another role reads it
 
     def is_well_typed(self) -> bool:
-        return alike(self.operands, self.results) and _is_shared(self.result) and not _is_shared(self.operands[0])
+        return alike(self.operands, self.results) and self.result.is_shared and not self.operands[0].is_shared
 
 
 class LocalLoad(Op, is_rematerializable=True):
     """From shared memory to registers."""
 
     def is_well_typed(self) -> bool:
-        return alike(self.operands, self.results) and _is_shared(self.operands[0]) and not _is_shared(self.result)
+        return alike(self.operands, self.results) and self.operands[0].is_shared and not self.result.is_shared
 
     def infer_constancy(self) -> dict[Axis, int]:
         return self.operands[0].constancy
@@ -187,7 +187,7 @@ class TmemMma(Mma, has_effect=True):
     copies_scales: tuple[bool, ...] = ()  # to tensor memory, for each side, since no earlier one has
 
     def is_well_typed(self) -> bool:
-        return super().is_well_typed() and not (self.results or self.added) and all(map(_is_shared, self.operands))
+        return super().is_well_typed() and not (self.results or self.added) and all(x.is_shared for x in self.operands)
 
 
 class TmemLoad(RingOp, gives_subtiles=True):
@@ -198,10 +198,6 @@ class TmemLoad(RingOp, gives_subtiles=True):
 
     def is_well_typed(self) -> bool:
         return not self.operands and self.result.dtype == self.accumulator.tiling.instruction.acc_dtype
-
-
-def _is_shared(value: Value) -> bool:
-    return isinstance(value.layout, SharedLayout)
 
 
 def needs_shared_memory(op: Op) -> bool:

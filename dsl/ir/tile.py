@@ -106,6 +106,10 @@ class Value:
     constancy: dict[Axis, int] = field(default_factory=dict)  # it is known to be constant on aligned runs this long
 
     @property
+    def is_shared(self) -> bool:
+        return isinstance(self.layout, SharedLayout)
+
+    @property
     def register_layout(self) -> Layout:
         assert isinstance(self.layout, Layout), f"{self} is not in registers"
         return self.layout

@@ -32,7 +32,7 @@ from tilewright.scaled import Scaled
 Function = Callable[..., Any]
 _TENSOR, _LIST, _FLOAT, _INT, _CONSTANT = "a tensor", "a list of tensors", "a float", "an int", "a constant"
 _NUMBER, _BOOL = "a number", "a bool"
-_ANNOTATIONS = {r"([Ll]ist|[Tt]uple|Sequence)\b.*Tensor": _LIST, r"Tensor|Scaled": _TENSOR}
+_ANNOTATIONS = {r"([Ll]ist|[Tt]uple|Sequence)\b.*(Tensor|Scaled)": _LIST, r"Tensor|Scaled": _TENSOR}
 _ANNOTATIONS |= {r"\bfloat\b": _FLOAT, r"\bint\b": _INT, r"\bbool\b": _BOOL}
 
 

@@ -14,10 +14,9 @@ from tilewright.lowering import global_memory, mbarriers
 from tilewright.lowering.control import COMPUTATIONS, lower_block
 from tilewright.lowering.copy import STORERS
 from tilewright.lowering.mma import tcgen05
-from tilewright.lowering.prune import prune
 from tilewright.lowering.rings import open_ring
 from tilewright.lowering.state import Place, Thread
-from tilewright.lowering.writer import Writer
+from tilewright.lowering.writer import Writer, prune
 from tilewright.passes.plan import Plan
 
 

@@ -22,7 +22,7 @@ from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Value
 from tilewright.passes.plan import Plan
 from tilewright.targets.engines import NO_PREPASS
-from tilewright.targets.model import Target
+from tilewright.targets.model import MOST_BLOCKS, Target
 
 _MOST_I32 = 2**31 - 1
 _MOST_DEALT = 2**31 - 2**24  # items of a persistent launch, whose blocks count on past the last one as they load ahead
@@ -57,8 +57,8 @@ def _of_grid(grid: Grid, launch: Launch, target: Target, is_prepass: bool) -> It
         fact += " if one group takes every row"
     most, threads = _MOST_DEALT, launch.threads * launch.blocks_together
     if not launch.persistent:
-        most = min(target.largest_grid.blocks // launch.blocks_together, target.largest_grid.threads // threads)
-        if most < target.largest_grid.blocks:
+        most = min(MOST_BLOCKS // launch.blocks_together, target.most_threads // threads)
+        if most < MOST_BLOCKS:
             fact += f" of {launch.blocks_together} blocks" if launch.blocks_together > 1 else f" of {threads} threads"
     remedy = "Use larger tiles or tiles in place of tw.each, move an extent to a tw.loop, or split the call."
     remedy = NO_PREPASS if is_prepass else remedy

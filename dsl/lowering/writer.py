@@ -1,4 +1,4 @@
-"""Builds thread IR statement by statement."""
+"""Builds thread IR statement by statement, and prunes it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,21 @@ from tilewright.core.dtypes import DType
 from tilewright.core.errors import Location
 from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, expr, linear, terms_of, variables, walk
 from tilewright.ir.instructions import check_signature
-from tilewright.ir.thread import Array, Assign, Comment, Declare, Elect, Element, For, If, Instruction, Statement
+from tilewright.ir.thread import (
+    Array,
+    Assign,
+    Comment,
+    Declare,
+    Elect,
+    Element,
+    For,
+    If,
+    Instruction,
+    Statement,
+    bodies,
+    expressions,
+    statements,
+)
 
 
 @dataclass
@@ -131,3 +145,24 @@ class Writer:
         with self.into(statement.body):
             yield
         self.body.append(statement)
+
+
+def _defined(statement: Statement) -> Var | None:
+    target = statement.target if isinstance(statement, Declare | Assign) else None
+    return target if isinstance(target, Var) else None
+
+
+def prune(body: list[Statement]) -> list[Var]:
+    """Removes the scalars that nothing needs, and returns the variables that the program still reads."""
+    needs: dict[Var | None, list[Var]] = {}
+    for statement in statements(body):
+        needs.setdefault(_defined(statement), []).extend(variables(*expressions(statement)))
+    live: dict[Var, None] = {}
+    pending = needs.get(None, [])
+    while pending:
+        if (var := pending.pop()) not in live:
+            live[var] = None
+            pending += needs.get(var, [])
+    for inner in [body, *(inner for statement in statements(body) for inner in bodies(statement))]:
+        inner[:] = [statement for statement in inner if (target := _defined(statement)) is None or target in live]
+    return list(live)

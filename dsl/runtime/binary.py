@@ -1,11 +1,13 @@
 """What a vendor's compiler makes of one source file, and what every toolchain offers."""
 
+import importlib
+import io
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tilewright.core.errors import TargetError
 
@@ -40,6 +42,10 @@ class Toolchain(Protocol):
 
     def compile_sources(self, sources: Sequence[str], arch: str) -> Iterator[Binary]:
         """One binary for each source, until one fails."""
+
+
+def open_elf(code: bytes) -> Any:
+    return importlib.import_module("elftools.elf.elffile").ELFFile(io.BytesIO(code))  # not needed for a cached build
 
 
 def run(command: Sequence[str | Path], folder: Path, sources: int = 1, env: dict[str, str] | None = None) -> str | None:

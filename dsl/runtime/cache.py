@@ -7,6 +7,7 @@ processes that race write the same bytes.
 
 import contextlib
 import hashlib
+import importlib
 import lzma
 import os
 import re
@@ -19,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
-import platformdirs
 
 from tilewright.runtime.binary import Binary, EntryPoint
 
@@ -31,7 +31,7 @@ _OURS = re.compile(r"[0-9a-f]{40}\.(xz|\w+\.partial)")
 def folder() -> Path:
     if chosen := os.environ.get("TILEWRIGHT_CACHE"):
         return Path(chosen).expanduser()
-    return platformdirs.user_cache_path("tilewright")
+    return Path(importlib.import_module("platformdirs").user_cache_dir("tilewright"))
 
 
 def locate(source: str, arch: str, options: Sequence[str]) -> Path:

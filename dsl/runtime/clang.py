@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import io
 import os
 import re
 import subprocess
@@ -11,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgpack
-from elftools.elf.elffile import ELFFile
 
 from tilewright.core.errors import TargetError
-from tilewright.runtime.binary import Binary, EntryPoint, failure, run
+from tilewright.runtime.binary import Binary, EntryPoint, failure, open_elf, run
 
 NAME, EXTRA = "clang", "rocm"
 
@@ -108,7 +106,7 @@ def _compile(source: str, arch: str, *more_options: str) -> Binary:
 
 def _entries(code: bytes) -> tuple[EntryPoint, ...]:
     """From the code object's metadata, which lists kernels in the order of the source."""
-    notes = ELFFile(io.BytesIO(code)).get_section_by_name(".note").iter_notes()
+    notes = open_elf(code).get_section_by_name(".note").iter_notes()
     metadata = msgpack.unpackb(next(note["n_descdata"] for note in notes if note["n_name"] == "AMDGPU"))
     return tuple(
         EntryPoint(

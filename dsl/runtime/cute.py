@@ -10,9 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
-
-from tilewright.runtime.binary import Binary, EntryPoint, failure, run
+from tilewright.runtime.binary import Binary, EntryPoint, failure, open_elf, run
 
 NAME, EXTRA = "CuTe DSL", "cuda"
 WORKER = Path(__file__).with_name("cute_worker.py")
@@ -65,7 +63,7 @@ def _parameter_bytes(ptx: str, entry: str) -> tuple[int, ...]:
 
 
 def _attributes(cubin: bytes) -> dict[tuple[str, int], int]:
-    elf = ELFFile(io.BytesIO(cubin))
+    elf = open_elf(cubin)
     symbols, records = elf.get_section_by_name(".symtab"), io.BytesIO(elf.get_section_by_name(".nv.info").data())
     found = {}
     while header := records.read(4):

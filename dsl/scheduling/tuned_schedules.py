@@ -34,18 +34,9 @@ FORMAT = 1
 SUFFIX, VARIABLE = ".tuned.jsonl", "TILEWRIGHT_TUNED"
 _LOCK_SECONDS = 60
 # What a digest calls the operations that shape a kernel. Users' files hold these digests, so the words never change.
-_STORED_NAMES: dict[type[Op], str] = {
-    ops.Grid: "grid",
-    ops.Loop: "loop",
-    ops.Branch: "if",
-    ops.Load: "load",
-    ops.ScaledLoad: "load",
-    ops.Store: "store",
-    ops.Dot: "dot",
-    ops.Reduce: "reduce",
-    ops.BlockMax: "blockmax",
-    ops.Relabel: "relabel",
-}
+_STORED_NAMES: dict[type[Op], str] = {ops.Grid: "grid", ops.Loop: "loop", ops.Branch: "if", ops.Relabel: "relabel"}
+_STORED_NAMES |= {ops.Load: "load", ops.ScaledLoad: "load", ops.Store: "store"}
+_STORED_NAMES |= {ops.Dot: "dot", ops.Reduce: "reduce", ops.BlockMax: "blockmax"}
 _STORED_ROUNDING = {"abs", "add", "and", "bits", "eq", "from_bits", "lt", "or", "select", "shl", "sub"}
 
 

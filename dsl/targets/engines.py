@@ -13,29 +13,10 @@ from tilewright.ir.tensors import MAX_EXTENT
 MISALIGNED = "the tile's rows don't start and end on the copy engine's boundaries"
 NO_PREPASS = "Give the kernel a schedule with prepass=()."
 OUT_OF_RANGE = 2**31 - 16  # the offset that stands for a chunk of zeros
-_MOST_DIMENSIONS, _LONGEST_OFFSET, _SCALE_BYTES = 5, 3 * 2**29, 8
+_LONGEST_OFFSET, _SCALE_BYTES = 3 * 2**29, 8
 
 
-class _StridedEngine(CopyEngine):
-    """Follows a plane's strides, and copies rows."""
-
-    def obstacle(self, access: Access) -> str | None:
-        plane = access.plane
-        if any(position.axes for position in access.positions):
-            return "it is indexed by a tile"
-        is_each = [bool(entry.axis and entry.axis.each and entry.offset is None) for entry in access.index]
-        if not plane.regular or any(stride.high == 0 and not is_each[d] for d, stride in enumerate(plane.strides)):
-            return "it is empty or has a stride of zero"
-        if plane.contiguous not in access.dimensions:
-            return "no axis of the tile is contiguous"
-        if plane.alignment < self.chunks[-1]:
-            return f"its address or a stride is no multiple of {self.chunks[-1]} bytes"
-        if len(plane.shape) > _MOST_DIMENSIONS or any(d not in access.dimensions for d in plane.atom.axes):
-            return "the copy engine can't describe its dimensions"
-        return None
-
-
-class _BoxEngine(_StridedEngine):
+class _BoxEngine(CopyEngine):
     longest_stride: ClassVar[int]  # in bytes
 
     def chunk_sizes(self, access: Access) -> list[int]:
@@ -76,7 +57,7 @@ class Tdm(_BoxEngine):
         return super().obstacle(access) or ("its offset may be negative" if may_be_negative else None)
 
 
-class _LaneEngine(_StridedEngine):
+class _LaneEngine(CopyEngine):
     """Each lane copies a chunk whole, from a 32-bit offset, which it finds by an element's coordinates."""
 
     longest_row = 2**20

@@ -7,7 +7,7 @@ from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.hardware import ROWS, K, MatrixInstruction, Scaling
 from tilewright.targets.amd import CODE_DOTS, WMMA, matrix_instruction
 from tilewright.targets.engines import PLAIN, TDM
-from tilewright.targets.model import HIP_GRID, Rates, Served, Target, TransposingLoad, in_order
+from tilewright.targets.model import CONVERTING_DECODERS, Rates, Served, Target, TransposingLoad
 
 
 def _wmma(a: DType, b: DType, k: int, scaling: Scaling | None = None) -> MatrixInstruction:
@@ -17,12 +17,8 @@ def _wmma(a: DType, b: DType, k: int, scaling: Scaling | None = None) -> MatrixI
 
 
 _HALVES = [Digit(REG, 1, 8, LANE, 1), Digit(LANE, 8, 4, LANE, 8)]
-_BYTES = [
-    Digit(REG, 1, 4, LANE, 1),
-    Digit(LANE, 8, 2, LANE, 4),
-    Digit(REG, 4, 2, LANE, 8),
-    Digit(LANE, 16, 2, LANE, 16),
-]
+_BYTES = [Digit(REG, 1, 4, LANE, 1), Digit(LANE, 8, 2, LANE, 4), Digit(REG, 4, 2, LANE, 8)]
+_BYTES += [Digit(LANE, 16, 2, LANE, 16)]
 
 TARGET = Target(
     name="gfx1250",
@@ -39,11 +35,7 @@ TARGET = Target(
         *(_wmma(a, b, 128, Scaling(E8M0, 32)) for a, b in product((E4M3, E5M2, E2M1), repeat=2)),
         _wmma(E2M1, E2M1, 128, Scaling(UE4M3, 16)),
     ),
-    decoders=(
-        in_order(E2M1, UE4M3, F16),
-        in_order(E2M1, UE4M3, BF16),
-        in_order(E2M1, E8M0, BF16),
-    ),
+    decoders=tuple(decoder for decoder in CONVERTING_DECODERS if decoder.element == E2M1),
     # From the announced peak rates; nothing here was timed.
     rates=Rates(
         multiply_adds=4096,
@@ -57,7 +49,7 @@ TARGET = Target(
     ),
     engines=(TDM, PLAIN),
     parameter_bytes=4096,
-    largest_grid=HIP_GRID,
+    most_threads=2**32 - 1,
     code_dots=CODE_DOTS,
     transposing_loads=(TransposingLoad(16, 8, Layout(_HALVES)), TransposingLoad(8, 8, Layout(_BYTES))),
     pads_rows=True,

@@ -7,7 +7,7 @@ from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, 
 from tilewright.ir.hardware import Decoder
 from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
 from tilewright.targets.engines import PLAIN, DirectToShared
-from tilewright.targets.model import HALF_A_WORD_APART, HIP_GRID, Rates, Served, Target
+from tilewright.targets.model import HALF_A_WORD_APART, Rates, Served, Target
 
 _mfma = partial(matrix_instruction, MFMA, 64)
 
@@ -42,7 +42,7 @@ TARGET = Target(
     ),
     engines=(PLAIN, DirectToShared("lds", (4,), 2)),  # a copy straight into LDS moves only 4 bytes a lane
     parameter_bytes=4096,
-    largest_grid=HIP_GRID,
+    most_threads=2**32 - 1,
     code_dots=CODE_DOTS,
     served_loads={16: Served([*range(4), *range(20, 24)], 128)},
 )

@@ -1,14 +1,16 @@
 """AMD CDNA 4: MI350X and MI355X."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16
 from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.hardware import ROWS, K, Scaling
-from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
+from tilewright.targets import gfx942
+from tilewright.targets.amd import MFMA, matrix_instruction
 from tilewright.targets.engines import PLAIN, DirectToShared
-from tilewright.targets.model import HIP_GRID, Rates, Served, Target, TransposingLoad, in_order
+from tilewright.targets.model import CONVERTING_DECODERS, Rates, Served, TransposingLoad
 
 _mfma = partial(matrix_instruction, MFMA, 64)
 # Each group of lanes gives the scales of one block, which for FP8 is not where its own codes lie.
@@ -21,25 +23,17 @@ def _transposing(bits: int) -> TransposingLoad:
     return TransposingLoad(bits, run, Layout(digits))
 
 
-TARGET = Target(
+TARGET = replace(
+    gfx942.TARGET,
     name="gfx950",
-    language="hip",
-    lanes=64,
     processors=256,
     shared_bytes=160 * 1024,
-    registers=4 * 64 * 512,
-    thread_registers=256,  # as many again can hold only accumulators
-    warps=(1, 2, 4, 8, 16),
     instructions=(
         *(_mfma(dtype, dtype, 32) for dtype in (F16, BF16)),
         *(_mfma(a, b, k) for a, b in product((E4M3, E5M2), repeat=2) for k in (32, 128)),
         *(_mfma(a, b, 128, Scaling(E8M0, 32), _SCALES) for a, b in product((E4M3, E5M2, E2M1), repeat=2)),
     ),
-    decoders=(
-        in_order(E2M1, UE4M3, F16),
-        in_order(E2M1, UE4M3, BF16),
-        *(in_order(element, E8M0, BF16) for element in (E2M1, E4M3, E5M2)),
-    ),
+    decoders=CONVERTING_DECODERS,
     # From the data sheet's peak rates; nothing here was timed.
     rates=Rates(
         multiply_adds=2048,
@@ -52,9 +46,6 @@ TARGET = Target(
         cluster_cycles=0,
     ),
     engines=(DirectToShared("lds", (16, 4), 3), PLAIN),
-    parameter_bytes=4096,
-    largest_grid=HIP_GRID,
-    code_dots=CODE_DOTS,
     transposing_loads=(_transposing(16), _transposing(8)),
     served_loads={8: Served(range(32), 256), 16: Served([*range(4), *range(12, 16), *range(20, 28)], 256)},
 )

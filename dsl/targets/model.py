@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
 from tilewright.core.integers import round_up
 from tilewright.core.layouts import REG, Digit, Layout
 from tilewright.ir.hardware import CopyEngine, Decoder, K, MatrixInstruction
@@ -22,6 +22,12 @@ HALF_A_WORD_APART = Layout([Digit(K, 4, 2, REG, 1), Digit(K, 1, 4, REG, 2)])
 def in_order(element: DType, scale: DType, dtype: DType) -> Decoder:
     """The decoder of a chip that has instructions to convert these codes."""
     return Decoder(element, scale, dtype, 1.0, Layout([Digit(K, 1, 32 // element.bits, REG, 1)]))
+
+
+CONVERTING_DECODERS = (
+    *(in_order(E2M1, UE4M3, dtype) for dtype in (F16, BF16)),
+    *(in_order(element, E8M0, BF16) for element in (E2M1, E4M3, E5M2)),
+)
 
 
 @dataclass(frozen=True)
@@ -56,15 +62,7 @@ class Served(NamedTuple):
     row_bytes: int
 
 
-class LargestGrid(NamedTuple):
-    """The most that a launch may have along its first dimension, which is the only one used."""
-
-    blocks: int
-    threads: int
-
-
-CUDA_GRID = LargestGrid(blocks=2**31 - 1, threads=1024 * (2**31 - 1))
-HIP_GRID = LargestGrid(blocks=2**31 - 1, threads=2**32 - 1)
+MOST_BLOCKS = 2**31 - 1  # along a launch's first dimension, which is the only one used
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ class Target:
     rates: Rates
     engines: tuple[CopyEngine, ...]  # a load gets the first that can copy it
     parameter_bytes: int
-    largest_grid: LargestGrid
+    most_threads: int = 1024 * MOST_BLOCKS  # in a launch
     code_dots: tuple[CodeDot, ...] = ()
     compares_pairs: tuple[DType, ...] = ()  # has larger_* for these
     dithers: tuple[DType, ...] = ()  # has dither_* for these

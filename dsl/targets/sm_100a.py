@@ -1,12 +1,13 @@
 """NVIDIA Blackwell: B200 and GB200."""
 
+from dataclasses import replace
 from itertools import product
 
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, MatrixInstruction, MatrixUnit, Scaling, Space
-from tilewright.targets.engines import TMA
-from tilewright.targets.model import CUDA_GRID, CodeDot, Rates, Target, in_order
+from tilewright.targets import sm_90a
+from tilewright.targets.model import CONVERTING_DECODERS, CodeDot, Rates
 
 _TCGEN05 = MatrixUnit("tcgen05_mma", Space.SHARED, Space.SHARED, Space.TENSOR)
 
@@ -26,14 +27,10 @@ _KINDS = (
     *((E2M1, E2M1, scaling) for scaling in (Scaling(E8M0, 32), Scaling(UE4M3, 16))),
 )
 
-TARGET = Target(
+TARGET = replace(
+    sm_90a.TARGET,
     name="sm_100a",
-    language="cute",
-    lanes=32,
     processors=148,
-    shared_bytes=227 * 1024,
-    registers=65536,
-    thread_registers=255,
     warps=(1, 2, 4, 8, 16, 32),
     instructions=tuple(
         _tcgen05(a, b, columns, warps, scaling)
@@ -41,11 +38,7 @@ TARGET = Target(
         for columns in range(16, 257, 16)
         for warps in (4, 8)
     ),
-    decoders=(
-        in_order(E2M1, UE4M3, F16),
-        in_order(E2M1, UE4M3, BF16),
-        *(in_order(element, E8M0, BF16) for element in (E2M1, E4M3, E5M2)),
-    ),
+    decoders=CONVERTING_DECODERS,
     # From the data sheet's peak rates, and Hopper's fixed costs; nothing here was timed.
     rates=Rates(
         multiply_adds=4096,
@@ -57,15 +50,6 @@ TARGET = Target(
         launch_cycles=3500,
         cluster_cycles=2800,
     ),
-    engines=(TMA,),
-    parameter_bytes=32764,
-    largest_grid=CUDA_GRID,
     code_dots=(CodeDot(E2M1, 1.0, F16, 16),),  # eight products of codes add up exactly in each half
-    compares_pairs=(F16, BF16),
-    dithers=(E2M1,),
-    specializes_warps=True,
-    max_cluster=8,
-    overlaps_launches=True,
-    moves_matrices=True,
     tensor_columns=512,
 )

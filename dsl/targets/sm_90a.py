@@ -4,7 +4,7 @@ from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, Decoder, K, MatrixInstruction, MatrixUnit, Space
 from tilewright.targets.engines import TMA
-from tilewright.targets.model import CUDA_GRID, HALF_A_WORD_APART, CodeDot, Rates, Target, in_order
+from tilewright.targets.model import HALF_A_WORD_APART, CodeDot, Rates, Target, in_order
 
 _WGMMA = MatrixUnit("wgmma", Space.REGISTERS, Space.SHARED, Space.REGISTERS, is_asynchronous=True)
 
@@ -56,7 +56,6 @@ TARGET = Target(
     ),
     engines=(TMA,),
     parameter_bytes=32764,
-    largest_grid=CUDA_GRID,
     code_dots=(CodeDot(E2M1, 4.0, I32, 32),),
     compares_pairs=(F16, BF16),
     dithers=(E2M1,),

@@ -187,7 +187,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 2 slots of 71680 bytes: k at 0, v at 34816.
-    int turn = 0;
+    int buffer = 0;
     int i_tiles = (q_shape1 + 255) >> 8;
     int item = block;
     int rest = item / i_tiles;
@@ -211,15 +211,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
     float acc[256] = {};
     float top[4];
     for (auto &top__ : top) top__ = (-__builtin_inff());
-    int j_trips = (k_shape1 + 127) >> 7;
+    int j_iterations = (k_shape1 + 127) >> 7;
     int current = 0;
     int free = 71680;
     if (warp == 0) {
-        int height = (0 < j_trips) ? k_shape1 : 0;
+        int height = (0 < j_iterations) ? k_shape1 : 0;
         tdm_load_2_128_128_256(lds, shared, k + long(h) * k_stride0, k_shape2, height, k_stride1 >> 1);
     }
     if (warp == 1) {
-        int height = (0 < j_trips) ? v_shape1 : 0;
+        int height = (0 < j_iterations) ? v_shape1 : 0;
         tdm_load_2_128_128_128(lds, shared + 34816, v + long(h) * v_stride0, v_shape2, height, v_stride1 >> 1);
     }
     int j_full = k_shape1 >> 7;
@@ -228,7 +228,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         tdm_wait_0();
         sync_block();
         if (warp == 0) {
-            int height = ((j + 1) < j_trips) ? max_i32(k_shape1 - 128 * j - 128, 0) : 0;
+            int height = ((j + 1) < j_iterations) ? max_i32(k_shape1 - 128 * j - 128, 0) : 0;
             tdm_load_2_128_128_256(
                 lds, shared + free,
                 k + long(h) * k_stride0 + long(128 * j + 128) * k_stride1,
@@ -237,7 +237,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
                 k_stride1 >> 1);
         }
         if (warp == 1) {
-            int height = ((j + 1) < j_trips) ? max_i32(v_shape1 - 128 * j - 128, 0) : 0;
+            int height = ((j + 1) < j_iterations) ? max_i32(v_shape1 - 128 * j - 128, 0) : 0;
             tdm_load_2_128_128_128(
                 lds, shared + free + 34816,
                 v + long(h) * v_stride0 + long(128 * j + 128) * v_stride1,
@@ -256,16 +256,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         }
         float product[256] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[64];
             #pragma unroll
             for (int i = 0; i < 64; ++i) {
-                j_fragments[i] = k_tile[8 * part + i % 8 + 32 * (i / 8)];
+                j_fragments[i] = k_tile[8 * subtile + i % 8 + 32 * (i / 8)];
             }
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = query[8 * part + i % 8 + 32 * (i / 8)];
+                i_fragments[i] = query[8 * subtile + i % 8 + 32 * (i / 8)];
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
@@ -280,10 +280,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         float total_2[4];
         for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[i / 8] = __builtin_fmaxf(total_2[i / 8], score[i + 32 * part]);
+                total_2[i / 8] = __builtin_fmaxf(total_2[i / 8], score[i + 32 * subtile]);
             }
         }
         #pragma unroll
@@ -304,23 +304,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         }
         float tile[256];
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = rough_exp_f32(score[i + 32 * part] - new_top[i / 8]);
+                p[i] = rough_exp_f32(score[i + 32 * subtile] - new_top[i / 8]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile[i + 32 * part] = p[i];
+                tile[i + 32 * subtile] = p[i];
             }
         }
         float total_3[4] = {};
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[i / 8] = total_3[i / 8] + tile[i + 32 * part];
+                total_3[i / 8] = total_3[i / 8] + tile[i + 32 * subtile];
             }
         }
         #pragma unroll
@@ -348,15 +348,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
                 row_2 + 32 * ((i / 2) % 8) + 4608 * (i % 2) + 9216 * (i / 16) + 16 * ((i / 8) % 2) + 34816);
         }
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = pack_bf16(tile[2 * (i % 4) + 8 * (i / 8) + 64 * part + 32 * ((i / 4) % 2)], tile[2 * (i % 4) + 8 * (i / 8) + 64 * part + 32 * ((i / 4) % 2) + 1]);
+                i_fragments[i] = pack_bf16(tile[2 * (i % 4) + 8 * (i / 8) + 64 * subtile + 32 * ((i / 4) % 2)], tile[2 * (i % 4) + 8 * (i / 8) + 64 * subtile + 32 * ((i / 4) % 2) + 1]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                wmma_32_bf16_bf16(&tile_2[8 * i], &v_tile[64 * part + 8 * (i / 4)], &i_fragments[8 * (i % 4)]);
+                wmma_32_bf16_bf16(&tile_2[8 * i], &v_tile[64 * subtile + 8 * (i / 4)], &i_fragments[8 * (i % 4)]);
             }
         }
         #pragma unroll
@@ -374,11 +374,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
     }
     // The tile at the edge, if there is one.
     #pragma nounroll
-    for (int j = j_full; j < (j_trips); j += 1) {
+    for (int j = j_full; j < (j_iterations); j += 1) {
         tdm_wait_0();
         sync_block();
         if (warp == 0) {
-            int height = ((j + 1) < j_trips) ? max_i32(k_shape1 - 128 * j - 128, 0) : 0;
+            int height = ((j + 1) < j_iterations) ? max_i32(k_shape1 - 128 * j - 128, 0) : 0;
             tdm_load_2_128_128_256(
                 lds, shared + free,
                 k + long(h) * k_stride0 + long(128 * j + 128) * k_stride1,
@@ -387,7 +387,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
                 k_stride1 >> 1);
         }
         if (warp == 1) {
-            int height = ((j + 1) < j_trips) ? max_i32(v_shape1 - 128 * j - 128, 0) : 0;
+            int height = ((j + 1) < j_iterations) ? max_i32(v_shape1 - 128 * j - 128, 0) : 0;
             tdm_load_2_128_128_128(
                 lds, shared + free + 34816,
                 v + long(h) * v_stride0 + long(128 * j + 128) * v_stride1,
@@ -406,16 +406,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         }
         float product[256] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[64];
             #pragma unroll
             for (int i = 0; i < 64; ++i) {
-                j_fragments[i] = k_tile[8 * part + i % 8 + 32 * (i / 8)];
+                j_fragments[i] = k_tile[8 * subtile + i % 8 + 32 * (i / 8)];
             }
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = query[8 * part + i % 8 + 32 * (i / 8)];
+                i_fragments[i] = query[8 * subtile + i % 8 + 32 * (i / 8)];
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
@@ -430,19 +430,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         bool tile[64];
         int j_first = 128 * j + 8 * (lane >> 4);
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile[32 * part + i] = (j_first + 64 * part + i % 8 + 16 * (i / 8)) < k_shape1;
+                tile[32 * subtile + i] = (j_first + 64 * subtile + i % 8 + 16 * (i / 8)) < k_shape1;
             }
         }
         float total_2[4];
         for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[i / 8] = __builtin_fmaxf(total_2[i / 8], tile[i % 8 + 8 * part] ? score[i + 32 * part] : __builtin_nanf(""));
+                total_2[i / 8] = __builtin_fmaxf(total_2[i / 8], tile[i % 8 + 8 * subtile] ? score[i + 32 * subtile] : __builtin_nanf(""));
             }
         }
         #pragma unroll
@@ -463,23 +463,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         }
         float tile_2[256];
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = rough_exp_f32(score[i + 32 * part] - new_top[i / 8]);
+                p[i] = rough_exp_f32(score[i + 32 * subtile] - new_top[i / 8]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile_2[i + 32 * part] = tile[i % 8 + 8 * part] ? p[i] : 0.0f;
+                tile_2[i + 32 * subtile] = tile[i % 8 + 8 * subtile] ? p[i] : 0.0f;
             }
         }
         float total_3[4] = {};
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[i / 8] = total_3[i / 8] + tile_2[i + 32 * part];
+                total_3[i / 8] = total_3[i / 8] + tile_2[i + 32 * subtile];
             }
         }
         #pragma unroll
@@ -507,15 +507,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
                 row_2 + 32 * ((i / 2) % 8) + 4608 * (i % 2) + 9216 * (i / 16) + 16 * ((i / 8) % 2) + 34816);
         }
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = pack_bf16(tile_2[2 * (i % 4) + 8 * (i / 8) + 64 * part + 32 * ((i / 4) % 2)], tile_2[2 * (i % 4) + 8 * (i / 8) + 64 * part + 32 * ((i / 4) % 2) + 1]);
+                i_fragments[i] = pack_bf16(tile_2[2 * (i % 4) + 8 * (i / 8) + 64 * subtile + 32 * ((i / 4) % 2)], tile_2[2 * (i % 4) + 8 * (i / 8) + 64 * subtile + 32 * ((i / 4) % 2) + 1]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                wmma_32_bf16_bf16(&tile_3[8 * i], &v_tile[64 * part + 8 * (i / 4)], &i_fragments[8 * (i % 4)]);
+                wmma_32_bf16_bf16(&tile_3[8 * i], &v_tile[64 * subtile + 8 * (i / 4)], &i_fragments[8 * (i % 4)]);
             }
         }
         #pragma unroll
@@ -533,18 +533,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 69632 * turn;
+    int staging = shared + 69632 * buffer;
     int row = staging + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * warp;
     #pragma unroll
-    for (int part = 0; part < 8; ++part) {
+    for (int subtile = 0; subtile < 8; ++subtile) {
         int o_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            o_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (part / 2) + 128 * (part % 2) + 32 * (i / 4)] / total[part / 2], acc[2 * (i % 4) + 8 * (part / 2) + 128 * (part % 2) + 32 * (i / 4) + 1] / total[part / 2]);
+            o_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4)] / total[subtile / 2], acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4) + 1] / total[subtile / 2]);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row + 128 * (part % 2) + 32 * i + 4352 * (part / 2), &o_out[4 * i]);
+            store_shared_16_i32(lds, row + 128 * (subtile % 2) + 32 * i + 4352 * (subtile / 2), &o_out[4 * i]);
         }
     }
     if (warp == 3) {
@@ -560,7 +560,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
             height,
             o_stride1 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

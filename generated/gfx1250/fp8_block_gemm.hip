@@ -189,7 +189,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 53248 bytes: a at 0, a_scales at 17408, b at 17920, b_scales at 52736.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 127) >> 7;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -201,7 +201,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int n0 = 256 * column;
     int m0 = 128 * row;
     float acc[256] = {};
-    int k_trips = a_shape1 >> 7;
+    int k_iterations = a_shape1 >> 7;
     int current = 0;
     int free = 106496;
     #pragma unroll
@@ -242,7 +242,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_1();
         sync_block();
         if (warp == 0) {
@@ -309,7 +309,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         }
         float acc_2[256];
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             float common[1];
             common[0] = b_scales_tile[0];
             float common_2[4];
@@ -319,7 +319,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                acc_2[i + 32 * part] = acc[i + 32 * part] + ((product[i + 32 * part] * common[0]) * common_2[i / 8]);
+                acc_2[i + 32 * subtile] = acc[i + 32 * subtile] + ((product[i + 32 * subtile] * common[0]) * common_2[i / 8]);
             }
         }
         #pragma unroll
@@ -329,18 +329,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 67584 * turn;
+    int staging = shared + 67584 * buffer;
     int row_2 = staging + 16 * (lane >> 4) + 256 * (warp & 1) + 528 * (lane & 15) + 33792 * (warp >> 1);
     #pragma unroll
-    for (int part = 0; part < 8; ++part) {
+    for (int subtile = 0; subtile < 8; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (part / 2) + 128 * (part % 2) + 32 * (i / 4)], acc[2 * (i % 4) + 8 * (part / 2) + 128 * (part % 2) + 32 * (i / 4) + 1]);
+            c_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4)], acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4) + 1]);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 128 * (part % 2) + 32 * i + 8448 * (part / 2), &c_out[4 * i]);
+            store_shared_16_i32(lds, row_2 + 128 * (subtile % 2) + 32 * i + 8448 * (subtile / 2), &c_out[4 * i]);
         }
     }
     if (warp == 3) {
@@ -356,7 +356,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

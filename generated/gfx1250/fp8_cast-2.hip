@@ -198,7 +198,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 17408 bytes: x at 0.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (x_shape0 + 63) >> 6;
     int n_tiles = x_shape1 >> 7;
     float scale_tile[1];
@@ -262,10 +262,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         float total[4];
         for (auto &total__ : total) total__ = __builtin_nanf("");
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total[2 * part + i / 16] = __builtin_fmaxf(total[2 * part + i / 16], __builtin_fabsf(tile[32 * part + i]));
+                total[2 * subtile + i / 16] = __builtin_fmaxf(total[2 * subtile + i / 16], __builtin_fabsf(tile[32 * subtile + i]));
             }
         }
         float total_2[1];
@@ -301,24 +301,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         merge_global_max_f32(amax, total_2[0], (0 < amax_shape0) & is_owner);
         int tile_2[16];
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             float v_2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                v_2[i] = (tile[32 * part + i] * number) - (tile[32 * part + i] - tile[32 * part + i]);
+                v_2[i] = (tile[32 * subtile + i] * number) - (tile[32 * subtile + i] - tile[32 * subtile + i]);
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                tile_2[8 * part + i] = add_i32(pack_e4m3(v_2[4 * i], v_2[4 * i + 1]), pack_e4m3(v_2[4 * i + 2], v_2[4 * i + 3]) << 16);
+                tile_2[8 * subtile + i] = add_i32(pack_e4m3(v_2[4 * i], v_2[4 * i + 1]), pack_e4m3(v_2[4 * i + 2], v_2[4 * i + 3]) << 16);
             }
         }
-        int staging = shared + 10240 * turn + 52224;
+        int staging = shared + 10240 * buffer + 52224;
         int row_2 = staging + 16 * (lane & 7) + 576 * (lane >> 3) + 2304 * warp;
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                store_shared_16_i32(lds, row_2 + 288 * part + 144 * i, &tile_2[8 * part + 4 * i]);
+                store_shared_16_i32(lds, row_2 + 288 * subtile + 144 * i, &tile_2[8 * subtile + 4 * i]);
             }
         }
         if (warp == 3) {
@@ -334,19 +334,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 height,
                 by_row_stride0);
         }
-        turn = turn ^ 1;
-        int staging_2 = shared + 10240 * turn + 52224;
+        buffer = buffer ^ 1;
+        int staging_2 = shared + 10240 * buffer + 52224;
         int row_3 = staging_2 + 16 * warp + 1280 * (lane & 7) + 4 * (lane >> 3);
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int by_column_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_column_out[i] = pick_bytes(pick_bytes(tile_2[2 * part + i / 4], tile_2[2 * part + i / 4 + 4], 8738 * ((i / 2) % 2) + 20800), pick_bytes(tile_2[2 * part + i / 4 + 8], tile_2[2 * part + i / 4 + 12], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
+                by_column_out[i] = pick_bytes(pick_bytes(tile_2[2 * subtile + i / 4], tile_2[2 * subtile + i / 4 + 4], 8738 * ((i / 2) % 2) + 20800), pick_bytes(tile_2[2 * subtile + i / 4 + 8], tile_2[2 * subtile + i / 4 + 12], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                store_shared_4_i32(lds, row_3 + 640 * part + 80 * i, &by_column_out[i]);
+                store_shared_4_i32(lds, row_3 + 640 * subtile + 80 * i, &by_column_out[i]);
             }
         }
         if (warp == 3) {
@@ -362,7 +362,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 height,
                 by_column_stride1);
         }
-        turn = turn ^ 1;
+        buffer = buffer ^ 1;
     }
     tdm_wait_0();
     sync_block();

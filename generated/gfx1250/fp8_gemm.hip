@@ -141,7 +141,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 2 slots of 69632 bytes: a at 0, b at 34816.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 255) >> 8;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -153,7 +153,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
     int n0 = 256 * column;
     int m0 = 256 * row;
     float acc[512] = {};
-    int k_trips = a_shape1 >> 7;
+    int k_iterations = a_shape1 >> 7;
     int current = 0;
     int free = 69632;
     if (warp == 0) {
@@ -165,7 +165,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         tdm_load_1_128_256_256(lds, shared + 34816, b + long(n0) * b_stride0, b_shape1, height_2, b_stride0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_0();
         sync_block();
         if (warp == 0) {
@@ -208,27 +208,30 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 135168 * turn;
+    int staging = shared + 135168 * buffer;
     long a_scale_at = a_scale + 4 * long(m0 + (lane & 15) + 128 * (warp >> 1));
     long b_scale_at = b_scale + 4 * long(n0 + 8 * (lane >> 4) + 128 * (warp & 1));
     int row_2 = staging + 16 * (lane >> 4) + 256 * (warp & 1) + 528 * (lane & 15) + 67584 * (warp >> 1);
     #pragma unroll
-    for (int part = 0; part < 16; ++part) {
+    for (int subtile = 0; subtile < 16; ++subtile) {
         float a_scale_tile[1];
-        load_global_4_f32(a_scale_tile, a_scale_at + 64 * (part / 2), true);
+        load_global_4_f32(a_scale_tile, a_scale_at + 64 * (subtile / 2), true);
         float b_scale_tile[32];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_global_16_f32(&b_scale_tile[4 * i], b_scale_at + 256 * (part % 2) + 16 * (i % 2) + 64 * (i / 2), true);
+            load_global_16_f32(
+                &b_scale_tile[4 * i],
+                b_scale_at + 256 * (subtile % 2) + 16 * (i % 2) + 64 * (i / 2),
+                true);
         }
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16((acc[2 * (i % 4) + 8 * (part / 2) + 256 * (part % 2) + 64 * (i / 4)] * a_scale_tile[0]) * b_scale_tile[2 * i], (acc[2 * (i % 4) + 8 * (part / 2) + 256 * (part % 2) + 64 * (i / 4) + 1] * a_scale_tile[0]) * b_scale_tile[2 * i + 1]);
+            c_out[i] = pack_bf16((acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4)] * a_scale_tile[0]) * b_scale_tile[2 * i], (acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4) + 1] * a_scale_tile[0]) * b_scale_tile[2 * i + 1]);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 128 * (part % 2) + 32 * i + 8448 * (part / 2), &c_out[4 * i]);
+            store_shared_16_i32(lds, row_2 + 128 * (subtile % 2) + 32 * i + 8448 * (subtile / 2), &c_out[4 * i]);
         }
     }
     if (warp == 3) {
@@ -244,7 +247,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

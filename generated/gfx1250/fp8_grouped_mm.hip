@@ -183,7 +183,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 11264 bytes: x at 0, w at 2176.
-    int turn = 0;
+    int buffer = 0;
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
@@ -216,7 +216,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             int n0 = 64 * column;
             int m0 = m_start + 16 * row;
             float acc[8] = {};
-            int k_trips = x_shape1 >> 7;
+            int k_iterations = x_shape1 >> 7;
             int current = 0;
             int free = 22528;
             #pragma unroll
@@ -231,7 +231,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         x_stride0);
                 }
                 if (warp == 1) {
-                    int height_2 = (ahead < k_trips) ? max_i32(w_shape1 - n0, 0) : 0;
+                    int height_2 = (ahead < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
                     tdm_load_1_128_64_256(
                         lds, shared + 11264 * ahead + 2176,
                         w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * ahead),
@@ -241,7 +241,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 }
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 tdm_wait_1();
                 sync_block();
                 if (warp == 0) {
@@ -254,7 +254,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         x_stride0);
                 }
                 if (warp == 1) {
-                    int height_2 = ((k + 2) < k_trips) ? max_i32(w_shape1 - n0, 0) : 0;
+                    int height_2 = ((k + 2) < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
                     tdm_load_1_128_64_256(
                         lds, shared + free + 2176,
                         w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * k + 256),
@@ -282,7 +282,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             tdm_wait_0();
             sync_block();
             if ((m0 + 15) < m_stop) {
-                int staging = shared + 3072 * turn + 33792;
+                int staging = shared + 3072 * buffer + 33792;
                 float x_scale_tile[1];
                 load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), 0 < (m_stop - m0 - (lane & 15)));
                 float w_scale_tile[8];
@@ -310,7 +310,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         height_2,
                         y_stride0 >> 1);
                 }
-                turn = turn ^ 1;
+                buffer = buffer ^ 1;
             } else {
                 float x_scale_tile[1];
                 load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), 0 < (m_stop - m0 - (lane & 15)));

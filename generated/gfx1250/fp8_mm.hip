@@ -248,7 +248,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 5120 bytes: a at 0.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 63) >> 6;
     int k_tiles = (a_shape1 + 63) >> 6;
     int current = 0;
@@ -301,7 +301,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         for (int i = 0; i < 32; ++i) {
             load_shared_1_i32(lds, &a_tile[i], row + 16 * i + 16 * (i / 16));
         }
-        int staging = shared + 9216 * turn + 15360;
+        int staging = shared + 9216 * buffer + 15360;
         int a_f16_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -325,7 +325,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
                 height,
                 long(8 * ((a_shape1 + 7) >> 3)));
         }
-        turn = turn ^ 1;
+        buffer = buffer ^ 1;
     }
     tdm_wait_0();
     sync_block();
@@ -358,7 +358,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 35840 bytes: a_scales at 0, b at 256, b_scales at 17664, a_f16 at 17792.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 63) >> 6;
     int n_tiles = c_shape1 >> 7;
     int item = block;
@@ -370,7 +370,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int n0 = 128 * column;
     int m0 = 64 * row;
     float acc[64] = {};
-    int k_trips = (a_shape1 + 127) >> 7;
+    int k_iterations = (a_shape1 + 127) >> 7;
     int current = 0;
     int free = 71680;
     #pragma unroll
@@ -411,7 +411,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_1();
         sync_block();
         if (warp == 0) {
@@ -475,16 +475,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         }
         float product[64] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int m_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                m_fragments[i] = a_f16_tile[8 * part + i % 8 + 32 * (i / 8)];
+                m_fragments[i] = a_f16_tile[8 * subtile + i % 8 + 32 * (i / 8)];
             }
             int n_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_fragments[i] = pack_f16(widen_e4m3fnuz(b_tile[8 * part + i / 2] >> (16 * (i % 2))), widen_e4m3fnuz(b_tile[8 * part + i / 2] >> (16 * (i % 2) + 8)));
+                n_fragments[i] = pack_f16(widen_e4m3fnuz(b_tile[8 * subtile + i / 2] >> (16 * (i % 2))), widen_e4m3fnuz(b_tile[8 * subtile + i / 2] >> (16 * (i % 2) + 8)));
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -493,17 +493,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         }
         float acc_2[64];
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             float common[1];
             common[0] = b_scales_tile[0];
             float common_2[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = a_scales_tile[16 * part + i];
+                common_2[i] = a_scales_tile[16 * subtile + i];
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                acc_2[32 * part + i] = acc[32 * part + i] + ((product[32 * part + i] * common[0]) * common_2[i % 8 + 8 * (i / 16)]);
+                acc_2[32 * subtile + i] = acc[32 * subtile + i] + ((product[32 * subtile + i] * common[0]) * common_2[i % 8 + 8 * (i / 16)]);
             }
         }
         #pragma unroll
@@ -513,19 +513,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 17408 * turn;
+    int staging = shared + 17408 * buffer;
     int row_2 = staging + 64 * warp + 2176 * (lane >> 4) + 2 * (lane & 15);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int c_out[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            c_out[i] = pack_bf16(acc[(i / 2) % 8 + 8 * (i % 2) + 32 * part + 16 * (i / 16)], 0.0f);
+            c_out[i] = pack_bf16(acc[(i / 2) % 8 + 8 * (i % 2) + 32 * subtile + 16 * (i / 16)], 0.0f);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             store_shared_2_i32(
-                lds, row_2 + 32 * (i % 2) + 8704 * part + 272 * ((i / 2) % 8) + 4352 * (i / 16),
+                lds, row_2 + 32 * (i % 2) + 8704 * subtile + 272 * ((i / 2) % 8) + 4352 * (i / 16),
                 &c_out[i]);
         }
     }
@@ -542,7 +542,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

@@ -144,7 +144,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    int turn = 0;
+    int buffer = 0;
     int k_tiles = (rows_shape1 + 2047) >> 11;
     int item = block;
     int rest = item / k_tiles;
@@ -190,7 +190,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     for (int i = 0; i < 2; ++i) {
         tile_2[i] = max_i32(sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(total[i], 0.0f)), int(0x200000)) >> int(23), int(2)), int(0)) << int(23);
     }
-    int staging = shared + 1024 * turn;
+    int staging = shared + 1024 * buffer;
     int common_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -229,7 +229,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             height,
             rows_stride0);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     bool is_owner = (lane - 4 * (lane >> 2)) == 0;
     int rows_scales_out[2];
     #pragma unroll

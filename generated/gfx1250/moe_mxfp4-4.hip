@@ -268,7 +268,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 11264 bytes: rows at 0, rows_scales at 2176, w at 2304, w_scales at 6400, w at 6656, w_scales at 10752.
-    int turn = 0;
+    int buffer = 0;
     int e_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
@@ -302,7 +302,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
             int m0 = m_start + 16 * row;
             float left[8] = {};
             float right[8] = {};
-            int k_trips = rows_shape1 >> 8;
+            int k_iterations = rows_shape1 >> 8;
             int current = 0;
             int free = 22528;
             #pragma unroll
@@ -322,28 +322,28 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                         max_i32((rows_shape1 >> 5) - 8 * ahead, 0),
                         height_3,
                         rows_scales_stride0);
-                    int height_4 = (ahead < k_trips) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
+                    int height_4 = (ahead < k_iterations) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
                     tdm_load_4_512_2_0(
                         lds, shared + 11264 * ahead + 2304,
                         w + long(e) * w_stride0 + long(n0 >> 4) * w_stride1 + 256 * long(8 * ahead),
                         max_i32(64 * (w_shape2 >> 5) - 512 * ahead, 0),
                         height_4,
                         w_stride1 >> 2);
-                    int height_5 = (ahead < k_trips) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
+                    int height_5 = (ahead < k_iterations) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
                     tdm_load_4_64_1_0(
                         lds, shared + 11264 * ahead + 6400,
                         w_scales + long(e) * w_scales_stride0 + long(n0 >> 5) * w_scales_stride1 + 256 * long(ahead),
                         max_i32(64 * (w_shape2 >> 8) - 64 * ahead, 0),
                         height_5,
                         w_scales_stride1 >> 2);
-                    int height_6 = (ahead < k_trips) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4) - (hidden_shape1 >> 4), 0) : 0;
+                    int height_6 = (ahead < k_iterations) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4) - (hidden_shape1 >> 4), 0) : 0;
                     tdm_load_4_512_2_0(
                         lds, shared + 11264 * ahead + 6656,
                         w + long(e) * w_stride0 + long((n0 >> 4) + (hidden_shape1 >> 4)) * w_stride1 + 256 * long(8 * ahead),
                         max_i32(64 * (w_shape2 >> 5) - 512 * ahead, 0),
                         height_6,
                         w_stride1 >> 2);
-                    int height_7 = (ahead < k_trips) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5) - (hidden_shape1 >> 5), 0) : 0;
+                    int height_7 = (ahead < k_iterations) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5) - (hidden_shape1 >> 5), 0) : 0;
                     tdm_load_4_64_1_0(
                         lds, shared + 11264 * ahead + 10752,
                         w_scales + long(e) * w_scales_stride0 + long((n0 >> 5) + (hidden_shape1 >> 5)) * w_scales_stride1 + 256 * long(ahead),
@@ -353,7 +353,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                 }
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 tdm_wait_6();
                 sync_block();
                 if (warp == 0) {
@@ -371,28 +371,28 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                         max_i32((rows_shape1 >> 5) - 8 * k - 16, 0),
                         height_3,
                         rows_scales_stride0);
-                    int height_4 = ((k + 2) < k_trips) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
+                    int height_4 = ((k + 2) < k_iterations) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
                     tdm_load_4_512_2_0(
                         lds, shared + free + 2304,
                         w + long(e) * w_stride0 + long(n0 >> 4) * w_stride1 + 256 * long(8 * k + 16),
                         max_i32(64 * (w_shape2 >> 5) - 512 * k - 1024, 0),
                         height_4,
                         w_stride1 >> 2);
-                    int height_5 = ((k + 2) < k_trips) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
+                    int height_5 = ((k + 2) < k_iterations) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
                     tdm_load_4_64_1_0(
                         lds, shared + free + 6400,
                         w_scales + long(e) * w_scales_stride0 + long(n0 >> 5) * w_scales_stride1 + 256 * long(k + 2),
                         max_i32(64 * (w_shape2 >> 8) - 64 * k - 128, 0),
                         height_5,
                         w_scales_stride1 >> 2);
-                    int height_6 = ((k + 2) < k_trips) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4) - (hidden_shape1 >> 4), 0) : 0;
+                    int height_6 = ((k + 2) < k_iterations) ? max_i32(((w_shape1 + 15) >> 4) - (n0 >> 4) - (hidden_shape1 >> 4), 0) : 0;
                     tdm_load_4_512_2_0(
                         lds, shared + free + 6656,
                         w + long(e) * w_stride0 + long((n0 >> 4) + (hidden_shape1 >> 4)) * w_stride1 + 256 * long(8 * k + 16),
                         max_i32(64 * (w_shape2 >> 5) - 512 * k - 1024, 0),
                         height_6,
                         w_stride1 >> 2);
-                    int height_7 = ((k + 2) < k_trips) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5) - (hidden_shape1 >> 5), 0) : 0;
+                    int height_7 = ((k + 2) < k_iterations) ? max_i32(((w_shape1 + 31) >> 5) - (n0 >> 5) - (hidden_shape1 >> 5), 0) : 0;
                     tdm_load_4_64_1_0(
                         lds, shared + free + 10752,
                         w_scales + long(e) * w_scales_stride0 + long((n0 >> 5) + (hidden_shape1 >> 5)) * w_scales_stride1 + 256 * long(k + 2),
@@ -424,15 +424,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                     load_shared_1_i32(lds, &w_scales_tile[i], row_4 + 64 * (i / 2) + 2 * (i % 2) + 6400);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     int n_scales[1];
-                    n_scales[0] = (((w_scales_tile[part] & 255) | ((w_scales_tile[part + 2] & 255) << 8)) | ((w_scales_tile[part + 4] & 255) << 16)) | ((w_scales_tile[part + 6] & 255) << 24);
+                    n_scales[0] = (((w_scales_tile[subtile] & 255) | ((w_scales_tile[subtile + 2] & 255) << 8)) | ((w_scales_tile[subtile + 4] & 255) << 16)) | ((w_scales_tile[subtile + 6] & 255) << 24);
                     wmma_128_e2m1_e2m1_e8m0_32(
                         left,
-                        &w_tile[8 * part],
-                        &rows_tile[8 * part],
+                        &w_tile[8 * subtile],
+                        &rows_tile[8 * subtile],
                         n_scales,
-                        &rows_scales_tile[part]);
+                        &rows_scales_tile[subtile]);
                 }
                 int w_tile_2[16];
                 int row_5 = slot + 16 * lane + 2048 * warp;
@@ -447,15 +447,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                     load_shared_1_i32(lds, &w_scales_tile_2[i], row_6 + 64 * (i / 2) + 2 * (i % 2) + 10752);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     int n_scales[1];
-                    n_scales[0] = (((w_scales_tile_2[part] & 255) | ((w_scales_tile_2[part + 2] & 255) << 8)) | ((w_scales_tile_2[part + 4] & 255) << 16)) | ((w_scales_tile_2[part + 6] & 255) << 24);
+                    n_scales[0] = (((w_scales_tile_2[subtile] & 255) | ((w_scales_tile_2[subtile + 2] & 255) << 8)) | ((w_scales_tile_2[subtile + 4] & 255) << 16)) | ((w_scales_tile_2[subtile + 6] & 255) << 24);
                     wmma_128_e2m1_e2m1_e8m0_32(
                         right,
-                        &w_tile_2[8 * part],
-                        &rows_tile[8 * part],
+                        &w_tile_2[8 * subtile],
+                        &rows_tile[8 * subtile],
                         n_scales,
-                        &rows_scales_tile[part]);
+                        &rows_scales_tile[subtile]);
                 }
             }
             tdm_wait_0();
@@ -488,7 +488,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
             int tile_2[1];
             tile_2[0] = max_i32(sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(total[0], 0.0f)), int(0x200000)) >> int(23), int(2)), int(0)) << int(23);
             if ((m0 + 15) < m_stop) {
-                int staging = shared + 1024 * turn + 33792;
+                int staging = shared + 1024 * buffer + 33792;
                 int common[1];
                 common[0] = sub_i32(int(0x7F000000), tile_2[0]);
                 int common_2[1];
@@ -511,7 +511,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void up_
                         height_2,
                         hidden_stride0);
                 }
-                turn = turn ^ 1;
+                buffer = buffer ^ 1;
             } else {
                 int common[1];
                 common[0] = sub_i32(int(0x7F000000), tile_2[0]);

@@ -222,7 +222,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 37888 bytes: a at 0, a_scales at 2176, b at 2304, b_scales at 35072.
-    int turn = 0;
+    int buffer = 0;
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
@@ -255,7 +255,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             int n0 = 256 * column;
             int m0 = m_start + 16 * row;
             float acc[32] = {};
-            int k_trips = a_shape1 >> 8;
+            int k_iterations = a_shape1 >> 8;
             int current = 0;
             int free = 75776;
             #pragma unroll
@@ -268,7 +268,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         max_i32((a_shape1 >> 1) - 128 * ahead, 0),
                         height_2,
                         a_stride0);
-                    int height_3 = (ahead < k_trips) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
+                    int height_3 = (ahead < k_iterations) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
                     tdm_load_4_64_8_0(
                         lds, shared + 37888 * ahead + 35072,
                         b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(ahead),
@@ -286,7 +286,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         a_scales_stride0);
                 }
                 if (warp == 2) {
-                    int height_2 = (ahead < k_trips) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
+                    int height_2 = (ahead < k_iterations) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
                     tdm_load_4_512_16_0(
                         lds, shared + 37888 * ahead + 2304,
                         b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * ahead),
@@ -296,7 +296,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 }
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 tdm_wait_1();
                 sync_block();
                 if (warp == 0) {
@@ -307,7 +307,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         max_i32((a_shape1 >> 1) - 128 * k - 256, 0),
                         height_2,
                         a_stride0);
-                    int height_3 = ((k + 2) < k_trips) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
+                    int height_3 = ((k + 2) < k_iterations) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
                     tdm_load_4_64_8_0(
                         lds, shared + free + 35072,
                         b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 2),
@@ -325,7 +325,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         a_scales_stride0);
                 }
                 if (warp == 2) {
-                    int height_2 = ((k + 2) < k_trips) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
+                    int height_2 = ((k + 2) < k_iterations) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
                     tdm_load_4_512_16_0(
                         lds, shared + free + 2304,
                         b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * k + 16),
@@ -357,32 +357,32 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                     load_shared_4_i32(lds, &b_scales_tile[i], row_4 + 64 * i + 35072);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     int n_fragments[32];
                     #pragma unroll
                     for (int i = 0; i < 32; ++i) {
-                        n_fragments[i] = b_tile[8 * part + i % 8 + 16 * (i / 8)];
+                        n_fragments[i] = b_tile[8 * subtile + i % 8 + 16 * (i / 8)];
                     }
                     int n_scales[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_scales[i] = pick_bytes(pick_bytes(b_scales_tile[4 * (i / 2)], b_scales_tile[4 * (i / 2) + 1], 8738 * part + 20800), pick_bytes(b_scales_tile[4 * (i / 2) + 2], b_scales_tile[4 * (i / 2) + 3], 8738 * part + 20800), 8738 * (i % 2) + 21520);
+                        n_scales[i] = pick_bytes(pick_bytes(b_scales_tile[4 * (i / 2)], b_scales_tile[4 * (i / 2) + 1], 8738 * subtile + 20800), pick_bytes(b_scales_tile[4 * (i / 2) + 2], b_scales_tile[4 * (i / 2) + 3], 8738 * subtile + 20800), 8738 * (i % 2) + 21520);
                     }
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
                         wmma_128_e2m1_e2m1_e8m0_32(
                             &acc[8 * i],
                             &n_fragments[8 * i],
-                            &a_tile[8 * part],
+                            &a_tile[8 * subtile],
                             &n_scales[i],
-                            &a_scales_tile[part]);
+                            &a_scales_tile[subtile]);
                     }
                 }
             }
             tdm_wait_0();
             sync_block();
             if ((m0 + 15) < m_stop) {
-                int staging = shared + 9216 * turn + 113664;
+                int staging = shared + 9216 * buffer + 113664;
                 int c_out[16];
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
@@ -406,7 +406,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         height_2,
                         c_stride0 >> 1);
                 }
-                turn = turn ^ 1;
+                buffer = buffer ^ 1;
             } else {
                 int c_out[16];
                 #pragma unroll

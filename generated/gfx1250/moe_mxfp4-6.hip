@@ -116,7 +116,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    int turn = 0;
+    int buffer = 0;
     int d_tiles = y_shape1 >> 7;
     int item = block;
     int rest = item / d_tiles;
@@ -149,7 +149,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             total[i] = total_2[i];
         }
     }
-    int staging = shared + 1024 * turn;
+    int staging = shared + 1024 * buffer;
     if (warp == 0) {
         int y_out[4];
         #pragma unroll
@@ -171,7 +171,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             height,
             y_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

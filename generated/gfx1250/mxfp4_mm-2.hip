@@ -197,7 +197,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 5120 bytes: a at 0, a_scales at 2176, b at 2304, b_scales at 4352.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -209,7 +209,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     int n0 = 16 * column;
     int m0 = 16 * row;
     float acc[8] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 10240;
     #pragma unroll
@@ -246,7 +246,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_4();
         sync_block();
         if (warp == 0) {
@@ -303,15 +303,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
             load_shared_1_i32(lds, &b_scales_tile[i], row_4 + 64 * (i / 2) + 2 * (i % 2) + 4352);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_scales[1];
-            n_scales[0] = (((b_scales_tile[part] & 255) | ((b_scales_tile[part + 2] & 255) << 8)) | ((b_scales_tile[part + 4] & 255) << 16)) | ((b_scales_tile[part + 6] & 255) << 24);
-            wmma_128_e2m1_e2m1_e8m0_32(acc, &b_tile[8 * part], &a_tile[8 * part], n_scales, &a_scales_tile[part]);
+            n_scales[0] = (((b_scales_tile[subtile] & 255) | ((b_scales_tile[subtile + 2] & 255) << 8)) | ((b_scales_tile[subtile + 4] & 255) << 16)) | ((b_scales_tile[subtile + 6] & 255) << 24);
+            wmma_128_e2m1_e2m1_e8m0_32(
+                acc,
+                &b_tile[8 * subtile],
+                &a_tile[8 * subtile],
+                n_scales,
+                &a_scales_tile[subtile]);
         }
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 1024 * turn;
+    int staging = shared + 1024 * buffer;
     if (warp == 0) {
         int c_out[4];
         #pragma unroll
@@ -333,7 +338,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 0) {
         tdm_wait_0();
     }

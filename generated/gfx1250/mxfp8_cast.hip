@@ -181,7 +181,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 17408 bytes: x at 0.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (x_shape0 + 31) >> 5;
     int n_tiles = x_shape1 >> 8;
     int current = 0;
@@ -242,15 +242,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         float total[4];
         for (auto &total__ : total) total__ = __builtin_nanf("");
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             float common[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = __builtin_fabsf(tile[32 * part + i]);
+                common[i] = __builtin_fabsf(tile[32 * subtile + i]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total[2 * part + i / 16] = __builtin_fmaxf(total[2 * part + i / 16], common[i]);
+                total[2 * subtile + i / 16] = __builtin_fmaxf(total[2 * subtile + i / 16], common[i]);
             }
         }
         #pragma unroll
@@ -274,14 +274,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         for (int i = 0; i < 4; ++i) {
             tile_3[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
         }
-        int staging = shared + 9216 * turn + 52224;
+        int staging = shared + 9216 * buffer + 52224;
         int row_2 = staging + 16 * (lane & 7) + 128 * (warp & 1) + 1088 * (lane >> 3) + 4352 * (warp >> 1);
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int common_2[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_2[i] = sub_i32(int(0x7F000000), tile_3[2 * part + i]);
+                common_2[i] = sub_i32(int(0x7F000000), tile_3[2 * subtile + i]);
             }
             int common_3[2];
             #pragma unroll
@@ -296,11 +296,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             int by_row_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_row_out[i] = add_i32(pack_e4m3(tile[32 * part + 4 * i] * common_4[i / 4], tile[32 * part + 4 * i + 1] * common_4[i / 4]), pack_e4m3(tile[32 * part + 4 * i + 2] * common_4[i / 4], tile[32 * part + 4 * i + 3] * common_4[i / 4]) << 16);
+                by_row_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i / 4], tile[32 * subtile + 4 * i + 1] * common_4[i / 4]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i / 4], tile[32 * subtile + 4 * i + 3] * common_4[i / 4]) << 16);
             }
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                store_shared_16_i32(lds, row_2 + 544 * part + 272 * i, &by_row_out[4 * i]);
+                store_shared_16_i32(lds, row_2 + 544 * subtile + 272 * i, &by_row_out[4 * i]);
             }
         }
         if (warp == 3) {
@@ -316,7 +316,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 height,
                 by_row_stride0);
         }
-        turn = turn ^ 1;
+        buffer = buffer ^ 1;
         bool is_owner = (lane - 2 * (lane >> 1)) == 0;
         int by_row_scales_out[4];
         #pragma unroll
@@ -335,11 +335,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         float total_2[16];
         for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             float common_2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = __builtin_fabsf(tile[32 * part + i]);
+                common_2[i] = __builtin_fabsf(tile[32 * subtile + i]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
@@ -388,10 +388,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         for (int i = 0; i < 16; ++i) {
             tile_5[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
         }
-        int staging_2 = shared + 9216 * turn + 52224;
+        int staging_2 = shared + 9216 * buffer + 52224;
         int row_3 = staging_2 + 16 * (lane & 7) + 128 * (warp & 1) + 1088 * (lane >> 3) + 4352 * (warp >> 1);
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int common_3[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -410,11 +410,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             int by_column_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_column_out[i] = add_i32(pack_e4m3(tile[32 * part + 4 * i] * common_5[4 * (i % 4)], tile[32 * part + 4 * i + 1] * common_5[4 * (i % 4) + 1]), pack_e4m3(tile[32 * part + 4 * i + 2] * common_5[4 * (i % 4) + 2], tile[32 * part + 4 * i + 3] * common_5[4 * (i % 4) + 3]) << 16);
+                by_column_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 4)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 4) + 1]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 4) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 4) + 3]) << 16);
             }
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                store_shared_16_i32(lds, row_3 + 544 * part + 272 * i, &by_column_out[4 * i]);
+                store_shared_16_i32(lds, row_3 + 544 * subtile + 272 * i, &by_column_out[4 * i]);
             }
         }
         if (warp == 3) {
@@ -430,7 +430,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 height,
                 by_column_stride0);
         }
-        turn = turn ^ 1;
+        buffer = buffer ^ 1;
         bool is_owner_2 = ((lane - (lane & 7)) == 0) & ((warp - (warp & 1)) == 0);
         int by_column_scales_out[4];
         #pragma unroll

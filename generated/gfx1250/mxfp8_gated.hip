@@ -160,7 +160,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    int turn = 0;
+    int buffer = 0;
     int n_tiles = ((x_shape1 >> 1) + 255) >> 8;
     int item = block;
     int rest = item / n_tiles;
@@ -175,14 +175,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int x_left_2 = x_shape1 - n0 - (x_shape1 >> 1) - 8 * (lane & 7) - 64 * warp;
     long x_at_2 = x + long(m0 + 8 * (lane >> 3)) * int(x_stride0) + 2 * long(n0 + (x_shape1 >> 1) + 8 * (lane & 7) + 64 * warp);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int v[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &v[4 * i],
-                x_at + long(4 * part + i) * int(x_stride0),
-                (((4 * part + i) < m_left) & (0 < n_left)) & (0 < x_left));
+                x_at + long(4 * subtile + i) * int(x_stride0),
+                (((4 * subtile + i) < m_left) & (0 < n_left)) & (0 < x_left));
         }
         float common[32];
         #pragma unroll
@@ -194,8 +194,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &u[4 * i],
-                x_at_2 + long(4 * part + i) * int(x_stride0),
-                (((4 * part + i) < m_left) & (0 < n_left)) & (0 < x_left_2));
+                x_at_2 + long(4 * subtile + i) * int(x_stride0),
+                (((4 * subtile + i) < m_left) & (0 < n_left)) & (0 < x_left_2));
         }
         int v_2[16];
         #pragma unroll
@@ -204,21 +204,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[32 * part + i] = widen_bf16(v_2[i / 2] >> (16 * (i % 2)));
+            tile[32 * subtile + i] = widen_bf16(v_2[i / 2] >> (16 * (i % 2)));
         }
     }
     float total[8];
     for (auto &total__ : total) total__ = __builtin_nanf("");
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         float common[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = __builtin_fabsf(tile[32 * part + i]);
+            common[i] = __builtin_fabsf(tile[32 * subtile + i]);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[4 * part + i / 8] = __builtin_fmaxf(total[4 * part + i / 8], common[i]);
+            total[4 * subtile + i / 8] = __builtin_fmaxf(total[4 * subtile + i / 8], common[i]);
         }
     }
     #pragma unroll
@@ -245,14 +245,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     for (int i = 0; i < 8; ++i) {
         tile_3[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
     }
-    int staging = shared + 9216 * turn;
+    int staging = shared + 9216 * buffer;
     int row = staging + 64 * warp + 2176 * (lane >> 3) + 8 * (lane & 7);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int common_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = sub_i32(int(0x7F000000), tile_3[4 * part + i]);
+            common_2[i] = sub_i32(int(0x7F000000), tile_3[4 * subtile + i]);
         }
         int common_3[4];
         #pragma unroll
@@ -267,11 +267,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_row_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_row_out[i] = add_i32(pack_e4m3(tile[32 * part + 4 * i] * common_4[i / 2], tile[32 * part + 4 * i + 1] * common_4[i / 2]), pack_e4m3(tile[32 * part + 4 * i + 2] * common_4[i / 2], tile[32 * part + 4 * i + 3] * common_4[i / 2]) << 16);
+            by_row_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i / 2], tile[32 * subtile + 4 * i + 1] * common_4[i / 2]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i / 2], tile[32 * subtile + 4 * i + 3] * common_4[i / 2]) << 16);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_8_i32(lds, row + 1088 * part + 272 * i, &by_row_out[2 * i]);
+            store_shared_8_i32(lds, row + 1088 * subtile + 272 * i, &by_row_out[2 * i]);
         }
     }
     if (warp == 3) {
@@ -287,7 +287,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             height,
             by_row_stride0);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     sync_block();
     int tile_out[8];
     #pragma unroll
@@ -311,11 +311,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
     int m_first = m0 + 8 * (lane >> 3);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int common_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = m_first + 4 * part + i;
+            common_2[i] = m_first + 4 * subtile + i;
         }
         bool common_3[4];
         #pragma unroll
@@ -325,7 +325,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         float common_4[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_4[i] = __builtin_fabsf(tile[32 * part + i]);
+            common_4[i] = __builtin_fabsf(tile[32 * subtile + i]);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -356,10 +356,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     for (int i = 0; i < 8; ++i) {
         tile_5[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
     }
-    int staging_2 = shared + 9216 * turn;
+    int staging_2 = shared + 9216 * buffer;
     int row_3 = staging_2 + 64 * warp + 2176 * (lane >> 3) + 8 * (lane & 7);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int common_3[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -378,11 +378,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_column_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_column_out[i] = add_i32(pack_e4m3(tile[32 * part + 4 * i] * common_5[4 * (i % 2)], tile[32 * part + 4 * i + 1] * common_5[4 * (i % 2) + 1]), pack_e4m3(tile[32 * part + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * part + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16);
+            by_column_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 2)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 2) + 1]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_8_i32(lds, row_3 + 1088 * part + 272 * i, &by_column_out[2 * i]);
+            store_shared_8_i32(lds, row_3 + 1088 * subtile + 272 * i, &by_column_out[2 * i]);
         }
     }
     if (warp == 3) {
@@ -398,7 +398,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             height,
             by_column_stride0);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     bool is_owner_2 = (lane - (lane & 7)) == 0;
     int by_column_scales_out[2];
     #pragma unroll

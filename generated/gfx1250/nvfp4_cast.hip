@@ -153,7 +153,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 9216 bytes: x at 0.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = x_shape0;
     int n_tiles = (x_shape1 + 4095) >> 12;
     float by_row_amax_tile[1];
@@ -230,7 +230,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         }
         int tile_2[1];
         tile_2[0] = pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[0], 0.0f) * number_9, total[0]), if_finite_f32(__builtin_fmaxf(total[1], 0.0f) * number_9, total[1]));
-        int staging = shared + 2048 * turn + 27648;
+        int staging = shared + 2048 * buffer + 27648;
         float common[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -270,7 +270,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 height,
                 by_row_stride0);
         }
-        turn = turn ^ 1;
+        buffer = buffer ^ 1;
         store_global_2_i32(
             by_row_scales + long(m0) * int(by_row_scales_stride0) + long((n0 >> 4) + 2 * lane + 64 * warp),
             tile_2,

@@ -149,7 +149,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 2 slots of 77824 bytes: a at 0, a_scales at 34816, b at 38912, b_scales at 73728.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 255) >> 8;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -161,7 +161,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int n0 = 256 * column;
     int m0 = 256 * row;
     float acc[512] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 77824;
     if (warp == 0) {
@@ -189,7 +189,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         tdm_load_1_128_256_256(lds, shared + 38912, b + long(n0) * b_stride0, b_shape1 >> 1, height_2, b_stride0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_0();
         sync_block();
         if (warp == 0) {
@@ -254,26 +254,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             load_shared_16_i32(lds, &b_scales_tile[4 * i], row_5 + 256 * i + 73728);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[64];
             #pragma unroll
             for (int i = 0; i < 64; ++i) {
-                n_fragments[i] = b_tile[8 * part + i % 8 + 16 * (i / 8)];
+                n_fragments[i] = b_tile[8 * subtile + i % 8 + 16 * (i / 8)];
             }
             int m_fragments[64];
             #pragma unroll
             for (int i = 0; i < 64; ++i) {
-                m_fragments[i] = a_tile[8 * part + i % 8 + 16 * (i / 8)];
+                m_fragments[i] = a_tile[8 * subtile + i % 8 + 16 * (i / 8)];
             }
             int n_scales[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_scales[i] = b_scales_tile[2 * part + i % 2 + 4 * (i / 2)];
+                n_scales[i] = b_scales_tile[2 * subtile + i % 2 + 4 * (i / 2)];
             }
             int m_scales[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_scales[i] = a_scales_tile[2 * part + i % 2 + 4 * (i / 2)];
+                m_scales[i] = a_scales_tile[2 * subtile + i % 2 + 4 * (i / 2)];
             }
             #pragma unroll
             for (int i = 0; i < 64; ++i) {
@@ -288,18 +288,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 135168 * turn;
+    int staging = shared + 135168 * buffer;
     int row_2 = staging + 16 * (lane >> 4) + 256 * (warp & 1) + 528 * (lane & 15) + 67584 * (warp >> 1);
     #pragma unroll
-    for (int part = 0; part < 16; ++part) {
+    for (int subtile = 0; subtile < 16; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (part / 2) + 256 * (part % 2) + 64 * (i / 4)], acc[2 * (i % 4) + 8 * (part / 2) + 256 * (part % 2) + 64 * (i / 4) + 1]);
+            c_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4)], acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4) + 1]);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 128 * (part % 2) + 32 * i + 8448 * (part / 2), &c_out[4 * i]);
+            store_shared_16_i32(lds, row_2 + 128 * (subtile % 2) + 32 * i + 8448 * (subtile / 2), &c_out[4 * i]);
         }
     }
     if (warp == 3) {
@@ -315,7 +315,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

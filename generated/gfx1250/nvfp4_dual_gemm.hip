@@ -180,7 +180,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 32768 bytes: a at 0, a_scales at 8704, b1 at 10752, b1_scales at 19456, b2 at 21504, b2_scales at 30208.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape1 + 63) >> 6;
     int n_tiles = c_shape2 >> 6;
     int item = block;
@@ -196,20 +196,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     int batch = plane;
     float gate[32] = {};
     float up[32] = {};
-    int k_trips = a_shape2 >> 8;
+    int k_iterations = a_shape2 >> 8;
     int current = 0;
     int free = 65536;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         if (warp == 0) {
-            int height_2 = (ahead < k_trips) ? max_i32(a_shape1 - m0, 0) : 0;
+            int height_2 = (ahead < k_iterations) ? max_i32(a_shape1 - m0, 0) : 0;
             tdm_load_1_128_64_256(
                 lds, shared + 32768 * ahead,
                 a + long(batch) * a_stride0 + long(m0) * a_stride1 + long(128 * ahead),
                 max_i32((a_shape2 >> 1) - 128 * ahead, 0),
                 height_2,
                 a_stride1);
-            int height_3 = (ahead < k_trips) ? max_i32(((b1_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
+            int height_3 = (ahead < k_iterations) ? max_i32(((b1_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
             tdm_load_4_512_1_0(
                 lds, shared + 32768 * ahead + 19456,
                 b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * ahead),
@@ -218,14 +218,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 b1_scales_stride1 >> 2);
         }
         if (warp == 1) {
-            int height_2 = (ahead < k_trips) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
+            int height_2 = (ahead < k_iterations) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
             tdm_load_4_512_1_0(
                 lds, shared + 32768 * ahead + 8704,
                 a_scales + long(batch) * a_scales_stride0 + long(m0 >> 7) * a_scales_stride1 + 512 * long(4 * ahead),
                 max_i32(128 * (a_shape2 >> 6) - 512 * ahead, 0),
                 height_2,
                 a_scales_stride1 >> 2);
-            int height_3 = (ahead < k_trips) ? max_i32(b2_shape1 - n0, 0) : 0;
+            int height_3 = (ahead < k_iterations) ? max_i32(b2_shape1 - n0, 0) : 0;
             tdm_load_1_128_64_256(
                 lds, shared + 32768 * ahead + 21504,
                 b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1 + long(128 * ahead),
@@ -234,14 +234,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 b2_stride1);
         }
         if (warp == 2) {
-            int height_2 = (ahead < k_trips) ? max_i32(b1_shape1 - n0, 0) : 0;
+            int height_2 = (ahead < k_iterations) ? max_i32(b1_shape1 - n0, 0) : 0;
             tdm_load_1_128_64_256(
                 lds, shared + 32768 * ahead + 10752,
                 b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1 + long(128 * ahead),
                 max_i32((b1_shape2 >> 1) - 128 * ahead, 0),
                 height_2,
                 b1_stride1);
-            int height_3 = (ahead < k_trips) ? max_i32(((b2_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
+            int height_3 = (ahead < k_iterations) ? max_i32(((b2_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
             tdm_load_4_512_1_0(
                 lds, shared + 32768 * ahead + 30208,
                 b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * ahead),
@@ -251,18 +251,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_2();
         sync_block();
         if (warp == 0) {
-            int height_2 = ((k + 2) < k_trips) ? max_i32(a_shape1 - m0, 0) : 0;
+            int height_2 = ((k + 2) < k_iterations) ? max_i32(a_shape1 - m0, 0) : 0;
             tdm_load_1_128_64_256(
                 lds, shared + free,
                 a + long(batch) * a_stride0 + long(m0) * a_stride1 + long(128 * k + 256),
                 max_i32((a_shape2 >> 1) - 128 * k - 256, 0),
                 height_2,
                 a_stride1);
-            int height_3 = ((k + 2) < k_trips) ? max_i32(((b1_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
+            int height_3 = ((k + 2) < k_iterations) ? max_i32(((b1_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
             tdm_load_4_512_1_0(
                 lds, shared + free + 19456,
                 b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * k + 8),
@@ -271,14 +271,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 b1_scales_stride1 >> 2);
         }
         if (warp == 1) {
-            int height_2 = ((k + 2) < k_trips) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
+            int height_2 = ((k + 2) < k_iterations) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
             tdm_load_4_512_1_0(
                 lds, shared + free + 8704,
                 a_scales + long(batch) * a_scales_stride0 + long(m0 >> 7) * a_scales_stride1 + 512 * long(4 * k + 8),
                 max_i32(128 * (a_shape2 >> 6) - 512 * k - 1024, 0),
                 height_2,
                 a_scales_stride1 >> 2);
-            int height_3 = ((k + 2) < k_trips) ? max_i32(b2_shape1 - n0, 0) : 0;
+            int height_3 = ((k + 2) < k_iterations) ? max_i32(b2_shape1 - n0, 0) : 0;
             tdm_load_1_128_64_256(
                 lds, shared + free + 21504,
                 b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1 + long(128 * k + 256),
@@ -287,14 +287,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 b2_stride1);
         }
         if (warp == 2) {
-            int height_2 = ((k + 2) < k_trips) ? max_i32(b1_shape1 - n0, 0) : 0;
+            int height_2 = ((k + 2) < k_iterations) ? max_i32(b1_shape1 - n0, 0) : 0;
             tdm_load_1_128_64_256(
                 lds, shared + free + 10752,
                 b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1 + long(128 * k + 256),
                 max_i32((b1_shape2 >> 1) - 128 * k - 256, 0),
                 height_2,
                 b1_stride1);
-            int height_3 = ((k + 2) < k_trips) ? max_i32(((b2_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
+            int height_3 = ((k + 2) < k_iterations) ? max_i32(((b2_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
             tdm_load_4_512_1_0(
                 lds, shared + free + 30208,
                 b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * k + 8),
@@ -330,26 +330,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             load_shared_4_i32(lds, &b1_scales_tile[i], row_5 + 256 * i + 19456);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_fragments[i] = b1_tile[8 * part + i % 8 + 16 * (i / 8)];
+                n_fragments[i] = b1_tile[8 * subtile + i % 8 + 16 * (i / 8)];
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_tile[8 * part + i % 8 + 16 * (i / 8)];
+                m_fragments[i] = a_tile[8 * subtile + i % 8 + 16 * (i / 8)];
             }
             int n_scales[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                n_scales[i] = b1_scales_tile[i / 2 + 4 * part + 2 * (i % 2)];
+                n_scales[i] = b1_scales_tile[i / 2 + 4 * subtile + 2 * (i % 2)];
             }
             int m_scales[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                m_scales[i] = a_scales_tile[i / 2 + 4 * part + 2 * (i % 2)];
+                m_scales[i] = a_scales_tile[i / 2 + 4 * subtile + 2 * (i % 2)];
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
@@ -374,26 +374,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             load_shared_4_i32(lds, &b2_scales_tile[i], row_7 + 256 * i + 30208);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_fragments[i] = b2_tile[8 * part + i % 8 + 16 * (i / 8)];
+                n_fragments[i] = b2_tile[8 * subtile + i % 8 + 16 * (i / 8)];
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_tile[8 * part + i % 8 + 16 * (i / 8)];
+                m_fragments[i] = a_tile[8 * subtile + i % 8 + 16 * (i / 8)];
             }
             int n_scales[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                n_scales[i] = b2_scales_tile[i / 2 + 4 * part + 2 * (i % 2)];
+                n_scales[i] = b2_scales_tile[i / 2 + 4 * subtile + 2 * (i % 2)];
             }
             int m_scales[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                m_scales[i] = a_scales_tile[i / 2 + 4 * part + 2 * (i % 2)];
+                m_scales[i] = a_scales_tile[i / 2 + 4 * subtile + 2 * (i % 2)];
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
@@ -408,7 +408,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 9216 * turn;
+    int staging = shared + 9216 * buffer;
     int c_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
@@ -432,7 +432,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             height_2,
             c_stride1 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 3) {
         tdm_wait_0();
     }

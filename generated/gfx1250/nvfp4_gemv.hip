@@ -148,9 +148,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
     int m0 = 4 * m_tile;
     int batch = rest;
     float acc[4] = {};
-    int k_trips = (a_shape2 + 8191) >> 13;
+    int k_iterations = (a_shape2 + 8191) >> 13;
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         int a_tile[16];
         int m_left = a_shape1 - m0;
         int k_left = a_shape2 - 8192 * k - 32 * lane - 1024 * warp;

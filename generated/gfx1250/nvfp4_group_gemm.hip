@@ -268,7 +268,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 2 slots of 38912 bytes: a at 0, a_scales at 17408, b at 19456, b_scales at 36864.
-    int turn = 0;
+    int buffer = 0;
     int g_tiles = 8;
     int next_item = block;
     #pragma nounroll
@@ -304,7 +304,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             int n0 = 128 * column;
             int m0 = 128 * row;
             float acc[128] = {};
-            int k_trips = a_shape1 >> 8;
+            int k_iterations = a_shape1 >> 8;
             int current = 0;
             int free = 38912;
             if (warp == 0) {
@@ -337,7 +337,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                     b_stride0);
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 tdm_wait_0();
                 sync_block();
                 if (warp == 0) {
@@ -402,26 +402,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                     load_shared_8_i32(lds, &b_scales_tile[2 * i], row_5 + 256 * i + 36864);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     int n_fragments[32];
                     #pragma unroll
                     for (int i = 0; i < 32; ++i) {
-                        n_fragments[i] = b_tile[8 * part + i % 8 + 16 * (i / 8)];
+                        n_fragments[i] = b_tile[8 * subtile + i % 8 + 16 * (i / 8)];
                     }
                     int m_fragments[32];
                     #pragma unroll
                     for (int i = 0; i < 32; ++i) {
-                        m_fragments[i] = a_tile[8 * part + i % 8 + 16 * (i / 8)];
+                        m_fragments[i] = a_tile[8 * subtile + i % 8 + 16 * (i / 8)];
                     }
                     int n_scales[8];
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
-                        n_scales[i] = b_scales_tile[i / 4 + 2 * ((i / 2) % 2) + 8 * part + 4 * (i % 2)];
+                        n_scales[i] = b_scales_tile[i / 4 + 2 * ((i / 2) % 2) + 8 * subtile + 4 * (i % 2)];
                     }
                     int m_scales[8];
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
-                        m_scales[i] = a_scales_tile[i / 4 + 2 * ((i / 2) % 2) + 8 * part + 4 * (i % 2)];
+                        m_scales[i] = a_scales_tile[i / 4 + 2 * ((i / 2) % 2) + 8 * subtile + 4 * (i % 2)];
                     }
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
@@ -436,18 +436,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             }
             tdm_wait_0();
             sync_block();
-            int staging = shared + 34816 * turn + 77824;
+            int staging = shared + 34816 * buffer + 77824;
             int row_2 = staging + 16 * (lane >> 4) + 128 * (warp & 1) + 272 * (lane & 15) + 17408 * (warp >> 1);
             #pragma unroll
-            for (int part = 0; part < 4; ++part) {
+            for (int subtile = 0; subtile < 4; ++subtile) {
                 int c_out[16];
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    c_out[i] = pack_f16(acc[2 * (i % 4) + 8 * part + 32 * (i / 4)], acc[2 * (i % 4) + 8 * part + 32 * (i / 4) + 1]);
+                    c_out[i] = pack_f16(acc[2 * (i % 4) + 8 * subtile + 32 * (i / 4)], acc[2 * (i % 4) + 8 * subtile + 32 * (i / 4) + 1]);
                 }
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    store_shared_16_i32(lds, row_2 + 32 * i + 4352 * part, &c_out[4 * i]);
+                    store_shared_16_i32(lds, row_2 + 32 * i + 4352 * subtile, &c_out[4 * i]);
                 }
             }
             if (warp == 3) {
@@ -463,7 +463,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                     height_2,
                     c_stride0 >> 1);
             }
-            turn = turn ^ 1;
+            buffer = buffer ^ 1;
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

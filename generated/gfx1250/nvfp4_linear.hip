@@ -191,7 +191,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 13312 bytes: a at 0, b at 8448, b_scales at 12800.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 5;
     int item = block;
@@ -206,7 +206,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     load_global_4_f32(b_global_scale_tile, b_global_scale, true);
     float number = b_global_scale_tile[0];
     float acc[8] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 26624;
     #pragma unroll
@@ -236,7 +236,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_3();
         sync_block();
         if (warp == 0) {
@@ -284,22 +284,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             load_shared_2_i32(lds, &b_scales_tile[i], row_4 + 4 * i + 12800);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b_scales_tile[part / 2] >> (8 * (part % 2)));
+            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 2] >> (8 * (subtile % 2)));
             int decoded[8];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[i + 2 * part], scales[0]);
+                decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[i + 2 * subtile], scales[0]);
             }
-            wmma_32_f16_f16(acc, decoded, &a_tile[8 * part]);
+            wmma_32_f16_f16(acc, decoded, &a_tile[8 * subtile]);
         }
     }
     tdm_wait_0();
     sync_block();
     bool number_2 = int(0) < a_shape1;
     float number_3 = number_2 ? number : 0.0f;
-    int staging = shared + 2048 * turn;
+    int staging = shared + 2048 * buffer;
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -319,7 +319,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 1) {
         tdm_wait_0();
     }

@@ -160,7 +160,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 16384 bytes: x at 0.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = x_shape0;
     float number = float(x_shape1);
     int current = 0;
@@ -225,7 +225,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
             load_shared_4_f32(lds, other, shared + 4 * j + 81920);
             total[0] = total[0] + other[0];
         }
-        int staging = shared + 16384 * turn + 49152;
+        int staging = shared + 16384 * buffer + 49152;
         float mean_square[1];
         mean_square[0] = total[0] / number;
         float common[1];
@@ -257,7 +257,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
             int height = max_i32(y_shape0 - m0, 0);
             tdm_store_2_8192_1(lds, staging, y + long(m0) * y_stride0, min_i32(y_shape1, 8192), height, y_stride0 >> 1);
         }
-        turn = turn ^ 1;
+        buffer = buffer ^ 1;
     }
     tdm_wait_0();
     sync_block();

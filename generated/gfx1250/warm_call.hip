@@ -133,7 +133,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 5120 bytes: a at 0, b at 2176.
-    int turn = 0;
+    int buffer = 0;
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -145,7 +145,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     int n0 = 16 * column;
     int m0 = 16 * row;
     float acc[8] = {};
-    int k_trips = a_shape1 >> 6;
+    int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 10240;
     #pragma unroll
@@ -168,7 +168,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         tdm_wait_2();
         sync_block();
         if (warp == 0) {
@@ -203,13 +203,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
             load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * i + 2176);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
-            wmma_32_f16_f16(acc, &b_tile[8 * part], &a_tile[8 * part]);
+        for (int subtile = 0; subtile < 2; ++subtile) {
+            wmma_32_f16_f16(acc, &b_tile[8 * subtile], &a_tile[8 * subtile]);
         }
     }
     tdm_wait_0();
     sync_block();
-    int staging = shared + 1024 * turn;
+    int staging = shared + 1024 * buffer;
     if (warp == 0) {
         int c_out[4];
         #pragma unroll
@@ -231,7 +231,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
             height_2,
             c_stride0 >> 1);
     }
-    turn = turn ^ 1;
+    buffer = buffer ^ 1;
     if (warp == 0) {
         tdm_wait_0();
     }

@@ -171,13 +171,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     float acc[64] = {};
     float top[2];
     for (auto &top__ : top) top__ = (-__builtin_inff());
-    int j_trips = (k_shape1 + 31) >> 5;
+    int j_iterations = (k_shape1 + 31) >> 5;
     int current = 0;
     int free = 16384;
     int k_next[8];
     int v_next[8];
     long k_corner = k + long(h) * k_stride0;
-    int k_limit = (0 < j_trips) ? 0x7FFFFFF0 : 0;
+    int k_limit = (0 < j_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -187,7 +187,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
             (((thread >> 3) < k_shape1) & ((8 * (thread & 7) + 64 * i) < k_shape2)) ? ((thread >> 3) * int(k_stride1) + 16 * (thread & 7) + 128 * i) : 0x7FFFFFF0);
     }
     long v_corner = v + long(h) * v_stride0;
-    int v_limit = (0 < j_trips) ? 0x7FFFFFF0 : 0;
+    int v_limit = (0 < j_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -204,20 +204,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 4096 * i, &k_next[4 * i]);
         }
-        int v_turned[8];
+        int v_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            v_turned[i] = pick_bytes(v_next[i / 2], v_next[i / 2 + 4], 8738 * (i % 2) + 21520);
+            v_out[i] = pick_bytes(v_next[i / 2], v_next[i / 2 + 4], 8738 * (i % 2) + 21520);
         }
         int row_2 = shared + current + 512 * (lane & 7) + 4096 * (lane >> 5) + 32 * ((warp >> 1) ^ (lane & 1)) + 4 * ((lane >> 3) & 1);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_4_i32(
                 lds, row_2 + 128 * (i / 2) + 64 * ((i % 2) ^ ((lane >> 2) & 1)) + 16 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ ((i / 2) % 2)) + 8192,
-                &v_turned[i]);
+                &v_out[i]);
         }
         long k_corner_2 = k + long(h) * k_stride0 + long(32 * j + 32) * k_stride1;
-        int k_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int k_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -227,7 +227,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 (((32 * j + (thread >> 3) + 32) < k_shape1) & ((8 * (thread & 7) + 64 * i) < k_shape2)) ? ((thread >> 3) * int(k_stride1) + 16 * (thread & 7) + 128 * i) : 0x7FFFFFF0);
         }
         long v_corner_2 = v + long(h) * v_stride0 + long(32 * j + 32) * v_stride1;
-        int v_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int v_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -250,16 +250,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         }
         float product[16] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                j_fragments[i] = k_tile[i % 2 + 2 * (i / 4) + 4 * (part % 2) + 8 * ((i / 2) % 2) + 16 * (part / 2)];
+                j_fragments[i] = k_tile[i % 2 + 2 * (i / 4) + 4 * (subtile % 2) + 8 * ((i / 2) % 2) + 16 * (subtile / 2)];
             }
             int i_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                i_fragments[i] = query[i % 2 + 2 * (i / 4) + 4 * part + 16 * ((i / 2) % 2)];
+                i_fragments[i] = query[i % 2 + 2 * (i / 4) + 4 * subtile + 16 * ((i / 2) % 2)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
@@ -379,26 +379,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     }
     // The tile at the edge, if there is one.
     #pragma nounroll
-    for (int j = j_full; j < (j_trips); j += 1) {
+    for (int j = j_full; j < (j_iterations); j += 1) {
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 4096 * i, &k_next[4 * i]);
         }
-        int v_turned[8];
+        int v_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            v_turned[i] = pick_bytes(v_next[i / 2], v_next[i / 2 + 4], 8738 * (i % 2) + 21520);
+            v_out[i] = pick_bytes(v_next[i / 2], v_next[i / 2 + 4], 8738 * (i % 2) + 21520);
         }
         int row_2 = shared + current + 512 * (lane & 7) + 4096 * (lane >> 5) + 32 * ((warp >> 1) ^ (lane & 1)) + 4 * ((lane >> 3) & 1);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_4_i32(
                 lds, row_2 + 128 * (i / 2) + 64 * ((i % 2) ^ ((lane >> 2) & 1)) + 16 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ ((i / 2) % 2)) + 8192,
-                &v_turned[i]);
+                &v_out[i]);
         }
         long k_corner_2 = k + long(h) * k_stride0 + long(32 * j + 32) * k_stride1;
-        int k_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int k_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -408,7 +408,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 (((32 * j + (thread >> 3) + 32) < k_shape1) & ((8 * (thread & 7) + 64 * i) < k_shape2)) ? ((thread >> 3) * int(k_stride1) + 16 * (thread & 7) + 128 * i) : 0x7FFFFFF0);
         }
         long v_corner_2 = v + long(h) * v_stride0 + long(32 * j + 32) * v_stride1;
-        int v_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int v_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -431,16 +431,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         }
         float product[16] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                j_fragments[i] = k_tile[i % 2 + 2 * (i / 4) + 4 * (part % 2) + 8 * ((i / 2) % 2) + 16 * (part / 2)];
+                j_fragments[i] = k_tile[i % 2 + 2 * (i / 4) + 4 * (subtile % 2) + 8 * ((i / 2) % 2) + 16 * (subtile / 2)];
             }
             int i_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                i_fragments[i] = query[i % 2 + 2 * (i / 4) + 4 * part + 16 * ((i / 2) % 2)];
+                i_fragments[i] = query[i % 2 + 2 * (i / 4) + 4 * subtile + 16 * ((i / 2) % 2)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
@@ -569,18 +569,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     int whole128_left_2 = o_shape2 - 4 * (lane >> 4);
     long o_at = o + long(h) * int(o_stride0) + long(i0 + (lane & 15) + 32 * warp) * int(o_stride1) + 2 * long(4 * (lane >> 4));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int o_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            o_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * part + 8 * (i / 2)] / total[part], acc[2 * (i % 2) + 4 * part + 8 * (i / 2) + 1] / total[part]);
+            o_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 8 * (i / 2)] / total[subtile], acc[2 * (i % 2) + 4 * subtile + 8 * (i / 2) + 1] / total[subtile]);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                o_at + long(16 * part) * int(o_stride1) + 32 * i,
+                o_at + long(16 * subtile) * int(o_stride1) + 32 * i,
                 &o_out[2 * i],
-                ((16 * part) < i_left_2) & ((16 * i) < whole128_left_2));
+                ((16 * subtile) < i_left_2) & ((16 * i) < whole128_left_2));
         }
     }
 }

@@ -227,7 +227,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int n0 = 192 * column;
     int m0 = 64 * row;
     float acc[48] = {};
-    int k_trips = a_shape1 >> 6;
+    int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 0;
     int a_scales_next[1];
@@ -235,21 +235,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int b_f16_next[24];
     int a_f16_next[8];
     long a_scales_corner = a_scales + 4 * long(m0);
-    int a_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_4(
         a_scales_next,
         a_scales_corner,
         a_scales_limit,
         (((4 * thread) < 256) & ((m0 + (thread & 63)) < a_shape0)) ? (4 * (thread & 63)) : 0x7FFFFFF0);
     long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0;
-    int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_4(
         b_scales_next,
         b_scales_corner,
         b_scales_limit,
         (((4 * thread) < 8) & (((n0 >> 7) + (thread & 1)) < ((b_shape0 + 127) >> 7))) ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0);
     long b_f16_corner = b_f16 + long(n0) * (2 * long(a_shape1));
-    int b_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 6; ++i) {
         load_buffer_16(
@@ -259,7 +259,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             ((n0 + 32 * i + (thread >> 3)) < c_shape1) ? ((32 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-    int a_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -269,7 +269,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             ((m0 + 32 * i + (thread >> 3)) < c_shape0) ? ((32 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         sync_block();
         store_shared_4_i32(lds, shared + current + 4 * thread + 32768, a_scales_next);
         store_shared_4_i32(lds, shared + current + 4 * thread + 33792, b_scales_next);
@@ -284,21 +284,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             store_shared_16_i32(lds, row_3 + 4096 * i + 24576, &a_f16_next[4 * i]);
         }
         long a_scales_corner_2 = a_scales + 4 * long(m0) + long((k + 1) >> 1) * a_scales_stride1;
-        int a_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_4(
             a_scales_next,
             a_scales_corner_2,
             a_scales_limit_2,
             (((4 * thread) < 256) & ((m0 + (thread & 63)) < a_shape0)) ? (4 * (thread & 63)) : 0x7FFFFFF0);
         long b_scales_corner_2 = b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long((k + 1) >> 1);
-        int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_4(
             b_scales_next,
             b_scales_corner_2,
             b_scales_limit_2,
             (((4 * thread) < 8) & (((n0 >> 7) + (thread & 1)) < ((b_shape0 + 127) >> 7))) ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0);
         long b_f16_corner_2 = b_f16 + long(n0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int b_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 6; ++i) {
             load_buffer_16(
@@ -308,7 +308,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
                 ((n0 + 32 * i + (thread >> 3)) < c_shape1) ? ((32 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0);
         }
         long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int a_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -350,16 +350,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
         }
         float product[48] = {};
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[12];
             #pragma unroll
             for (int i = 0; i < 12; ++i) {
-                n_fragments[i] = b_f16_tile[i % 2 + 2 * (i / 6) + 4 * part + 8 * ((i / 2) % 3)];
+                n_fragments[i] = b_f16_tile[i % 2 + 2 * (i / 6) + 4 * subtile + 8 * ((i / 2) % 3)];
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_f16_tile[i % 2 + 2 * (i / 8) + 4 * part + 8 * ((i / 2) % 4)];
+                m_fragments[i] = a_f16_tile[i % 2 + 2 * (i / 8) + 4 * subtile + 8 * ((i / 2) % 4)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
@@ -374,9 +374,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
         }
         float acc_2[48];
         #pragma unroll
-        for (int part = 0; part < 3; ++part) {
+        for (int subtile = 0; subtile < 3; ++subtile) {
             float common[1];
-            common[0] = b_scales_tile[part];
+            common[0] = b_scales_tile[subtile];
             float common_2[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
@@ -384,7 +384,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                acc_2[i + 16 * part] = acc[i + 16 * part] + ((product[i + 16 * part] * common[0]) * common_2[i / 4]);
+                acc_2[i + 16 * subtile] = acc[i + 16 * subtile] + ((product[i + 16 * subtile] * common[0]) * common_2[i / 4]);
             }
         }
         #pragma unroll
@@ -397,15 +397,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int n_left = c_shape1 - n0 - 4 * (lane >> 4) - 48 * warp;
     long c_at = c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 48 * warp);
     #pragma unroll
-    for (int part = 0; part < 12; ++part) {
+    for (int subtile = 0; subtile < 12; ++subtile) {
         int c_out[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            c_out[i] = pack_bf16(acc[2 * i + 4 * (part / 3) + 16 * (part % 3)], acc[2 * i + 4 * (part / 3) + 16 * (part % 3) + 1]);
+            c_out[i] = pack_bf16(acc[2 * i + 4 * (subtile / 3) + 16 * (subtile % 3)], acc[2 * i + 4 * (subtile / 3) + 16 * (subtile % 3) + 1]);
         }
         store_global_8_i32(
-            c_at + long(16 * (part / 3)) * int(c_stride0) + 32 * (part % 3),
+            c_at + long(16 * (subtile / 3)) * int(c_stride0) + 32 * (subtile % 3),
             c_out,
-            ((16 * (part / 3)) < m_left) & ((16 * (part % 3)) < n_left));
+            ((16 * (subtile / 3)) < m_left) & ((16 * (subtile % 3)) < n_left));
     }
 }

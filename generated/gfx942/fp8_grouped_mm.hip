@@ -214,13 +214,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             int n0 = 128 * column;
             int m0 = m_start + 16 * row;
             float acc[4] = {};
-            int k_trips = x_shape1 >> 7;
+            int k_iterations = x_shape1 >> 7;
             int current = 0;
             int free = 24576;
             int w_next[8];
             int x_f16_next[4];
             long w_corner = w + long(g) * w_stride0 + long(n0) * w_stride1;
-            int w_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int w_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
@@ -230,14 +230,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                     ((n0 + 64 * i + (thread >> 3)) < w_shape1) ? ((64 * i + (thread >> 3)) * int(w_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
             }
             long x_f16_corner = x_f16 + long(m0) * (2 * long(x_shape1));
-            int x_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int x_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             load_buffer_16(
                 x_f16_next,
                 x_f16_corner,
                 x_f16_limit,
                 (((16 * thread) < 4096) & ((m0 + ((thread >> 3) & 15)) < x_shape0)) ? (16 * (thread & 7) + 128 * ((thread >> 7) & 1) + ((thread >> 3) & 15) * int(2 * long(x_shape1))) : 0x7FFFFFF0);
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
@@ -247,7 +247,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                     lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 16384,
                     x_f16_next);
                 long w_corner_2 = w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * k + 128);
-                int w_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
@@ -257,7 +257,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                         ((n0 + 64 * i + (thread >> 3)) < w_shape1) ? ((64 * i + (thread >> 3)) * int(w_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
                 }
                 long x_f16_corner_2 = x_f16 + long(m0) * (2 * long(x_shape1)) + 256 * long(k + 1);
-                int x_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int x_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_16(
                     x_f16_next,
                     x_f16_corner_2,
@@ -282,15 +282,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                         row_4 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 16384);
                 }
                 #pragma unroll
-                for (int part = 0; part < 4; ++part) {
+                for (int subtile = 0; subtile < 4; ++subtile) {
                     int n_fragments[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_fragments[i] = pack_f16(widen_e4m3(w_tile[2 * part + i / 2] >> (16 * (i % 2))), widen_e4m3(w_tile[2 * part + i / 2] >> (16 * (i % 2) + 8)));
+                        n_fragments[i] = pack_f16(widen_e4m3(w_tile[2 * subtile + i / 2] >> (16 * (i % 2))), widen_e4m3(w_tile[2 * subtile + i / 2] >> (16 * (i % 2) + 8)));
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
-                        mfma_16_f16_f16(acc, &n_fragments[2 * step], &x_f16_tile[4 * part + 2 * step]);
+                        mfma_16_f16_f16(acc, &n_fragments[2 * step], &x_f16_tile[4 * subtile + 2 * step]);
                     }
                 }
             }

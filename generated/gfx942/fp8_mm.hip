@@ -133,7 +133,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int n0 = 128 * column;
     int m0 = 64 * row;
     float acc[16] = {};
-    int k_trips = (a_shape1 + 127) >> 7;
+    int k_iterations = (a_shape1 + 127) >> 7;
     int current = 0;
     int free = 30720;
     int a_next[4];
@@ -141,7 +141,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int b_next[8];
     int b_scales_next[1];
     long a_corner = a + long(m0);
-    int a_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_4(
@@ -151,14 +151,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             ((i + 4 * ((lane >> 3) & 3) + 16 * warp) < a_shape1) ? (4 * (lane & 7) + 32 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(a_stride1)) : 0x7FFFFFF0);
     }
     long a_scales_corner = a_scales + 4 * long(m0);
-    int a_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         a_scales_next,
         a_scales_corner,
         a_scales_limit,
         ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
     long b_corner = b + long(n0);
-    int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_8(
@@ -168,38 +168,38 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             ((i + 4 * ((lane >> 3) & 3) + 16 * warp) < b_shape1) ? (8 * (lane & 7) + 64 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(b_stride1)) : 0x7FFFFFF0);
     }
     long b_scales_corner = b_scales + 4 * long(n0 >> 7);
-    int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_4(b_scales_next, b_scales_corner, b_scales_limit, ((4 * thread) < 4) ? 0 : 0x7FFFFFF0);
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
-        int a_turned[4];
+    for (int k = 0; k < (k_iterations); k += 1) {
+        int a_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            a_turned[i] = pick_bytes(pick_bytes(a_next[0], a_next[1], 8738 * (i / 2) + 20800), pick_bytes(a_next[2], a_next[3], 8738 * (i / 2) + 20800), 8738 * (i % 2) + 21520);
+            a_out[i] = pick_bytes(pick_bytes(a_next[0], a_next[1], 8738 * (i / 2) + 20800), pick_bytes(a_next[2], a_next[3], 8738 * (i / 2) + 20800), 8738 * (i % 2) + 21520);
         }
         int row_2 = shared + current + 512 * (lane & 7) + 4096 * (lane >> 5) + 64 * ((warp >> 2) ^ (lane & 1)) + 4 * ((lane >> 3) & 3);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_4_i32(
                 lds, row_2 + 128 * i + 32 * ((((warp >> 1) & 1) ^ (i / 2)) ^ ((lane >> 2) & 1)) + 16 * (((warp & 1) ^ (i % 2)) ^ ((lane >> 1) & 1)),
-                &a_turned[i]);
+                &a_out[i]);
         }
         store_shared_8_i32(lds, shared + current + 8 * thread + 8192, a_scales_next);
-        int b_turned[8];
+        int b_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            b_turned[i] = pick_bytes(pick_bytes(b_next[i / 4], b_next[i / 4 + 2], 8738 * ((i / 2) % 2) + 20800), pick_bytes(b_next[i / 4 + 4], b_next[i / 4 + 6], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
+            b_out[i] = pick_bytes(pick_bytes(b_next[i / 4], b_next[i / 4 + 2], 8738 * ((i / 2) % 2) + 20800), pick_bytes(b_next[i / 4 + 4], b_next[i / 4 + 6], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
         }
         int row_3 = shared + current + 1024 * (lane & 7) + 8192 * (lane >> 5) + 4 * ((lane >> 3) & 3);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_4_i32(
                 lds, row_3 + 128 * i + 64 * (((warp >> 2) ^ (i / 4)) ^ ((lane >> 2) & 1)) + 32 * ((((warp >> 1) & 1) ^ ((i / 2) % 2)) ^ ((lane >> 1) & 1)) + 16 * (((warp & 1) ^ (i % 2)) ^ (lane & 1)) + 12288,
-                &b_turned[i]);
+                &b_out[i]);
         }
         store_shared_4_i32(lds, shared + current + 4 * thread + 28672, b_scales_next);
         long a_corner_2 = a + long(m0) + long(128 * k + 128) * a_stride1;
-        int a_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_4(
@@ -209,14 +209,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((128 * k + i + 4 * ((lane >> 3) & 3) + 16 * warp + 128) < a_shape1) ? (4 * (lane & 7) + 32 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(a_stride1)) : 0x7FFFFFF0);
         }
         long a_scales_corner_2 = a_scales + 4 * long(m0) + long(k + 1) * a_scales_stride1;
-        int a_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             a_scales_next,
             a_scales_corner_2,
             a_scales_limit_2,
             ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
         long b_corner_2 = b + long(n0) + long(128 * k + 128) * b_stride1;
-        int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_8(
@@ -226,7 +226,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((128 * k + i + 4 * ((lane >> 3) & 3) + 16 * warp + 128) < b_shape1) ? (8 * (lane & 7) + 64 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(b_stride1)) : 0x7FFFFFF0);
         }
         long b_scales_corner_2 = b_scales + 4 * long(n0 >> 7) + long(k + 1) * b_scales_stride1;
-        int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_4(b_scales_next, b_scales_corner_2, b_scales_limit_2, ((4 * thread) < 4) ? 0 : 0x7FFFFFF0);
         sync_block();
         free = current;
@@ -258,16 +258,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
         load_shared_4_f32(lds, b_scales_tile, slot + 28672);
         float product[16] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int n_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                n_fragments[i] = b_tile[i % 2 + 2 * part + 8 * (i / 2)];
+                n_fragments[i] = b_tile[i % 2 + 2 * subtile + 8 * (i / 2)];
             }
             int m_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                m_fragments[i] = a_tile[i % 2 + 2 * part + 8 * (i / 2)];
+                m_fragments[i] = a_tile[i % 2 + 2 * subtile + 8 * (i / 2)];
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {

@@ -322,7 +322,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
             int m0 = m_start + 16 * row;
             float left[4] = {};
             float right[4] = {};
-            int k_trips = rows_shape1 >> 8;
+            int k_iterations = rows_shape1 >> 8;
             int current = 0;
             int free = 0;
             int w_next[8];
@@ -331,7 +331,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
             int w_next_2[8];
             int w_scales_next_2[2];
             long w_corner = w + long(e) * w_stride0 + long(n0 >> 4) * w_stride1;
-            int w_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int w_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
@@ -341,14 +341,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     (((n0 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
             }
             long w_scales_corner = w_scales + long(e) * w_scales_stride0 + long(n0 >> 5) * w_scales_stride1;
-            int w_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int w_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             load_buffer_8(
                 w_scales_next,
                 w_scales_corner,
                 w_scales_limit,
                 (((8 * thread) < 512) & (((n0 >> 5) + ((thread >> 5) & 1)) < ((w_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 1) * int(w_scales_stride1)) : 0x7FFFFFF0);
             long rows_bf16_corner = rows_bf16 + long(m0) * (2 * long(rows_shape1));
-            int rows_bf16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int rows_bf16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
@@ -358,7 +358,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     ((m0 + ((thread >> 3) & 15)) < rows_shape0) ? (128 * (thread >> 7) + 16 * (thread & 7) + 256 * i + ((thread >> 3) & 15) * int(2 * long(rows_shape1))) : 0x7FFFFFF0);
             }
             long w_corner_2 = w + long(e) * w_stride0 + long((n0 >> 4) + (hidden_shape1 >> 4)) * w_stride1;
-            int w_limit_2 = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int w_limit_2 = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
@@ -368,14 +368,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     (((n0 >> 4) + (hidden_shape1 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
             }
             long w_scales_corner_2 = w_scales + long(e) * w_scales_stride0 + long((n0 >> 5) + (hidden_shape1 >> 5)) * w_scales_stride1;
-            int w_scales_limit_2 = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int w_scales_limit_2 = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             load_buffer_8(
                 w_scales_next_2,
                 w_scales_corner_2,
                 w_scales_limit_2,
                 (((8 * thread) < 512) & (((n0 >> 5) + (hidden_shape1 >> 5) + ((thread >> 5) & 1)) < ((w_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 1) * int(w_scales_stride1)) : 0x7FFFFFF0);
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 sync_block();
                 int row_2 = shared + current + 16 * thread;
                 #pragma unroll
@@ -395,7 +395,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                 }
                 store_shared_8_i32(lds, shared + current + 8 * thread + 26624, w_scales_next_2);
                 long w_corner_3 = w + long(e) * w_stride0 + long(n0 >> 4) * w_stride1 + 256 * long(8 * k + 8);
-                int w_limit_3 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit_3 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
@@ -405,14 +405,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                         (((n0 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long w_scales_corner_3 = w_scales + long(e) * w_scales_stride0 + long(n0 >> 5) * w_scales_stride1 + 256 * long(k + 1);
-                int w_scales_limit_3 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_scales_limit_3 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_8(
                     w_scales_next,
                     w_scales_corner_3,
                     w_scales_limit_3,
                     (((8 * thread) < 512) & (((n0 >> 5) + ((thread >> 5) & 1)) < ((w_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 1) * int(w_scales_stride1)) : 0x7FFFFFF0);
                 long rows_bf16_corner_2 = rows_bf16 + long(m0) * (2 * long(rows_shape1)) + 512 * long(k + 1);
-                int rows_bf16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int rows_bf16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
@@ -422,7 +422,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                         ((m0 + ((thread >> 3) & 15)) < rows_shape0) ? (128 * (thread >> 7) + 16 * (thread & 7) + 256 * i + ((thread >> 3) & 15) * int(2 * long(rows_shape1))) : 0x7FFFFFF0);
                 }
                 long w_corner_4 = w + long(e) * w_stride0 + long((n0 >> 4) + (hidden_shape1 >> 4)) * w_stride1 + 256 * long(8 * k + 8);
-                int w_limit_4 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit_4 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
@@ -432,7 +432,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                         (((n0 >> 4) + (hidden_shape1 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long w_scales_corner_4 = w_scales + long(e) * w_scales_stride0 + long((n0 >> 5) + (hidden_shape1 >> 5)) * w_scales_stride1 + 256 * long(k + 1);
-                int w_scales_limit_4 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_scales_limit_4 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_8(
                     w_scales_next_2,
                     w_scales_corner_4,
@@ -463,11 +463,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                         row_7 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
                 }
                 #pragma unroll
-                for (int part = 0; part < 8; ++part) {
+                for (int subtile = 0; subtile < 8; ++subtile) {
                     int scales[1];
-                    spread_scale_e8m0_bf16(scales[0], w_scales_tile[part / 4]);
+                    spread_scale_e8m0_bf16(scales[0], w_scales_tile[subtile / 4]);
                     int decoded[4];
-                    decode_e2m1_bf16_e8m0(decoded, w_tile[part], scales[0]);
+                    decode_e2m1_bf16_e8m0(decoded, w_tile[subtile], scales[0]);
                     int n_fragments[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
@@ -475,7 +475,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
-                        mfma_16_bf16_bf16(left, &n_fragments[2 * step], &x[4 * part + 2 * step]);
+                        mfma_16_bf16_bf16(left, &n_fragments[2 * step], &x[4 * subtile + 2 * step]);
                     }
                 }
                 int w_tile_2[8];
@@ -491,11 +491,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     load_shared_1_i32(lds, &w_scales_tile_2[i], row_9 + 2 * i + 26624);
                 }
                 #pragma unroll
-                for (int part = 0; part < 8; ++part) {
+                for (int subtile = 0; subtile < 8; ++subtile) {
                     int scales[1];
-                    spread_scale_e8m0_bf16(scales[0], w_scales_tile_2[part / 4]);
+                    spread_scale_e8m0_bf16(scales[0], w_scales_tile_2[subtile / 4]);
                     int decoded[4];
-                    decode_e2m1_bf16_e8m0(decoded, w_tile_2[part], scales[0]);
+                    decode_e2m1_bf16_e8m0(decoded, w_tile_2[subtile], scales[0]);
                     int n_fragments[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
@@ -503,7 +503,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void u
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
-                        mfma_16_bf16_bf16(right, &n_fragments[2 * step], &x[4 * part + 2 * step]);
+                        mfma_16_bf16_bf16(right, &n_fragments[2 * step], &x[4 * subtile + 2 * step]);
                     }
                 }
             }

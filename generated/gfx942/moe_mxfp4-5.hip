@@ -263,14 +263,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             int n0 = 256 * column;
             int m0 = m_start + 16 * row;
             float acc[8] = {};
-            int k_trips = a_shape1 >> 8;
+            int k_iterations = a_shape1 >> 8;
             int current = 0;
             int free = 0;
             int b_next[16];
             int b_scales_next[2];
             int a_bf16_next[4];
             long b_corner = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1;
-            int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_buffer_16(
@@ -280,21 +280,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                     (((n0 >> 4) + 8 * (i % 2) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((8 * (i % 2) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 2) + 16 * (thread & 63)) : 0x7FFFFFF0);
             }
             long b_scales_corner = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1;
-            int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             load_buffer_8(
                 b_scales_next,
                 b_scales_corner,
                 b_scales_limit,
                 (((8 * thread) < 2048) & (((n0 >> 5) + ((thread >> 5) & 7)) < ((b_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 7) * int(b_scales_stride1)) : 0x7FFFFFF0);
             long a_bf16_corner = a_bf16 + long(m0) * (2 * long(a_shape1));
-            int a_bf16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int a_bf16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             load_buffer_16(
                 a_bf16_next,
                 a_bf16_corner,
                 a_bf16_limit,
                 ((m0 + ((thread >> 3) & 15)) < c_shape0) ? (16 * (thread & 7) + 128 * (thread >> 7) + ((thread >> 3) & 15) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 sync_block();
                 int row_2 = shared + current + 16 * thread;
                 #pragma unroll
@@ -306,7 +306,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                     lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)),
                     a_bf16_next);
                 long b_corner_2 = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * k + 8);
-                int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     load_buffer_16(
@@ -316,14 +316,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                         (((n0 >> 4) + 8 * (i % 2) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((8 * (i % 2) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 2) + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long b_scales_corner_2 = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 1);
-                int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_8(
                     b_scales_next,
                     b_scales_corner_2,
                     b_scales_limit_2,
                     (((8 * thread) < 2048) & (((n0 >> 5) + ((thread >> 5) & 7)) < ((b_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 7) * int(b_scales_stride1)) : 0x7FFFFFF0);
                 long a_bf16_corner_2 = a_bf16 + long(m0) * (2 * long(a_shape1)) + 512 * long(k + 1);
-                int a_bf16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int a_bf16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_16(
                     a_bf16_next,
                     a_bf16_corner_2,
@@ -350,16 +350,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                         row_4 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
                 }
                 #pragma unroll
-                for (int part = 0; part < 8; ++part) {
+                for (int subtile = 0; subtile < 8; ++subtile) {
                     int scales[2];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        spread_scale_e8m0_bf16(scales[i], b_scales_tile[0] >> (8 * i + 16 * (part / 4)));
+                        spread_scale_e8m0_bf16(scales[i], b_scales_tile[0] >> (8 * i + 16 * (subtile / 4)));
                     }
                     int decoded[8];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        decode_e2m1_bf16_e8m0(&decoded[4 * i], b_tile[part % 4 + 4 * i + 8 * (part / 4)], scales[i]);
+                        decode_e2m1_bf16_e8m0(
+                            &decoded[4 * i],
+                            b_tile[subtile % 4 + 4 * i + 8 * (subtile / 4)],
+                            scales[i]);
                     }
                     int n_fragments[8];
                     #pragma unroll
@@ -373,7 +376,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                             mfma_16_bf16_bf16(
                                 &acc[4 * i],
                                 &n_fragments[4 * step + 2 * i],
-                                &a_bf16_tile[4 * part + 2 * step]);
+                                &a_bf16_tile[4 * subtile + 2 * step]);
                         }
                     }
                 }

@@ -153,7 +153,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int n0 = 16 * column;
     int m0 = 16 * row;
     float acc[4] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 5120;
     int a_next[8];
@@ -161,7 +161,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int b_next[8];
     int b_scales_next[2];
     long a_corner = a + long(m0) * a_stride0;
-    int a_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -171,27 +171,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     long a_scales_corner = a_scales + long(m0) * a_scales_stride0;
-    int a_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         a_scales_next,
         a_scales_corner,
         a_scales_limit,
         (((8 * thread) < 128) & ((m0 + (thread & 15)) < a_shape0)) ? ((thread & 15) * int(a_scales_stride0)) : 0x7FFFFFF0);
     long b_corner = b + long(n0 >> 4) * b_stride0;
-    int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(&b_next[4 * i], b_corner, b_limit, 1024 * i + 16 * thread);
     }
     long b_scales_corner = b_scales + long(n0 >> 5) * b_scales_stride0;
-    int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b_scales_next,
         b_scales_corner,
         b_scales_limit,
         ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ (thread >> 3));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -205,7 +205,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         }
         store_shared_8_i32(lds, shared + current + 8 * thread + 4608, b_scales_next);
         long a_corner_2 = a + long(m0) * a_stride0 + long(128 * k + 128);
-        int a_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -215,20 +215,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
         }
         long a_scales_corner_2 = a_scales + long(m0) * a_scales_stride0 + long(8 * k + 8);
-        int a_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             a_scales_next,
             a_scales_corner_2,
             a_scales_limit_2,
             (((8 * thread) < 128) & ((m0 + (thread & 15)) < a_shape0)) ? ((thread & 15) * int(a_scales_stride0)) : 0x7FFFFFF0);
         long b_corner_2 = b + long(n0 >> 4) * b_stride0 + 256 * long(8 * k + 8);
-        int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(&b_next[4 * i], b_corner_2, b_limit_2, 1024 * i + 16 * thread);
         }
         long b_scales_corner_2 = b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(k + 1);
-        int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b_scales_next,
             b_scales_corner_2,
@@ -263,15 +263,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             load_shared_1_i32(lds, &b_scales_tile[i], row_7 + 2 * i + 4608);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int scales[1];
-            spread_scale_e8m0_bf16(scales[0], b_scales_tile[part / 4]);
+            spread_scale_e8m0_bf16(scales[0], b_scales_tile[subtile / 4]);
             int decoded[4];
-            decode_e2m1_bf16_e8m0(decoded, b_tile[part], scales[0]);
+            decode_e2m1_bf16_e8m0(decoded, b_tile[subtile], scales[0]);
             int scales_2[1];
-            spread_scale_e8m0_bf16(scales_2[0], a_scales_tile[part / 4]);
+            spread_scale_e8m0_bf16(scales_2[0], a_scales_tile[subtile / 4]);
             int decoded_2[4];
-            decode_e2m1_bf16_e8m0(decoded_2, a_tile[part], scales_2[0]);
+            decode_e2m1_bf16_e8m0(decoded_2, a_tile[subtile], scales_2[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 mfma_16_bf16_bf16(acc, &decoded[2 * step], &decoded_2[2 * step]);

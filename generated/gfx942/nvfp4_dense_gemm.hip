@@ -257,13 +257,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int n0 = 256 * column;
     int m0 = 128 * row;
     float acc[64] = {};
-    int k_trips = a_shape1 >> 6;
+    int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 0;
     int b_f16_next[16];
     int a_f16_next[8];
     long b_f16_corner = b_f16 + long(n0) * (2 * long(a_shape1));
-    int b_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_16(
@@ -273,7 +273,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7));
     }
     long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-    int a_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -283,7 +283,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             ((m0 + 64 * i + (thread >> 3)) < c_shape0) ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         sync_block();
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
@@ -296,7 +296,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             store_shared_16_i32(lds, row_3 + 8192 * i + 32768, &a_f16_next[4 * i]);
         }
         long b_f16_corner_2 = b_f16 + long(n0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int b_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
@@ -306,7 +306,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7));
         }
         long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int a_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -336,16 +336,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 row_5 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)) + 32768);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_fragments[i] = b_f16_tile[i % 2 + 2 * (i / 8) + 4 * part + 8 * ((i / 2) % 4)];
+                n_fragments[i] = b_f16_tile[i % 2 + 2 * (i / 8) + 4 * subtile + 8 * ((i / 2) % 4)];
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_f16_tile[i % 2 + 2 * (i / 8) + 4 * part + 8 * ((i / 2) % 4)];
+                m_fragments[i] = a_f16_tile[i % 2 + 2 * (i / 8) + 4 * subtile + 8 * ((i / 2) % 4)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
@@ -363,18 +363,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 2);
     long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 2)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4)] * 268435456.0f, acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1] * 268435456.0f);
+            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4)] * 268435456.0f, acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1] * 268435456.0f);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(32 * part + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
+                c_at + long(32 * subtile + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
                 &c_out[2 * i],
-                (32 * part + 16 * (i / 4)) < m_left);
+                (32 * subtile + 16 * (i / 4)) < m_left);
         }
     }
 }

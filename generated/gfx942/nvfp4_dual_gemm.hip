@@ -248,7 +248,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
     int batch = plane;
     float gate[8] = {};
     float up[8] = {};
-    int k_trips = a_shape2 >> 8;
+    int k_iterations = a_shape2 >> 8;
     int current = 0;
     int free = 0;
     int b1_next[4];
@@ -257,21 +257,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
     int b2_next[4];
     int b2_scales_next[2];
     long b1_corner = b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1;
-    int b1_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b1_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_16(
         b1_next,
         b1_corner,
         b1_limit,
         ((n0 + (thread >> 3)) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
     long b1_scales_corner = b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1;
-    int b1_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b1_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b1_scales_next,
         b1_scales_corner,
         b1_scales_limit,
         ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
     long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2));
-    int a_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_16(
@@ -281,21 +281,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             ((m0 + (thread >> 3)) < c_shape1) ? (16 * (thread & 7) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
     }
     long b2_corner = b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1;
-    int b2_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b2_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_16(
         b2_next,
         b2_corner,
         b2_limit,
         ((n0 + (thread >> 3)) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
     long b2_scales_corner = b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1;
-    int b2_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b2_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b2_scales_next,
         b2_scales_corner,
         b2_scales_limit,
         ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         sync_block();
         store_shared_16_i32(
             lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)),
@@ -311,21 +311,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             b2_next);
         store_shared_8_i32(lds, shared + current + 8 * thread + 53248, b2_scales_next);
         long b1_corner_2 = b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1 + long(128 * k + 128);
-        int b1_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b1_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_16(
             b1_next,
             b1_corner_2,
             b1_limit_2,
             ((n0 + (thread >> 3)) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
         long b1_scales_corner_2 = b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * k + 4);
-        int b1_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b1_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b1_scales_next,
             b1_scales_corner_2,
             b1_scales_limit_2,
             ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
         long a_f16_corner_2 = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k + 1);
-        int a_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
@@ -335,14 +335,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                 ((m0 + (thread >> 3)) < c_shape1) ? (16 * (thread & 7) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
         }
         long b2_corner_2 = b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1 + long(128 * k + 128);
-        int b2_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b2_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_16(
             b2_next,
             b2_corner_2,
             b2_limit_2,
             ((n0 + (thread >> 3)) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
         long b2_scales_corner_2 = b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * k + 4);
-        int b2_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b2_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b2_scales_next,
             b2_scales_corner_2,
@@ -373,16 +373,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                 row_5 + 2048 * ((i / 2) % 2) + 8192 * (i / 4) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 8192);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = pick_bytes(x[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2)], x[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2) + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2)], x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2) + 2], 8738 * (i % 2) + 21520);
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b1_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b1_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b1_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b1_tile[subtile], scales[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
@@ -404,16 +404,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             load_shared_2_i32(lds, &b2_scales_tile[i], row_7 + 1024 * i + 53248);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = pick_bytes(x[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2)], x[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2) + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2)], x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2) + 2], 8738 * (i % 2) + 21520);
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b2_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b2_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b2_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b2_tile[subtile], scales[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll

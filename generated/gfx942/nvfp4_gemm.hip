@@ -234,14 +234,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int m0 = 32 * row;
     int batch = plane;
     float acc[8] = {};
-    int k_trips = a_shape2 >> 8;
+    int k_iterations = a_shape2 >> 8;
     int current = 0;
     int free = 0;
     int b_next[8];
     int b_scales_next[2];
     int a_f16_next[8];
     long b_corner = b + long(batch) * b_stride0 + long(n0) * b_stride1;
-    int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -251,14 +251,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             ((n0 + 64 * i + (thread >> 3)) < b_shape1) ? ((64 * i + (thread >> 3)) * int(b_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     long b_scales_corner = b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1;
-    int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b_scales_next,
         b_scales_corner,
         b_scales_limit,
         ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
     long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2));
-    int a_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -268,7 +268,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             ((m0 + ((thread >> 3) & 31)) < c_shape1) ? (128 * (thread >> 8) + 16 * (thread & 7) + 256 * i + ((thread >> 3) & 31) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         sync_block();
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
@@ -282,7 +282,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             store_shared_16_i32(lds, row_3 + 8192 * i + 16384, &a_f16_next[4 * i]);
         }
         long b_corner_2 = b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * k + 128);
-        int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -292,14 +292,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 64 * i + (thread >> 3)) < b_shape1) ? ((64 * i + (thread >> 3)) * int(b_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
         }
         long b_scales_corner_2 = b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * k + 4);
-        int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b_scales_next,
             b_scales_corner_2,
             b_scales_limit_2,
             ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
         long a_f16_corner_2 = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k + 1);
-        int a_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -333,16 +333,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 row_6 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 16384);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = pick_bytes(a_f16_tile[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2)], a_f16_tile[4 * (part % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (part / 2) + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(a_f16_tile[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2)], a_f16_tile[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2) + 2], 8738 * (i % 2) + 21520);
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b_tile[subtile], scales[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll

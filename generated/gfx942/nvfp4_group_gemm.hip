@@ -404,14 +404,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             int n0 = 256 * column;
             int m0 = 64 * row;
             float acc[32] = {};
-            int k_trips = a_shape1 >> 7;
+            int k_iterations = a_shape1 >> 7;
             int current = 0;
             int free = 0;
             int b_next[8];
             int b_scales_next[2];
             int a_f16_next[8];
             long b_corner = b + long(n0) * b_stride0;
-            int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
@@ -421,14 +421,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     ((n0 + 128 * i + (thread >> 2)) < b_shape0) ? ((128 * i + (thread >> 2)) * int(b_stride0) + 16 * (thread & 3)) : 0x7FFFFFF0);
             }
             long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0;
-            int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             load_buffer_8(
                 b_scales_next,
                 b_scales_corner,
                 b_scales_limit,
                 (((8 * thread) < 2048) & (((n0 >> 7) + ((thread >> 7) & 1)) < ((b_shape0 + 127) >> 7))) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + ((thread >> 7) & 1) * int(b_scales_stride0) + 512 * ((thread >> 6) & 1)) : 0x7FFFFFF0);
             long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-            int a_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
@@ -438,7 +438,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     ((m0 + (thread >> 3)) < c_shape0) ? (128 * i + 16 * (thread & 7) + (thread >> 3) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 sync_block();
                 int row_2 = shared + current + 64 * (thread >> 2) + 16 * ((thread & 3) ^ ((thread >> 3) & 3));
                 #pragma unroll
@@ -452,7 +452,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     store_shared_16_i32(lds, row_3 + 8192 * i, &a_f16_next[4 * i]);
                 }
                 long b_corner_2 = b + long(n0) * b_stride0 + long(64 * k + 64);
-                int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
@@ -462,14 +462,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                         ((n0 + 128 * i + (thread >> 2)) < b_shape0) ? ((128 * i + (thread >> 2)) * int(b_stride0) + 16 * (thread & 3)) : 0x7FFFFFF0);
                 }
                 long b_scales_corner_2 = b_scales + long(n0 >> 7) * b_scales_stride0 + 512 * long(2 * k + 2);
-                int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_8(
                     b_scales_next,
                     b_scales_corner_2,
                     b_scales_limit_2,
                     (((8 * thread) < 2048) & (((n0 >> 7) + ((thread >> 7) & 1)) < ((b_shape0 + 127) >> 7))) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + ((thread >> 7) & 1) * int(b_scales_stride0) + 512 * ((thread >> 6) & 1)) : 0x7FFFFFF0);
                 long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 256 * long(k + 1);
-                int a_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
@@ -503,21 +503,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                         row_6 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
                 }
                 #pragma unroll
-                for (int part = 0; part < 4; ++part) {
+                for (int subtile = 0; subtile < 4; ++subtile) {
                     int m_fragments[16];
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
-                        m_fragments[i] = pick_bytes(a_f16_tile[4 * (part % 2) + i / 8 + 8 * ((i / 2) % 4) + 32 * (part / 2)], a_f16_tile[4 * (part % 2) + i / 8 + 8 * ((i / 2) % 4) + 32 * (part / 2) + 2], 8738 * (i % 2) + 21520);
+                        m_fragments[i] = pick_bytes(a_f16_tile[4 * (subtile % 2) + i / 8 + 8 * ((i / 2) % 4) + 32 * (subtile / 2)], a_f16_tile[4 * (subtile % 2) + i / 8 + 8 * ((i / 2) % 4) + 32 * (subtile / 2) + 2], 8738 * (i % 2) + 21520);
                     }
                     int scales[2];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        spread_scale_ue4m3_f16(scales[i], b_scales_tile[i] >> (8 * (part / 2)));
+                        spread_scale_ue4m3_f16(scales[i], b_scales_tile[i] >> (8 * (subtile / 2)));
                     }
                     int decoded[8];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[part + 4 * i], scales[i]);
+                        decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[subtile + 4 * i], scales[i]);
                     }
                     int n_fragments[8];
                     #pragma unroll

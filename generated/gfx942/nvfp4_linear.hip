@@ -153,14 +153,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     load_global_4_f32(b_global_scale_tile, b_global_scale, true);
     float number = b_global_scale_tile[0];
     float acc[4] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 13312;
     int a_next[16];
     int b_next[8];
     int b_scales_next[2];
     long a_corner = a + long(m0) * a_stride0;
-    int a_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_16(
@@ -170,7 +170,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 16 * (thread & 7) + 128 * i) : 0x7FFFFFF0);
     }
     long b_corner = b + long(n0) * b_stride0;
-    int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -180,14 +180,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     long b_scales_corner = b_scales + long(n0) * b_scales_stride0;
-    int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b_scales_next,
         b_scales_corner,
         b_scales_limit,
         (((8 * thread) < 512) & ((n0 + (thread & 31)) < b_shape0)) ? ((thread & 31) * int(b_scales_stride0) + 8 * ((thread >> 5) & 1)) : 0x7FFFFFF0);
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         int row_2 = shared + current + 64 * (thread >> 2) + 32 * (((thread >> 1) & 1) ^ ((thread >> 4) & 1)) + 16 * ((thread & 1) ^ ((thread >> 3) & 1));
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -200,7 +200,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         }
         store_shared_8_i32(lds, shared + current + 8 * thread + 12288, b_scales_next);
         long a_corner_2 = a + long(m0) * a_stride0 + 2 * long(256 * k + 256);
-        int a_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
@@ -210,7 +210,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 16 * (thread & 7) + 128 * i) : 0x7FFFFFF0);
         }
         long b_corner_2 = b + long(n0) * b_stride0 + long(128 * k + 128);
-        int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -220,7 +220,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
         }
         long b_scales_corner_2 = b_scales + long(n0) * b_scales_stride0 + long(16 * k + 16);
-        int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b_scales_next,
             b_scales_corner_2,
@@ -251,15 +251,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             load_shared_2_i32(lds, &b_scales_tile[i], row_6 + 256 * i + 12288);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b_tile[subtile], scales[0]);
             int m_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                m_fragments[i] = pick_bytes(a_tile[4 * part + i / 2], a_tile[4 * part + i / 2 + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(a_tile[4 * subtile + i / 2], a_tile[4 * subtile + i / 2 + 2], 8738 * (i % 2) + 21520);
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {

@@ -100,13 +100,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int n0 = 16 * column;
     int m0 = 16 * row;
     float acc[4] = {};
-    int k_trips = a_shape1 >> 6;
+    int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 4096;
     int a_next[8];
     int b_next[8];
     long a_corner = a + long(m0) * a_stride0;
-    int a_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -116,7 +116,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     long b_corner = b + long(n0) * b_stride0;
-    int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
@@ -126,7 +126,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             ((n0 + 8 * i + (thread >> 3)) < b_shape0) ? ((8 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ (thread >> 3));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -138,7 +138,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             store_shared_16_i32(lds, row_3 + 1024 * i + 2048, &b_next[4 * i]);
         }
         long a_corner_2 = a + long(m0) * a_stride0 + 2 * long(64 * k + 64);
-        int a_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -148,7 +148,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
         }
         long b_corner_2 = b + long(n0) * b_stride0 + 2 * long(64 * k + 64);
-        int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
@@ -174,10 +174,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             load_shared_16_i32(lds, &b_tile[4 * i], row_5 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + 2048);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_f16_f16(acc, &b_tile[4 * part + 2 * step], &a_tile[4 * part + 2 * step]);
+                mfma_16_f16_f16(acc, &b_tile[4 * subtile + 2 * step], &a_tile[4 * subtile + 2 * step]);
             }
         }
     }

@@ -158,11 +158,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     float acc[64] = {};
     float top[2];
     for (auto &top__ : top) top__ = (-__builtin_inff());
-    int j_trips = (k_shape1 + 63) >> 6;
+    int j_iterations = (k_shape1 + 63) >> 6;
     int current = 0;
     int free = 32768;
     long k_corner = k + long(h) * k_stride0;
-    int k_limit = (0 < j_trips) ? 0x7FFFFFF0 : 0;
+    int k_limit = (0 < j_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
@@ -172,7 +172,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
             (((32 * (i % 2) + (thread >> 3)) < k_shape1) & ((8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 64 * (i / 2)) < k_shape2)) ? ((32 * (i % 2) + (thread >> 3)) * int(k_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i / 2)) : 0x7FFFFFF0);
     }
     long v_corner = v + long(h) * v_stride0;
-    int v_limit = (0 < j_trips) ? 0x7FFFFFF0 : 0;
+    int v_limit = (0 < j_iterations) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
@@ -187,7 +187,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         copy_wait_0();
         sync_block();
         long k_corner_2 = k + long(h) * k_stride0 + long(64 * j + 64) * k_stride1;
-        int k_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int k_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -197,7 +197,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 (((64 * j + 32 * (i % 2) + (thread >> 3) + 64) < k_shape1) & ((8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 64 * (i / 2)) < k_shape2)) ? ((32 * (i % 2) + (thread >> 3)) * int(k_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i / 2)) : 0x7FFFFFF0);
         }
         long v_corner_2 = v + long(h) * v_stride0 + long(64 * j + 64) * v_stride1;
-        int v_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int v_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -219,16 +219,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         }
         float product[32] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                j_fragments[i] = k_tile[i % 4 + 4 * (part % 2) + 8 * (i / 4) + 32 * (part / 2)];
+                j_fragments[i] = k_tile[i % 4 + 4 * (subtile % 2) + 8 * (i / 4) + 32 * (subtile / 2)];
             }
             int i_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                i_fragments[i] = query[i % 4 + 4 * part + 16 * (i / 4)];
+                i_fragments[i] = query[i % 4 + 4 * subtile + 16 * (i / 4)];
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -308,15 +308,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 row_2 + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * ((i / 8) % 2) + 16 * ((2 * ((i / 2) % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 16384);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int i_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                i_fragments[i] = pack_bf16(tile[2 * (i % 2) + 4 * (i / 4) + 16 * part + 8 * ((i / 2) % 2)], tile[2 * (i % 2) + 4 * (i / 4) + 16 * part + 8 * ((i / 2) % 2) + 1]);
+                i_fragments[i] = pack_bf16(tile[2 * (i % 2) + 4 * (i / 4) + 16 * subtile + 8 * ((i / 2) % 2)], tile[2 * (i % 2) + 4 * (i / 4) + 16 * subtile + 8 * ((i / 2) % 2) + 1]);
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                mfma_32_bf16_bf16(&tile_2[4 * i], &v_tile[32 * part + 4 * (i / 2)], &i_fragments[4 * (i % 2)]);
+                mfma_32_bf16_bf16(&tile_2[4 * i], &v_tile[32 * subtile + 4 * (i / 2)], &i_fragments[4 * (i % 2)]);
             }
         }
         #pragma unroll
@@ -334,11 +334,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     }
     // The tile at the edge, if there is one.
     #pragma nounroll
-    for (int j = j_full; j < (j_trips); j += 1) {
+    for (int j = j_full; j < (j_iterations); j += 1) {
         copy_wait_0();
         sync_block();
         long k_corner_2 = k + long(h) * k_stride0 + long(64 * j + 64) * k_stride1;
-        int k_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int k_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -348,7 +348,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 (((64 * j + 32 * (i % 2) + (thread >> 3) + 64) < k_shape1) & ((8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 64 * (i / 2)) < k_shape2)) ? ((32 * (i % 2) + (thread >> 3)) * int(k_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i / 2)) : 0x7FFFFFF0);
         }
         long v_corner_2 = v + long(h) * v_stride0 + long(64 * j + 64) * v_stride1;
-        int v_limit_2 = ((j + 1) < j_trips) ? 0x7FFFFFF0 : 0;
+        int v_limit_2 = ((j + 1) < j_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -370,16 +370,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         }
         float product[32] = {};
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                j_fragments[i] = k_tile[i % 4 + 4 * (part % 2) + 8 * (i / 4) + 32 * (part / 2)];
+                j_fragments[i] = k_tile[i % 4 + 4 * (subtile % 2) + 8 * (i / 4) + 32 * (subtile / 2)];
             }
             int i_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                i_fragments[i] = query[i % 4 + 4 * part + 16 * (i / 4)];
+                i_fragments[i] = query[i % 4 + 4 * subtile + 16 * (i / 4)];
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -465,15 +465,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 row_2 + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * ((i / 8) % 2) + 16 * ((2 * ((i / 2) % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 16384);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int i_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                i_fragments[i] = pack_bf16(tile_2[2 * (i % 2) + 4 * (i / 4) + 16 * part + 8 * ((i / 2) % 2)], tile_2[2 * (i % 2) + 4 * (i / 4) + 16 * part + 8 * ((i / 2) % 2) + 1]);
+                i_fragments[i] = pack_bf16(tile_2[2 * (i % 2) + 4 * (i / 4) + 16 * subtile + 8 * ((i / 2) % 2)], tile_2[2 * (i % 2) + 4 * (i / 4) + 16 * subtile + 8 * ((i / 2) % 2) + 1]);
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                mfma_32_bf16_bf16(&tile_3[4 * i], &v_tile[32 * part + 4 * (i / 2)], &i_fragments[4 * (i % 2)]);
+                mfma_32_bf16_bf16(&tile_3[4 * i], &v_tile[32 * subtile + 4 * (i / 2)], &i_fragments[4 * (i % 2)]);
             }
         }
         #pragma unroll
@@ -495,18 +495,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     int whole128_left_2 = o_shape2 - 4 * (lane >> 4);
     long o_at = o + long(h) * int(o_stride0) + long(i0 + (lane & 15) + 32 * warp) * int(o_stride1) + 2 * long(4 * (lane >> 4));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int o_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            o_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * part + 8 * (i / 2)] / total[part], acc[2 * (i % 2) + 4 * part + 8 * (i / 2) + 1] / total[part]);
+            o_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 8 * (i / 2)] / total[subtile], acc[2 * (i % 2) + 4 * subtile + 8 * (i / 2) + 1] / total[subtile]);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                o_at + long(16 * part) * int(o_stride1) + 32 * i,
+                o_at + long(16 * subtile) * int(o_stride1) + 32 * i,
                 &o_out[2 * i],
-                ((16 * part) < i_left_2) & ((16 * i) < whole128_left_2));
+                ((16 * subtile) < i_left_2) & ((16 * i) < whole128_left_2));
         }
     }
 }

@@ -109,13 +109,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int n0 = 256 * column;
     int m0 = 128 * row;
     float acc[64] = {};
-    int k_trips = a_shape1 >> 6;
+    int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 98304;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long a_corner = a + long(m0) * a_stride0 + 2 * long(64 * ahead);
-        int a_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -125,7 +125,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + 2 * long(64 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -136,11 +136,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_6();
         sync_block();
         long a_corner = a + long(m0) * a_stride0 + 2 * long(64 * k + 128);
-        int a_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -150,7 +150,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + 2 * long(64 * k + 128);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -179,16 +179,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 row_3 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)) + 16384);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_fragments[i] = b_tile[i % 4 + 4 * part + 8 * (i / 4)];
+                n_fragments[i] = b_tile[i % 4 + 4 * subtile + 8 * (i / 4)];
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_tile[i % 4 + 4 * part + 8 * (i / 4)];
+                m_fragments[i] = a_tile[i % 4 + 4 * subtile + 8 * (i / 4)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -201,18 +201,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 2);
     long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 2)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
+            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(32 * part + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
+                c_at + long(32 * subtile + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
                 &c_out[2 * i],
-                (32 * part + 16 * (i / 4)) < m_left);
+                (32 * subtile + 16 * (i / 4)) < m_left);
         }
     }
 }

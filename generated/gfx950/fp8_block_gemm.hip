@@ -131,13 +131,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int n0 = 256 * column;
     int m0 = 128 * row;
     float acc[64] = {};
-    int k_trips = a_shape1 >> 7;
+    int k_iterations = a_shape1 >> 7;
     int current = 0;
     int free = 106496;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long a_corner = a + long(m0) * a_stride0 + long(128 * ahead);
-        int a_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -147,14 +147,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long a_scales_corner = a_scales + 4 * long(m0) + long(ahead) * a_scales_stride1;
-        int a_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 53248 * ahead + 256 * warp + 49152,
             a_scales_corner,
             a_scales_limit,
             (((4 * thread) < 512) & ((m0 + (thread & 127)) < a_shape0)) ? (4 * (thread & 127)) : 0x7FFFFFF0);
         long b_corner = b + long(n0) * b_stride0 + long(128 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -164,7 +164,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long(ahead);
-        int b_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 53248 * ahead + 256 * warp + 51200,
             b_scales_corner,
@@ -172,11 +172,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             (((4 * thread) < 8) & (((n0 >> 7) + (thread & 1)) < ((b_shape0 + 127) >> 7))) ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_8();
         sync_block();
         long a_corner = a + long(m0) * a_stride0 + long(128 * k + 256);
-        int a_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -186,14 +186,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long a_scales_corner = a_scales + 4 * long(m0) + long(k + 2) * a_scales_stride1;
-        int a_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 49152,
             a_scales_corner,
             a_scales_limit,
             (((4 * thread) < 512) & ((m0 + (thread & 127)) < a_shape0)) ? (4 * (thread & 127)) : 0x7FFFFFF0);
         long b_corner = b + long(n0) * b_stride0 + long(128 * k + 256);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -203,7 +203,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long(k + 2);
-        int b_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 51200,
             b_scales_corner,
@@ -243,7 +243,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
         }
         float acc_2[64];
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             float common[1];
             common[0] = b_scales_tile[0];
             float common_2[4];
@@ -253,7 +253,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                acc_2[32 * part + i] = acc[32 * part + i] + ((product[32 * part + i] * common[0]) * common_2[(i / 4) % 4]);
+                acc_2[32 * subtile + i] = acc[32 * subtile + i] + ((product[32 * subtile + i] * common[0]) * common_2[(i / 4) % 4]);
             }
         }
         #pragma unroll
@@ -266,18 +266,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 2);
     long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 2)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
+            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(32 * part + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
+                c_at + long(32 * subtile + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
                 &c_out[2 * i],
-                (32 * part + 16 * (i / 4)) < m_left);
+                (32 * subtile + 16 * (i / 4)) < m_left);
         }
     }
 }

@@ -126,24 +126,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int m_left = x_shape0 - m0 - 8 * (lane >> 4) - 32 * warp;
     long x_at = x + long(m0 + 8 * (lane >> 4) + 32 * warp) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int v[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&v[4 * i], x_at + long(4 * part + i) * int(x_stride0), (4 * part + i) < m_left);
+            load_global_16_i32(&v[4 * i], x_at + long(4 * subtile + i) * int(x_stride0), (4 * subtile + i) < m_left);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[32 * part + i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            tile[32 * subtile + i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
     }
     float total[8];
     for (auto &total__ : total) total__ = __builtin_nanf("");
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[4 * part + i / 8] = __builtin_fmaxf(total[4 * part + i / 8], __builtin_fabsf(tile[32 * part + i]));
+            total[4 * subtile + i / 8] = __builtin_fmaxf(total[4 * subtile + i / 8], __builtin_fabsf(tile[32 * subtile + i]));
         }
     }
     float total_2[1];
@@ -182,44 +182,44 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     float number = scale_tile[0];
     int tile_2[16];
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         float v[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            v[i] = (tile[32 * part + i] * number) - (tile[32 * part + i] - tile[32 * part + i]);
+            v[i] = (tile[32 * subtile + i] * number) - (tile[32 * subtile + i] - tile[32 * subtile + i]);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_2[8 * part + i] = add_i32(pack_e4m3(v[4 * i], v[4 * i + 1]), pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16);
+            tile_2[8 * subtile + i] = add_i32(pack_e4m3(v[4 * i], v[4 * i + 1]), pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16);
         }
     }
     int m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 4) - 32 * warp;
     long by_row_at = by_row + long(m0 + 8 * (lane >> 4) + 32 * warp) * int(by_row_stride0) + long(n0 + 8 * (lane & 15));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
-                by_row_at + long(4 * part + i) * int(by_row_stride0),
-                &tile_2[8 * part + 2 * i],
-                (4 * part + i) < m_left_2);
+                by_row_at + long(4 * subtile + i) * int(by_row_stride0),
+                &tile_2[8 * subtile + 2 * i],
+                (4 * subtile + i) < m_left_2);
         }
     }
     int n_left = by_column_shape1 - n0 - 8 * (lane & 15);
     long by_column_at = by_column + long(m0 + 8 * (lane >> 4) + 32 * warp) + long(n0 + 8 * (lane & 15)) * int(by_column_stride1);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int by_column_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_column_out[i] = pick_bytes(pick_bytes(tile_2[part + 8 * (i % 2)], tile_2[part + 8 * (i % 2) + 2], 8738 * (i / 4) + 20800), pick_bytes(tile_2[part + 8 * (i % 2) + 4], tile_2[part + 8 * (i % 2) + 6], 8738 * (i / 4) + 20800), 8738 * ((i / 2) % 2) + 21520);
+            by_column_out[i] = pick_bytes(pick_bytes(tile_2[subtile + 8 * (i % 2)], tile_2[subtile + 8 * (i % 2) + 2], 8738 * (i / 4) + 20800), pick_bytes(tile_2[subtile + 8 * (i % 2) + 4], tile_2[subtile + 8 * (i % 2) + 6], 8738 * (i / 4) + 20800), 8738 * ((i / 2) % 2) + 21520);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
-                by_column_at + long(4 * part + i) * int(by_column_stride1),
+                by_column_at + long(4 * subtile + i) * int(by_column_stride1),
                 &by_column_out[2 * i],
-                (4 * part + i) < n_left);
+                (4 * subtile + i) < n_left);
         }
     }
 }

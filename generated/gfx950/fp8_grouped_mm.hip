@@ -159,20 +159,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             int n0 = 64 * column;
             int m0 = m_start + 16 * row;
             float acc[4] = {};
-            int k_trips = x_shape1 >> 7;
+            int k_iterations = x_shape1 >> 7;
             int current = 0;
             int free = 24576;
             #pragma unroll
             for (int ahead = 0; ahead < 2; ++ahead) {
                 long x_corner = x + long(m0) * x_stride0 + long(128 * ahead);
-                int x_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int x_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
                     lds, shared + 12288 * ahead + 1024 * warp,
                     x_corner,
                     x_limit,
                     (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < x_shape0)) ? (((thread >> 3) & 15) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
                 long w_corner = w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * ahead);
-                int w_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
@@ -183,18 +183,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                 }
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 copy_wait_3();
                 sync_block();
                 long x_corner = x + long(m0) * x_stride0 + long(128 * k + 256);
-                int x_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int x_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
                     lds, shared + free + 1024 * warp,
                     x_corner,
                     x_limit,
                     (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < x_shape0)) ? (((thread >> 3) & 15) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
                 long w_corner = w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * k + 256);
-                int w_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(

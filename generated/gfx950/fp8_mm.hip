@@ -230,27 +230,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int n0 = 128 * column;
     int m0 = 64 * row;
     float acc[32] = {};
-    int k_trips = (a_shape1 + 63) >> 6;
+    int k_iterations = (a_shape1 + 63) >> 6;
     int current = 0;
     int free = 53248;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long a_scales_corner = a_scales + 4 * long(m0);
-        int a_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 26624 * ahead + 256 * warp + 24576,
             a_scales_corner,
             a_scales_limit,
             ((4 * thread) < 256) ? (4 * (thread & 63)) : 0x7FFFFFF0);
         long b_scales_corner = b_scales + 4 * long(n0 >> 7);
-        int b_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 26624 * ahead + 256 * warp + 25600,
             b_scales_corner,
             b_scales_limit,
             ((4 * thread) < 4) ? 0 : 0x7FFFFFF0);
         long b_f16_corner = b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * ahead);
-        int b_f16_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -260,7 +260,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
                 ((64 * ahead + 8 * ((thread & 7) ^ ((thread >> 3) & 7))) < (8 * ((a_shape1 + 7) >> 3))) ? ((32 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3))) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long a_f16_corner = a_f16 + long(m0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * ahead);
-        int a_f16_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -271,25 +271,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_8();
         sync_block();
         long a_scales_corner = a_scales + 4 * long(m0) + long((k >> 1) + 1) * a_scales_stride1;
-        int a_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 24576,
             a_scales_corner,
             a_scales_limit,
             ((4 * thread) < 256) ? (4 * (thread & 63)) : 0x7FFFFFF0);
         long b_scales_corner = b_scales + 4 * long(n0 >> 7) + long((k >> 1) + 1) * b_scales_stride1;
-        int b_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 25600,
             b_scales_corner,
             b_scales_limit,
             ((4 * thread) < 4) ? 0 : 0x7FFFFFF0);
         long b_f16_corner = b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k + 128);
-        int b_f16_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -299,7 +299,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
                 ((64 * k + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128) < (8 * ((a_shape1 + 7) >> 3))) ? ((32 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3))) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long a_f16_corner = a_f16 + long(m0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k + 128);
-        int a_f16_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -337,16 +337,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
         }
         float product[32] = {};
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             int n_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                n_fragments[i] = b_f16_tile[i % 4 + 4 * part + 8 * (i / 4)];
+                n_fragments[i] = b_f16_tile[i % 4 + 4 * subtile + 8 * (i / 4)];
             }
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = a_f16_tile[i % 4 + 4 * part + 8 * (i / 4)];
+                m_fragments[i] = a_f16_tile[i % 4 + 4 * subtile + 8 * (i / 4)];
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {

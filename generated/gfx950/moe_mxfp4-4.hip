@@ -223,27 +223,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
             int m0 = m_start + 16 * row;
             float left[4] = {};
             float right[4] = {};
-            int k_trips = rows_shape1 >> 8;
+            int k_iterations = rows_shape1 >> 8;
             int current = 0;
             int free = 24576;
             #pragma unroll
             for (int ahead = 0; ahead < 2; ++ahead) {
                 long rows_corner = rows + long(m0) * rows_stride0 + long(128 * ahead);
-                int rows_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int rows_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
                     lds, shared + 12288 * ahead + 1024 * warp,
                     rows_corner,
                     rows_limit,
                     ((m0 + (thread >> 3)) < rows_shape0) ? ((thread >> 3) * int(rows_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
                 long rows_scales_corner = rows_scales + long(m0) * rows_scales_stride0 + long(8 * ahead);
-                int rows_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int rows_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + 12288 * ahead + 256 * warp + 2048,
                     rows_scales_corner,
                     rows_scales_limit,
                     (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < rows_shape0)) ? (((thread >> 1) & 15) * int(rows_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
                 long w_corner = w + long(e) * w_stride0 + long(n0 >> 4) * w_stride1 + 256 * long(8 * ahead);
-                int w_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
@@ -253,14 +253,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                         (((n0 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long w_scales_corner = w_scales + long(e) * w_scales_stride0 + long(n0 >> 5) * w_scales_stride1 + 256 * long(ahead);
-                int w_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + 12288 * ahead + 256 * warp + 6656,
                     w_scales_corner,
                     w_scales_limit,
                     (((4 * thread) < 256) & ((n0 >> 5) < ((w_shape1 + 31) >> 5))) ? (4 * (thread & 63)) : 0x7FFFFFF0);
                 long w_corner_2 = w + long(e) * w_stride0 + long((n0 >> 4) + (hidden_shape1 >> 4)) * w_stride1 + 256 * long(8 * ahead);
-                int w_limit_2 = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit_2 = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
@@ -270,7 +270,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                         (((n0 >> 4) + (hidden_shape1 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long w_scales_corner_2 = w_scales + long(e) * w_scales_stride0 + long((n0 >> 5) + (hidden_shape1 >> 5)) * w_scales_stride1 + 256 * long(ahead);
-                int w_scales_limit_2 = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_scales_limit_2 = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + 12288 * ahead + 256 * warp + 11264,
                     w_scales_corner_2,
@@ -278,25 +278,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                     (((4 * thread) < 256) & (((n0 >> 5) + (hidden_shape1 >> 5)) < ((w_shape1 + 31) >> 5))) ? (4 * (thread & 63)) : 0x7FFFFFF0);
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 copy_wait_8();
                 sync_block();
                 long rows_corner = rows + long(m0) * rows_stride0 + long(128 * k + 256);
-                int rows_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int rows_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
                     lds, shared + free + 1024 * warp,
                     rows_corner,
                     rows_limit,
                     ((m0 + (thread >> 3)) < rows_shape0) ? ((thread >> 3) * int(rows_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
                 long rows_scales_corner = rows_scales + long(m0) * rows_scales_stride0 + long(8 * k + 16);
-                int rows_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int rows_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + free + 256 * warp + 2048,
                     rows_scales_corner,
                     rows_scales_limit,
                     (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < rows_shape0)) ? (((thread >> 1) & 15) * int(rows_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
                 long w_corner = w + long(e) * w_stride0 + long(n0 >> 4) * w_stride1 + 256 * long(8 * k + 16);
-                int w_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
@@ -306,14 +306,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                         (((n0 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long w_scales_corner = w_scales + long(e) * w_scales_stride0 + long(n0 >> 5) * w_scales_stride1 + 256 * long(k + 2);
-                int w_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + free + 256 * warp + 6656,
                     w_scales_corner,
                     w_scales_limit,
                     (((4 * thread) < 256) & ((n0 >> 5) < ((w_shape1 + 31) >> 5))) ? (4 * (thread & 63)) : 0x7FFFFFF0);
                 long w_corner_2 = w + long(e) * w_stride0 + long((n0 >> 4) + (hidden_shape1 >> 4)) * w_stride1 + 256 * long(8 * k + 16);
-                int w_limit_2 = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_limit_2 = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
@@ -323,7 +323,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                         (((n0 >> 4) + (hidden_shape1 >> 4) + (thread >> 6)) < ((w_shape1 + 15) >> 4)) ? ((thread >> 6) * int(w_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long w_scales_corner_2 = w_scales + long(e) * w_scales_stride0 + long((n0 >> 5) + (hidden_shape1 >> 5)) * w_scales_stride1 + 256 * long(k + 2);
-                int w_scales_limit_2 = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+                int w_scales_limit_2 = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + free + 256 * warp + 11264,
                     w_scales_corner_2,
@@ -357,13 +357,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                     load_shared_1_i32(lds, &w_scales_tile[i], row_5 + 2 * i + 6656);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     mfma_128_e2m1_e2m1_e8m0_32(
                         left,
-                        &w_tile[4 * part],
-                        &rows_tile[4 * part],
-                        &w_scales_tile[part],
-                        &rows_scales_tile[part]);
+                        &w_tile[4 * subtile],
+                        &rows_tile[4 * subtile],
+                        &w_scales_tile[subtile],
+                        &rows_scales_tile[subtile]);
                 }
                 int w_tile_2[8];
                 int row_6 = slot + 16 * lane + 1024 * warp;
@@ -378,13 +378,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void u
                     load_shared_1_i32(lds, &w_scales_tile_2[i], row_7 + 2 * i + 11264);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     mfma_128_e2m1_e2m1_e8m0_32(
                         right,
-                        &w_tile_2[4 * part],
-                        &rows_tile[4 * part],
-                        &w_scales_tile_2[part],
-                        &rows_scales_tile[part]);
+                        &w_tile_2[4 * subtile],
+                        &rows_tile[4 * subtile],
+                        &w_scales_tile_2[subtile],
+                        &rows_scales_tile[subtile]);
                 }
             }
             copy_wait_0();

@@ -166,25 +166,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             int n0 = 256 * column;
             int m0 = m_start + 16 * row;
             float acc[16] = {};
-            int k_trips = a_shape1 >> 8;
+            int k_iterations = a_shape1 >> 8;
             int current = 0;
             int free = 39936;
             long a_corner = a + long(m0) * a_stride0;
-            int a_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             copy_to_lds_16(
                 lds, shared + 1024 * warp,
                 a_corner,
                 a_limit,
                 (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < a_shape0)) ? (((thread >> 3) & 15) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
             long a_scales_corner = a_scales + long(m0) * a_scales_stride0;
-            int a_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             copy_to_lds_4(
                 lds, shared + 256 * warp + 4096,
                 a_scales_corner,
                 a_scales_limit,
                 (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
             long b_corner = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1;
-            int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 copy_to_lds_16(
@@ -194,7 +194,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     (((n0 >> 4) + 4 * (i % 4) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((4 * (i % 4) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 4) + 16 * (thread & 63)) : 0x7FFFFFF0);
             }
             long b_scales_corner = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1;
-            int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 copy_to_lds_4(
@@ -204,25 +204,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     (((n0 >> 5) + 4 * i + (thread >> 6)) < ((b_shape1 + 31) >> 5)) ? (4 * (thread & 63) + (4 * i + (thread >> 6)) * int(b_scales_stride1)) : 0x7FFFFFF0);
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 copy_wait_0();
                 sync_block();
                 long a_corner_2 = a + long(m0) * a_stride0 + long(128 * k + 128);
-                int a_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
                     lds, shared + free + 1024 * warp,
                     a_corner_2,
                     a_limit_2,
                     (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < a_shape0)) ? (((thread >> 3) & 15) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
                 long a_scales_corner_2 = a_scales + long(m0) * a_scales_stride0 + long(8 * k + 8);
-                int a_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
                     lds, shared + free + 256 * warp + 4096,
                     a_scales_corner_2,
                     a_scales_limit_2,
                     (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
                 long b_corner_2 = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * k + 8);
-                int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     copy_to_lds_16(
@@ -232,7 +232,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                         (((n0 >> 4) + 4 * (i % 4) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((4 * (i % 4) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 4) + 16 * (thread & 63)) : 0x7FFFFFF0);
                 }
                 long b_scales_corner_2 = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 1);
-                int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_4(
@@ -269,20 +269,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     load_shared_4_i32(lds, &b_scales_tile[i], row_5 + 256 * i + 37888);
                 }
                 #pragma unroll
-                for (int part = 0; part < 2; ++part) {
+                for (int subtile = 0; subtile < 2; ++subtile) {
                     int n_scales[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_scales[i] = b_scales_tile[i / 2] >> (8 * (i % 2) + 16 * part);
+                        n_scales[i] = b_scales_tile[i / 2] >> (8 * (i % 2) + 16 * subtile);
                     }
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
                         mfma_128_e2m1_e2m1_e8m0_32(
                             &acc[4 * i],
-                            &b_tile[16 * part + 4 * i],
-                            &a_tile[4 * part],
+                            &b_tile[16 * subtile + 4 * i],
+                            &a_tile[4 * subtile],
                             &n_scales[i],
-                            &a_scales_tile[part]);
+                            &a_scales_tile[subtile]);
                     }
                 }
             }

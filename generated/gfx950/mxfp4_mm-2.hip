@@ -129,13 +129,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int n0 = 16 * column;
     int m0 = 16 * row;
     float acc[4] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 10240;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long a_corner = a + long(m0) * a_stride0 + long(128 * ahead);
-        int a_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -145,14 +145,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
         }
         long a_scales_corner = a_scales + long(m0) * a_scales_stride0 + long(8 * ahead);
-        int a_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 5120 * ahead + 256 * warp + 2048,
             a_scales_corner,
             a_scales_limit,
             (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
         long b_corner = b + long(n0 >> 4) * b_stride0 + 256 * long(8 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -162,15 +162,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 1024 * i + 16 * thread);
         }
         long b_scales_corner = b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(ahead);
-        int b_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(lds, shared + 5120 * ahead + 256 * warp + 4352, b_scales_corner, b_scales_limit, 4 * thread);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_6();
         sync_block();
         long a_corner = a + long(m0) * a_stride0 + long(128 * k + 256);
-        int a_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -180,14 +180,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
         }
         long a_scales_corner = a_scales + long(m0) * a_scales_stride0 + long(8 * k + 16);
-        int a_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 2048,
             a_scales_corner,
             a_scales_limit,
             (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
         long b_corner = b + long(n0 >> 4) * b_stride0 + 256 * long(8 * k + 16);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -197,7 +197,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 1024 * i + 16 * thread);
         }
         long b_scales_corner = b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(k + 2);
-        int b_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(lds, shared + free + 256 * warp + 4352, b_scales_corner, b_scales_limit, 4 * thread);
         free = current;
         int slot = shared + free;
@@ -227,13 +227,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             load_shared_1_i32(lds, &b_scales_tile[i], row_5 + 2 * i + 4352);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int subtile = 0; subtile < 2; ++subtile) {
             mfma_128_e2m1_e2m1_e8m0_32(
                 acc,
-                &b_tile[4 * part],
-                &a_tile[4 * part],
-                &b_scales_tile[part],
-                &a_scales_tile[part]);
+                &b_tile[4 * subtile],
+                &a_tile[4 * subtile],
+                &b_scales_tile[subtile],
+                &a_scales_tile[subtile]);
         }
     }
     copy_wait_0();

@@ -105,29 +105,29 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int m_left = x_shape0 - m0 - 8 * (lane >> 4);
     long x_at = x + long(m0 + 8 * (lane >> 4)) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15) + 128 * warp);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int v[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&v[4 * i], x_at + long(4 * part + i) * int(x_stride0), (4 * part + i) < m_left);
+            load_global_16_i32(&v[4 * i], x_at + long(4 * subtile + i) * int(x_stride0), (4 * subtile + i) < m_left);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[32 * part + i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            tile[32 * subtile + i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
     }
     float total[8];
     for (auto &total__ : total) total__ = __builtin_nanf("");
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         float common[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = __builtin_fabsf(tile[32 * part + i]);
+            common[i] = __builtin_fabsf(tile[32 * subtile + i]);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[4 * part + i / 8] = __builtin_fmaxf(total[4 * part + i / 8], common[i]);
+            total[4 * subtile + i / 8] = __builtin_fmaxf(total[4 * subtile + i / 8], common[i]);
         }
     }
     #pragma unroll
@@ -157,11 +157,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 4);
     long by_row_at = by_row + long(m0 + 8 * (lane >> 4)) * int(by_row_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int common_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = sub_i32(int(0x7F000000), tile_3[4 * part + i]);
+            common_2[i] = sub_i32(int(0x7F000000), tile_3[4 * subtile + i]);
         }
         int common_3[4];
         #pragma unroll
@@ -176,14 +176,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_row_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_row_out[i] = add_i32(pack_e4m3(tile[32 * part + 4 * i] * common_4[i / 2], tile[32 * part + 4 * i + 1] * common_4[i / 2]), pack_e4m3(tile[32 * part + 4 * i + 2] * common_4[i / 2], tile[32 * part + 4 * i + 3] * common_4[i / 2]) << 16);
+            by_row_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i / 2], tile[32 * subtile + 4 * i + 1] * common_4[i / 2]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i / 2], tile[32 * subtile + 4 * i + 3] * common_4[i / 2]) << 16);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
-                by_row_at + long(4 * part + i) * int(by_row_stride0),
+                by_row_at + long(4 * subtile + i) * int(by_row_stride0),
                 &by_row_out[2 * i],
-                (4 * part + i) < m_left_2);
+                (4 * subtile + i) < m_left_2);
         }
     }
     bool is_owner = (lane - 4 * (lane >> 2)) == 0;
@@ -204,11 +204,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     float total_2[8];
     for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         float common_2[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_2[i] = __builtin_fabsf(tile[32 * part + i]);
+            common_2[i] = __builtin_fabsf(tile[32 * subtile + i]);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -242,7 +242,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int m_left_4 = by_column_shape0 - m0 - 8 * (lane >> 4);
     long by_column_at = by_column + long(m0 + 8 * (lane >> 4)) * int(by_column_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp);
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int common_3[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -261,14 +261,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_column_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_column_out[i] = add_i32(pack_e4m3(tile[32 * part + 4 * i] * common_5[4 * (i % 2)], tile[32 * part + 4 * i + 1] * common_5[4 * (i % 2) + 1]), pack_e4m3(tile[32 * part + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * part + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16);
+            by_column_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 2)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 2) + 1]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
-                by_column_at + long(4 * part + i) * int(by_column_stride0),
+                by_column_at + long(4 * subtile + i) * int(by_column_stride0),
                 &by_column_out[2 * i],
-                (4 * part + i) < m_left_4);
+                (4 * subtile + i) < m_left_4);
         }
     }
     bool is_owner_2 = (lane - (lane & 15)) == 0;

@@ -213,13 +213,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int n0 = 256 * column;
     int m0 = 128 * row;
     float acc[64] = {};
-    int k_trips = a_shape1 >> 7;
+    int k_iterations = a_shape1 >> 7;
     int current = 0;
     int free = 102400;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long b_corner = b + long(n0) * b_stride0 + long(64 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -229,14 +229,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 128 * i + (thread >> 2)) < b_shape0) ? ((128 * i + (thread >> 2)) * int(b_stride0) + 16 * ((thread & 3) ^ ((thread >> 3) & 3))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + long(8 * ahead);
-        int b_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 51200 * ahead + 256 * warp + 49152,
             b_scales_corner,
             b_scales_limit,
             ((n0 + (thread >> 1)) < b_shape0) ? ((thread >> 1) * int(b_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
         long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1)) + 256 * long(ahead);
-        int a_f16_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -247,11 +247,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_7();
         sync_block();
         long b_corner = b + long(n0) * b_stride0 + long(64 * k + 128);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -261,14 +261,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 128 * i + (thread >> 2)) < b_shape0) ? ((128 * i + (thread >> 2)) * int(b_stride0) + 16 * ((thread & 3) ^ ((thread >> 3) & 3))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + long(8 * k + 16);
-        int b_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 49152,
             b_scales_corner,
             b_scales_limit,
             ((n0 + (thread >> 1)) < b_shape0) ? ((thread >> 1) * int(b_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
         long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1)) + 256 * long(k + 2);
-        int a_f16_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -301,21 +301,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 row_4 + 2048 * ((i / 2) % 4) + 16384 * (i / 8) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
         }
         #pragma unroll
-        for (int part = 0; part < 4; ++part) {
+        for (int subtile = 0; subtile < 4; ++subtile) {
             int scales[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                spread_scale_ue4m3_f16(scales[i], b_scales_tile[i] >> (8 * (part / 2)));
+                spread_scale_ue4m3_f16(scales[i], b_scales_tile[i] >> (8 * (subtile / 2)));
             }
             int decoded[16];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[part + 4 * i], scales[i]);
+                decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[subtile + 4 * i], scales[i]);
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_f16_tile[4 * (part % 2) + i % 4 + 8 * (i / 4) + 32 * (part / 2)];
+                m_fragments[i] = a_f16_tile[4 * (subtile % 2) + i % 4 + 8 * (i / 4) + 32 * (subtile / 2)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -328,18 +328,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 2);
     long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 2)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3));
     #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int subtile = 0; subtile < 2; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * part + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
+            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(32 * part + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
+                c_at + long(32 * subtile + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
                 &c_out[2 * i],
-                (32 * part + 16 * (i / 4)) < m_left);
+                (32 * subtile + 16 * (i / 4)) < m_left);
         }
     }
 }

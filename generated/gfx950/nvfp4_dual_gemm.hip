@@ -242,27 +242,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
     int batch = plane;
     float gate[8] = {};
     float up[8] = {};
-    int k_trips = a_shape2 >> 8;
+    int k_iterations = a_shape2 >> 8;
     int current = 0;
     int free = 106496;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long b1_corner = b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1 + long(128 * ahead);
-        int b1_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b1_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_16(
             lds, shared + 53248 * ahead + 1024 * warp,
             b1_corner,
             b1_limit,
             ((n0 + (thread >> 3)) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         long b1_scales_corner = b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * ahead);
-        int b1_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b1_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 53248 * ahead + 256 * warp + 49152,
             b1_scales_corner,
             b1_scales_limit,
             4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + 512 * (thread >> 7));
         long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(ahead);
-        int a_f16_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -272,14 +272,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                 ((m0 + (thread >> 3)) < c_shape1) ? (16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
         }
         long b2_corner = b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1 + long(128 * ahead);
-        int b2_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b2_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_16(
             lds, shared + 53248 * ahead + 1024 * warp + 40960,
             b2_corner,
             b2_limit,
             ((n0 + (thread >> 3)) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         long b2_scales_corner = b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * ahead);
-        int b2_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b2_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 53248 * ahead + 256 * warp + 51200,
             b2_scales_corner,
@@ -287,25 +287,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + 512 * (thread >> 7));
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_8();
         sync_block();
         long b1_corner = b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1 + long(128 * k + 256);
-        int b1_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b1_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_16(
             lds, shared + free + 1024 * warp,
             b1_corner,
             b1_limit,
             ((n0 + (thread >> 3)) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         long b1_scales_corner = b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * k + 8);
-        int b1_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b1_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 49152,
             b1_scales_corner,
             b1_scales_limit,
             4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + 512 * (thread >> 7));
         long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k + 2);
-        int a_f16_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -315,14 +315,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                 ((m0 + (thread >> 3)) < c_shape1) ? (16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
         }
         long b2_corner = b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1 + long(128 * k + 256);
-        int b2_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b2_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_16(
             lds, shared + free + 1024 * warp + 40960,
             b2_corner,
             b2_limit,
             ((n0 + (thread >> 3)) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         long b2_scales_corner = b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * k + 8);
-        int b2_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b2_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 51200,
             b2_scales_corner,
@@ -352,16 +352,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
                 row_4 + 2048 * ((i / 2) % 2) + 8192 * (i / 4) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 8192);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = x[4 * (part % 2) + i % 4 + 8 * (i / 4) + 16 * (part / 2)];
+                m_fragments[i] = x[4 * (subtile % 2) + i % 4 + 8 * (i / 4) + 16 * (subtile / 2)];
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b1_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b1_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b1_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b1_tile[subtile], scales[0]);
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 mfma_32_f16_f16(&gate[4 * i], &m_fragments[4 * i], decoded);
@@ -380,16 +380,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             load_shared_2_i32(lds, &b2_scales_tile[i], row_6 + 1024 * i + 51200);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = x[4 * (part % 2) + i % 4 + 8 * (i / 4) + 16 * (part / 2)];
+                m_fragments[i] = x[4 * (subtile % 2) + i % 4 + 8 * (i / 4) + 16 * (subtile / 2)];
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b2_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b2_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b2_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b2_tile[subtile], scales[0]);
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 mfma_32_f16_f16(&up[4 * i], &m_fragments[4 * i], decoded);

@@ -228,13 +228,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int m0 = 32 * row;
     int batch = plane;
     float acc[8] = {};
-    int k_trips = a_shape2 >> 8;
+    int k_iterations = a_shape2 >> 8;
     int current = 0;
     int free = 69632;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long b_corner = b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -244,14 +244,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 64 * i + (thread >> 3)) < b_shape1) ? ((64 * i + (thread >> 3)) * int(b_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * ahead);
-        int b_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 34816 * ahead + 256 * warp + 32768,
             b_scales_corner,
             b_scales_limit,
             4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + 512 * (thread >> 7));
         long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(ahead);
-        int a_f16_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -262,11 +262,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_5();
         sync_block();
         long b_corner = b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * k + 256);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -276,14 +276,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 ((n0 + 64 * i + (thread >> 3)) < b_shape1) ? ((64 * i + (thread >> 3)) * int(b_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * k + 8);
-        int b_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 32768,
             b_scales_corner,
             b_scales_limit,
             4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + 512 * (thread >> 7));
         long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k + 2);
-        int a_f16_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -316,16 +316,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 row_4 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 16384);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = a_f16_tile[4 * (part % 2) + i % 4 + 8 * (i / 4) + 16 * (part / 2)];
+                m_fragments[i] = a_f16_tile[4 * (subtile % 2) + i % 4 + 8 * (i / 4) + 16 * (subtile / 2)];
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b_tile[part], scales[0]);
+            decode_e2m1_f16_ue4m3(decoded, b_tile[subtile], scales[0]);
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 mfma_32_f16_f16(&acc[4 * i], &m_fragments[4 * i], decoded);

@@ -392,11 +392,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             int n0 = 256 * column;
             int m0 = 64 * row;
             float acc[32] = {};
-            int k_trips = a_shape1 >> 8;
+            int k_iterations = a_shape1 >> 8;
             int current = 0;
             int free = 69632;
             long b_corner = b + long(n0) * b_stride0;
-            int b_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
@@ -406,7 +406,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
             }
             long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0;
-            int b_scales_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 copy_to_lds_4(
@@ -416,7 +416,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     (((n0 >> 7) + (thread >> 8)) < ((b_shape0 + 127) >> 7)) ? (4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + (thread >> 8) * int(b_scales_stride0) + 512 * ((thread >> 7) & 1) + 1024 * i) : 0x7FFFFFF0);
             }
             long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-            int a_f16_limit = (0 < k_trips) ? 0x7FFFFFF0 : 0;
+            int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
@@ -426,11 +426,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     ((m0 + (thread >> 3)) < c_shape0) ? (16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i + (thread >> 3) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
             }
             #pragma nounroll
-            for (int k = 0; k < (k_trips); k += 1) {
+            for (int k = 0; k < (k_iterations); k += 1) {
                 copy_wait_0();
                 sync_block();
                 long b_corner_2 = b + long(n0) * b_stride0 + long(128 * k + 128);
-                int b_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     copy_to_lds_16(
@@ -440,7 +440,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                         ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
                 }
                 long b_scales_corner_2 = b_scales + long(n0 >> 7) * b_scales_stride0 + 512 * long(4 * k + 4);
-                int b_scales_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_4(
@@ -450,7 +450,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                         (((n0 >> 7) + (thread >> 8)) < ((b_shape0 + 127) >> 7)) ? (4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + (thread >> 8) * int(b_scales_stride0) + 512 * ((thread >> 7) & 1) + 1024 * i) : 0x7FFFFFF0);
                 }
                 long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 512 * long(k + 1);
-                int a_f16_limit_2 = ((k + 1) < k_trips) ? 0x7FFFFFF0 : 0;
+                int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     copy_to_lds_16(
@@ -485,21 +485,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                         row_4 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 32768);
                 }
                 #pragma unroll
-                for (int part = 0; part < 8; ++part) {
+                for (int subtile = 0; subtile < 8; ++subtile) {
                     int m_fragments[16];
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
-                        m_fragments[i] = a_f16_tile[4 * (part % 2) + i % 4 + 8 * (i / 4) + 32 * (part / 2)];
+                        m_fragments[i] = a_f16_tile[4 * (subtile % 2) + i % 4 + 8 * (i / 4) + 32 * (subtile / 2)];
                     }
                     int scales[2];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        spread_scale_ue4m3_f16(scales[i], b_scales_tile[i + 2 * (part / 4)] >> (8 * ((part / 2) % 2)));
+                        spread_scale_ue4m3_f16(
+                            scales[i],
+                            b_scales_tile[i + 2 * (subtile / 4)] >> (8 * ((subtile / 2) % 2)));
                     }
                     int decoded[8];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[part + 8 * i], scales[i]);
+                        decode_e2m1_f16_ue4m3(&decoded[4 * i], b_tile[subtile + 8 * i], scales[i]);
                     }
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {

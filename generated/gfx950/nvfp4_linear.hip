@@ -152,13 +152,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     load_global_4_f32(b_global_scale_tile, b_global_scale, true);
     float number = b_global_scale_tile[0];
     float acc[4] = {};
-    int k_trips = a_shape1 >> 8;
+    int k_iterations = a_shape1 >> 8;
     int current = 0;
     int free = 26624;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * ahead);
-        int a_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -168,7 +168,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -178,7 +178,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + long(16 * ahead);
-        int b_scales_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + 13312 * ahead + 256 * warp + 12288,
             b_scales_corner,
@@ -186,11 +186,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             ((n0 + ((thread >> 1) & 31)) < b_shape0) ? (((thread >> 1) & 31) * int(b_scales_stride0) + 4 * (thread & 1) + 8 * (thread >> 6)) : 0x7FFFFFF0);
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_7();
         sync_block();
         long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * k + 512);
-        int a_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
@@ -200,7 +200,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * k + 256);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -210,7 +210,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + long(16 * k + 32);
-        int b_scales_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
             lds, shared + free + 256 * warp + 12288,
             b_scales_corner,
@@ -240,12 +240,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             load_shared_2_i32(lds, &b_scales_tile[i], row_4 + 256 * i + 12288);
         }
         #pragma unroll
-        for (int part = 0; part < 8; ++part) {
+        for (int subtile = 0; subtile < 8; ++subtile) {
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b_scales_tile[part / 4] >> (8 * ((part / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
             int decoded[4];
-            decode_e2m1_f16_ue4m3(decoded, b_tile[part], scales[0]);
-            mfma_32_f16_f16(acc, decoded, &a_tile[4 * part]);
+            decode_e2m1_f16_ue4m3(decoded, b_tile[subtile], scales[0]);
+            mfma_32_f16_f16(acc, decoded, &a_tile[4 * subtile]);
         }
     }
     copy_wait_0();

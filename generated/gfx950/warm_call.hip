@@ -109,13 +109,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int n0 = 16 * column;
     int m0 = 16 * row;
     float acc[4] = {};
-    int k_trips = a_shape1 >> 6;
+    int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 8192;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
         long a_corner = a + long(m0) * a_stride0 + 2 * long(64 * ahead);
-        int a_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -125,7 +125,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + 2 * long(64 * ahead);
-        int b_limit = (ahead < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -136,11 +136,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         }
     }
     #pragma nounroll
-    for (int k = 0; k < (k_trips); k += 1) {
+    for (int k = 0; k < (k_iterations); k += 1) {
         copy_wait_4();
         sync_block();
         long a_corner = a + long(m0) * a_stride0 + 2 * long(64 * k + 128);
-        int a_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -150,7 +150,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
         }
         long b_corner = b + long(n0) * b_stride0 + 2 * long(64 * k + 128);
-        int b_limit = ((k + 2) < k_trips) ? 0x7FFFFFF0 : 0;
+        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
@@ -175,8 +175,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + 2048);
         }
         #pragma unroll
-        for (int part = 0; part < 2; ++part) {
-            mfma_32_f16_f16(acc, &b_tile[4 * part], &a_tile[4 * part]);
+        for (int subtile = 0; subtile < 2; ++subtile) {
+            mfma_32_f16_f16(acc, &b_tile[4 * subtile], &a_tile[4 * subtile]);
         }
     }
     copy_wait_0();

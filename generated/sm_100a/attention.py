@@ -227,18 +227,18 @@ def attention_kernel(
     # From byte 0, 1 slots of 32768 bytes: q at 0.
     # From byte 32768, 8 slots of 16384 bytes: k at 0, v at 8192.
     # From byte 196608, 2 slots of 8192 bytes: a tile at 0.
-    # From column 0 of tensor memory, 2 slots of 32 sums.
-    # From column 64 of tensor memory, 2 slots of 128 sums.
+    # From column 0 of tensor memory, 2 slots of 32 columns.
+    # From column 64 of tensor memory, 2 slots of 128 columns.
     full = shared + 212992
     empty = full + 8
     full_2 = shared + 213008
     empty_2 = full_2 + 64
-    sums_full = shared + 213136
-    sums_empty = sums_full + 16
-    sums_full_2 = shared + 213168
-    sums_empty_2 = sums_full_2 + 16
-    stash_full = shared + 213200
-    stash_empty = stash_full + 16
+    acc_full = shared + 213136
+    acc_empty = acc_full + 16
+    acc_full_2 = shared + 213168
+    acc_empty_2 = acc_full_2 + 16
+    operand_full = shared + 213200
+    operand_empty = operand_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(o_map))
@@ -253,14 +253,14 @@ def attention_kernel(
                 mbarrier_init(full_2 + 8 * i, 1)
                 mbarrier_init(empty_2 + 8 * i, 1)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 8)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 8)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full_2 + 8 * i, 1)
-                mbarrier_init(sums_empty_2 + 8 * i, 8)
+                mbarrier_init(acc_full_2 + 8 * i, 1)
+                mbarrier_init(acc_empty_2 + 8 * i, 8)
             for i in range_constexpr(2):
-                mbarrier_init(stash_full + 8 * i, 8)
-                mbarrier_init(stash_empty + 8 * i, 1)
+                mbarrier_init(operand_full + 8 * i, 8)
+                mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_512(shared + 213232)
@@ -294,8 +294,8 @@ def attention_kernel(
                         tma_load_3_1(slot + 16384 * panel, map_address(q_map), barrier, 64 * panel, i0, h)
                     phase = select_i32(stage == 0, phase ^ 1, phase)
                     stage = select_i32(stage == 0, 0, stage + 1)
-                    j_trips = (k_shape1 + 31) >> 5
-                    for j in cutlass.range(j_trips, unroll=1):
+                    j_iterations = (k_shape1 + 31) >> 5
+                    for j in cutlass.range(j_iterations, unroll=1):
                         mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
                         slot_2 = shared + 16384 * stage_2 + 32768
                         barrier_2 = full_2 + 8 * stage_2
@@ -337,33 +337,33 @@ def attention_kernel(
                 phase = Int32(0)
                 stage_2 = Int32(0)
                 phase_2 = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
-                sums_stage_2 = Int32(0)
-                sums_phase_2 = Int32(0)
-                stash_stage = Int32(0)
-                stash_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
+                acc_stage_2 = Int32(0)
+                acc_phase_2 = Int32(0)
+                operand_stage = Int32(0)
+                operand_phase = Int32(0)
                 h_tiles = q_shape0
                 i_tiles = (q_shape1 + 127) >> 7
                 for item in cutlass.range(block, h_tiles * i_tiles, processors, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     tcgen05_fence_after()
                     slot = shared + 32768 * stage
-                    j_trips = (k_shape1 + 31) >> 5
-                    for j in cutlass.range(j_trips, unroll=1):
+                    j_iterations = (k_shape1 + 31) >> 5
+                    for j in cutlass.range(j_iterations, unroll=1):
                         mbarrier_wait(full_2 + 8 * stage_2, phase_2)
                         tcgen05_fence_after()
                         slot_2 = shared + 16384 * stage_2 + 32768
-                        mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        sums_at = tensor_memory + 32 * sums_stage
+                        acc_at = tensor_memory + 32 * acc_stage
                         with cute.arch.elect_one():
                             q_descriptor = Int64((slot >> 4) & 16383)
                             k_descriptor = Int64((slot_2 >> 4) & 16383)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
-                                    sums_at,
+                                    acc_at,
                                     q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
                                     k_descriptor + 2 * (step % 4) + 256 * (step // 4) + 0x4000404000010000,
                                     0x8080490,
@@ -371,22 +371,22 @@ def attention_kernel(
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full + 8 * sums_stage)
-                        sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                        sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
-                        mbarrier_wait(stash_full + 8 * stash_stage, stash_phase)
+                            tcgen05_commit_1(acc_full + 8 * acc_stage)
+                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                        mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        stash = shared + 8192 * stash_stage + 196608
-                        mbarrier_wait(sums_empty_2 + 8 * sums_stage_2, sums_phase_2 ^ 1)
+                        operands = shared + 8192 * operand_stage + 196608
+                        mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
                         tcgen05_fence_after()
                         adds_2 = Int32(0)
-                        sums_at_2 = tensor_memory + 128 * sums_stage_2 + 64
+                        acc_at_2 = tensor_memory + 128 * acc_stage_2 + 64
                         with cute.arch.elect_one():
-                            tile_descriptor = Int64((stash >> 4) & 16383)
+                            tile_descriptor = Int64((operands >> 4) & 16383)
                             v_descriptor = Int64(((slot_2 >> 4) + 512) & 16383)
                             for step in range_constexpr(2):
                                 tcgen05_mma_f16(
-                                    sums_at_2,
+                                    acc_at_2,
                                     tile_descriptor + 2 * step - 0x7FFFBFDFFFFF0000,
                                     v_descriptor + 128 * step + 0x4000404001000000,
                                     0x8210490,
@@ -398,13 +398,13 @@ def attention_kernel(
                         phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
                         stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(stash_empty + 8 * stash_stage)
-                        stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                        stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
+                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full_2 + 8 * sums_stage_2)
-                        sums_phase_2 = select_i32(sums_stage_2 == 1, sums_phase_2 ^ 1, sums_phase_2)
-                        sums_stage_2 = select_i32(sums_stage_2 == 1, 0, sums_stage_2 + 1)
+                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
+                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
+                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
                     with cute.arch.elect_one():
                         tcgen05_commit_1(empty + 8 * stage)
                     phase = select_i32(stage == 0, phase ^ 1, phase)
@@ -414,12 +414,12 @@ def attention_kernel(
         set_registers_232_increase()
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
-        sums_stage_2 = Int32(0)
-        sums_phase_2 = Int32(0)
-        stash_stage = Int32(0)
-        stash_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
+        acc_stage_2 = Int32(0)
+        acc_phase_2 = Int32(0)
+        operand_stage = Int32(0)
+        operand_phase = Int32(0)
         h_tiles = q_shape0
         i_tiles = (q_shape1 + 127) >> 7
         for item in cutlass.range(block, h_tiles * i_tiles, processors, unroll=1):
@@ -432,23 +432,23 @@ def attention_kernel(
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
             top = [Float32(float("-inf"))] * 2
-            j_trips = (k_shape1 + 31) >> 5
+            j_iterations = (k_shape1 + 31) >> 5
             j_full = k_shape1 >> 5
             for j in cutlass.range(j_full, unroll=1):
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 score = [None] * 16
-                sums = [None] * 16
-                sums_at = tensor_memory + 32 * sums_stage
-                sums = tmem_load_4(sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_2 = [None] * 16
+                acc_at = tensor_memory + 32 * acc_stage
+                acc_2 = tmem_load_4(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
-                sums = pin(sums)
+                acc_2 = pin(acc_2)
                 for i in range_constexpr(16):
-                    score[i] = sums[i] * number_2
+                    score[i] = acc_2[i] * number_2
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 total_2 = [Float32(float("nan"))] * 2
                 for i in range_constexpr(16):
                     total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], score[i])
@@ -480,56 +480,56 @@ def attention_kernel(
                 total_4 = [None] * 2
                 for i in range_constexpr(2):
                     total_4[i] = (total[i] * decay[i]) + total_3[i]
-                mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-                stash = shared + 8192 * stash_stage + 196608
+                mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+                operands = shared + 8192 * operand_stage + 196608
                 tile_out = [None] * 8
                 for i in range_constexpr(8):
                     tile_out[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                row = stash + 2048 * (warp & 3) + 1024 * (warp >> 2) + 64 * (lane & 15)
+                row = operands + 2048 * (warp & 3) + 1024 * (warp >> 2) + 64 * (lane & 15)
                 for i in range_constexpr(2):
                     store_matrix_4(row + 16 * ((2 * i + (lane >> 4)) ^ ((lane >> 1) & 3)), tile_out[4 * i : 4 * i + 4])
                 fence_async()
-                mbarrier_arrive(stash_full + 8 * stash_stage)
-                stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
-                mbarrier_wait(sums_full_2 + 8 * sums_stage_2, sums_phase_2)
+                mbarrier_arrive(operand_full + 8 * operand_stage)
+                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
-                acc_2 = [None] * 64
+                acc_3 = [None] * 64
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
-                for part in range_constexpr(2):
-                    acc_3 = [None] * 32
-                    sums_at_2 = tensor_memory + 128 * sums_stage_2 + 64
-                    acc_3 = tmem_load_8(lanes + sums_at_2 + 64 * part)
+                for subtile in range_constexpr(2):
+                    acc_4 = [None] * 32
+                    acc_at_2 = tensor_memory + 128 * acc_stage_2 + 64
+                    acc_4 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
-                    acc_3 = pin(acc_3)
+                    acc_4 = pin(acc_4)
                     for i in range_constexpr(32):
-                        acc_2[32 * part + i] = (acc[32 * part + i] * decay[(i // 2) % 2]) + acc_3[i]
+                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_4[i]
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty_2 + 8 * sums_stage_2)
-                sums_phase_2 = select_i32(sums_stage_2 == 1, sums_phase_2 ^ 1, sums_phase_2)
-                sums_stage_2 = select_i32(sums_stage_2 == 1, 0, sums_stage_2 + 1)
+                mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
+                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
+                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
                 for i in range_constexpr(2):
                     total[i] = total_4[i]
                 for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
+                    acc[i] = acc_3[i]
                 for i in range_constexpr(2):
                     top[i] = new_top[i]
             # The tile at the edge, if there is one.
-            for j in cutlass.range(j_full, j_trips, unroll=1):
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+            for j in cutlass.range(j_full, j_iterations, unroll=1):
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 score = [None] * 16
-                sums = [None] * 16
-                sums_at = tensor_memory + 32 * sums_stage
-                sums = tmem_load_4(sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_2 = [None] * 16
+                acc_at = tensor_memory + 32 * acc_stage
+                acc_2 = tmem_load_4(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
-                sums = pin(sums)
+                acc_2 = pin(acc_2)
                 for i in range_constexpr(16):
-                    score[i] = sums[i] * number_2
+                    score[i] = acc_2[i] * number_2
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 tile = [None] * 8
                 j_first = 32 * j + 2 * (lane & 3)
                 for i in range_constexpr(8):
@@ -565,52 +565,52 @@ def attention_kernel(
                 total_4 = [None] * 2
                 for i in range_constexpr(2):
                     total_4[i] = (total[i] * decay[i]) + total_3[i]
-                mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-                stash = shared + 8192 * stash_stage + 196608
+                mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+                operands = shared + 8192 * operand_stage + 196608
                 tile_out = [None] * 8
                 for i in range_constexpr(8):
                     tile_out[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1])
-                row = stash + 2048 * (warp & 3) + 1024 * (warp >> 2) + 64 * (lane & 15)
+                row = operands + 2048 * (warp & 3) + 1024 * (warp >> 2) + 64 * (lane & 15)
                 for i in range_constexpr(2):
                     store_matrix_4(row + 16 * ((2 * i + (lane >> 4)) ^ ((lane >> 1) & 3)), tile_out[4 * i : 4 * i + 4])
                 fence_async()
-                mbarrier_arrive(stash_full + 8 * stash_stage)
-                stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
-                mbarrier_wait(sums_full_2 + 8 * sums_stage_2, sums_phase_2)
+                mbarrier_arrive(operand_full + 8 * operand_stage)
+                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
-                acc_2 = [None] * 64
+                acc_3 = [None] * 64
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
-                for part in range_constexpr(2):
-                    acc_3 = [None] * 32
-                    sums_at_2 = tensor_memory + 128 * sums_stage_2 + 64
-                    acc_3 = tmem_load_8(lanes + sums_at_2 + 64 * part)
+                for subtile in range_constexpr(2):
+                    acc_4 = [None] * 32
+                    acc_at_2 = tensor_memory + 128 * acc_stage_2 + 64
+                    acc_4 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
-                    acc_3 = pin(acc_3)
+                    acc_4 = pin(acc_4)
                     for i in range_constexpr(32):
-                        acc_2[32 * part + i] = (acc[32 * part + i] * decay[(i // 2) % 2]) + acc_3[i]
+                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_4[i]
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty_2 + 8 * sums_stage_2)
-                sums_phase_2 = select_i32(sums_stage_2 == 1, sums_phase_2 ^ 1, sums_phase_2)
-                sums_stage_2 = select_i32(sums_stage_2 == 1, 0, sums_stage_2 + 1)
+                mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
+                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
+                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
                 for i in range_constexpr(2):
                     total[i] = total_4[i]
                 for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
+                    acc[i] = acc_3[i]
                 for i in range_constexpr(2):
                     top[i] = new_top[i]
             staging = shared + 4096 * warp + 163840
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
-            for part in range_constexpr(2):
+            for subtile in range_constexpr(2):
                 o_out = [None] * 16
                 for i in range_constexpr(16):
-                    o_out[i] = pack_bf16(div_f32(acc[32 * part + 2 * i], total[i % 2]), div_f32(acc[32 * part + 2 * i + 1], total[i % 2]))
+                    o_out[i] = pack_bf16(div_f32(acc[32 * subtile + 2 * i], total[i % 2]), div_f32(acc[32 * subtile + 2 * i + 1], total[i % 2]))
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row + 2048 * part + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         o_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
@@ -618,8 +618,8 @@ def attention_kernel(
                 with cute.arch.elect_one():
                     tma_store_3(
                         map_address(o_map),
-                        staging + 2048 * part,
-                        64 * part,
+                        staging + 2048 * subtile,
+                        64 * subtile,
                         i0 + 32 * (warp & 3) + 16 * (warp >> 2),
                         h,
                     )

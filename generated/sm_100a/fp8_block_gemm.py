@@ -230,11 +230,11 @@ def matmul_kernel(
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 4 slots of 41984 bytes: a at 0, b at 16384, a_scales at 40960, b_scales at 41472.
-    # From column 0 of tensor memory, 2 slots of 192 sums.
+    # From column 0 of tensor memory, 2 slots of 192 columns.
     full = shared + 200704
     empty = full + 32
-    sums_full = shared + 200768
-    sums_empty = sums_full + 16
+    acc_full = shared + 200768
+    acc_empty = acc_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -248,8 +248,8 @@ def matmul_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 18)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 8)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 8)
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
@@ -277,8 +277,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 192 * column
                     m0 = 256 * row + 128 * rank
-                    k_trips = a_shape1 >> 7
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 7
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 41984 * stage
                         barrier = full + 8 * stage
@@ -300,26 +300,26 @@ def matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = floordiv_plain(c_shape1 + 191, 192)
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    k_trips = a_shape1 >> 7
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 7
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
                         slot = shared + 41984 * stage
-                        mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        sums_at = tensor_memory + 192 * sums_stage
+                        acc_at = tensor_memory + 192 * acc_stage
                         with cute.arch.elect_one():
                             a_descriptor = Int64((slot >> 4) & 16383)
                             b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                             for step in range_constexpr(4):
                                 tcgen05_mma_f8f6f4(
-                                    sums_at,
+                                    acc_at,
                                     a_descriptor + 2 * step + 0x4000404000010000,
                                     b_descriptor + 2 * step + 0x4000404000010000,
                                     0x8300010,
@@ -331,9 +331,9 @@ def matmul_kernel(
                         phase = select_i32(stage == 3, phase ^ 1, phase)
                         stage = select_i32(stage == 3, 0, stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full + 8 * sums_stage)
-                        sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                        sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                            tcgen05_commit_1(acc_full + 8 * acc_stage)
+                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -341,8 +341,8 @@ def matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = floordiv_plain(c_shape1 + 191, 192)
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
@@ -354,8 +354,8 @@ def matmul_kernel(
             n0 = 192 * column
             m0 = 256 * row + 128 * rank
             acc = [Float32(0.0)] * 96
-            k_trips = a_shape1 >> 7
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 7
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 41984 * stage
                 a_scales_tile = [None] * 2
@@ -370,41 +370,41 @@ def matmul_kernel(
                 mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                 phase = select_i32(stage == 3, phase ^ 1, phase)
                 stage = select_i32(stage == 3, 0, stage + 1)
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 acc_2 = [None] * 96
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
-                for part in range_constexpr(3):
-                    sums = [None] * 32
-                    sums_at = tensor_memory + 192 * sums_stage
-                    sums = tmem_load_8(lanes + sums_at + 64 * part)
+                for subtile in range_constexpr(3):
+                    acc_3 = [None] * 32
+                    acc_at = tensor_memory + 192 * acc_stage
+                    acc_3 = tmem_load_8(lanes + acc_at + 64 * subtile)
                     tmem_wait()
-                    sums = pin(sums)
+                    acc_3 = pin(acc_3)
                     common = [None] * 1
-                    common[0] = b_scales_tile[part]
+                    common[0] = b_scales_tile[subtile]
                     common_2 = [None] * 2
                     for i in range_constexpr(2):
                         common_2[i] = a_scales_tile[i]
                     for i in range_constexpr(32):
-                        acc_2[32 * part + i] = acc[32 * part + i] + ((sums[i] * common[0]) * common_2[(i // 2) % 2])
+                        acc_2[32 * subtile + i] = acc[32 * subtile + i] + ((acc_3[i] * common[0]) * common_2[(i // 2) % 2])
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 for i in range_constexpr(96):
                     acc[i] = acc_2[i]
             staging = shared + 4096 * warp + 167936
             tma_store_wait_0()
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(3):
+            for subtile in range_constexpr(3):
                 c_out = [None] * 16
                 for i in range_constexpr(16):
-                    c_out[i] = pack_bf16(acc[32 * part + 2 * i], acc[32 * part + 2 * i + 1])
+                    c_out[i] = pack_bf16(acc[32 * subtile + 2 * i], acc[32 * subtile + 2 * i + 1])
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row_2 + 2048 * (part % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
@@ -412,8 +412,8 @@ def matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(
                         map_address(c_map),
-                        staging + 2048 * (part % 2),
-                        n0 + 64 * part,
+                        staging + 2048 * (subtile % 2),
+                        n0 + 64 * subtile,
                         m0 + 32 * (warp & 3) + 16 * (warp >> 2),
                     )
         tma_store_wait_0()

@@ -219,11 +219,11 @@ def scaled_matmul_kernel(
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 4 slots of 49152 bytes: a at 0, b at 16384.
-    # From column 0 of tensor memory, 2 slots of 256 sums.
+    # From column 0 of tensor memory, 2 slots of 256 columns.
     full = shared + 212992
     empty = full + 32
-    sums_full = shared + 213056
-    sums_empty = sums_full + 16
+    acc_full = shared + 213056
+    acc_empty = acc_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -235,8 +235,8 @@ def scaled_matmul_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 2)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 4)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 4)
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
@@ -263,8 +263,8 @@ def scaled_matmul_kernel(
                     row = band + within - column * height
                     n0 = 256 * column
                     m0 = 256 * row + 128 * rank
-                    k_trips = a_shape1 >> 7
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 7
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 49152 * stage
                         barrier = full + 8 * stage
@@ -284,26 +284,26 @@ def scaled_matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = c_shape1 >> 8
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                    mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
-                    k_trips = a_shape1 >> 7
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 7
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
                         slot = shared + 49152 * stage
-                        sums_at = tensor_memory + 256 * sums_stage
+                        acc_at = tensor_memory + 256 * acc_stage
                         with cute.arch.elect_one():
                             a_descriptor = Int64((slot >> 4) & 16383)
                             b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                             for step in range_constexpr(4):
                                 tcgen05_mma_f8f6f4(
-                                    sums_at,
+                                    acc_at,
                                     a_descriptor + 2 * step + 0x4000404000010000,
                                     b_descriptor + 2 * step + 0x4000404000010000,
                                     0x8400010,
@@ -315,15 +315,15 @@ def scaled_matmul_kernel(
                         phase = select_i32(stage == 3, phase ^ 1, phase)
                         stage = select_i32(stage == 3, 0, stage + 1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(sums_full + 8 * sums_stage)
-                    sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                    sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                        tcgen05_commit_1(acc_full + 8 * acc_stage)
+                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = c_shape1 >> 8
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
@@ -334,7 +334,7 @@ def scaled_matmul_kernel(
             row = band + within - column * height
             n0 = 256 * column
             m0 = 256 * row + 128 * rank
-            mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+            mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
             staging = shared + 4096 * warp + 196608
             tma_store_wait_0()
@@ -342,18 +342,18 @@ def scaled_matmul_kernel(
             a_scale_at = a_scale + 4 * Int64(m0 + (lane >> 2) + 32 * warp)
             b_scale_at = b_scale + 4 * Int64(n0 + 2 * (lane & 3))
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(8):
+            for subtile in range_constexpr(8):
                 acc = [None] * 32
-                sums_at = tensor_memory + 256 * sums_stage
-                acc = tmem_load_8(lanes + sums_at + 1048576 * (part // 4) + 64 * (part % 4))
+                acc_at = tensor_memory + 256 * acc_stage
+                acc = tmem_load_8(lanes + acc_at + 1048576 * (subtile // 4) + 64 * (subtile % 4))
                 tmem_wait()
                 acc = pin(acc)
                 a_scale_tile = [None] * 2
                 for i in range_constexpr(2):
-                    a_scale_tile[i : i + 1] = load_global_4_f32(a_scale_at + 64 * (part // 4) + 32 * i, True)
+                    a_scale_tile[i : i + 1] = load_global_4_f32(a_scale_at + 64 * (subtile // 4) + 32 * i, True)
                 b_scale_tile = [None] * 16
                 for i in range_constexpr(8):
-                    b_scale_tile[2 * i : 2 * i + 2] = load_global_8_f32(b_scale_at + 256 * (part % 4) + 32 * i, True)
+                    b_scale_tile[2 * i : 2 * i + 2] = load_global_8_f32(b_scale_at + 256 * (subtile % 4) + 32 * i, True)
                 c_out = [None] * 16
                 for i in range_constexpr(16):
                     c_out[i] = pack_bf16((acc[2 * i] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2)], (acc[2 * i + 1] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2) + 1])
@@ -361,7 +361,7 @@ def scaled_matmul_kernel(
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row_2 + 2048 * (part % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
@@ -369,14 +369,14 @@ def scaled_matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(
                         map_address(c_map),
-                        staging + 2048 * (part % 2),
-                        n0 + 64 * (part % 4),
-                        m0 + 32 * warp + 16 * (part // 4),
+                        staging + 2048 * (subtile % 2),
+                        n0 + 64 * (subtile % 4),
+                        m0 + 32 * warp + 16 * (subtile // 4),
                     )
             tcgen05_fence()
-            mbarrier_arrive(sums_empty + 8 * sums_stage)
-            sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-            sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+            mbarrier_arrive(acc_empty + 8 * acc_stage)
+            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
         tma_store_wait_0()
         sync_warps_128()
         if warp == 2:

@@ -216,11 +216,11 @@ def grouped_matmul_kernel(
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 8 slots of 18432 bytes: x at 0, w at 2048.
-    # From column 0 of tensor memory, 2 slots of 16 sums.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
     full = shared + 155648
     empty = full + 64
-    sums_full = shared + 155776
-    sums_empty = sums_full + 16
+    acc_full = shared + 155776
+    acc_empty = acc_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(y_map))
@@ -232,8 +232,8 @@ def grouped_matmul_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 1)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 4)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 4)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_32(shared + 155808)
@@ -279,8 +279,8 @@ def grouped_matmul_kernel(
                         row = band + within - column * height
                         n0 = 128 * column
                         m0 = m_start + 16 * row
-                        k_trips = x_shape1 >> 7
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = x_shape1 >> 7
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 18432 * stage
                             barrier = full + 8 * stage
@@ -302,8 +302,8 @@ def grouped_matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 g_tiles = ends_shape0
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
@@ -327,21 +327,21 @@ def grouped_matmul_kernel(
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        k_trips = x_shape1 >> 7
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = x_shape1 >> 7
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
                             slot = shared + 18432 * stage
-                            sums_at = tensor_memory + 16 * sums_stage
+                            acc_at = tensor_memory + 16 * acc_stage
                             with cute.arch.elect_one():
                                 w_descriptor = Int64(((slot >> 4) + 128) & 16383)
                                 x_descriptor = Int64((slot >> 4) & 16383)
                                 for step in range_constexpr(4):
                                     tcgen05_mma_f8f6f4(
-                                        sums_at,
+                                        acc_at,
                                         w_descriptor + 2 * step + 0x4000404000010000,
                                         x_descriptor + 2 * step + 0x4000404000010000,
                                         0x8040010,
@@ -353,17 +353,17 @@ def grouped_matmul_kernel(
                             phase = select_i32(stage == 7, phase ^ 1, phase)
                             stage = select_i32(stage == 7, 0, stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full + 8 * sums_stage)
-                        sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                        sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                            tcgen05_commit_1(acc_full + 8 * acc_stage)
+                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                         next_item = item_2 + processors
                     next_item = next_item - items
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         g_tiles = ends_shape0
         next_item = block
         for item in cutlass.range(g_tiles, unroll=1):
@@ -394,14 +394,14 @@ def grouped_matmul_kernel(
                 row = band + within - column * height
                 n0 = 128 * column
                 m0 = m_start + 16 * row
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 if (m0 + 15) < m_stop:
                     staging = shared + 2048 * warp + 147456
                     tma_store_wait_0()
                     acc = [None] * 16
-                    sums_at = tensor_memory + 16 * sums_stage
-                    lanes = sums_at + 2097152 * warp
+                    acc_at = tensor_memory + 16 * acc_stage
+                    lanes = acc_at + 2097152 * warp
                     for i in range_constexpr(2):
                         acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 1048576 * i)
                     tmem_wait()
@@ -435,8 +435,8 @@ def grouped_matmul_kernel(
                         tma_store_2(map_address(y_map), staging, n0 + 32 * warp, m0)
                 else:
                     acc = [None] * 16
-                    sums_at = tensor_memory + 16 * sums_stage
-                    lanes = sums_at + 2097152 * warp
+                    acc_at = tensor_memory + 16 * acc_stage
+                    lanes = acc_at + 2097152 * warp
                     for i in range_constexpr(2):
                         acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 1048576 * i)
                     tmem_wait()
@@ -465,9 +465,9 @@ def grouped_matmul_kernel(
                             ((i // 4) % 2 + 8 * (i // 8)) < m_left_2,
                         )
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()

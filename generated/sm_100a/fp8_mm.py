@@ -295,11 +295,11 @@ def matmul_kernel(
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 6 slots of 33792 bytes: a_f16 at 0, b_f16 at 16384, a_scales at 32768, b_scales at 33280.
-    # From column 0 of tensor memory, 2 slots of 128 sums.
+    # From column 0 of tensor memory, 2 slots of 128 columns.
     full = shared + 219136
     empty = full + 48
-    sums_full = shared + 219232
-    sums_empty = sums_full + 16
+    acc_full = shared + 219232
+    acc_empty = acc_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -313,8 +313,8 @@ def matmul_kernel(
                 mbarrier_init(full + 8 * i, 2)
                 mbarrier_init(empty + 8 * i, 5)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 4)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 4)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_256(shared + 219264)
@@ -339,8 +339,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 128 * column
                     m0 = 128 * row
-                    k_trips = (a_shape1 + 63) >> 6
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = (a_shape1 + 63) >> 6
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 33792 * stage
                         barrier = full + 8 * stage
@@ -370,8 +370,8 @@ def matmul_kernel(
                         row = band + within - column * height
                         n0 = 128 * column
                         m0 = 128 * row
-                        k_trips = (a_shape1 + 63) >> 6
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = (a_shape1 + 63) >> 6
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 33792 * stage
                             barrier = full + 8 * stage
@@ -391,26 +391,26 @@ def matmul_kernel(
                     release_successor()
                     stage = Int32(0)
                     phase = Int32(0)
-                    sums_stage = Int32(0)
-                    sums_phase = Int32(0)
+                    acc_stage = Int32(0)
+                    acc_phase = Int32(0)
                     m_tiles = (c_shape0 + 127) >> 7
                     n_tiles = c_shape1 >> 7
                     for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                        k_trips = (a_shape1 + 63) >> 6
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = (a_shape1 + 63) >> 6
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
                             slot = shared + 33792 * stage
-                            mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                            mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                             tcgen05_fence_after()
                             adds = Int32(0)
-                            sums_at = tensor_memory + 128 * sums_stage
+                            acc_at = tensor_memory + 128 * acc_stage
                             with cute.arch.elect_one():
                                 a_f16_descriptor = Int64((slot >> 4) & 16383)
                                 b_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                                 for step in range_constexpr(4):
                                     tcgen05_mma_f16(
-                                        sums_at,
+                                        acc_at,
                                         a_f16_descriptor + 2 * step + 0x4000404000010000,
                                         b_f16_descriptor + 2 * step + 0x4000404000010000,
                                         0x8200010,
@@ -422,17 +422,17 @@ def matmul_kernel(
                             phase = select_i32(stage == 5, phase ^ 1, phase)
                             stage = select_i32(stage == 5, 0, stage + 1)
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(sums_full + 8 * sums_stage)
-                            sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                            sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                                tcgen05_commit_1(acc_full + 8 * acc_stage)
+                            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         m_tiles = (c_shape0 + 127) >> 7
         n_tiles = c_shape1 >> 7
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
@@ -444,8 +444,8 @@ def matmul_kernel(
             n0 = 128 * column
             m0 = 128 * row
             acc = [Float32(0.0)] * 128
-            k_trips = (a_shape1 + 63) >> 6
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = (a_shape1 + 63) >> 6
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 33792 * stage
                 a_scales_tile = [None] * 4
@@ -457,41 +457,41 @@ def matmul_kernel(
                 mbarrier_arrive(empty + 8 * stage)
                 phase = select_i32(stage == 5, phase ^ 1, phase)
                 stage = select_i32(stage == 5, 0, stage + 1)
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 acc_2 = [None] * 128
                 lanes = 2097152 * warp
-                for part in range_constexpr(4):
-                    sums = [None] * 32
-                    sums_at = tensor_memory + 128 * sums_stage
-                    sums = tmem_load_8(lanes + sums_at + 1048576 * (part // 2) + 64 * (part % 2))
+                for subtile in range_constexpr(4):
+                    acc_3 = [None] * 32
+                    acc_at = tensor_memory + 128 * acc_stage
+                    acc_3 = tmem_load_8(lanes + acc_at + 1048576 * (subtile // 2) + 64 * (subtile % 2))
                     tmem_wait()
-                    sums = pin(sums)
+                    acc_3 = pin(acc_3)
                     common = [None] * 1
                     common[0] = b_scales_tile[0]
                     common_2 = [None] * 2
                     for i in range_constexpr(2):
-                        common_2[i] = a_scales_tile[2 * (part // 2) + i]
+                        common_2[i] = a_scales_tile[2 * (subtile // 2) + i]
                     for i in range_constexpr(32):
-                        acc_2[i + 32 * part] = acc[i + 32 * part] + ((sums[i] * common[0]) * common_2[(i // 2) % 2])
+                        acc_2[i + 32 * subtile] = acc[i + 32 * subtile] + ((acc_3[i] * common[0]) * common_2[(i // 2) % 2])
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 for i in range_constexpr(128):
                     acc[i] = acc_2[i]
             staging = shared + 4096 * warp + 202752
             tma_store_wait_0()
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(4):
+            for subtile in range_constexpr(4):
                 c_out = [None] * 16
                 for i in range_constexpr(16):
-                    c_out[i] = pack_bf16(acc[2 * i + 32 * part], acc[2 * i + 32 * part + 1])
+                    c_out[i] = pack_bf16(acc[2 * i + 32 * subtile], acc[2 * i + 32 * subtile + 1])
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row_2 + 2048 * (part % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
@@ -499,9 +499,9 @@ def matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(
                         map_address(c_map),
-                        staging + 2048 * (part % 2),
-                        n0 + 64 * (part % 2),
-                        m0 + 32 * warp + 16 * (part // 2),
+                        staging + 2048 * (subtile % 2),
+                        n0 + 64 * (subtile % 2),
+                        m0 + 32 * warp + 16 * (subtile // 2),
                     )
         tma_store_wait_0()
         sync_warps_128()

@@ -301,15 +301,15 @@ def up_kernel(
     # From byte 0, 3 slots of 37888 bytes: rows at 0, rows_scales at 2048, w at 2304, w_scales at 18688, w at 19712, w_scales at 36096.
     # From byte 113664, 2 slots of 18432 bytes: a tile at 0, a tile at 16384, a tile at 17408.
     # From byte 150528, 2 slots of 17408 bytes: a tile at 0, a tile at 16384.
-    # From column 0 of tensor memory, 2 slots of 32 sums.
+    # From column 0 of tensor memory, 2 slots of 32 columns.
     full = shared + 194560
     empty = full + 24
-    sums_full = shared + 194608
-    sums_empty = sums_full + 16
-    stash_full = shared + 194640
-    stash_empty = stash_full + 16
-    stash_full_2 = shared + 194672
-    stash_empty_2 = stash_full_2 + 16
+    acc_full = shared + 194608
+    acc_empty = acc_full + 16
+    operand_full = shared + 194640
+    operand_empty = operand_full + 16
+    operand_full_2 = shared + 194672
+    operand_empty_2 = operand_full_2 + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(rows_map))
@@ -322,14 +322,14 @@ def up_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 18)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 8)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 8)
             for i in range_constexpr(2):
-                mbarrier_init(stash_full + 8 * i, 8)
-                mbarrier_init(stash_empty + 8 * i, 1)
+                mbarrier_init(operand_full + 8 * i, 8)
+                mbarrier_init(operand_empty + 8 * i, 1)
             for i in range_constexpr(2):
-                mbarrier_init(stash_full_2 + 8 * i, 8)
-                mbarrier_init(stash_empty_2 + 8 * i, 1)
+                mbarrier_init(operand_full_2 + 8 * i, 8)
+                mbarrier_init(operand_empty_2 + 8 * i, 1)
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
@@ -376,8 +376,8 @@ def up_kernel(
                         row = band + within - column * height
                         n0 = 128 * column
                         m0 = m_start + 32 * row + 16 * rank
-                        k_trips = rows_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = rows_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 37888 * stage
                             barrier = full + 8 * stage
@@ -433,12 +433,12 @@ def up_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
-                stash_stage = Int32(0)
-                stash_phase = Int32(0)
-                stash_stage_2 = Int32(0)
-                stash_phase_2 = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
+                operand_stage = Int32(0)
+                operand_phase = Int32(0)
+                operand_stage_2 = Int32(0)
+                operand_phase_2 = Int32(0)
                 e_tiles = ends_shape0
                 next_item = block >> 1
                 for item in cutlass.range(e_tiles, unroll=1):
@@ -462,31 +462,31 @@ def up_kernel(
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, (processors + 1) >> 1, unroll=1):
-                        mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
                         adds_2 = Int32(0)
-                        k_trips = rows_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = rows_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
                             slot = shared + 37888 * stage
-                            mbarrier_wait(stash_full + 8 * stash_stage, stash_phase)
+                            mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                             tcgen05_fence_after()
-                            stash = shared + 18432 * stash_stage + 113664
-                            sums_at = tensor_memory + 32 * sums_stage
+                            operands = shared + 18432 * operand_stage + 113664
+                            acc_at = tensor_memory + 32 * acc_stage
                             with cute.arch.elect_one():
-                                chunks = Int64(((stash >> 4) + 1024) & 16383)
+                                chunks = Int64(((operands >> 4) + 1024) & 16383)
                                 for step in range_constexpr(2):
                                     tmem_copy(tensor_memory + 4 * step + 64, chunks + 32 * step + 0x400800010000)
-                                chunks_2 = Int64(((stash >> 4) + 1088) & 16383)
+                                chunks_2 = Int64(((operands >> 4) + 1088) & 16383)
                                 for step in range_constexpr(2):
                                     tmem_copy(tensor_memory + 4 * step + 72, chunks_2 + 32 * step + 0x400800010000)
-                                tile_descriptor = Int64((stash >> 4) & 16383)
+                                tile_descriptor = Int64((operands >> 4) & 16383)
                                 rows_descriptor = Int64((slot >> 4) & 16383)
                                 for step in range_constexpr(4):
                                     tcgen05_mma_mxf4_32(
-                                        sums_at,
+                                        acc_at,
                                         tile_descriptor + 2 * step + 0x4000404000010000,
                                         rows_descriptor + 2 * step + 0x4000404000010000,
                                         1073741856 * (step % 2) + 0x8840480,
@@ -495,19 +495,19 @@ def up_kernel(
                                         tensor_memory + 4 * (step // 2) + 72,
                                     )
                             adds = Int32(1)
-                            mbarrier_wait(stash_full_2 + 8 * stash_stage_2, stash_phase_2)
+                            mbarrier_wait(operand_full_2 + 8 * operand_stage_2, operand_phase_2)
                             tcgen05_fence_after()
-                            stash_2 = shared + 17408 * stash_stage_2 + 150528
-                            sums_at_2 = tensor_memory + 32 * sums_stage + 16
+                            operands_2 = shared + 17408 * operand_stage_2 + 150528
+                            acc_at_2 = tensor_memory + 32 * acc_stage + 16
                             with cute.arch.elect_one():
-                                chunks = Int64(((stash_2 >> 4) + 1024) & 16383)
+                                chunks = Int64(((operands_2 >> 4) + 1024) & 16383)
                                 for step in range_constexpr(2):
                                     tmem_copy(tensor_memory + 4 * step + 80, chunks + 32 * step + 0x400800010000)
-                                tile_descriptor = Int64((stash_2 >> 4) & 16383)
+                                tile_descriptor = Int64((operands_2 >> 4) & 16383)
                                 rows_descriptor = Int64((slot >> 4) & 16383)
                                 for step in range_constexpr(4):
                                     tcgen05_mma_mxf4_32(
-                                        sums_at_2,
+                                        acc_at_2,
                                         tile_descriptor + 2 * step + 0x4000404000010000,
                                         rows_descriptor + 2 * step + 0x4000404000010000,
                                         1073741856 * (step % 2) + 0x8840480,
@@ -521,17 +521,17 @@ def up_kernel(
                             phase = select_i32(stage == 2, phase ^ 1, phase)
                             stage = select_i32(stage == 2, 0, stage + 1)
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(stash_empty_2 + 8 * stash_stage_2)
-                            stash_phase_2 = select_i32(stash_stage_2 == 1, stash_phase_2 ^ 1, stash_phase_2)
-                            stash_stage_2 = select_i32(stash_stage_2 == 1, 0, stash_stage_2 + 1)
+                                tcgen05_commit_1(operand_empty_2 + 8 * operand_stage_2)
+                            operand_phase_2 = select_i32(operand_stage_2 == 1, operand_phase_2 ^ 1, operand_phase_2)
+                            operand_stage_2 = select_i32(operand_stage_2 == 1, 0, operand_stage_2 + 1)
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(stash_empty + 8 * stash_stage)
-                            stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                            stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
+                                tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full + 8 * sums_stage)
-                        sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                        sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                            tcgen05_commit_1(acc_full + 8 * acc_stage)
+                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                         next_item = item_2 + ((processors + 1) >> 1)
                     next_item = next_item - items
     else:
@@ -540,12 +540,12 @@ def up_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
-        stash_stage = Int32(0)
-        stash_phase = Int32(0)
-        stash_stage_2 = Int32(0)
-        stash_phase_2 = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
+        operand_stage = Int32(0)
+        operand_phase = Int32(0)
+        operand_stage_2 = Int32(0)
+        operand_phase_2 = Int32(0)
         e_tiles = ends_shape0
         next_item = block >> 1
         for item in cutlass.range(e_tiles, unroll=1):
@@ -576,8 +576,8 @@ def up_kernel(
                 row = band + within - column * height
                 n0 = 128 * column
                 m0 = m_start + 32 * row + 16 * rank
-                k_trips = rows_shape1 >> 8
-                for k in cutlass.range(k_trips, unroll=1):
+                k_iterations = rows_shape1 >> 8
+                for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 37888 * stage
                     rows_scales_tile = load_shared_8_i32(slot + 16 * (lane & 15) + 8 * (k & 1) + 2048)
@@ -589,29 +589,29 @@ def up_kernel(
                     row_3 = slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
                     for i in range_constexpr(8):
                         w_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 64 * (i // 2) + 2 * (i % 2) + 18688)
-                    mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-                    stash = shared + 18432 * stash_stage + 113664
-                    row_4 = stash + 512 * (lane >> 3) + 2048 * warp
-                    for part in range_constexpr(4):
+                    mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+                    operands = shared + 18432 * operand_stage + 113664
+                    row_4 = operands + 512 * (lane >> 3) + 2048 * warp
+                    for subtile in range_constexpr(4):
                         store_shared_16_i32(
-                            row_4 + 128 * part + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + part)),
-                            w_tile[4 * part : 4 * part + 4],
+                            row_4 + 128 * subtile + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + subtile)),
+                            w_tile[4 * subtile : 4 * subtile + 4],
                         )
                     if (warp - (warp & 3)) == 0:
                         tile_out = [None] * 2
                         for i_2 in range_constexpr(2):
                             tile_out[i_2] = (((w_scales_tile[i_2] & 255) | ((w_scales_tile[i_2 + 2] & 255) << 8)) | ((w_scales_tile[i_2 + 4] & 255) << 16)) | ((w_scales_tile[i_2 + 6] & 255) << 24)
-                        row_5 = stash + 16 * lane + 4 * (warp & 3)
+                        row_5 = operands + 16 * lane + 4 * (warp & 3)
                         for i_2 in range_constexpr(2):
                             store_shared_4_i32(row_5 + 512 * i_2 + 16384, tile_out[i_2 : i_2 + 1])
                     if warp == 0:
-                        row_5 = stash + 16 * (lane & 15)
+                        row_5 = operands + 16 * (lane & 15)
                         for i_2 in range_constexpr(2):
                             store_shared_4_i32(row_5 + 512 * i_2 + 17408, rows_scales_tile[i_2 : i_2 + 1])
                     fence_async()
-                    mbarrier_arrive(stash_full + 8 * stash_stage)
-                    stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                    stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
+                    mbarrier_arrive(operand_full + 8 * operand_stage)
+                    operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                    operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                     w_tile_2 = [None] * 16
                     row_5 = slot + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
                     for i in range_constexpr(4):
@@ -624,44 +624,44 @@ def up_kernel(
                     mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                     phase = select_i32(stage == 2, phase ^ 1, phase)
                     stage = select_i32(stage == 2, 0, stage + 1)
-                    mbarrier_wait(stash_empty_2 + 8 * stash_stage_2, stash_phase_2 ^ 1)
-                    stash_2 = shared + 17408 * stash_stage_2 + 150528
-                    row_7 = stash_2 + 512 * (lane >> 3) + 2048 * warp
-                    for part in range_constexpr(4):
+                    mbarrier_wait(operand_empty_2 + 8 * operand_stage_2, operand_phase_2 ^ 1)
+                    operands_2 = shared + 17408 * operand_stage_2 + 150528
+                    row_7 = operands_2 + 512 * (lane >> 3) + 2048 * warp
+                    for subtile in range_constexpr(4):
                         store_shared_16_i32(
-                            row_7 + 128 * part + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + part)),
-                            w_tile_2[4 * part : 4 * part + 4],
+                            row_7 + 128 * subtile + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + subtile)),
+                            w_tile_2[4 * subtile : 4 * subtile + 4],
                         )
                     if (warp - (warp & 3)) == 0:
                         tile_out = [None] * 2
                         for i_2 in range_constexpr(2):
                             tile_out[i_2] = (((w_scales_tile_2[i_2] & 255) | ((w_scales_tile_2[i_2 + 2] & 255) << 8)) | ((w_scales_tile_2[i_2 + 4] & 255) << 16)) | ((w_scales_tile_2[i_2 + 6] & 255) << 24)
-                        row_8 = stash_2 + 16 * lane + 4 * (warp & 3)
+                        row_8 = operands_2 + 16 * lane + 4 * (warp & 3)
                         for i_2 in range_constexpr(2):
                             store_shared_4_i32(row_8 + 512 * i_2 + 16384, tile_out[i_2 : i_2 + 1])
                     fence_async()
-                    mbarrier_arrive(stash_full_2 + 8 * stash_stage_2)
-                    stash_phase_2 = select_i32(stash_stage_2 == 1, stash_phase_2 ^ 1, stash_phase_2)
-                    stash_stage_2 = select_i32(stash_stage_2 == 1, 0, stash_stage_2 + 1)
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                    mbarrier_arrive(operand_full_2 + 8 * operand_stage_2)
+                    operand_phase_2 = select_i32(operand_stage_2 == 1, operand_phase_2 ^ 1, operand_phase_2)
+                    operand_stage_2 = select_i32(operand_stage_2 == 1, 0, operand_stage_2 + 1)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 tile = [None] * 8
                 left = [None] * 8
-                sums_at = tensor_memory + 32 * sums_stage
-                left = tmem_load_2(sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + 32 * acc_stage
+                left = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 left = pin(left)
                 right = [None] * 8
-                sums_at_2 = tensor_memory + 32 * sums_stage + 16
-                right = tmem_load_2(sums_at_2 + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at_2 = tensor_memory + 32 * acc_stage + 16
+                right = tmem_load_2(acc_at_2 + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 right = pin(right)
                 for i in range_constexpr(8):
                     tile[i] = (left[i] * sigmoid_f32(left[i])) * right[i]
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 total = [Float32(float("-inf"))] * 4
                 for i in range_constexpr(8):
                     total[i % 2 + 2 * (i // 4)] = max_nan_f32(total[i % 2 + 2 * (i // 4)], abs_f32(tile[i]))

@@ -237,13 +237,13 @@ def grouped_by_rows_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 4 slots of 36864 bytes: a at 0, b at 2048, b_scales at 34816.
     # From byte 163840, 1 slots of 35840 bytes: a tile at 0, a tile at 32768, a tile at 34816.
-    # From column 0 of tensor memory, 2 slots of 32 sums.
+    # From column 0 of tensor memory, 2 slots of 32 columns.
     full = shared + 199680
     empty = full + 32
-    sums_full = shared + 199744
-    sums_empty = sums_full + 16
-    stash_full = shared + 199776
-    stash_empty = stash_full + 8
+    acc_full = shared + 199744
+    acc_empty = acc_full + 16
+    operand_full = shared + 199776
+    operand_empty = operand_full + 8
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -256,10 +256,10 @@ def grouped_by_rows_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 9)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 8)
-            mbarrier_init(stash_full, 8)
-            mbarrier_init(stash_empty, 1)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 8)
+            mbarrier_init(operand_full, 8)
+            mbarrier_init(operand_empty, 1)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_128(shared + 199792)
@@ -305,8 +305,8 @@ def grouped_by_rows_kernel(
                         row = band + within - column * height
                         n0 = 256 * column
                         m0 = m_start + 16 * row
-                        k_trips = a_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 36864 * stage
                             barrier = full + 8 * stage
@@ -337,10 +337,10 @@ def grouped_by_rows_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
-                stash_stage = Int32(0)
-                stash_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
+                operand_stage = Int32(0)
+                operand_phase = Int32(0)
                 g_tiles = ends_shape0
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
@@ -364,35 +364,35 @@ def grouped_by_rows_kernel(
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        k_trips = a_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
                             slot = shared + 36864 * stage
-                            mbarrier_wait(stash_full + 8 * stash_stage, stash_phase)
+                            mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                             tcgen05_fence_after()
-                            stash = shared + 35840 * stash_stage + 163840
-                            sums_at = tensor_memory + 32 * sums_stage
+                            operands = shared + 35840 * operand_stage + 163840
+                            acc_at = tensor_memory + 32 * acc_stage
                             with cute.arch.elect_one():
-                                chunks = Int64(((stash >> 4) + 2048) & 16383)
+                                chunks = Int64(((operands >> 4) + 2048) & 16383)
                                 for step in range_constexpr(2):
                                     for i in range_constexpr(2):
                                         tmem_copy(
                                             tensor_memory + 8 * step + 4 * i + 64,
                                             chunks + 32 * step + 64 * i + 0x400800010000,
                                         )
-                                chunks_2 = Int64(((stash >> 4) + 2176) & 16383)
+                                chunks_2 = Int64(((operands >> 4) + 2176) & 16383)
                                 for step in range_constexpr(2):
                                     tmem_copy(tensor_memory + 4 * step + 80, chunks_2 + 32 * step + 0x400800010000)
-                                tile_descriptor = Int64((stash >> 4) & 16383)
+                                tile_descriptor = Int64((operands >> 4) & 16383)
                                 a_descriptor = Int64((slot >> 4) & 16383)
                                 for step in range_constexpr(4):
                                     for i in range_constexpr(2):
                                         tcgen05_mma_mxf4_32(
-                                            sums_at + 16 * i,
+                                            acc_at + 16 * i,
                                             tile_descriptor + 2 * step + 1024 * i + 0x4000404000010000,
                                             a_descriptor + 2 * step + 0x4000404000010000,
                                             1073741856 * (step % 2) + 0x8840480,
@@ -406,13 +406,13 @@ def grouped_by_rows_kernel(
                             phase = select_i32(stage == 3, phase ^ 1, phase)
                             stage = select_i32(stage == 3, 0, stage + 1)
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(stash_empty + 8 * stash_stage)
-                            stash_phase = select_i32(stash_stage == 0, stash_phase ^ 1, stash_phase)
-                            stash_stage = select_i32(stash_stage == 0, 0, stash_stage + 1)
+                                tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                            operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
+                            operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full + 8 * sums_stage)
-                        sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                        sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                            tcgen05_commit_1(acc_full + 8 * acc_stage)
+                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                         next_item = item_2 + processors
                     next_item = next_item - items
     else:
@@ -421,10 +421,10 @@ def grouped_by_rows_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
-        stash_stage = Int32(0)
-        stash_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
+        operand_stage = Int32(0)
+        operand_phase = Int32(0)
         g_tiles = ends_shape0
         next_item = block
         for item in cutlass.range(g_tiles, unroll=1):
@@ -455,8 +455,8 @@ def grouped_by_rows_kernel(
                 row = band + within - column * height
                 n0 = 256 * column
                 m0 = m_start + 16 * row
-                k_trips = a_shape1 >> 8
-                for k in cutlass.range(k_trips, unroll=1):
+                k_iterations = a_shape1 >> 8
+                for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 36864 * stage
                     b_tile = [None] * 32
@@ -471,15 +471,15 @@ def grouped_by_rows_kernel(
                     mbarrier_arrive(empty + 8 * stage)
                     phase = select_i32(stage == 3, phase ^ 1, phase)
                     stage = select_i32(stage == 3, 0, stage + 1)
-                    mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-                    stash = shared + 35840 * stash_stage + 163840
-                    row_4 = stash + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
-                    for part in range_constexpr(8):
-                        store_shared_16_i32(row_4 + 4096 * part, b_tile[4 * part : 4 * part + 4])
+                    mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+                    operands = shared + 35840 * operand_stage + 163840
+                    row_4 = operands + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
+                    for subtile in range_constexpr(8):
+                        store_shared_16_i32(row_4 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
                     tile_out = [None] * 2
                     for i in range_constexpr(2):
                         tile_out[i] = (((b_scales_tile[i] & 255) | ((b_scales_tile[i + 2] & 255) << 8)) | ((b_scales_tile[i + 4] & 255) << 16)) | ((b_scales_tile[i + 6] & 255) << 24)
-                    row_5 = stash + 16 * lane + 1024 * (warp >> 2) + 4 * (warp & 3)
+                    row_5 = operands + 16 * lane + 1024 * (warp >> 2) + 4 * (warp & 3)
                     for i in range_constexpr(2):
                         store_shared_4_i32(row_5 + 512 * i + 32768, tile_out[i : i + 1])
                     if warp == 0:
@@ -487,24 +487,24 @@ def grouped_by_rows_kernel(
                             a_scales + Int64(m0 + (lane & 15)) * Int32(a_scales_stride0) + Int64(8 * k),
                             0 < (m_stop - m0 - (lane & 15)),
                         )
-                        row_6 = stash + 16 * (lane & 15)
+                        row_6 = operands + 16 * (lane & 15)
                         for i_2 in range_constexpr(2):
                             store_shared_4_i32(row_6 + 512 * i_2 + 34816, a_scales_tile[i_2 : i_2 + 1])
                     fence_async()
-                    mbarrier_arrive(stash_full + 8 * stash_stage)
-                    stash_phase = select_i32(stash_stage == 0, stash_phase ^ 1, stash_phase)
-                    stash_stage = select_i32(stash_stage == 0, 0, stash_stage + 1)
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                    mbarrier_arrive(operand_full + 8 * operand_stage)
+                    operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
+                    operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 if (m0 + 15) < m_stop:
                     staging = shared + 2048 * warp + 147456
                     tma_store_wait_0()
                     lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                     row_2 = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
-                    for part in range_constexpr(2):
+                    for subtile in range_constexpr(2):
                         acc = [None] * 8
-                        sums_at = tensor_memory + 32 * sums_stage
-                        acc = tmem_load_2(lanes + sums_at + 16 * part)
+                        acc_at = tensor_memory + 32 * acc_stage
+                        acc = tmem_load_2(lanes + acc_at + 16 * subtile)
                         tmem_wait()
                         acc = pin(acc)
                         c_out = [None] * 4
@@ -512,20 +512,20 @@ def grouped_by_rows_kernel(
                             c_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1])
                         tma_store_wait_1()
                         sync_warp()
-                        store_matrix_4_transposed(row_2 + 1024 * part, c_out)
+                        store_matrix_4_transposed(row_2 + 1024 * subtile, c_out)
                         fence_async()
                         sync_warp()
                         with cute.arch.elect_one():
                             tma_store_2(
                                 map_address(c_map),
-                                staging + 1024 * part,
-                                n0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * part,
+                                staging + 1024 * subtile,
+                                n0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * subtile,
                                 m0,
                             )
                 else:
                     acc = [None] * 16
-                    sums_at = tensor_memory + 32 * sums_stage
-                    lanes = sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+                    acc_at = tensor_memory + 32 * acc_stage
+                    lanes = acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                     for i in range_constexpr(2):
                         acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 16 * i)
                     tmem_wait()
@@ -542,9 +542,9 @@ def grouped_by_rows_kernel(
                             ((i // 4) % 2 + 8 * (i // 8)) < m_left,
                         )
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()

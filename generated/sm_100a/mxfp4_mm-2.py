@@ -213,13 +213,13 @@ def matmul_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 8 slots of 20480 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 18688.
     # From byte 180224, 2 slots of 18432 bytes: a tile at 0, a tile at 16384, a tile at 17408.
-    # From column 0 of tensor memory, 2 slots of 16 sums.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
     full = shared + 217088
     empty = full + 64
-    sums_full = shared + 217216
-    sums_empty = sums_full + 16
-    stash_full = shared + 217248
-    stash_empty = stash_full + 16
+    acc_full = shared + 217216
+    acc_empty = acc_full + 16
+    operand_full = shared + 217248
+    operand_empty = operand_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -233,11 +233,11 @@ def matmul_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 9)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 8)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 8)
             for i in range_constexpr(2):
-                mbarrier_init(stash_full + 8 * i, 8)
-                mbarrier_init(stash_empty + 8 * i, 1)
+                mbarrier_init(operand_full + 8 * i, 8)
+                mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_64(shared + 217280)
@@ -263,8 +263,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 128 * column
                     m0 = 16 * row
-                    k_trips = a_shape1 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 20480 * stage
                         barrier = full + 8 * stage
@@ -293,37 +293,37 @@ def matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
-                stash_stage = Int32(0)
-                stash_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
+                operand_stage = Int32(0)
+                operand_phase = Int32(0)
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = (c_shape1 + 127) >> 7
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                    mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
-                    k_trips = a_shape1 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
                         slot = shared + 20480 * stage
-                        mbarrier_wait(stash_full + 8 * stash_stage, stash_phase)
+                        mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        stash = shared + 18432 * stash_stage + 180224
-                        sums_at = tensor_memory + 16 * sums_stage
+                        operands = shared + 18432 * operand_stage + 180224
+                        acc_at = tensor_memory + 16 * acc_stage
                         with cute.arch.elect_one():
-                            chunks = Int64(((stash >> 4) + 1024) & 16383)
+                            chunks = Int64(((operands >> 4) + 1024) & 16383)
                             for step in range_constexpr(2):
                                 tmem_copy(tensor_memory + 4 * step + 32, chunks + 32 * step + 0x400800010000)
-                            chunks_2 = Int64(((stash >> 4) + 1088) & 16383)
+                            chunks_2 = Int64(((operands >> 4) + 1088) & 16383)
                             for step in range_constexpr(2):
                                 tmem_copy(tensor_memory + 4 * step + 40, chunks_2 + 32 * step + 0x400800010000)
-                            tile_descriptor = Int64((stash >> 4) & 16383)
+                            tile_descriptor = Int64((operands >> 4) & 16383)
                             a_descriptor = Int64((slot >> 4) & 16383)
                             for step in range_constexpr(4):
                                 tcgen05_mma_mxf4_32(
-                                    sums_at,
+                                    acc_at,
                                     tile_descriptor + 2 * step + 0x4000404000010000,
                                     a_descriptor + 2 * step + 0x4000404000010000,
                                     1073741856 * (step % 2) + 0x8840480,
@@ -337,23 +337,23 @@ def matmul_kernel(
                         phase = select_i32(stage == 7, phase ^ 1, phase)
                         stage = select_i32(stage == 7, 0, stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(stash_empty + 8 * stash_stage)
-                        stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                        stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
+                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(sums_full + 8 * sums_stage)
-                    sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                    sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                        tcgen05_commit_1(acc_full + 8 * acc_stage)
+                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
-        stash_stage = Int32(0)
-        stash_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
+        operand_stage = Int32(0)
+        operand_phase = Int32(0)
         m_tiles = (c_shape0 + 15) >> 4
         n_tiles = (c_shape1 + 127) >> 7
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
@@ -364,8 +364,8 @@ def matmul_kernel(
             row = band + within - column * height
             n0 = 128 * column
             m0 = 16 * row
-            k_trips = a_shape1 >> 8
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 8
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 20480 * stage
                 a_scales_tile = load_shared_8_i32(slot + 16 * (lane & 15) + 8 * (k & 1) + 2048)
@@ -381,33 +381,33 @@ def matmul_kernel(
                 mbarrier_arrive(empty + 8 * stage)
                 phase = select_i32(stage == 7, phase ^ 1, phase)
                 stage = select_i32(stage == 7, 0, stage + 1)
-                mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-                stash = shared + 18432 * stash_stage + 180224
-                row_4 = stash + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
-                for part in range_constexpr(4):
-                    store_shared_16_i32(row_4 + 4096 * part, b_tile[4 * part : 4 * part + 4])
+                mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+                operands = shared + 18432 * operand_stage + 180224
+                row_4 = operands + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
+                for subtile in range_constexpr(4):
+                    store_shared_16_i32(row_4 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
                 if (warp - (warp & 3)) == 0:
                     tile_out = [None] * 2
                     for i_2 in range_constexpr(2):
                         tile_out[i_2] = (((b_scales_tile[i_2] & 255) | ((b_scales_tile[i_2 + 2] & 255) << 8)) | ((b_scales_tile[i_2 + 4] & 255) << 16)) | ((b_scales_tile[i_2 + 6] & 255) << 24)
-                    row_5 = stash + 16 * lane + 4 * (warp & 3)
+                    row_5 = operands + 16 * lane + 4 * (warp & 3)
                     for i_2 in range_constexpr(2):
                         store_shared_4_i32(row_5 + 512 * i_2 + 16384, tile_out[i_2 : i_2 + 1])
                 if warp == 0:
-                    row_5 = stash + 16 * (lane & 15)
+                    row_5 = operands + 16 * (lane & 15)
                     for i_2 in range_constexpr(2):
                         store_shared_4_i32(row_5 + 512 * i_2 + 17408, a_scales_tile[i_2 : i_2 + 1])
                 fence_async()
-                mbarrier_arrive(stash_full + 8 * stash_stage)
-                stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
-            mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_arrive(operand_full + 8 * operand_stage)
+                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
             staging = shared + 2048 * warp + 163840
             tma_store_wait_0()
             acc = [None] * 8
-            sums_at = tensor_memory + 16 * sums_stage
-            acc = tmem_load_2(sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+            acc_at = tensor_memory + 16 * acc_stage
+            acc = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
             tmem_wait()
             acc = pin(acc)
             c_out = [None] * 4
@@ -424,9 +424,9 @@ def matmul_kernel(
             with cute.arch.elect_one():
                 tma_store_2(map_address(c_map), staging, n0 + 32 * (warp & 3) + 16 * (warp >> 2), m0)
             tcgen05_fence()
-            mbarrier_arrive(sums_empty + 8 * sums_stage)
-            sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-            sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+            mbarrier_arrive(acc_empty + 8 * acc_stage)
+            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
         tma_store_wait_0()
         sync_warps_256()
         if warp == 2:

@@ -141,22 +141,22 @@ def cast_kernel(
     tile = [None] * 64
     m_left = x_shape0 - m0 - 8 * (lane >> 3)
     x_at = x + Int64(m0 + 8 * (lane >> 3)) * Int32(x_stride0) + 2 * Int64(n0 + 8 * (lane & 7) + 64 * warp)
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         v = [None] * 16
         for i in range_constexpr(4):
             v[4 * i : 4 * i + 4] = load_global_16_i32(
-                x_at + Int64(4 * part + i) * Int32(x_stride0),
-                (4 * part + i) < m_left,
+                x_at + Int64(4 * subtile + i) * Int32(x_stride0),
+                (4 * subtile + i) < m_left,
             )
         for i in range_constexpr(32):
-            tile[32 * part + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
+            tile[32 * subtile + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
     total = [Float32(float("nan"))] * 8
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         common = [None] * 32
         for i in range_constexpr(32):
-            common[i] = abs_f32(tile[32 * part + i])
+            common[i] = abs_f32(tile[32 * subtile + i])
         for i in range_constexpr(32):
-            total[4 * part + i // 8] = max_f32(total[4 * part + i // 8], common[i])
+            total[4 * subtile + i // 8] = max_f32(total[4 * subtile + i // 8], common[i])
     for step in range_constexpr(2):
         for i in range_constexpr(8):
             other = [None] * 1
@@ -173,10 +173,10 @@ def cast_kernel(
         tile_3[i] = select_i32(common[i] <= Int32(0x400000), Int32(0), cutlass.min((common[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
     m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3)
     by_row_at = by_row + Int64(m0 + 8 * (lane >> 3)) * Int32(by_row_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         common_2 = [None] * 4
         for i in range_constexpr(4):
-            common_2[i] = Int32(0x7F000000) - tile_3[4 * part + i]
+            common_2[i] = Int32(0x7F000000) - tile_3[4 * subtile + i]
         common_3 = [None] * 4
         for i in range_constexpr(4):
             common_3[i] = cutlass.max(common_2[i], Int32(0x400000))
@@ -185,12 +185,12 @@ def cast_kernel(
             common_4[i] = from_bits_i32(common_3[i])
         by_row_out = [None] * 8
         for i in range_constexpr(8):
-            by_row_out[i] = pack_e4m3(tile[32 * part + 4 * i] * common_4[i // 2], tile[32 * part + 4 * i + 1] * common_4[i // 2]) + (pack_e4m3(tile[32 * part + 4 * i + 2] * common_4[i // 2], tile[32 * part + 4 * i + 3] * common_4[i // 2]) << 16)
+            by_row_out[i] = pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i // 2], tile[32 * subtile + 4 * i + 1] * common_4[i // 2]) + (pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i // 2], tile[32 * subtile + 4 * i + 3] * common_4[i // 2]) << 16)
         for i in range_constexpr(4):
             store_global_8_i32(
-                by_row_at + Int64(4 * part + i) * Int32(by_row_stride0),
+                by_row_at + Int64(4 * subtile + i) * Int32(by_row_stride0),
                 by_row_out[2 * i : 2 * i + 2],
-                (4 * part + i) < m_left_2,
+                (4 * subtile + i) < m_left_2,
             )
     sync_block()
     tile_out = [None] * 8
@@ -208,10 +208,10 @@ def cast_kernel(
         (0 < (by_row_shape0 - m0 - lane)) & is_owner,
     )
     total_2 = [Float32(float("nan"))] * 8
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         common_2 = [None] * 32
         for i in range_constexpr(32):
-            common_2[i] = abs_f32(tile[32 * part + i])
+            common_2[i] = abs_f32(tile[32 * subtile + i])
         for i in range_constexpr(32):
             total_2[i % 8] = max_f32(total_2[i % 8], common_2[i])
     for step in range_constexpr(2):
@@ -230,7 +230,7 @@ def cast_kernel(
         tile_5[i] = select_i32(common_2[i] <= Int32(0x400000), Int32(0), cutlass.min((common_2[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
     m_left_3 = by_column_shape0 - m0 - 8 * (lane >> 3)
     by_column_at = by_column + Int64(m0 + 8 * (lane >> 3)) * Int32(by_column_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         common_3 = [None] * 8
         for i in range_constexpr(8):
             common_3[i] = Int32(0x7F000000) - tile_5[i]
@@ -242,12 +242,12 @@ def cast_kernel(
             common_5[i] = from_bits_i32(common_4[i])
         by_column_out = [None] * 8
         for i in range_constexpr(8):
-            by_column_out[i] = pack_e4m3(tile[32 * part + 4 * i] * common_5[4 * (i % 2)], tile[32 * part + 4 * i + 1] * common_5[4 * (i % 2) + 1]) + (pack_e4m3(tile[32 * part + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * part + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16)
+            by_column_out[i] = pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 2)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 2) + 1]) + (pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16)
         for i in range_constexpr(4):
             store_global_8_i32(
-                by_column_at + Int64(4 * part + i) * Int32(by_column_stride0),
+                by_column_at + Int64(4 * subtile + i) * Int32(by_column_stride0),
                 by_column_out[2 * i : 2 * i + 2],
-                (4 * part + i) < m_left_3,
+                (4 * subtile + i) < m_left_3,
             )
     is_owner_2 = (lane - (lane & 7)) == 0
     by_column_scales_out = [None] * 2

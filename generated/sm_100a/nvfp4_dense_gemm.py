@@ -231,13 +231,13 @@ def matmul_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 2 slots of 64512 bytes: a at 0, b at 32768, a_scales at 57344, b_scales at 61440.
     # From byte 161792, 2 slots of 8192 bytes: a tile at 0, a tile at 4096.
-    # From column 0 of tensor memory, 1 slots of 384 sums.
+    # From column 0 of tensor memory, 1 slots of 384 columns.
     full = shared + 178176
     empty = full + 16
-    sums_full = shared + 178208
-    sums_empty = sums_full + 8
-    stash_full = shared + 178224
-    stash_empty = stash_full + 16
+    acc_full = shared + 178208
+    acc_empty = acc_full + 8
+    operand_full = shared + 178224
+    operand_empty = operand_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -250,11 +250,11 @@ def matmul_kernel(
             for i in range_constexpr(2):
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 18)
-            mbarrier_init(sums_full, 1)
-            mbarrier_init(sums_empty, 8)
+            mbarrier_init(acc_full, 1)
+            mbarrier_init(acc_empty, 8)
             for i in range_constexpr(2):
-                mbarrier_init(stash_full + 8 * i, 8)
-                mbarrier_init(stash_empty + 8 * i, 1)
+                mbarrier_init(operand_full + 8 * i, 8)
+                mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
@@ -281,8 +281,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 384 * column + 192 * rank
                     m0 = 256 * row
-                    k_trips = a_shape1 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 64512 * stage
                         barrier = full + 8 * stage
@@ -310,34 +310,34 @@ def matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
-                stash_stage = Int32(0)
-                stash_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
+                operand_stage = Int32(0)
+                operand_phase = Int32(0)
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = floordiv_plain(c_shape1 + 383, 384)
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                    mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
-                    k_trips = a_shape1 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
                         slot = shared + 64512 * stage
-                        mbarrier_wait(stash_full + 8 * stash_stage, stash_phase)
+                        mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        stash = shared + 8192 * stash_stage + 161792
-                        sums_at = tensor_memory + 384 * sums_stage
+                        operands = shared + 8192 * operand_stage + 161792
+                        acc_at = tensor_memory + 384 * acc_stage
                         with cute.arch.elect_one():
-                            chunks = Int64((stash >> 4) & 16383)
+                            chunks = Int64((operands >> 4) & 16383)
                             for step in range_constexpr(4):
                                 for i in range_constexpr(2):
                                     tmem_copy(
                                         tensor_memory + 8 * step + 4 * i + 384,
                                         chunks + 32 * step + 128 * i + 0x400800010000,
                                     )
-                            chunks_2 = Int64(((stash >> 4) + 256) & 16383)
+                            chunks_2 = Int64(((operands >> 4) + 256) & 16383)
                             for step in range_constexpr(4):
                                 for i in range_constexpr(2):
                                     tmem_copy(
@@ -349,7 +349,7 @@ def matmul_kernel(
                             for step in range_constexpr(4):
                                 for i in range_constexpr(2):
                                     tcgen05_mma_mxf4nvf4_16(
-                                        sums_at + 192 * i,
+                                        acc_at + 192 * i,
                                         a_descriptor + 2 * step + 1024 * i + 0x4000404000010000,
                                         b_descriptor + 2 * step + 0x4000404000010000,
                                         0x8300480,
@@ -363,23 +363,23 @@ def matmul_kernel(
                         phase = select_i32(stage == 1, phase ^ 1, phase)
                         stage = select_i32(stage == 1, 0, stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(stash_empty + 8 * stash_stage)
-                        stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                        stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
+                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(sums_full + 8 * sums_stage)
-                    sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-                    sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+                        tcgen05_commit_1(acc_full + 8 * acc_stage)
+                    acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+                    acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
-        stash_stage = Int32(0)
-        stash_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
+        operand_stage = Int32(0)
+        operand_phase = Int32(0)
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = floordiv_plain(c_shape1 + 383, 384)
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
@@ -390,8 +390,8 @@ def matmul_kernel(
             row = band + within - column * height
             n0 = 384 * column + 192 * rank
             m0 = 256 * row
-            k_trips = a_shape1 >> 8
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 8
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 64512 * stage
                 a_scales_tile = load_shared_16_i32(slot + 16 * lane + 512 * warp + 57344)
@@ -403,32 +403,32 @@ def matmul_kernel(
                 mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
                 phase = select_i32(stage == 1, phase ^ 1, phase)
                 stage = select_i32(stage == 1, 0, stage + 1)
-                mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-                stash = shared + 8192 * stash_stage + 161792
-                row_3 = stash + 16 * lane + 2048 * (warp >> 2) + 4 * (warp & 3)
+                mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+                operands = shared + 8192 * operand_stage + 161792
+                row_3 = operands + 16 * lane + 2048 * (warp >> 2) + 4 * (warp & 3)
                 for i in range_constexpr(4):
                     store_shared_4_i32(row_3 + 512 * i, a_scales_tile[i : i + 1])
                 if (warp - (warp & 1)) == 0:
-                    row_4 = stash + 16 * lane + 4 * (warp & 1)
-                    for part in range_constexpr(12):
+                    row_4 = operands + 16 * lane + 4 * (warp & 1)
+                    for subtile in range_constexpr(12):
                         store_shared_4_i32(
-                            row_4 + 512 * (part // 3) + 2048 * ((part % 3) // 2) + 8 * ((part % 3) % 2) + 4096,
-                            b_scales_tile[part // 3 + 4 * (part % 3) : part // 3 + 4 * (part % 3) + 1],
+                            row_4 + 512 * (subtile // 3) + 2048 * ((subtile % 3) // 2) + 8 * ((subtile % 3) % 2) + 4096,
+                            b_scales_tile[subtile // 3 + 4 * (subtile % 3) : subtile // 3 + 4 * (subtile % 3) + 1],
                         )
                 fence_async()
-                mbarrier_arrive(stash_full + 8 * stash_stage)
-                stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
-            mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_arrive(operand_full + 8 * operand_stage)
+                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
             staging = shared + 4096 * warp + 129024
             tma_store_wait_0()
             lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(6):
+            for subtile in range_constexpr(6):
                 acc = [None] * 32
-                sums_at = tensor_memory + 384 * sums_stage
-                acc = tmem_load_8(lanes + sums_at + 64 * part)
+                acc_at = tensor_memory + 384 * acc_stage
+                acc = tmem_load_8(lanes + acc_at + 64 * subtile)
                 tmem_wait()
                 acc = pin(acc)
                 c_out = [None] * 16
@@ -438,7 +438,7 @@ def matmul_kernel(
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row_2 + 2048 * (part % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
@@ -446,14 +446,14 @@ def matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(
                         map_address(c_map),
-                        staging + 2048 * (part % 2),
-                        n0 + 64 * (part % 3),
-                        m0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * (part // 3),
+                        staging + 2048 * (subtile % 2),
+                        n0 + 64 * (subtile % 3),
+                        m0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * (subtile // 3),
                     )
             tcgen05_fence()
-            mbarrier_arrive(sums_empty + 8 * sums_stage)
-            sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-            sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+            mbarrier_arrive(acc_empty + 8 * acc_stage)
+            acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+            acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
         tma_store_wait_0()
         sync_warps_256()
         if warp == 2:

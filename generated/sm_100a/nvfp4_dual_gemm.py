@@ -223,11 +223,11 @@ def gated_matmul_kernel(
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 5 slots of 38912 bytes: a at 0, b1 at 16384, b2 at 24576, a_scales at 32768, b1_scales at 34816, b2_scales at 36864.
-    # From column 0 of tensor memory, 2 slots of 128 sums.
+    # From column 0 of tensor memory, 2 slots of 128 columns.
     full = shared + 210944
     empty = full + 40
-    sums_full = shared + 211024
-    sums_empty = sums_full + 16
+    acc_full = shared + 211024
+    acc_empty = acc_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -243,8 +243,8 @@ def gated_matmul_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 2)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 4)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 4)
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
@@ -275,8 +275,8 @@ def gated_matmul_kernel(
                     n0 = 128 * column + 64 * rank
                     m0 = 128 * row
                     batch = plane
-                    k_trips = a_shape2 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape2 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 38912 * stage
                         barrier = full + 8 * stage
@@ -324,8 +324,8 @@ def gated_matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 batch_tiles = c_shape0
                 m_tiles = (c_shape1 + 127) >> 7
                 n_tiles = c_shape2 >> 7
@@ -337,16 +337,16 @@ def gated_matmul_kernel(
                     within = place - band * n_tiles
                     column = floordiv_plain(within, height)
                     n0 = 128 * column + 64 * rank
-                    mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                    mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     adds_2 = Int32(0)
-                    k_trips = a_shape2 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape2 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
                         slot = shared + 38912 * stage
-                        sums_at = tensor_memory + 128 * sums_stage
+                        acc_at = tensor_memory + 128 * acc_stage
                         with cute.arch.elect_one():
                             chunks = Int64(((slot >> 4) + 2048) & 16383)
                             for step in range_constexpr(4):
@@ -359,7 +359,7 @@ def gated_matmul_kernel(
                             b1_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                             for step in range_constexpr(4):
                                 tcgen05_mma_mxf4nvf4_16(
-                                    sums_at,
+                                    acc_at,
                                     a_descriptor + 2 * step + 0x4000404000010000,
                                     b1_descriptor + 2 * step + 0x4000404000010000,
                                     0x8100480,
@@ -368,7 +368,7 @@ def gated_matmul_kernel(
                                     scales_at + 4 * step + 272,
                                 )
                         adds = Int32(1)
-                        sums_at_2 = tensor_memory + 128 * sums_stage + 64
+                        acc_at_2 = tensor_memory + 128 * acc_stage + 64
                         with cute.arch.elect_one():
                             chunks = Int64(((slot >> 4) + 2304) & 16383)
                             for step in range_constexpr(4):
@@ -378,7 +378,7 @@ def gated_matmul_kernel(
                             b2_descriptor = Int64(((slot >> 4) + 1536) & 16383)
                             for step in range_constexpr(4):
                                 tcgen05_mma_mxf4nvf4_16(
-                                    sums_at_2,
+                                    acc_at_2,
                                     a_descriptor + 2 * step + 0x4000404000010000,
                                     b2_descriptor + 2 * step + 0x4000404000010000,
                                     0x8100480,
@@ -392,15 +392,15 @@ def gated_matmul_kernel(
                         phase = select_i32(stage == 4, phase ^ 1, phase)
                         stage = select_i32(stage == 4, 0, stage + 1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(sums_full + 8 * sums_stage)
-                    sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                    sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                        tcgen05_commit_1(acc_full + 8 * acc_stage)
+                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         batch_tiles = c_shape0
         m_tiles = (c_shape1 + 127) >> 7
         n_tiles = c_shape2 >> 7
@@ -415,21 +415,21 @@ def gated_matmul_kernel(
             n0 = 128 * column + 64 * rank
             m0 = 128 * row
             batch = plane
-            mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+            mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
             staging = shared + 4096 * warp + 194560
             tma_store_wait_0()
             lanes = 2097152 * warp
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(2):
+            for subtile in range_constexpr(2):
                 gate = [None] * 32
-                sums_at = tensor_memory + 128 * sums_stage
-                gate = tmem_load_8(lanes + sums_at + 1048576 * part)
+                acc_at = tensor_memory + 128 * acc_stage
+                gate = tmem_load_8(lanes + acc_at + 1048576 * subtile)
                 tmem_wait()
                 gate = pin(gate)
                 up = [None] * 32
-                sums_at_2 = tensor_memory + 128 * sums_stage + 64
-                up = tmem_load_8(lanes + sums_at_2 + 1048576 * part)
+                acc_at_2 = tensor_memory + 128 * acc_stage + 64
+                up = tmem_load_8(lanes + acc_at_2 + 1048576 * subtile)
                 tmem_wait()
                 up = pin(up)
                 c_out = [None] * 16
@@ -439,17 +439,17 @@ def gated_matmul_kernel(
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row_2 + 2048 * part + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row_2 + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_3(map_address(c_map), staging + 2048 * part, n0, m0 + 32 * warp + 16 * part, batch)
+                    tma_store_3(map_address(c_map), staging + 2048 * subtile, n0, m0 + 32 * warp + 16 * subtile, batch)
             tcgen05_fence()
-            mbarrier_arrive(sums_empty + 8 * sums_stage)
-            sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-            sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+            mbarrier_arrive(acc_empty + 8 * acc_stage)
+            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
         tma_store_wait_0()
         sync_warps_128()
         if warp == 2:

@@ -136,7 +136,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def send(address, barrier, block, values):
+def st_async(address, barrier, block, values):
     text = """{
         .reg .b32 far, far_barrier;
         mapa.shared::cluster.u32 far, $0, $2;  mapa.shared::cluster.u32 far_barrier, $1, $2;
@@ -209,11 +209,11 @@ def matmul_kernel(
     rank = block & 3
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 4 slots of 55296 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 51200.
-    # From column 0 of tensor memory, 1 slots of 256 sums.
+    # From column 0 of tensor memory, 1 slots of 256 columns.
     full = shared + 221184
     empty = full + 32
-    sums_full = shared + 221248
-    sums_empty = sums_full + 8
+    acc_full = shared + 221248
+    acc_empty = acc_full + 8
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -226,8 +226,8 @@ def matmul_kernel(
             for i in range_constexpr(4):
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 1)
-            mbarrier_init(sums_full, 1)
-            mbarrier_init(sums_empty, 8)
+            mbarrier_init(acc_full, 1)
+            mbarrier_init(acc_empty, 8)
             mbarrier_init(shared + 221264, 1)
             mbarrier_publish()
     if warp == 2:
@@ -254,8 +254,8 @@ def matmul_kernel(
                 n0 = 256 * column
                 m0 = 128 * row
                 batch = plane
-                k_trips = a_shape2 >> 8
-                for k in cutlass.range((k_trips * rank) >> 2, (k_trips * (rank + 1)) >> 2, unroll=1):
+                k_iterations = a_shape2 >> 8
+                for k in cutlass.range((k_iterations * rank) >> 2, (k_iterations * (rank + 1)) >> 2, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 55296 * stage
                     barrier = full + 8 * stage
@@ -293,20 +293,20 @@ def matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 m_tiles = (c_shape1 + 127) >> 7
                 n_tiles = c_shape2 >> 8
                 item = block >> 2
-                mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                 tcgen05_fence_after()
                 adds = Int32(0)
-                k_trips = a_shape2 >> 8
-                for k in cutlass.range((k_trips * rank) >> 2, (k_trips * (rank + 1)) >> 2, unroll=1):
+                k_iterations = a_shape2 >> 8
+                for k in cutlass.range((k_iterations * rank) >> 2, (k_iterations * (rank + 1)) >> 2, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     tcgen05_fence_after()
                     slot = shared + 55296 * stage
-                    sums_at = tensor_memory + 256 * sums_stage
+                    acc_at = tensor_memory + 256 * acc_stage
                     with cute.arch.elect_one():
                         chunks = Int64(((slot >> 4) + 3072) & 16383)
                         for step in range_constexpr(4):
@@ -322,7 +322,7 @@ def matmul_kernel(
                         b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                         for step in range_constexpr(4):
                             tcgen05_mma_mxf4nvf4_16(
-                                sums_at,
+                                acc_at,
                                 a_descriptor + 2 * step + 0x4000404000010000,
                                 b_descriptor + 2 * step + 0x4000404000010000,
                                 0x8400480,
@@ -336,15 +336,15 @@ def matmul_kernel(
                     phase = select_i32(stage == 3, phase ^ 1, phase)
                     stage = select_i32(stage == 3, 0, stage + 1)
                 with cute.arch.elect_one():
-                    tcgen05_commit_1(sums_full + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+                    tcgen05_commit_1(acc_full + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         m_tiles = (c_shape1 + 127) >> 7
         n_tiles = c_shape2 >> 8
         item = block >> 2
@@ -355,19 +355,19 @@ def matmul_kernel(
         n0 = 256 * column
         m0 = 128 * row
         batch = plane
-        mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+        mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
         tcgen05_fence_after()
-        k_trips = a_shape2 >> 8
+        k_iterations = a_shape2 >> 8
         acc = [Float32(0.0)] * 128
-        sums_at = tensor_memory + 256 * sums_stage
-        if ((k_trips * rank) >> 2) < ((k_trips * (rank + 1)) >> 2):
-            acc = tmem_load_32(sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+        acc_at = tensor_memory + 256 * acc_stage
+        if ((k_iterations * rank) >> 2) < ((k_iterations * (rank + 1)) >> 2):
+            acc = tmem_load_32(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
             tmem_wait()
             acc = pin(acc)
         tcgen05_fence()
-        mbarrier_arrive(sums_empty + 8 * sums_stage)
-        sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-        sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+        mbarrier_arrive(acc_empty + 8 * acc_stage)
+        acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+        acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
         mailbox = shared + 16 * thread
         if warp == 0:
             with cute.arch.elect_one():
@@ -382,7 +382,7 @@ def matmul_kernel(
             else:
                 box = mailbox + 32768 * ((rank - owner + 3) & 3)
                 for i in range_constexpr(8):
-                    send(box + 4096 * i, shared + 221264, owner, acc[32 * owner + 4 * i : 32 * owner + 4 * i + 4])
+                    st_async(box + 4096 * i, shared + 221264, owner, acc[32 * owner + 4 * i : 32 * owner + 4 * i + 4])
         mbarrier_wait(shared + 221264, 0)
         for sender in range_constexpr(3):
             for i in range_constexpr(8):

@@ -159,8 +159,8 @@ def gemv_kernel(
     m0 = 4 * m_tile
     batch = rest
     acc = [Float32(0.0)] * 4
-    k_trips = (a_shape2 + 8191) >> 13
-    for k in cutlass.range(k_trips, unroll=1):
+    k_iterations = (a_shape2 + 8191) >> 13
+    for k in cutlass.range(k_iterations, unroll=1):
         a_tile = [None] * 16
         m_left = a_shape1 - m0
         k_left = a_shape2 - 8192 * k - 32 * lane - 1024 * warp

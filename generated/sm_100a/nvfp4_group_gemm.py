@@ -252,11 +252,11 @@ def matmul_each_kernel(
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 4 slots of 55296 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 51200.
-    # From column 0 of tensor memory, 1 slots of 256 sums.
+    # From column 0 of tensor memory, 1 slots of 256 columns.
     full = shared + 229376
     empty = full + 32
-    sums_full = shared + 229440
-    sums_empty = sums_full + 8
+    acc_full = shared + 229440
+    acc_empty = acc_full + 8
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_0_map))
@@ -304,8 +304,8 @@ def matmul_each_kernel(
             for i in range_constexpr(4):
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 1)
-            mbarrier_init(sums_full, 1)
-            mbarrier_init(sums_empty, 4)
+            mbarrier_init(acc_full, 1)
+            mbarrier_init(acc_empty, 4)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_512(shared + 229456)
@@ -340,8 +340,8 @@ def matmul_each_kernel(
                         row = band + within - column * height
                         n0 = 256 * column
                         m0 = 128 * row
-                        k_trips = a_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 55296 * stage
                             barrier = full + 8 * stage
@@ -391,8 +391,8 @@ def matmul_each_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 g_tiles = Int32(8)
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
@@ -405,15 +405,15 @@ def matmul_each_kernel(
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        k_trips = a_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
                             slot = shared + 55296 * stage
-                            sums_at = tensor_memory + 256 * sums_stage
+                            acc_at = tensor_memory + 256 * acc_stage
                             with cute.arch.elect_one():
                                 chunks = Int64(((slot >> 4) + 3072) & 16383)
                                 for step in range_constexpr(4):
@@ -429,7 +429,7 @@ def matmul_each_kernel(
                                 b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                                 for step in range_constexpr(4):
                                     tcgen05_mma_mxf4nvf4_16(
-                                        sums_at,
+                                        acc_at,
                                         a_descriptor + 2 * step + 0x4000404000010000,
                                         b_descriptor + 2 * step + 0x4000404000010000,
                                         0x8400480,
@@ -443,17 +443,17 @@ def matmul_each_kernel(
                             phase = select_i32(stage == 3, phase ^ 1, phase)
                             stage = select_i32(stage == 3, 0, stage + 1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(sums_full + 8 * sums_stage)
-                        sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-                        sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+                            tcgen05_commit_1(acc_full + 8 * acc_stage)
+                        acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+                        acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
                         next_item = item_2 + processors
                     next_item = next_item - items
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         g_tiles = Int32(8)
         next_item = block
         for item in cutlass.range(g_tiles, unroll=1):
@@ -473,16 +473,16 @@ def matmul_each_kernel(
                 row = band + within - column * height
                 n0 = 256 * column
                 m0 = 128 * row
-                mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 staging = shared + 2048 * warp + 221184
                 tma_store_wait_0()
                 lanes = 2097152 * warp
                 row_2 = staging + 128 * (lane & 15)
-                for part in range_constexpr(8):
+                for subtile in range_constexpr(8):
                     acc = [None] * 32
-                    sums_at = tensor_memory + 256 * sums_stage
-                    acc = tmem_load_8(lanes + sums_at + 1048576 * (part // 4) + 64 * (part % 4))
+                    acc_at = tensor_memory + 256 * acc_stage
+                    acc = tmem_load_8(lanes + acc_at + 1048576 * (subtile // 4) + 64 * (subtile % 4))
                     tmem_wait()
                     acc = pin(acc)
                     c_out = [None] * 16
@@ -498,13 +498,13 @@ def matmul_each_kernel(
                         tma_store_2(
                             select_i64(g == 7, map_address(c_7_map), select_i64(g == 6, map_address(c_6_map), select_i64(g == 5, map_address(c_5_map), select_i64(g == 4, map_address(c_4_map), select_i64(g == 3, map_address(c_3_map), select_i64(g == 2, map_address(c_2_map), select_i64(g == 1, map_address(c_1_map), map_address(c_0_map)))))))),
                             staging,
-                            n0 + 64 * (part % 4),
-                            m0 + 32 * warp + 16 * (part // 4),
+                            n0 + 64 * (subtile % 4),
+                            m0 + 32 * warp + 16 * (subtile // 4),
                         )
                 tcgen05_fence()
-                mbarrier_arrive(sums_empty + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()

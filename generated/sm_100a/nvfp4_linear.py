@@ -178,7 +178,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def send(address, barrier, block, values):
+def st_async(address, barrier, block, values):
     text = """{
         .reg .b32 far, far_barrier;
         mapa.shared::cluster.u32 far, $0, $2;  mapa.shared::cluster.u32 far_barrier, $1, $2;
@@ -251,13 +251,13 @@ def matmul_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 3 slots of 26624 bytes: a at 0, b at 8192, b_scales at 24576.
     # From byte 79872, 2 slots of 65536 bytes: a tile at 0.
-    # From column 0 of tensor memory, 1 slots of 16 sums.
+    # From column 0 of tensor memory, 1 slots of 16 columns.
     full = shared + 210944
     empty = full + 24
-    sums_full = shared + 210992
-    sums_empty = sums_full + 8
-    stash_full = shared + 211008
-    stash_empty = stash_full + 16
+    acc_full = shared + 210992
+    acc_empty = acc_full + 8
+    operand_full = shared + 211008
+    operand_empty = operand_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -269,11 +269,11 @@ def matmul_kernel(
             for i in range_constexpr(3):
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 9)
-            mbarrier_init(sums_full, 1)
-            mbarrier_init(sums_empty, 8)
+            mbarrier_init(acc_full, 1)
+            mbarrier_init(acc_empty, 8)
             for i in range_constexpr(2):
-                mbarrier_init(stash_full + 8 * i, 8)
-                mbarrier_init(stash_empty + 8 * i, 1)
+                mbarrier_init(operand_full + 8 * i, 8)
+                mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_init(shared + 211040, 1)
             mbarrier_publish()
     if warp == 2:
@@ -296,8 +296,8 @@ def matmul_kernel(
                 row = item - column * m_tiles
                 n0 = 128 * column
                 m0 = 16 * row
-                k_trips = a_shape1 >> 8
-                for k in cutlass.range((k_trips * rank) >> 1, (k_trips * (rank + 1)) >> 1, unroll=1):
+                k_iterations = a_shape1 >> 8
+                for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 26624 * stage
                     barrier = full + 8 * stage
@@ -319,30 +319,30 @@ def matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
-                stash_stage = Int32(0)
-                stash_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
+                operand_stage = Int32(0)
+                operand_phase = Int32(0)
                 m_tiles = (c_shape0 + 15) >> 4
                 item = block >> 1
-                mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                 tcgen05_fence_after()
                 adds = Int32(0)
-                k_trips = a_shape1 >> 8
-                for k in cutlass.range((k_trips * rank) >> 1, (k_trips * (rank + 1)) >> 1, unroll=1):
+                k_iterations = a_shape1 >> 8
+                for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     tcgen05_fence_after()
                     slot = shared + 26624 * stage
-                    mbarrier_wait(stash_full + 8 * stash_stage, stash_phase)
+                    mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                     tcgen05_fence_after()
-                    stash = shared + 65536 * stash_stage + 79872
-                    sums_at = tensor_memory + 16 * sums_stage
+                    operands = shared + 65536 * operand_stage + 79872
+                    acc_at = tensor_memory + 16 * acc_stage
                     with cute.arch.elect_one():
-                        tile_descriptor = Int64((stash >> 4) & 16383)
+                        tile_descriptor = Int64((operands >> 4) & 16383)
                         a_descriptor = Int64((slot >> 4) & 16383)
                         for step in range_constexpr(16):
                             tcgen05_mma_f16(
-                                sums_at,
+                                acc_at,
                                 tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
                                 a_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
                                 0x8040010,
@@ -354,23 +354,23 @@ def matmul_kernel(
                     phase = select_i32(stage == 2, phase ^ 1, phase)
                     stage = select_i32(stage == 2, 0, stage + 1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(stash_empty + 8 * stash_stage)
-                    stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-                    stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
+                        tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                    operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+                    operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                 with cute.arch.elect_one():
-                    tcgen05_commit_1(sums_full + 8 * sums_stage)
-                sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-                sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+                    tcgen05_commit_1(acc_full + 8 * acc_stage)
+                acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+                acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
-        stash_stage = Int32(0)
-        stash_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
+        operand_stage = Int32(0)
+        operand_phase = Int32(0)
         m_tiles = (c_shape0 + 15) >> 4
         item = block >> 1
         column = floordiv_plain(item, m_tiles)
@@ -379,8 +379,8 @@ def matmul_kernel(
         m0 = 16 * row
         b_global_scale_tile = load_global_4_f32(b_global_scale, True)
         number = b_global_scale_tile[0]
-        k_trips = a_shape1 >> 8
-        for k in cutlass.range((k_trips * rank) >> 1, (k_trips * (rank + 1)) >> 1, unroll=1):
+        k_iterations = a_shape1 >> 8
+        for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
             mbarrier_wait(full + 8 * stage, phase)
             slot = shared + 26624 * stage
             b_tile = [None] * 16
@@ -395,38 +395,38 @@ def matmul_kernel(
             mbarrier_arrive(empty + 8 * stage)
             phase = select_i32(stage == 2, phase ^ 1, phase)
             stage = select_i32(stage == 2, 0, stage + 1)
-            mbarrier_wait(stash_empty + 8 * stash_stage, stash_phase ^ 1)
-            stash = shared + 65536 * stash_stage + 79872
-            row_4 = stash + 128 * (lane >> 3) + 512 * warp + 16384 * ((lane >> 1) & 3)
-            for part in range_constexpr(4):
+            mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+            operands = shared + 65536 * operand_stage + 79872
+            row_4 = operands + 128 * (lane >> 3) + 512 * warp + 16384 * ((lane >> 1) & 3)
+            for subtile in range_constexpr(4):
                 scales = [None] * 2
                 for i in range_constexpr(2):
-                    scales[i] = spread_scale_ue4m3_f16(b_scales_tile[part] >> (8 * i))
+                    scales[i] = spread_scale_ue4m3_f16(b_scales_tile[subtile] >> (8 * i))
                 decoded = [None] * 16
                 for i in range_constexpr(4):
-                    decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i + 4 * part], scales[i // 2])
+                    decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i + 4 * subtile], scales[i // 2])
                 for i in range_constexpr(4):
                     store_shared_16_i32(
-                        row_4 + 4096 * part + 16 * ((4 * (lane & 1) + i) ^ (4 * (warp & 1) + (lane >> 3))),
+                        row_4 + 4096 * subtile + 16 * ((4 * (lane & 1) + i) ^ (4 * (warp & 1) + (lane >> 3))),
                         decoded[4 * i : 4 * i + 4],
                     )
             fence_async()
-            mbarrier_arrive(stash_full + 8 * stash_stage)
-            stash_phase = select_i32(stash_stage == 1, stash_phase ^ 1, stash_phase)
-            stash_stage = select_i32(stash_stage == 1, 0, stash_stage + 1)
-        mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+            mbarrier_arrive(operand_full + 8 * operand_stage)
+            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+        mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
         tcgen05_fence_after()
-        k_trips_2 = a_shape1 >> 8
+        k_iterations_2 = a_shape1 >> 8
         acc = [Float32(0.0)] * 8
-        sums_at = tensor_memory + 16 * sums_stage
-        if ((k_trips_2 * rank) >> 1) < ((k_trips_2 * (rank + 1)) >> 1):
-            acc = tmem_load_2(sums_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+        acc_at = tensor_memory + 16 * acc_stage
+        if ((k_iterations_2 * rank) >> 1) < ((k_iterations_2 * (rank + 1)) >> 1):
+            acc = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
             tmem_wait()
             acc = pin(acc)
         tcgen05_fence()
-        mbarrier_arrive(sums_empty + 8 * sums_stage)
-        sums_phase = select_i32(sums_stage == 0, sums_phase ^ 1, sums_phase)
-        sums_stage = select_i32(sums_stage == 0, 0, sums_stage + 1)
+        mbarrier_arrive(acc_empty + 8 * acc_stage)
+        acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
+        acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
         mailbox = shared + 16 * thread
         if warp == 0:
             with cute.arch.elect_one():
@@ -439,7 +439,12 @@ def matmul_kernel(
                 for i in range_constexpr(4):
                     acc_2[i] = acc[i + 4 * owner]
             else:
-                send(mailbox + 4096 * ((rank - owner + 1) & 1), shared + 211040, owner, acc[4 * owner : 4 * owner + 4])
+                st_async(
+                    mailbox + 4096 * ((rank - owner + 1) & 1),
+                    shared + 211040,
+                    owner,
+                    acc[4 * owner : 4 * owner + 4],
+                )
         mbarrier_wait(shared + 211040, 0)
         theirs = load_shared_16_f32(mailbox)
         for j in range_constexpr(4):

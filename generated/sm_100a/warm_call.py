@@ -186,11 +186,11 @@ def matmul_kernel(
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 8 slots of 18432 bytes: a at 0, b at 16384.
-    # From column 0 of tensor memory, 2 slots of 16 sums.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
     full = shared + 155648
     empty = full + 64
-    sums_full = shared + 155776
-    sums_empty = sums_full + 16
+    acc_full = shared + 155776
+    acc_empty = acc_full + 16
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -202,8 +202,8 @@ def matmul_kernel(
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 1)
             for i in range_constexpr(2):
-                mbarrier_init(sums_full + 8 * i, 1)
-                mbarrier_init(sums_empty + 8 * i, 4)
+                mbarrier_init(acc_full + 8 * i, 1)
+                mbarrier_init(acc_empty + 8 * i, 4)
             mbarrier_publish()
     if warp == 2:
         tmem_alloc_32(shared + 155808)
@@ -229,8 +229,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 16 * column
                     m0 = 128 * row
-                    k_trips = a_shape1 >> 6
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 6
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 18432 * stage
                         barrier = full + 8 * stage
@@ -250,26 +250,26 @@ def matmul_kernel(
                 release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                sums_stage = Int32(0)
-                sums_phase = Int32(0)
+                acc_stage = Int32(0)
+                acc_phase = Int32(0)
                 m_tiles = (c_shape0 + 127) >> 7
                 n_tiles = c_shape1 >> 4
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    mbarrier_wait(sums_empty + 8 * sums_stage, sums_phase ^ 1)
+                    mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
-                    k_trips = a_shape1 >> 6
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 6
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
                         slot = shared + 18432 * stage
-                        sums_at = tensor_memory + 16 * sums_stage
+                        acc_at = tensor_memory + 16 * acc_stage
                         with cute.arch.elect_one():
                             a_descriptor = Int64((slot >> 4) & 16383)
                             b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
                             for step in range_constexpr(4):
                                 tcgen05_mma_f16(
-                                    sums_at,
+                                    acc_at,
                                     a_descriptor + 2 * step + 0x4000404000010000,
                                     b_descriptor + 2 * step + 0x4000404000010000,
                                     0x8040010,
@@ -281,15 +281,15 @@ def matmul_kernel(
                         phase = select_i32(stage == 7, phase ^ 1, phase)
                         stage = select_i32(stage == 7, 0, stage + 1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(sums_full + 8 * sums_stage)
-                    sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-                    sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+                        tcgen05_commit_1(acc_full + 8 * acc_stage)
+                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        sums_stage = Int32(0)
-        sums_phase = Int32(0)
+        acc_stage = Int32(0)
+        acc_phase = Int32(0)
         m_tiles = (c_shape0 + 127) >> 7
         n_tiles = c_shape1 >> 4
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
@@ -300,13 +300,13 @@ def matmul_kernel(
             row = band + within - column * height
             n0 = 16 * column
             m0 = 128 * row
-            mbarrier_wait(sums_full + 8 * sums_stage, sums_phase)
+            mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
             staging = shared + 2048 * warp + 147456
             tma_store_wait_0()
             acc = [None] * 16
-            sums_at = tensor_memory + 16 * sums_stage
-            lanes = sums_at + 2097152 * warp
+            acc_at = tensor_memory + 16 * acc_stage
+            lanes = acc_at + 2097152 * warp
             for i in range_constexpr(2):
                 acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 1048576 * i)
             tmem_wait()
@@ -324,9 +324,9 @@ def matmul_kernel(
             with cute.arch.elect_one():
                 tma_store_2(map_address(c_map), staging, n0, m0 + 32 * warp)
             tcgen05_fence()
-            mbarrier_arrive(sums_empty + 8 * sums_stage)
-            sums_phase = select_i32(sums_stage == 1, sums_phase ^ 1, sums_phase)
-            sums_stage = select_i32(sums_stage == 1, 0, sums_stage + 1)
+            mbarrier_arrive(acc_empty + 8 * acc_stage)
+            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
         tma_store_wait_0()
         sync_warps_128()
         if warp == 2:

@@ -266,8 +266,8 @@ def attention_kernel(
                         tma_load_3_1(slot + 16384 * panel, map_address(q_map), barrier, 64 * panel, i0, h)
                     phase = select_i32(stage == 0, phase ^ 1, phase)
                     stage = select_i32(stage == 0, 0, stage + 1)
-                    j_trips = (k_shape1 + 127) >> 7
-                    for j in cutlass.range(j_trips, unroll=1):
+                    j_iterations = (k_shape1 + 127) >> 7
+                    for j in cutlass.range(j_iterations, unroll=1):
                         mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
                         slot_2 = shared + 65536 * stage_2 + 32768
                         barrier_2 = full_2 + 8 * stage_2
@@ -315,7 +315,7 @@ def attention_kernel(
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
             top = [Float32(float("-inf"))] * 2
-            j_trips = (k_shape1 + 127) >> 7
+            j_iterations = (k_shape1 + 127) >> 7
             j_full = k_shape1 >> 7
             for j in cutlass.range(j_full, unroll=1):
                 mbarrier_wait(full_2 + 8 * stage_2, phase_2)
@@ -342,9 +342,9 @@ def attention_kernel(
                 for i in range_constexpr(64):
                     score[i] = product[i] * number_2
                 total_2 = [Float32(float("nan"))] * 2
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], score[32 * part + i])
+                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], score[32 * subtile + i])
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
                         other = [None] * 1
@@ -357,16 +357,16 @@ def attention_kernel(
                 for i in range_constexpr(2):
                     decay[i] = Float32(cute.math.exp(top[i] - new_top[i]))
                 tile = [None] * 64
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     p = [None] * 32
                     for i in range_constexpr(32):
-                        p[i] = rough_exp_f32(score[32 * part + i] - new_top[(i // 2) % 2])
+                        p[i] = rough_exp_f32(score[32 * subtile + i] - new_top[(i // 2) % 2])
                     for i in range_constexpr(32):
-                        tile[32 * part + i] = p[i]
+                        tile[32 * subtile + i] = p[i]
                 total_3 = [Float32(0.0)] * 2
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * part + i]
+                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
                         other = [None] * 1
@@ -379,16 +379,16 @@ def attention_kernel(
                 for i in range_constexpr(64):
                     tile_2[i] = acc[i] * decay[(i // 2) % 2]
                 v_descriptor = Int64(((slot_2 >> 4) + 2048) & 16383)
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     i_fragments = [None] * 16
                     for i in range_constexpr(16):
-                        i_fragments[i] = pack_bf16(tile[32 * part + 2 * i], tile[32 * part + 2 * i + 1])
+                        i_fragments[i] = pack_bf16(tile[32 * subtile + 2 * i], tile[32 * subtile + 2 * i + 1])
                     wgmma_fence()
                     for step in range_constexpr(4):
                         tile_2 = wgmma_128_bf16_bf16_a_registers_b_transposed(
                             tile_2,
                             i_fragments[4 * step : 4 * step + 4],
-                            v_descriptor + 512 * part + 128 * step + 0x4000004004000000,
+                            v_descriptor + 512 * subtile + 128 * step + 0x4000004004000000,
                         )
                     wgmma_commit()
                     wgmma_wait_1()
@@ -404,7 +404,7 @@ def attention_kernel(
                 for i in range_constexpr(2):
                     top[i] = new_top[i]
             # The tile at the edge, if there is one.
-            for j in cutlass.range(j_full, j_trips, unroll=1):
+            for j in cutlass.range(j_full, j_iterations, unroll=1):
                 mbarrier_wait(full_2 + 8 * stage_2, phase_2)
                 slot_2 = shared + 65536 * stage_2 + 32768
                 product = [None] * 64
@@ -433,9 +433,9 @@ def attention_kernel(
                 for i in range_constexpr(32):
                     tile[i] = (j_first + i % 2 + 8 * (i // 2)) < k_shape1
                 total_2 = [Float32(float("nan"))] * 2
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(tile[i % 2 + 16 * part + 2 * (i // 4)], score[32 * part + i], Float32(float("nan"))))
+                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(tile[i % 2 + 16 * subtile + 2 * (i // 4)], score[32 * subtile + i], Float32(float("nan"))))
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
                         other = [None] * 1
@@ -448,16 +448,16 @@ def attention_kernel(
                 for i in range_constexpr(2):
                     decay[i] = Float32(cute.math.exp(top[i] - new_top[i]))
                 tile_2 = [None] * 64
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     p = [None] * 32
                     for i in range_constexpr(32):
-                        p[i] = rough_exp_f32(score[32 * part + i] - new_top[(i // 2) % 2])
+                        p[i] = rough_exp_f32(score[32 * subtile + i] - new_top[(i // 2) % 2])
                     for i in range_constexpr(32):
-                        tile_2[32 * part + i] = select_f32(tile[i % 2 + 16 * part + 2 * (i // 4)], p[i], Float32(0.0))
+                        tile_2[32 * subtile + i] = select_f32(tile[i % 2 + 16 * subtile + 2 * (i // 4)], p[i], Float32(0.0))
                 total_3 = [Float32(0.0)] * 2
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile_2[32 * part + i]
+                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile_2[32 * subtile + i]
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
                         other = [None] * 1
@@ -470,16 +470,16 @@ def attention_kernel(
                 for i in range_constexpr(64):
                     tile_3[i] = acc[i] * decay[(i // 2) % 2]
                 v_descriptor = Int64(((slot_2 >> 4) + 2048) & 16383)
-                for part in range_constexpr(2):
+                for subtile in range_constexpr(2):
                     i_fragments = [None] * 16
                     for i in range_constexpr(16):
-                        i_fragments[i] = pack_bf16(tile_2[32 * part + 2 * i], tile_2[32 * part + 2 * i + 1])
+                        i_fragments[i] = pack_bf16(tile_2[32 * subtile + 2 * i], tile_2[32 * subtile + 2 * i + 1])
                     wgmma_fence()
                     for step in range_constexpr(4):
                         tile_3 = wgmma_128_bf16_bf16_a_registers_b_transposed(
                             tile_3,
                             i_fragments[4 * step : 4 * step + 4],
-                            v_descriptor + 512 * part + 128 * step + 0x4000004004000000,
+                            v_descriptor + 512 * subtile + 128 * step + 0x4000004004000000,
                         )
                     wgmma_commit()
                     wgmma_wait_1()
@@ -500,21 +500,21 @@ def attention_kernel(
             staging = shared + 4096 * warp + 163840
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
-            for part in range_constexpr(2):
+            for subtile in range_constexpr(2):
                 o_out = [None] * 16
                 for i in range_constexpr(16):
-                    o_out[i] = pack_bf16(div_f32(acc[32 * part + 2 * i], total[i % 2]), div_f32(acc[32 * part + 2 * i + 1], total[i % 2]))
+                    o_out[i] = pack_bf16(div_f32(acc[32 * subtile + 2 * i], total[i % 2]), div_f32(acc[32 * subtile + 2 * i + 1], total[i % 2]))
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row + 2048 * part + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         o_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_3(map_address(o_map), staging + 2048 * part, 64 * part, i0 + 16 * warp, h)
+                    tma_store_3(map_address(o_map), staging + 2048 * subtile, 64 * subtile, i0 + 16 * warp, h)
         tma_store_wait_0()
 
 

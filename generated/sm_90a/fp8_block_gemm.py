@@ -226,8 +226,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 256 * column
                     m0 = 256 * row + 128 * rank
-                    k_trips = a_shape1 >> 7
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 7
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 50176 * stage
                         barrier = full + 8 * stage
@@ -260,8 +260,8 @@ def matmul_kernel(
             n0 = 256 * column
             m0 = 256 * row + 128 * rank
             acc = [Float32(0.0)] * 128
-            k_trips = a_shape1 >> 7
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 7
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 50176 * stage
                 a_scales_tile = [None] * 2
@@ -308,10 +308,10 @@ def matmul_kernel(
             staging = shared + 2048 * warp + 200704
             tma_store_wait_0()
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(4):
+            for subtile in range_constexpr(4):
                 c_out = [None] * 16
                 for i in range_constexpr(16):
-                    c_out[i] = pack_bf16(acc[32 * part + 2 * i], acc[32 * part + 2 * i + 1])
+                    c_out[i] = pack_bf16(acc[32 * subtile + 2 * i], acc[32 * subtile + 2 * i + 1])
                 tma_store_wait_0()
                 sync_warp()
                 for i in range_constexpr(4):
@@ -319,7 +319,7 @@ def matmul_kernel(
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(map_address(c_map), staging, n0 + 64 * part, m0 + 16 * warp)
+                    tma_store_2(map_address(c_map), staging, n0 + 64 * subtile, m0 + 16 * warp)
         tma_store_wait_0()
 
 

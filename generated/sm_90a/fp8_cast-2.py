@@ -144,19 +144,19 @@ def cast_kernel(
     tile = [None] * 64
     m_left = x_shape0 - m0 - 8 * (lane >> 3) - 32 * (warp >> 1)
     x_at = x + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) * Int32(x_stride0) + 2 * Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1))
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         v = [None] * 16
         for i in range_constexpr(4):
             v[4 * i : 4 * i + 4] = load_global_16_i32(
-                x_at + Int64(4 * part + i) * Int32(x_stride0),
-                (4 * part + i) < m_left,
+                x_at + Int64(4 * subtile + i) * Int32(x_stride0),
+                (4 * subtile + i) < m_left,
             )
         for i in range_constexpr(32):
-            tile[32 * part + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
+            tile[32 * subtile + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
     total = [Float32(float("nan"))] * 8
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         for i in range_constexpr(32):
-            total[4 * part + i // 8] = max_f32(total[4 * part + i // 8], abs_f32(tile[32 * part + i]))
+            total[4 * subtile + i // 8] = max_f32(total[4 * subtile + i // 8], abs_f32(tile[32 * subtile + i]))
     total_2 = [Float32(float("nan"))] * 1
     m_first = m0 + 8 * (lane >> 3) + 32 * (warp >> 1)
     for i in range_constexpr(8):
@@ -181,32 +181,32 @@ def cast_kernel(
     scale_tile = load_global_4_f32(scale, 0 < scale_shape0)
     number = scale_tile[0]
     tile_2 = [None] * 16
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         v = [None] * 32
         for i in range_constexpr(32):
-            v[i] = (tile[32 * part + i] * number) - (tile[32 * part + i] - tile[32 * part + i])
+            v[i] = (tile[32 * subtile + i] * number) - (tile[32 * subtile + i] - tile[32 * subtile + i])
         for i in range_constexpr(8):
-            tile_2[8 * part + i] = pack_e4m3(v[4 * i], v[4 * i + 1]) + (pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16)
+            tile_2[8 * subtile + i] = pack_e4m3(v[4 * i], v[4 * i + 1]) + (pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16)
     m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3) - 32 * (warp >> 1)
     by_row_at = by_row + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) * Int32(by_row_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1))
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         for i in range_constexpr(4):
             store_global_8_i32(
-                by_row_at + Int64(4 * part + i) * Int32(by_row_stride0),
-                tile_2[8 * part + 2 * i : 8 * part + 2 * i + 2],
-                (4 * part + i) < m_left_2,
+                by_row_at + Int64(4 * subtile + i) * Int32(by_row_stride0),
+                tile_2[8 * subtile + 2 * i : 8 * subtile + 2 * i + 2],
+                (4 * subtile + i) < m_left_2,
             )
     n_left = by_column_shape1 - n0 - 8 * (lane & 7) - 64 * (warp & 1)
     by_column_at = by_column + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) + Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1)) * Int32(by_column_stride1)
-    for part in range_constexpr(2):
+    for subtile in range_constexpr(2):
         by_column_out = [None] * 8
         for i in range_constexpr(8):
-            by_column_out[i] = pick_bytes(pick_bytes(tile_2[part + 8 * (i % 2)], tile_2[part + 8 * (i % 2) + 2], 8738 * (i // 4) + 20800), pick_bytes(tile_2[part + 8 * (i % 2) + 4], tile_2[part + 8 * (i % 2) + 6], 8738 * (i // 4) + 20800), 8738 * ((i // 2) % 2) + 21520)
+            by_column_out[i] = pick_bytes(pick_bytes(tile_2[subtile + 8 * (i % 2)], tile_2[subtile + 8 * (i % 2) + 2], 8738 * (i // 4) + 20800), pick_bytes(tile_2[subtile + 8 * (i % 2) + 4], tile_2[subtile + 8 * (i % 2) + 6], 8738 * (i // 4) + 20800), 8738 * ((i // 2) % 2) + 21520)
         for i in range_constexpr(4):
             store_global_8_i32(
-                by_column_at + Int64(4 * part + i) * Int32(by_column_stride1),
+                by_column_at + Int64(4 * subtile + i) * Int32(by_column_stride1),
                 by_column_out[2 * i : 2 * i + 2],
-                (4 * part + i) < n_left,
+                (4 * subtile + i) < n_left,
             )
 
 

@@ -234,8 +234,8 @@ def scaled_matmul_kernel(
                     row = band + within - column * height
                     n0 = 256 * column
                     m0 = 256 * row + 128 * rank
-                    k_trips = a_shape1 >> 7
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 7
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 49152 * stage
                         barrier = full + 8 * stage
@@ -266,8 +266,8 @@ def scaled_matmul_kernel(
             n0 = 256 * column
             m0 = 256 * row + 128 * rank
             acc = [Float32(0.0)] * 128
-            k_trips = a_shape1 >> 7
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 7
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 49152 * stage
                 short_sum = [None] * 64
@@ -299,27 +299,27 @@ def scaled_matmul_kernel(
             a_scale_at = a_scale + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
             b_scale_at = b_scale + 4 * Int64(n0 + 2 * (lane & 3))
             row_2 = staging + 128 * (lane & 15)
-            for part in range_constexpr(4):
+            for subtile in range_constexpr(4):
                 a_scale_tile = [None] * 2
                 for i in range_constexpr(2):
                     a_scale_tile[i : i + 1] = load_global_4_f32(a_scale_at + 32 * i, True)
                 b_scale_tile = [None] * 16
                 for i in range_constexpr(8):
-                    b_scale_tile[2 * i : 2 * i + 2] = load_global_8_f32(b_scale_at + 256 * part + 32 * i, True)
+                    b_scale_tile[2 * i : 2 * i + 2] = load_global_8_f32(b_scale_at + 256 * subtile + 32 * i, True)
                 c_out = [None] * 16
                 for i in range_constexpr(16):
-                    c_out[i] = pack_bf16((acc[32 * part + 2 * i] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2)], (acc[32 * part + 2 * i + 1] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2) + 1])
+                    c_out[i] = pack_bf16((acc[32 * subtile + 2 * i] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2)], (acc[32 * subtile + 2 * i + 1] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2) + 1])
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
                     store_matrix_4(
-                        row_2 + 2048 * (part % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(map_address(c_map), staging + 2048 * (part % 2), n0 + 64 * part, m0 + 16 * warp)
+                    tma_store_2(map_address(c_map), staging + 2048 * (subtile % 2), n0 + 64 * subtile, m0 + 16 * warp)
         tma_store_wait_0()
 
 

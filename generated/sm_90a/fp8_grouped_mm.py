@@ -249,8 +249,8 @@ def grouped_matmul_kernel(
                         row = band + within - column * height
                         n0 = 128 * column
                         m0 = m_start + 16 * row
-                        k_trips = x_shape1 >> 7
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = x_shape1 >> 7
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 18432 * stage
                             barrier = full + 8 * stage
@@ -298,8 +298,8 @@ def grouped_matmul_kernel(
                 n0 = 128 * column
                 m0 = m_start + 16 * row
                 acc = [Float32(0.0)] * 8
-                k_trips = x_shape1 >> 7
-                for k in cutlass.range(k_trips, unroll=1):
+                k_iterations = x_shape1 >> 7
+                for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 18432 * stage
                     short_sum = [None] * 8

@@ -330,8 +330,8 @@ def matmul_kernel(
                     column = floordiv_plain(within, height)
                     row = band + within - column * height
                     m0 = 128 * row + 64 * rank
-                    k_trips = (a_shape1 + 63) >> 6
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = (a_shape1 + 63) >> 6
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 33792 * stage
                         barrier = full + 8 * stage
@@ -359,8 +359,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 192 * column
                     m0 = 128 * row + 64 * rank
-                    k_trips = (a_shape1 + 63) >> 6
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = (a_shape1 + 63) >> 6
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 33792 * stage
                         barrier = full + 8 * stage
@@ -396,8 +396,8 @@ def matmul_kernel(
             n0 = 192 * column
             m0 = 128 * row + 64 * rank
             acc = [Float32(0.0)] * 48
-            k_trips = (a_shape1 + 63) >> 6
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = (a_shape1 + 63) >> 6
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 33792 * stage
                 a_scales_tile = [None] * 2
@@ -430,10 +430,10 @@ def matmul_kernel(
                 n_left = b_shape0 - n0 - 2 * (lane & 3) - 96 * (warp >> 2)
                 k_left = b_shape1 - 64 * k
                 b_scales_at = b_scales + Int64(k >> 1) * Int32(b_scales_stride1)
-                for part in range_constexpr(3):
+                for subtile in range_constexpr(3):
                     b_scales_tile = load_global_4_f32(
-                        b_scales_at + 4 * Int64(((n0 >> 5) + part + 3 * (warp >> 2)) >> 2),
-                        ((32 * part) < n_left) & (0 < k_left),
+                        b_scales_at + 4 * Int64(((n0 >> 5) + subtile + 3 * (warp >> 2)) >> 2),
+                        ((32 * subtile) < n_left) & (0 < k_left),
                     )
                     common = [None] * 1
                     common[0] = b_scales_tile[0]
@@ -441,21 +441,21 @@ def matmul_kernel(
                     for i in range_constexpr(2):
                         common_2[i] = a_scales_tile[i]
                     for i in range_constexpr(16):
-                        acc_2[16 * part + i] = acc[16 * part + i] + ((product[16 * part + i] * common[0]) * common_2[(i // 2) % 2])
+                        acc_2[16 * subtile + i] = acc[16 * subtile + i] + ((product[16 * subtile + i] * common[0]) * common_2[(i // 2) % 2])
                 for i in range_constexpr(48):
                     acc[i] = acc_2[i]
             staging = shared + 2048 * warp + 202752
             tma_store_wait_0()
             row_2 = staging + 64 * (lane & 15)
-            for part in range_constexpr(3):
+            for subtile in range_constexpr(3):
                 c_out = [None] * 8
                 for i in range_constexpr(8):
-                    c_out[i] = pack_bf16(acc[16 * part + 2 * i], acc[16 * part + 2 * i + 1])
+                    c_out[i] = pack_bf16(acc[16 * subtile + 2 * i], acc[16 * subtile + 2 * i + 1])
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(2):
                     store_matrix_4(
-                        row_2 + 1024 * (part % 2) + 16 * ((2 * i + (lane >> 4)) ^ ((lane >> 1) & 3)),
+                        row_2 + 1024 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ ((lane >> 1) & 3)),
                         c_out[4 * i : 4 * i + 4],
                     )
                 fence_async()
@@ -463,8 +463,8 @@ def matmul_kernel(
                 with cute.arch.elect_one():
                     tma_store_2(
                         map_address(c_map),
-                        staging + 1024 * (part % 2),
-                        n0 + 96 * (warp >> 2) + 32 * part,
+                        staging + 1024 * (subtile % 2),
+                        n0 + 96 * (warp >> 2) + 32 * subtile,
                         m0 + 16 * (warp & 3),
                     )
         tma_store_wait_0()

@@ -422,8 +422,8 @@ def up_kernel(
                         within = item_2 - band * n_tiles
                         column = floordiv_plain(within, height)
                         n0 = 64 * column
-                        k_trips = rows_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = rows_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 25600 * stage
                             barrier = full + 8 * stage
@@ -494,8 +494,8 @@ def up_kernel(
                         column = floordiv_plain(within, height)
                         row = band + within - column * height
                         m0 = m_start + 16 * row
-                        k_trips = rows_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = rows_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 25600 * stage
                             barrier = full + 8 * stage
@@ -551,8 +551,8 @@ def up_kernel(
                 m0 = m_start + 16 * row
                 left = [Float32(0.0)] * 8
                 right = [Float32(0.0)] * 8
-                k_trips = rows_shape1 >> 8
-                for k in cutlass.range(k_trips, unroll=1):
+                k_iterations = rows_shape1 >> 8
+                for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 25600 * stage
                     w_tile = [None] * 64
@@ -566,20 +566,20 @@ def up_kernel(
                     for i in range_constexpr(16):
                         w_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i // 2) + 2 * (i % 2) + 16384)
                     rows_bf16_descriptor = Int64((slot >> 4) & 16383)
-                    for part in range_constexpr(4):
+                    for subtile in range_constexpr(4):
                         n_fragments = [None] * 16
                         for i in range_constexpr(16):
-                            n_fragments[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * part + 8 * (i // 8)]) * widen_e8m0(w_scales_tile[part // 2 + 2 * (i % 2) + 8 * (part % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * part + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile[part // 2 + 2 * (i % 2) + 8 * (part % 2) + 4 * (i // 8)]))
+                            n_fragments[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(w_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
                         wgmma_fence()
                         for step in range_constexpr(4):
                             left = wgmma_16_bf16_bf16_a_registers(
                                 left,
                                 n_fragments[4 * step : 4 * step + 4],
-                                rows_bf16_descriptor + 2 * step + 128 * part + 0x4000004000010000,
+                                rows_bf16_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
                             )
                         wgmma_commit()
                         wgmma_wait_1()
-                        if Boolean(part == 0):
+                        if Boolean(subtile == 0):
                             mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
                     previous = stage
                     phase = select_i32(stage == 7, phase ^ 1, phase)
@@ -595,16 +595,16 @@ def up_kernel(
                     for i in range_constexpr(16):
                         w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_5 + 32 * (i // 2) + 2 * (i % 2) + 25088)
                     rows_bf16_descriptor_2 = Int64((slot >> 4) & 16383)
-                    for part in range_constexpr(4):
+                    for subtile in range_constexpr(4):
                         n_fragments = [None] * 16
                         for i in range_constexpr(16):
-                            n_fragments[i] = pack_bf16(widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * part + 8 * (i // 8)]) * widen_e8m0(w_scales_tile_2[part // 2 + 2 * (i % 2) + 8 * (part % 2) + 4 * (i // 8)]), widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * part + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile_2[part // 2 + 2 * (i % 2) + 8 * (part % 2) + 4 * (i // 8)]))
+                            n_fragments[i] = pack_bf16(widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
                         wgmma_fence()
                         for step in range_constexpr(4):
                             right = wgmma_16_bf16_bf16_a_registers(
                                 right,
                                 n_fragments[4 * step : 4 * step + 4],
-                                rows_bf16_descriptor_2 + 2 * step + 128 * part + 0x4000004000010000,
+                                rows_bf16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010000,
                             )
                         wgmma_commit()
                         wgmma_wait_1()

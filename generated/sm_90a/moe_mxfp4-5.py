@@ -374,8 +374,8 @@ def grouped_by_rows_kernel(
                         within = item_2 - band * n_tiles
                         column = floordiv_plain(within, height)
                         n0 = 256 * column
-                        k_trips = a_shape1 >> 7
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 7
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 22528 * stage
                             barrier = full + 8 * stage
@@ -421,8 +421,8 @@ def grouped_by_rows_kernel(
                         column = floordiv_plain(within, height)
                         row = band + within - column * height
                         m0 = m_start + 16 * row
-                        k_trips = a_shape1 >> 7
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 7
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 22528 * stage
                             barrier = full + 8 * stage
@@ -478,8 +478,8 @@ def grouped_by_rows_kernel(
                 n0 = 256 * column
                 m0 = m_start + 16 * row
                 acc = [Float32(0.0)] * 16
-                k_trips = a_shape1 >> 7
-                for k in cutlass.range(k_trips, unroll=1):
+                k_iterations = a_shape1 >> 7
+                for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 22528 * stage
                     b_tile = [None] * 64
@@ -493,21 +493,21 @@ def grouped_by_rows_kernel(
                     for i in range_constexpr(16):
                         b_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i % 8) + 512 * (i // 8) + 20480)
                     a_bf16_descriptor = Int64((slot >> 4) & 16383)
-                    for part in range_constexpr(2):
+                    for subtile in range_constexpr(2):
                         n_fragments = [None] * 32
                         for i in range_constexpr(32):
-                            n_fragments[i] = pack_bf16(widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 16 * part + 8 * (i // 16) + 32 * ((i // 4) % 2)]) * widen_e8m0(b_scales_tile[i % 2 + 4 * part + 2 * (i // 16) + 8 * ((i // 4) % 2)]), widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 16 * part + 8 * (i // 16) + 32 * ((i // 4) % 2)] >> 4) * widen_e8m0(b_scales_tile[i % 2 + 4 * part + 2 * (i // 16) + 8 * ((i // 4) % 2)]))
+                            n_fragments[i] = pack_bf16(widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 16 * subtile + 8 * (i // 16) + 32 * ((i // 4) % 2)]) * widen_e8m0(b_scales_tile[i % 2 + 4 * subtile + 2 * (i // 16) + 8 * ((i // 4) % 2)]), widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 16 * subtile + 8 * (i // 16) + 32 * ((i // 4) % 2)] >> 4) * widen_e8m0(b_scales_tile[i % 2 + 4 * subtile + 2 * (i // 16) + 8 * ((i // 4) % 2)]))
                         wgmma_fence()
                         for step in range_constexpr(4):
                             for i in range_constexpr(2):
                                 acc[8 * i : 8 * i + 8] = wgmma_16_bf16_bf16_a_registers(
                                     acc[8 * i : 8 * i + 8],
                                     n_fragments[8 * step + 4 * i : 8 * step + 4 * i + 4],
-                                    a_bf16_descriptor + 2 * step + 128 * part + 0x4000004000010000,
+                                    a_bf16_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
                                 )
                         wgmma_commit()
                         wgmma_wait_1()
-                        if Boolean(part == 0):
+                        if Boolean(subtile == 0):
                             mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
                     previous = stage
                     phase = select_i32(stage == 7, phase ^ 1, phase)
@@ -520,20 +520,20 @@ def grouped_by_rows_kernel(
                     staging = shared + 2048 * warp + 180224
                     tma_store_wait_0()
                     row_2 = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
-                    for part in range_constexpr(2):
+                    for subtile in range_constexpr(2):
                         c_out = [None] * 4
                         for i in range_constexpr(4):
-                            c_out[i] = pack_bf16(acc[2 * i + 8 * part], acc[2 * i + 8 * part + 1])
+                            c_out[i] = pack_bf16(acc[2 * i + 8 * subtile], acc[2 * i + 8 * subtile + 1])
                         tma_store_wait_1()
                         sync_warp()
-                        store_matrix_4_transposed(row_2 + 1024 * part, c_out)
+                        store_matrix_4_transposed(row_2 + 1024 * subtile, c_out)
                         fence_async()
                         sync_warp()
                         with cute.arch.elect_one():
                             tma_store_2(
                                 map_address(c_map),
-                                staging + 1024 * part,
-                                n0 + 16 * (warp & 3) + 128 * (warp >> 2) + 64 * part,
+                                staging + 1024 * subtile,
+                                n0 + 16 * (warp & 3) + 128 * (warp >> 2) + 64 * subtile,
                                 m0,
                             )
                 else:

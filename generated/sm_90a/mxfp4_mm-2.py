@@ -268,8 +268,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 64 * column
                     m0 = 16 * row
-                    k_trips = a_shape1 >> 8
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 8
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 11264 * stage
                         barrier = full + 8 * stage
@@ -304,8 +304,8 @@ def matmul_kernel(
             n0 = 64 * column
             m0 = 16 * row
             acc = [Float32(0.0)] * 8
-            k_trips = a_shape1 >> 8
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 8
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 11264 * stage
                 a_tile = load_shared_16_i32(
@@ -344,16 +344,16 @@ def matmul_kernel(
                 fence_async()
                 sync_warps_128()
                 tile_descriptor = Int64(((shared >> 4) + 6144) & 16383)
-                for part in range_constexpr(4):
+                for subtile in range_constexpr(4):
                     n_fragments = [None] * 16
                     for i in range_constexpr(16):
-                        n_fragments[i] = pack_bf16(widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * part + 8 * (i // 8)]) * widen_e8m0(b_scales_tile[part // 2 + 2 * (i % 2) + 8 * (part % 2) + 4 * (i // 8)]), widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * part + 8 * (i // 8)] >> 4) * widen_e8m0(b_scales_tile[part // 2 + 2 * (i % 2) + 8 * (part % 2) + 4 * (i // 8)]))
+                        n_fragments[i] = pack_bf16(widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(b_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(b_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
                     wgmma_fence()
                     for step in range_constexpr(4):
                         acc = wgmma_16_bf16_bf16_a_registers(
                             acc,
                             n_fragments[4 * step : 4 * step + 4],
-                            tile_descriptor + 2 * step + 128 * part + 0x4000004000010000,
+                            tile_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
                         )
                     wgmma_commit()
                     wgmma_wait_1()

@@ -174,7 +174,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def send(address, barrier, block, values):
+def st_async(address, barrier, block, values):
     text = """{
         .reg .b32 far, far_barrier;
         mapa.shared::cluster.u32 far, $0, $2;  mapa.shared::cluster.u32 far_barrier, $1, $2;
@@ -325,8 +325,8 @@ def matmul_kernel(
                 column = floordiv_plain(place, m_tiles)
                 n0 = 128 * column
                 batch = plane
-                k_trips = a_shape2 >> 7
-                for k in cutlass.range((k_trips * rank) >> 1, (k_trips * (rank + 1)) >> 1, unroll=1):
+                k_iterations = a_shape2 >> 7
+                for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 41984 * stage
                     barrier = full + 8 * stage
@@ -350,8 +350,8 @@ def matmul_kernel(
                 row = place - column * m_tiles
                 m0 = 128 * row
                 batch = plane
-                k_trips = a_shape2 >> 7
-                for k in cutlass.range((k_trips * rank) >> 1, (k_trips * (rank + 1)) >> 1, unroll=1):
+                k_iterations = a_shape2 >> 7
+                for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 41984 * stage
                     barrier = full + 8 * stage
@@ -385,8 +385,8 @@ def matmul_kernel(
         m0 = 128 * row
         batch = plane
         acc = [Float32(0.0)] * 64
-        k_trips = a_shape2 >> 7
-        for k in cutlass.range((k_trips * rank) >> 1, (k_trips * (rank + 1)) >> 1, unroll=1):
+        k_iterations = a_shape2 >> 7
+        for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
             mbarrier_wait(full + 8 * stage, phase)
             slot = shared + 41984 * stage
             b_tile = [None] * 8
@@ -398,14 +398,14 @@ def matmul_kernel(
             for i in range_constexpr(2):
                 b_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 40960)
             a_f16_descriptor = Int64((slot >> 4) & 16383)
-            for part in range_constexpr(2):
+            for subtile in range_constexpr(2):
                 scales = [None] * 2
                 for i in range_constexpr(2):
-                    scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * part))
+                    scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * subtile))
                 decoded = [None] * 16
                 for i in range_constexpr(4):
                     decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                        b_tile[2 * part + i // 2 + 4 * (i % 2)],
+                        b_tile[2 * subtile + i // 2 + 4 * (i % 2)],
                         scales[i % 2],
                     )
                 n_fragments = [None] * 16
@@ -416,11 +416,11 @@ def matmul_kernel(
                     acc = wgmma_128_f16_f16_a_registers(
                         acc,
                         n_fragments[4 * step : 4 * step + 4],
-                        a_f16_descriptor + 2 * step + 1024 * part + 0x4000004000010000,
+                        a_f16_descriptor + 2 * step + 1024 * subtile + 0x4000004000010000,
                     )
                 wgmma_commit()
                 wgmma_wait_1()
-                if Boolean(part == 0):
+                if Boolean(subtile == 0):
                     mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
             previous = stage
             phase = select_i32(stage == 4, phase ^ 1, phase)
@@ -443,7 +443,7 @@ def matmul_kernel(
             else:
                 box = mailbox + 32768 * ((rank - owner + 1) & 1)
                 for i in range_constexpr(8):
-                    send(box + 4096 * i, shared + 210000, owner, acc[32 * owner + 4 * i : 32 * owner + 4 * i + 4])
+                    st_async(box + 4096 * i, shared + 210000, owner, acc[32 * owner + 4 * i : 32 * owner + 4 * i + 4])
         mbarrier_wait(shared + 210000, 0)
         for i in range_constexpr(8):
             theirs = load_shared_16_f32(mailbox + 4096 * i)

@@ -474,8 +474,8 @@ def matmul_each_kernel(
                         within = item_2 - band * n_tiles
                         column = floordiv_plain(within, height)
                         n0 = 128 * column
-                        k_trips = a_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 51200 * stage
                             barrier = full + 8 * stage
@@ -523,8 +523,8 @@ def matmul_each_kernel(
                         column = floordiv_plain(within, height)
                         row = band + within - column * height
                         m0 = 64 * row
-                        k_trips = a_shape1 >> 8
-                        for k in cutlass.range(k_trips, unroll=1):
+                        k_iterations = a_shape1 >> 8
+                        for k in cutlass.range(k_iterations, unroll=1):
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 51200 * stage
                             barrier = full + 8 * stage
@@ -568,8 +568,8 @@ def matmul_each_kernel(
                 n0 = 128 * column
                 m0 = 64 * row
                 acc = [Float32(0.0)] * 32
-                k_trips = a_shape1 >> 8
-                for k in cutlass.range(k_trips, unroll=1):
+                k_iterations = a_shape1 >> 8
+                for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 51200 * stage
                     b_tile = [None] * 16
@@ -583,14 +583,14 @@ def matmul_each_kernel(
                     for i in range_constexpr(2):
                         b_scales_tile[i : i + 1] = load_shared_4_i32(row_3 + 128 * i + 49152)
                     a_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
-                    for part in range_constexpr(4):
+                    for subtile in range_constexpr(4):
                         scales = [None] * 2
                         for i in range_constexpr(2):
-                            scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * part))
+                            scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * subtile))
                         decoded = [None] * 16
                         for i in range_constexpr(4):
                             decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                                b_tile[2 * part + i // 2 + 8 * (i % 2)],
+                                b_tile[2 * subtile + i // 2 + 8 * (i % 2)],
                                 scales[i % 2],
                             )
                         n_fragments = [None] * 16
@@ -601,11 +601,11 @@ def matmul_each_kernel(
                             acc = wgmma_64_f16_f16_a_registers(
                                 acc,
                                 n_fragments[4 * step : 4 * step + 4],
-                                a_f16_descriptor + 2 * step + 512 * part + 0x4000004000010000,
+                                a_f16_descriptor + 2 * step + 512 * subtile + 0x4000004000010000,
                             )
                         wgmma_commit()
                         wgmma_wait_1()
-                        if Boolean(part == 0):
+                        if Boolean(subtile == 0):
                             mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
                     previous = stage
                     phase = select_i32(stage == 3, phase ^ 1, phase)

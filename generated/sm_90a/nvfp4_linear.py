@@ -297,8 +297,8 @@ def matmul_kernel(
                     within = item - band * n_tiles
                     column = floordiv_plain(within, height)
                     n0 = 64 * column
-                    k_trips = (a_shape1 + 511) >> 9
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = (a_shape1 + 511) >> 9
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 34816 * stage
                         barrier = full + 8 * stage
@@ -323,8 +323,8 @@ def matmul_kernel(
                     column = floordiv_plain(within, height)
                     row = band + within - column * height
                     m0 = 16 * row
-                    k_trips = (a_shape1 + 511) >> 9
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = (a_shape1 + 511) >> 9
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 34816 * stage
                         barrier = full + 8 * stage
@@ -359,8 +359,8 @@ def matmul_kernel(
             b_global_scale_tile = load_global_4_f32(b_global_scale, True)
             number = b_global_scale_tile[0]
             acc = [Float32(0.0)] * 8
-            k_trips = (a_shape1 + 511) >> 9
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = (a_shape1 + 511) >> 9
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 34816 * stage
                 b_tile = [None] * 32
@@ -374,14 +374,14 @@ def matmul_kernel(
                 for i in range_constexpr(2):
                     b_scales_tile[2 * i : 2 * i + 2] = load_shared_8_i32(row_3 + 256 * i + 32768)
                 a_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
-                for part in range_constexpr(8):
+                for subtile in range_constexpr(8):
                     scales = [None] * 2
                     for i in range_constexpr(2):
-                        scales[i] = spread_scale_ue4m3_f16(b_scales_tile[2 * i + part // 4] >> (8 * (part % 4)))
+                        scales[i] = spread_scale_ue4m3_f16(b_scales_tile[2 * i + subtile // 4] >> (8 * (subtile % 4)))
                     decoded = [None] * 16
                     for i in range_constexpr(4):
                         decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                            b_tile[2 * part + i // 2 + 16 * (i % 2)],
+                            b_tile[2 * subtile + i // 2 + 16 * (i % 2)],
                             scales[i % 2],
                         )
                     n_fragments = [None] * 16
@@ -392,11 +392,11 @@ def matmul_kernel(
                         acc = wgmma_16_f16_f16_a_registers(
                             acc,
                             n_fragments[4 * step : 4 * step + 4],
-                            a_f16_descriptor + 2 * step + 128 * part + 0x4000004000010000,
+                            a_f16_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    if Boolean(part == 0):
+                    if Boolean(subtile == 0):
                         mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
                 previous = stage
                 phase = select_i32(stage == 4, phase ^ 1, phase)

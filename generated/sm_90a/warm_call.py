@@ -200,8 +200,8 @@ def matmul_kernel(
                     row = band + within - column * height
                     n0 = 16 * column
                     m0 = 64 * row
-                    k_trips = a_shape1 >> 6
-                    for k in cutlass.range(k_trips, unroll=1):
+                    k_iterations = a_shape1 >> 6
+                    for k in cutlass.range(k_iterations, unroll=1):
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 10240 * stage
                         barrier = full + 8 * stage
@@ -228,8 +228,8 @@ def matmul_kernel(
             n0 = 16 * column
             m0 = 64 * row
             acc = [Float32(0.0)] * 8
-            k_trips = a_shape1 >> 6
-            for k in cutlass.range(k_trips, unroll=1):
+            k_iterations = a_shape1 >> 6
+            for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
                 slot = shared + 10240 * stage
                 wgmma_fence()

@@ -35,7 +35,7 @@ def test_a_file_stands_alone_and_uses_all_of_its_helpers(name, arch):
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_the_authors_names_survive(arch):
-    assert {"query", "top", "new_top", "decay"} <= set(re.findall(r"\w+", CALLS["attention"]().source(arch)))
+    assert {"top", "new_top", "decay"} <= set(re.findall(r"\w+", CALLS["attention"]().source(arch)))
 
 
 def test_another_process_prints_the_same_text():

@@ -104,7 +104,7 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
 
     def body(given, made):
         for i, instruction in enumerate(instructions):
-            (a, b), depth, (scale, block) = instruction.dtypes, instruction.depth, instruction.scaling or (False, False)
+            (a, b), depth, (scale, block) = instruction.dtypes, instruction.k, instruction.scaling or (False, False)
             acc, declaration = registers(held, F32, 1.0)
             operands = [given.span(36 * i + 16 * side, depth * x.bits // 2 // lanes) for side, x in enumerate((a, b))]
             operands += [given.span(36 * i + at, depth // block // 4) for at in (32, 34) if scale]
@@ -114,13 +114,13 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
 
     got, assembly = each_thread(arch, inputs.reshape(lanes, -1), held * len(instructions), body)
     for i, instruction in enumerate(instructions):
-        factors, count = np.full((2, 16, instruction.depth), np.nan), 16 * instruction.depth // lanes
+        factors, count = np.full((2, 16, instruction.k), np.nan), 16 * instruction.k // lanes
         for side, (layout, axis) in enumerate([(instruction.a, ROWS), (instruction.b, COLUMNS)]):
             codes = unpacked(inputs[:, i, 16 * side : 16 * side + 16].copy(), instruction.dtypes[side])[:, :count]
             factors[side][places(layout, lanes, count, axis, K)] = values(codes, instruction.dtypes[side])
             if instruction.scaling:
                 (dtype, block), holders = instruction.scaling, 64 if lanes == 64 else 16
-                scales = np.full((16, instruction.depth // block), np.nan)
+                scales = np.full((16, instruction.k // block), np.nan)
                 rows, depths = places(instruction.scales, holders, scales.size // holders, ROWS, K)
                 codes = unpacked(inputs[:holders, i, 32 + 2 * side : 34 + 2 * side].copy(), dtype)
                 scales[rows, depths // block] = values(codes[:, : rows.shape[1]], dtype)

@@ -96,6 +96,16 @@ def test_storage_numbers_join_tensors_that_overlap(device):
     assert [tensor.storage for tensor in apart.tensors] == [0, 1, 2]
 
 
+def test_a_list_of_scaled_tensors_may_be_annotated_so():
+    def first_rows(xs: list[tw.Scaled], y: tw.Tensor):
+        for g, n in tw.grid(tw.each(len(xs)), y.shape[1]):
+            y[g, n] = xs[g][0, n]
+
+    xs = [tw.ops.quantize(torch.full((2, 32), value), tw.MXFP8) for value in (1.0, 2.0)]
+    tw.kernel(first_rows)(xs, y := torch.zeros(2, 32))
+    assert y[:, 0].tolist() == [1, 2]
+
+
 def test_annotations_and_parameters():
     numbers = bind(GEMM, (torch.nn.Parameter(X), X, X, 2, True), {}).numbers
     assert numbers == [2, 1] and all(type(number) is float for number in numbers)

@@ -20,7 +20,7 @@ def largest(a, b, tops, *, kind):
             acc += a[m, k] @ b[n, k].T
         top = acc.max()
         if kind == "of some":
-            if top > -math.inf:
+            if b[0, 0] < 0:
                 tops.at[1].max(top)
         elif kind == "placed by the item":
             tops.at[tw.minimum(m.index.min(), 0) + 1].max(top)

@@ -50,7 +50,7 @@ def test_any_number_of_rows_takes_few_builds(arch):
         ("sm_90a", "attention", {"split_k": 2}, "split_k=2"),
         ("sm_90a", "rms_norm", {"cluster": 2}, "cluster=2"),
         ("sm_90a", "rms_norm", {"m": 4096}, "m=4096"),
-        ("sm_90a", "hadamard", {"m": 24}, "runs of 16"),
+        ("sm_90a", "hadamard", {"m": 24}, "segments of 16"),
         ("sm_90a", "matmul", {"pair": True}, "pair=True"),
         ("sm_90a", "matmul", {"engine": "tdm"}, "no copy engine 'tdm'"),
         ("sm_100a", "matmul", {"m": 64, "swap": False}, "m=64"),

@@ -71,8 +71,8 @@ def test_the_leaderboards_products_read_their_operands_without_conflicts(arch, n
 
 @settings(derandomize=True, max_examples=20)
 @given(st.lists(st.tuples(st.sampled_from([256, 512, 1024]), st.sampled_from([8, 16, 32, 64, 128])), unique=True))
-def test_flips_are_their_own_inverse_and_keep_runs_together(flips):
-    layout = SharedLayout(Layout(), 2048, flips=tuple(flips))
+def test_xors_are_their_own_inverse_and_keep_runs_together(xors):
+    layout = SharedLayout(Layout(), 2048, xors=tuple(xors))
     for offset in range(0, 2048, 4):
         assert layout.placed(layout.placed(offset)) == offset
         assert layout.placed(offset) % layout.unbroken_bytes == offset % layout.unbroken_bytes

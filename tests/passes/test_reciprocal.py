@@ -17,7 +17,7 @@ def invert(x, y):
 def test_the_cases_build():
     x, y = (torch.empty(CHUNK, device="meta") for _ in range(2))
     invert.build("sm_90a", x, y)
-    assembly = invert._plan("sm_90a", [x, y], {})[0].compile().assembly
+    assembly = invert._plan("sm_90a", [x, y], {})[1].compile().assembly
     assert "rcp.approx" in assembly and "rcp.rn" not in assembly and "div.rn" not in assembly
 
 

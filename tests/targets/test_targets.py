@@ -16,10 +16,10 @@ def element(layout, axes, **place):
 @pytest.mark.parametrize("wgmma", [x for x in TARGETS["sm_90a"].instructions if x.columns in (8, 48, 256)], ids=str)
 def test_wgmma_fragments(wgmma):
     """A register holds `run` neighbours of an operand, which is 32 bytes deep. Accumulators come in pairs."""
-    assert (wgmma.acc.registers, wgmma.a.registers) == (wgmma.columns // 2, wgmma.depth // 2)
+    assert (wgmma.acc.registers, wgmma.a.registers) == (wgmma.columns // 2, wgmma.k // 2)
     for layout, axis, extent, run in (
         (wgmma.acc, COLUMNS, wgmma.columns, 2),
-        (wgmma.a, K, wgmma.depth, wgmma.depth // 8),
+        (wgmma.a, K, wgmma.k, wgmma.k // 8),
     ):
         for warp, lane, j, r, e in itertools.product(
             (0, 1, 3), range(32), {0, extent // (4 * run) - 1}, (0, 1), (0, run - 1)

@@ -94,11 +94,11 @@ def test_it_overrules_what_depends_on_the_batch_and_keeps_the_rest(tuned_file):
         tuned_file, tuned_schedules.TunedSchedule(kernel._job("gfx950", args, {}).key, "A GPU", tuned, 1, 2)
     )
     with tw.set_batch_invariant(True):
-        lowered, _, origin = kernel._plan("gfx950", args, {})
+        _, lowered, origin = kernel._plan("gfx950", args, {})
         assert lowered.schedule.tiles["k"] == 128 and "batch invariant" in origin
         with pytest.raises(tw.ScheduleError, match="Turn it off"):
             kernel.tune("gfx950", *args)
-    assert kernel._plan("gfx950", args, {})[0].schedule.choices.items() >= tuned.items()
+    assert kernel._plan("gfx950", args, {})[1].schedule.choices.items() >= tuned.items()
 
 
 def test_a_kernel_with_no_sum_loses_nothing():

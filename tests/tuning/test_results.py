@@ -31,7 +31,7 @@ def entry_for(kernel, *args, schedule=TUNED, gpu="A GPU", us=1.0):
 
 
 def plan(kernel, *args):
-    lowered, _, origin = kernel._plan(ARCH, args, {})
+    _, lowered, origin = kernel._plan(ARCH, args, {})
     return lowered.schedule.choices, origin
 
 

@@ -6,7 +6,7 @@ from tilewright.core.index import Expr
 from tilewright.ir.hardware import CopyEngine, Staging
 from tilewright.ir.ops import Store
 from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.lowering.copy import direct, tdm, through_registers, tma
+from tilewright.lowering.copy import per_lane, tdm, through_registers, tma
 from tilewright.lowering.state import Thread
 from tilewright.targets.engines import DirectToShared, Tdm, ThroughRegisters, Tma
 
@@ -25,12 +25,8 @@ class Storer(Protocol):
     def finish_stores(self, thread: Thread) -> None: ...
 
 
-LOADERS: dict[type[CopyEngine], Loader] = {
-    Tma: tma,
-    Tdm: tdm,
-    DirectToShared: direct,
-    ThroughRegisters: through_registers,
-}
+LOADERS: dict[type[CopyEngine], Loader] = {Tma: tma, Tdm: tdm}
+LOADERS |= {DirectToShared: per_lane, ThroughRegisters: through_registers}
 STORERS: dict[type[CopyEngine], Storer] = {Tma: tma, Tdm: tdm}
 
 

@@ -1,4 +1,7 @@
-"""Addresses for the engines that every lane drives, a chunk at a time, at 32-bit offsets from the tile's corner."""
+"""Loads straight into shared memory, a chunk for each lane, at 32-bit offsets from the tile's corner.
+
+A chunk always lands at its lane's own place, so it is the source that is swizzled.
+"""
 
 from collections.abc import Callable
 
@@ -8,6 +11,20 @@ from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.lowering.rings import corner_address, first_atoms, in_range
 from tilewright.lowering.state import Thread
 from tilewright.targets.engines import OUT_OF_RANGE
+
+
+def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
+    for load in channel:
+        box, source = load.box, source_of(thread, load, is_wanted)
+        with thread.write.unrolled(load.box.chunks_a_thread(thread.launch.threads)) as i:
+            first = (i * thread.launch.warps + thread.place.warp) * (thread.target.lanes * box.chunk_bytes)
+            operands = source(*chunk_at(load, box.layout.placed(own_byte(thread, load, i))))
+            thread.write.do("copy_to_lds", slot + thread.offset(load) + first, *operands, nbytes=box.chunk_bytes)
+
+
+def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
+    copies = sum(load.box.chunks_a_thread(thread.launch.threads) for load in channel)
+    thread.write.do("copy_wait", pending=later_issues * copies)
 
 
 def own_byte(thread: Thread, load: AsyncLoad, i: Expr) -> Expr:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from tilewright.analysis.boxes import MAX_SWIZZLE, panelled, whole
 from tilewright.analysis.default_layouts import DefaultLayouts, followers, packed_axis, relabelled
 from tilewright.core.dtypes import BOOL, I32
-from tilewright.core.layouts import CTA, REG, Layout, SharedLayout, packed, take, volume
+from tilewright.core.layouts import CTA, REG, Layout, packed, take, volume
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Bind, Branch, Cast, Grid, Loop, Pick, Reduce, Relabel, Store
 from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, LocalLoad, LocalStore, Mma
@@ -44,7 +44,7 @@ class _Assignment:
 
     def want(self, value: Value, layout: Layout, user: Op, before: list[Op]) -> Value:
         """`value`, held by the threads that hold its elements in `layout`. Conversions are appended to `before`."""
-        if isinstance(value.layout, SharedLayout) or not value.axes:
+        if value.is_shared or not value.axes:
             return value
         layout = layout.project(value.axes)
         if value not in self.rematerialized:

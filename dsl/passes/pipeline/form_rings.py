@@ -9,7 +9,6 @@ been issued, or to the loop's end.
 """
 
 from tilewright.analysis.folds import find_folds
-from tilewright.core.layouts import SharedLayout
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
 from tilewright.ir.ops import Bind, Cast, Elementwise, Loop, Pick
 from tilewright.ir.planned_ops import AsyncLoad, Decode, LocalLoad, LocalStore, Mma, Release, TmemMma
@@ -73,7 +72,7 @@ def _leave_running(loop: Loop, ring: Ring, edit: Rewriter) -> bool:
 
     def is_undisturbed(mma: Mma) -> bool:
         (a, b, *_), one = mma.multiplied, mma.tiling.instruction
-        shared = [x for x in (a, b) if isinstance(x.layout, SharedLayout)]
+        shared = [x for x in (a, b) if x.is_shared]
         # Registers of a running matmul must not be refilled. Those that are computed a subtile at a time aren't.
         is_fused = isinstance(inside.get(a), Decode | Cast) and len(edit.users[a]) == 1 and mma.tiling.subtiles > 1
         stays = all(isinstance(inside.get(x), AsyncLoad | None) for x in shared) and (a in shared or is_fused)

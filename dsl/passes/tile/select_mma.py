@@ -10,8 +10,6 @@ permutation of K under which each lane owns neighbouring codes. Both operands ob
 lane's reads to 16 bytes, and lets one matmul's accumulator be the next one's operand.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
