@@ -43,10 +43,6 @@ def followers(block: Block, sources: set[Value]) -> set[Value]:
     return found
 
 
-def _long(axes: tuple[Axis, ...]) -> set[Axis]:
-    return {axis for axis in axes if axis.size > 1}
-
-
 def _has_pairs(layout: Layout, axis: Axis) -> bool:
     return any(digit.unit == REG and digit.weight == 1 for digit in layout.along(axis))
 
@@ -86,7 +82,7 @@ class DefaultLayouts:
     def coalesced(self, axes: tuple[Axis, ...]) -> Layout:
         for split in (op for op in self._relabels if set(op.result.axes) == set(axes) and len(op.new) == 2):
             return relabelled(self.of(split.operands[0].axes), split.old, split.new)
-        accesses = [op for op in self._accesses if _long(op.accessed_axes) == _long(axes)]
+        accesses = [op for op in self._accesses if all(x.size == 1 for x in {*op.accessed_axes} ^ {*axes})]
         dense = [op for op in accesses if op.plane is op.tensor.data and op.contiguous_axis]
         dense = [op for op in dense if not isinstance(op, AsyncLoad)] or dense  # shared memory forgives more
         widest = max(dense, key=lambda op: (op.plane.dtype.bits, isinstance(op, Store)), default=None)

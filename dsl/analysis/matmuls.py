@@ -11,7 +11,7 @@ from tilewright.ir.hardware import Decoder, Kind, MatrixInstruction, Scaling
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Bind, Cast, Dot, GlobalScale, Grid, Index, Load, Pick, Reduce, Scalar
 from tilewright.ir.planned_ops import Decode
-from tilewright.ir.tile import Axis, Op, Subscript, Value
+from tilewright.ir.tile import Axis, Op, Subscript, Value, alike
 from tilewright.targets import Target
 
 _DEEP = 2**10  # a multiple of every instruction's k
@@ -157,10 +157,8 @@ def _fits(operand: Operand, k: Axis, instruction: MatrixInstruction) -> bool:
 
 
 def _only_widens(op: Op) -> bool:
-    if not isinstance(op, Cast):
-        return False
-    source = op.operands[0]
-    return op.result.dtype == F32 and source.dtype.is_float and set(source.axes) == set(op.result.axes)
+    widened = [Value(F32, x.axes) for x in op.operands if x.dtype.is_float]
+    return isinstance(op, Cast) and alike(op.results, widened)
 
 
 def recipes(launch: Launch) -> Callable[[Value], list[Op]]:

@@ -4,8 +4,7 @@ import itertools
 import math
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import BOOL, F32, I64, DType
 from tilewright.core.index import ZERO, Call, Const, Expr, Sum, Var, known, variables, walk
@@ -17,16 +16,14 @@ _WIDTH = 120
 _ATOM, _PRODUCT, _SUM, _OTHER = range(4)  # languages agree on these ranks alone, so all else gets brackets
 
 
-@dataclass
-class KernelText:
+class KernelText(NamedTuple):
     function: ir.Function
     name: str
     parameters: list[tuple[str, Var]]
     body: str
 
 
-@dataclass
-class Host:
+class Host(NamedTuple):
     """The launches as text: for each function its blocks and arguments, and each tensor map's extents and strides."""
 
     name: str
@@ -57,16 +54,9 @@ class Walker:
         self.depth = 1
         steps = [step for function in module.functions for step in ir.statements(function.body)]
         calls = [x for step in steps for value in ir.expressions(step) for x in walk(value) if isinstance(x, Call)]
-        reserved = [
-            *syntax.reserved.split(),
-            *(_helper_name(step.name, step.attrs) for step in steps if isinstance(step, ir.Instruction)),
-            *(
-                name
-                for call in calls
-                for name in (call.function, f"{call.function}_{call.args[-1].type}" if call.args else "")
-            ),
-        ]
-        self.names = Names(reserved, leaks=syntax.names_outlive_loops)
+        helpers = [_helper_name(step.name, step.attrs) for step in steps if isinstance(step, ir.Instruction)]
+        helpers += [call.function for call in calls] + [f"{x.function}_{x.args[-1].type}" for x in calls if x.args]
+        self.names = Names([*syntax.reserved.split(), *helpers], leaks=syntax.names_outlive_loops)
         for function in module.functions:
             self.names.give(function, function.name)
 

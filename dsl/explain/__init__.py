@@ -29,14 +29,12 @@ class Explanation(str):
     def draw(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes an SVG file for each layout of each launch, and returns their paths."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        drawings = {
-            Path(folder, f"{identifier(launch.name)}-{identifier(name)}.svg"): draw(name, layout)
-            for launch in self._launches
-            for name, layout in report.layouts(launch).items()
-        }
-        for path, svg in drawings.items():
-            path.write_text(svg, encoding="utf-8")
-        return list(drawings)
+        paths = []
+        for launch in self._launches:
+            for name, layout in report.layouts(launch).items():
+                paths.append(Path(folder, f"{identifier(launch.name)}-{identifier(name)}.svg"))
+                paths[-1].write_text(draw(name, layout), encoding="utf-8")
+        return paths
 
 
 def explain(

@@ -34,36 +34,17 @@ def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float64)).astype(x.dtype)
 
 
-_FUNCTIONS: dict[str, Any] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.mod,
-    "min": np.fmin,
-    "max": np.fmax,
-    "max_nan": np.maximum,
-    "if_finite": lambda x, y: x + y * np.float32(-0.0),
-    "neg": np.negative,
-    "abs": np.abs,
-    "exp": _rounded(np.exp),
-    "log": _rounded(np.log),
-    "tanh": _rounded(np.tanh),
+_FUNCTIONS: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs}
+_FUNCTIONS |= {"div": np.divide, "floordiv": np.floor_divide, "mod": np.mod}
+_FUNCTIONS |= {"min": np.fmin, "max": np.fmax, "max_nan": np.maximum, "select": np.where}
+_FUNCTIONS |= {"exp": _rounded(np.exp), "log": _rounded(np.log), "tanh": _rounded(np.tanh), "sqrt": np.sqrt}
+_FUNCTIONS |= {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
+_FUNCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
+_FUNCTIONS |= {"shl": np.left_shift, "shr": np.right_shift}
+_FUNCTIONS |= {
     "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
-    "sqrt": np.sqrt,
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "select": np.where,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
+    "if_finite": lambda x, y: x + y * np.float32(-0.0),
     "mulhi": lambda x, y: (x.view(np.uint32).astype(np.uint64) * y.view(np.uint32) >> np.uint64(32)).astype(np.int32),
     "bits": lambda x: x.view(np.int32),
     "from_bits": lambda x: x.view(np.float32),

@@ -9,29 +9,16 @@ import numpy as np
 import torch
 
 from tilewright.core import dtypes
+from tilewright.core.formats import TORCH_DTYPES
 from tilewright.core.index import Var, evaluate
 from tilewright.ir.tensors import Plane
 
 Array = np.ndarray[Any, Any]
 
-NUMPY_TYPES: dict[dtypes.DType, Any] = {
-    dtypes.BOOL: np.bool_,
-    dtypes.B8: np.uint8,
-    dtypes.I8: np.int8,
-    dtypes.U8: np.uint8,
-    dtypes.I32: np.int32,
-    dtypes.I64: np.int64,
-    dtypes.F32: np.float32,
-    dtypes.F16: np.float16,
-    dtypes.BF16: ml_dtypes.bfloat16,
-    dtypes.E4M3: ml_dtypes.float8_e4m3fn,
-    dtypes.UE4M3: ml_dtypes.float8_e4m3fn,
-    dtypes.E4M3_FNUZ: ml_dtypes.float8_e4m3fnuz,
-    dtypes.E5M2: ml_dtypes.float8_e5m2,
-    dtypes.E5M2_FNUZ: ml_dtypes.float8_e5m2fnuz,
-    dtypes.E8M0: ml_dtypes.float8_e8m0fnu,
-    dtypes.E2M1: ml_dtypes.float4_e2m1fn,
-}
+# NumPy, with ml_dtypes, has torch's names for the types that a tensor can have.
+_NAMES = {dtype: str(theirs).removeprefix("torch.").removesuffix("_x2") for dtype, theirs in TORCH_DTYPES.items()}
+NUMPY_TYPES: dict[dtypes.DType, Any] = {dtype: np.dtype(name).type for dtype, name in _NAMES.items()}
+NUMPY_TYPES |= {dtypes.B8: np.uint8, dtypes.UE4M3: ml_dtypes.float8_e4m3fn}
 
 
 @cache

@@ -81,8 +81,7 @@ class MatrixInstruction:
         return text + (f" with an {self.scaling.dtype} for each {self.scaling.block}" if self.scaling else "")
 
 
-@dataclass(frozen=True)
-class Decoder:
+class Decoder(NamedTuple):
     """An exact instruction sequence from a word of codes and their scale to words of `dtype`.
 
     The results are `gain` times the values. Their element i comes from code `order.coordinates(reg=i)[K]`.

@@ -24,11 +24,8 @@ _RESIDENT_BLOCKS = 8  # on a multiprocessor, where none has a loading role
 class TmemAccumulator:
     """In a slot of tensor memory. Its rows fill all lanes, and then further columns."""
 
-    tiling: Tiling
+    tiling: Tiling = field(repr=False)
     column: int
-
-    def __repr__(self) -> str:
-        return f"column {self.column}"
 
 
 @dataclass(eq=False)

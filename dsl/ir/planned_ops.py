@@ -56,7 +56,7 @@ class DotCodes(Elementwise, AlongAxis):
 
 
 class Forward(Op):
-    """Has results of its operands' types."""
+    """Has results of its operands' types, if it has any."""
 
     def is_well_typed(self) -> bool:
         return alike(self.operands, self.results)
@@ -147,20 +147,14 @@ class LocalLoad(Op, is_rematerializable=True):
         return self.operands[0].constancy
 
 
-class Barrier(Op, has_effect=True):
+class Barrier(Forward, has_effect=True):
     """The block's global accesses before it precede those after it."""
 
-    def is_well_typed(self) -> bool:
-        return not self.operands and not self.results
 
-
-class RingOp(Op, has_effect=True):
+class RingOp(Forward, has_effect=True):
     """Acts on its role's current slot of `ring`."""
 
     ring: Ring
-
-    def is_well_typed(self) -> bool:
-        return not self.operands and not self.results
 
 
 class Acquire(RingOp):

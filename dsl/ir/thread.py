@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import I64, DType
 from tilewright.core.errors import Location
@@ -185,8 +185,7 @@ class Function:
     alone: bool = False  # its compiler need leave no registers for a second block
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(NamedTuple):
     """Scratch memory that lasts for one call: 256-byte aligned, and written before it is read."""
 
     pointer: Var

@@ -23,12 +23,8 @@ def constant(thread: Thread, op: Constant, subtile: Subtile, operands: list[Tile
 
 
 def scalar(thread: Thread, op: Scalar, subtile: Subtile, operands: list[Tile]) -> Tile:
-    value = op.expr
-    return Lazy(value.type, lambda at: call(f"to_{value.type}", value.type, value) if _is_integer(value) else value)
-
-
-def _is_integer(value: Expr) -> bool:
-    return isinstance(value, Const) and value.type not in (F32, BOOL)
+    value, is_integer = op.expr, isinstance(op.expr, Const) and op.expr.type not in (F32, BOOL)
+    return Lazy(value.type, lambda at: call(f"to_{value.type}", value.type, value) if is_integer else value)
 
 
 def index(thread: Thread, op: Index, subtile: Subtile, operands: list[Tile]) -> Tile:

@@ -68,11 +68,8 @@ def _describe_rings(write: Writer, launch: Launch) -> None:
 
 
 def _clusters(launch: Launch) -> Expr:
-    outer, *inner = launch.body.find(Grid)
-    count = outer.items.count
-    if not launch.persistent:
-        return count
-    return launch.resident_clusters if inner else minimum(count, launch.resident_clusters)
+    (outer, *inner), most = launch.body.find(Grid), launch.resident_clusters
+    return most if inner else minimum(outer.items.count, most) if launch.persistent else outer.items.count
 
 
 def _locate(write: Writer, launch: Launch, lanes: int) -> Place:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import elements_a_word, register_type
 from tilewright.core.index import TRUE, ZERO, Expr, Var, ceil_div, equal, maximum, minimum, narrow, wide
@@ -38,8 +38,7 @@ class Place:
     tensor_memory: Var = field(default_factory=lambda: Var("tensor_memory"))
 
 
-@dataclass
-class Cursor:
+class Cursor(NamedTuple):
     """A role's position in a ring. `previous` is the slot that running matmuls still read, or -1."""
 
     stage: Var

@@ -22,9 +22,6 @@ class Note(NamedTuple):
     is_slow: bool
     plane: Plane | None  # if it is about an access
 
-    def __str__(self) -> str:
-        return f"{self.location}: {self.text}"
-
 
 @dataclass(eq=False)
 class Plan:
@@ -39,7 +36,7 @@ class Plan:
         self.notes.append(Note(op.location, text, slow, op.plane if isinstance(op, Access) else None))
 
     def told(self, *, slow: bool) -> list[str]:
-        return list(dict.fromkeys(str(note) for note in self.notes if note.is_slow == slow))
+        return list(dict.fromkeys(f"{x.location}: {x.text}" for x in self.notes if x.is_slow == slow))
 
     def refuse(self, fact: str, remedy: str) -> ScheduleError:
         return ScheduleError(fact, remedy, self.location)

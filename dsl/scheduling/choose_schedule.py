@@ -101,9 +101,7 @@ def ranked(
 
 
 def _first_that_fits(program: Program, target: Target, schedules: Iterable[Schedule], location: Location) -> Schedule:
-    def tiling(schedule: Schedule) -> Schedule:
-        return replace(schedule, cluster=None, split_k=None)
-
+    tiling = partial(replace, cluster=None, split_k=None)
     errors, cramped = dict[int, ScheduleError](), dict[Schedule, tuple[float, Schedule]]()
     untried = (x for x in schedules if tiling(x) not in cramped)
     for schedule in itertools.islice(untried, _MOST_TRIALS):

@@ -109,8 +109,7 @@ def _pick_bytes(low: Value, high: Value, selector: int) -> Value:
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne", "xor")},
-    "and": operator.and_,
-    "or": operator.or_,
+    **{name: getattr(operator, f"{name}_") for name in ("and", "or")},
     "not": _not,
     "shl": operator.lshift,
     "shr": operator.rshift,
@@ -125,11 +124,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floordiv": partial(_dividing, operator.floordiv),
     "mod": partial(_dividing, operator.mod),
     "select": _select,
-    "exp": _rounded(np.exp),
+    **{name: _rounded(getattr(np, name)) for name in ("exp", "log", "tanh", "sqrt")},
     "rough_exp": _rounded(lambda x: np.exp2((x * np.log2(np.e)).astype(np.float32).astype(np.float64))),
-    "log": _rounded(np.log),
-    "tanh": _rounded(np.tanh),
-    "sqrt": _rounded(np.sqrt),
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
     "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
     "pick_bytes": _pick_bytes,

@@ -30,8 +30,7 @@ CONVERTING_DECODERS = (
 )
 
 
-@dataclass(frozen=True)
-class CodeDot:
+class CodeDot(NamedTuple):
     """An exact dot product of up to `longest_segment` codes, which gives `gain` times that of their values.
 
     The total is one integer, or two halves of a float type that are yet to be added.
@@ -43,8 +42,7 @@ class CodeDot:
     longest_segment: int
 
 
-@dataclass(frozen=True)
-class TransposingLoad:
+class TransposingLoad(NamedTuple):
     """Each lane addresses `width` neighbours in shared memory, and they go to that many consecutive lanes.
 
     `addressed` says whose: its axes are LANE (the first of those lanes) and REG (which of their `width` elements).
@@ -65,8 +63,7 @@ class Served(NamedTuple):
 MOST_BLOCKS = 2**31 - 1  # along a launch's first dimension, which is the only one used
 
 
-@dataclass(frozen=True)
-class Rates:
+class Rates(NamedTuple):
     """Rough speeds, in cycles of one multiprocessor. They rank schedules and predict no time."""
 
     multiply_adds: int  # of 16-bit operands, a cycle

@@ -3,7 +3,6 @@
 from tilewright.core.dtypes import I32, elements_a_word
 from tilewright.core.index import TRUE, Expr
 from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.ir.thread import Span
 from tilewright.lowering import shared_memory
 from tilewright.lowering.copy.per_lane import chunk_at, own_byte, source_of
 from tilewright.lowering.state import Thread
@@ -25,7 +24,8 @@ def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr)
                 operands = source(moved(at, thread.own(transposing)), TRUE)
             else:
                 operands = source(*chunk_at(load, own_byte(thread, load, i)))
-            thread.write.do("load_buffer", *operands, out=_words(thread, load, i), nbytes=nbytes)
+            words = thread.in_flight[load].span(i * (nbytes // 4), nbytes // 4)
+            thread.write.do("load_buffer", *operands, out=words, nbytes=nbytes)
 
 
 def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
@@ -43,8 +43,3 @@ def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int
             address = write.hoist("row", start + box.layout.placed(byte))
             words = array.span(i * (nbytes // 4), nbytes // 4)
             write.do("store_shared", address, words, nbytes=nbytes, type=I32)
-
-
-def _words(thread: Thread, load: AsyncLoad, i: Expr) -> Span:
-    count = load.box.chunk_bytes // 4
-    return thread.in_flight[load].span(i * count, count)

@@ -139,9 +139,8 @@ def _transposed(box: Box, load: Load, ks: set[Axis], warps: int, target: Target)
     """An operand that isn't contiguous along K is transposed as it passes through registers, if no load can do that."""
     dtype, rows = load.result.dtype, load.contiguous_axis
     is_plain = not load.plane.atom.digits and all(box.atoms[d] == axis.size for d, axis in load.dimensions.items())
-    if not (target.transposes_in_registers(dtype.bits, box.engine) and is_plain and rows):
-        return box
-    if ks != set(load.result.axes) - {rows}:
+    is_able = target.transposes_in_registers(dtype.bits, box.engine) and is_plain
+    if not (is_able and rows and ks == set(load.result.axes) - {rows}):
         return box
     (k,) = ks
     if not (found := transposing(rows, k, dtype.bits, box.chunk_bytes, target.lanes, warps)):
