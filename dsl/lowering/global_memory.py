@@ -41,7 +41,7 @@ def _locate(thread: Thread, access: Access, at: Coordinates, positions: list[Exp
     for entry, extent in zip(access.index, plane.shape, strict=True):
         if axis := entry.axis:
             own = thread.origin(axis) + at.get(axis, ZERO)
-            coordinate = thread.first(entry, extent) + at.get(axis, ZERO)
+            coordinate = own + (thread.first(entry, extent) - thread.origin(axis))  # so that offsets share a prefix
             valid += _inside(thread, axis, own, extent if entry.offset is None and not axis.bounds else axis.stop)
         else:
             coordinate = plain(next(remaining))
