@@ -21,7 +21,7 @@ def segments_along(ops: Iterable[Op]) -> dict[Axis, int]:
     """For the axes that are cut into scale blocks or segments, what a tile's size must be a multiple of."""
     lengths: dict[Axis, int] = {}
     for op in ops:
-        cuts = [(axis.parent, axis.segment) for value in op.results for axis in value.axes if axis.parent]
+        cuts = [(axis.parent, axis.segment) for x in (*op.operands, *op.results) for axis in x.axes if axis.parent]
         for axis, length in [*cuts, (op.axis, op.block)] if isinstance(op, BlockMax) else cuts:
             lengths[axis] = math.lcm(lengths.get(axis, 1), length)
     return lengths

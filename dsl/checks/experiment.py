@@ -23,7 +23,7 @@ from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Axis, Block, Op, Value
 
 SHORT = 6  # positions along an axis, or segments if it is cut into them
-_TOLERANCE, _NOISE, _CANCELLED = 1e-4, 1e-9, 1e-6
+_TOLERANCE, _NOISE = 1e-4, 1e-9
 
 
 @dataclass(frozen=True)
@@ -139,13 +139,10 @@ class Experiment(Interpreter):
         return convert(result, op.result.dtype).astype(np.float64) if op in self.rounding else result
 
     def apply(self, op: Map, operands: list[Array]) -> Any:
-        """fp32 ends the noise of fp64 wherever a result is discrete. What is left of a cancellation is all noise."""
+        """fp32 ends the noise of fp64 wherever a result is discrete."""
         if not op.result.dtype.is_float:
             operands = [x.astype(np.float32) if x.dtype.kind == "f" else x for x in operands]
-        result = super().apply(op, operands)
-        if op.function in ("add", "sub") and op.result.dtype.is_float:
-            return np.where(abs(result) < _CANCELLED * abs(operands[0]), 0.0, result)
-        return result
+        return super().apply(op, operands)
 
     def differs(self, other: "Experiment", plane: Plane) -> bool:
         own, theirs = self.open(plane), other.open(plane)

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from tilewright.ir.ops import Branch, Cast, Constant, Dot, Load, Loop, Map, Redu
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis, Block, Op, Value
 
-_MOST_THRESHOLDS, _LONGEST, _LARGEST_SCALE = 4, 1024, 1e6
+_MOST_THRESHOLDS, _LONGEST, _LARGEST_SCALE, _NUDGE = 4, 1024, 1e6, 1 + 1e-12
 _MOST_ITERATIONS, _MOST_ELEMENTS = 256, 2**24
 _IF_MEANT = "If you mean one tile, fix its size with tw.chunks."
 _FOLD = "Take the whole axis with `:`, fold the tiles' results in a tw.loop, or merge them with .at[]."
@@ -49,9 +50,11 @@ def refuse_tile_dependence(program: Program, values: Mapping[Var, Any]) -> None:
             first = Experiment(program, inputs, large, rounding)
             if not spoiled(first, Experiment(program, inputs, sizes, rounding)):
                 continue
+            # A result that a nudge of the inputs changes too is rounding noise, as a quantized residual may be.
+            noisy = spoiled(first, Experiment(program, replace(inputs, scale=inputs.scale * _NUDGE), large, rounding))
             for axis in sizes:  # the first whose smaller tiles show it
                 second = Experiment(program, inputs, large := large | {axis: sizes[axis]}, rounding)
-                if stores := spoiled(first, second):
+                if stores := [op for op in spoiled(first, second) if op not in noisy]:
                     store = next((op for op in stores if axis in doubts.stores[op]), stores[0])
                     raise _refusal(program.body, doubts, store, axis, first, second)
 
@@ -124,7 +127,7 @@ def _thresholds(body: Block, doubts: Doubts) -> list[float] | None:
     for op in *decisive, *others, *(op for op in ops if op.function in ("add", "sub")):
         is_nan_test = op.function in ("eq", "ne") and op.operands[0] is op.operands[1]
         found |= dict.fromkeys([math.nan] if is_nan_test else constants(op))
-    return [number for number in found if number]
+    return [x for x in found if x and not _LARGEST_SCALE < abs(x) < math.inf]  # larger ones would drown the rest
 
 
 def _refusal(

@@ -142,6 +142,10 @@ class Layout:
             digits.append(digit.cut(math.gcd(within, digit.extent))[1] if within and not partial else digit)
         return self.with_registers(digits)
 
+    def keeps_blocks(self, axis: Hashable, length: int) -> bool:
+        """Whether its digits count aligned blocks of that length. With 48 columns a warp, a block of 32 straddles."""
+        return all(math.lcm(end := d.weight * d.extent, length) in (end, length) for d in self.along(axis))
+
     def within(self, constancy: Mapping[Any, int]) -> tuple[Layout, Layout]:
         """The lane and warp digits that tell apart the elements of an aligned block, and `coarsen` without them."""
         inside, outside = [], []

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tests.fuzz.cases import Case
 from tests.language.tracing import assert_refused, traced
 from tests.support.operands import poisoned
 
@@ -367,3 +368,9 @@ def test_a_mistake_that_no_experiment_meets_shows_on_the_cpu():
     x[0] = 1234
     kernel(x, y := torch.ones(12))
     assert y[0] == 0 and y[-1] == 1
+
+
+@pytest.mark.parametrize("seed", [110, 436, 579, 636])
+def test_rounding_noise_is_not_taken_for_dependence(seed):
+    """These drawn kernels quantize a residual, or clamp to a number so large that sums of it cancel."""
+    assert Case(seed).interpret() == "passed"

@@ -8,12 +8,13 @@ an anchored tile is wanted by other threads than hold it, it passes through shar
 import math
 from dataclasses import replace
 
+from tilewright.analysis.axes import segments_along
 from tilewright.analysis.boxes import MAX_SWIZZLE, panelled, whole
 from tilewright.analysis.default_layouts import DefaultLayouts, followers, packed_axis, relabelled
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.layouts import CTA, REG, Layout, packed, take, volume
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Bind, Branch, Cast, Grid, Loop, Pick, Reduce, Relabel, Store
+from tilewright.ir.ops import Bind, BlockMax, Branch, Cast, Grid, Loop, Pick, Reduce, Relabel, Store
 from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, LocalLoad, LocalStore, Mma
 from tilewright.ir.rewrite import Builder, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value
@@ -25,6 +26,11 @@ def assign_layouts(launch: Launch, plan: Plan) -> None:
     for block, pieces in assignment.pieces.items():
         block.ops = [op for piece in pieces for op in piece]
     remove_dead(launch.body)
+    for op in launch.body.find(BlockMax, Relabel):
+        for axis, length in segments_along([op]).items():
+            if not all(x.register_layout.keeps_blocks(axis, length) for x in (*op.operands, op.result)):
+                fact = f"{launch.warps} warps would share {axis}={axis.size} so that blocks of {length} straddle them."
+                raise plan.refuse(fact, "Use a tile that is a power of two, or fewer warps.")
 
 
 class _Assignment:
