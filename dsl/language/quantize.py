@@ -75,7 +75,7 @@ def _power_of_two_scales(size: Value, witness: Value, element: DType, rule: str)
     if rule == "up":
         bits = compute("bits", compute("mul", size, reciprocal(limits.largest)))
         ceiling = compute("shr", compute("add", bits, 2**_MANTISSA_BITS - 1), _MANTISSA_BITS)
-        exponent = compute("select", compute("le", bits, _LEAST_SCALE_BITS), 0, compute("min", ceiling, 255))
+        exponent = compute("select", compute("le", bits, _LEAST_SCALE_BITS), 0, compute("min", ceiling, 254))
     else:
         bits = compute("bits", size)
         if rule == "even":
@@ -85,10 +85,8 @@ def _power_of_two_scales(size: Value, witness: Value, element: DType, rule: str)
     field = compute("shl", exponent, _MANTISSA_BITS)
     fields = field, compute("sub", 254 << _MANTISSA_BITS, field)
     factors, multiplier = (compute("from_bits", compute("max", x, _LEAST_SCALE_BITS)) for x in fields)
-    # Infinity rounds up to e8m0's NaN by itself. Keeping the witness until the store would cost registers.
-    scales, is_spoiled = compute("from_bits", field), rule == "up" and witness is size
-    scales = scales if is_spoiled else compute("if_finite", scales, witness)
-    return build().cast(scales, E8M0), compute("if_finite", factors, witness), multiplier
+    scales, factors = (compute("if_finite", x, witness) for x in (compute("from_bits", field), factors))
+    return build().cast(scales, E8M0), factors, multiplier
 
 
 def _stretch(largest: float, amax: Value) -> Value:

@@ -124,6 +124,8 @@ DEVICE void tdm_store_1_272_32(char *lds, int shared, long address, unsigned wid
 
 DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
 
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
+
 DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<unsigned char, 1>;
     Chunk chunk;
@@ -257,15 +259,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             shuffle_xor_f32(other[0], total[i], 1 << 0);
             total[i] = __builtin_fmaxf(total[i], other[0]);
         }
-        int tile_2[4];
+        float tile_2[4];
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            tile_2[i] = __builtin_fmaxf(total[i], 0.0f);
+        }
+        int tile_3[4];
         int common[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = bit_cast<int>(__builtin_fmaxf(total[i], 0.0f) * 0.0022321429569274187f);
+            common[i] = bit_cast<int>(tile_2[i] * 0.0022321429569274187f);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(255))) << int(23);
+            tile_3[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
         }
         int staging = shared + 9216 * buffer + 52224;
         int row_2 = staging + 16 * (lane & 7) + 128 * (warp & 1) + 1088 * (lane >> 3) + 4352 * (warp >> 1);
@@ -274,7 +281,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             int common_2[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_2[i] = sub_i32(int(0x7F000000), tile_2[2 * subtile + i]);
+                common_2[i] = sub_i32(int(0x7F000000), tile_3[2 * subtile + i]);
             }
             int common_3[2];
             #pragma unroll
@@ -314,7 +321,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_row_scales_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            by_row_scales_out[i] = pack_e8m0(bit_cast<float>(tile_2[i]), 0.0f);
+            by_row_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_3[i]), tile_2[i]), 0.0f);
         }
         int m_left = by_row_shape0 - m0 - 4 * (lane >> 3) - 16 * (warp >> 1);
         long by_row_scales_at = by_row_scales + long(m0 + 4 * (lane >> 3) + 16 * (warp >> 1)) * int(by_row_scales_stride0) + long((n0 >> 5) + 4 * (warp & 1) + ((lane >> 1) & 3));
@@ -366,15 +373,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
             }
         }
-        int tile_3[16];
+        float tile_4[16];
+        #pragma unroll
+        for (int i = 0; i < 16; ++i) {
+            tile_4[i] = __builtin_fmaxf(total_2[i], 0.0f);
+        }
+        int tile_5[16];
         int common_2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = bit_cast<int>(__builtin_fmaxf(total_2[i], 0.0f) * 0.0022321429569274187f);
+            common_2[i] = bit_cast<int>(tile_4[i] * 0.0022321429569274187f);
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_3[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(255))) << int(23);
+            tile_5[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
         }
         int staging_2 = shared + 9216 * buffer + 52224;
         int row_3 = staging_2 + 16 * (lane & 7) + 128 * (warp & 1) + 1088 * (lane >> 3) + 4352 * (warp >> 1);
@@ -383,7 +395,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             int common_3[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = sub_i32(int(0x7F000000), tile_3[i]);
+                common_3[i] = sub_i32(int(0x7F000000), tile_5[i]);
             }
             int common_4[16];
             #pragma unroll
@@ -423,7 +435,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int by_column_scales_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            by_column_scales_out[i] = add_i32(pack_e8m0(bit_cast<float>(tile_3[4 * i]), bit_cast<float>(tile_3[4 * i + 1])), pack_e8m0(bit_cast<float>(tile_3[4 * i + 2]), bit_cast<float>(tile_3[4 * i + 3])) << 16);
+            by_column_scales_out[i] = add_i32(pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i]), tile_4[4 * i]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 1]), tile_4[4 * i + 1])), pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i + 2]), tile_4[4 * i + 2]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 3]), tile_4[4 * i + 3])) << 16);
         }
         store_global_16_i32(
             by_column_scales + long(m0 >> 5) * int(by_column_scales_stride0) + long(n0 + 16 * (lane & 7) + 128 * (warp & 1)),

@@ -74,6 +74,8 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
 
+DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
+
 DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<unsigned char, 1>;
     Chunk chunk;
@@ -172,15 +174,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             total[i] = __builtin_fmaxf(total[i], other[0]);
         }
     }
-    int tile_2[8];
+    float tile_2[8];
+    #pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        tile_2[i] = __builtin_fmaxf(total[i], 0.0f);
+    }
+    int tile_3[8];
     int common[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common[i] = bit_cast<int>(__builtin_fmaxf(total[i], 0.0f) * 0.0022321429569274187f);
+        common[i] = bit_cast<int>(tile_2[i] * 0.0022321429569274187f);
     }
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_2[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(255))) << int(23);
+        tile_3[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
     }
     int m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 4);
     long by_row_at = by_row + long(m0 + 8 * (lane >> 4)) * int(by_row_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp);
@@ -189,7 +196,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int common_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = sub_i32(int(0x7F000000), tile_2[4 * subtile + i]);
+            common_2[i] = sub_i32(int(0x7F000000), tile_3[4 * subtile + i]);
         }
         int common_3[4];
         #pragma unroll
@@ -218,7 +225,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int by_row_scales_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        by_row_scales_out[i] = pack_e8m0(bit_cast<float>(tile_2[i]), 0.0f);
+        by_row_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_3[i]), tile_2[i]), 0.0f);
     }
     int m_left_3 = by_row_shape0 - m0 - 8 * (lane >> 4);
     long by_row_scales_at = by_row_scales + long(m0 + 8 * (lane >> 4)) * int(by_row_scales_stride0) + long((n0 >> 5) + 4 * warp + ((lane >> 2) & 3));
@@ -263,15 +270,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
         }
     }
-    int tile_3[8];
+    float tile_4[8];
+    #pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        tile_4[i] = __builtin_fmaxf(total_2[i], 0.0f);
+    }
+    int tile_5[8];
     int common_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_2[i] = bit_cast<int>(__builtin_fmaxf(total_2[i], 0.0f) * 0.0022321429569274187f);
+        common_2[i] = bit_cast<int>(tile_4[i] * 0.0022321429569274187f);
     }
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_3[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(255))) << int(23);
+        tile_5[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
     }
     int m_left_4 = by_column_shape0 - m0 - 8 * (lane >> 4);
     long by_column_at = by_column + long(m0 + 8 * (lane >> 4)) * int(by_column_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp);
@@ -280,7 +292,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int common_3[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_3[i] = sub_i32(int(0x7F000000), tile_3[i]);
+            common_3[i] = sub_i32(int(0x7F000000), tile_5[i]);
         }
         int common_4[8];
         #pragma unroll
@@ -309,7 +321,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int by_column_scales_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        by_column_scales_out[i] = add_i32(pack_e8m0(bit_cast<float>(tile_3[4 * i]), bit_cast<float>(tile_3[4 * i + 1])), pack_e8m0(bit_cast<float>(tile_3[4 * i + 2]), bit_cast<float>(tile_3[4 * i + 3])) << 16);
+        by_column_scales_out[i] = add_i32(pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i]), tile_4[4 * i]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 1]), tile_4[4 * i + 1])), pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i + 2]), tile_4[4 * i + 2]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 3]), tile_4[4 * i + 3])) << 16);
     }
     store_global_8_i32(
         by_column_scales + long(m0 >> 5) * int(by_column_scales_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp),

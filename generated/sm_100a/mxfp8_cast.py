@@ -89,6 +89,10 @@ def pack_e8m0(low, high):
     return ptx("{ .reg .b16 h; cvt.rz.ue8m0x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
 
 
+def if_finite_f32(x, y):
+    return ptx("fma.rn.f32 $0, $2, 0f80000000, $1;", x, y, outputs=[Float32], pure=True)[0]
+
+
 def store_shared_1_i32(address, words):
     ptx("st.shared.u8 [$0], $1;", address, *words)
 
@@ -159,17 +163,20 @@ def cast_kernel(
             other[0] = shuffle_xor_f32(total[i], 1 << step)
             total[i] = max_f32(total[i], other[0])
     tile_2 = [None] * 8
+    for i in range_constexpr(8):
+        tile_2[i] = max_f32(total[i], Float32(0.0))
+    tile_3 = [None] * 8
     common = [None] * 8
     for i in range_constexpr(8):
-        common[i] = bits_f32(max_f32(total[i], Float32(0.0)) * Float32(0.0022321429569274187))
+        common[i] = bits_f32(tile_2[i] * Float32(0.0022321429569274187))
     for i in range_constexpr(8):
-        tile_2[i] = select_i32(common[i] <= Int32(0x400000), Int32(0), cutlass.min((common[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(255))) << Int32(23)
+        tile_3[i] = select_i32(common[i] <= Int32(0x400000), Int32(0), cutlass.min((common[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
     m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3)
     by_row_at = by_row + Int64(m0 + 8 * (lane >> 3)) * Int32(by_row_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
     for subtile in range_constexpr(2):
         common_2 = [None] * 4
         for i in range_constexpr(4):
-            common_2[i] = Int32(0x7F000000) - tile_2[4 * subtile + i]
+            common_2[i] = Int32(0x7F000000) - tile_3[4 * subtile + i]
         common_3 = [None] * 4
         for i in range_constexpr(4):
             common_3[i] = cutlass.max(common_2[i], Int32(0x400000))
@@ -188,7 +195,7 @@ def cast_kernel(
     sync_block()
     tile_out = [None] * 8
     for i in range_constexpr(8):
-        tile_out[i] = pack_e8m0(from_bits_i32(tile_2[i]), Float32(0.0))
+        tile_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_3[i]), tile_2[i]), Float32(0.0))
     row = shared + 64 * (lane >> 3) + 2 * warp + ((lane >> 2) & 1) + 16 * (lane >> 4)
     for i in range_constexpr(8):
         store_shared_1_i32(row + 8 * i, tile_out[i : i + 1])
@@ -212,18 +219,21 @@ def cast_kernel(
             other = [None] * 1
             other[0] = shuffle_xor_f32(total_2[i], 8 << step)
             total_2[i] = max_f32(total_2[i], other[0])
-    tile_3 = [None] * 8
+    tile_4 = [None] * 8
+    for i in range_constexpr(8):
+        tile_4[i] = max_f32(total_2[i], Float32(0.0))
+    tile_5 = [None] * 8
     common_2 = [None] * 8
     for i in range_constexpr(8):
-        common_2[i] = bits_f32(max_f32(total_2[i], Float32(0.0)) * Float32(0.0022321429569274187))
+        common_2[i] = bits_f32(tile_4[i] * Float32(0.0022321429569274187))
     for i in range_constexpr(8):
-        tile_3[i] = select_i32(common_2[i] <= Int32(0x400000), Int32(0), cutlass.min((common_2[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(255))) << Int32(23)
+        tile_5[i] = select_i32(common_2[i] <= Int32(0x400000), Int32(0), cutlass.min((common_2[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
     m_left_3 = by_column_shape0 - m0 - 8 * (lane >> 3)
     by_column_at = by_column + Int64(m0 + 8 * (lane >> 3)) * Int32(by_column_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
     for subtile in range_constexpr(2):
         common_3 = [None] * 8
         for i in range_constexpr(8):
-            common_3[i] = Int32(0x7F000000) - tile_3[i]
+            common_3[i] = Int32(0x7F000000) - tile_5[i]
         common_4 = [None] * 8
         for i in range_constexpr(8):
             common_4[i] = cutlass.max(common_3[i], Int32(0x400000))
@@ -242,7 +252,7 @@ def cast_kernel(
     is_owner_2 = (lane - (lane & 7)) == 0
     by_column_scales_out = [None] * 2
     for i in range_constexpr(2):
-        by_column_scales_out[i] = pack_e8m0(from_bits_i32(tile_3[4 * i]), from_bits_i32(tile_3[4 * i + 1])) + (pack_e8m0(from_bits_i32(tile_3[4 * i + 2]), from_bits_i32(tile_3[4 * i + 3])) << 16)
+        by_column_scales_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_5[4 * i]), tile_4[4 * i]), if_finite_f32(from_bits_i32(tile_5[4 * i + 1]), tile_4[4 * i + 1])) + (pack_e8m0(if_finite_f32(from_bits_i32(tile_5[4 * i + 2]), tile_4[4 * i + 2]), if_finite_f32(from_bits_i32(tile_5[4 * i + 3]), tile_4[4 * i + 3])) << 16)
     store_global_8_i32(
         by_column_scales + Int64(m0 >> 5) * Int32(by_column_scales_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp),
         by_column_scales_out,
