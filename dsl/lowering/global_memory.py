@@ -57,7 +57,7 @@ def _locate(thread: Thread, access: Access, at: Coordinates, positions: list[Exp
     for coordinate, granule, stride in zip(coordinates, plane.granules, plane.strides, strict=True):
         for atoms in thread.write.split(coordinate // granule):
             address += _scaled(thread, atoms, stride)
-    return thread.write.hoist(f"{plane}_at", address), every(*valid), bit % 8
+    return thread.write.hoist(f"{plane}_at", address), every(*valid), index.narrow(bit % 8)
 
 
 def _is_read_once(thread: Thread, load: Load) -> bool:

@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import tilewright as tw
 from tests.passes.test_kernels import CALLS
+from tests.support.ir import meta
 from tilewright.targets import TARGETS
 
 NAMES = "bf16", "nvfp4", "attention", "matmul_each", "rms_norm", "cast_transpose"
@@ -43,3 +46,16 @@ def test_another_process_prints_the_same_text():
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
     assert printed == all_sources()
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_fp4_gathered_by_int64_positions_compiles(arch):
+    """The position picks the half of a byte, and must not widen the word that is shifted."""
+
+    @tw.kernel
+    def gather(x, ids, y):
+        for m, n in tw.grid(*y.shape):
+            y[m, n] = x[m, ids[n]]
+
+    x = tw.Scaled.empty((8, 64), tw.NVFP4, device="meta")
+    assert gather.build(arch, x, meta(32, dtype=torch.int64), meta(8, 32)).launches
