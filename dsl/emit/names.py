@@ -1,6 +1,8 @@
 """Legal, distinct identifiers that stay as close to the author's as they can."""
 
+import itertools
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -26,25 +28,29 @@ class Names:
         self._scopes: list[set[str]] = [set(reserved)]
         self._leaked: list[set[str]] = [set()]
         self._given: dict[object, str] = {}
+        self._least_free = ChainMap[str, int]()  # no smaller suffix of that name is free in this scope
 
     def __getitem__(self, thing: object) -> str:
         return self._given[thing]
 
     def give(self, thing: object, hint: str) -> str:
-        taken = set().union(*self._scopes, *self._leaked[:-1])
-        base = identifier(hint)
-        options = (f"{base}_{number}" if number > 1 else base for number in range(1, len(taken) + 2))
-        name = self._given[thing] = next(option for option in options if option not in taken)
+        base, taken = identifier(hint), (*self._scopes, *self._leaked[:-1])
+        for number in itertools.count(self._least_free.get(base, 1)):
+            name = self._given[thing] = f"{base}_{number}" if number > 1 else base
+            if not any(name in names for names in taken):
+                break
+        self._least_free[base] = number + 1
         self._scopes[-1].add(name)
         return name
 
     @contextmanager
     def scope(self, *, inline: bool = False) -> Iterator[None]:
         self._scopes.append(set())
+        self._least_free.maps.insert(0, {})
         if not inline:
             self._leaked.append(set())
         yield
-        names = self._scopes.pop()
+        names, _ = self._scopes.pop(), self._least_free.maps.pop(0)
         if not inline:
             self._leaked.pop()
         elif self._leaks:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -57,14 +57,8 @@ def interpret(program: Program, values: Mapping[Var, Any], tile_size: int | None
     with np.errstate(all="ignore"):
         body = program.with_prints if isinstance(program, PrintingProgram) else program.body
         size, units = tile_size or _large_tile(body), segments_along(body.walk())
-        cuts = {x: Cut(size, units.get(x, 1), x.name in program.doubtful_axes) for x in iterated_axes(body)}
+        cuts = {x: (size, units.get(x, 1), x.name in program.doubtful_axes) for x in iterated_axes(body)}
         Interpreter(values, cuts).run(body)
-
-
-class Cut(NamedTuple):
-    size: int
-    unit: int  # which divides a tile's size
-    is_small: bool
 
 
 def _large_tile(body: Block) -> int:
@@ -101,9 +95,9 @@ def _arrange(x: Array, own: Sequence[Axis], axes: Sequence[Axis]) -> Array:
 class Interpreter:
     """Has a method for each kind of operation, which returns its result if it has exactly one and no blocks."""
 
-    def __init__(self, values: Mapping[Var, Any], cuts: Mapping[Axis, Cut]) -> None:
+    def __init__(self, values: Mapping[Var, Any], cuts: Mapping[Axis, tuple[int, int, bool]]) -> None:
         self.variables: dict[Any, Any] = dict(values)
-        self.cuts = cuts
+        self.cuts = cuts  # each axis's size of tile, what that is a multiple of, and whether to keep it small
         self.arrays: dict[Value, Array] = {}
         self.unscaled: dict[Value, tuple[Array, Array]] = {}  # a load before its global scale, and that scale
         self.tiles: dict[Axis, range] = {}

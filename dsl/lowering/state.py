@@ -16,7 +16,7 @@ from tilewright.ir.ops import Constant, Grid, Store
 from tilewright.ir.planned_ops import Mma
 from tilewright.ir.tensors import Plane
 from tilewright.ir.thread import Array, Span, TensorMap
-from tilewright.ir.tile import Axis, Op, Subscript, Value
+from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 from tilewright.lowering.tiles import Held, InShared, Subtile, Tile
 from tilewright.lowering.writer import Writer
 from tilewright.targets import Target
@@ -69,8 +69,9 @@ class Thread:
 
     def __post_init__(self) -> None:
         self.definitions, self.users = self.role.body.definitions(), self.role.body.users()
-        self.parents = {x: block for block in self.role.body.blocks() for op in block.ops for x in op.results}
-        self.parents |= {x: block for block in self.role.body.blocks() for x in block.parameters}
+        self.parents: dict[Op | Value, Block] = {}
+        for block in self.role.body.blocks():
+            self.parents |= dict.fromkeys([*block.parameters, *block.ops], block)
         whole = self.launch.body
         self.grid_axes = {axis for grid in whole.find(Grid) for axis in grid.axes}
         self.most_stored_axes = max((len(op.accessed_axes) for op in whole.find(Store)), default=-1)
@@ -184,8 +185,8 @@ class Thread:
 
     def take_over(self, value: Value, user: Op, layout: Layout, name: str) -> Held:
         """Registers that hold `value` and that `user` may overwrite: its own, if nothing else will read them."""
-        tile = self.tiles[value]
-        is_last_use = self.users[value] == [user] and user in self.parents[value].ops
+        tile, home = self.tiles[value], self.parents[self.definitions.get(value, value)]
+        is_last_use = self.users[value] == [user] and self.parents[user] is home
         if is_last_use and isinstance(tile, Held) and tile.layout == layout:
             return tile
         if (op := self.definitions.get(value)) and isinstance(op, Constant) and value.dtype.bits >= 32:

@@ -83,7 +83,7 @@ def key_for(program: Program, binding: Binding, values: Mapping[Var, Any], arch:
     work = sorted(_summarize(op, values) for op in program.body.walk() if type(op) in _STORED_NAMES)
     functions = {op.function for op in program.body.find(ops.Map)} - {"if_finite"}
     functions |= _STORED_ROUNDING if program.body.find(ops.StochasticRound) else set()
-    memory = [_layout(tensor) for tensor in program.tensors]
+    memory = [[(x.contiguous, x.alignment, x.granules) for x in (y.data, y.scales) if x] for y in program.tensors]
     digest = hashlib.sha256(json.dumps([work, sorted(functions), memory]).encode()).hexdigest()[:12]
     constraints = ", ".join(f"{name}={value}" for name, value in sorted(given.choices.items()))
     return Key(program.name, arch, " ".join(parts), constraints, digest)
@@ -105,10 +105,6 @@ def _summarize(op: Op, values: Mapping[Var, Any]) -> str:
     ]
     tensor, merge = op.tensor if isinstance(op, ops.Access) else None, op.merge if isinstance(op, ops.Store) else None
     return json.dumps([_STORED_NAMES[type(op)], str(tensor), merge, [value.dtype.bits for value in op.operands], sizes])
-
-
-def _layout(tensor: Tensor) -> list[object]:
-    return [(x.contiguous, x.alignment, x.granules) for x in (tensor.data, tensor.scales) if x]
 
 
 def read(path: Path) -> list[tuple[str, TunedSchedule]]:

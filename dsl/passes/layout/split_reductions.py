@@ -8,34 +8,35 @@ with cross_thread_reduce(total) after it. Until then, threads that seem to hold 
 from dataclasses import replace
 
 from tilewright.analysis.folds import find_folds
-from tilewright.core.layouts import Layout
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Loop, Reduction, is_map, is_zero
 from tilewright.ir.planned_ops import CrossThreadReduce, Mask
-from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.tile import Axis, Value
+from tilewright.ir.rewrite import Rewriter, remove_dead
+from tilewright.ir.tile import Op, Value
 from tilewright.passes.plan import Plan
 
 
 def split_reductions(launch: Launch, plan: Plan) -> None:
-    if not (reductions := launch.body.find(Reduction)):
+    if not launch.body.find(Reduction):
         return
+    for block in launch.body.blocks():
+        block.ops = [x for op in block.ops for x in (_split(op) if isinstance(op, Reduction) else [op])]
     edit = Rewriter(launch.body)
-    for op in reductions:
-        total, (value,) = op.result, op.operands
-        edit.set_results(op, [replace(total)])
-        with edit.after(op) as build:
-            build.add(_meeting(op.function, value.register_layout, {op.axis: op.span}, total), op.results, total)
     for meeting in launch.body.find(CrossThreadReduce):
         _absorb(meeting, edit)
+    remove_dead(launch.body)
     for loop in [op for block in reversed(launch.body.blocks()) for op in block.own(Loop)]:
         for position, fold in enumerate(find_folds(loop)):
             if fold and len(fold.steps) == 1 and is_map(fold.steps[0].op, "add"):
                 _sink(loop, position, fold.steps[0].term, edit)
 
 
-def _meeting(function: str, source: Layout, spans: dict[Axis, int], result: Value) -> CrossThreadReduce:
-    return CrossThreadReduce(function, source, spans, *source.coarsen(result.constancy).within(spans))
+def _split(op: Reduction) -> list[Op]:
+    source, spans, total = op.operands[0].register_layout, {op.axis: op.span}, op.result
+    meeting = CrossThreadReduce(op.function, source, spans, *source.coarsen(total.constancy).within(spans))
+    op.results = [replace(total)]
+    meeting.operands, meeting.results, meeting.location = [op.result], [total], op.location
+    return [op, meeting]
 
 
 def _absorb(op: CrossThreadReduce, edit: Rewriter) -> None:
@@ -48,9 +49,8 @@ def _absorb(op: CrossThreadReduce, edit: Rewriter) -> None:
         return
     if edit.users[earlier.result] == [user] and earlier.function == op.function and not {*earlier.spans} & {*op.spans}:
         edit.replace_uses(earlier.result, earlier.operands[0])
-        edit.erase(earlier)
-        with edit.replacing(op) as build:
-            build.effect(_meeting(op.function, earlier.source, earlier.spans | op.spans, op.result), op.operands)
+        op.source, op.spans = earlier.source, earlier.spans | op.spans
+        op.across, op.kept = op.source.coarsen(op.result.constancy).within(op.spans)
 
 
 def _sink(loop: Loop, position: int, term: Value | None, edit: Rewriter) -> None:
