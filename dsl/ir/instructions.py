@@ -93,10 +93,10 @@ _TABLE = {
     "tcgen05_commit": "<- barrier; blocks, pair. Arrives once this thread's matmuls and copies have ended. With "
     "blocks > 1, in every block of the cluster",
     "tcgen05_fence": "<-; after. Orders accesses to tensor memory after a wait, or else before an arrival",
-    "mfma": "acc <- acc, a, b, *scales; depth, dtype, b_dtype, scale, block. 16 x 16 x depth. Unless scale is False, "
+    "mfma": "acc <- acc, a, b, *scales; k, dtype, b_dtype, scale, block. 16 x 16 x k. Unless scale is False, "
     "a and b each have a word whose low byte is the lane's scale",
-    "wmma": "acc <- acc, a, b, *scales; depth, dtype, b_dtype, scale, block. Each operand's scales are "
-    "depth / block bytes, in words",
+    "wmma": "acc <- acc, a, b, *scales; k, dtype, b_dtype, scale, block. Each operand's scales are "
+    "k / block bytes, in words",
     "load_transposed": "words <- address; bits, nbytes. From shared memory. See `targets.TransposingLoad`",
     "load_buffer": "words <- pointer, limit, offset; nbytes. From pointer + offset, or zeros if offset >= limit. "
     "All but offset are uniform in the wave",

@@ -39,21 +39,21 @@ _FORMS: dict[tuple[str, int, DType | bool, int], list[tuple[DType, ...]]] = {
 
 
 @cache
-def _places(lanes: int, depth: int, bits: int) -> Array:
-    """For each row and k, where its element lies among those of all lanes."""
-    lane, e = np.indices((lanes, depth * 16 // lanes))
+def _places(lanes: int, k: int, bits: int) -> Array:
+    """For each row and position along K, where its element lies among those of all lanes."""
+    lane, e = np.indices((lanes, k * 16 // lanes))
     g = lane // 16
     if lanes == 32:
         width = 128 // bits  # elements in 16 bytes, which the two groups hold in turn
-        k = 2 * width * (e // width) + width * g + e % width
+        place = 2 * width * (e // width) + width * g + e % width
     else:
-        k = 64 * (e // 16) + 16 * g + e % 16 if (depth, bits) == (128, 8) else depth // 4 * g + e
-    return np.argsort(lane % 16 * depth + k, None).reshape(16, depth)
+        place = 64 * (e // 16) + 16 * g + e % 16 if (k, bits) == (128, 8) else k // 4 * g + e
+    return np.argsort(lane % 16 * k + place, None).reshape(16, k)
 
 
-def _operand(warp: Warp, words: Value, dtype: DType, depth: int) -> Array:
-    held = elements(lane_bytes(warp, words, I32, 2 * depth * dtype.bits // warp.lanes), dtype)
-    return held.take(_places(warp.lanes, depth, dtype.bits)).astype(np.float64)
+def _operand(warp: Warp, words: Value, dtype: DType, k: int) -> Array:
+    held = elements(lane_bytes(warp, words, I32, 2 * k * dtype.bits // warp.lanes), dtype)
+    return held.take(_places(warp.lanes, k, dtype.bits)).astype(np.float64)
 
 
 def _scales(warp: Warp, words: Value, scale: DType, blocks: int) -> Array:
@@ -66,18 +66,18 @@ def _scales(warp: Warp, words: Value, scale: DType, blocks: int) -> Array:
 
 @instruction("all", on=CDNA3 + CDNA4)
 def mfma(
-    warp: Warp, acc: Span, *inputs: Value, depth: int, dtype: DType, b_dtype: DType, scale: DType, block: int
+    warp: Warp, acc: Span, *inputs: Value, k: int, dtype: DType, b_dtype: DType, scale: DType, block: int
 ) -> Array:
     """With R registers a lane, register r is row R * g + r of column l % 16. The sum is rounded once."""
     a, b, *scales = inputs
     arch, count = warp.launch.target.name, 256 // warp.lanes
-    if (dtype, b_dtype) not in _FORMS.get((arch, depth, scale, block), ()) or len(scales) != (2 if scale else 0):
+    if (dtype, b_dtype) not in _FORMS.get((arch, k, scale, block), ()) or len(scales) != (2 if scale else 0):
         scaled = f" and an {scale} for each {block}" if scale else ""
-        fact = f"{arch} has no {warp.site.name} of {dtype} by {b_dtype}, with a K of {depth}{scaled}"
+        fact = f"{arch} has no {warp.site.name} of {dtype} by {b_dtype}, with a K of {k}{scaled}"
         raise Fault(Kind.MALFORMED, f"{fact}, that takes {len(scales)} operands of scales")
-    left, right = _operand(warp, a, dtype, depth), _operand(warp, b, b_dtype, depth)
+    left, right = _operand(warp, a, dtype, k), _operand(warp, b, b_dtype, k)
     for operand, words in zip((left, right), scales):
-        operand *= _scales(warp, words, scale, depth // block).repeat(block, 1)
+        operand *= _scales(warp, words, scale, k // block).repeat(block, 1)
     terms = (left @ right.T).reshape(-1, count, 16).swapaxes(0, 1).reshape(count, -1)
     return np.asarray(acc.accumulator(count) + terms, np.float32)
 

@@ -108,7 +108,7 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
             acc, declaration = registers(held, F32, 1.0)
             operands = [given.span(36 * i + 16 * side, depth * x.bits // 2 // lanes) for side, x in enumerate((a, b))]
             operands += [given.span(36 * i + at, depth // block // 4) for at in (32, 34) if scale]
-            form = {"depth": depth, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
+            form = {"k": depth, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
             yield from (declaration, op(instruction.unit.name, acc.span(), *operands, out=acc.span(), **form))
             yield from (Assign(made[held * i + r], call("bits", I32, acc[r])) for r in range(held))
 

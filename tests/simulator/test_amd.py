@@ -75,7 +75,7 @@ def test_a_targets_layouts_are_where_its_instruction_looks(arch, instruction):
             codes, (row, k) = draw((16, depth // block), scale), held(instruction.scales, lanes, ROWS, K)
             scales.append(codes[row, k // block])
             matrices[-1] *= values_of(codes, scale).repeat_interleave(block, 1)
-    form = dict(zip(("dtype", "b_dtype"), instruction.dtypes, strict=True), depth=depth, scale=scale, block=block)
+    form = dict(zip(("dtype", "b_dtype"), instruction.dtypes, strict=True), k=depth, scale=scale, block=block)
     found = multiply(arch, instruction.unit.name, packed + scales, **form)
     expected = (matrices[0] @ matrices[1].T + 1)[held(instruction.acc, lanes, ROWS, COLUMNS)]
     torch.testing.assert_close(found, expected.float())
@@ -99,7 +99,7 @@ def test_an_instruction_that_the_chip_lacks(arch, name, depth, dtype, scale, blo
     lanes = TARGETS[arch].lanes
     packed = [draw((lanes, 2 * depth * dtype.bits // lanes), dtype)] * 2 + [draw((lanes, 4), E8M0)] * scales
     with fault(Kind.MALFORMED, f"{arch} has no (instruction )?{name}"):
-        multiply(arch, name, packed, depth=depth, dtype=dtype, b_dtype=dtype, scale=scale, block=block)
+        multiply(arch, name, packed, k=depth, dtype=dtype, b_dtype=dtype, scale=scale, block=block)
 
 
 def transpose(arch, bits, nbytes, address=None):

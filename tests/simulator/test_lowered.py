@@ -115,7 +115,7 @@ FAULTS = {
     "pair with two full barriers": ("tcgen05 pair", "tma_load", ALL, attribute(pair=False), Kind.HANG),
     "dropped barrier after a deposit": ("plain", "sync_block", FIRST, drop, Kind.UNWRITTEN_MEMORY),
     "buffer without a limit": ("plain", "load_buffer", ALL, operand(1, lambda limit: -1), Kind.OVERRUN),
-    "another chip's K": ("plain", "mfma", ALL, attribute(depth=32), Kind.MALFORMED),
+    "another chip's K": ("plain", "mfma", ALL, attribute(k=32), Kind.MALFORMED),
     "tdm wait count": ("tdm", "tdm_wait", FIRST, one_more_pending, Kind.RACE),
     "dropped tdm waits": ("tdm", "tdm_wait", slice(1, None), drop, (Kind.RACE, Kind.EXIT_IN_FLIGHT)),
     "dropped barrier in tdm's ring": ("tdm", "sync_block", FIRST, drop, (Kind.UNWRITTEN_MEMORY, Kind.RACE)),

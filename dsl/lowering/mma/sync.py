@@ -14,7 +14,7 @@ def multiply(thread: Thread, op: Mma) -> None:
     acc, count = accumulator(thread, op, Const(neutral("add", one.acc_dtype), one.acc_dtype)), one.acc.registers
     down, across, steps = map(tiling.count, (tiling.rows, tiling.columns, tiling.k))
     (a, b), (scale, block) = one.dtypes, one.scaling or (False, False)
-    attrs: dict[str, Any] = {"depth": one.k, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
+    attrs: dict[str, Any] = {"k": one.k, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
     with write.unrolled(tiling.subtiles, "subtile") as subtile:
         inputs = operands(thread, op, subtile, tiling.subtiles)
         with write.unrolled(steps // tiling.subtiles, "step") as step, write.unrolled(down * across) as i:
