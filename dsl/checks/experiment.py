@@ -15,8 +15,9 @@ import numpy as np
 from tilewright.analysis.axes import segments_along
 from tilewright.core.dtypes import B8, DType
 from tilewright.core.index import Var
-from tilewright.interpret.interpreter import Interpreter, convert
-from tilewright.interpret.memory import NUMPY_TYPES, Array
+from tilewright.interpret.functions import convert
+from tilewright.interpret.interpreter import Interpreter
+from tilewright.interpret.memory import MERGES, NUMPY_TYPES, Array
 from tilewright.ir.ops import Branch, Load, Loop, Map, Store
 from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
@@ -88,7 +89,7 @@ class _Memory:
         every = np.union1d(self.keys, keys[valid])
         self.keys, self.values, places = every, self.at(every), np.searchsorted(every, keys[valid])
         if merge:
-            {"add": np.add, "max": np.fmax}[merge].at(self.values, places, tile[valid])
+            MERGES[merge].at(self.values, places, tile[valid])
         else:
             self.values[places] = tile[valid]
 

@@ -82,7 +82,7 @@ def _accesses(program: Program) -> dict[_Access, Op]:
             is_vague = any(offset is None or (axis and axis.bounds and not axis.group) for axis, offset in index)
             is_certain = not (is_guarded or is_vague or (tensor.items and not picker))
             effect = (op.merge or "store") if isinstance(op, Store) else "load"
-            planes = [tensor.data, tensor.scales, tensor.global_scale] if isinstance(op, ScaledLoad) else [op.plane]
+            planes = tensor.parts if isinstance(op, ScaledLoad) else [op.plane]
             for plane in (y for x in planes if isinstance(x, Plane) for y in x.items or [x]):
                 yield _Access(plane.name, plane, index[: len(plane.shape)], effect, axes, picker, is_certain), op
 

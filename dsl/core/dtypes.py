@@ -30,13 +30,21 @@ E8M0 = DType("e8m0", 8, True)
 E2M1 = DType("e2m1", 4, True)
 I8 = DType("i8", 8, False)
 U8 = DType("u8", 8, False)
+I16 = DType("i16", 16, False)
+U16 = DType("u16", 16, False)
+U32 = DType("u32", 32, False)
 B8 = DType("b8", 8, False)  # a bool in memory: an unsigned byte, which is true unless it is zero
 # Integers that are only loaded and stored, and the dtype of the tiles that an author sees of each.
-BYTES = {I8: I32, U8: I32, B8: BOOL}
+MEMORY_TYPES = {I8: I32, U8: I32, I16: I32, U16: I32, U32: I64, B8: BOOL}
+
+
+def is_signed(dtype: DType) -> bool:
+    """Of an integer type."""
+    return dtype.name.startswith("i")
 
 
 def register_type(dtype: DType) -> DType:
-    return I32 if dtype.bits < 32 and dtype != BOOL else dtype
+    return dtype if dtype in (BOOL, F32, I64) else I32
 
 
 def elements_a_word(dtype: DType) -> int:

@@ -19,6 +19,9 @@ DTYPES = {
     torch.bool: dtypes.B8,
     torch.int8: dtypes.I8,
     torch.uint8: dtypes.U8,
+    torch.int16: dtypes.I16,
+    torch.uint16: dtypes.U16,
+    torch.uint32: dtypes.U32,
     torch.int32: dtypes.I32,
     torch.int64: dtypes.I64,
     torch.float32: dtypes.F32,
@@ -34,7 +37,17 @@ DTYPES = {
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()} | {dtypes.BOOL: torch.bool}
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
-PLAIN = (*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
+PLAIN = (
+    *_FLOATS,
+    torch.int8,
+    torch.uint8,
+    torch.int16,
+    torch.uint16,
+    torch.int32,
+    torch.uint32,
+    torch.int64,
+    torch.bool,
+)
 _ELEMENTS = (*FP8, torch.float4_e2m1fn_x2)
 _SCALES = (*_FLOATS, torch.float8_e8m0fnu)
 _RULES = ("up", "floor", "even")

@@ -1,9 +1,9 @@
 """Prints a lowered module as a source file that stands alone.
 
 One walker serves every language. It decides names, brackets and which helpers a file needs. The language's folder
-of templates spells the rest: `syntax.j2` statements and operators, `instructions.j2` one helper for each instruction
-or function, and `module.j2` the file around them. A chip may have a file of its name there, whose macros come before
-those of `instructions.j2`.
+of templates spells the rest: `syntax.j2` statements and operators, `instructions.j2` and `formats.j2` one helper
+for each instruction or function, and `module.j2` the file around them. A chip may have a file of its name there, whose
+macros come first.
 """
 
 from collections import ChainMap
@@ -22,9 +22,11 @@ TEMPLATES.loader, TEMPLATES.undefined = jinja2.PackageLoader("tilewright.templat
 def walk_module(module: Module) -> tuple[list[KernelText], Host, dict[str, str]]:
     """The parts of a file: its kernels, its launches, and the helpers that they use, by name."""
     target = find_target(module.arch)
-    syntax, instructions = (TEMPLATES.get_template(f"{target.language}/{x}.j2") for x in ("syntax", "instructions"))
-    own = TEMPLATES.select_template([f"{target.language}/{target.name}.j2", instructions])
-    walker = Walker(syntax.module, ChainMap(vars(own.module), vars(instructions.module)), module)
+    syntax, *common = (
+        TEMPLATES.get_template(f"{target.language}/{x}.j2") for x in ("syntax", "instructions", "formats")
+    )
+    own = TEMPLATES.select_template([f"{target.language}/{target.name}.j2", common[0]])
+    walker = Walker(syntax.module, ChainMap(*(vars(x.module) for x in (own, *common))), module)
     return [walker.kernel(function) for function in module.functions], walker.host(), walker.helpers
 
 

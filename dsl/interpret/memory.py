@@ -19,6 +19,7 @@ Array = np.ndarray[Any, Any]
 _NAMES = {dtype: str(theirs).removeprefix("torch.").removesuffix("_x2") for dtype, theirs in TORCH_DTYPES.items()}
 NUMPY_TYPES: dict[dtypes.DType, Any] = {dtype: np.dtype(name).type for dtype, name in _NAMES.items()}
 NUMPY_TYPES |= {dtypes.B8: np.uint8, dtypes.UE4M3: ml_dtypes.float8_e4m3fn}
+MERGES = {"add": np.add, "min": np.fmin, "max": np.fmax}
 
 
 @cache
@@ -89,4 +90,4 @@ class Memory:
         elif merge is None:
             self.elements[offsets] = tile
         else:
-            {"add": np.add, "max": np.fmax}[merge].at(self.elements, offsets, tile)
+            MERGES[merge].at(self.elements, offsets, tile)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
 from tilewright.core.errors import PLEASE_REPORT, CompilerBug
 from tilewright.core.index import Expr, known
-from tilewright.ir import functions
+from tilewright.ir import functions, matrix_instructions
 from tilewright.ir.thread import Instruction, Span
 
 # The functions that a `Call` may name, with the tile IR's. An integer division by zero is 0.
@@ -74,11 +74,6 @@ _TABLE = {
     "tma_store": "<- map, source, *coordinates; rank. One group of its own",
     "tma_store_wait": "<-; pending. At most that many of this thread's groups are still reading shared memory",
     "st_async": "<- address, barrier, rank, words. Four f32 to that block of the cluster, counted by its barrier",
-    "wgmma": "acc <- acc, a, b; n, dtype, b_dtype, a_registers, a_transposed, b_transposed, overwrite. a is 4 words or "
-    "a descriptor. With overwrite, what acc held is ignored",
-    "wgmma_fence": "<-",
-    "wgmma_commit": "<-",
-    "wgmma_wait": "<-; pending",
     "pin": "words <- words. Changes nothing, but keeps their uses below the statements above",
     "set_registers": "<-; count, increase. setmaxnreg",
     "wait_for_predecessor": "<-. The launch before this one has ended, and its stores are visible",
@@ -88,15 +83,9 @@ _TABLE = {
     "tmem_load": "words <- address; count. tcgen05.ld.16x256b: 16 lanes by 8 * count columns, as 4 * count f32",
     "tmem_wait": "<-. This thread's tmem_loads have ended",
     "tmem_copy": "<- address, descriptor; pair. tcgen05.cp.32x128b.warpx4: a chunk of scales, to four columns",
-    "tcgen05_mma": "<- address, a, b, instruction, adds, *scales; kind, block, pair. Descriptors and tensor memory "
-    "addresses. kind is PTX's, and block is that of its scales, or False",
     "tcgen05_commit": "<- barrier; blocks, pair. Arrives once this thread's matmuls and copies have ended. With "
     "blocks > 1, in every block of the cluster",
     "tcgen05_fence": "<-; after. Orders accesses to tensor memory after a wait, or else before an arrival",
-    "mfma": "acc <- acc, a, b, *scales; k, dtype, b_dtype, scale, block. 16 x 16 x k. Unless scale is False, "
-    "a and b each have a word whose low byte is the lane's scale",
-    "wmma": "acc <- acc, a, b, *scales; k, dtype, b_dtype, scale, block. Each operand's scales are "
-    "k / block bytes, in words",
     "load_transposed": "words <- address; bits, nbytes. From shared memory. See `targets.TransposingLoad`",
     "load_buffer": "words <- pointer, limit, offset; nbytes. From pointer + offset, or zeros if offset >= limit. "
     "All but offset are uniform in the wave",
@@ -108,10 +97,7 @@ _TABLE = {
     "copy_to_lds": "<- destination, pointer, limit, offset; nbytes. Lane l copies from pointer + offset to "
     "destination + l * nbytes, or writes zeros if offset >= limit. All but offset are uniform in the wave",
     "copy_wait": "<-; pending. At most that many of this wave's copies have not landed",
-    "spread_scale": "word <- word; scale, dtype. The scale in the low bits, in the form that `decode` takes",
-    "spread_codes": "words <- word; element, total. A word of codes, as the four that `dot_codes` takes",
-    "dot_codes": "word <- word, word, words; element, total. Adds the codes' dot product. See `CodeDot`",
-    "decode": "words <- word, word; element, dtype, scale. Of codes and their scale. See `hardware.Decoder`",
+    **matrix_instructions.TABLE,
 }
 
 

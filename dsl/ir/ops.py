@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, TypeGuard
 
-from tilewright.core.dtypes import BOOL, BYTES, F32, I32, I64, DType
+from tilewright.core.dtypes import BOOL, F32, I8, I32, I64, MEMORY_TYPES, U8, DType
 from tilewright.core.index import ZERO, Expr, Var
 from tilewright.core.layouts import Layout
 from tilewright.ir.functions import FUNCTIONS, neutral
@@ -279,13 +279,13 @@ class Cast(Elementwise):
 
     One that involves a narrower float has f32 on its other side, or changes no dtype. Floats become integers by
     truncation, saturating, with NaN as 0. FP8 and FP4 saturate, FP4 takes NaN as 6, and e8m0 takes the exponent field
-    as it is. One of `BYTES` likewise has i32 on the other side, whose low byte it takes or extends.
+    as it is. One of `MEMORY_TYPES` likewise has i32 on the other side, whose low bits it takes or extends.
     """
 
     def is_well_typed(self) -> bool:
         (source,), result = self.operands, self.result
         ends = {source.dtype, result.dtype}
-        needed = {I32 if dtype in BYTES else F32 if dtype.is_float else dtype for dtype in ends}
+        needed = {I32 if dtype in MEMORY_TYPES else F32 if dtype.is_float else dtype for dtype in ends}
         return (len(ends) == 1 or needed <= ends) and set(source.axes) <= set(result.axes)
 
 
@@ -325,13 +325,14 @@ class BlockMax(Reduction, is_pure=True, is_rematerializable=True):
 
 
 class Dot(Reduction, gone_by=Phase.TILED):
-    """A matmul: the f32 sum over `axis` of the products of its two operands, which are floats of any width."""
+    """A matmul: the sum over `axis` of the products of two operands, in f32 for any floats and in i32 for bytes."""
 
     function: str = "add"
     scale_block: int | None = None  # of scales that were moved out of it, which a tile of K must not pass
 
     def is_well_typed(self) -> bool:
-        return super().is_well_typed() and self.result.dtype == F32
+        totals = {F32 if x.dtype.is_float else I32 if x.dtype in (I8, U8) else None for x in self.operands}
+        return super().is_well_typed() and totals == {self.result.dtype}
 
 
 class Relabel(Op, is_rematerializable=True):

@@ -26,12 +26,12 @@ class Mask(Map):
 
 
 class Decode(Elementwise):
-    """Codes times scales, and times the gain of its decoder if it has one."""
+    """Codes, less a third operand's zero points, times scales, and times the gain of its decoder if it has one."""
 
     decoder: Decoder | None = None
 
     def is_well_typed(self) -> bool:
-        return len(self.operands) == 2 and all(has_axes(self.result, x.axes) for x in self.operands)
+        return len(self.operands) in (2, 3) and all(has_axes(self.result, x.axes) for x in self.operands)
 
 
 class First(Elementwise, AlongAxis):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tilewright.core.dtypes import BYTES, F32, I32, DType
+from tilewright.core.dtypes import F32, I32, MEMORY_TYPES, DType
 from tilewright.core.errors import Location
 from tilewright.core.index import Expr
 from tilewright.ir.functions import FUNCTIONS
@@ -57,7 +57,7 @@ class Builder:
         """`value` as `dtype`, by way of i32 for a byte, and of f32 for a narrower float."""
         if value.dtype == dtype:
             return value
-        if I32 not in (value.dtype, dtype) and (value.dtype in BYTES or dtype in BYTES):
+        if I32 not in (value.dtype, dtype) and (value.dtype in MEMORY_TYPES or dtype in MEMORY_TYPES):
             return self.cast(self.cast(value, I32), dtype)
         if F32 not in (value.dtype, dtype) and (value.dtype.is_float or dtype.is_float):
             value = self.cast(value, F32)

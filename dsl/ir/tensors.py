@@ -92,6 +92,11 @@ class Tensor:
     is_workspace: bool = False
 
     @property
+    def parts(self) -> list[Plane | Var]:
+        """What a load of its values reads."""
+        return [x for x in (self.data, self.scales, self.global_scale) if x is not None]
+
+    @property
     def planes(self) -> list[Plane]:
         numbers = [tensor.data for tensor in (self.amax, self.seed) if tensor]
         return [x for x in (self.data, self.scales, self.global_scale, *numbers) if isinstance(x, Plane)]

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 
 from tilewright.core import index
-from tilewright.core.dtypes import BYTES, F32, I32, I64
+from tilewright.core.dtypes import F32, I32, I64
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
-from tilewright.ir.ops import Load, Pick, ScaledLoad, Store
+from tilewright.ir.ops import Load, Pick, Store
 from tilewright.ir.tile import Subscript, Value
 from tilewright.language import tiles
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, mismatch, same, spell, spread
@@ -65,14 +65,16 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tile:
         subscripts, positions, dims = self._index(key)
-        load, dtype = (ScaledLoad, F32) if self._tensor.scales else (Load, self._tensor.data.dtype)
-        result = build().add(load(self._tensor, subscripts, self._tensor.data), positions, Value(dtype, axes_of(dims)))
-        tile = Tile(build().cast(result, BYTES.get(dtype, dtype)), dims)
-        if self._tensor.amax:
-            tile._held, tile._operand = self._access(subscripts, positions).dequantize(result)
+        dtype, axes = self._tensor.data.dtype, axes_of(dims)
+        if self._tensor.scales:
+            value, operand = self._access(subscripts, positions).load(axes)
+            tile = Tile(value, dims)
+            tile._operand = operand
         else:
-            is_moved = any(isinstance(entry, Chunk) and entry._offset is not None for entry in _entries(key))
-            tile._zero_past_edge = not is_moved and not any(position.axes for position in positions)
+            load = Load(self._tensor, subscripts, self._tensor.data)
+            tile = tiles.from_memory(build().add(load, positions, Value(dtype, axes)), dims)
+        is_moved = any(isinstance(entry, Chunk) and entry._offset is not None for entry in _entries(key))
+        tile._zero_past_edge = not (is_moved or self._tensor.amax or any(position.axes for position in positions))
         return tile
 
     def __setitem__(self, key: Any, tile: Tile | float) -> None:

@@ -10,7 +10,7 @@ from tilewright.core.dtypes import BF16, E2M1, F32, I32
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import Format, amax_range
 from tilewright.ir import tensors as ir
-from tilewright.ir.ops import GlobalScale, Load, Store
+from tilewright.ir.ops import GlobalScale, Load, ScaledLoad, Store
 from tilewright.ir.tile import Axis, Subscript, Value, joined_axes
 from tilewright.language.dims import Dims, spell
 from tilewright.language.quantize import NOISE_BYTES, compute, quantize, random_bytes, reciprocal
@@ -28,7 +28,13 @@ class ScaledAccess:
     subscripts: tuple[Subscript, ...]
     positions: Sequence[Value]
 
-    def dequantize(self, loaded: Value) -> tuple[Value, Value]:
+    def load(self, axes: tuple[Axis, ...]) -> tuple[Value, Value | None]:
+        """Its values in f32, and as `@` takes them if that differs."""
+        load = ScaledLoad(self.tensor, self.subscripts, self.tensor.data)
+        loaded = build().add(load, self.positions, Value(F32, axes))
+        return self._with_amax(loaded) if self.tensor.amax else (loaded, None)
+
+    def _with_amax(self, loaded: Value) -> tuple[Value, Value]:
         """The values of a tensor with an `amax`, in Transformer Engine's order of operations, and as `@` takes them.
 
         `loaded` is its codes times its block scales.

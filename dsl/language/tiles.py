@@ -17,13 +17,13 @@ import numpy as np
 import torch
 
 from tilewright.core import index
-from tilewright.core.dtypes import BF16, BOOL, BYTES, F16, F32, I32, I64, DType
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, MEMORY_TYPES, U8, U32, DType
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
 from tilewright.core.index import Expr
 from tilewright.core.locations import public
 from tilewright.ir.functions import FUNCTIONS
-from tilewright.ir.ops import Dot, Reduce
+from tilewright.ir.ops import Cast, Dot, Reduce
 from tilewright.ir.tile import Axis, Value
 from tilewright.language import dims as dimensions
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same, spell
@@ -43,6 +43,9 @@ class Tile:
     _expr: Expr | None = None  # its value, if it is an integer that the host can compute
     _zero_past_edge = False  # as a load is
     _operand: Value | None = None  # the same elements in the form that `@` takes best
+    _stored: DType | None = (
+        None  # of the tensor that it was loaded from, or of the memory type that it was converted to
+    )
     __array_ufunc__ = None  # makes NumPy's scalars defer to our operators
 
     def __init__(self, value: Value, dims: Dims = ()) -> None:
@@ -63,6 +66,7 @@ class Tile:
     def _view(self, dims: Dims, value: Value | None = None) -> Tile:
         view = Tile(value or self._value, dims)
         view._zero_past_edge, view._operand = self._zero_past_edge, None if value else self._operand
+        view._stored = self._stored
         return view
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -168,7 +172,7 @@ class Tile:
             return self
         if dtype not in PLAIN:
             refuse(f"A tile can't be converted to {dtype}.", f"Use {one_of(PLAIN)}.")
-        return Tile(as_stored(self, DTYPES[dtype]), self._dims)
+        return from_memory(as_stored(self, DTYPES[dtype]), self._dims, DTYPES[dtype])
 
     @public
     def sum(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
@@ -337,12 +341,21 @@ def as_value(operand: object, dtype: DType, target: Dims | None = None) -> Value
 
 
 def as_stored(operand: object, dtype: DType, target: Dims | None = None) -> Value:
-    """What a tensor of `dtype` would load after `operand` was stored to it, under the axes of `target`."""
-    if BYTES.get(dtype) != I32:
-        return as_value(operand, BYTES.get(dtype, dtype), target)
-    wide, limits = I64 if dtype_of(operand) == I64 else I32, torch.iinfo(TORCH_DTYPES[dtype])
+    """`operand` as a tensor of `dtype` would hold it, under the axes of `target`. A memory type is still an i32."""
+    if MEMORY_TYPES.get(dtype, BOOL) == BOOL:
+        return as_value(operand, MEMORY_TYPES.get(dtype, dtype), target)
+    wide, limits = I64 if dtype_of(operand) == I64 else MEMORY_TYPES[dtype], torch.iinfo(TORCH_DTYPES[dtype])
     raised = build().map("max", as_value(operand, wide, target), constant(limits.min, wide))
     return build().cast(build().map("min", raised, constant(limits.max, wide)), I32)
+
+
+def from_memory(value: Value, dims: Dims, stored: DType | None = None) -> Tile:
+    """The tile that an author sees of elements that are `stored` so, as `value` is unless that is given."""
+    stored = stored or value.dtype
+    value = build().cast(value, MEMORY_TYPES.get(stored, stored))
+    tile = Tile(build().map("and", value, constant(2**32 - 1, I64)) if stored == U32 else value, dims)
+    tile._stored = stored
+    return tile
 
 
 def apply(function: str, *operands: object) -> Tile:
@@ -377,7 +390,8 @@ def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
             if axis and (mask := inside_edge(axis, edge, axes_of(tile._dims))):
                 dtype = promoted(tile._dtype, I32)
                 value = build().map("select", mask, as_value(tile, dtype), constant(filler, dtype))
-                tile = Tile(build().cast(value, tile._dtype) if tile._dtype in (F16, BF16) else value, tile._dims)
+                filled = Tile(build().cast(value, tile._dtype) if tile._dtype in (F16, BF16) else value, tile._dims)
+                filled._stored, tile = tile._stored if filler == 0 else None, filled
     return tile
 
 
@@ -412,9 +426,13 @@ def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
 
 
 def _dot(a: Tile, b: object) -> Tile:
-    if not (dtype_of(a).is_float & dtype_of(b).is_float and isinstance(b, Tile) and a._dims and b._dims):
-        remedy = "Use * for scalars and .to() for integers, and wrap codes and their scales in a tw.Scaled."
-        refuse("@ takes two float tiles of one dimension or more.", remedy)
+    if not (dtype_of(b) and isinstance(b, Tile) and a._dims and b._dims):
+        refuse("@ takes two tiles of one dimension or more.", "Use * for a scalar.")
+    is_integer = a._stored in (I8, U8) and b._stored in (I8, U8)
+    if not (is_integer or (a._dtype.is_float and b._dtype.is_float)):
+        fact = f"@ takes two float tiles, or two of int8 or uint8, and these are {a.dtype} and {b.dtype}."
+        remedy = "Convert an integer tile with .to(torch.int8) or .to(torch.bfloat16), or wrap codes in a tw.Scaled."
+        refuse(fact, remedy)
     rows, columns = a._dims[-2:-1], b._dims[-1:] if len(b._dims) > 1 else ()
     left, right = a._dims[-1].axis, b._dims[-1 - len(columns)].axis
     if not (left and right and same(left, right)):
@@ -426,11 +444,21 @@ def _dot(a: Tile, b: object) -> Tile:
     joint = distinct((*batch, Dim(right), *columns, *rows))
     batch, (summed, *rest) = joint[: len(batch)], joint[len(batch) :]
     rows, columns = tuple(rest[len(columns) :]), tuple(rest[: len(columns)])
-    first = conform(a._factor, a._dims, (*batch, *rows, summed))
-    second = conform(b._factor, b._dims, (*batch, summed, *columns))
+    first = conform(_narrowed(a) if is_integer else a._factor, a._dims, (*batch, *rows, summed))
+    second = conform(_narrowed(b) if is_integer else b._factor, b._dims, (*batch, summed, *columns))
     dims = batch + rows + columns
     assert summed.axis
-    return Tile(build().add(Dot(summed.axis), [first, second], Value(F32, axes_of(dims))), dims)
+    return Tile(build().add(Dot(summed.axis), [first, second], Value(I32 if is_integer else F32, axes_of(dims))), dims)
+
+
+def _narrowed(tile: Tile) -> Value:
+    """An integer tile in the type of its memory: the load itself, if that is all it is."""
+    value = tile._value
+    ops = (op for scope in reversed(current().scopes) for op in reversed(scope.block.ops))
+    source = next((op for op in ops if value in op.results), None)
+    if isinstance(source, Cast) and source.operands[0].dtype == tile._stored:
+        return source.operands[0]
+    return build().cast(value, tile._stored or value.dtype)
 
 
 def as_dim(size: object) -> Dim:

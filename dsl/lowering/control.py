@@ -14,7 +14,7 @@ from tilewright.ir.launch import COMPUTE, LOAD, SUBTILE_REGISTERS
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import If
 from tilewright.ir.tile import Block, Op, Value
-from tilewright.lowering import collectives, elementwise, global_memory, mbarriers, shared_memory
+from tilewright.lowering import collectives, decoding, elementwise, global_memory, mbarriers, shared_memory
 from tilewright.lowering.copy import STORERS, loader_of
 from tilewright.lowering.mma import sync, tcgen05, wgmma
 from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot
@@ -76,12 +76,12 @@ def _choice(position: Expr, options: list[tuple[int, Expr]]) -> Expr:
 
 
 def _planes(tensor: Tensor) -> list[Plane]:
-    return [plane for plane in (tensor.data, tensor.scales, tensor.global_scale) if isinstance(plane, Plane)]
+    return [plane for plane in tensor.parts if isinstance(plane, Plane)]
 
 
 def _fields(tensor: Tensor) -> list[Expr]:
-    scale = [tensor.global_scale] if isinstance(tensor.global_scale, Var) else []
-    return [*tensor.shape, *scale, *(x for plane in _planes(tensor) for x in (plane.pointer, *plane.strides))]
+    numbers = [part for part in tensor.parts if isinstance(part, Var)]
+    return [*tensor.shape, *numbers, *(x for plane in _planes(tensor) for x in (plane.pointer, *plane.strides))]
 
 
 def _grid(thread: Thread, op: ops.Grid) -> None:
@@ -245,11 +245,11 @@ COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
     ops.Scalar: elementwise.scalar,
     ops.Index: elementwise.index,
     planned_ops.First: elementwise.first,
-    planned_ops.DotCodes: elementwise.dot_codes,
+    planned_ops.DotCodes: decoding.dot_codes,
     **dict.fromkeys((ops.Map, ops.GlobalScale, planned_ops.InRange, planned_ops.Mask), elementwise.apply),
     ops.Cast: elementwise.cast,
     ops.StochasticRound: elementwise.stochastic_round,
-    planned_ops.Decode: elementwise.decode,
+    planned_ops.Decode: decoding.decode,
     ops.Load: global_memory.load,
     planned_ops.TmemLoad: tcgen05.load,
 }

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from tilewright.core.dtypes import BOOL, BYTES, E2M1, F32, I8, I32, elements_a_word
+from tilewright.core.dtypes import BOOL, E2M1, F32, I32, MEMORY_TYPES, DType, is_signed
 from tilewright.core.index import TRUE, ZERO, Const, Expr, call, expr, select
-from tilewright.core.layouts import REG, Coordinates, Digit, take, volume
-from tilewright.ir.hardware import Decoder, K
+from tilewright.core.layouts import Coordinates
 from tilewright.ir.ops import Constant, Index, Map, Scalar
-from tilewright.ir.planned_ops import Decode, DotCodes, Mask
-from tilewright.ir.tile import Axis, Op, Value
+from tilewright.ir.planned_ops import Mask
+from tilewright.ir.tile import Op
 from tilewright.lowering.state import Thread
-from tilewright.lowering.tiles import Dithered, Held, Lazy, Rounded, Subtile, Tile, moved
+from tilewright.lowering.tiles import Dithered, Lazy, Rounded, Subtile, Tile
 
 
 def constant(thread: Thread, op: Constant, subtile: Subtile, operands: list[Tile]) -> Tile:
@@ -59,12 +58,10 @@ def cast(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile
     (source,), dtype = operands, op.result.dtype
     if source.dtype == dtype:
         return source if isinstance(source, Rounded) else Lazy(dtype, source.element)
-    if dtype in BYTES:
+    if dtype in MEMORY_TYPES:
         return Lazy(dtype, source.element)
-    if source.dtype == I8:
-        return Lazy(I32, lambda at: call("shr", I32, call("shl", I32, source.element(at), 24), 24))
-    if source.dtype in BYTES:
-        return Lazy(I32, lambda at: call("and", I32, source.element(at), 255))
+    if source.dtype in MEMORY_TYPES:
+        return Lazy(I32, lambda at: _extended(source.element(at), source.dtype))
     if dtype == F32:
         return widened(source)
     if dtype == E2M1 and isinstance(source, Dithered):
@@ -78,6 +75,14 @@ def cast(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile
     return Lazy(dtype, lambda at: call(f"to_{dtype}", dtype, source.element(at)))
 
 
+def _extended(word: Expr, dtype: DType) -> Expr:
+    if not (spare := 32 - dtype.bits):
+        return word
+    if is_signed(dtype):
+        return call("shr", I32, call("shl", I32, word, spare), spare)
+    return call("and", I32, word, 2**dtype.bits - 1)
+
+
 def widened(tile: Tile) -> Tile:
     if tile.dtype == F32:
         return tile
@@ -85,74 +90,3 @@ def widened(tile: Tile) -> Tile:
         return Lazy(F32, lambda at: call("select", F32, tile.element(at), 1.0, 0.0))
     function = f"widen_{tile.dtype}" if tile.dtype.is_float else "to_f32"
     return Lazy(F32, lambda at: call(function, F32, tile.element(at)))
-
-
-def decode(thread: Thread, op: Decode, subtile: Subtile, operands: list[Tile]) -> Tile:
-    """Codes times scales: by the target's decoder where the thread has whole words of codes, else one by one."""
-    (codes, scales), decoder, dtype = operands, op.decoder, op.result.dtype
-    if decoder and isinstance(codes, Held) and isinstance(scales, Held) and codes.layout.registers > 1:
-        axis, count = codes.layout.of(REG)[0].axis, volume(decoder.order.digits)
-        ordered = subtile.layout.sort_registers(lambda d: min(d.weight, count) if d.axis is axis else count)
-        word, rest = take(ordered.of(REG), count)
-        if word == [Digit(axis, 1, count, REG, 1)] and _scale_block(scales, axis) >= count:
-            order = decoder.order.rename({K: axis}).of(REG)
-            subtile = Subtile(ordered.with_registers([*order, *rest]), subtile.start)
-            return _decode_words(thread, op.result, decoder, subtile, codes, scales)
-
-    def product(at: Coordinates) -> Expr:
-        value = call("mul", F32, widened(codes).element(at), widened(scales).element(at))
-        return call("mul", F32, value, decoder.gain) if decoder and decoder.gain != 1 else value
-
-    return Lazy(F32, product) if dtype == F32 else Rounded(dtype, Lazy(F32, product))
-
-
-def _scale_block(scales: Held, axis: Axis) -> int:
-    """How many aligned neighbours along `axis` share a scale, among a thread's elements."""
-    return min((digit.weight for digit in scales.layout.along(axis) if digit.unit == REG), default=axis.size)
-
-
-def _decode_words(thread: Thread, value: Value, decoder: Decoder, subtile: Subtile, codes: Held, scales: Held) -> Held:
-    write, count, axis = thread.write, volume(decoder.order.digits), subtile.layout.of(REG)[0].axis
-    distinct = Subtile(subtile.layout.coarsen({axis: _scale_block(scales, axis)}), subtile.start)
-    spread = write.array("scales", I32, distinct.count)
-    with write.unrolled(distinct.count) as i:
-        bits = scales.element(distinct.at(i))
-        write.do("spread_scale", bits, out=spread[i], scale=decoder.scale, dtype=decoder.dtype)
-    values = thread.registers(value, subtile.layout, value.name or "decoded")
-    words = count // values.per_word
-    attrs = {"element": codes.dtype, "dtype": values.dtype, "scale": decoder.scale}
-    with write.unrolled(subtile.count // count) as i:
-        at = subtile.at(i * count)
-        word = codes.word([moved(at, {axis: expr(e)}) for e in range(count)])
-        scale = spread[distinct.layout.index(REG, at)]
-        write.do("decode", word, scale, out=values.array.span(i * words, words), **attrs)
-    return values
-
-
-def dot_codes(thread: Thread, op: DotCodes, subtile: Subtile, operands: list[Tile]) -> Tile:
-    """The sum of each segment. The smaller operand's words are spread out once, and serve every row of the larger."""
-    (large, small), axis, segment, write = operands, op.axis, op.segment, thread.write
-    count, attrs = elements_a_word(large.dtype), {"element": large.dtype, "total": op.total}
-
-    def word(codes: Tile, at: Coordinates) -> Expr:
-        return codes.word([moved(at, {axis: expr(e)}) for e in range(count)])
-
-    words = Subtile(op.operands[1].register_layout.coarsen({axis: count}))
-    spread = write.array("spread", I32, 4 * words.count)
-    with write.unrolled(words.count) as i:
-        write.do("spread_codes", word(small, words.at(i)), out=spread.span(4 * i, 4), **attrs)
-    segments = Subtile(subtile.layout.coarsen({axis: segment}), subtile.start)
-    sums = write.array("sums", I32, segments.count, ZERO)
-    with write.unrolled(segments.count) as i, write.unrolled(segment // count, "j") as j:
-        at = moved(segments.at(i), {axis: j * count})
-        factors = spread.span(4 * words.layout.index(REG, at), 4)
-        write.do("dot_codes", sums[i], word(large, at), factors, out=sums[i], **attrs)
-    totals = Held(I32, sums, segments.layout)
-    if op.total == I32:
-        return widened(totals)
-
-    def added(at: Coordinates) -> Expr:
-        halves = totals.element(at), call("shr", I32, totals.element(at), 16)
-        return call("add", F32, *(call(f"widen_{op.total}", F32, half) for half in halves))
-
-    return Lazy(F32, added)

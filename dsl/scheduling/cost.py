@@ -8,7 +8,8 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tilewright.analysis.boxes import LEAST_SHIFT
-from tilewright.analysis.matmuls import Operand, fit_instruction, kind_of
+from tilewright.analysis.matmuls import fit_instruction, kind_of
+from tilewright.analysis.operands import Operand
 from tilewright.core.integers import cdiv
 from tilewright.core.schedule import Schedule
 from tilewright.ir.hardware import Kind, MatrixInstruction, Space

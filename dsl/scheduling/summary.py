@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from tilewright.analysis.axes import axes_in, segments_along
-from tilewright.analysis.matmuls import Matmul, Operand, find_matmuls, orient, summed_sides
+from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides
+from tilewright.analysis.operands import Operand
 from tilewright.core.schedule import Schedule
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Grid, Load, Loop, Store

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tilewright.core.dtypes import F32, I32
-from tilewright.interpret.interpreter import _FUNCTIONS, Interpreter
+from tilewright.interpret.functions import NUMPY_FUNCTIONS
+from tilewright.interpret.interpreter import Interpreter
 from tilewright.ir import ops, planned_ops
 from tilewright.ir.functions import ASSOCIATIVE, FUNCTIONS, neutral
 from tilewright.ir.hardware import Space
@@ -35,7 +36,7 @@ def test_an_operation_has_a_rule_an_interpretation_and_a_lowering(kind):
 
 def test_nothing_is_interpreted_that_is_no_operation():
     assert {name[4:] for name in vars(Interpreter) if name.startswith("run_")} <= {kind.name for kind in KINDS}
-    assert set(FUNCTIONS) - set(_FUNCTIONS) == {"rough_exp"}
+    assert set(FUNCTIONS) - set(NUMPY_FUNCTIONS) == {"rough_exp"}
 
 
 @pytest.mark.parametrize("function", ASSOCIATIVE)
@@ -43,7 +44,7 @@ def test_a_neutral_element_changes_nothing(function):
     numbers = {F32: np.float32([-np.inf, -3.5, 0, 2, np.inf]), I32: np.int32([-(2**31), -3, 0, 5, 2**31 - 1])}
     for dtype in numbers.keys() & FUNCTIONS[function].dtypes:
         x = numbers[dtype]
-        assert np.array_equal(_FUNCTIONS[function](x, x.dtype.type(neutral(function, dtype))), x)
+        assert np.array_equal(NUMPY_FUNCTIONS[function](x, x.dtype.type(neutral(function, dtype))), x)
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

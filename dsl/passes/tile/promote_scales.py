@@ -5,7 +5,8 @@
 The codes then reach the matrix unit as they are, and the scale meets the short sum in fp32.
 """
 
-from tilewright.analysis.matmuls import Operand, find_matmuls
+from tilewright.analysis.matmuls import find_matmuls
+from tilewright.analysis.operands import Operand
 from tilewright.core.dtypes import F32
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Dot, Load

@@ -13,7 +13,8 @@ lane's reads to 16 bytes, and lets one matmul's accumulator be the next one's op
 import math
 from dataclasses import replace
 
-from tilewright.analysis.matmuls import Matmul, Operand, find_matmuls, fit_instruction, kind_of, orient, summed_sides
+from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides, tile_matmul
+from tilewright.analysis.operands import Operand
 from tilewright.core.dtypes import BF16, F32
 from tilewright.core.layouts import LANE, REG, Digit, Layout, packed, take, volume
 from tilewright.ir.hardware import Decoder, K
@@ -33,7 +34,7 @@ def select_mma(launch: Launch, plan: Plan) -> None:
     _check_prepass([operand for pair in oriented.values() for operand in pair], plan)
     summed, edit = summed_sides(oriented.values(), launch), Rewriter(launch.body)
     for matmul, (rows, columns) in oriented.items():
-        tiling = _tile(matmul, rows, columns, launch.warps, summed, plan)
+        tiling = tile_matmul(matmul, rows, columns, launch.warps, summed, plan.target, plan.location)
         with edit.replacing(matmul.op) as build:
             total, gain = _multiply(matmul, rows, columns, tiling, build, plan)
             build.scale(total, matmul.factors, gain)
@@ -82,24 +83,6 @@ def _multiply(
         operands = [prepared(rows, a), prepared(columns, b), *chain]
         chain = [build.add(Mma(tiling), operands, replace(acc))]
     return chain[0], gain
-
-
-def _tile(matmul: Matmul, rows: Operand, columns: Operand, warps: int, summed: tuple[bool, bool], plan: Plan) -> Tiling:
-    assert rows.axis
-    assert columns.axis
-    axes, target = (rows.axis, columns.axis, matmul.k), plan.target
-    kind = kind_of(rows, columns)
-    sizes = rows.axis.size, columns.axis.size, matmul.k.size
-    if found := fit_instruction(target, kind, warps, *sizes, summed):
-        return Tiling(found[0], *axes, *found[1:], rows.segments)
-    least = next(instruction for instruction in target.instructions if instruction.kind == kind)
-    steps = ", ".join(f"{axis}={step}" for axis, step in zip(axes, (least.rows, least.columns, least.k)))
-    raise plan.refuse(
-        f"{warps} warps can't cover a matmul of {', '.join(f'{axis}={axis.size}' for axis in axes)} "
-        f"({matmul.op.location}) with {target.name}'s {least.unit.name}.",
-        f"Give {'8 or' if least.uses_tensor_memory else 'every'} {least.warps} warp(s) a multiple of {steps}"
-        + (", or change swap." if least.rows != least.columns else "."),
-    )
 
 
 def _order(tiling: Tiling, in_registers: list[Operand], plan: Plan) -> Layout | None:

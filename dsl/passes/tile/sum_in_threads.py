@@ -7,7 +7,8 @@ they are, each block is summed exactly and scaled once.
 
 import math
 
-from tilewright.analysis.matmuls import Matmul, Operand, find_matmuls
+from tilewright.analysis.matmuls import Matmul, find_matmuls
+from tilewright.analysis.operands import Operand
 from tilewright.core.dtypes import BF16, F16, F32
 from tilewright.ir.launch import Launch
 from tilewright.ir.planned_ops import Decode, DotCodes
