@@ -85,9 +85,11 @@ def overhangs(load: Access, axis: Axis) -> bool:
     for d in (d for d, other in load.dimensions.items() if other is axis):
         is_padded = plane.granules[d] > plane.constancy(d) * (2 if plane.dtype.bits == 4 else 1)
         has_offset = load.index[d].offset is not None  # and so may reach the padding from inside the axis
-        if (axis.bounds or has_offset) and not divides(axis.size, axis.stop - axis.start):
+        has_edge = not divides(axis.size, axis.stop - axis.start)
+        if axis.stops_short or (has_offset and has_edge):
             return True
-        return is_padded and (has_offset or not axis.bounds) and not divides(plane.granules[d], plane.shape[d])
+        may_pass = has_offset or has_edge or not axis.bounds
+        return is_padded and may_pass and not divides(plane.granules[d], plane.shape[d])
     return False
 
 

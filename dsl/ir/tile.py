@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import Location
-from tilewright.core.index import ZERO, Expr, known
+from tilewright.core.index import ZERO, Call, Expr, divides, known
 from tilewright.core.layouts import Layout, SharedLayout
 from tilewright.ir.tensors import MAX_EXTENT
 
@@ -60,6 +60,12 @@ class Axis:
     @property
     def stop(self) -> Expr:
         return self.bounds[1] if self.bounds else self.extent
+
+    @property
+    def stops_short(self) -> bool:
+        """Whether its last tile may pass its stop, and still lie within the extent."""
+        ends = self.stop.args if isinstance(self.stop, Call) and self.stop.function == "min" else (self.stop,)
+        return bool(self.bounds) and not all(x == self.extent or divides(self.size, x - self.start) for x in ends)
 
     @property
     def is_scheduled(self) -> bool:

@@ -9,16 +9,15 @@ from typing import Any
 from tilewright.core import index
 from tilewright.core.dtypes import I32, I64
 from tilewright.core.errors import ArgumentError
-from tilewright.core.index import Expr, Var
+from tilewright.core.index import Expr
 from tilewright.core.locations import public
 from tilewright.ir import tensors as ir
-from tilewright.ir.ops import Bind
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis
 from tilewright.language.dims import Edge
 from tilewright.language.memory import Tensor
-from tilewright.language.recorder import build, current, refusal, refuse
-from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, as_value, dims_of
+from tilewright.language.recorder import current, refusal, refuse
+from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, bind_scalar, dims_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,16 +113,11 @@ def chunks(extent: Tile | int | Range, size: Tile | int) -> Range:
     return replace(_range(count, each=True), _chunks=(whole, known))
 
 
-def _bind(name: str, tile: Tile, multiple: int = 1, chunk: tuple[Axis, int] | None = None) -> Var:
-    build().effect(Bind(var := Var(name, I32, 0, MAX_EXTENT, multiple), chunk), [as_value(tile, I32)])
-    return var
-
-
 def bind_bounds(name: str, group: Range) -> tuple[Expr, Expr] | None:
     if group._bounds is None:
         return None
     start, stop = group._bounds
-    return index.ZERO if start is None else _bind(f"{name}_start", start), _bind(f"{name}_stop", stop)
+    return index.ZERO if start is None else bind_scalar(f"{name}_start", start), bind_scalar(f"{name}_stop", stop)
 
 
 def bind_chunk(name: str, number: TileVariable, over: Range) -> Chunk:
@@ -132,10 +126,10 @@ def bind_chunk(name: str, number: TileVariable, over: Range) -> Chunk:
     (whole, size), recorder = over._chunks, current()
     first, stop = whole._bounds or (None, Size(whole._extent))
     place = number.index * size if first is None else number.index * size + first
-    start = _bind(f"{name}_start", place, size if first is None else 1, chunk=(number._axis, size))
+    start = bind_scalar(f"{name}_start", place, chunk=(number._axis, size), multiple=size if first is None else 1)
     recorder.chunk_extents[start] = whole._extent
     is_even = whole._bounds is None and index.divides(size, whole._extent)
-    edges = () if is_even else (Edge(_bind(f"{name}_length", stop - place)),)
+    edges = () if is_even else (Edge(bind_scalar(f"{name}_length", stop - place)),)
     return Chunk(name, recorder.whole(size), start, edges, None if whole._bounds else whole._extent)
 
 

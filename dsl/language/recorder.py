@@ -84,6 +84,7 @@ class Recorder:
         self.assigned: dict[str, Location] = {}  # where that code gave each name to a tile, in a grid or loop
         self.origins: dict[int, str] = {}  # where a whole axis of each extent was first taken
         self.chunk_extents: dict[Var, Expr] = {}  # that the chunks which start at each variable cover
+        self.bound: set[Var] = set()  # those that only the device knows
         self._wholes: dict[tuple[int, int], Axis] = {}
         self._segments: dict[tuple[Axis, int], Axis] = {}
 
@@ -136,8 +137,14 @@ class Recorder:
         self.origins.setdefault(min(found), self.spell(size))
         return min(found)
 
+    def is_on_host(self, size: Expr) -> bool:
+        return self.bound.isdisjoint(index.variables(size))
+
     def require(self, holds: Expr, fact: str, remedy: str, *values: Expr) -> None:
         """Adds a requirement, once for each item of the lists that it mentions."""
+        if not self.is_on_host(holds):
+            fact = f"{fact.replace('{}', 'a value that the kernel computes')} No call can check that."
+            refuse(fact, "Compute it from shapes and integer arguments, or use tw.chunks.")
         for choice, labels in self._choices([holds, *values]):
             own, text = index.substitute(holds, choice), fact
             for label, item_label in labels.items():

@@ -20,10 +20,11 @@ from tilewright.core import index
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, MEMORY_TYPES, U8, U32, DType
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
-from tilewright.core.index import Expr
+from tilewright.core.index import Expr, Var
 from tilewright.core.locations import public
 from tilewright.ir.functions import FUNCTIONS
-from tilewright.ir.ops import Cast, Dot, Reduce
+from tilewright.ir.ops import Bind, Cast, Dot, Reduce
+from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Value
 from tilewright.language import dims as dimensions
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same, spell
@@ -33,6 +34,7 @@ from tilewright.language.scaled_access import round_to
 _SIZE_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
 # Terms and operators. An expression repeats what it uses twice, so a larger one goes on as the kernel's own arithmetic.
 _LARGEST_SIZE = 256
+_MOST_ALIGNED = 2**12
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[[Tile, Any], Any]:
@@ -46,6 +48,7 @@ class Tile:
     _stored: DType | None = (
         None  # of the tensor that it was loaded from, or of the memory type that it was converted to
     )
+    _multiple = 1  # a power of two that is known to divide it
     __array_ufunc__ = None  # makes NumPy's scalars defer to our operators
 
     def __init__(self, value: Value, dims: Dims = ()) -> None:
@@ -254,10 +257,15 @@ class TileVariable(Tile):
     @public
     def offset(self, by: object) -> TileVariable:
         """This tile, moved along a longer axis. It keeps its own edge."""
-        if (shift := as_size(by)) is None:
-            refuse("An offset must come from shapes and integer arguments.", f"Gather with {self._name}.index + shift.")
-        moved = self._copy()
-        moved._offset = current().guard(shift + (self._offset or 0))
+        if dims_of(by) or dtype_of(by) not in (I32, I64):
+            remedy = f"Gather with {self._name}.index + shift." if dims_of(by) else "Convert it with .to(torch.int32)."
+            refuse(f"An offset is an integer scalar, and this is {by!r}.", remedy)
+        moved, shift, earlier = self._copy(), as_size(by), self._offset or index.ZERO
+        if shift is not None and current().is_on_host(earlier):
+            moved._offset = current().guard(shift + earlier)
+        else:
+            total = by if earlier == index.ZERO else apply("add", Tile(as_value(by, I64)), Size(earlier))
+            moved._offset = bind_scalar(f"{self._name}_shift", total, low=-MAX_EXTENT)
         return moved
 
     def _copy(self) -> TileVariable:
@@ -293,6 +301,25 @@ def as_size(operand: object) -> Expr | None:
     if isinstance(operand, Integral):
         return index.expr(int(operand)) if dtype_of(operand) != I64 else None
     return operand._expr if isinstance(operand, Tile) else None
+
+
+def multiple_of(operand: object) -> int:
+    size = as_size(operand)
+    own = size.multiple if size is not None else operand._multiple if isinstance(operand, Tile) else 1
+    return math.gcd(own, _MOST_ALIGNED)
+
+
+def bind_scalar(
+    name: str, number: object, low: int = 0, chunk: tuple[Axis, int] | None = None, multiple: int = 0
+) -> Var:
+    """A variable for an integer scalar, for ranges and offsets. An int64 is clamped to the range of extents."""
+    multiple, is_signed = multiple or multiple_of(number), low < 0
+    if dtype_of(number) == I64:
+        number = apply("min", apply("max", number, low), MAX_EXTENT)
+    var = Var(name, I32, -(2**31) * is_signed, 2**31 - 1 if is_signed else MAX_EXTENT, multiple)
+    build().effect(Bind(var, chunk), [as_value(number, I32)])
+    current().bound.add(var)
+    return var
 
 
 def dims_of(operand: object) -> Dims:
@@ -380,6 +407,9 @@ def apply(function: str, *operands: object) -> Tile:
     values = [as_value(x, BOOL, dims) for x in conditions] + [as_value(x, dtype, dims) for x in data]
     result = Tile(build().map(function, *values), dims)
     result._expr = size
+    if not dtype.is_float and function in ("mul", "add", "sub", "min", "max"):
+        multiples = [*map(multiple_of, data)]
+        result._multiple = math.prod(multiples) if function == "mul" else math.gcd(*multiples)
     return result
 
 

@@ -106,6 +106,7 @@ class Target:
     transposing_loads: tuple[TransposingLoad, ...] = ()
     specializes_warps: bool = False  # has barriers by which warps can take roles. Otherwise loops are rotated
     max_cluster: int = 1
+    widest_merge: int = 4  # bytes of floats that one atomic instruction adds
     overlaps_launches: bool = False
     moves_matrices: bool = False  # has load_matrix and store_matrix
     pads_rows: bool = False  # spreads them over the banks by padding, not by a swizzle

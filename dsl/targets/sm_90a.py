@@ -61,6 +61,7 @@ TARGET = Target(
     dithers=(E2M1,),
     specializes_warps=True,
     max_cluster=8,
+    widest_merge=16,
     overlaps_launches=True,
     moves_matrices=True,
 )

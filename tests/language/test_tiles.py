@@ -225,7 +225,7 @@ def evaluate(x, y, *, expression):
         (lambda x, m, n: x[m, n].sum(2), "no axis 2"),
         (lambda x, m, n: x[m, n].reshape(n, m), "can't take this shape"),
         (lambda x, m, n: x[m, n].to(torch.float64), "can't be converted"),
-        (lambda x, m, n: x[m, n.offset(m.index)], "An offset must come from"),
+        (lambda x, m, n: x[m, n.offset(m.index)], "An offset is an integer scalar"),
         (lambda x, m, n: math.sqrt(x.shape[0]), "known only at run time"),
         (lambda x, m, n: max(x[0, 0], 0), "can't decide"),
     ],
