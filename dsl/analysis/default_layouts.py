@@ -6,7 +6,7 @@ the widest access while keeping together what one thread must quantize or pack.
 
 from dataclasses import replace
 
-from tilewright.analysis.vectors import coalesced
+from tilewright.analysis.vectors import WIDEST_BITS, best_width, coalesced
 from tilewright.core.layouts import BIT, REG, Layout, take
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, BlockMax, Load, Reduce, Relabel, Store
@@ -47,6 +47,13 @@ def _has_pairs(layout: Layout, axis: Axis) -> bool:
     return any(digit.unit == REG and digit.weight == 1 for digit in layout.along(axis))
 
 
+def _say(access: Access) -> tuple[bool, int, int, int, bool]:
+    """Of those that can move 16 bytes at once, the one with the widest elements decides. A narrow one only follows."""
+    bits, width, is_store = access.plane.dtype.bits, best_width(access), isinstance(access, Store)
+    is_full, is_merge = width * bits == WIDEST_BITS, isinstance(access, Store) and bool(access.merge)
+    return is_full and not is_merge, bits * is_full, width, bits, is_store
+
+
 class DefaultLayouts:
     def __init__(self, launch: Launch, lanes: int) -> None:
         body, self._threads = launch.body, (lanes, launch.warps)
@@ -85,7 +92,7 @@ class DefaultLayouts:
         accesses = [op for op in self._accesses if all(x.size == 1 for x in {*op.accessed_axes} ^ {*axes})]
         dense = [op for op in accesses if op.plane is op.tensor.data and op.contiguous_axis]
         dense = [op for op in dense if not isinstance(op, AsyncLoad)] or dense  # shared memory forgives more
-        widest = max(dense, key=lambda op: (op.plane.dtype.bits, isinstance(op, Store)), default=None)
+        widest = max(dense, key=_say, default=None)
         pairs = dict.fromkeys(axis for op in accesses if isinstance(op, Store) and (axis := packed_axis(op)))
         together = dict.fromkeys(pairs, _PACKED_LENGTH if len(pairs) > 1 else 2)
         for axis in *(op.contiguous_axis for op in dense), *self._blocked:

@@ -11,7 +11,7 @@ from tilewright.ir.planned_ops import LocalLoad
 from tilewright.ir.tile import Axis, joined_axes
 from tilewright.targets.model import Target, TransposingLoad
 
-_WIDEST_BITS = 128
+WIDEST_BITS = 128
 _ENDLESS = 2**40
 _CROSS_LANES, _PACKED_CROSS_LANES = 4, 8  # along a second axis; more where each has only a word of codes
 
@@ -30,7 +30,7 @@ def in_memory_order(
 
     ordered, width = layout.sort_registers(place), 1
     rest = ordered.of(REG)
-    while 2 * width * bits <= _WIDEST_BITS:
+    while 2 * width * bits <= WIDEST_BITS:
         taken, rest = take(rest, 2)
         if not taken or place(taken[0]) != width * bits or not fits(taken[0], 2 * width * bits // 8):
             break
@@ -87,6 +87,15 @@ def global_order(access: Access, layout: Layout) -> tuple[Layout, int]:
     return in_memory_order(layout.coarsen(access.constancy), memory, plane.dtype.bits, fits)
 
 
+def _in_one_thread(axes: tuple[Axis, ...]) -> Layout:
+    return Layout(packed(whole(axis) for axis in reversed(axes)))
+
+
+def best_width(access: Access) -> int:
+    """How many elements a thread can access at once, in the layout that suits this access alone."""
+    return global_order(access, _in_one_thread(access.accessed_axes))[1]
+
+
 def _deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
     """As many of the digits' values as divide `count`, from the first digits that have them; and the rest."""
     dealt, rest = list[Digit](), list[Digit]()
@@ -116,8 +125,8 @@ def transposing(rows: Axis, k: Axis, bits: int, widest: int, lanes: int, warps: 
         along, across = take([whole(rows)], nbytes * 8 // bits)
         first, across = _deal(across, 8)
         spare = rows.size * k.size // (lanes * warps * volume(along))
-        deep, down = take([whole(k)], math.gcd(_WIDEST_BITS // bits, max(spare, word)))
-        second, down = _deal(down, _WIDEST_BITS // bits // volume(deep))
+        deep, down = take([whole(k)], math.gcd(WIDEST_BITS // bits, max(spare, word)))
+        second, down = _deal(down, WIDEST_BITS // bits // volume(deep))
         by_lane, rest = _deal([*first, *second, *across, *down], lanes)
         by_warp, rest = _deal(rest, warps)
         if volume(deep) >= word and volume([*by_lane, *by_warp]) == lanes * warps:
@@ -133,7 +142,7 @@ def coalesced(
     A thread holds at least `together[axis]` neighbours along an axis. Where that is another axis than the access's,
     neighbouring lanes take the next ones, so that the warp's own tile is wide both ways.
     """
-    everything, width = Layout(packed(whole(axis) for axis in reversed(axes))), 1
+    everything, width = _in_one_thread(axes), 1
     if access:
         everything, width = global_order(access, everything)
     digits = everything.of(REG)
