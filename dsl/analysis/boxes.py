@@ -46,22 +46,46 @@ def row_digits(plane: Plane, axes: dict[int, Axis], atoms: int) -> list[Digit]:
     return digits
 
 
-def paddings(box: Box) -> list[int]:
-    """The intervals at which a load could pad its box, the cheapest first. Each panel must start at one."""
-    panel = box.layout.dense_bytes // box.panels
-    return [every for every in (_LONGEST_INTERVAL >> i for i in range(6)) if panel % every == 0]
+def box_order(access: Access, box: Box) -> list[int]:
+    """The plane's dimensions as they follow each other in a box: the contiguous one, the tile's others, the rest."""
+    inner, tiled, bits = access.plane.inner, access.dimensions, box.layout.bits
+
+    def stride(d: int) -> float:
+        return bits.along(tiled[d])[-1].stride if d in tiled and box.atoms[d] > 1 else math.inf
+
+    return sorted(range(len(access.index)), key=lambda d: (d != inner, d not in tiled, stride(d), -d))
 
 
-def is_large(access: Access) -> bool:
-    """Whether it plainly moves a matrix of data."""
+def outermost(access: Access, box: Box) -> int:
+    """The dimension along which a panel can be cut into pieces that each lie together."""
+    _, second, *rest = box_order(access, box)
+    return [second, *(d for d in rest if box.atoms[d] > 1)][-1]
+
+
+def paddings(access: Access, box: Box) -> list[int]:
+    """The intervals at which a load could pad its box, the cheapest first. Each matrix of a panel must start at one."""
+    matrix = box.panel_bytes * box.atoms[box_order(access, box)[1]]
+    return [every for every in (_LONGEST_INTERVAL >> i for i in range(6)) if matrix % every == 0]
+
+
+def is_large(access: Access, *, any_rank: bool = False) -> bool:
+    """Whether it plainly moves a matrix of data, or with `any_rank` a stack of them."""
     sizes = [axis.size for axis in access.dimensions.values()]
     is_plain = access.plane is access.tensor.data and not (isinstance(access, Store) and access.merge)
-    return len(sizes) == len(access.accessed_axes) == 2 and is_plain and math.prod(sizes) >= _LEAST_ELEMENTS
+    has_rank = len(sizes) == len(access.accessed_axes) and (len(sizes) == 2 or (any_rank and len(sizes) > 2))
+    return has_rank and is_plain and math.prod(sizes) >= _LEAST_ELEMENTS
 
 
 def make_box(
-    access: Access, atoms: Sequence[int], engine: CopyEngine, target: Target, chunk: int = 16, widest: int = MAX_SWIZZLE
+    access: Access,
+    atoms: Sequence[int],
+    engine: CopyEngine,
+    target: Target,
+    chunk: int = 16,
+    widest: int = MAX_SWIZZLE,
+    order: Sequence[int] = (),
 ) -> Box:
+    """A panel's rows count along the dimensions of `order` first, and then along the others, from the last."""
     plane, axes, inner = access.plane, access.dimensions, access.plane.inner
     row_bytes = atoms[inner] * plane.atom_bytes
     # An atom that spans rows has a pattern of its own, and a single row needs none.
@@ -69,11 +93,12 @@ def make_box(
     widest = _WIDEST_PADDED if target.pads_rows else _WIDEST_PATTERN if has_pattern else widest
     panel_bytes = math.gcd(row_bytes, widest)
     swizzle = 16 if has_pattern or target.pads_rows else max(panel_bytes, 16)
-    others = [Digit(axis, plane.granules[d], atoms[d], BIT, 1) for d, axis in axes.items() if d != inner]
+    outer = (d for d in dict.fromkeys((*order, *reversed(axes))) if d != inner and atoms[d] > 1)
+    others = [Digit(axes[d], plane.granules[d], atoms[d], BIT, 1) for d in outer]
     layout = panelled(row_digits(plane, axes, atoms[inner]), others, plane.dtype, panel_bytes, swizzle)
     # A store can pad only each row. A load pads once a round of the banks, if each panel starts one.
     interval = panel_bytes if isinstance(access, Store) else min(max(panel_bytes, _BANK_BYTES), _LONGEST_INTERVAL)
-    has_rows = panel_bytes > 16 and volume(others) * panel_bytes % interval == 0
+    has_rows = panel_bytes > 16 and volume(others[:1]) * panel_bytes % interval == 0
     if target.pads_rows and has_rows and not has_pattern:
         layout = replace(layout, padded_every=interval)
     return Box(engine, tuple(atoms), chunk, panel_bytes, row_bytes // panel_bytes, layout)
@@ -94,7 +119,12 @@ def overhangs(load: Access, axis: Axis) -> bool:
 
 
 def find_box(
-    access: Access, summed: list[Axis], engine: CopyEngine, target: Target, widest: int = MAX_SWIZZLE
+    access: Access,
+    summed: list[Axis],
+    engine: CopyEngine,
+    target: Target,
+    widest: int = MAX_SWIZZLE,
+    order: Sequence[int] = (),
 ) -> Box | str:
     """The smallest box that holds a tile, with zeros past the `summed` axes; or why the engine has none."""
     if reason := engine.obstacle(access):
@@ -112,7 +142,8 @@ def find_box(
             atoms[d] = window // plane.granules[d] if aligned else 0
             if not aligned and d != plane.inner and (step := math.gcd(unit, axis.size, first.multiple)) >= LEAST_SHIFT:
                 atoms[d] = cdiv(axis.size + unit - step, unit)
-        box = engine.fit(access, make_box(access, atoms, engine, target, chunk, widest)) if all(atoms) else reason
+        made = make_box(access, atoms, engine, target, chunk, widest, order) if all(atoms) else None
+        box = engine.fit(access, made) if made else reason
         if isinstance(box, str):
             reason = box
         else:

@@ -1,5 +1,6 @@
 """What a `Dot` multiplies: the facts that both the choice of a schedule and `select_mma` go by."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -7,12 +8,14 @@ from functools import cache
 from tilewright.analysis.operands import Operand, choose_kind, without_factors
 from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import known, variables
-from tilewright.ir.hardware import Kind, MatrixInstruction
+from tilewright.ir.hardware import COLUMNS, ROWS, Kind, MatrixInstruction
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Bind, Dot, Grid, Index, Load, Pick, Reduce, Scalar
 from tilewright.ir.tile import Axis, Op, Subscript, Value
-from tilewright.ir.tiling import Tiling
+from tilewright.ir.tiling import CHUNK_ROWS, Joint, Tiling, parts
 from tilewright.targets import Target
+
+Sizes = tuple[int, ...]  # of the parts of a matmul's rows, or of its columns
 
 
 @dataclass(eq=False)
@@ -20,6 +23,8 @@ class Matmul:
     op: Dot
     left: Operand
     right: Operand
+    batch: tuple[Axis, ...]  # on both operands, besides K
+    swaps: tuple[bool, ...] = (False, True)  # the ways round in which a matrix instruction may take it
 
     @property
     def k(self) -> Axis:
@@ -31,10 +36,34 @@ class Matmul:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it has rows and columns, and so suits a matrix instruction."""
-        axes = [self.left.axis, self.right.axis, self.k]
-        is_tiled = all(axis and not axis.parent and (axis.size > 1 or axis.whole) for axis in axes)
-        return len(set(axes)) == 3 and is_tiled and not (self.left.segments and self.right.segments)
+        """Whether a matrix instruction takes it."""
+        return self.has_sides and self.is_plain and not self.obstacle
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether it has rows and columns."""
+        axes = self.left.axis, self.right.axis, self.k
+        return all(axis and any(x.size > 1 or x.whole or x.parent for x in parts(axis)) for axis in axes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has one axis for its rows, one for its columns, and no batch."""
+        return not (self.batch or any(isinstance(x.axis, Joint) for x in (self.left, self.right)))
+
+    @property
+    def obstacle(self) -> str | None:
+        """What keeps one with rows and columns from the matrix unit, and the remedy."""
+        axes = [*parts(self.left.axis), *parts(self.right.axis), *self.batch, self.k]
+        if any(axis.parent for axis in axes) or (self.left.segments and self.right.segments):
+            return "it is by segments that no instruction takes. Make them an axis of the tensor, with torch's view"
+        if batch := next((x for x in self.batch if x.whole and x.extent.low > 1), None):
+            return f"both operands have a whole axis of {batch.extent}. Run over it with tw.each"
+        if not self.swaps and (batch := next((x for x in self.batch if x.size > 1), None)):
+            return f"both operands have {batch}={batch.size}. Run over it with tw.each, or schedule {batch}=1"
+        if not self.swaps:
+            sizes = ", ".join(f"{axis}={axis.size}" for axis in axes)
+            return f"no instruction fits {sizes}. Leave the tiles and the warps to the compiler"
+        return None
 
 
 def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> list[Matmul]:
@@ -42,26 +71,57 @@ def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> li
     if not (dots := launch.body.find(Dot)):
         return []
     definitions, recipe_of, is_hoistable = launch.body.definitions(), recipes(launch), _hoistability(launch)
+    joints: dict[frozenset[Axis], Axis] = {}
 
-    def operand(value: Value, k: Axis) -> Operand:
+    def side(axes: list[Axis], recipe: list[Op]) -> Axis | None:
+        """Several axes go in the order of the first operand that has them, with a contiguous one last."""
+        if len(axes) < 2:
+            return next(iter(axes), None)
+        inner = {op.contiguous_axis for op in recipe if isinstance(op, Load) and {*axes} <= {*op.result.axes}}
+        return joints.setdefault(frozenset(axes), Joint(tuple(sorted(axes, key=inner.__contains__))))
+
+    def operand(value: Value, k: Axis, batch: tuple[Axis, ...]) -> Operand:
         value, factors = without_factors(value, k, definitions)
         # A segment fills the instruction's k as it is, or else can't be padded to it.
         is_deep = k.whole and k.extent.low % target.instructions[0].k == 0 and not target.tensor_columns
-        segments = tuple(axis for axis in value.axes if axis.parent and is_deep)
-        others = [axis for axis in value.axes if axis is not k and axis not in segments]
+        segments = tuple(axis for axis in value.axes if axis.parent and is_deep and axis not in batch)
+        others = [axis for axis in value.axes if axis not in (k, *segments, *batch)]
         recipe = recipe_of(value)
         # A workspace can't be empty, and an axis with no offset is as long as a tensor that isn't.
         has_k = k.extent.low > 0 or any(isinstance(op, Load) and Subscript(k) in op.index for op in recipe)
         hoistable = bool(recipe) and has_k and not k.bounds and is_hoistable(recipe)
-        return Operand(value, factors, others[0] if len(others) == 1 else None, segments, recipe, hoistable)
+        return Operand(value, factors, side(others, recipe), segments, recipe, hoistable)
 
-    matmuls = [Matmul(op, *(operand(x, op.axis) for x in op.operands)) for op in dots]
-    for matmul in matmuls:
-        (matmul.left.dtype, matmul.right.dtype), scaling = choose_kind(
-            matmul.op, (matmul.left, matmul.right), matmul.is_matrix, target, is_sized
-        )
-        matmul.left.scaling = matmul.right.scaling = scaling
+    matmuls = []
+    for op in dots:
+        batch = tuple(axis for axis in op.result.axes if all(axis in x.axes for x in op.operands))
+        left, right = (operand(x, op.axis, batch) for x in op.operands)
+        matmuls.append(matmul := Matmul(op, left, right, batch))
+        if launch.warps and matmul.has_sides and not matmul.is_plain:
+            matmul.swaps = _fitting_swaps(matmul, target, launch.warps)
+        (left.dtype, right.dtype), scaling = choose_kind(op, (left, right), matmul.is_matrix, target, is_sized)
+        left.scaling = right.scaling = scaling
     return matmuls
+
+
+def _fitting_swaps(matmul: Matmul, target: Target, warps: int) -> tuple[bool, ...]:
+    """Whole axes count as `size_axes` pads them."""
+    least = target.instructions[0]
+
+    def padded(axis: Axis | None, size: int) -> Sizes:
+        first, *rest = sizes_of(axis)
+        return max(first, size // math.prod(rest)) if axis and axis.whole else first, *rest
+
+    def fits(rows: Operand, columns: Operand) -> bool:
+        sizes = padded(rows.axis, least.rows), padded(columns.axis, least.k), padded(matmul.k, least.k)[0]
+        return not columns.segments and bool(fit_instruction(target, least.kind, warps, *sizes, (False, False)))
+
+    pairs = {False: (matmul.left, matmul.right), True: (matmul.right, matmul.left)}
+    return tuple(swap for swap in pairs if all(x.size == 1 for x in matmul.batch) and fits(*pairs[swap]))
+
+
+def sizes_of(axis: Axis | None) -> Sizes:
+    return tuple(part.size for part in parts(axis))
 
 
 def recipes(launch: Launch) -> Callable[[Value], list[Op]]:
@@ -117,7 +177,7 @@ def _hoistability(launch: Launch) -> Callable[[list[Op]], bool]:
             and not bound.intersection(variables(*(op.expr for op in recipe if isinstance(op, Scalar)), *offsets))
             and not (any(axis.bounds for axis in axes) and any(axis.each for axis in axes))
             and not any(axis.open for axis in axes)
-            and sum(axis.each for axis in axes) <= 3
+            and sum(axis.each for axis in axes) + max(2, sum(not x.parent for x in recipe[-1].result.axes)) <= 5
         )
 
     return is_hoistable
@@ -126,7 +186,8 @@ def _hoistability(launch: Launch) -> Callable[[list[Op]], bool]:
 def summed_sides(pairs: Iterable[tuple[Operand, Operand]], launch: Launch) -> tuple[bool, bool]:
     """Whether anything sums along the rows of one of these matmuls, and along the columns."""
     axes, pairs = {op.axis for op in launch.body.find(Dot, Reduce)}, list(pairs)
-    return any(rows.axis in axes for rows, _ in pairs), any(columns.axis in axes for _, columns in pairs)
+    rows, columns = (any(axes.intersection(parts(pair[side].axis)) for pair in pairs) for side in (0, 1))
+    return rows, columns
 
 
 def kind_of(rows: Operand, columns: Operand) -> Kind:
@@ -141,6 +202,7 @@ def orient(matmuls: list[Matmul], swap: bool) -> dict[Matmul, tuple[Operand, Ope
         left, right = matmul.left, matmul.right
         swapped = bool(sides[left.axis]) if left.axis in sides else not sides.get(right.axis, not swap)
         swapped = bool(right.segments) or (swapped and not left.segments)
+        swapped = swapped if swapped in matmul.swaps else not swapped
         rows, columns = oriented[matmul] = (right, left) if swapped else (left, right)
         sides = {rows.axis: 0, columns.axis: 1, **sides}
     return oriented
@@ -148,13 +210,13 @@ def orient(matmuls: list[Matmul], swap: bool) -> dict[Matmul, tuple[Operand, Ope
 
 @cache
 def fit_instruction(
-    target: Target, kind: Kind, warps: int, rows: int, columns: int, k: int, summed: tuple[bool, bool]
+    target: Target, kind: Kind, warps: int, heights: Sizes, widths: Sizes, k: int, summed: tuple[bool, bool]
 ) -> tuple[MatrixInstruction, int, int] | None:
     """The instruction for a tile, and how many groups of warps share its rows and its columns.
 
     They share a side that is `summed` later only if they must, so that such a sum stays within a warp.
     """
-    best, least = None, (0, 0, 0, 0)
+    best, least, rows, columns = None, (0, 0, 0, 0), math.prod(heights), math.prod(widths)
     for instruction in target.instructions:
         groups, spare = divmod(warps, instruction.warps)
         if instruction.kind != kind or spare or k % instruction.k or columns % instruction.columns:
@@ -165,7 +227,9 @@ def fit_instruction(
             continue
         for down in range(1, groups + 1):
             across, spare = divmod(groups, down)
-            if not (spare or rows % (down * instruction.rows) or columns % (across * instruction.columns)):
+            if spare or rows % (down * instruction.rows) or columns % (across * instruction.columns):
+                continue
+            if _keeps_parts(instruction, ROWS, heights, down) and _keeps_parts(instruction, COLUMNS, widths, across):
                 # Elements that a group reads for each step along K. A shared operand is read again
                 # by every instruction.
                 again = rows // down // instruction.rows if instruction.reads_shared else 1
@@ -174,6 +238,14 @@ def fit_instruction(
                 if best is None or price < least:
                     best, least = (instruction, down, across), price
     return best
+
+
+def _keeps_parts(instruction: MatrixInstruction, side: str, sizes: Sizes, groups: int) -> bool:
+    """Whether no lane, instruction or group of warps has a share of a side that straddles one of its parts."""
+    ends = [math.prod(sizes) // groups, *(digit.weight * digit.extent for digit in instruction.acc.along(side))]
+    ends += [CHUNK_ROWS] if instruction.scaling and instruction.uses_tensor_memory else []
+    edges = (math.prod(sizes[i:]) for i in range(1, len(sizes)))
+    return all(math.lcm(edge, end) in (edge, end) for edge in edges for end in ends)
 
 
 def tile_matmul(
@@ -189,9 +261,9 @@ def tile_matmul(
     assert columns.axis
     axes = rows.axis, columns.axis, matmul.k
     kind = kind_of(rows, columns)
-    sizes = rows.axis.size, columns.axis.size, matmul.k.size
+    sizes = sizes_of(rows.axis), sizes_of(columns.axis), matmul.k.size
     if found := fit_instruction(target, kind, warps, *sizes, summed):
-        return Tiling(found[0], *axes, *found[1:], rows.segments)
+        return Tiling(found[0], *axes, *found[1:], (*rows.segments, *matmul.batch))
     least = next(instruction for instruction in target.instructions if instruction.kind == kind)
     steps = ", ".join(f"{axis}={step}" for axis, step in zip(axes, (least.rows, least.columns, least.k)))
     raise ScheduleError(

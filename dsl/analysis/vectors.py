@@ -50,21 +50,41 @@ def transposing_load(layout: Layout, memory: Layout, bits: int, target: Target) 
     return None
 
 
-def has_core_matrices(layout: Layout) -> bool:
-    """Whether each pair of registers makes up an 8 x 8 matrix across a warp, as ldmatrix and stmatrix need."""
-    pair, lanes = take(layout.of(REG), 2)[0], layout.of(LANE)
+def core_matrix(layout: Layout) -> tuple[list[Digit], list[Digit]] | None:
+    """The digits of the two sides of the 8 x 8 matrix that each pair of registers makes up across a warp, if it does.
+
+    Along the first lie the pair and four lanes. That is what ldmatrix and stmatrix need.
+    """
+    pair, (four, eight) = take(layout.of(REG), 2)[0], take(layout.of(LANE), 4)
+    along = [*pair, *four]
+    is_dense = all(_is_dense(side) and volume(side) == 8 for side in (along, eight))
+    is_whole = bool(four) and four[0].stride == 1 and volume(pair) == 2
     return (
-        [(d.weight, d.extent) for d in (*pair, *lanes)] == [(1, 2), (2, 4), (1, 8)]
-        and pair[0].axis is lanes[0].axis is not lanes[1].axis
-        and len(layout.axes) == 2
+        (along, eight) if is_whole and is_dense and {x.axis for x in along}.isdisjoint(x.axis for x in eight) else None
     )
+
+
+def _is_dense(digits: list[Digit]) -> bool:
+    """Whether they count from the low end of each of their axes, with no gap."""
+    return all(x.weight == volume(y for y in digits[:i] if y.axis is x.axis) for i, x in enumerate(digits))
+
+
+def matrix_rows(layout: Layout, memory: Layout) -> tuple[Layout, bool] | None:
+    """If a tile can move as core matrices: the row that each lane addresses, and whether they are transposed."""
+    sides, first = core_matrix(layout), memory.of(BIT)[0]
+    if not sides or first.weight != 1 or first.extent % 8:
+        return None
+    for is_transposed, (row, across) in (False, sides), (True, sides[::-1]):
+        if all(digit.axis is first.axis for digit in row):
+            return Layout(packed(across, LANE)), is_transposed
+    return None
 
 
 def local_width(load: LocalLoad, target: Target) -> int:
     """How many elements arrive together: a word of them, where one instruction spreads a matrix over the lanes."""
     (tile,), layout = load.operands, load.result.register_layout.coarsen(load.result.constancy)
     read = layout, tile.shared_layout.bits, tile.dtype.bits
-    as_matrices = target.moves_matrices and tile.dtype.bits == 16 and has_core_matrices(layout)
+    as_matrices = target.moves_matrices and tile.dtype.bits == 16 and matrix_rows(*read[:2])
     return 32 // tile.dtype.bits if as_matrices or transposing_load(*read, target) else in_memory_order(*read)[1]
 
 

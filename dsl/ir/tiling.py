@@ -1,9 +1,10 @@
 """How matrix instructions cover one matmul, and the layouts that follow from that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tilewright.core.index import expr
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import REG, WARP, Digit, Layout, packed
 from tilewright.ir.hardware import COLUMNS, ROWS, K, MatrixInstruction
@@ -13,9 +14,65 @@ POSITION = "position"  # the unit of an order: where along K the instructions se
 CHUNK_ROWS, CHUNK_SCALES = 128, 4  # scales go to tensor memory in chunks of this shape
 
 
+class Joint(Axis):
+    """Several axes that count as one, row-major: a matmul's rows, or its columns. Tiles have only its parts."""
+
+    def __init__(self, parts: tuple[Axis, ...]) -> None:
+        self.parts, self.name = parts, " x ".join(axis.name for axis in parts)
+        self.extent = math.prod((axis.extent for axis in parts), start=expr(1))
+        self.whole = all(axis.whole for axis in parts)
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self.parts)
+
+    @size.setter
+    def size(self, size: int) -> None:
+        """Pads the first part."""
+        self.parts[0].size = size * self.parts[0].size // self.size
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Joint) and self.parts == other.parts
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
+
+
+def parts(axis: Axis | None) -> tuple[Axis, ...]:
+    return axis.parts if isinstance(axis, Joint) else (axis,) if axis else ()
+
+
+def steps_of(axis: Axis) -> dict[Axis, int]:
+    """How far along `axis` a step along each of its parts goes, from the last part to the first."""
+    own = parts(axis)[::-1]
+    return {part: math.prod(x.size for x in own[:i]) for i, part in enumerate(own)}
+
+
+def parted(layout: Layout, *axes: Axis) -> Layout:
+    """`layout` in terms of the parts of `axes`, whose edges its digits must keep."""
+    digits = [digit for digit in layout.digits if digit.axis not in axes]
+    for digit in (digit for digit in layout.digits if digit.axis in axes):
+        axis = digit.axis
+        for part, step in steps_of(axis).items():
+            count = digit.extent if part is parts(axis)[0] else min(digit.extent, step * part.size // digit.weight)
+            low, digit = digit.cut(count or 1)
+            digits.append(replace(low, axis=part, weight=low.weight // step))
+    return Layout(digits)
+
+
+def joined(layout: Layout, *axes: Axis) -> Layout:
+    """The inverse of `parted`."""
+    places = {part: (axis, step) for axis in axes for part, step in steps_of(axis).items()}
+    digits = []
+    for digit in layout.digits:
+        axis, step = places.get(digit.axis, (digit.axis, 1))
+        digits.append(replace(digit, axis=axis, weight=digit.weight * step))
+    return Layout(digits)
+
+
 @dataclass(frozen=True)
 class Tiling:
-    """`down` x `across` groups of warps, each repeating the instruction."""
+    """`down` x `across` groups of warps, each repeating the instruction. Either side may be a `Joint`."""
 
     instruction: MatrixInstruction
     rows: Axis
@@ -63,6 +120,7 @@ class Tiling:
         digits = [digit for axis in axes for digit in (self.repeats[axis], *(segments if axis is self.rows else ()))]
         repeats = packed(digits, REG, one.registers)
         layout = Layout([*one.digits, *repeats, *self.groups.project(axes).digits])
+        layout = parted(layout, *axes)
         return layout.permute(self.order) if self.order else layout
 
     @cached_property

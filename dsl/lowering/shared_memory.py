@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tilewright.analysis.vectors import has_core_matrices, in_memory_order, transposing_load
+from tilewright.analysis.vectors import in_memory_order, matrix_rows, transposing_load
 from tilewright.core.dtypes import I32, DType, elements_a_word, register_type
 from tilewright.core.index import ZERO, Expr, call, divides
 from tilewright.core.layouts import BIT, LANE, REG, WARP, Coordinates, Digit, Layout, SharedLayout, volume
@@ -16,23 +16,23 @@ from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, Tile, moved
 
 
-def _matrix_axis(thread: Thread, dtype: DType, layout: Layout, shared: SharedLayout) -> object | None:
-    """The axis along which the rows of 8 x 8 matrices follow each other, if the tile can move as such."""
-    if not (thread.target.moves_matrices and dtype.bits == 16 and has_core_matrices(layout)):
-        return None
-    first = shared.bits.of(BIT)[0]
-    has_rows = first.weight == 1 and first.extent % 8 == 0
-    return next(axis for axis in layout.axes if axis is not first.axis) if has_rows else None
+def _matrix_rows(thread: Thread, dtype: DType, layout: Layout, shared: SharedLayout) -> tuple[Layout, bool] | None:
+    return matrix_rows(layout, shared.bits) if thread.target.moves_matrices and dtype.bits == 16 else None
 
 
 def _move_matrices(
-    thread: Thread, name: str, words: Callable[[Expr, int], Span], subtile: Subtile, tile: InShared, axis: object
+    thread: Thread,
+    name: str,
+    words: Callable[[Expr, int], Span],
+    subtile: Subtile,
+    tile: InShared,
+    rows: tuple[Layout, bool],
 ) -> None:
     """Lanes 8i to 8i + 7 give the addresses of the rows of matrix i."""
     lane, write, count = thread.place.lane, thread.write, math.gcd(subtile.count // 2, 4)
     own = subtile.layout.coordinates(warp=thread.place.warp, cta=thread.place.rank)
-    corner = moved(own, tile.shift, {axis: lane % 8})
-    attrs: dict[str, Any] = {"count": count, "transposed": axis is subtile.layout.of(LANE)[0].axis}
+    corner = moved(own, tile.shift, rows[0].coordinates(lane=lane))
+    attrs: dict[str, Any] = {"count": count, "transposed": rows[1]}
     with write.unrolled(subtile.count // (2 * count)) as i:
         at = moved(subtile.at(2 * (count * i + lane // 8 % count)), corner)
         address = write.hoist("row", tile.address + tile.layout.offset(at))
@@ -50,9 +50,9 @@ def _located(thread: Thread, tile: InShared, layout: Layout, at: Coordinates) ->
 def local_load(thread: Thread, op: Op) -> None:
     tile, dtype, write = thread.in_shared[op.operands[0]], op.result.dtype, thread.write
     layout, name = op.result.register_layout, op.result.name or f"{op.operands[0].name or 'shared'}_tile"
-    if axis := _matrix_axis(thread, dtype, layout, tile.layout):
+    if rows := _matrix_rows(thread, dtype, layout, tile.layout):
         held = thread.tiles[op.result] = thread.registers(op.result, layout, name)
-        _move_matrices(thread, "load_matrix", held.array.span, Subtile(layout), tile, axis)
+        _move_matrices(thread, "load_matrix", held.array.span, Subtile(layout), tile, rows)
         return
     layout = layout.coarsen(tile.constancy)
     if load := transposing_load(layout, tile.layout.bits, dtype.bits, thread.target):
@@ -83,8 +83,8 @@ def local_load(thread: Thread, op: Op) -> None:
 def put(thread: Thread, source: Tile, subtile: Subtile, tile: InShared, name: str) -> None:
     """Writes a subtile to shared memory."""
     dtype = source.dtype
-    if axis := _matrix_axis(thread, dtype, subtile.layout, tile.layout):
-        _move_matrices(thread, "store_matrix", thread.arrange(source, subtile, 2, name), subtile, tile, axis)
+    if rows := _matrix_rows(thread, dtype, subtile.layout, tile.layout):
+        _move_matrices(thread, "store_matrix", thread.arrange(source, subtile, 2, name), subtile, tile, rows)
         return
     layout, width = in_memory_order(subtile.layout, tile.layout.bits, dtype.bits)
     subtile, per_word = Subtile(layout, subtile.start), min(width, elements_a_word(dtype))
@@ -97,7 +97,7 @@ def put(thread: Thread, source: Tile, subtile: Subtile, tile: InShared, name: st
 
 def put_all(thread: Thread, value: Value, layout: Layout, tile: InShared, name: str) -> None:
     """A subtile at a time, each of which holds whole accesses."""
-    if not _matrix_axis(thread, value.dtype, layout, tile.layout):
+    if not _matrix_rows(thread, value.dtype, layout, tile.layout):
         layout = in_memory_order(layout, tile.layout.bits, value.dtype.bits)[0]
     with thread.write.when(layout.is_first_copy(warp=thread.place.warp)), thread.subtiles(layout) as subtile:
         put(thread, thread.evaluate([value], subtile)[0], subtile, tile, name)

@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from tilewright.analysis.matmuls import kind_of
 from tilewright.core.integers import cdiv, round_up
@@ -12,7 +14,9 @@ from tilewright.core.schedule import Schedule
 from tilewright.ir.hardware import ROWS
 from tilewright.ir.ops import Store
 from tilewright.ir.tile import Axis
+from tilewright.ir.tiling import Joint, parts
 from tilewright.scheduling.cost import Shape, estimates, least_k
+from tilewright.scheduling.joint_tiles import joint_tiles
 from tilewright.scheduling.summary import KernelSummary, OrientedMatmul
 from tilewright.scheduling.vector_candidates import vector_candidates
 from tilewright.targets import Target
@@ -22,6 +26,7 @@ _MOST_WARPS, _LATENCY_WARPS = 12, 16  # for a matmul, and for one by a small mat
 _GROUPINGS = ((2, 1), (1, 2), (1, 4), (1, 8))  # (cluster, split_k)
 _GROUPED_TRIALS = 10
 _MOST_PARTS = 8
+_LEAST_TERMS = 2**13  # of one matmul in a batch, for it to be worth an item of its own
 _NARROW_STORES = 1.02  # the price of the orientation in which a thread's results aren't neighbours in memory
 _LATENCY = 0.3  # the power by which the time of a matmul by a small matrix falls with its warps, on an H100
 
@@ -32,12 +37,21 @@ def candidates(
     """`fitted` adds tiles that cut these very extents into equal parts, which would cost a build for each size."""
 
     def is_one_row(axis: Axis | None) -> bool:
-        size = constraints.tiles.get(axis.name, extents[axis] + bool(axis.bounds)) if axis and axis.is_scheduled else 0
-        return size == 1
+        sizes = [constraints.tiles.get(x.name, extents[x] + bool(x.bounds)) for x in parts(axis) if x.is_scheduled]
+        wholes = math.prod(extents[x] for x in parts(axis) if x.whole)
+        is_given = all(x.name in constraints.tiles for x in parts(axis) if x.is_scheduled)
+        return set(sizes) == {1} and (wholes == 1 or (is_given and wholes < summary.target.instructions[0].k))
 
-    sides = [(matmul.rows.axis, matmul.columns.axis) for matmul in summary.oriented[False]]
+    def suits_threads(matmul: OrientedMatmul) -> bool:
+        """A batch of tiny matrices would leave most of each instruction empty."""
+        sides = matmul.rows.axis, matmul.columns.axis
+        terms = math.prod(extents[x] for axis in (*sides, matmul.k) for x in parts(axis))
+        sizes = [constraints.tiles.get(x.name, 1 + (terms < _LEAST_TERMS)) for x in matmul.batch if x.is_scheduled]
+        return any(map(is_one_row, sides)) or max(sizes, default=1) > 1
+
+    matmuls = summary.oriented[False]
     wants_matrix = constraints.stages or constraints.prepass or constraints.swap or (constraints.split_k or 1) > 1
-    if not sides or (not wants_matrix and all(any(map(is_one_row, pair)) for pair in sides)):
+    if not matmuls or (not wants_matrix and all(map(suits_threads, matmuls))):
         return vector_candidates(summary, constraints, extents)
     return _for_matmuls(summary, constraints, extents, fitted)
 
@@ -59,8 +73,8 @@ def _for_matmuls(
         matmuls = summary.oriented[swap]
         adjacent = matmuls[0].rows if target.instructions[0].acc.of(REG)[0].axis == ROWS else matmuls[0].columns
         # With about as many results as operands, the threads' work on those is most of it. More warps hide its latency.
-        is_latency_bound = any(x.is_by_small_matrix and x.rows.axis in written for x in matmuls)
-        price = 1 if adjacent.axis in stored else _NARROW_STORES
+        is_latency_bound = any(x.is_by_small_matrix and written.intersection(parts(x.rows.axis)) for x in matmuls)
+        price = 1 if parts(adjacent.axis)[-1] in stored else _NARROW_STORES
         for prepass in _prepasses(target, matmuls, extents) if constraints.prepass is None else [constraints.prepass]:
             for shape in _shapes(summary, matmuls, prepass, constraints, extents, fitted):
                 times = estimates(target, shape, summary.grid, extents, groupings)
@@ -114,12 +128,15 @@ def _shapes(
         steps[matmul.k.name] = math.lcm(k, steps.get(matmul.k.name, 1))
 
     def options(axes: list[Axis | None], sizes: tuple[int, ...], step: int) -> list[dict[str, int]]:
-        """Sizes for all of `axes` alike, up to the first that covers them."""
-        free = [axis for axis in axes if axis and axis.is_scheduled]
+        """Sizes for all of `axes` alike, up to the first that covers them. Those of several parts have their own."""
+        joints = [axis for axis in dict.fromkeys(axes) if isinstance(axis, Joint) and not axis.whole]
+        own = [joint_tiles(joint, sizes, step, steps, constraints.tiles, extents) for joint in joints]
+        free = [axis for axis in axes if axis and axis.is_scheduled and not isinstance(axis, Joint)]
         step = math.lcm(step, *(steps.get(axis.name, 1) for axis in free))
         legal = [size for size in sizes if size % step == 0] or [step]
         covering = next((size for size in legal if all(size >= extents[axis] for axis in free)), legal[-1])
-        return [{axis.name: size for axis in free} for size in legal if size <= covering]
+        alike = [{axis.name: size for axis in free} for size in legal if size <= covering]
+        return [reduce(or_, tiles) for tiles in itertools.product(alike, *own)]
 
     # A row of 128 bytes is the widest swizzle's. Half of that is the price of more stages, for packed codes.
     operands = [x for matmul in matmuls for x in (matmul.rows, matmul.columns)]
@@ -129,12 +146,14 @@ def _shapes(
         ks = (math.gcd(ks[0], *blocks),)
 
     others = {axis.name: max(64, summary.segments.get(axis, 1)) for axis in summary.axes if axis.is_scheduled}
-    parts = (cdiv(extents[axis], count) for axis in columns[:1] if axis and fitted for count in range(1, _MOST_PARTS))
-    widths = {*_SIZES, *(round_up(part, least.columns) for part in parts if _SIZES[1] < part <= _SIZES[-1])}
+    others |= {axis.name: 1 for matmul in matmuls for axis in matmul.batch if axis.is_scheduled}
+    width = math.prod(extents[axis] for axis in parts(columns[0]))
+    shares = (cdiv(width, count) for count in range(1, _MOST_PARTS) if fitted)
+    widths = {*_SIZES, *(round_up(share, least.columns) for share in shares if _SIZES[1] < share <= _SIZES[-1])}
     sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), least.columns)
     found = itertools.product(*sizes, options(rows, _SIZES, least.rows))
     most_warps = _LATENCY_WARPS if any(matmul.is_by_small_matrix for matmul in matmuls) else _MOST_WARPS
-    is_constrained = any(axis and axis.name in constraints.tiles for axis in (*rows, *columns))
+    is_constrained = any(x.name in constraints.tiles for axis in (*rows, *columns) for x in parts(axis))
     for tiles in dict.fromkeys(tuple((others | d | c | r | dict(constraints.tiles)).items()) for d, c, r in found):
         shape = Shape(matmuls, tiles, 0, prepass)
         elements = max(shape.size(row) * shape.size(column) for row, column in zip(rows, columns, strict=True))

@@ -16,9 +16,10 @@ from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import Var, evaluate
 from tilewright.core.integers import cdiv, power_of_two, round_up
 from tilewright.core.schedule import WORDS, Schedule
-from tilewright.ir.ops import Pick
+from tilewright.ir.ops import Dot, Pick
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis, Block
+from tilewright.ir.tiling import parts
 from tilewright.passes import plan_kernel
 from tilewright.passes.plan import narrowed
 from tilewright.scheduling.candidates import candidates
@@ -76,10 +77,10 @@ def _single_rows(summary: KernelSummary) -> dict[str, int]:
     """Tiles of one element, for the rows of each matmul that can spare them, or else for its columns."""
     rows: dict[str, int] = {}
     for matmul in (matmul for matmul in summary.matmuls if matmul.is_matrix):
-        sides = (matmul.left.axis, matmul.right.axis)
-        names = [axis.name for axis in sides if axis and axis.is_scheduled and axis not in summary.segments]
-        if not rows.keys() & names:
-            rows |= dict.fromkeys(names[:1], 1)
+        sides = ([x for x in parts(side.axis) if x.is_scheduled] for side in (matmul.left, matmul.right))
+        names = [[x.name for x in side] for side in sides if side and summary.segments.keys().isdisjoint(side)]
+        if names and not any(rows.keys() >= set(side) for side in names):
+            rows |= dict.fromkeys(names[0], 1)
     return rows
 
 
@@ -165,10 +166,14 @@ def rough_extents(body: Block, sizes: Mapping[Var, int]) -> dict[Axis, int]:
     found = {axis: max(1, evaluate(axis.extent, values)) for axis in axes_in(body)}
     groups = math.prod(found[axis] for axis in body.ops[0].named_axes if axis.each)
     found |= {axis: cdiv(extent, groups) for axis, extent in found.items() if axis.bounds}
-    return {axis: _rounded(axis, _OPEN_EXTENT if axis.open else extent) for axis, extent in found.items()}
+    # The parts of a matmul's side have small tiles.
+    sides = ({x for x in value.axes if x.is_scheduled} - {op.axis} for op in body.find(Dot) for value in op.operands)
+    steps = {axis: 1 for side in sides if len(side) > 1 for axis in side}
+    found |= {axis: _OPEN_EXTENT for axis in found if axis.open}
+    return {axis: _rounded(axis, extent, steps.get(axis, _LEAST_STEP)) for axis, extent in found.items()}
 
 
-def _rounded(axis: Axis, extent: int) -> int:
+def _rounded(axis: Axis, extent: int, least_step: int) -> int:
     """Up, by less than any likely tile, so that a sweep of sizes needs few choices."""
-    step = max(1 if axis.each or extent < _LEAST_STEP else _LEAST_STEP, 1 << extent.bit_length() >> _KEPT_BITS)
+    step = max(1 if axis.each or extent < least_step else least_step, 1 << extent.bit_length() >> _KEPT_BITS)
     return extent if axis.whole else round_up(extent, step)

@@ -8,13 +8,14 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tilewright.analysis.boxes import LEAST_SHIFT
-from tilewright.analysis.matmuls import fit_instruction, kind_of
+from tilewright.analysis.matmuls import Sizes, fit_instruction, kind_of
 from tilewright.analysis.operands import Operand
-from tilewright.core.integers import cdiv
+from tilewright.core.integers import cdiv, power_of_two
 from tilewright.core.schedule import Schedule
 from tilewright.ir.hardware import Kind, MatrixInstruction, Space
 from tilewright.ir.ops import Load
 from tilewright.ir.tile import Axis
+from tilewright.ir.tiling import Joint, parts
 from tilewright.scheduling.summary import KernelSummary, OrientedMatmul
 from tilewright.targets.model import Target
 
@@ -25,6 +26,7 @@ _SHORT_RING, _SHORT_ROWS = 1.35, 1.5  # the slowdowns of two stages, and of read
 _HOPELESS = 100  # the price of a ring that won't fit. It is finite, so that such a constraint still gets its error
 _TRANSPOSING = 4  # instructions for each word of an operand that isn't contiguous along K
 _CROWDED = 1.05  # the slowdown of more than eight warps
+_PADDED = 64  # what a whole side is taken to be at least
 _RESERVED_BYTES = 32 * 1024  # of shared memory, for stores
 
 
@@ -38,8 +40,15 @@ class Shape:
     prepass: tuple[str, ...]
 
     def size(self, axis: Axis | None) -> int:
+        return math.prod(self.sizes(axis))
+
+    def sizes(self, axis: Axis | None) -> Sizes:
+        """Of its parts."""
         assert axis
-        return max(axis.size, 64) if axis.whole else dict(self.tiles).get(axis.name, 1)
+        if not isinstance(axis, Joint):
+            return (max(axis.size, _PADDED) if axis.whole else dict(self.tiles).get(axis.name, 1),)
+        first, *rest = (power_of_two(x.extent.low) if x.whole else dict(self.tiles)[x.name] for x in axis.parts)
+        return max(first, _PADDED // math.prod(rest)) if axis.whole else first, *rest
 
 
 @dataclass
@@ -84,7 +93,8 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
         work, kind = by_loop[matmul.loops], kind_of(left, right)
         rows, columns, k = map(shape.size, (left.axis, right.axis, matmul.k))
         k = math.lcm(k, least_k(target, kind))  # a shorter constraint is ranked as if it could be met natively
-        if not (found := fit_instruction(target, kind, shape.warps, rows, columns, k, summed)):
+        heights, widths = shape.sizes(left.axis), shape.sizes(right.axis)
+        if not (found := fit_instruction(target, kind, shape.warps, heights, widths, k, summed)):
             return None
         (one, down, across), terms = found, min(6, left.terms * right.terms)
         itemsize, common = max(left.dtype.bits, right.dtype.bits) / 8, 0.0
@@ -188,13 +198,17 @@ def estimates(
     sizes = {axis: shape.size(axis) for axis in extents}
     tiles = {axis: cdiv(extent, sizes[axis]) for axis, extent in extents.items()}
     tiled = [axis for axis in grid if not axis.each][-2:]
-    clustered = min(tiled, key=sizes.__getitem__, default=None)
+    joints = (x.axis for own in shape.matmuls for x in (own.rows, own.columns) if isinstance(x.axis, Joint))
+    sides = {axis: axis for axis in tiled} | {part: joint for joint in joints for part in joint.parts}
+    clustered = min(tiled, key=lambda axis: shape.size(sides[axis]), default=None)
+    stored = math.prod(map(shape.size, {sides[axis] for axis in tiled}))
 
     reading = prepasses = 0.0
     rate, batches = rates.memory_bytes * target.processors, math.prod(extents[axis] for axis in grid if axis.each)
-    for operand, k in {x.value: (x, own.k) for own in shape.matmuls for x in (own.rows, own.columns)}.values():
-        assert operand.axis
-        elements, width = batches * extents[operand.axis] * extents[k], _bytes_an_element(operand)
+    operands = {x.value: (x, own.k, own.batch) for own in shape.matmuls for x in (own.rows, own.columns)}
+    for operand, k, batch in operands.values():
+        elements = batches * math.prod(extents[axis] for axis in (*parts(operand.axis), k, *batch))
+        width = _bytes_an_element(operand)
         if operand.is_prepared(shape.prepass):
             prepasses += operand.terms * (rates.launch_cycles + elements * (width + 2) / rate)
             width = operand.terms * operand.dtype.bits / 8
@@ -204,7 +218,7 @@ def estimates(
     columns += any(x.rows.scaling for x in shape.matmuls)  # scales need some too
     found = []
     for cluster, split in groupings:
-        ending = rates.item_cycles + math.prod(sizes[axis] for axis in tiled) / 16 / split
+        ending = rates.item_cycles + stored / 16 / split
         ending += rates.cluster_cycles * math.log2(split)
         looping = sum(cdiv(math.prod(map(tiles.__getitem__, x)), split) * by_loop[x][cluster > 1] for x in by_loop)
         # With two slots of accumulators, one item's end hides behind the next one's loop.

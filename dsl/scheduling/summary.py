@@ -11,6 +11,7 @@ from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Grid, Load, Loop, Store
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis
+from tilewright.ir.tiling import parts
 from tilewright.passes.plan import start_plan
 from tilewright.passes.tile.expand_formats import expand_formats
 from tilewright.passes.tile.promote_scales import promote_scales
@@ -27,6 +28,7 @@ class OrientedMatmul:
     rows: Operand
     columns: Operand
     k: Axis
+    batch: tuple[Axis, ...]
     loops: tuple[Axis, ...]  # around it
     summed: tuple[bool, bool]  # later on, along its rows and along its columns
     follows_rows: bool  # its K is another matmul's rows
@@ -68,8 +70,10 @@ class KernelSummary:
 
         def record(matmul: Matmul, sides: dict[Matmul, tuple[Operand, Operand]]) -> OrientedMatmul:
             around, pair = tuple(axis for axis, inside in loops if matmul.op in inside), sides[matmul]
-            follows_rows = any(rows.axis is matmul.k for rows, _ in sides.values())
-            return OrientedMatmul(*pair, matmul.k, around, summed_sides([pair], self.launch), follows_rows)
+            follows_rows = any(matmul.k in parts(rows.axis) for rows, _ in sides.values())
+            return OrientedMatmul(
+                *pair, matmul.k, matmul.batch, around, summed_sides([pair], self.launch), follows_rows
+            )
 
         pairs = {swap: orient(self.matmuls, swap) for swap in (False, True)}
         return {swap: tuple(record(matmul, sides) for matmul in sides) for swap, sides in pairs.items()}

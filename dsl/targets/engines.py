@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tilewright.core.index import ZERO, divides, minimum
-from tilewright.core.layouts import BIT, Layout, SharedLayout, packed, take
+from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.hardware import Box, CopyEngine, Limit
 from tilewright.ir.ops import Access
 from tilewright.ir.tensors import MAX_EXTENT
@@ -13,7 +13,15 @@ from tilewright.ir.tensors import MAX_EXTENT
 MISALIGNED = "the tile's rows don't start and end on the copy engine's boundaries"
 NO_PREPASS = "Give the kernel a schedule with prepass=()."
 OUT_OF_RANGE = 2**31 - 16  # the offset that stands for a chunk of zeros
+LARGEST_BOX = 256  # of TMA, along each dimension
+_MOST_MATRICES = 32  # in a tile of TDM's
 _LONGEST_OFFSET, _SCALE_BYTES = 3 * 2**29, 8
+
+
+def _rows(access: Access, box: Box) -> list[Digit]:
+    """The digits that count a panel's rows."""
+    digits = box.layout.bits.of(BIT)
+    return [x for x in digits if x.axis is not access.contiguous_axis and x.stride >= 8 * box.panel_bytes]
 
 
 class _BoxEngine(CopyEngine):
@@ -46,6 +54,11 @@ class Tma(_BoxEngine):
 
     longest_stride, fixes_swizzle, stores_for = 2**40 - 16, True, "warp"
 
+    def fit(self, access: Access, box: Box) -> Box | str:
+        """Only the outermost dimension can be cut into several copies."""
+        is_long = any(digit.extent > LARGEST_BOX for digit in _rows(access, box)[:-1])
+        return f"a tile of several axes is longer than {LARGEST_BOX} along one" if is_long else super().fit(access, box)
+
 
 class Tdm(_BoxEngine):
     """AMD's Tensor Data Mover. A wave drives it, and counts its copies in order."""
@@ -55,6 +68,14 @@ class Tdm(_BoxEngine):
     def obstacle(self, access: Access) -> str | None:
         may_be_negative = any((access.index[d].offset or ZERO).low < 0 for d in access.dimensions)
         return super().obstacle(access) or ("its offset may be negative" if may_be_negative else None)
+
+    def fit(self, access: Access, box: Box) -> Box | str:
+        """Each matrix of a stack is a copy of its own too."""
+        if not (stack := _rows(access, box)[1:]):
+            return super().fit(access, box)
+        if box.panels * volume(stack) > _MOST_MATRICES:
+            return "the tile is a stack of too many matrices"
+        return box if stack[0].stride % 128 == 0 else MISALIGNED
 
 
 class _LaneEngine(CopyEngine):

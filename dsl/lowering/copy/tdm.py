@@ -8,6 +8,7 @@ neither waits for the other's copies.
 import math
 from typing import Any
 
+from tilewright.analysis.boxes import box_order
 from tilewright.core.dtypes import I32
 from tilewright.core.index import TRUE, Expr, call, equal, every, maximum, minimum, select, wide
 from tilewright.core.layouts import PADDING_BYTES
@@ -33,7 +34,9 @@ def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr)
 
 
 def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
-    fewest = min(sum(load.box.panels for load in loads) for loads in _dealt(thread, channel))
+    fewest = min(
+        sum(load.box.panels * _matrices(load, load.box) for load in loads) for loads in _dealt(thread, channel)
+    )
     thread.write.do("tdm_wait", pending=min(later_issues * fewest, 63))
 
 
@@ -59,17 +62,30 @@ def _is_storer(thread: Thread) -> Expr:
     return equal(thread.place.warp, thread.launch.warps - 1)
 
 
+def _matrices(access: Access, box: Box) -> int:
+    return math.prod(box.atoms[d] for d in box_order(access, box)[2:])
+
+
 def _move(thread: Thread, access: Access, box: Box, shared: Expr, is_wanted: Expr = TRUE) -> None:
-    plane, axes, corner = access.plane, access.dimensions, first_atoms(thread, access, box)
-    (outer,) = (d for d in axes if d != plane.inner)
+    """A box of more than two dimensions goes a matrix at a time."""
+    corner, (_, outer, *stacked) = first_atoms(thread, access, box), box_order(access, box)
+    with thread.write.unrolled(_matrices(access, box), "matrix") as number:
+        start, rest = number * (box.atoms[outer] * box.panel_bytes), number
+        for d in stacked:
+            corner[d], rest = corner[d] + rest % box.atoms[d], rest // box.atoms[d]
+        _move_matrix(thread, access, box, corner, shared + box.layout.placed(start), is_wanted)
+
+
+def _move_matrix(thread: Thread, access: Access, box: Box, corner: list[Expr], shared: Expr, is_wanted: Expr) -> None:
+    plane, (_, outer, *stacked) = access.plane, box_order(access, box)
     size = math.gcd(4, plane.atom_bytes, plane.alignment)
     # A tile that isn't wanted is cut to the tensor like any other, and so needs no test of its own.
-    exists = every(*(every(is_wanted, in_range(access, box, d, x)) for d, x in enumerate(corner) if d not in axes))
+    exists = every(*(every(is_wanted, in_range(access, box, d, corner[d])) for d in sorted(stacked)))
     height = thread.write.let("height", select(exists, maximum(plane.atoms[outer] - corner[outer], 0), 0))
     left = (plane.atoms[plane.inner] - corner[plane.inner]) * (plane.atom_bytes // size)
     columns, rows, stride = box.panel_bytes // size, box.atoms[outer], wide(plane.strides[outer]) // size
     with thread.write.unrolled(box.panels, "panel") as panel:
-        place = shared + box.layout.placed(panel * (rows * box.panel_bytes))
+        place = shared + box.layout.placed(panel * (box.layout.dense_bytes // box.panels))
         address, width = corner_address(access, corner) + panel * box.panel_bytes, maximum(left - panel * columns, 0)
         sizes: dict[str, Any] = {"element_bytes": size, "columns": columns, "rows": rows}
         if isinstance(access, AsyncLoad):

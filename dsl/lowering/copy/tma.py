@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 
+from tilewright.analysis.boxes import box_order, outermost
 from tilewright.core.dtypes import I32
 from tilewright.core.index import TRUE, ZERO, Expr, equal, every, expr, less, narrow, not_negative, select
 from tilewright.ir.hardware import Box, Staging
@@ -15,8 +16,7 @@ from tilewright.lowering import mbarriers, shared_memory
 from tilewright.lowering.rings import first_atoms, first_coordinates
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, moved
-
-_LARGEST_BOX = 256
+from tilewright.targets.engines import LARGEST_BOX
 
 
 def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
@@ -34,16 +34,11 @@ def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int
         mbarriers.wait(thread, channel[0].ring, side)
 
 
-def _dimensions(access: Access) -> list[int]:
-    """A tensor map's dimensions: the contiguous one, the tile's other one, then the rest."""
-    inner, tiled = access.plane.inner, access.dimensions
-    return sorted(range(len(access.index)), key=lambda d: (d != inner, d not in tiled, -d))
-
-
-def _tensor_map(thread: Thread, access: Access, box: Box, rows: int) -> Expr:
-    plane, (inner, *outer) = access.plane, _dimensions(access)
+def _tensor_map(thread: Thread, access: Access, box: Box, piece: int) -> Expr:
+    """Of a box that has `piece` atoms along its outermost dimension."""
+    plane, (inner, *outer), cut = access.plane, box_order(access, box), outermost(access, box)
     element_bytes = min(plane.atom_bytes, 4)
-    shape = (box.panel_bytes // element_bytes, rows, *[1] * (len(outer) - 1))
+    shape = (box.panel_bytes // element_bytes, *(piece if d == cut else box.atoms[d] for d in outer))
 
     def describe(plane: Plane) -> Expr:
         counts = [expr(1) if plane.strides[d].high == 0 else plane.atoms[d] for d in outer]
@@ -58,8 +53,8 @@ def _tensor_map(thread: Thread, access: Access, box: Box, rows: int) -> Expr:
     return reduce(lambda x, item: select(equal(thread.picked[plane], item[0]), item[1], x), enumerate(others, 1), first)
 
 
-def _coordinates(access: Access, atoms: list[Expr]) -> list[Expr]:
-    plane, (inner, *outer) = access.plane, _dimensions(access)
+def _coordinates(access: Access, box: Box, atoms: list[Expr]) -> list[Expr]:
+    plane, (inner, *outer) = access.plane, box_order(access, box)
 
     def as_i32(d: int) -> Expr:
         if plane.strides[d].high == 0:  # the map has the one element that they all are
@@ -73,15 +68,16 @@ def _coordinates(access: Access, atoms: list[Expr]) -> list[Expr]:
 def _load(thread: Thread, load: AsyncLoad, destination: Expr, barrier: Expr) -> None:
     """A tile that the whole cluster wants is loaded once: each block copies its share of the rows to all."""
     plane, box, write = load.plane, load.box, thread.write
-    rows, blocks = box.atoms[_dimensions(load)[1]], load.multicast
-    share = rows // blocks
-    piece = share if share <= _LARGEST_BOX else math.gcd(share, _LARGEST_BOX)
-    tensor_map = _tensor_map(thread, load, box, piece)
-    x, y, *rest = _coordinates(load, first_atoms(thread, load, box))
+    cut, outer, blocks = outermost(load, box), box_order(load, box)[1:], load.multicast
+    rows, share = box.atoms[cut], box.atoms[cut] // blocks
+    piece = share if share <= LARGEST_BOX else math.gcd(share, LARGEST_BOX)
+    tensor_map, row_bytes = _tensor_map(thread, load, box, piece), box.layout.dense_bytes // box.panels // rows
+    x, *rest = _coordinates(load, box, first_atoms(thread, load, box))
     with write.unrolled(box.panels, "panel") as panel, write.unrolled(share // piece) as i:
         row = i * piece + (thread.place.rank * share if blocks > 1 else ZERO)
-        at = x + panel * (box.panel_bytes // min(plane.atom_bytes, 4)), y + row, *rest
-        to = destination + (panel * rows + row) * box.panel_bytes
+        at = [x + panel * (box.panel_bytes // min(plane.atom_bytes, 4))]
+        at += [first + row if d == cut else first for d, first in zip(outer, rest, strict=True)]
+        to = destination + (panel * rows + row) * row_bytes
         write.do("tma_load", to, tensor_map, barrier, *at, rank=len(at), blocks=blocks, pair=thread.launch.pair)
 
 
@@ -92,7 +88,7 @@ def finish_stores(thread: Thread) -> None:
 def store(thread: Thread, op: Store, staging: Staging) -> None:
     """Each warp alternates between buffers of its own, so it fills one while the engine reads the other."""
     layout, place, write = op.layout, thread.place, thread.write
-    box, count, outer = staging.box, staging.subtile.registers, _dimensions(op)[1]
+    box, count, outer = staging.box, staging.subtile.registers, outermost(op, staging.box)
     tensor_map, buffer_count = _tensor_map(thread, op, box, box.atoms[outer]), thread.launch.memory.staging_buffers
     size = thread.launch.memory.staging_bytes
     buffers = write.let("staging", thread.address(op) + place.warp * (buffer_count * size))
@@ -109,8 +105,9 @@ def store(thread: Thread, op: Store, staging: Staging) -> None:
         write.do("fence_async")
         write.do("sync_warp")
         start, firsts = moved(corner, subtile.start), first_coordinates(thread, op)
-        x, *rest = _coordinates(op, [first + start.get(op.dimensions.get(d), ZERO) for d, first in enumerate(firsts)])
+        firsts = [first + start.get(op.dimensions.get(d), ZERO) for d, first in enumerate(firsts)]
+        x, *rest = _coordinates(op, box, firsts)
         panel_elements = box.panel_bytes // op.plane.atom_bytes
         with write.elect(), write.unrolled(box.panels, "panel") as panel:
-            source = buffer + panel * (box.atoms[outer] * box.panel_bytes)
+            source = buffer + panel * (box.layout.dense_bytes // box.panels)
             write.do("tma_store", tensor_map, source, x + panel * panel_elements, *rest, rank=len(rest) + 1)

@@ -7,7 +7,7 @@ from tilewright.core.index import ZERO, Expr, expr, wide
 from tilewright.core.layouts import BIT, Layout, volume
 from tilewright.ir.planned_ops import Mma
 from tilewright.ir.tile import Axis, Value
-from tilewright.ir.tiling import Tiling
+from tilewright.ir.tiling import Tiling, joined
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Subtile, moved
 
@@ -25,7 +25,7 @@ def is_transposed(thread: Thread, value: Value, tiling: Tiling) -> bool:
 def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis) -> Fragments:
     """A tile's start, two strides between 8 x 16-byte matrices, and its swizzle."""
     tile, k = thread.in_shared[value], tiling.k
-    bits, span, width = tile.layout.bits, tile.layout.swizzle, 128 // value.dtype.bits
+    bits, span, width = joined(tile.layout.bits, axis), tile.layout.swizzle, 128 // value.dtype.bits
     if tiling.order:  # the instruction counts along K by position
         bits = bits.permute(Layout(replace(d, weight=d.stride, stride=d.weight) for d in tiling.order.digits))
 

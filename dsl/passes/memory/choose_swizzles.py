@@ -44,7 +44,7 @@ def choose_swizzles(launch: Launch, plan: Plan) -> None:
         accesses += (_access(load, box.transposing, target, is_load=False),) if box.transposing else ()
         best = replace(box.layout, bits=Layout())  # axes would keep equal searches apart
         if target.pads_rows:
-            others = (replace(best, padded_every=every) for every in paddings(box))
+            others = (replace(best, padded_every=every) for every in paddings(load, box))
             best = min([best, *others], key=partial(_conflicts, accesses))
         else:
             least = max([_WORD, *(access.nbytes for access in accesses)])

@@ -23,7 +23,7 @@ from tilewright.ir.ops import Bind, Load, Loop, Pick, Reduction, Relabel, Store
 from tilewright.ir.planned_ops import AsyncLoad, First, LocalLoad, LocalStore, Mma
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Axis, Block, Op, Value
-from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, POSITION, Tiling
+from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, POSITION, Joint, Tiling, joined, parted, parts, steps_of
 from tilewright.passes.plan import Plan
 from tilewright.targets.model import Target
 
@@ -55,7 +55,7 @@ def place_operands(launch: Launch, plan: Plan) -> None:
     for mma in (op for op in mmas if op.tiling.instruction.reads_shared):
         for position, value in enumerate(mma.multiplied):
             tiling, axis, own = mma.tiling, mma.tiling.side(position), copies.get(value)
-            if own and (_is_chunked(own, axis, tiling) if position > 1 else _is_in_order(own, tiling)):
+            if own and (_is_chunked(own, axis, tiling) if position > 1 else _is_in_order(own, axis, tiling)):
                 mma.operands[position] = own.result
             elif not tiling.operands[position]:
                 layout = _chunks(axis, tiling) if position > 1 else _operand_layout(value, axis, tiling)
@@ -67,7 +67,8 @@ def place_operands(launch: Launch, plan: Plan) -> None:
 
 def _store(mma: Mma, position: int, layout: SharedLayout, build: Builder, launch: Launch, plan: Plan) -> Value:
     value, tiling, axis = mma.operands[position], mma.tiling, mma.tiling.side(position)
-    held = by_rows(axis, tiling.k, tiling.scale_block, plan.target.lanes, launch.warps) if position > 1 else None
+    lanes, warps = plan.target.lanes, launch.warps
+    held = parted(by_rows(axis, tiling.k, tiling.scale_block, lanes, warps), axis) if position > 1 else None
     text = f"the threads put the {'scales' if position > 1 else 'operand'} along {axis} in shared memory"
     plan.note(mma, text + ", and wait for each other" * (not tiling.instruction.uses_tensor_memory), slow=True)
     return build.add(LocalStore(feeds_mma=True, layout=held), [value], replace(value, layout=layout))
@@ -81,7 +82,7 @@ def _loads(value: Value, definitions: dict[Value, Op]) -> list[Load]:
         if op and op not in found and len(op.results) == 1 and len(op.result.axes) >= 2:
             found[op] = None
             pending += op.operands if op.is_rematerializable and not isinstance(op, Load) else []
-    return [op for op in found if isinstance(op, Load) and len(op.result.axes) == 2]
+    return [op for op in found if isinstance(op, Load)]
 
 
 def _streamed(launch: Launch, plan: Plan) -> list[Load]:
@@ -119,7 +120,7 @@ def _box(
     widest, ks = MAX_SWIZZLE, [tiling.k for tiling, _ in uses]
     for tiling, axis in uses:
         # An instruction that reads across the panels must start at the edge of one.
-        if tiling.instruction.reads_shared and load.contiguous_axis is axis:
+        if tiling.instruction.reads_shared and load.contiguous_axis in parts(axis):
             widest = math.gcd(widest, tiling.repeats[axis].weight * load.result.dtype.bits // 8 or widest)
     # The tracer, too, counts on zeros past the edge of a load that it cuts into segments.
     summed = [*ks, *(op.old[0] for op in launch.body.find(Relabel))]
@@ -127,9 +128,11 @@ def _box(
     if not launch.body.find(Mma):
         summed += [op.axis for op in launch.body.find(Reduction)]
         summed += [op.named_axes[-1] for op in launch.body.find(Store) if op.tensor.is_workspace]
-    reasons = []
+    # A descriptor steps along K within a panel, and then along the parts of its side.
+    axes = [x for tiling, axis in uses if tiling.instruction.reads_shared for x in (tiling.k, *steps_of(axis))]
+    order, reasons = [d for x in axes for d, axis in load.dimensions.items() if axis is x], []
     for engine in engines:
-        if not isinstance(box := find_box(load, summed, engine, target, max(widest, 16)), str):
+        if not isinstance(box := find_box(load, summed, engine, target, max(widest, 16), order), str):
             return _transposed(box, load, set(ks), launch.warps, target)
         reasons.append(box)
     return reasons[0]
@@ -153,7 +156,7 @@ def _transposed(box: Box, load: Load, ks: set[Axis], warps: int, target: Target)
 def _operand_layout(value: Value, axis: Axis, tiling: Tiling) -> SharedLayout:
     row = tiling.order.of(POSITION) if tiling.order else [whole(tiling.k)]
     span = math.gcd(MAX_SWIZZLE, tiling.k.size * value.dtype.bits // 8)
-    return panelled(row, [whole(axis)], value.dtype, span, span)
+    return panelled(row, [*map(whole, steps_of(axis))], value.dtype, span, span)
 
 
 def _chunks(axis: Axis, tiling: Tiling) -> SharedLayout:
@@ -162,16 +165,23 @@ def _chunks(axis: Axis, tiling: Tiling) -> SharedLayout:
     chunk = [(k, block, CHUNK_SCALES), (axis, 32, CHUNK_ROWS // 32), (axis, 1, 32)]
     chunks = [(k, block * CHUNK_SCALES, along), (axis, CHUNK_ROWS, across)]
     digits = packed((Digit(*digit, BIT, 1) for digit in (*chunk, *chunks)), BIT, 8)
-    return SharedLayout(Layout(digits), volume(digits))
+    return SharedLayout(parted(Layout(digits), axis), volume(digits))
 
 
-def _is_in_order(load: AsyncLoad, tiling: Tiling) -> bool:
+def _is_in_order(load: AsyncLoad, axis: Axis, tiling: Tiling) -> bool:
     """Whether an instruction can read a copy as it is. A descriptor knows rows, but no shuffle of them."""
-    return load.order == tiling.order and len(load.plane.atom.axes) <= 1
+    bits, own = joined(load.box.layout.bits, axis), {x: d for d, x in load.dimensions.items()}
+    # It has one stride along its side, besides that within a panel.
+    strides = [digit for digit in bits.along(axis) if digit.stride > load.result.dtype.bits]
+    is_even = len(strides) <= 1 and all(x.stride >= 8 * load.box.panel_bytes for x in strides)
+    is_even &= all(load.box.atoms[own[x]] * load.plane.granules[own[x]] == x.size for x in parts(axis)[1:])
+    return load.order == tiling.order and len(load.plane.atom.axes) <= 1 and (is_even or not isinstance(axis, Joint))
 
 
 def _is_chunked(load: AsyncLoad, axis: Axis, tiling: Tiling) -> bool:
     """Whether copied scales can go to tensor memory as they are. Only a tile with half a chunk may start at one."""
+    if isinstance(axis, Joint):
+        return False
     first = axis.start + next(entry.offset or 0 for entry in load.index if entry.axis is axis)
     is_whole = tiling.k.size % (tiling.scale_block * CHUNK_SCALES) == 0 and axis.size % 64 == 0
     layouts = load.box.layout, _chunks(axis, tiling)

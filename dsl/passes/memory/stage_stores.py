@@ -6,12 +6,13 @@ the last tile of a ragged group, is stored straight from registers.
 """
 
 from tilewright.analysis.boxes import find_box, is_large, make_box
-from tilewright.analysis.vectors import has_core_matrices
+from tilewright.analysis.vectors import core_matrix
 from tilewright.core.index import ZERO, divides
 from tilewright.core.layouts import LANE, REG, WARP, Layout, take, volume
 from tilewright.ir.hardware import Staging
 from tilewright.ir.launch import SUBTILE_REGISTERS, Launch
 from tilewright.ir.ops import Load, Loop, Store
+from tilewright.ir.planned_ops import Mma
 from tilewright.passes.plan import Plan
 from tilewright.targets.model import Target
 
@@ -21,10 +22,10 @@ _TOUCHED_AGAIN = "the kernel touches it again"
 def stage_stores(launch: Launch, plan: Plan) -> None:
     target, engine = plan.target, plan.target.engine
     for store in launch.body.find(Store) if engine.stores_for else ():
-        is_matmul = has_core_matrices(store.layout) and volume(store.layout.of(WARP)) == launch.warps
+        is_matmul = core_matrix(store.layout) and volume(store.layout.of(WARP)) == launch.warps
         if engine.stores_for == "warp" and is_matmul and store.plane.dtype.bits == 16:
             staging = engine.obstacle(store) or _by_warps(store, launch, target)
-        elif engine.stores_for == "block" and is_large(store):
+        elif engine.stores_for == "block" and is_large(store, any_rank=bool(launch.body.find(Mma))):
             staging = engine.obstacle(store) or _by_block(store, launch, target)
         else:
             continue

@@ -8,11 +8,13 @@ to cluster i mod their number, counting on from one inner grid to the next.
 
 import math
 
+from tilewright.analysis.boxes import outermost
 from tilewright.core.index import Expr, Var, ceil_div, expr, minimum
 from tilewright.ir.launch import Launch, WorkItems
 from tilewright.ir.ops import Grid, Store
 from tilewright.ir.planned_ops import AsyncLoad, Mma
 from tilewright.ir.tile import Axis
+from tilewright.ir.tiling import parts
 from tilewright.passes.plan import Plan
 
 _BAND_ELEMENTS = 2048
@@ -30,8 +32,8 @@ def persist(launch: Launch, plan: Plan) -> None:
 def _is_common(load: AsyncLoad, clustered: Axis, blocks: int) -> bool:
     """Whether the whole cluster wants this tile, and each block can copy an equal share of its rows to all."""
     box, axes = load.box, load.dimensions
-    (rows,) = (box.atoms[d] for d in axes if d != load.plane.contiguous)
-    is_even = rows % blocks == 0 and rows // blocks * box.panel_bytes % (8 * box.layout.swizzle) == 0
+    share = box.layout.dense_bytes // box.panels // blocks
+    is_even = box.atoms[outermost(load, box)] % blocks == 0 and share % (8 * box.layout.swizzle) == 0
     return is_even and clustered not in axes.values()
 
 
@@ -41,7 +43,7 @@ def _shares_operands(clustered: Axis, launch: Launch) -> bool:
     if any(clustered not in store.accessed_axes for store in launch.body.find(Store)):
         return False
     if launch.pair:
-        return clustered is launch.body.find(Mma)[0].tiling.rows
+        return clustered in parts(launch.body.find(Mma)[0].tiling.rows)
     channels = [channel for ring in launch.rings for channel in ring.channels]
     return bool(channels) and all(any(_is_common(x, clustered, launch.cluster) for x in c) for c in channels)
 
@@ -52,7 +54,9 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
     clustered = None
     if launch.cluster > 1 and innermost:
         # Along the smaller tile if it can be, so that the larger operand is the shared one.
-        options = (axis for axis in sorted(tiled, key=lambda axis: axis.size) if _shares_operands(axis, launch))
+        sides = [side for op in launch.body.find(Mma) for side in (op.tiling.rows, op.tiling.columns)]
+        sizes_along = {axis: axis.size for axis in tiled} | {x: side.size for side in sides for x in parts(side)}
+        options = (axis for axis in sorted(tiled, key=sizes_along.__getitem__) if _shares_operands(axis, launch))
         if not (clustered := next(options, None)):
             fact = f"cluster={launch.cluster} needs an axis of every store, whose tiles share an operand in every loop."
             raise plan.refuse(fact, "Leave out pair." if launch.pair else "Use cluster=1.")
