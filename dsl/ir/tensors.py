@@ -39,6 +39,7 @@ class Plane:
     atom: Layout = Layout()  # noqa: RUF009 (immutable)
     regular: bool = True  # not empty, and a stride that is zero is known to be: its `high` is 0
     items: tuple[Plane, ...] = ()  # see `Tensor.items`
+    is_global_scale: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -76,13 +77,14 @@ class Plane:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A tensor argument. With `scales` its elements stand for `data * scales * global_scale`, in fp32."""
+    """A tensor argument. With `scales` its elements stand for `(data - zeros) * scales * global_scale`, in fp32."""
 
     name: str
     shape: tuple[Expr, ...]
     data: Plane
     scales: Plane | None = None
-    global_scale: Plane | Var | None = None  # one fp32 in memory (a plane of no dimensions), or a run-time scalar
+    # A run-time scalar, one fp32 in memory (a plane of no dimensions), or several, with granules of 1 where they vary.
+    global_scale: Plane | Var | None = None
     storage: int = 0  # tensors of one call that share memory have the same number
     # A run-time item of a list has variables of its own, which a `pick` sets from those of one of these.
     items: tuple[Tensor, ...] = ()
@@ -90,16 +92,27 @@ class Tensor:
     amax: Tensor | None = None
     seed: Tensor | None = None
     is_workspace: bool = False
+    zeros: Plane | int = 0
 
     @property
     def parts(self) -> list[Plane | Var]:
         """What a load of its values reads."""
-        return [x for x in (self.data, self.scales, self.global_scale) if x is not None]
+        return [x for x in (self.data, self.scales, self.global_scale, self.zeros) if isinstance(x, Plane | Var)]
+
+    @property
+    def stored_planes(self) -> list[Plane]:
+        """What a store of its values writes."""
+        return [x for x in (self.data, self.scales, self.zeros) if isinstance(x, Plane)]
+
+    @property
+    def sole_scale(self) -> Plane | Var | None:
+        """Its global scale, if it has just one. Several are no part of a `ScaledLoad`: the tracer applies them."""
+        return None if isinstance(self.global_scale, Plane) and self.global_scale.shape else self.global_scale
 
     @property
     def planes(self) -> list[Plane]:
         numbers = [tensor.data for tensor in (self.amax, self.seed) if tensor]
-        return [x for x in (self.data, self.scales, self.global_scale, *numbers) if isinstance(x, Plane)]
+        return [x for x in (*self.parts, *numbers) if isinstance(x, Plane)]
 
     def __str__(self) -> str:
         return self.name
