@@ -4,13 +4,14 @@ An address there is `lane << 16 | column`. One lane issues an instruction for th
 """
 
 import math
+from dataclasses import replace
 
 from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, I32
 from tilewright.core.index import TRUE, ZERO, Expr, call, expr, less, wide
 from tilewright.core.layouts import REG, Digit
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch
 from tilewright.ir.planned_ops import TmemLoad, TmemMma
-from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES
+from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, joined, parted, steps_of
 from tilewright.lowering.mma.operands import TENSOR_MEMORY_FORM, descriptor, is_transposed
 from tilewright.lowering.state import Place, Thread
 from tilewright.lowering.tiles import Held, Subtile, Tile, moved
@@ -70,10 +71,11 @@ def _copy_scales(thread: Thread, op: TmemMma, side: int) -> None:
     tiling, tile, write = op.tiling, thread.in_shared[op.operands[2 + side]], thread.write
     across, along = tiling.scale_chunks(axis := tiling.side(side))
     start = wide(tile.address % 2**18 // 16) + _CHUNK_FIELDS
+    layout = replace(tile.layout, bits=joined(tile.layout.bits, axis))
     with write.unrolled(along, "step") as step, write.unrolled(across) as i:
         at = {axis: i * CHUNK_ROWS, tiling.k: step * (CHUNK_SCALES * tiling.scale_block)}
         to = _scales(thread, op, side) + 4 * (step * across + i)
-        write.do("tmem_copy", to, write.hoist("chunks", start + tile.layout.offset(at) // 16), pair=thread.launch.pair)
+        write.do("tmem_copy", to, write.hoist("chunks", start + layout.offset(at) // 16), pair=thread.launch.pair)
 
 
 def multiply(thread: Thread, op: TmemMma) -> None:
@@ -106,6 +108,10 @@ def load(thread: Thread, op: TmemLoad, subtile: Subtile, operands: list[Tile]) -
     """A load brings 16 rows by a multiple of 8 columns, which may be more than the subtile."""
     tiling, write = op.accumulator.tiling, thread.write
     rows, columns = tiling.rows, tiling.columns
+    start = {
+        x: sum((subtile.start.get(part, ZERO) * n for part, n in steps_of(x).items()), ZERO) for x in (rows, columns)
+    }
+    subtile = Subtile(joined(subtile.layout, rows, columns), start)
     rest = subtile.layout.coarsen({rows: 16, columns: 2}).sort_registers(lambda d: d.weight + (d.axis is rows) * 2**20)
     leading = next(iter(rest.of(REG)), None)
     count = math.gcd(leading.extent, _MOST_REPEATS) if leading and (leading.axis, leading.weight) == (columns, 8) else 1
@@ -121,4 +127,4 @@ def load(thread: Thread, op: TmemLoad, subtile: Subtile, operands: list[Tile]) -
             write.do("tmem_load", write.hoist("lanes", address), out=array.span(4 * count * i, 4 * count), count=count)
         write.do("tmem_wait")
         write.do("pin", array.span(), out=array.span())
-    return Held(F32, array, layout)
+    return Held(F32, array, parted(layout, rows, columns))

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.folds import find_folds
+from tilewright.analysis.nests import nest_around
 from tilewright.core.integers import power_of_two
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Region, Ring, TmemAccumulator
 from tilewright.ir.ops import Loop, Map, is_zero
@@ -31,9 +32,12 @@ def assign_tensor_memory(launch: Launch, plan: Plan) -> None:
     for loop in [op for block in launch.body.blocks() for op in block.own(Loop)]:
         chains = {i: fold.mmas for i, fold in enumerate(find_folds(loop)) if fold}
         if chains := {i: chain for i, chain in chains.items() if len({op.tiling.acc for op in chain}) == 1}:
-            ends = [(chain, loop.operands[i], loop.results[i]) for i, chain in chains.items()]
-            keep_results(loop, [i for i in range(len(loop.results)) if i not in chains])
-            _bracket(loop, loop, ends, edit, launch)
+            nest = nest_around(loop, launch.body)
+            *_, outer = nest = [loop] if any(map(_may_be_empty, nest[:-1])) else nest
+            ends = [(chain, outer.operands[i], outer.results[i]) for i, chain in chains.items()]
+            for own in nest:
+                keep_results(own, [i for i in range(len(own.results)) if i not in chains])
+            _bracket(outer, outer, ends, edit, launch)
     for block in launch.body.blocks():
         for op in (op for op in block.own(Mma) if op in edit.parents and op.results):
             chain = _chain(op, edit)

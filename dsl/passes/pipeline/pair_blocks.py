@@ -1,8 +1,9 @@
 """Lets the two blocks of a cluster multiply as one. Each has its own rows, and loads half of the columns' operand."""
 
-from tilewright.analysis.boxes import make_box
+from tilewright.analysis.boxes import box_order, make_box
 from tilewright.ir.launch import MULTIPLY, Launch
 from tilewright.ir.planned_ops import AsyncLoad, Mma
+from tilewright.ir.tiling import parts
 from tilewright.passes.plan import Plan
 
 _LEAST_COLUMNS = 32
@@ -24,7 +25,10 @@ def pair_blocks(launch: Launch, plan: Plan) -> None:
         )
     for value, tiling in halved.items():
         load = loads[value]
-        load.halved = next(d for d, axis in load.dimensions.items() if axis is tiling.columns)
+        first = next(axis for axis in parts(tiling.columns) if axis.size > 1)
+        load.halved = next(d for d, axis in load.dimensions.items() if axis is first)
+        if first.size % 2:
+            raise plan.refuse(f"pair=True can't halve {first}={first.size}.", "Make it even, or leave pair out.")
         atoms = [count // 2 if d == load.halved else count for d, count in enumerate(load.box.atoms)]
-        load.box = make_box(load, atoms, load.box.engine, plan.target)
+        load.box = make_box(load, atoms, load.box.engine, plan.target, order=box_order(load, load.box))
         value.layout = load.box.layout

@@ -29,8 +29,9 @@ _SQUARE_TILE = 64  # where the source is contiguous along the rows
 def extract_prepasses(launch: Launch, plan: Plan) -> None:
     for op in launch.body.find(Prepass):
         recipe, k, listed = recipes(launch)(op.operands[0]), op.k, list_axis(launch)
-        (rows,), loads = (axis for axis in op.result.axes if axis is not k), Block(recipe).find(Load)
-        axes = [*(axis for axis in axes_used(recipe) if axis.each and axis is not listed), rows, k]
+        side, loads = [axis for axis in op.result.axes if axis is not k], Block(recipe).find(Load)
+        axes = [*(axis for axis in axes_used(recipe) if axis.each and axis is not listed), *side, k]
+        rows = max(side, key=lambda axis: (any(load.contiguous_axis is axis for load in loads), axis.size))
         source = next(load.tensor.name for load in loads if load.result.axes)
         picks = [pick.tensor for pick in launch.body.find(Pick) if not pick.tensor.is_workspace]
         workspace = _allocate(f"{source}_{op.result.dtype}", op, [axis.extent for axis in axes], picks, plan)
@@ -38,9 +39,11 @@ def extract_prepasses(launch: Launch, plan: Plan) -> None:
 
         # The store also fills the padding, as a tile is a multiple of it and loads give zero past the edge.
         copies, segments = {axis: Axis(axis.name, axis.extent, axis.each) for axis in axes}, segments_along(recipe)
+        for axis in side:
+            copies[axis].size = segments.get(axis, 1)
         longest = _SQUARE_TILE if any(load.contiguous_axis is rows for load in loads) else _K_TILE
         copies[k].size = math.lcm(longest, workspace.data.granules[-1], segments.get(k, 1))
-        copies[rows].size = max(segments.get(rows, 1), _THREADS * _THREAD_ELEMENTS // copies[k].size)
+        copies[rows].size = max(copies[rows].size, _THREADS * _THREAD_ELEMENTS // copies[k].size)
         body = clone(Block(recipe), {**copies, listed: listed} if listed else copies)
         store = Store(workspace, tuple(map(Subscript, copies.values())), workspace.data)
         Builder(body.ops, op.location).effect(store, body.ops[-1].results)

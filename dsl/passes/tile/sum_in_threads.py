@@ -21,6 +21,8 @@ def sum_in_threads(launch: Launch, plan: Plan) -> None:
     if matmuls := [matmul for matmul in find_matmuls(launch, plan.target) if not matmul.is_matrix]:
         edit = Rewriter(launch.body)
         for matmul in matmuls:
+            if matmul.has_sides:
+                plan.note(matmul.op, f"the matmul skips the matrix unit: {matmul.obstacle}", slow=True)
             with edit.replacing(matmul.op) as build:
                 total, gain = _sum(matmul, build, plan)
                 build.scale(total, matmul.factors, gain)
