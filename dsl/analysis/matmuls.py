@@ -94,8 +94,8 @@ def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> li
 
     matmuls = []
     for op in dots:
-        batch = tuple(axis for axis in op.result.axes if all(axis in x.axes for x in op.operands))
-        left, right = (operand(x, op.axis, batch) for x in op.operands)
+        batch = tuple(axis for axis in op.result.axes if all(axis in x.axes for x in op.operands[:2]))
+        left, right = (operand(x, op.axis, batch) for x in op.operands[:2])
         matmuls.append(matmul := Matmul(op, left, right, batch))
         if launch.warps and matmul.has_sides and not matmul.is_plain:
             matmul.swaps = _fitting_swaps(matmul, target, launch.warps)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I8, U8, UE4M3, DType
 from tilewright.simulator.copies import swizzle
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.scalars import Array, elements
@@ -71,6 +71,7 @@ _BYTES = {0: E4M3, 1: E5M2, 5: E2M1}
 _KINDS: dict[tuple[str, int], tuple[dict[int, DType], dict[int, DType | None], tuple[int, ...]]] = {
     ("f16", False): ({0: F16, 1: BF16}, {0: None}, (0,)),
     ("f8f6f4", False): (_BYTES, {0: None}, (0,)),
+    ("i8", False): ({0: U8, 1: I8}, {0: None}, (0,)),
     ("mxf8f6f4", 32): (_BYTES, {1: E8M0}, (0, 1, 2, 3)),
     ("mxf4", 32): ({1: E2M1}, {1: E8M0}, (0, 2)),
     ("mxf4nvf4", 32): ({1: E2M1}, {1: E8M0}, (0, 2)),
@@ -80,7 +81,7 @@ _KINDS: dict[tuple[str, int], tuple[dict[int, DType], dict[int, DType | None], t
 
 @cache
 def decode_multiply(bits: int, kind: str, block: int, pair: bool) -> Multiply:
-    """An instruction descriptor of a dense multiply that accumulates in f32 and negates nothing."""
+    """An instruction descriptor of a dense multiply that accumulates in 32 bits and negates nothing."""
 
     def field(low: int, width: int) -> int:
         return bits >> low & (1 << width) - 1
@@ -95,7 +96,8 @@ def decode_multiply(bits: int, kind: str, block: int, pair: bool) -> Multiply:
     require(not bits & 0x8000_604F, "have bits 0 to 3, 6, 13, 14 and 31 clear")
     require(field(7, 3) in types and field(10, 3) in types, f"give types of kind {kind}, by the codes {types}")
     require(field(23, 1) in scales, f"give a type of scale that suits kind {kind}")
-    require(bool(block) or field(4, 2) == 1, "accumulate in f32")
+    total, code = ("i32", 2) if kind == "i8" else ("f32", 1)
+    require(bool(block) or field(4, 2) == code, f"accumulate in {total}")
     a = SharedOperand(types[field(7, 3)], bool(field(15, 1)), field(29, 2))
     b = SharedOperand(types[field(10, 3)], bool(field(16, 1)), field(4, 2) if block else 0)
     require(a.scale_id in ids and b.scale_id in ids, f"have scale ids among {ids}")
@@ -104,6 +106,6 @@ def decode_multiply(bits: int, kind: str, block: int, pair: bool) -> Multiply:
     m, n, blocks = 16 * field(24, 5), 8 * field(17, 6), 1 + pair
     heights = (128, 128 * blocks) if block else (64 * blocks, 128 * blocks)
     require(m in heights, f"have an M among {sorted(set(heights))}, not {m}")
-    step = blocks * (16 if b.transposed and b.dtype.bits == 8 else 8)
+    step = blocks * (16 if kind == "i8" or (b.transposed and b.dtype.bits == 8) else 8)
     require(0 < n <= 256 and n % step == 0, f"have an N of up to 256 in steps of {step}, not {n}")
     return Multiply(m, n, a, b, scales[field(23, 1)])

@@ -35,6 +35,9 @@ def place_operands(launch: Launch, plan: Plan) -> None:
         for position, operand in enumerate(mma.multiplied):
             for load in _loads(operand, edit.definitions):
                 wanted.setdefault(load, []).append((mma.tiling, mma.tiling.side(position)))
+        for factor in (x for x in mma.added[1:] if mma.tiling.k in x.axes):
+            for load in _loads(factor, edit.definitions):
+                wanted.setdefault(load, []).append((mma.tiling, mma.tiling.k))
     for op in launch.body.find(First) if not launch.pair else ():  # a pair's slots are the matrix unit's alone
         wanted.setdefault(edit.definitions[op.operands[0]], [])
 
