@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 from tilewright.analysis.boxes import row_digits, whole
 from tilewright.core.index import ZERO, divides, expr, known
 from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, packed, take, volume
-from tilewright.ir.ops import Access, Store
+from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.planned_ops import LocalLoad
 from tilewright.ir.tile import Axis, joined_axes
 from tilewright.targets.model import Target, TransposingLoad
 
 WIDEST_BITS = 128
+_Access = TypeVar("_Access", bound=Access)
 _ENDLESS = 2**40
 _CROSS_LANES, _PACKED_CROSS_LANES = 4, 8  # along a second axis; more where each has only a word of codes
 
@@ -113,7 +116,27 @@ def _in_one_thread(axes: tuple[Axis, ...]) -> Layout:
 
 def best_width(access: Access) -> int:
     """How many elements a thread can access at once, in the layout that suits this access alone."""
-    return global_order(access, _in_one_thread(access.accessed_axes))[1]
+    layout = _in_one_thread(access.accessed_axes)
+    return shifted_width(access, layout) or global_order(access, layout)[1]
+
+
+def aligned_down(access: _Access, width: int, runs: int = 0) -> _Access:
+    """The access with its offset along the contiguous axis rounded down to a multiple of `width`, and that many on."""
+    moved, d = access.copy(access.operands, access.results), access.plane.inner
+    entry = replace(access.index[d], offset=((access.index[d].offset or ZERO) // width + runs) * width)
+    moved.index = (*access.index[:d], entry, *access.index[d + 1 :])
+    return moved
+
+
+def shifted_width(access: Access, layout: Layout) -> int:
+    """If only its offset keeps a load narrow, the length of the aligned runs that it can be cut from; else 0."""
+    plane, bits = access.plane, access.plane.dtype.bits
+    if not (isinstance(access, Load) and access.contiguous_axis and access.index[plane.inner].offset):
+        return 0
+    if not 8 <= bits <= 32 or plane.granules[plane.inner] > 1 or plane.atom.digits:
+        return 0
+    width = global_order(aligned_down(access, WIDEST_BITS // bits), layout)[1]
+    return width if width > 2 * global_order(access, layout)[1] else 0
 
 
 def _deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:

@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 
 from tilewright.analysis.matmuls import kind_of
-from tilewright.core.integers import cdiv, round_up
+from tilewright.core.integers import cdiv, power_of_two, round_up
 from tilewright.core.layouts import REG
 from tilewright.core.schedule import Schedule
 from tilewright.ir.hardware import ROWS
@@ -26,6 +26,7 @@ _MOST_WARPS, _LATENCY_WARPS = 12, 16  # for a matmul, and for one by a small mat
 _GROUPINGS = ((2, 1), (1, 2), (1, 4), (1, 8))  # (cluster, split_k)
 _GROUPED_TRIALS = 10
 _MOST_PARTS = 8
+_ROW_BITS = 512
 _LEAST_TERMS = 2**13  # of one matmul in a batch, for it to be worth an item of its own
 _NARROW_STORES = 1.02  # the price of the orientation in which a thread's results aren't neighbours in memory
 _LATENCY = 0.3  # the power by which the time of a matmul by a small matrix falls with its warps, on an H100
@@ -127,10 +128,16 @@ def _shapes(
         k = least_k(target, kind_of(matmul.rows, matmul.columns))
         steps[matmul.k.name] = math.lcm(k, steps.get(matmul.k.name, 1))
 
+    lengths = dict(steps)  # a short tile along a contiguous axis would make short rows for the copy engines
+    for axis, bits in ((op.contiguous_axis, op.plane.dtype.bits) for op in summary.accesses):
+        if axis and axis.is_scheduled:
+            shortest = max(128 // bits, min(_ROW_BITS // bits, power_of_two(extents[axis])))
+            lengths[axis.name] = math.lcm(lengths.get(axis.name, 1), shortest)
+
     def options(axes: list[Axis | None], sizes: tuple[int, ...], step: int) -> list[dict[str, int]]:
         """Sizes for all of `axes` alike, up to the first that covers them. Those of several parts have their own."""
         joints = [axis for axis in dict.fromkeys(axes) if isinstance(axis, Joint) and not axis.whole]
-        own = [joint_tiles(joint, sizes, step, steps, constraints.tiles, extents) for joint in joints]
+        own = [joint_tiles(joint, sizes, step, lengths, constraints.tiles, extents) for joint in joints]
         free = [axis for axis in axes if axis and axis.is_scheduled and not isinstance(axis, Joint)]
         step = math.lcm(step, *(steps.get(axis.name, 1) for axis in free))
         legal = [size for size in sizes if size % step == 0] or [step]

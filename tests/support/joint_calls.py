@@ -116,9 +116,11 @@ def image(batches, height, width, channels, filters, padding=1):
     def reference(x, w):
         return functional.conv2d(x.movedim(-1, 1), w.movedim(-1, 1), padding=padding).movedim(1, -1)
 
-    expected, magnitude = reference(*exact), reference(*map(abs, exact))
-    arguments = [*inputs, poisoned(expected.shape, BF16)]
-    return Call(convolve, arguments, lambda x, w, y: expect(y, expected, magnitude), {"padding": padding})
+    def check(x, w, y):
+        expect(y, reference(*exact), reference(*map(abs, exact)))
+
+    shape = batches, height + 2 * padding - 2, width + 2 * padding - 2, filters
+    return Call(convolve, [*inputs, poisoned(shape, BF16)], check, {"padding": padding})
 
 
 def volume(shape, channels, filters):

@@ -105,14 +105,16 @@ def _blocked_loads(launch: Launch, grid: Op | None) -> dict[Load, str]:
     for parent, block in ((op, block) for op in launch.body.walk() for block in op.blocks):
         # Without a role of their own, copies run ahead only within their own loop.
         inside = set(block.definitions())
-        is_loop = (isinstance(parent, Loop) or parent is grid) and not block.find(Pick, Bind)
+        is_loop = isinstance(parent, Loop) or parent is grid
         for op in block.own(Load):
             if op.tensor.storage in stored:
                 blocked[op] = "the kernel also writes it"
             elif op not in known:
                 blocked[op] = "whether or where it is read depends on the kernel's own results"
-            elif not launch.is_specialized and (not is_loop or inside.intersection(op.operands)):
+            elif not launch.is_specialized and not is_loop:
                 blocked[op] = "only a loop's own tiles are copied ahead"
+            elif not launch.is_specialized and (block.find(Pick, Bind) or inside.intersection(op.operands)):
+                blocked[op] = "its loop computes a position or an offset. Do that in an outer loop"
     return blocked
 
 
@@ -136,24 +138,27 @@ def _box(
     order, reasons = [d for x in axes for d, axis in load.dimensions.items() if axis is x], []
     for engine in engines:
         if not isinstance(box := find_box(load, summed, engine, target, max(widest, 16), order), str):
-            return _transposed(box, load, set(ks), launch.warps, target)
+            return _transposed(box, load, uses, launch.warps, target)
         reasons.append(box)
     return reasons[0]
 
 
-def _transposed(box: Box, load: Load, ks: set[Axis], warps: int, target: Target) -> Box:
+def _transposed(box: Box, load: Load, uses: list[tuple[Tiling, Axis]], warps: int, target: Target) -> Box:
     """An operand that isn't contiguous along K is transposed as it passes through registers, if no load can do that."""
-    dtype, rows = load.result.dtype, load.contiguous_axis
+    dtype, pairs = load.result.dtype, {(axis, tiling.k) for tiling, axis in uses}
     is_plain = not load.plane.atom.digits and all(box.atoms[d] == axis.size for d, axis in load.dimensions.items())
-    is_able = target.transposes_in_registers(dtype.bits, box.engine) and is_plain
-    if not (is_able and rows and ks == set(load.result.axes) - {rows}):
+    if not (target.transposes_in_registers(dtype.bits, box.engine) and is_plain and len(pairs) == 1):
         return box
-    (k,) = ks
-    if not (found := transposing(rows, k, dtype.bits, box.chunk_bytes, target.lanes, warps)):
+    ((rows, k),) = pairs
+    is_matrix = all(axis.size == 1 for axis in {*load.result.axes} ^ {*parts(rows), k})
+    found = transposing(rows, k, dtype.bits, box.chunk_bytes, target.lanes, warps)
+    if not (found and is_matrix and load.contiguous_axis is parts(rows)[-1]):
+        return box
+    if not all(found[0].keeps_blocks(rows, step) for step in steps_of(rows).values()):
         return box
     span = math.gcd(MAX_SWIZZLE, k.size * dtype.bits // 8)
-    layout = panelled([whole(k)], [whole(rows)], dtype, span, max(span, 16))
-    return replace(box, chunk_bytes=found[1], layout=layout, transposing=found[0])
+    layout = panelled([whole(k)], [*map(whole, steps_of(rows))], dtype, span, max(span, 16))
+    return replace(box, chunk_bytes=found[1], layout=layout, transposing=parted(found[0], rows))
 
 
 def _operand_layout(value: Value, axis: Axis, tiling: Tiling) -> SharedLayout:

@@ -1,9 +1,9 @@
 """Tells `explain` of the accesses that a shape or a stride keeps narrow. It changes nothing."""
 
 from tilewright.analysis.vectors import local_width
-from tilewright.core.index import divides
+from tilewright.core.index import ZERO, divides
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Access
+from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad, LocalLoad
 from tilewright.passes.plan import Plan
 
@@ -30,4 +30,9 @@ def _why_narrow(access: Access) -> str | None:
         return "its address or a stride is no multiple of 16 bytes"
     if not divides(16, plane.atoms[plane.inner] * plane.atom_bytes):
         return "its rows are no multiple of 16 bytes long"
+    is_odd = not divides(
+        16 * plane.granules[plane.inner], (access.index[plane.inner].offset or ZERO) * plane.atom_bytes
+    )
+    if is_odd and isinstance(access, Store) and not access.staging:
+        return "it is stored at an offset that is no multiple of 16 bytes"
     return None

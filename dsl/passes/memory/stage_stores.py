@@ -46,6 +46,8 @@ def _by_warps(store: Store, launch: Launch, target: Target) -> Staging | str:
     while not _is_dense(subtile := Layout([*layout.of(LANE), *take(layout.of(REG), count)[0]])):
         count //= 2
     atoms = [subtile.span(axes[d]) if d in axes else 1 for d in range(len(store.index))]
+    if atoms[plane.inner] * plane.atom_bytes % 16:
+        return "a warp has under 16 bytes of each row"
     return Staging(make_box(store, atoms, target.engine, target), subtile)
 
 
