@@ -17,7 +17,7 @@ from tilewright.dispatch.kernel import Kernel
 from tilewright.dispatch.tuning import search
 from tilewright.explain import Explanation
 from tilewright.language.memory import Merges
-from tilewright.language.tiles import Tile, TileVariable
+from tilewright.language.tiles import Sorted, Tile, TileVariable
 from tilewright.runtime import build, cache
 from tilewright.runtime.binary import Binary, EntryPoint
 from tilewright.scheduling import tuned_schedules
@@ -30,6 +30,7 @@ PAGE = (ROOT / "docs" / "surface.md").read_text(encoding="utf-8")
 OBJECTS = {
     "a kernel": Kernel,
     "a tile": Tile,
+    "what sort and topk return": Sorted,
     "a tile variable": TileVariable,
     "tensor.at[...]": Merges,
     "what build returns": build.Build,

@@ -6,11 +6,12 @@ the widest access while keeping together what one thread must quantize or pack.
 
 from dataclasses import replace
 
+from tilewright.analysis.moves import for_sorting
 from tilewright.analysis.vectors import WIDEST_BITS, best_width, coalesced
 from tilewright.core.layouts import BIT, REG, Layout, take
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, BlockMax, Load, Reduce, Relabel, Store
-from tilewright.ir.planned_ops import AsyncLoad, DotCodes, Mma
+from tilewright.ir.planned_ops import AsyncLoad, DotCodes, Mma, PrefixSum, SortKeys
 from tilewright.ir.tile import Axis, Block, Value
 
 _SQUARE = 8  # a thread's elements along a tile's second axis, where it is read or written along both
@@ -69,8 +70,10 @@ class DefaultLayouts:
         self._accesses = [op for op in body.find(Access) if self.multiplied.isdisjoint(op.operands)]
         self._blocked = [op.axis for op in body.find(BlockMax) if self.multiplied.isdisjoint(op.operands)]
         self._relabels = body.find(Relabel)
+        for keys, axis in ((op.operands[0], op.axis) for op in body.find(SortKeys)):
+            self._layouts.setdefault(frozenset(keys.axes), for_sorting(self.coalesced(keys.axes), axis))
         # Tiles that only feed a matmul have layouts of their own, and are no guide to those of smaller tiles.
-        rooted = [op.operands[0].axes for op in body.find(Reduce)]
+        rooted = [op.operands[0].axes for op in body.find(Reduce, PrefixSum)]
         rooted += [op.accessed_axes for op in body.find(Store)]
         for axes in sorted(rooted, key=len, reverse=True):
             self.of(axes)

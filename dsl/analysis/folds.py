@@ -5,13 +5,13 @@
         top = tw.maximum(top, x[m, k].max(1))      # by max
 
 Nothing else in the loop sees such a value. So its terms may be regrouped: kept apart by threads, by blocks or in a
-matrix unit, and joined after the loop. The same holds for a merge that is all that a grid does to an element.
+matrix unit, and joined after the loop. The same holds for a merge that is all that a grid does to a tensor.
 """
 
 from typing import NamedTuple
 
 from tilewright.ir.functions import ASSOCIATIVE
-from tilewright.ir.ops import Access, Constant, Loop, Map, Store
+from tilewright.ir.ops import Access, Loop, Map, Store
 from tilewright.ir.planned_ops import Mma
 from tilewright.ir.tile import Block, Op, Value
 
@@ -58,13 +58,11 @@ def find_folds(loop: Loop) -> list[Fold | None]:
 
 
 def find_grid_folds(body: Block) -> list[Store]:
-    """The merges that go to one element from every work item, where nothing but their like touches it."""
-    definitions, accesses = body.definitions(), body.find(Access)
-    others = {(op.tensor, op.plane, op.index, getattr(op, "merge", None)): op for op in accesses}
+    """The merges to a tensor that nothing but their like touches."""
+    accesses = body.find(Access)
+    others = {(op.tensor.storage, getattr(op, "merge", None)) for op in accesses}
 
-    def is_fold(store: Store) -> bool:
-        is_fixed = all(isinstance(definitions.get(x), Constant) and not x.axes for x in store.positions)
-        is_alone = not any(key[-1] != store.merge and op.may_overlap(store) for key, op in others.items())
-        return is_fixed and is_alone and not store.named_axes and not store.tensor.items
+    def is_alone(store: Store) -> bool:
+        return all(merge == store.merge or storage != store.tensor.storage for storage, merge in others)
 
-    return [op for op in accesses if isinstance(op, Store) and op.merge and is_fold(op)]
+    return [op for op in accesses if isinstance(op, Store) and op.merge and not op.tensor.items and is_alone(op)]

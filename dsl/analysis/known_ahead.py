@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Bind, Loop, Pick
-from tilewright.ir.tile import Axis, Block, Op, Value
+from tilewright.ir.tile import Axis, Block, Op, Value, joined_axes
 
 
 def invariant_scalars(body: Block, axes: Sequence[Axis], stored: set[int]) -> list[Op]:
@@ -26,7 +26,16 @@ def scalars_known_ahead(launch: Launch) -> set[Value]:
     for op in launch.body.walk():
         if op.is_repeatable(stored) and not op.result.axes and known.issuperset(op.operands):
             known.add(op.result)
+        elif isinstance(op, Loop) and known.issuperset(op.operands) and _is_scalar(op.blocks[0], known, stored):
+            known.update(op.results)
     return known
+
+
+def _is_scalar(body: Block, known: set[Value], stored: set[int]) -> bool:
+    """Whether a loop's body computes only scalars, from those that are known and those that it carries."""
+    own = {*body.parameters, *body.definitions()}
+    needed = {*body.yields, *(value for op in body.ops for value in op.operands)} - own
+    return all(op.is_repeatable(stored) for op in body.ops) and not joined_axes(own) and needed <= known
 
 
 def known_ahead(launch: Launch) -> set[Op]:

@@ -9,7 +9,7 @@ from tilewright.core.integers import cdiv
 from tilewright.core.layouts import Layout
 from tilewright.ir.launch import SUBTILE_REGISTERS, Launch
 from tilewright.ir.ops import Constant, Load, Loop
-from tilewright.ir.planned_ops import LocalLoad, LocalStore, Mma, TmemLoad
+from tilewright.ir.planned_ops import LocalLoad, LocalStore, Mma, Tallied, TmemLoad
 from tilewright.ir.tile import Block, Op, Value
 from tilewright.targets.model import Target
 
@@ -23,6 +23,7 @@ def estimate_registers(launch: Launch, target: Target) -> int:
     body, threads = launch.body, launch.warps * target.lanes
     looped = {op for loop in body.find(Loop) for op in loop.walk()}
     total = _BOOKKEEPING + _Liveness(body, target).peak(body, set())
+    total += sum(op.result.register_layout.registers for op in body.own(Tallied))
     total += _LOCAL_STORES * any(op.feeds_mma for op in body.find(LocalStore))
     total += _TMEM_LOADS * any(isinstance(op, TmemLoad) for op in looped)
     # Vendors' compilers keep the addresses of a loop's own loads in registers, from one iteration to the next.

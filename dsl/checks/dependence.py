@@ -154,6 +154,8 @@ class _Analysis:
         for result, initial, final, fold in zip(op.results, op.operands, body.yields, folds):
             own = self.folded(fold, axis, initial) if fold else _lost(op, [carried, self.of(final), self.of(initial)])
             values[result] = own | _lost(op, [end])
+            if op.rows and op.rows not in result.axes:  # which tiles run is up to all the rows of a tile
+                values[result].setdefault(op.rows, Dependence(op))
 
     def folded(self, fold: Fold, own: Axis, initial: Value) -> Dependences:
         is_neutral = ops.is_zero(self.definitions.get(initial)) and not self.of(initial)
@@ -174,7 +176,7 @@ class _Analysis:
 def _commutes(op: Op, function: str | None, partial: list[bool]) -> bool:
     """Whether `op` of reductions by `function`, in the operands that are `partial`, is itself such a reduction."""
     own = op.function if isinstance(op, ops.Map | ops.Reduce | ops.BlockMax) else None
-    if isinstance(op, ops.Relabel) or (isinstance(op, ops.Reduce) and own == function):
+    if isinstance(op, ops.Relabel | ops.Slice) or (isinstance(op, ops.Reduce) and own == function):
         return True
     if isinstance(op, ops.Cast):
         return op.result.dtype.bits >= 16 and (op.result.dtype.is_float or not op.operands[0].dtype.is_float)

@@ -103,7 +103,11 @@ class Experiment(Interpreter):
         extent = inputs.extent or inputs.length * max(self.units.values(), default=1)
         extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
         self.accesses = program.body.find(Load, Store)
-        guards = [op for op in program.body.walk() if isinstance(op, Branch) or (isinstance(op, Loop) and op.axis.open)]
+        guards = [
+            op
+            for op in program.body.walk()
+            if isinstance(op, Branch) or (isinstance(op, Loop) and op.axis.bounds and not op.axis.group)
+        ]
         self.unguarded = set(self.accesses).difference(Block([*guards]).walk())
         super().__init__({**extents, **inputs.numbers, **program.constants}, {})
         self.run(program.body)
@@ -115,8 +119,9 @@ class Experiment(Interpreter):
             start = None
             if own and all(isinstance(op, Store) for op in own):
                 # A result may be meant to start at zero, as where tiles are skipped. That would hide negative maxima.
-                is_maximum = all(op in self.unguarded and op.merge == "max" for op in Block([*own]).find(Store))
-                start = (-math.inf if plane.dtype.is_float else -(2**31)) if is_maximum else 0
+                merges = {op.merge if op in self.unguarded else None for op in Block([*own]).find(Store)}
+                sign = -1 if merges == {"max"} else 1 if merges == {"min"} else 0
+                start = sign * (math.inf if plane.dtype.is_float and sign else 2**31 - 1)
             self.memories[plane] = _Memory(plane, self.inputs, whole, start)
         return self.memories[plane]
 
@@ -141,7 +146,7 @@ class Experiment(Interpreter):
 
     def apply(self, op: Map, operands: list[Array]) -> Any:
         """fp32 ends the noise of fp64 wherever a result is discrete."""
-        if not op.result.dtype.is_float:
+        if not op.result.dtype.is_float or op.function in ("floor", "ceil", "round"):
             operands = [x.astype(np.float32) if x.dtype.kind == "f" else x for x in operands]
         return super().apply(op, operands)
 

@@ -32,7 +32,7 @@ class _Survey(NamedTuple):
 def _passes_on(op: Op) -> bool:
     """Whether it gives an integer that its integer operands bound."""
     is_integer = len(op.results) == 1 and op.result.dtype in (I32, I64)
-    if isinstance(op, ops.Map | ops.Reduce):
+    if isinstance(op, ops.Map | ops.Reduce | ops.Extreme):
         return is_integer and op.function in ((*_ARITHMETIC, "mod") if isinstance(op, ops.Map) else ("min", "max"))
     return is_integer and isinstance(op, ops.Cast | ops.Relabel | ops.Constant | ops.Scalar | ops.Index)
 

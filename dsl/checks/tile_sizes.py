@@ -18,8 +18,8 @@ from tilewright.checks.dependence import Dependence, Doubts, find_doubts
 from tilewright.checks.experiment import SHORT, Experiment, Inputs
 from tilewright.core.dtypes import BOOL, F32
 from tilewright.core.errors import LanguageError
-from tilewright.core.index import Var
-from tilewright.ir.ops import Branch, Cast, Constant, Dot, Load, Loop, Map, Reduce, Store, is_map
+from tilewright.core.index import Var, variables
+from tilewright.ir.ops import Bind, Branch, Cast, Constant, Dot, Load, Loop, Map, Reduce, Store, is_map
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis, Block, Op, Value
 
@@ -33,6 +33,7 @@ _NOUNS = {"add": "sum", "max": "maximum", "min": "minimum"}
 def refuse_tile_dependence(program: Program, values: Mapping[Var, Any]) -> None:
     doubts = find_doubts(program.body)
     program.doubtful_axes = tuple(dict.fromkeys(axis.name for axis in doubts.axes))
+    _refuse_reduced_bounds(program.body, doubts)
     if not doubts.stores:
         return
     # Rounding a running value is part of reordering its sum. Rounding by one tile's own scale is not.
@@ -57,6 +58,18 @@ def refuse_tile_dependence(program: Program, values: Mapping[Var, Any]) -> None:
                 if stores := [op for op in spoiled(first, second) if op not in noisy]:
                     store = next((op for op in stores if axis in doubts.stores[op]), stores[0])
                     raise _refusal(program.body, doubts, store, axis, first, second)
+
+
+def _refuse_reduced_bounds(body: Block, doubts: Doubts) -> None:
+    """Such a loop is right only with masks that match, and no experiment can show that they always do."""
+    ends = {var: op for op in body.find(Loop) for var in variables(op.axis.start, op.axis.stop)}
+    for bind in (op for op in body.find(Bind) if op.var in ends):
+        for axis, cause in doubts.values.get(bind.operands[0], {}).items():
+            if isinstance(source := cause.source, Reduce | Dot):
+                used = f"a {_NOUNS[source.function]} over one tile of {axis}"
+                remedy = f"Give each row its own, as in tw.loop(n, stop={axis}.index + 1) or stop=lens[{axis}]."
+                fact = f"A bound of this loop comes from {used}, whose size is the schedule's."
+                raise LanguageError(fact, f"{remedy} That needs no mask.", ends[bind.var].location)
 
 
 def _trials(program: Program, doubts: Doubts, values: Mapping[Var, Any]) -> Iterator[tuple[Inputs, dict[Axis, int]]]:
@@ -155,6 +168,8 @@ def _explain(cause: Dependence, axis: Axis) -> tuple[str, str]:
         return f"This {'branches on' if isinstance(culprit, Branch) else 'uses'} {used}", _FOLD
     if isinstance(source, Load):
         return f"This reads what other positions of {axis} write", "Write to another tensor."
+    if isinstance(source, Loop) and source.rows is axis:
+        return f"What this loop carries has no axis {axis}, though its bounds do", f"Start it as tw.zeros({axis})."
     if isinstance(source, Loop):
         return f"What this loop carries changes with each tile of {axis}", _FOLD
     return f"This takes effect once for every tile of {axis}", f"Reduce over {axis} first, or do it only once."

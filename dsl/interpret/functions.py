@@ -4,13 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import BF16, DType
 from tilewright.interpret.memory import NUMPY_TYPES, Array, rounded
 
 
 def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float64)).astype(x.dtype)
+
+
+def high_product(x: Array, y: Array) -> Array:
+    """The high half of the unsigned product, from products of quarters."""
+    half, unsigned = x.dtype.itemsize * 4, np.dtype(f"u{x.dtype.itemsize}")
+    (x1, x0), (y1, y0) = (np.divmod(value.astype(unsigned), 1 << half) for value in (x, y))
+    middle = x1 * y0 + (x0 * y0 >> half)
+    return np.asarray(x1 * y1 + (middle >> half) + (middle % (1 << half) + x0 * y1 >> half)).astype(x.dtype)
 
 
 NUMPY_FUNCTIONS: dict[str, Any] = {
@@ -25,15 +34,28 @@ NUMPY_FUNCTIONS |= {"min": np.fmin, "max": np.fmax, "max_nan": np.maximum, "sele
 NUMPY_FUNCTIONS |= {"exp": _rounded(np.exp), "log": _rounded(np.log), "tanh": _rounded(np.tanh), "sqrt": np.sqrt}
 NUMPY_FUNCTIONS |= {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
 NUMPY_FUNCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
+NUMPY_FUNCTIONS |= {name: _rounded(getattr(np, name)) for name in ("exp2", "log2", "sin", "cos")}
+NUMPY_FUNCTIONS |= {"floor": np.floor, "ceil": np.ceil, "round": np.rint}
+NUMPY_FUNCTIONS |= {"erf": _rounded(lambda x: torch.special.erf(torch.from_numpy(np.array(x))).numpy())}
 NUMPY_FUNCTIONS |= {"shl": np.left_shift, "shr": np.right_shift}
 NUMPY_FUNCTIONS |= {
     "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
     "if_finite": lambda x, y: x + y * np.float32(-0.0),
-    "mulhi": lambda x, y: (x.view(np.uint32).astype(np.uint64) * y.view(np.uint32) >> np.uint64(32)).astype(np.int32),
+    "mulhi": high_product,
     "bits": lambda x: x.view(np.int32),
     "from_bits": lambda x: x.view(np.float32),
 }
+
+
+def bit_patterns(x: Array, dtype: DType) -> Array:
+    """Those of a narrow float's values. A 16-bit NaN keeps its payload, which the library's conversions don't."""
+    x = np.asarray(x, np.float32)
+    codes, wide = x.astype(NUMPY_TYPES[dtype]).view(f"u{dtype.bits // 8}").astype(np.int32), x.view(np.int32)
+    if dtype.bits == 16:
+        payload = wide >> 16 & 0x7FFF if dtype == BF16 else wide >> 13 & 0x3FF | 0x7C00
+        return np.where(x == x, codes, payload | wide >> 16 & 0x8000)
+    return codes
 
 
 def convert(x: Array, dtype: DType) -> Array:

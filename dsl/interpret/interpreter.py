@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.analysis.axes import iterated_axes, segments_along
+from tilewright.core.dtypes import F32, I32
 from tilewright.core.formats import RANGES
 from tilewright.core.index import Var, evaluate
 from tilewright.core.integers import round_up
-from tilewright.interpret.functions import NUMPY_FUNCTIONS
-from tilewright.interpret.memory import Array
+from tilewright.interpret.functions import NUMPY_FUNCTIONS, bit_patterns
+from tilewright.interpret.memory import Array, code_values
 from tilewright.interpret.products import Products
-from tilewright.interpret.state import arranged
+from tilewright.interpret.rearrangements import Rearrangements
 from tilewright.ir import ops
 from tilewright.ir.program import Program
 from tilewright.ir.tensors import Plane
@@ -53,7 +54,7 @@ def _large_tile(body: Block) -> int:
     return 1 << bits
 
 
-class Interpreter(Products):
+class Interpreter(Products, Rearrangements):
     """Has a method for each kind of operation, which returns its result if it has exactly one and no blocks."""
 
     def run(self, block: Block) -> None:
@@ -76,7 +77,7 @@ class Interpreter(Products):
             self.run(op.blocks[0])
 
     def run_loop(self, op: ops.Loop) -> None:
-        body, carried = op.blocks[0], op.operands
+        body, carried, self.running_sums[op.axis] = op.blocks[0], op.operands, {}
         for tile in self.cut(op.axis):
             self.tiles[op.axis] = tile
             self.assign(body.parameters, carried)
@@ -131,16 +132,28 @@ class Interpreter(Products):
         bits = np.asarray(size + lift).view(np.int32) + (noise << dropped - 8)
         return np.where(x == x, np.copysign(np.asarray(bits >> dropped << dropped).view(np.float32) - lift, x), x)
 
+    def run_in_range(self, op: ops.InRange) -> Any:
+        return self.run_map(op)
+
+    def run_reinterpret(self, op: ops.Reinterpret) -> Array:
+        (source,), dtype = op.operands, op.result.dtype
+        x = self.get(source, op.result.axes)
+        if dtype == I32:
+            return bit_patterns(x, source.dtype)
+        return self.convert(np.asarray(code_values(dtype)[x & (1 << dtype.bits) - 1]), F32)
+
     def run_cast(self, op: Op) -> Array:
         converted = self.convert(self.get(op.operands[0], op.result.axes), op.result.dtype)
         return np.broadcast_to(converted, self.shape(op.result.axes))
 
-    def run_reduce(self, op: ops.Reduce) -> Any:
+    def run_reduce(self, op: ops.Reduce | ops.Extreme) -> Any:
         x, function = self.get(op.operands[0], (*op.result.axes, op.axis)), op.function
         if x.shape[-1] == 0:
             identity = {"add": 0.0, "min": math.inf}.get(function, -math.inf)
             return self.convert(np.full(x.shape[:-1], identity), op.result.dtype)
         return NUMPY_FUNCTIONS[function].reduce(x, axis=-1, dtype=x.dtype)
+
+    run_extreme = run_reduce
 
     def run_block_max(self, op: ops.BlockMax) -> Any:
         x, d = self.get(op.operands[0], op.result.axes), op.result.axes.index(op.axis)
@@ -148,12 +161,3 @@ class Interpreter(Products):
         positions = np.arange(x.shape[d])
         largest = NUMPY_FUNCTIONS[op.function].reduceat
         return largest(x, positions[:: op.block], d).take(positions // op.block, d) if x.size else x
-
-    def run_relabel(self, op: ops.Relabel) -> Array:
-        kept = [axis for axis in op.result.axes if axis not in op.new]
-        x = self.get(op.operands[0], (*kept, *op.old))
-        x = x.reshape(*self.shape(kept), math.prod(self.shape(op.old)))
-        # A last segment that is cut short is filled with zeros, which joining removes.
-        length = math.prod(self.shape(op.new))
-        x = np.pad(x, [(0, 0)] * len(kept) + [(0, max(0, length - x.shape[-1]))])[..., :length]
-        return arranged(x.reshape(self.shape(own := [*kept, *op.new])), own, op.result.axes)

@@ -12,7 +12,7 @@ from tilewright.interpret.functions import NUMPY_FUNCTIONS, convert
 from tilewright.interpret.memory import Array, Memory
 from tilewright.ir import ops
 from tilewright.ir.tensors import Plane, Tensor
-from tilewright.ir.tile import Axis, Value
+from tilewright.ir.tile import Axis, Op, Value
 
 
 def arranged(x: Array, own: Sequence[Axis], axes: Sequence[Axis]) -> Array:
@@ -30,6 +30,7 @@ class State:
         self.arrays: dict[Value, Array] = {}
         self.unscaled: dict[Value, tuple[Array, Array]] = {}  # a load before its global scale, and that scale
         self.tiles: dict[Axis, range] = {}
+        self.running_sums: dict[Axis, dict[Op, Array]] = {}  # where each scan along a loop's axis has come to
         self.picked: dict[Plane, Plane] = {}
         self.memories: dict[Plane, Any] = {}
 

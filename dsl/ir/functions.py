@@ -20,15 +20,16 @@ class ScalarFunction(NamedTuple):
 FUNCTIONS = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), ScalarFunction(2, _NUMBERS)),
     **dict.fromkeys(("neg", "abs"), ScalarFunction(1, _NUMBERS)),
-    **dict.fromkeys(("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt"), ScalarFunction(1, (F32,))),
+    **dict.fromkeys(("exp", "exp2", "log", "log2", "sqrt", "rsqrt"), ScalarFunction(1, (F32,))),
+    **dict.fromkeys(("sin", "cos", "erf", "tanh", "sigmoid"), ScalarFunction(1, (F32,))),
+    **dict.fromkeys(("floor", "ceil", "round"), ScalarFunction(1, (F32,))),  # `round` takes halves to even
     "max_nan": ScalarFunction(2, (F32,)),  # NaN if either is
     "if_finite": ScalarFunction(2, (F32,)),  # the first if the second, a magnitude, is finite; else NaN
-    "rough_exp": ScalarFunction(1, (F32,)),  # only from a pass
     **dict.fromkeys(("lt", "le", "eq", "ne"), ScalarFunction(2, _NUMBERS, BOOL)),
     **dict.fromkeys(("floordiv", "mod"), ScalarFunction(2, (I32, I64))),
     **dict.fromkeys(("and", "or", "xor"), ScalarFunction(2, _BITS)),
-    **dict.fromkeys(("shl", "shr"), ScalarFunction(2, (I32,))),  # by 0 to 31; `shr` copies the sign
-    "mulhi": ScalarFunction(2, (I32,)),  # the high word of the unsigned product
+    **dict.fromkeys(("shl", "shr"), ScalarFunction(2, (I32, I64))),  # by less than the width; `shr` copies the sign
+    "mulhi": ScalarFunction(2, (I32, I64)),  # the high half of the unsigned product
     "bits": ScalarFunction(1, (F32,), I32),
     "from_bits": ScalarFunction(1, (I32,), F32),
     "not": ScalarFunction(1, _BITS),

@@ -48,8 +48,12 @@ _ATTRIBUTES = {"function": str, "kind": str} | dict.fromkeys(
 _TABLE = {
     "load_global": "words <- pointer, valid; nbytes, type, once. Zero unless valid, and zero-extended. once is a hint",
     "store_global": "<- pointer, words, valid; nbytes, type",
-    "merge_global": "<- pointer, value, valid; function, type. Atomic add or max, of f32 or i32. max skips NaN",
-    "shuffle_xor": "value <- value, mask; type. From lane ^ mask",
+    "merge_global": "<- pointer, value, valid; function, type. Atomic add, min or max. The last two skip NaN. A 16-bit "
+    "float is the low half of a word",
+    "add_global": "<- pointer, words, valid; nbytes, type. Atomically adds each of several floats of that type",
+    "merge_shared": "<- address, value, valid; function, type. As merge_global, of f32, i32 or i64",
+    "shuffle_xor": "value <- value, mask; type. From lane ^ mask, which is the same throughout the warp",
+    "shuffle": "value <- value, lane; type. From that lane",
     "load_shared": "words <- address; nbytes, type",
     "store_shared": "<- address, words; nbytes, type",
     "load_matrix": "words <- address; count, transposed. ldmatrix",

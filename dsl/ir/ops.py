@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import field
 from typing import TYPE_CHECKING, TypeGuard
 
 from tilewright.core.dtypes import BOOL, F32, I8, I32, I64, MEMORY_TYPES, U8, DType
@@ -141,6 +142,9 @@ class Grid(Op):
 class Loop(AlongAxis):
     """Runs its block for each tile of `axis` in turn, carrying values that start as its operands."""
 
+    rows: Axis | None = None  # each position of which has bounds of its own, within those of `axis`
+    outer: tuple[Expr, Expr] | None = None  # the range that it would have without those bounds
+    interior: tuple[Expr, Expr] | None = None  # the range that all of those bounds include
     split: int = 1  # blocks of a cluster that share the iterations
     drains: Ring | None = None  # whose last slot its matmuls may still be reading when it ends
 
@@ -241,8 +245,8 @@ class Store(Access, has_effect=True, takes_subtiles=True):
     Stored scales are the same throughout each block.
     """
 
-    merge: str | None = None  # "add" or "max", with what is there
-    is_carried: bool = False  # each thread folds its terms from item to item, and merges after its last
+    merge: str | None = None  # "add", "min" or "max", with what is there
+    table: int = 0  # the most elements of a tensor for which a block gathers its merges in shared memory
     staging: Staging | None = None  # if a copy engine takes it from shared memory
     layout: Layout = decided(Phase.LAID_OUT)
 
@@ -272,6 +276,22 @@ class GlobalScale(Map):
     """A tile times its tensor's global scale, which a matmul applies after its sum."""
 
     function: str = "mul"
+
+
+class InRange(Map):
+    """A test against an end of `edge`'s range, which holds throughout any tile in its loop's interior."""
+
+    function: str = "lt"
+    edge: Axis = field(kw_only=True)
+
+
+class Reinterpret(Elementwise):
+    """The bits of a narrow float as an i32, whose higher bits may be anything; or the other way."""
+
+    def is_well_typed(self) -> bool:
+        (source,), result = self.operands, self.result
+        others = [x.dtype for x in (source, result) if x.dtype != I32]
+        return len(others) == 1 and others[0].is_float and others[0].bits < 32 and has_axes(result, source.axes)
 
 
 class Cast(Elementwise):
@@ -306,6 +326,15 @@ class Reduce(Reduction):
 
     def is_well_typed(self) -> bool:
         return super().is_well_typed() and self.result.dtype == self.operands[0].dtype
+
+
+class Extreme(AlongAxis, gone_by=Phase.TILED):
+    """The least or greatest of an i32 tile of one axis. It only says which tiles to skip, and changes no result."""
+
+    function: str
+
+    def is_well_typed(self) -> bool:
+        return alike([*self.operands, *self.results], [Value(I32, (self.axis,)), Value(I32)])
 
 
 class BlockMax(Reduction, is_pure=True, is_rematerializable=True):
@@ -347,6 +376,58 @@ class Relabel(Op, is_rematerializable=True):
 
     def is_well_typed(self) -> bool:
         return has_axes(self.result, (*(x for x in self.operands[0].axes if x not in self.old), *self.new))
+
+
+class Scan(AlongAxis, gone_by=Phase.TILED):
+    """The running sums along `axis`. Along a loop's, they go on from its earlier iterations."""
+
+    def is_well_typed(self) -> bool:
+        return alike(self.operands, self.results) and self.axis in self.result.axes
+
+
+class Slice(Op):
+    """At position p of `new`, the element at `start + p * step` of `old`, and anything if there is none.
+
+    Both axes are whole. With no `new` it takes one element, and with no `old` it repeats its operand.
+    """
+
+    old: Axis | None
+    new: Axis | None
+    start: int = 0
+    step: int = 1
+
+    def is_well_typed(self) -> bool:
+        (source,), added = self.operands, [self.new] if self.new else []
+        kept = [axis for axis in source.axes if axis is not self.old]
+        return self.result.dtype == source.dtype and has_axes(self.result, [*kept, *added]) and self.new not in kept
+
+
+class Gather(AlongAxis):
+    """Its first operand's elements at the i32 positions along a whole axis that its second has. Zero out of range."""
+
+    def is_well_typed(self) -> bool:
+        source, positions = self.operands
+        axes = [*(axis for axis in source.axes if axis is not self.axis), *positions.axes]
+        is_typed = (self.result.dtype, positions.dtype) == (source.dtype, I32)
+        return is_typed and self.axis in source.axes and has_axes(self.result, axes)
+
+
+class Sort(AlongAxis, gone_by=Phase.TILED):
+    """The first elements of a stable sort along a whole axis, as many as `new` has; or else where they came from.
+
+    NaN is the greatest, and the zeros are equal.
+    """
+
+    new: Axis
+    is_descending: bool
+    gives_positions: bool
+
+    def is_well_typed(self) -> bool:
+        (source,) = self.operands
+        axes = [*(axis for axis in source.axes if axis is not self.axis), self.new]
+        return self.axis in source.axes and alike(
+            self.results, [Value(I32 if self.gives_positions else source.dtype, (*axes,))]
+        )
 
 
 def constant_on(axis: Axis, length: int) -> dict[Axis, int]:

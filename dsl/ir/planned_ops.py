@@ -2,20 +2,13 @@
 
 from dataclasses import field
 
-from tilewright.core.dtypes import F32, DType
+from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
 from tilewright.core.layouts import WARP, Layout
 from tilewright.ir.hardware import Box, Decoder
 from tilewright.ir.launch import Ring, TmemAccumulator
-from tilewright.ir.ops import Access, AlongAxis, Elementwise, Map, Store, constant_on
+from tilewright.ir.ops import Access, AlongAxis, Elementwise, Gather, Map, Source, Store, constant_on
 from tilewright.ir.tile import Axis, Op, Phase, Value, alike, decided, has_axes, joined_axes
 from tilewright.ir.tiling import Tiling
-
-
-class InRange(Map):
-    """Whether a coordinate lies before the end of `edge`."""
-
-    function: str = "lt"
-    edge: Axis = field(kw_only=True)
 
 
 class Mask(Map):
@@ -23,6 +16,20 @@ class Mask(Map):
 
     function: str = "select"
     reduction: str = field(kw_only=True)
+
+
+class ZeroOutside(Elementwise):
+    """Its second operand, of any dtype, where its first holds, which is made of `InRange`s; and elsewhere zero."""
+
+    def is_well_typed(self) -> bool:
+        return self.operands[0].dtype == BOOL and alike(self.operands[1:], self.results)
+
+
+class Origin(Source, AlongAxis):
+    """The coordinate at which the current tile starts."""
+
+    def is_well_typed(self) -> bool:
+        return alike(self.results, [Value(I32)])
 
 
 class Decode(Elementwise):
@@ -81,6 +88,43 @@ class CrossThreadReduce(Forward):
 
 class ClusterReduce(Forward):
     """The sums of its operands over the blocks of a cluster. Each block gets a share of the elements."""
+
+
+class PrefixSum(AlongAxis):
+    """The running sums within a tile. If a second operand says what they start from, it gives their end too."""
+
+    def is_well_typed(self) -> bool:
+        tile, *start = self.operands
+        return alike(self.operands, self.results) and all(has_axes(x, tile.axes, without=self.axis) for x in start)
+
+
+class SortKeys(AlongAxis):
+    """The least tuples of its integer operands along all of a whole axis's tile, in order, as many as `new`'s holds."""
+
+    new: Axis
+
+    def is_well_typed(self) -> bool:
+        axes = [self.new if axis is self.axis else axis for axis in self.operands[0].axes]
+        is_typed = alike(self.results, [Value(x.dtype, (*axes,)) for x in self.operands])
+        return is_typed and self.new.size <= self.axis.size and all(x.dtype in (I32, I64) for x in self.operands)
+
+
+class Tallied(Op):
+    """After the grid, all that this thread's `Tally`s have joined by `function`, in any of its block's work items."""
+
+    function: str
+
+    def is_well_typed(self) -> bool:
+        return not self.operands and self.result.dtype in (F32, I32, I64)
+
+
+class Tally(Op, has_effect=True, takes_subtiles=True):
+    """Joins its operand to `total`."""
+
+    total: Tallied
+
+    def is_well_typed(self) -> bool:
+        return not self.results and has_axes(self.operands[0], self.total.result.axes)
 
 
 class Mma(Op, takes_subtiles=True):
@@ -197,4 +241,7 @@ class TmemLoad(RingOp, gives_subtiles=True):
 def needs_shared_memory(op: Op) -> bool:
     if isinstance(op, CrossThreadReduce):
         return bool(op.across.of(WARP))
-    return isinstance(op, AsyncLoad | LocalStore | ClusterReduce) or (isinstance(op, Store) and bool(op.staging))
+    if isinstance(op, PrefixSum | SortKeys):
+        return any(digit.unit == WARP for digit in op.operands[0].register_layout.along(op.axis))
+    is_passing = isinstance(op, AsyncLoad | LocalStore | ClusterReduce | Gather)
+    return is_passing or (isinstance(op, Store) and bool(op.staging or op.table))

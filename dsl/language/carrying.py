@@ -67,8 +67,11 @@ def kept_past(edge: Edge, before: Any, after: Any) -> Any:
     """What an iteration over a chunk leaves of a value. Past the chunk's edge, that is what it found."""
     changed = {}
     for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
-        dims = tuple(Dim(axis, tuple(x for x in edges if x.length != edge.length)) for axis, edges in dims_of(new))
-        if dims != dims_of(new) and isinstance(old, Tile | Real):
+        own = [x for _, edges in dims_of(new) for x in edges if (x.length, x.start) == (edge.length, edge.start)]
+        dims = tuple(Dim(axis, tuple(x for x in edges if x not in own)) for axis, edges in dims_of(new))
+        if own and edge.start:
+            changed[position] = new._view(dims)
+        elif own and isinstance(old, Tile | Real):
             mask = tiles.fill_past_edge(Tile(constant(1, I32, axes_of(dims)), new._dims), axes_of(dims), 0)
             changed[position] = apply("select", mask._view(dims), new._view(dims), old)
     return with_leaves(after, changed)

@@ -15,19 +15,20 @@ from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.errors import ArgumentError, Error, LanguageError, Location
 from tilewright.core.locations import author_line
 from tilewright.core.schedule import RESERVED
-from tilewright.ir.ops import Branch, Grid, Loop, Print, Store
+from tilewright.ir.ops import Branch, Grid, Print, Store
 from tilewright.ir.rewrite import Builder
 from tilewright.ir.tile import Axis, Op, Value
 from tilewright.language.carrying import Form, join, kept_past, leaves, with_leaves
 from tilewright.language.dims import axes_of, spell
 from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, FLATTEN, MOST_BRANCHES, TOO_DEEP
-from tilewright.language.ranges import Iteration, Ragged, Range, bind_bounds, bind_chunk
+from tilewright.language.ranges import Iteration, Ragged, Range, begin_loop, bind_bounds, bind_chunk
 from tilewright.language.recorder import Scope, current, refuse
 from tilewright.language.rewrite import PREFIX, Obstacle, Site, Target, star_in
 from tilewright.language.state import reads
 from tilewright.language.state.captures import MISSING, names_in, same, shared_with
 from tilewright.language.state.watch import changed, watching
 from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, as_value
+from tilewright.language.values.bounds import kept
 
 _MAX_TRACES = 32  # forms only grow, but a body that adds a dimension on every iteration would grow for ever
 _NESTED_BRANCHES = 8  # of an `elif` chain. Any more become a balanced tree, since the passes recurse on nesting
@@ -294,18 +295,19 @@ class For(_Statement):
         over = self.iterable._ranges[0]
         number, tile = _pair(self.site.target)
         axis = self._axis(number if over._chunks else self.site.target, "k", over)
+        op, rows = begin_loop(axis, over)
         carried: _Carried = {label: {} for label in self.before}
         requirements = dict(recorder.requirements)
         for _ in range(_MAX_TRACES):
             recorder.requirements = dict(requirements)
-            recorder.scopes.append(scope := Scope("loop", (axis,)))
+            recorder.scopes.append(scope := Scope("loop", (axis,), bounds=rows))
             entry = {x: self._tiles(x, self.before[x], forms, scope.block.parameters) for x, forms in carried.items()}
             self._start_iteration(entry)
             pair = self._chunk(axis, tile, over) if over._chunks else None
             yield pair or self._variable(axis)
             after = self._close(scope, self.state)
             with recorder.inside(scope):
-                for edge in pair[1]._edges if pair else ():
+                for edge in pair[1]._dim_edges if pair else ():
                     after |= {x: kept_past(edge, entry[x], after[x]) for x in entry if x in after}
             grown = self._grow(carried, entry, after, axis)
             if grown == carried:
@@ -314,10 +316,11 @@ class For(_Statement):
         else:
             refuse(f"The values that {self.title} carries change shape on every iteration.", "Keep their shapes.")
         with recorder.inside(scope):
-            scope.block.yields = _fit(after, carried)
+            ends = zip(scope.block.parameters, _fit(after, carried), strict=True)
+            scope.block.yields = [kept(rows, old, new) if rows else new for old, new in ends]
         initial, results = _fit(self.before, carried), list[Value]()
         self._finish({x: self._tiles(x, self.before[x], forms, results) for x, forms in carried.items()})
-        self._add(Loop(axis), initial, results, [scope])
+        self._add(op, initial, results, [scope])
 
     def _grow(self, carried: _Carried, entry: dict[str, Any], after: dict[str, Any], axis: Axis) -> _Carried:
         """The forms that hold each name's value both before an iteration and after it."""

@@ -19,6 +19,7 @@ class Edge(NamedTuple):
 
     length: Expr | None = None  # of the chunk. With none, the edge is that of the axis which was cut into `segments`
     segments: Axis | None = None  # that the dimension lies within
+    start: Expr | None = None  # of the chunk. With that, it is no edge, and says where the dimension lies in its extent
 
 
 class Dim(NamedTuple):
@@ -29,16 +30,40 @@ class Dim(NamedTuple):
 Dims = tuple[Dim, ...]
 
 
+class Shaped(NamedTuple):
+    """A value, and the dimensions in which the author sees it."""
+
+    value: Value
+    dims: Dims
+
+
 def axes_of(dims: Sequence[Dim]) -> tuple[Axis, ...]:
     return tuple(dim.axis for dim in dims if dim.axis)
 
 
 def spell(dims: Sequence[Dim]) -> str:
-    return f"[{', '.join(str(axis.extent if axis.whole else axis) if axis else '1' for axis, _ in dims)}]"
+    return (
+        f"[{', '.join(str(axis if length_of(axis) is None else length_of(axis)) if axis else '1' for axis, _ in dims)}]"
+    )
+
+
+def length_of(axis: Axis | None) -> int | None:
+    """That of a whole axis, or of one that counts the equal segments of a whole axis."""
+    if axis and axis.parent and axis.parent.whole and axis.parent.size % axis.segment == 0:
+        return axis.parent.size // axis.segment
+    return axis.size if axis and axis.whole else None
 
 
 def same(one: Axis | None, other: Axis | None) -> bool:
-    return one is other or bool(one and other and one.whole and other.whole and one.extent == other.extent)
+    return one is other or (length_of(one) is not None and length_of(one) == length_of(other))
+
+
+def position_in(dims: Dims, axis: object, extra: int = 0) -> int:
+    """Which dimension an author's `axis` names, of these and `extra` more."""
+    rank = len(dims) + extra
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        refuse(f"A tile of {spell(dims)} has no axis {axis!r}.", "Name a dimension by its position.")
+    return axis % rank
 
 
 def mismatch(fact: str, one: Axis | None, other: Axis | None) -> NoReturn:
@@ -59,7 +84,8 @@ def broadcast(*operands: Dims) -> Dims:
             held = merged[position]
             if held.axis and dim.axis and not same(held.axis, dim.axis):
                 mismatch(f"Tiles of {' and '.join(map(spell, operands))} don't broadcast.", held.axis, dim.axis)
-            merged[position] = Dim(held.axis or dim.axis, tuple(dict.fromkeys(held.edges + dim.edges)))
+            axis = dim.axis if dim.axis and dim.axis.whole and held.axis and held.axis.parent else held.axis or dim.axis
+            merged[position] = Dim(axis, tuple(dict.fromkeys(held.edges + dim.edges)))
     return distinct(merged)
 
 
@@ -68,10 +94,10 @@ def distinct(dims: Sequence[Dim]) -> Dims:
     result: list[Dim] = []
     for dim in dims:
         if dim.axis and dim.axis in axes_of(result):
-            if not dim.axis.whole:
+            if (length := length_of(dim.axis)) is None:
                 fact = f"This would make a tile of {spell(dims)}, which has axis {dim.axis} twice."
                 refuse(fact, "Give each dimension a tile variable of its own.")
-            dim = dim._replace(axis=current().whole(dim.axis.size, axes_of([*dims, *result])))
+            dim = dim._replace(axis=current().whole(length, axes_of([*dims, *result])))
         result.append(dim)
     return tuple(result)
 
@@ -89,7 +115,7 @@ def conform(value: Value, dims: Dims, target: Dims) -> Value:
         old = next((axis for axis, new in pending.items() if new not in value.axes), None)
         if old is None:  # a swap goes by way of a third axis
             old = next(iter(pending))
-            new = current().whole(old.size, value.axes + axes_of(target))
+            new = current().whole(length_of(old) or 0, value.axes + axes_of(target))
             pending[new] = pending.pop(old)
         else:
             new = pending.pop(old)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 
 from tilewright.core import index
-from tilewright.core.dtypes import F32, I32, I64
+from tilewright.core.dtypes import BF16, F16, F32, I32, I64
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
@@ -21,6 +21,7 @@ from tilewright.language.recorder import ListItem, build, current, refusal, refu
 from tilewright.language.scaled_access import ScaledAccess
 from tilewright.language.specialise import TensorClass, common_class, declare
 from tilewright.language.tiles import Chunk, Flag, Size, Tile, TileVariable, apply, as_value, dims_of, promoted
+from tilewright.language.values import bounds, whole_axes
 
 _Index = tuple[tuple[Subscript, ...], list[Value]]  # subscripts, and the positions for those with no axis
 
@@ -60,10 +61,12 @@ class Tensor:
 
     @property
     def at(self) -> Merges:
-        """`at[index].add(tile)` and `.max(tile)` merge into memory, in any order."""
+        """`at[index].add(tile)`, `.min(tile)` and `.max(tile)` merge into memory, in any order."""
         return Merges(self)
 
     def __getitem__(self, key: Any) -> Tile:
+        if interleaved := self._interleaved(key):
+            return self[interleaved[0]][interleaved[1]]
         subscripts, positions, dims = self._index(key)
         dtype, axes = self._tensor.data.dtype, axes_of(dims)
         if self._tensor.scales:
@@ -102,9 +105,13 @@ class Tensor:
         dtype, label = self._tensor.data.dtype, self._label
         if not any(scope.kind == "grid" for scope in current().scopes):
             refuse(f"This stores to {label} outside the grid.", "Move it into the tw.grid loop.")
-        if merge and (self._tensor.scales or dtype not in (F32, I32)):
+        if merge and (self._tensor.scales or dtype not in (F32, F16, BF16, I32, I64)):
             kind = "a tw.Scaled" if self._tensor.scales else self.dtype
-            refuse(f"Argument {label} is {kind}.", f".at[].{merge} needs fp32 or int32 memory.", ArgumentError)
+            refuse(
+                f"Argument {label} is {kind}.",
+                f".at[].{merge} needs fp32, fp16, bf16, int32 or int64 memory.",
+                ArgumentError,
+            )
         if self._known.data.repeats or (self._known.scales and self._known.scales.repeats):
             fact = f"Argument {label} has a stride of zero, so several of its elements are one."
             refuse(fact, "Store to a tensor that isn't expanded.", ArgumentError)
@@ -118,27 +125,51 @@ class Tensor:
         if self._tensor.scales:
             whole = Tile(spread(as_value(tile, F32, padded), dims), edged)
             value = tiles.fill_past_edge(whole, axes_of([*filter(_chunk_edges, edged)]), 0)._value
-            self._access(*self._clipped(key, subscripts, positions, edged)).store(value)
+            self._access(*self._clipped(key, subscripts, positions, edged, merge)).store(value)
         else:
             value = build().cast(tiles.as_stored(tile, dtype, padded), dtype)
-            subscripts, positions = self._clipped(key, subscripts, positions, edged)
+            subscripts, positions = self._clipped(key, subscripts, positions, edged, merge)
             build().effect(Store(self._tensor, subscripts, self._tensor.data, merge), [value, *positions])
 
-    def _clipped(self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims) -> _Index:
-        """A store's index, which scatters to nowhere past any chunk's edge that isn't the tensor's own."""
+    def _clipped(
+        self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims, merge: str | None
+    ) -> _Index:
+        """A store's index, which scatters to nowhere outside bounds, or past a chunk's edge inside the tensor."""
         edges = {dim.axis: _chunk_edges(dim) for dim in dims}
         remaining, kept, scattered = iter(positions), [], []
-        for entry, given in zip(subscripts, _entries(key), strict=True):
+        # Any dimension would do for the bounds. The contiguous one is the best guide to a layout.
+        bounded = min(range(len(subscripts)), key=lambda d: d == self._tensor.data.contiguous, default=None)
+        for d, (entry, given) in enumerate(zip(subscripts, _entries(key), strict=True)):
             known = given._edges if isinstance(given, Chunk) and given._offset is None else ()
             position, offset = None if entry.axis else next(remaining), entry.offset or index.ZERO
-            for axis in [entry.axis] if entry.axis else position.axes if position else ():
-                masks = (tiles.inside_edge(axis, x, ()) for x in edges.get(axis, ()) if x not in known)
-                for mask in filter(None, masks):
-                    position = position or build().map("add", build().index(axis), build().scalar(offset))
-                    position = build().map("select", mask, position, as_value(-1, position.dtype))
+            axes = [entry.axis] if entry.axis else position.axes if position else ()
+            masks = [tiles.inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
+            for mask in filter(None, [*masks, *(bounds.store_masks(axes_of(dims), merge) if d == bounded else ())]):
+                position = position or build().map("add", build().index(entry.axis or axes[0]), build().scalar(offset))
+                position = build().map("select", mask, position, as_value(-1, position.dtype))
             kept.append(Subscript(None) if position else entry)
             scattered += [position] if position else []
         return tuple(kept), scattered
+
+    def _interleaved(self, key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+        """Where a load takes every second or fourth of the neighbours in memory: all of them, and the slice of that."""
+        entries, d = _entries(key), self._tensor.data.contiguous
+        if d is None or len(entries) != len(self._tensor.shape) or not _is_slice(entries[d]):
+            return None
+        positions = self._slice(d, entries[d])
+        if positions.step not in (2, 4) or not all(isinstance(x, slice) for x in entries[d + 1 :]):
+            return None
+        first = positions.start // positions.step * positions.step
+        entries[d] = range(first, first + len(positions) * positions.step)
+        own = slice(positions.start - first, None, positions.step)
+        return tuple(entries), (..., own, *[slice(None)] * (len(entries) - d - 1))
+
+    def _slice(self, d: int, entry: slice) -> range:
+        recorder, extent, key = current(), self._tensor.shape[d], tiles.pinned_slice(entry)
+        positions, needed = whole_axes.resolved(key, lambda: recorder.pin(extent), self._label)
+        fact = f"{self._label}.shape[{d}] is {{}}, and the slice {whole_axes.spell_slice(key)} passes its end."
+        recorder.require(index.less(needed - 1, extent), fact, "Leave the stop out, or pass a larger tensor.", extent)
+        return positions
 
     def _access(self, subscripts: tuple[Subscript, ...], positions: list[Value]) -> ScaledAccess:
         assert self._known.format
@@ -156,9 +187,15 @@ class Tensor:
         positions: list[Value] = []
         dims: list[Dim] = []
         for d, entry in enumerate(entries):
-            if isinstance(entry, TileVariable) or tiles.is_colon(entry):
-                subscripts.append(self._subscript(d, entry, [*gathered, *axes_of(dims)]))
-                edges = entry._edges if isinstance(entry, Chunk) else ()
+            taken, entry = [*gathered, *axes_of(dims)], self._slice(d, entry) if _is_slice(entry) else entry
+            if isinstance(entry, range):
+                own: Dims = (Dim(axis := current().whole(len(entry), taken)),)
+                subscripts.append(Subscript(axis, index.expr(entry.start)) if entry.step == 1 else Subscript(None))
+                if entry.step != 1:
+                    positions.append((Tile(build().index(axis), own) * entry.step + entry.start)._value)
+            elif isinstance(entry, TileVariable) or tiles.is_colon(entry):
+                subscripts.append(self._subscript(d, entry, taken))
+                edges = entry._dim_edges if isinstance(entry, Chunk) else ()
                 own = tuple(Dim(axis, edges) for axis in [subscripts[-1].axis] if axis and not axis.each)
             else:
                 position = self._position(d, entry)
@@ -190,7 +227,7 @@ class Tensor:
             current().require(index.less(max(number, ~number), extent), fact, "Pass a larger tensor.", extent)
             return Tile(build().scalar(extent + number) if number < 0 else as_value(number, I32))
         if not isinstance(entry, Tile) or not _is_integer(entry):
-            remedy = "Use a tile variable, which .offset(shift) moves, a bare :, an integer or an integer tile."
+            remedy = "Use a tile variable, which .offset(shift) moves, a slice, an integer or an integer tile."
             refuse(f"{entry!r} can't index dimension {d} of {self._label}.", remedy)
         return tiles.fill_past_edge(entry, axes_of(entry._dims), -1)
 
@@ -199,12 +236,16 @@ def _entries(key: Any) -> list[Any]:
     return list(key) if isinstance(key, tuple) else [key]
 
 
+def _is_slice(entry: object) -> TypeGuard[slice]:
+    return isinstance(entry, slice) and not tiles.is_colon(entry)
+
+
 def _is_integer(tile: Tile) -> bool:
     return tile._dtype in (I32, I64) or isinstance(tile, Flag)
 
 
 def _chunk_edges(dim: Dim) -> list[Edge]:
-    return [edge for edge in dim.edges if not edge.segments]
+    return [edge for edge in dim.edges if edge.length and not edge.segments]
 
 
 def _extent_phrase(extent: index.Expr) -> str:
@@ -222,6 +263,9 @@ class Merges:
 
     def add(self, tile: Tile | float) -> None:
         self._tensor._store(self._key, tile, "add")
+
+    def min(self, tile: Tile | float) -> None:
+        self._tensor._store(self._key, tile, "min")
 
     def max(self, tile: Tile | float) -> None:
         self._tensor._store(self._key, tile, "max")

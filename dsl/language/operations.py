@@ -1,12 +1,15 @@
 """The language's functions on tiles. Each takes Python numbers and run-time scalars too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from tilewright.core.dtypes import I32
+from tilewright.core.errors import ArgumentError
 from tilewright.core.locations import public
 from tilewright.language.carrying import Form
-from tilewright.language.dims import distinct
-from tilewright.language.recorder import refuse
-from tilewright.language.tiles import Tile, apply, as_dim, dims_of, dtype_of, promoted
+from tilewright.language.dims import Dim, broadcast, distinct, position_in, spell
+from tilewright.language.recorder import build, current, refuse
+from tilewright.language.tiles import Tile, apply, as_dim, as_value, dims_of, dtype_of, pinned, promoted
+from tilewright.language.values import bits, whole_axes
 
 Operand = Tile | float
 
@@ -44,12 +47,60 @@ def maximum(x: Operand, y: Operand) -> Tile:
     return apply("max", x, y)
 
 
-def _unary(name: str) -> Callable[[Operand], Tile]:
+@public
+def arange(n: Tile | int) -> Tile:
+    """The int32 positions of a whole axis."""
+    if (length := pinned(n, "The length of tw.arange")) < 0:
+        refuse(f"tw.arange can't have {length} elements.", "Give a length of zero or more.", ArgumentError)
+    return Tile(build().index(axis := current().whole(length)), (Dim(axis),))
+
+
+def _alike(tiles: Sequence[Tile], name: str) -> list[Tile]:
+    """The tiles in one dtype."""
+    if not isinstance(tiles, list | tuple) or not tiles or not all(isinstance(tile, Tile) for tile in tiles):
+        refuse(f"tw.{name} takes a list of tiles, not {tiles!r:.60}.", f"Write tw.{name}([x, y], axis).")
+    if len({len(tile._dims) for tile in tiles}) > 1:
+        fact = f"tw.{name} can't join tiles of {' and '.join(spell(tile._dims) for tile in tiles)}."
+        refuse(fact, "Give each as many dimensions, as in x[:, None].")
+    dtype, *others = {tile._dtype for tile in tiles}
+    return [Tile(as_value(tile, promoted(dtype, *others) if others else dtype), tile._dims) for tile in tiles]
+
+
+@public
+def cat(tiles: Sequence[Tile], dim: int = 0) -> Tile:
+    """The tiles one after another, along a whole axis."""
+    own = _alike(tiles, "cat")
+    at = position_in(own[0]._dims, dim)
+    joined = Tile(*whole_axes.joined([tile._shaped(at) for tile in own], at))
+    joined._stored = tiles[0]._stored if len({tile._stored for tile in tiles}) == 1 else None
+    return joined
+
+
+@public
+def stack(tiles: Sequence[Tile], dim: int = 0) -> Tile:
+    """The tiles side by side, along a new whole axis."""
+    at = position_in(_alike(tiles, "stack")[0]._dims, dim, extra=1)
+    return cat([tile._view((*tile._dims[:at], Dim(), *tile._dims[at:])) for tile in tiles], at)
+
+
+@public
+def random(seed: Tile | int, *positions: Tile | int) -> Tile:
+    """Uniform in [0, 1), by Philox. It depends only on the values of its integer arguments, which broadcast."""
+    for operand in (operand for operand in (seed, *positions) if dtype_of(operand).is_float):
+        refuse(f"tw.random takes integers, not {operand!r}.", "Give a seed and positions, such as m.index[:, None].")
+    dims = broadcast(*map(dims_of, (seed, *positions)))
+    key, *counters = (as_value(x, promoted(dtype_of(x), I32), dims) for x in (seed, *(positions or [0])))
+    return Tile(bits.uniform(key, counters), dims)
+
+
+def _unary(name: str, keeps_integers: bool = False) -> Callable[[Operand], Tile]:
     def function(x: Operand) -> Tile:
-        return apply(name, x)
+        return apply("add", x, 0) if keeps_integers and not dtype_of(x).is_float else apply(name, x)
 
     function.__name__ = function.__qualname__ = name
     return public(function)
 
 
-exp, log, tanh, sigmoid, sqrt, rsqrt = map(_unary, ("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt"))
+exp, exp2, log, log2, sqrt, rsqrt = map(_unary, ("exp", "exp2", "log", "log2", "sqrt", "rsqrt"))
+sin, cos, erf, tanh, sigmoid = map(_unary, ("sin", "cos", "erf", "tanh", "sigmoid"))
+floor, ceil, round = (_unary(name, keeps_integers=True) for name in ("floor", "ceil", "round"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from tilewright.core import index
@@ -12,12 +13,26 @@ from tilewright.core.errors import ArgumentError
 from tilewright.core.index import Expr
 from tilewright.core.locations import public
 from tilewright.ir import tensors as ir
+from tilewright.ir.ops import Loop
 from tilewright.ir.tensors import MAX_EXTENT
-from tilewright.ir.tile import Axis
-from tilewright.language.dims import Edge
+from tilewright.ir.tile import Axis, joined_axes
+from tilewright.language.dims import Dim, Edge, axes_of, spell
 from tilewright.language.memory import Tensor
-from tilewright.language.recorder import current, refusal, refuse
-from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, apply, as_size, bind_scalar, dims_of
+from tilewright.language.recorder import RowBounds, current, refusal, refuse
+from tilewright.language.tiles import (
+    Chunk,
+    Size,
+    Tile,
+    TileVariable,
+    apply,
+    as_size,
+    as_value,
+    bind_scalar,
+    dims_of,
+    dtype_of,
+    multiple_of,
+)
+from tilewright.language.values import bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +42,7 @@ class Range:
     _bounds: tuple[Tile | None, Tile] | None = None  # with no start, it runs from zero
     _open: bool = False  # see `Axis`
     _group: tuple[Axis, ir.Tensor] | None = None  # likewise
+    _rows: tuple[Tile | None, Tile | None, Range] | None = None  # each row's own start and stop, and what they cut
     _chunks: tuple[Range, int] | None = None  # it counts the chunks of that range, which have that size
 
 
@@ -74,11 +90,81 @@ def grid(*extents: Tile | int | Range | Ragged) -> Iteration:
 
 
 @public
-def loop(extent: Tile | int | Range) -> Iteration:
-    """The tiles of one extent, in order. Names assigned in the loop are carried to the next iteration."""
-    if isinstance(extent, Ragged):
+def loop(extent: Tile | int | Range, *, start: Tile | int | None = None, stop: Tile | int | None = None) -> Iteration:
+    """The tiles of one extent, in order. Names assigned in the loop are carried to the next iteration.
+
+    A bound is an integer scalar, or an integer tile of one grid axis, which gives each row its own.
+    """
+    if isinstance(over := _as_range(extent), Ragged):
         refuse("tw.loop runs over one group of a tw.ragged.", "Choose it: tw.ragged(extent, ends)[g].")
-    return Iteration("loop", (_as_range(extent),))
+    return Iteration("loop", (_bounded(over, start, stop),))
+
+
+def _rows_of(bound: object, name: str) -> tuple[Axis, ...]:
+    if isinstance(bound, TileVariable) and not bound._axis.each:
+        refuse(f"The {name} of this tw.loop is {bound._name}, a range of positions.", f"Use {bound._name}.index.")
+    if not isinstance(bound, Tile | Integral) or isinstance(bound, bool) or dtype_of(bound) not in (I32, I64):
+        remedy = "Give an integer, as from lens[b] or i.index + 1. Convert a float with .to(torch.int32)."
+        refuse(f"The {name} of this tw.loop is {bound!r}, and a bound is an integer scalar or tile.", remedy)
+    axes = axes_of(dims_of(bound))
+    if len(axes) > 1 or not all(axis.is_scheduled for axis in axes):
+        fact = f"The {name} of this tw.loop is a tile of {spell(dims_of(bound))}, which isn't one variable's axis."
+        refuse(
+            fact, "Bound it by the widest that a whole axis needs, such as n.max(), and mask that axis with tw.where."
+        )
+    return axes
+
+
+def _bounded(over: Range, start: Tile | int | None, stop: Tile | int | None) -> Range:
+    """The positions of `over` that some row's bounds may include."""
+    given = {name: bound for name, bound in (("start", start), ("stop", stop)) if bound is not None}
+    rows = list(dict.fromkeys(axis for name, bound in given.items() for axis in _rows_of(bound, name)))
+    if len(rows) > 1:
+        refuse(f"This tw.loop's start has axis {rows[0]}, and its stop has {rows[1]}.", "Mask one with tw.where.")
+    if not given:
+        return over
+    if over._chunks:
+        if rows:
+            fact = f"A loop over tw.chunks can't have bounds for each position of {rows[0]}."
+            refuse(fact, "Loop over the extent itself: with bounds, no result depends on a tile's size.")
+        return chunks(_bounded(over._chunks[0], start, stop), over._chunks[1])
+    first, last = over._bounds or (None, Size(over._extent))
+    own = dict[str, Tile]()
+    for name, bound in given.items():
+        clamped = apply(
+            "min", apply("max", bound, 0 if first is None else first), MAX_EXTENT if name == "start" else last
+        )
+        own[name] = Tile(as_value(clamped, I32), tuple(map(Dim, axes_of(clamped._dims))))
+        own[name]._multiple = multiple_of(clamped)
+    first = _extreme(own["start"], "min") if "start" in own else first
+    last = _extreme(own["stop"], "max") if "stop" in own else last
+    starts, stops = (tile if (tile := own.get(name)) is not None and tile._dims else None for name in ("start", "stop"))
+    hull = first, last if start is None else apply("max", last, first)
+    if not rows:
+        return replace(over, _bounds=hull)
+    outer = _bounded(over, start if starts is None else None, stop if stops is None else None)
+    return replace(over, _bounds=hull, _rows=(starts, stops, outer))
+
+
+def _extreme(tile: Tile, function: str) -> Tile:
+    scalar = Tile(bounds.extreme(tile._value, function))
+    scalar._multiple = tile._multiple
+    return scalar
+
+
+def begin_loop(axis: Axis, over: Range) -> tuple[Loop, RowBounds | None]:
+    """The operation, and the bounds that rows have of their own."""
+    if not over._rows:
+        return Loop(axis), None
+    starts, stops, outer = over._rows
+    first = axis.start if starts is None else bind_scalar(f"{axis}_interior_start", _extreme(starts, "max"))
+    last = axis.stop if stops is None else bind_scalar(f"{axis}_interior_stop", _extreme(stops, "min"))
+    start, stop = (None if tile is None else tile._value for tile in (starts, stops))
+    (rows,) = joined_axes(filter(None, (start, stop)))
+    ends = bind_bounds(f"{axis}_outer", outer) or (index.ZERO, outer._extent)
+    return Loop(axis, rows, (axis.start if starts is None else ends[0], ends[1]), (first, last)), RowBounds(
+        axis, rows, start, stop
+    )
 
 
 @public
@@ -149,7 +235,10 @@ def _extent(size: object) -> Expr:
         remedy = "Give extents one by one, as in tw.grid(*x.shape) or tw.loop(x.shape[1])."
         refuse(f"A {'tensor' if isinstance(size, Tensor) else 'whole shape'} can't be an extent.", remedy)
     if isinstance(size, Range | Ragged):
-        refuse("A range can't be the extent of another.", "Run over all of the extent, and guard the body with `if`.")
+        refuse(
+            "A range can't be the extent of another.",
+            "Give tw.loop bounds, as in tw.loop(tw.each(n), start=a, stop=b).",
+        )
     if (extent := as_size(size)) is None:
         remedy = "Compute it from shapes and integer arguments with + - * // %. A tw.loop takes any integer scalar."
         refuse(f"{size!r} can't be an extent.", remedy)

@@ -17,7 +17,7 @@ from tilewright.core.locations import author_line
 from tilewright.ir.program import Requirement
 from tilewright.ir.rewrite import Builder
 from tilewright.ir.tensors import Tensor
-from tilewright.ir.tile import Axis, Block, Value
+from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.language.limits import MOST_OPERATIONS, UNROLLED
 
 ACTIVE: ContextVar[Recorder] = ContextVar("recorder")
@@ -47,12 +47,24 @@ def build() -> Builder:
 
 
 @dataclass(eq=False)
+class RowBounds:
+    """Of a loop over `axis`: an i32 tile for the start and for the stop of each of `rows`, if it has its own."""
+
+    axis: Axis
+    rows: Axis
+    start: Value | None
+    stop: Value | None
+    neutral: dict[Value, str] = field(default_factory=dict)  # reductions that leave a row with no position at nothing
+
+
+@dataclass(eq=False)
 class Scope:
     """A block that is being traced. Its values can be used while it is open."""
 
     kind: str  # "kernel", "grid", "loop" or "if"
     axes: tuple[Axis, ...] = ()
     block: Block = field(default_factory=Block)
+    bounds: RowBounds | None = None
     nested: int = 0  # the operations in the blocks that have ended inside it
 
     @property
@@ -104,6 +116,11 @@ class Recorder:
         finally:
             self.scopes.pop()
 
+    def find(self, value: Value) -> tuple[Op, Block] | tuple[None, None]:
+        """The operation that made a value that is in scope, and its block."""
+        places = ((op, scope.block) for scope in reversed(self.scopes) for op in reversed(scope.block.ops))
+        return next((place for place in places if value in place[0].results), (None, None))
+
     def whole(self, extent: int, taken: Sequence[Axis | None] = ()) -> Axis:
         """The first whole axis of this extent that isn't taken."""
         number = 0
@@ -121,7 +138,7 @@ class Recorder:
         text = str(index.substitute(size, {var: Var(self.labels.get(var, var.name)) for var in index.variables(size)}))
         return text[1:-1] if isinstance(size, Sum | Call) and text[0] == "(" else text
 
-    def pin(self, size: Expr) -> int:
+    def pin(self, size: Expr, *, is_extent: bool = True) -> int:
         """The value of `size` in this call, which the program may now rely on."""
         found = set()
         for choice, _ in self._choices([size]):
@@ -131,7 +148,7 @@ class Recorder:
                 found.add(int(index.evaluate(own, self.values)))
             except ZeroDivisionError:
                 refuse(f"{self.spell(size)} divides by zero.", "Pass other sizes.", ArgumentError)
-        if len(found) > 1 or min(found) < 0:
+        if len(found) > 1 or (is_extent and min(found) < 0):
             fact = f"{self.spell(size)} is a whole axis, but it is {' or '.join(map(str, sorted(found)))}."
             refuse(fact, "A whole axis has one extent, of zero or more.", ArgumentError)
         self.origins.setdefault(min(found), self.spell(size))

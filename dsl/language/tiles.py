@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,14 +22,30 @@ from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
 from tilewright.core.index import Expr, Var
 from tilewright.core.locations import public
-from tilewright.ir.functions import FUNCTIONS
-from tilewright.ir.ops import Bind, Cast, Dot, Reduce
+from tilewright.ir.functions import FUNCTIONS, neutral
+from tilewright.ir.ops import Bind, Cast, Dot, Reduce, Scan
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Value
 from tilewright.language import dims as dimensions
-from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, conform, distinct, relabel, same, spell
+from tilewright.language.dims import (
+    Dim,
+    Dims,
+    Edge,
+    Shaped,
+    axes_of,
+    broadcast,
+    conform,
+    distinct,
+    length_of,
+    position_in,
+    relabel,
+    same,
+    spell,
+    spread,
+)
 from tilewright.language.recorder import build, current, refusal, refuse
 from tilewright.language.scaled_access import round_to
+from tilewright.language.values import bits, bounds, whole_axes
 
 _SIZE_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
 # Terms and operators. An expression repeats what it uses twice, so a larger one goes on as the kernel's own arithmetic.
@@ -81,6 +97,8 @@ class Tile:
     __and__, __rand__ = _operator("and"), _operator("and", True)
     __or__, __ror__ = _operator("or"), _operator("or", True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
     __eq__, __ne__ = _operator("eq"), _operator("ne")
@@ -122,15 +140,19 @@ class Tile:
     )
     __len__ = refusal(
         "A tile has no length: its size is the schedule's.",
-        "Only a kernel's arguments can be indexed with tiles, and only they have a .shape.",
+        "Take an extent from the .shape of a tensor argument.",
     )
-    __iter__ = refusal("A tile can't be iterated over or unpacked.", "Use tw.loop, or a reduction.")
-    __setitem__ = refusal("A tile's elements can't be assigned.", "Make a new tile with tw.where.")
+    __iter__ = refusal(
+        "A tile can't be iterated over or unpacked.", "Use .unbind(axis) along a whole axis, or a reduction."
+    )
+    __setitem__ = refusal("A tile's elements can't be assigned.", "Make a new tile with tw.where or tw.cat.")
     __array__ = refusal("NumPy can't take a run-time value.", "Build it from the tile language's own operations.")
-    __rpow__ = refusal("An exponent can't be a run-time value.", "Use tw.exp(x * math.log(base)).")
-    __round__ = refusal("A tile can't be rounded with round().", "Use .to(dtype), which truncates to an integer.")
-    __lshift__ = __rshift__ = refusal("Tiles have no shifts.", "Use * and // with a power of two.")
-    __rlshift__ = __rrshift__ = __lshift__
+    __rpow__ = refusal(
+        "An exponent can't be a run-time value.", "Use tw.exp2(x * math.log2(base)), or 1 << n for an integer."
+    )
+
+    def __round__(self) -> Tile:
+        return apply("round", self) if self._dtype.is_float else self
 
     def __repr__(self) -> str:
         return f"<tile {self._dtype}{spell(self._dims)}>"
@@ -149,26 +171,38 @@ class Tile:
         return self._view(self._dims[::-1])
 
     def __getitem__(self, key: object) -> Tile:
-        rest, dims = list(self._dims), []
-        entries = key if isinstance(key, tuple) else (key,)
-        slices = sum(map(is_colon, entries))
+        entries, at, tile = list(key) if isinstance(key, tuple) else [key], 0, self._view(self._dims)
+        spare = len(self._dims) - sum(entry is not None and entry is not Ellipsis for entry in entries)
         for entry in entries:
-            if entry is None:
-                dims.append(Dim())
-            elif is_colon(entry) and slices <= len(self._dims):
-                dims.append(rest.pop(0))
-            elif entry is Ellipsis:
-                dims += [rest.pop(0) for _ in range(min(len(rest), len(self._dims) - slices))]
-            else:
+            if spare < 0 or (isinstance(entry, TileVariable) and not entry._axis.each) or not _is_key(entry):
                 fact = f"{self._value.name or 'This'} is a tile of {spell(self._dims)}, not a tensor."
-                refuse(fact, "Index a tile with None and with one : for each dimension, as in x[:, None].")
-        return self._view((*dims, *rest))
+                refuse(fact, "Index it with None and `:`, and along a whole axis with a slice or integer positions.")
+            rank = len(tile._dims)
+            if entry is None:
+                tile = tile._view((*tile._dims[:at], Dim(), *tile._dims[at:]))
+            elif entry is not Ellipsis and not is_colon(entry):
+                tile = _part(tile, at, entry)
+            at += spare if entry is Ellipsis else len(tile._dims) - rank + (entry is not None)
+            spare *= entry is not Ellipsis
+        return tile
+
+    def _shaped(self, at: int | None = None, filler: float = 0) -> Shaped:
+        """With `filler` past the edges of that dimension."""
+        tile = self if at is None else fill_past_edge(self, axes_of(self._dims[at : at + 1]), filler)
+        return Shaped(tile._value, tile._dims)
+
+    def _moved(self, moved: Shaped) -> Tile:
+        """A tile of this one's elements."""
+        tile = Tile(*moved)
+        tile._stored = self._stored
+        return tile
 
     @public
     def to(self, dtype: torch.dtype | Format) -> Tile:
         """The tile rounded to `dtype`, or quantized along its last axis. Floats become integers by truncation."""
         if isinstance(dtype, Format):
-            tile = Tile(as_value(fill_past_edge(self, axes_of(self._dims[-2:]), 0), F32), self._dims)
+            value = as_value(fill_past_edge(self, axes_of(self._dims[-2:]), 0), F32)
+            tile = Tile(bounds.masked(value, self._dims, self._dims[-2:], 0), self._dims)
             tile._held, tile._operand = round_to(tile._held, self._dims, dtype)
             return tile
         if dtype == self.dtype:
@@ -189,6 +223,58 @@ class Tile:
     def min(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
         return _reduce("min", self, axis, keepdims)
 
+    @public
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+        """The position of `max` in the whole extent: the first of equals."""
+        return _position_of("max", self, axis, keepdims)
+
+    @public
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+        return _position_of("min", self, axis, keepdims)
+
+    @public
+    def cumsum(self, axis: int) -> Tile:
+        """Running sums. Along a `tw.loop`'s variable they go on from the tiles before."""
+        return _scan(self, position_in(self._dims, axis) - len(self._dims))
+
+    @public
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted:
+        """A stable sort along a whole axis, whatever `stable` says. NaN is the greatest."""
+        return _sorted(self, dim, None, descending)
+
+    @public
+    def topk(self, k: Tile | int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Sorted:
+        """The first `k` of that sort."""
+        return _sorted(self, dim, pinned(k, "topk's k"), largest)
+
+    @public
+    def gather(self, dim: int, index: Tile) -> Tile:
+        """The elements at `index` along a whole axis. A position out of range gives zero."""
+        at = position_in(self._dims, dim)
+        if len(dims_of(index)) != len(self._dims):
+            fact = f"This gathers from a tile of {spell(self._dims)} by one of {spell(dims_of(index))}."
+            refuse(fact, "Give both as many dimensions, as in index[:, None].")
+        return self._moved(whole_axes.gathered(self._shaped(at), at, _as_positions(index)))
+
+    @public
+    def unbind(self, dim: int = 0) -> tuple[Tile, ...]:
+        """The tile at each position of a whole axis."""
+        at = position_in(self._dims, dim)
+        tile, axis = whole_axes.whole_at(self._shaped(at), at, "unbinds")
+        return tuple(self._moved(whole_axes.sliced(tile, at, i, not self._operand)) for i in range(axis.size))
+
+    @public
+    def view(self, dtype: torch.dtype) -> Tile:
+        """The same bits as another dtype of their width. A computed integer gives its low bits to a narrower one."""
+        if dtype not in PLAIN or dtype == torch.bool:
+            refuse(f"A tile can't be viewed as {dtype!r}.", "Give a dtype of integers or floats, or use .reshape.")
+        own, wanted = self._stored or self._dtype, DTYPES[dtype]
+        own = self._dtype if self._dtype.bits == wanted.bits else own
+        if own.bits < wanted.bits or (own.bits > wanted.bits and (own.is_float or self._stored)):
+            fact = f"A tile of {TORCH_DTYPES[own]} has {own.bits} bits an element, and {dtype} has {wanted.bits}."
+            refuse(fact, "View it as integers of its own width, and part or join those with >>, <<, & and |.")
+        return from_memory(bits.from_bits(bits.bits_of(self._value), wanted), self._dims)
+
     def __matmul__(self, other: object) -> Tile:
         return _dot(self, other)
 
@@ -196,6 +282,11 @@ class Tile:
     def reshape(self, *shape: Any) -> Tile:
         """Splits the last axis into segments, as in `reshape(n, -1, 16)`, or joins them, as in `reshape(n, m)`."""
         return _reshape(self, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
+
+
+class Sorted(NamedTuple):
+    values: Tile
+    indices: Tile
 
 
 class Size(Tile):
@@ -285,9 +376,13 @@ class Chunk(TileVariable):
 
     @property
     def index(self) -> Tile:
-        within = Tile(build().index(self._live_axis), (Dim(self._axis, self._edges),))
+        within = Tile(build().index(self._live_axis), (Dim(self._axis, self._dim_edges),))
         positions = within + Tile(build().scalar(self._start))
         return positions if self._offset is None else apply("add", positions, Size(self._offset))
+
+    @property
+    def _dim_edges(self) -> tuple[Edge, ...]:
+        return *self._edges, Edge(start=self._start)
 
     def _copy(self) -> TileVariable:
         return Chunk(self._name, self._live_axis, self._start, self._edges, self._extent)
@@ -295,6 +390,22 @@ class Chunk(TileVariable):
 
 def is_colon(entry: object) -> bool:
     return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
+
+
+def pinned(number: object, name: str) -> int:
+    """A compile-time int: one of Python's, or one of shapes, for which the kernel is then traced."""
+    if isinstance(number, Integral):
+        return int(number)
+    if (size := as_size(number)) is None or not current().is_on_host(size):
+        remedy = "Compute it from ints and shapes. To start at a run-time position, index with start + tw.arange(n)."
+        refuse(f"{name} is a compile-time int, and can't be {number!r}.", remedy)
+    return current().pin(size, is_extent=False)
+
+
+def pinned_slice(key: slice) -> slice:
+    return slice(
+        *(x if x is None else pinned(x, "The end or step of a slice") for x in (key.start, key.stop, key.step))
+    )
 
 
 def as_size(operand: object) -> Expr | None:
@@ -387,6 +498,8 @@ def from_memory(value: Value, dims: Dims, stored: DType | None = None) -> Tile:
 
 def apply(function: str, *operands: object) -> Tile:
     """An elementwise function of the IR, with NumPy's broadcasting."""
+    if function in ("shl", "shr"):
+        return _shift(function, *operands)
     size = None
     sizes = [as_size(operand) for operand in operands]
     is_size = function in _SIZE_OPERATORS and None not in sizes
@@ -413,6 +526,16 @@ def apply(function: str, *operands: object) -> Tile:
     return result
 
 
+def _shift(function: str, x: object, count: object) -> Tile:
+    """One by a constant is a product or a quotient, which shapes may take and the check of overflow can follow."""
+    if (dtype := promoted(dtype_of(x), dtype_of(count), I32)) == F32:
+        refuse("A shift takes integers, not floats.", "Take a float's bits with .view(torch.int32), or use tw.exp2.")
+    if isinstance(count, Integral) and 0 <= int(count) < dtype.bits - 1:
+        return apply("mul" if function == "shl" else "floordiv", x, 1 << int(count))
+    dims = broadcast(dims_of(x), dims_of(count))
+    return Tile(bits.shifted(function, as_value(x, dtype, dims), as_value(count, dtype, dims)), dims)
+
+
 def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
     """`tile` with `filler` past each `Edge` that crosses one of `axes`."""
     for axis, edges in tile._dims if filler != 0 or not tile._zero_past_edge else ():
@@ -427,6 +550,8 @@ def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
 
 def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
     """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
+    if edge.start:
+        return None
     segments, parent = edge.segments, edge.segments and edge.segments.parent
     if segments and parent:
         if segments not in axes or index.divides(segments.segment, edge.length or parent.stop - parent.start):
@@ -437,22 +562,88 @@ def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
     return build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
 
 
+def _with_rows(tile: Tile, positions: Sequence[int], others: Dims = ()) -> Tile:
+    """See `bounds.with_rows`. The positions count from the end."""
+    if (dims := bounds.with_rows(tile._dims, positions, others)) == tile._dims:
+        return tile
+    return tile._moved(Shaped(spread(tile._value, dims), dims))
+
+
 def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
-    rank = len(tile._dims)
+    rank, dtype = len(tile._dims), promoted(tile._dtype, I32)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    if not all(isinstance(position, int) and -rank <= position < rank for position in given):
-        refuse(f"A tile of {spell(tile._dims)} has no axis {axis!r}.", "Name a dimension by its position.")
-    dtype = promoted(tile._dtype, I32)
-    limit = 2 ** (dtype.bits - 1)
-    neutral = 0 if function == "add" else math.nan if dtype == F32 else -limit if function == "max" else limit - 1
-    for position in sorted({position % rank for position in given}, reverse=True):
+    positions, filler = {position_in(tile._dims, position) - rank for position in given}, neutral(function, dtype)
+    tile = _with_rows(tile, [*positions])
+    for position in sorted((position + len(tile._dims) for position in positions), reverse=True):
         dims, reduced = tile._dims, tile._dims[position].axis
         kept = dims[:position] + (Dim(),) * keepdims + dims[position + 1 :]
-        value = as_value(fill_past_edge(tile, [reduced], neutral) if reduced else tile, dtype)
+        value = as_value(fill_past_edge(tile, [reduced], filler) if reduced else tile, dtype)
         if reduced:
+            value = bounds.masked(value, dims, [dims[position]], filler)
             value = build().add(Reduce(reduced, function), [value], Value(value.dtype, axes_of(kept)))
+            bounds.note_reduction(value, reduced, function)
         tile = Tile(value, kept)
     return tile
+
+
+def _position_of(function: str, tile: Tile, axis: int | None, keepdims: bool) -> Tile:
+    if axis is None and len(tile._dims) != 1:
+        refuse(f"arg{function} of a tile of {spell(tile._dims)} names no axis.", f"Name one, as in .arg{function}(1).")
+    at = position_in(tile._dims, axis or 0) - len(tile._dims)
+    if (own := tile._dims[at].axis) is None or own.parent:
+        tile = Tile(*whole_axes.whole_at(tile._shaped(), at % len(tile._dims), f"takes arg{function} of")[0])
+    dim, best = tile._dims[at], _reduce(function, tile, at, keepdims=True)
+    assert dim.axis
+    positions = Tile(build().index(dim.axis), (dim, *[Dim()] * (-1 - at)))
+    for start in [edge.start for edge in dim.edges if edge.start][:1]:
+        positions += Tile(build().scalar(start))
+    is_best = (tile == best) | (best != best) if tile._dtype.is_float else tile == best
+    return _reduce("min", apply("select", is_best, positions, neutral("min", I32)), at, keepdims)
+
+
+def _scan(tile: Tile, at: int) -> Tile:
+    if (axis := tile._dims[at].axis) is None or (axis.parent and length_of(axis)):
+        tile, axis = Tile(*(found := whole_axes.whole_at(tile._shaped(), at % len(tile._dims), "sums"))[0]), found[1]
+    loop = next((scope for scope in reversed(current().scopes) if scope.kind == "loop"), None)
+    if not axis.whole and not (loop and axis in loop.axes):
+        own = axis.parent or axis
+        if any(scope.kind == "grid" and own in scope.axes for scope in current().scopes):
+            fact = f"This takes running sums along {own}, whose tiles the grid runs in no order."
+            refuse(fact, f"Run over {own} with a tw.loop inside the grid, or take the whole axis with `:`.")
+        fact = f"Running sums go on only along the innermost tw.loop's own variable, and these are along {axis}."
+        refuse(fact, f"Make the loop over {own} the innermost, and take them before any reshape.")
+    tile = _with_rows(tile, [at])
+    value = bounds.masked(as_value(tile, promoted(tile._dtype, I32)), tile._dims, [tile._dims[at]], 0)
+    return Tile(build().add(Scan(axis), [value], Value(value.dtype, value.axes)), tile._dims)
+
+
+def _sorted(tile: Tile, dim: object, count: int | None, is_descending: object) -> Sorted:
+    if not isinstance(is_descending, bool):
+        refuse(f"The order of a sort can't be {is_descending!r}.", "Give True or False, from a keyword-only parameter.")
+    at, dtype = position_in(tile._dims, dim), tile._dtype if tile._dtype.bits >= 16 else promoted(tile._dtype, I32)
+    last = -math.inf if is_descending and dtype.is_float else neutral("max" if is_descending else "min", dtype)
+    source = Tile(as_value(tile, dtype), tile._dims)._shaped(at, last)
+    values, indices = whole_axes.first_in_order(source, at, count, is_descending)
+    return Sorted(tile._moved(Shaped(as_value(Tile(*values), tile._dtype), values.dims)), Tile(*indices))
+
+
+def _is_key(entry: object) -> bool:
+    is_position = isinstance(entry, Tile | Integral) and dtype_of(entry) in (I32, I64)
+    return is_position or entry is None or entry is Ellipsis or isinstance(entry, slice)
+
+
+def _part(tile: Tile, at: int, entry: object) -> Tile:
+    if isinstance(entry, Tile) and not isinstance(entry, Size):
+        return tile._moved(whole_axes.indexed(tile._shaped(at), at, _as_positions(entry)))
+    key = pinned_slice(entry) if isinstance(entry, slice) else pinned(entry, "A position")
+    return tile._moved(whole_axes.sliced(tile._shaped(at), at, key, may_reload=not tile._operand))
+
+
+def _as_positions(tile: Tile) -> Shaped:
+    if dtype_of(tile) not in (I32, I64):
+        refuse(f"Positions are integers, and these are {tile.dtype}.", "Convert them with .to(torch.int32).")
+    near = apply("min", apply("max", tile, -1), MAX_EXTENT) if tile._dtype == I64 else tile
+    return Shaped(as_value(near, I32), tile._dims)
 
 
 def _dot(a: Tile, b: object) -> Tile:
@@ -463,6 +654,7 @@ def _dot(a: Tile, b: object) -> Tile:
         fact = f"@ takes two float tiles, or two of int8 or uint8, and these are {a.dtype} and {b.dtype}."
         remedy = "Convert an integer tile with .to(torch.int8) or .to(torch.bfloat16), or wrap codes in a tw.Scaled."
         refuse(fact, remedy)
+    a = _with_rows(a, [-1], b._dims)
     rows, columns = a._dims[-2:-1], b._dims[-1:] if len(b._dims) > 1 else ()
     left, right = a._dims[-1].axis, b._dims[-1 - len(columns)].axis
     if not (left and right and same(left, right)):
@@ -474,18 +666,24 @@ def _dot(a: Tile, b: object) -> Tile:
     joint = distinct((*batch, Dim(right), *columns, *rows))
     batch, (summed, *rest) = joint[: len(batch)], joint[len(batch) :]
     rows, columns = tuple(rest[len(columns) :]), tuple(rest[: len(columns)])
-    first = conform(_narrowed(a) if is_integer else a._factor, a._dims, (*batch, *rows, summed))
-    second = conform(_narrowed(b) if is_integer else b._factor, b._dims, (*batch, summed, *columns))
+    first, second = (
+        bounds.masked(_narrowed(x) if is_integer else x._factor, x._dims, [x._dims[at]], 0)
+        for x, at in ((a, -1), (b, -1 - len(columns)))
+    )
+    first, second = (
+        conform(first, a._dims, (*batch, *rows, summed)),
+        conform(second, b._dims, (*batch, summed, *columns)),
+    )
     dims = batch + rows + columns
     assert summed.axis
-    return Tile(build().add(Dot(summed.axis), [first, second], Value(I32 if is_integer else F32, axes_of(dims))), dims)
+    total = build().add(Dot(summed.axis), [first, second], Value(I32 if is_integer else F32, axes_of(dims)))
+    bounds.note_reduction(total, summed.axis, "add")
+    return Tile(total, dims)
 
 
 def _narrowed(tile: Tile) -> Value:
     """An integer tile in the type of its memory: the load itself, if that is all it is."""
-    value = tile._value
-    ops = (op for scope in reversed(current().scopes) for op in reversed(scope.block.ops))
-    source = next((op for op in ops if value in op.results), None)
+    source = current().find(value := tile._value)[0]
     if isinstance(source, Cast) and source.operands[0].dtype == tile._stored:
         return source.operands[0]
     return build().cast(value, tile._stored or value.dtype)
@@ -494,7 +692,7 @@ def _narrowed(tile: Tile) -> Value:
 def as_dim(size: object) -> Dim:
     """The dimension that an argument of `tw.zeros` or `reshape` stands for."""
     if isinstance(size, Chunk):
-        return Dim(size._live_axis, size._edges)
+        return Dim(size._live_axis, size._dim_edges)
     if isinstance(size, TileVariable) and not size._axis.each:
         return Dim(size._live_axis)
     if isinstance(size, int) and size == 1:
@@ -509,22 +707,36 @@ def as_dim(size: object) -> Dim:
 def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
     dims = tile._dims
     if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and not last.parent:
-        (*leading, count, length), edges = shape, dims[-1].edges
-        is_split = _is_inferred(count) and isinstance(length, int) and length > 0
-        if is_split and not any(edge.segments for edge in edges) and _describes(leading, dims[:-1]):
+        edges, length = dims[-1].edges, _segment_length(last, *shape[-2:])
+        if length and not any(edge.segments for edge in edges) and _describes(shape[:-2], dims[:-1]):
             segments, within = current().segments(last, length), current().whole(length, axes_of(dims))
             split = relabel(tile._value, (last,), (segments, within))
-            cut = tuple(edge._replace(segments=segments) for edge in (Edge(), *edges))
-            return tile._view((*dims[:-1], Dim(segments, edges), Dim(within, cut)), split)
-    if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and outer.parent:
-        joined = (*dims[:-2], Dim(outer.parent, dims[-2].edges))
-        if inner.whole and inner.size != outer.segment:
+            cut = tuple(edge._replace(segments=segments) for edge in (Edge(), *edges) if not edge.start)
+            ends = tuple(edge for edge in edges if not edge.start)
+            return tile._view((*dims[:-1], Dim(segments, ends), Dim(within, cut)), split)
+    if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and inner.whole:
+        value, edges = tile._value, dims[-2].edges
+        if (count := length_of(outer)) and (outer.whole or inner.size != outer.segment):
+            value, edges = fill_past_edge(tile, [outer], 0)._value, ()
+            segments = current().segments(current().whole(count * inner.size, axes_of(dims[:-2])), inner.size)
+            value, outer = relabel(value, (outer,), (segments,)), segments
+        if outer.parent and inner.size != outer.segment:
             fact = f"Segments of {outer.segment} elements now have {inner.size}."
             refuse(fact, "Join segments of the length that they were split to.", ArgumentError)
-        if inner.whole and _describes(shape, joined) and distinct(joined) == joined:
-            return Tile(relabel(tile._value, (outer, inner), (outer.parent,)), joined)
+        joined = (*dims[:-2], Dim(outer.parent, edges))
+        if outer.parent and _describes(shape, joined) and distinct(joined) == joined:
+            return tile._moved(Shaped(relabel(value, (outer, inner), (outer.parent,)), joined))
     remedy = "reshape splits the last axis into segments, as in reshape(n, -1, 16), or joins them, as in reshape(n, m)."
     return refuse(f"A tile of {spell(dims)} can't take this shape.", remedy)
+
+
+def _segment_length(axis: Axis, count: object, length: object) -> int | None:
+    """That of a split into `count` by `length`. Only a whole axis can say how many segments it has."""
+    if as_size(length) is None or as_size(count) is None:
+        return None
+    count, length = pinned(count, "A count of segments"), pinned(length, "A segment's length")
+    length = axis.size // count if length == -1 and count > 0 else length
+    return length if length > 0 and (count == -1 or (axis.whole and count * length == axis.size)) else None
 
 
 def _is_inferred(size: object) -> bool:

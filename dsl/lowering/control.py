@@ -8,13 +8,38 @@ from typing import Any
 from tilewright.analysis.default_layouts import relabelled
 from tilewright.analysis.known_ahead import invariant_scalars
 from tilewright.core.dtypes import BOOL, F32, register_type
-from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, less, maximum, select, substitute
+from tilewright.core.index import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Var,
+    ceil_div,
+    equal,
+    less,
+    maximum,
+    minimum,
+    select,
+    substitute,
+)
 from tilewright.ir import ops, planned_ops
 from tilewright.ir.launch import COMPUTE, LOAD, SUBTILE_REGISTERS
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import If
 from tilewright.ir.tile import Block, Op, Value
-from tilewright.lowering import collectives, decoding, elementwise, global_memory, mbarriers, shared_memory
+from tilewright.lowering import (
+    collectives,
+    decoding,
+    elementwise,
+    global_memory,
+    mbarriers,
+    merges,
+    moves,
+    scans,
+    shared_memory,
+    sorts,
+)
 from tilewright.lowering.copy import STORERS, loader_of
 from tilewright.lowering.mma import sync, tcgen05, wgmma
 from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot
@@ -180,15 +205,24 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
     rotation = Rotation(thread, op, move_to)
     rotation.begin(first)
     # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
-    edges = [inner for inner in body.own(planned_ops.InRange) if inner.edge is axis]
+    edges = [inner for inner in body.own(ops.InRange) if inner.edge is axis]
     if edges and thread.has_mma and not body.find(ops.Loop, ops.Pick) and op.split == 1:
-        full = write.let(f"{axis}_full", maximum(axis.stop - axis.start, 0) // axis.size)
+        start, stop = op.interior or (axis.start, axis.stop)
+        if start != axis.start:
+            inner = write.let(f"{axis}_inner", minimum(ceil_div(start - axis.start, axis.size), last))
+            write.comment("The tiles that some row starts in or after.")
+            run(body, first, inner)
+            first = inner
+        full = maximum(minimum(stop, axis.stop) - axis.start, 0) // axis.size
+        full = write.let(f"{axis}_full", maximum(full, first))
         thread.tiles |= {edge.result: Lazy(BOOL, lambda at: TRUE) for edge in edges}
         run(replace(body, ops=[inner for inner in body.ops if inner not in edges]), first, full)
         for edge in edges:
             del thread.tiles[edge.result]
         first = full
-        write.comment("The tile at the edge, if there is one.")
+        write.comment(
+            "The tiles that some row stops in or before." if op.rows else "The tile at the edge, if there is one."
+        )
     run(body, first, last)
     rotation.end()
     if op.drains and COMPUTE in thread.role.sides:
@@ -225,6 +259,9 @@ def _async_load(thread: Thread, op: planned_ops.AsyncLoad) -> None:
 
 
 def _store(thread: Thread, op: ops.Store) -> None:
+    if op.merge:
+        merges.merge(thread, op)
+        return
     if not op.staging or (inside := is_inside(thread, op)) == FALSE:
         global_memory.store(thread, op)
         return
@@ -246,8 +283,11 @@ COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
     ops.Index: elementwise.index,
     planned_ops.First: elementwise.first,
     planned_ops.DotCodes: decoding.dot_codes,
-    **dict.fromkeys((ops.Map, ops.GlobalScale, planned_ops.InRange, planned_ops.Mask), elementwise.apply),
+    **dict.fromkeys((ops.Map, ops.GlobalScale, ops.InRange, planned_ops.Mask), elementwise.apply),
     ops.Cast: elementwise.cast,
+    ops.Reinterpret: elementwise.reinterpret,
+    planned_ops.ZeroOutside: elementwise.zero_outside,
+    planned_ops.Origin: elementwise.origin,
     ops.StochasticRound: elementwise.stochastic_round,
     planned_ops.Decode: decoding.decode,
     ops.Load: global_memory.load,
@@ -260,7 +300,13 @@ STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
     ops.Bind: _bind,
     ops.Pick: _pick,
     ops.Relabel: _relabel,
+    ops.Slice: moves.take_slice,
+    ops.Gather: moves.gather,
+    planned_ops.PrefixSum: scans.prefix_sum,
+    planned_ops.SortKeys: sorts.sort_keys,
     ops.Store: _store,
+    planned_ops.Tally: merges.tally,
+    planned_ops.Tallied: merges.tallied,
     planned_ops.Barrier: global_memory.barrier,
     planned_ops.AsyncLoad: _async_load,
     planned_ops.Acquire: mbarriers.acquire,

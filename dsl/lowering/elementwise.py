@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tilewright.core.dtypes import BOOL, E2M1, F32, I32, MEMORY_TYPES, DType, is_signed
+from tilewright.core.dtypes import BOOL, E2M1, F32, I32, MEMORY_TYPES, DType, is_signed, register_type
 from tilewright.core.index import TRUE, ZERO, Const, Expr, call, expr, select
 from tilewright.core.layouts import Coordinates
 from tilewright.ir.ops import Constant, Index, Map, Scalar
-from tilewright.ir.planned_ops import Mask
+from tilewright.ir.planned_ops import Mask, Origin
 from tilewright.ir.tile import Op
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Dithered, Lazy, Rounded, Subtile, Tile
@@ -38,6 +38,10 @@ def index(thread: Thread, op: Index, subtile: Subtile, operands: list[Tile]) -> 
     return Lazy(I32, coordinate)
 
 
+def origin(thread: Thread, op: Origin, subtile: Subtile, operands: list[Tile]) -> Tile:
+    return Lazy(I32, lambda at: thread.origin(op.axis))
+
+
 def first(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
     """Its operand was given a layout with no digit along the axis."""
     return Lazy(op.result.dtype, operands[0].element)
@@ -47,7 +51,20 @@ def apply(thread: Thread, op: Map, subtile: Subtile, operands: list[Tile]) -> Ti
     dtype = op.result.dtype
     if isinstance(op, Mask) and operands[0].element(subtile.at(0)) == TRUE:
         return Lazy(dtype, operands[1].element)
+    if (op.function, dtype) == ("and", BOOL) and all(tile.element(subtile.at(0)) == TRUE for tile in operands):
+        return operands[0]
     return Lazy(dtype, lambda at: call(op.function, dtype, *(tile.element(at) for tile in operands)))
+
+
+def zero_outside(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
+    (inside, tile), kind = operands, register_type(op.result.dtype)
+    if inside.element(subtile.at(0)) == TRUE:
+        return tile
+    return Lazy(tile.dtype, lambda at: call("select", kind, inside.element(at), tile.element(at), Const(0, kind)))
+
+
+def reinterpret(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
+    return Lazy(op.result.dtype, operands[0].element)
 
 
 def stochastic_round(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:

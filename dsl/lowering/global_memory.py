@@ -1,15 +1,16 @@
 """Lowers the loads and stores that threads make themselves: as wide as alignment allows, and masked at the edges."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.analysis.vectors import global_order
 from tilewright.core import index
-from tilewright.core.dtypes import F32, I32, elements_a_word, register_type
-from tilewright.core.index import ZERO, Expr, Var, call, divides, equal, every, expr, less, not_negative
+from tilewright.core.dtypes import I32, elements_a_word, register_type
+from tilewright.core.index import ZERO, Expr, call, divides, every, less, not_negative
 from tilewright.core.layouts import BIT, Coordinates
 from tilewright.ir.ops import Access, Load, Store
+from tilewright.ir.tensors import Plane
+from tilewright.ir.thread import Span
 from tilewright.ir.tile import Axis, Op
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Subtile, Tile, moved, plain
@@ -34,8 +35,8 @@ def _scaled(thread: Thread, atoms: Expr, stride: Expr) -> Expr:
     return index.wide(atoms) * index.narrow(stride) if stride.high < 2**31 else atoms * stride
 
 
-def _locate(thread: Thread, access: Access, at: Coordinates, positions: list[Expr]) -> tuple[Expr, Expr, Expr]:
-    """The address of the element at a tile's coordinates, whether it is in range, and its bit within that byte."""
+def coordinates_of(thread: Thread, access: Access, at: Coordinates, positions: list[Expr]) -> tuple[list[Expr], Expr]:
+    """Where in its plane the element at a tile's coordinates lies, and whether it is in range."""
     plane, remaining = access.plane, iter(positions)
     coordinates, valid = [], []
     for entry, extent in zip(access.index, plane.shape, strict=True):
@@ -52,12 +53,17 @@ def _locate(thread: Thread, access: Access, at: Coordinates, positions: list[Exp
         if axis not in access.dimensions.values():
             valid += _inside(thread, axis, thread.origin(axis) + at.get(axis, ZERO), axis.stop)
 
+    return coordinates, every(*valid)
+
+
+def address_of(thread: Thread, plane: Plane, coordinates: list[Expr]) -> tuple[Expr, Expr]:
+    """That of an element, and its bit within that byte."""
     bit = plane.atom.index(BIT, dict(enumerate(coordinates)))
     address = plane.pointer + bit // 8
     for coordinate, granule, stride in zip(coordinates, plane.granules, plane.strides, strict=True):
         for atoms in thread.write.split(coordinate // granule):
             address += _scaled(thread, atoms, stride)
-    return thread.write.hoist(f"{plane}_at", address), every(*valid), index.narrow(bit % 8)
+    return thread.write.hoist(f"{plane}_at", address), index.narrow(bit % 8)
 
 
 def _is_read_once(thread: Thread, load: Load) -> bool:
@@ -78,19 +84,20 @@ def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile]) -> T
     once = nbytes == 16 and _is_read_once(thread, op)
     with write.unrolled(subtile.count // width) as i:
         at, words = subtile.at(i * width), array.span(i * (width // per_word), width // per_word)
-        address, valid, bit = _locate(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
+        place, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
+        address, bit = address_of(thread, op.plane, place)
         write.do("load_global", address, valid, out=words, nbytes=nbytes, type=array.type, once=once)
         if bit != ZERO:
             write.assign(array[i], call("shr", I32, array[i], bit))
     return Held(dtype, array, layout, per_word)
 
 
-def store(thread: Thread, op: Store) -> None:
+@contextmanager
+def stored_pieces(thread: Thread, op: Store, widest: int = 16) -> Iterator[tuple[list[Expr], Expr, Span, int]]:
+    """Within unrolled loops, for an access of up to `widest` bytes: its coordinates, validity, words and bytes."""
     dtype, place, write = op.plane.dtype, thread.place, thread.write
-    if running := thread.maxima.get(op):
-        write.assign(running, call("max", F32, running, thread.scalar(op.operands[0])))
-        return
     layout, width = global_order(op, op.layout)
+    width = min(width, max(1, widest * 8 // dtype.bits))
     per_word, rank = min(width, elements_a_word(dtype)), place.rank if thread.launch.split_k > 1 else ZERO
     owners = layout.within(op.constancy)[1]
     is_owner = write.let("is_owner", owners.is_first_copy(lane=place.lane, warp=place.warp, cta=rank))
@@ -99,28 +106,14 @@ def store(thread: Thread, op: Store) -> None:
         words = thread.arrange(tile, subtile, per_word, f"{op.plane}_out")
         with write.unrolled(subtile.count // width) as i:
             at, span = subtile.at(i * width), words(i * (width // per_word), width // per_word)
-            address, valid, _ = _locate(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
-            valid = every(valid, is_owner)
-            if op.merge:
-                write.do("merge_global", address, span.array[span.start], valid, function=op.merge, type=dtype)
-            else:
-                write.do("store_global", address, span, valid, nbytes=width * dtype.bits // 8, type=span.type)
+            found, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
+            yield found, every(valid, is_owner), span, width * dtype.bits // 8
 
 
-@contextmanager
-def carrying_maxima(thread: Thread) -> Iterator[None]:
-    """Around all of a role's items."""
-    write = thread.write
-    for op in (op for op in thread.role.body.find(Store) if op.is_carried):
-        thread.maxima[op] = write.declare(Var(f"{op.plane}_so_far", F32), expr(math.nan))
-    yield
-    for op, running in thread.maxima.items():
-        write.location, other = op.location, write.array("other", F32, 1)
-        with write.unrolled(thread.target.lanes.bit_length() - 1, "step") as step:
-            write.do("shuffle_xor", running, call("shl", I32, 1, step), out=other[0], type=F32)
-            write.assign(running, call("max", F32, running, other[0]))
-        address, valid, _ = _locate(thread, op, {}, [thread.scalar(x) for x in op.positions])
-        write.do("merge_global", address, running, every(valid, equal(thread.place.lane, 0)), function="max", type=F32)
+def store(thread: Thread, op: Store) -> None:
+    with stored_pieces(thread, op) as (coordinates, valid, words, nbytes):
+        address, _ = address_of(thread, op.plane, coordinates)
+        thread.write.do("store_global", address, words, valid, nbytes=nbytes, type=words.type)
 
 
 def barrier(thread: Thread, op: Op) -> None:

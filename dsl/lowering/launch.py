@@ -10,7 +10,7 @@ from tilewright.ir.launch import COMPUTE, Launch, Role
 from tilewright.ir.ops import Grid, Store
 from tilewright.ir.planned_ops import ClusterReduce, Mma
 from tilewright.ir.thread import PROCESSORS, Function, Statement, TensorMap
-from tilewright.lowering import global_memory, mbarriers
+from tilewright.lowering import mbarriers, merges
 from tilewright.lowering.control import COMPUTATIONS, lower_block
 from tilewright.lowering.copy import STORERS
 from tilewright.lowering.mma import tcgen05
@@ -96,7 +96,7 @@ def _lower_role(thread: Thread) -> list[Statement]:
         for ring, side in itertools.product(thread.launch.all_rings, role.sides):
             open_ring(thread, ring, side)
         thread.staging_buffer = write.declare(Var("buffer", high=1), 0)
-        with global_memory.carrying_maxima(thread):
+        with merges.gathering(thread):
             lower_block(thread, role.body)
         mbarriers.outlive_arrivals(thread)
         for engine in {type(op.staging.box.engine) for op in role.body.find(Store) if op.staging}:

@@ -63,7 +63,7 @@ class Thread:
     cursors: dict[tuple[Ring, str], Cursor] = field(default_factory=dict)
     adds: dict[TmemAccumulator, Var] = field(default_factory=dict)  # 0 until a matmul has written them
     in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a load passes through
-    maxima: dict[Store, Var] = field(default_factory=dict)  # this thread's so far, for each carried store
+    tables: dict[Plane, Var] = field(default_factory=dict)  # how many entries each has in this call
     staging_buffer: Var | None = None  # which of the block's buffers its next store fills
     next_item: Var | None = None  # this block's, counted from the start of the next inner grid
 

@@ -14,12 +14,12 @@ from tilewright.ir.program import Program
 from tilewright.ir.tile import Phase
 from tilewright.ir.verifier import verify
 from tilewright.passes.layout.assign_layouts import assign_layouts
-from tilewright.passes.layout.carry_maxima import carry_maxima
 from tilewright.passes.layout.infer_constancy import infer_constancy
 from tilewright.passes.layout.split_reductions import split_reductions
 from tilewright.passes.memory.allocate import allocate
 from tilewright.passes.memory.choose_swizzles import choose_swizzles
 from tilewright.passes.memory.coalesce_stores import coalesce_stores
+from tilewright.passes.memory.gather_merges import gather_merges
 from tilewright.passes.memory.insert_barriers import insert_barriers
 from tilewright.passes.memory.place_operands import place_operands
 from tilewright.passes.memory.report_narrow import report_narrow
@@ -32,12 +32,16 @@ from tilewright.passes.pipeline.pair_blocks import pair_blocks
 from tilewright.passes.pipeline.persist import persist
 from tilewright.passes.plan import Plan, start_plan
 from tilewright.passes.tile.accumulate import accumulate
+from tilewright.passes.tile.carry_scans import carry_scans
+from tilewright.passes.tile.divide_by_constants import divide_by_constants
 from tilewright.passes.tile.expand_formats import expand_formats
 from tilewright.passes.tile.expand_rounding import expand_rounding
+from tilewright.passes.tile.expand_slices import expand_slices
+from tilewright.passes.tile.expand_sorts import expand_sorts
 from tilewright.passes.tile.extract_prepasses import extract_prepasses
 from tilewright.passes.tile.mask_edges import mask_edges
 from tilewright.passes.tile.promote_scales import promote_scales
-from tilewright.passes.tile.relax_exponentials import relax_exponentials
+from tilewright.passes.tile.resolve_bounds import resolve_bounds
 from tilewright.passes.tile.select_mma import select_mma
 from tilewright.passes.tile.simplify import simplify
 from tilewright.passes.tile.size_axes import size_axes
@@ -52,8 +56,12 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
     Phase.TILED: (
         expand_formats,
         size_axes,
+        resolve_bounds,
+        carry_scans,
+        expand_sorts,
+        expand_slices,
+        divide_by_constants,
         promote_scales,
-        relax_exponentials,
         expand_rounding,
         mask_edges,  # before any operand is decoded or moved to a pre-pass, which then masks it too
         simplify,
@@ -71,7 +79,6 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         coalesce_stores,
         choose_swizzles,
         split_reductions,
-        carry_maxima,
         insert_barriers,
         stage_stores,
         report_narrow,
@@ -80,6 +87,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         pair_blocks,
         fuse_elementwise,
         persist,
+        gather_merges,
         assign_roles,
     ),
     Phase.ALLOCATED: (allocate,),

@@ -37,6 +37,7 @@ _LOCK_SECONDS = 60
 _STORED_NAMES: dict[type[Op], str] = {ops.Grid: "grid", ops.Loop: "loop", ops.Branch: "if", ops.Relabel: "relabel"}
 _STORED_NAMES |= {ops.Load: "load", ops.ScaledLoad: "load", ops.Store: "store"}
 _STORED_NAMES |= {ops.Dot: "dot", ops.Reduce: "reduce", ops.BlockMax: "blockmax"}
+_STORED_NAMES |= {ops.Scan: "scan", ops.Sort: "sort", ops.Gather: "gather"}
 _STORED_ROUNDING = {"abs", "add", "and", "bits", "eq", "from_bits", "lt", "or", "select", "shl", "sub"}
 
 

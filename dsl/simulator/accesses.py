@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.core.dtypes import I32, DType
+from tilewright.core.dtypes import I32, DType, register_type
 from tilewright.core.integers import cdiv
+from tilewright.interpret.memory import MERGES, NUMPY_TYPES
 from tilewright.simulator import banks, races
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
@@ -53,16 +54,41 @@ def store_global(warp: Warp, address: Value, words: Value, valid: Value, *, nbyt
         warp.launch.memory.write(addresses, data[chosen], warp.clock, _global_store(warp))
 
 
+def _merged(data: Array, offsets: Array, terms: Array, function: str, type: DType) -> None:
+    """Merges each row of bytes of `terms` into those of `data` at that row of `offsets`, in turn."""
+    _, first, target = np.unique(offsets[:, 0], return_index=True, return_inverse=True)
+    totals = data[offsets[first]].view(NUMPY_TYPES[type])
+    MERGES[function].at(totals, target, np.ascontiguousarray(terms).view(totals.dtype))
+    data[offsets[first]] = totals.view(np.uint8)
+
+
+def _merge_global(
+    warp: Warp, address: Value, value: Value, valid: Value, function: str, type: DType, nbytes: int
+) -> None:
+    terms = lane_bytes(warp, value, register_type(type), nbytes)
+    if np.count_nonzero(chosen := warp.each(valid).astype(bool)):
+        addresses = aligned(warp.each(address)[chosen], nbytes)
+        region, offsets = warp.launch.memory.access("merges", addresses, nbytes, warp.clock, _global_store(warp))
+        _merged(region.data, offsets, terms[chosen], function, type)
+
+
 @instruction(loads="awaits")
 def merge_global(warp: Warp, address: Value, value: Value, valid: Value, *, function: str, type: DType) -> None:
+    _merge_global(warp, address, value, valid, function, type, type.bits // 8)
+
+
+@instruction(loads="awaits", on=NVIDIA)
+def add_global(warp: Warp, address: Value, words: Value, valid: Value, *, nbytes: int, type: DType) -> None:
+    _merge_global(warp, address, words, valid, "add", type, nbytes)
+
+
+@instruction(loads="awaits")
+def merge_shared(warp: Warp, address: Value, value: Value, valid: Value, *, function: str, type: DType) -> None:
+    shared, terms = warp.block.shared, lane_bytes(warp, value, type, nbytes := type.bits // 8)
     if np.count_nonzero(chosen := warp.each(valid).astype(bool)):
-        addresses = aligned(warp.each(address)[chosen], 4)
-        region, offsets = warp.launch.memory.access("merges", addresses, 4, warp.clock, _global_store(warp))
-        _, first, target = np.unique(addresses, return_index=True, return_inverse=True)
-        totals = region.data[offsets[first]].view(REGISTER_TYPES[type])
-        merge = {"add": np.add, "max": np.fmax}[function]
-        merge.at(totals[:, 0], target, warp.each(value)[chosen].astype(totals.dtype))
-        region.data[offsets[first]] = totals.view(np.uint8)
+        offsets = warp.each(address)[chosen] - shared.base
+        data = shared.merge(shared.grains(offsets, nbytes), warp.clock, warp.event(races.STEP))
+        _merged(data, offsets[:, None] + np.arange(nbytes), terms[chosen], function, type)
 
 
 def _global_store(warp: Warp) -> int:
@@ -72,10 +98,15 @@ def _global_store(warp: Warp) -> int:
 
 @instruction("all")
 def shuffle_xor(warp: Warp, value: Value, mask: Value, *, type: DType) -> Array:
-    source = np.arange(warp.lanes) ^ mask
+    return shuffle(warp, value, np.arange(warp.lanes) ^ mask, type=type)
+
+
+@instruction("all")
+def shuffle(warp: Warp, value: Value, lane: Value, *, type: DType) -> Array:
+    source = warp.each(lane)
     if not 0 <= source.min() <= source.max() < warp.lanes:
         raise Fault(Kind.OVERRUN, f"a warp of {warp.lanes} has no lane {source.max()}")
-    return warp.each(value).astype(REGISTER_TYPES[type])[None, source]
+    return np.asarray(warp.each(value).astype(REGISTER_TYPES[type])[None, source])
 
 
 def _shared_grains(warp: Warp, addresses: Array, nbytes: int, is_load: bool) -> Array:

@@ -82,5 +82,7 @@ def _shared_grain(site: thread.Instruction) -> int:
     """The largest pieces, up to 16 bytes, that the instruction's accesses to shared memory are made of."""
     if site.name in ("tdm_load", "tdm_store"):
         return math.gcd(16, site.attrs["columns"] * site.attrs["element_bytes"], site.attrs.get("interval", 0))
+    if site.name == "merge_shared":
+        return 4
     is_global = site.name.endswith(("_global", "_buffer"))
     return 16 if is_global else math.gcd(16, site.attrs.get("nbytes", 4 if site.name == "tmem_alloc" else 16))

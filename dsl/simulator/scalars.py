@@ -4,6 +4,7 @@ A value is one number if every lane is known to hold it, and otherwise an array 
 of both widths are Python's or int64, floats are float32. Arrays are never changed in place.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.dtypes import BF16, BOOL, E2M1, F16, F32, I32, I64, DType
+from tilewright.interpret.functions import high_product
 from tilewright.interpret.memory import NUMPY_TYPES, code_values, rounded
 
 Value = Any
@@ -114,6 +116,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "mulhi": lambda x, y: _settled(np.asarray(np.uint64(x % 2**32) * np.uint64(y % 2**32) >> 32, np.int64)),
+    "mulhi_i64": lambda x, y: _settled(high_product(np.asarray(x, np.int64), np.asarray(y, np.int64))),
     "bits": lambda x: _settled(np.asarray(x, np.float32).view(np.int32).astype(np.int64)),
     "from_bits": lambda word: _settled(np.asarray(word).astype(np.int32).view(np.float32)),
     "min": partial(_extreme, np.fmin, True),
@@ -124,8 +127,11 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floordiv": partial(_dividing, operator.floordiv),
     "mod": partial(_dividing, operator.mod),
     "select": _select,
-    **{name: _rounded(getattr(np, name)) for name in ("exp", "log", "tanh", "sqrt")},
-    "rough_exp": _rounded(lambda x: np.exp2((x * np.log2(np.e)).astype(np.float32).astype(np.float64))),
+    **{name: _rounded(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt")},
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "erf": _rounded(np.vectorize(math.erf)),
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
     "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
     "pick_bytes": _pick_bytes,

@@ -35,6 +35,7 @@ class SharedMemory:
         self._data = np.zeros((grains, grain), np.uint8)
         self.writes = np.zeros(grains, np.int32)
         self._reads = np.zeros((grains, len(readers)), np.int32)
+        self._merges: Array | None = None  # as `_reads`, once there are any
         self._readers, columns = readers, [first + stream for first, stream in readers]
         self._columns = np.array(columns)
         self._reader = dict(zip(columns, self._reads.T, strict=True))
@@ -51,8 +52,21 @@ class SharedMemory:
         if np.count_nonzero(writes) < len(writes) and not may_be_unwritten:
             raise Fault(Kind.UNWRITTEN_MEMORY, f"nothing has written shared byte {self._byte(grains, writes == 0)}")
         self._follow_writes(grains, writes, clock, stream != races.STEP, "reads")
+        if self._merges is not None and (late := self._merges[grains] > clock.known.take(self._columns)).any():
+            raise Fault(
+                Kind.RACE,
+                f"it reads shared byte {self._byte(grains, np.asarray(late.any(1)))}, which a merge may yet change",
+            )
         self.note_read(grains, clock, stream, event)
         return self._data.take(grains, 0)
+
+    def merge(self, grains: Array, clock: Clock, event: int) -> Array:
+        """Merges need no order among themselves. Returns all the bytes, for it to change."""
+        merges, self._merges = self._merges, None
+        self.read(grains, clock, races.STEP, event)
+        self._merges = np.zeros_like(self._reads) if merges is None else merges
+        self._merges[grains, self._columns.tolist().index(clock.first + races.STEP)] = event
+        return self._data.reshape(-1)
 
     def note_read(self, grains: Array, clock: Clock, stream: int, event: int) -> None:
         self._reader[clock.first + stream][grains] = event

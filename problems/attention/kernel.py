@@ -10,15 +10,14 @@ import tilewright as tw
 @tw.kernel
 def attention(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, o: tw.Tensor, *, causal: bool = False) -> None:
     heads, queries, depth = q.shape
+    scale = tw.rsqrt(depth) * math.log2(math.e)
     for h, i in tw.grid(tw.each(heads), queries):
         query = q[h, i, :]
         top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, depth)
-        for j in tw.loop(k.shape[1]):
-            score = query @ k[h, j, :].T * tw.rsqrt(depth)
-            if causal:
-                score = tw.where(j.index[None, :] <= i.index[:, None], score, -math.inf)
-            new_top = tw.maximum(top, score.max(1))
-            p, decay = tw.exp(score - new_top[:, None]), tw.exp(top - new_top)
+        for j in tw.loop(k.shape[1], stop=i.index + 1 if causal else None):
+            score = query @ k[h, j, :].T
+            new_top = tw.maximum(top, score.max(1) * scale)
+            p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
             total = total * decay + p.sum(1)
             acc = acc * decay[:, None] + p.to(v.dtype) @ v[h, j, :]
             top = new_top

@@ -32,7 +32,7 @@ def test_a_fold_is_one_function_of_terms_that_never_see_it(step, function):
     assert (fold and fold.function) == function
 
 
-def test_a_grid_folds_into_a_fixed_element_that_nothing_else_touches():
+def test_a_grid_folds_into_a_tensor_that_nothing_else_touches():
     def kernel(x, alone, moving, mixed):
         for m in tw.grid(x.shape[0]):
             alone.at[0].max(x[m].max())
@@ -42,4 +42,4 @@ def test_a_grid_folds_into_a_fixed_element_that_nothing_else_touches():
             mixed.at[1].add(x[m].sum())
 
     body = traced(kernel, *(meta(8, dtype=torch.float32) for _ in range(4))).body
-    assert [store.tensor.name for store in find_grid_folds(body)] == ["alone", "alone"]
+    assert [store.tensor.name for store in find_grid_folds(body)] == ["alone", "alone", "moving"]

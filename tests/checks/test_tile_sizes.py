@@ -165,12 +165,21 @@ def position_within_the_tile(x, y, z):
 
 
 @wrong("maximum over one tile of m")
-def causal_loop_with_no_mask(x, y, z):
+def causal_loop_by_a_tiles_last_row(x, y, z):
     for m in tw.grid(x.shape[0]):
         acc = tw.zeros(m)
         for k in tw.loop(m.index.max() + 1):  # here
-            acc += x[m, k].sum(1)
+            acc += tw.where(k.index[None, :] <= m.index[:, None], x[m, k], 0).sum(1)
         z[m] = acc
+
+
+@wrong("has no axis m, though its bounds do")
+def one_flag_for_rows_with_their_own_bounds(x, y, z):
+    for m in tw.grid(x.shape[0]):
+        seen = 0
+        for _ in tw.loop(tw.each(x.shape[1]), stop=m.index - 2):  # here
+            seen = 1
+        z[m] = seen
 
 
 @wrong("total ends with another value")
@@ -262,8 +271,8 @@ def running_argmax(x, z):
 def causal_loop(x, z):
     for m in tw.grid(x.shape[0]):
         acc = tw.zeros(m)
-        for k in tw.loop(m.index.max() + 1):
-            acc += tw.where(k.index[None, :] <= m.index[:, None], x[m, k], 0).sum(1)
+        for k in tw.loop(x.shape[1], stop=m.index + 1):
+            acc += x[m, k].sum(1)
         z[m] = acc
 
 

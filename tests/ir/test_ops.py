@@ -36,7 +36,7 @@ def test_an_operation_has_a_rule_an_interpretation_and_a_lowering(kind):
 
 def test_nothing_is_interpreted_that_is_no_operation():
     assert {name[4:] for name in vars(Interpreter) if name.startswith("run_")} <= {kind.name for kind in KINDS}
-    assert set(FUNCTIONS) - set(NUMPY_FUNCTIONS) == {"rough_exp"}
+    assert set(FUNCTIONS) == set(NUMPY_FUNCTIONS)
 
 
 @pytest.mark.parametrize("function", ASSOCIATIVE)

@@ -124,7 +124,7 @@ def freed():
     [
         (X.double(), "Argument x is torch.float64"),
         (X.to(torch.complex64).conj(), "Argument x is torch.complex64"),
-        (X.to(torch.int16), "wrap codes and their scales"),
+        (X.to(torch.uint64), "wrap codes and their scales"),
         (X.to_sparse(), "Argument x is sparse"),
         (X.to(torch.complex64).conj().imag, "Argument x is a lazily negated"),
         (freed(), "Argument x has no memory"),

@@ -219,9 +219,8 @@ def evaluate(x, y, *, expression):
         (lambda x, m, n: x[m, n] + m, r"Use m\.index"),
         (lambda x, m, n: x[m, n] + x, "not <tensor x>"),
         (lambda x, m, n: x[m, n] * X, "no argument of the kernel"),
-        (lambda x, m, n: x[m, 1:3], "can't index dimension 1"),
         (lambda x, m, n: x[m, x[0, n]], "can't index dimension 1"),
-        (lambda x, m, n: x[m, n][0], "not a tensor"),
+        (lambda x, m, n: x[m, n][m], "not a tensor"),
         (lambda x, m, n: x[m, n].sum(2), "no axis 2"),
         (lambda x, m, n: x[m, n].reshape(n, m), "can't take this shape"),
         (lambda x, m, n: x[m, n].to(torch.float64), "can't be converted"),
@@ -243,7 +242,7 @@ def test_bad_destinations_are_refused():
 
     for y, match in [
         (torch.zeros(1).expand(4), "stride of zero"),
-        (torch.zeros(4, dtype=torch.float16), "needs fp32 or int32"),
-        (tw.Scaled.empty((16,), tw.NVFP4), "needs fp32 or int32"),
+        (torch.zeros(4, dtype=torch.int16), "needs fp32, fp16"),
+        (tw.Scaled.empty((16,), tw.NVFP4), "needs fp32, fp16"),
     ]:
         assert_refused(kernel, y, match=match, kind=tw.ArgumentError)

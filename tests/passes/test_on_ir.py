@@ -217,14 +217,14 @@ def test_threads_meet_once_after_a_loop_that_folds():
     check(passes.split_reductions, row_sums, (WIDE, VECTOR), HOPPER, diff, m=4, k=128)
 
 
-def test_threads_never_meet_for_a_maximum_that_the_grid_folds():
+def test_threads_meet_only_once_for_a_maximum_that_the_grid_folds():
     diff = """
       a = async_load(a)
       b = async_load(b)
     - store(top, cross_thread_reduce(reduce(whole64, reduce(whole128, mma(a, b)))), 0)
-    + store(top, reduce(whole64, reduce(whole128, mma(a, b))), 0, carried)
+    + tally(reduce(whole64, reduce(whole128, mma(a, b))))
     """
-    check(passes.carry_maxima, largest, (meta(64, 32), meta(128, 32), VECTOR), HOPPER, diff)
+    check(passes.gather_merges, largest, (meta(64, 32), meta(128, 32), VECTOR), HOPPER, diff)
 
 
 def test_a_barrier_parts_a_store_from_another_threads_load():

@@ -11,14 +11,17 @@ from dataclasses import replace
 from tilewright.analysis.axes import segments_along
 from tilewright.analysis.boxes import MAX_SWIZZLE, panelled, whole
 from tilewright.analysis.default_layouts import DefaultLayouts, followers, packed_axis, relabelled
+from tilewright.analysis.moves import after_slice, after_sort, before_slice, within_warps
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.layouts import CTA, REG, Layout, packed, take, volume
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Bind, BlockMax, Branch, Cast, Grid, Loop, Pick, Reduce, Relabel, Store
-from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, LocalLoad, LocalStore, Mma
+from tilewright.ir.ops import Bind, BlockMax, Branch, Cast, Gather, Grid, Loop, Pick, Reduce, Relabel, Slice, Store
+from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, LocalLoad, LocalStore, Mma, PrefixSum, SortKeys
 from tilewright.ir.rewrite import Builder, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.passes.plan import Plan
+
+_MOST_UNUSED = 4
 
 
 def assign_layouts(launch: Launch, plan: Plan) -> None:
@@ -31,6 +34,15 @@ def assign_layouts(launch: Launch, plan: Plan) -> None:
             if not all(x.register_layout.keeps_blocks(axis, length) for x in (*op.operands, op.result)):
                 fact = f"{launch.warps} warps would share {axis}={axis.size} so that blocks of {length} straddle them."
                 raise plan.refuse(fact, "Use a tile that is a power of two, or fewer warps.")
+
+
+def _takes_most(op: Op) -> bool:
+    """Whether it is a slice so large that a thread may as well compute all of its operand's share."""
+    return (
+        isinstance(op, Slice)
+        and op.old is not None
+        and 1 <= op.old.size / (op.new.size if op.new else 1) <= _MOST_UNUSED
+    )
 
 
 class _Assignment:
@@ -59,6 +71,7 @@ class _Assignment:
         if (value, layout.threads) not in self.copies:
             op, copies = self.rematerialized[value]
             source = relabelled(layout, op.new, op.old) if isinstance(op, Relabel) else layout
+            source = before_slice(layout, op) if isinstance(op, Slice) else source
             operands = [self.want(operand, source, user, before) for operand in op.operands]
             copy = self.copies[value, layout.threads] = replace(value, layout=layout)
             copies.append(op.copy(operands, [copy]))
@@ -85,7 +98,7 @@ class _Assignment:
             pieces.append(own := list[Op]())
             op.operands = [self.moved.get(x, x) for x in op.operands]
             is_anchored = any(x.axes and isinstance(x.layout, Layout) for x in op.operands)
-            if op.is_rematerializable and op.result.axes and not is_anchored:
+            if (op.is_rematerializable or _takes_most(op)) and op.result.axes and not is_anchored:
                 self.rematerialized[op.result] = op, own
                 continue
             layouts = self.place(op)
@@ -132,6 +145,16 @@ class _Assignment:
             case Relabel(old, new):
                 layout = self.natural(op.operands[0].axes, op.operands)
                 op.result.layout = relabelled(layout, old, new)
+            case Slice():
+                layout = within_warps(self.natural(op.operands[0].axes, op.operands), op)
+                op.result.layout = after_slice(layout, op)
+            case Gather():
+                layout = op.result.layout = self.natural(op.result.axes, op.operands[1:])
+                return [self.natural(op.operands[0].axes, op.operands), layout]
+            case SortKeys() | PrefixSum():
+                layout = self.natural(op.operands[0].axes, op.operands)
+                for result in op.results:
+                    result.layout = after_sort(layout, op) if isinstance(op, SortKeys) else layout.project(result.axes)
             case Store():
                 layout = op.layout = self.defaults.storable(self.natural(op.accessed_axes, op.operands), op)
             case AsyncLoad() | Bind() | Pick():

@@ -1,17 +1,27 @@
 """Lays out shared memory. The rings take what the rest leaves, unless the schedule says how many stages they have.
 
-    rings | staging for stores | tiles and partial sums that pass between threads | barriers
+    rings | staging for stores | tiles and partial sums that pass between threads | tables | barriers
 
 A block that takes one item has idle rings when its last loop ends. It reduces over its cluster and stages stores there.
 """
 
 from itertools import takewhile
 
+from tilewright.analysis.moves import passing_bytes
 from tilewright.core.integers import cdiv, round_up
 from tilewright.core.layouts import WARP, volume
 from tilewright.ir.launch import Launch, Region, Ring
-from tilewright.ir.ops import Store
-from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, CrossThreadReduce, LocalStore, needs_shared_memory
+from tilewright.ir.ops import Gather, Store
+from tilewright.ir.planned_ops import (
+    AsyncLoad,
+    ClusterReduce,
+    CrossThreadReduce,
+    LocalStore,
+    PrefixSum,
+    SortKeys,
+    needs_shared_memory,
+)
+from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Op
 from tilewright.passes.plan import Plan
 
@@ -36,6 +46,9 @@ def allocate(launch: Launch, plan: Plan) -> None:
     def fits(stages: int, room: int = target.shared_bytes) -> bool:
         return _lay_out(launch, stages, threads) <= room
 
+    for store in [op for op in launch.body.find(Store) if op.table and not fits(fewest)]:
+        store.table = 0
+        plan.note(store, f"every work item merges into {store.plane} itself: shared memory is full", slow=True)
     if not launch.is_specialized and not fits(fewest):
         for store in (op for op in launch.body.find(Store) if op.staging):
             store.staging = None
@@ -114,6 +127,14 @@ def _lay_out(launch: Launch, stages: int, threads: int) -> int:
         elif isinstance(op, CrossThreadReduce) and needs_shared_memory(op):
             place(op, volume([*op.across.of(WARP), *op.kept.digits]) * op.result.dtype.bits // 8, 16)
 
+    if moves := [op for op in ops if isinstance(op, Gather | PrefixSum | SortKeys) and needs_shared_memory(op)]:
+        place(moves[0], max(passing_bytes(op, threads) for op in moves), 16)
+        memory.shared |= dict.fromkeys(moves, memory.shared[moves[0]])
+    tables: dict[Plane, Store] = {}
+    for op in (op for op in ops if isinstance(op, Store) and op.table):
+        if tables.setdefault(op.plane, op) is op:
+            place(op, op.table * max(4, op.plane.dtype.bits // 8), 16)
+        memory.shared[op] = memory.shared[tables[op.plane]]
     end = round_up(end, _BARRIER_BYTES)
     for owner in (*(launch.all_rings if launch.is_specialized else ()), *totals):
         memory.barriers[owner] = end

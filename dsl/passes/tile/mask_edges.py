@@ -12,8 +12,8 @@ from tilewright.analysis.matmuls import find_matmuls
 from tilewright.core.dtypes import F32
 from tilewright.core.index import ZERO, divides
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import BlockMax, Cast, Dot, GlobalScale, Load, Reduction, is_map
-from tilewright.ir.planned_ops import Decode, InRange, Mask
+from tilewright.ir.ops import BlockMax, Cast, Dot, GlobalScale, InRange, Load, Reduction, is_map
+from tilewright.ir.planned_ops import Decode, Mask
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Op, Value
 from tilewright.passes.plan import Plan

@@ -7,10 +7,15 @@ from tilewright.analysis.matmuls import find_matmuls, orient
 from tilewright.core.index import ceil_div
 from tilewright.core.integers import power_of_two
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Relabel
+from tilewright.ir.ops import Relabel, Sort
+from tilewright.ir.tile import Axis
 from tilewright.passes.plan import Plan
 
 _LARGEST_TILE = 2**17
+
+
+def _size(axis: Axis) -> int:
+    return axis.parent.size // axis.segment if axis.parent else axis.size
 
 
 def size_axes(launch: Launch, plan: Plan) -> None:
@@ -32,14 +37,12 @@ def size_axes(launch: Launch, plan: Plan) -> None:
                 side.size = max(side.size, size)
 
     renamed = [(*op.old, *op.new) for op in launch.body.find(Relabel) if len(op.old) == len(op.new)]
-    while uneven := [(old, new) for old, new in renamed if old.size != new.size]:
-        for old, new in uneven:
-            old.size = new.size = max(old.size, new.size)
+    within = [*renamed, *(pair[::-1] for pair in renamed), *((op.axis, op.new) for op in launch.body.find(Sort))]
+    while short := [(outer, inner) for outer, inner in within if _size(outer) < _size(inner) <= _LARGEST_TILE]:
+        for outer, inner in short:
+            (outer.parent or outer).size = max(_size(outer), _size(inner)) * outer.segment
     for op in launch.body.find(Relabel):
-        before, after = (
-            math.prod(x.parent.size // x.segment if x.parent else x.size for x in own) for own in (op.old, op.new)
-        )
-        if before != after:
+        if math.prod(map(_size, op.old)) != math.prod(map(_size, op.new)):
             fact = f"A matmul pads a whole axis that the reshape at {op.location} needs as it is."
             raise plan.refuse(fact, f"Make its extent a multiple of {least.k}.")
     for axis in axes:

@@ -9,6 +9,7 @@ import torch
 import tilewright as tw
 from tests.support.calls import BF16, WAYS, Call
 from tests.support.devices import to_device
+from tilewright.ir.planned_ops import Tallied
 from tilewright.runtime.toolchains import compile_sources
 
 
@@ -45,7 +46,7 @@ def call(kind, m=200, n=300):
 
 
 # By kind, how many of the two maxima are carried.
-CARRIED = {"plain": 2, "of some": 2, "placed by the item": 1, "used again": 0, "beside a sum": 0}
+CARRIED = {"plain": 2, "of some": 2, "placed by the item": 1, "used again": 2, "beside a sum": 0}
 SMALL = {"m": 128, "n": 64, "split_k": 1}
 
 
@@ -58,7 +59,7 @@ def test_the_maximum_is_exact(kind, way):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("kind", CARRIED)
 def test_it_needs_one_place_that_nothing_else_touches(kind, arch):
-    assert call(kind).source(arch, **SMALL).count("shuffle_xor_f32(tops_so_far") == CARRIED[kind]
+    assert len(call(kind).plan(arch, **SMALL).launches[-1].body.own(Tallied)) == CARRIED[kind]
 
 
 large = partial(call, m=4000, n=3000)

@@ -1,0 +1,121 @@
+"""Finds which tiles a loop with bounds for each row must visit, by scalars that any role can compute ahead.
+
+A bound that only rises or only falls along the rows is computed at their two ends. Any other is walked through, a row
+at a time, if a matmul's copies are to run ahead of it; and otherwise it is reduced as any tile is.
+
+The loop then takes the same tiles that it would without bounds, less those that no row needs. So its accesses stay
+aligned, and a row's sums don't depend on its neighbours' bounds. An operand that all rows share is zeroed where the
+first and the last tile pass every row's bounds, since zero times NaN is NaN.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+from tilewright.analysis.matmuls import recipes
+from tilewright.core.dtypes import I32, I64
+from tilewright.core.index import Expr, Var, ceil_div, minimum
+from tilewright.ir.functions import neutral
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Bind, BlockMax, Cast, Constant, Dot, Extreme, Index, InRange, Load, Loop, Map, is_map
+from tilewright.ir.planned_ops import Origin, ZeroOutside
+from tilewright.ir.rewrite import Builder, Rewriter
+from tilewright.ir.tensors import MAX_EXTENT
+from tilewright.ir.tile import Axis, Block, Op, Value
+from tilewright.passes.plan import Plan
+
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "min": (1, 1), "max": (1, 1), "neg": (-1,)}
+_EITHER = 2  # a slope of which only the sign's being fixed is known
+
+
+def resolve_bounds(launch: Launch, plan: Plan) -> None:
+    if not (extremes := launch.body.find(Extreme)):
+        return
+    edit, recipe_of = Rewriter(launch.body), recipes(launch)
+    for op in extremes:
+        with edit.replacing(op) as build:
+            if _slope(op.operands[0], edit.definitions) is not None:
+                first, stop = _ends(op.axis, build)
+                ends = (_at(op.operands[0], x, edit.definitions, build) for x in (first, build.map("sub", stop, 1)))
+                build.map(op.function, *ends)
+            elif launch.body.find(Dot) and _is_elementwise(recipe_of(op.operands[0]), op.axis):
+                _walk(op, edit.definitions, build)
+            else:
+                build.reduce(op.operands[0], op.axis, op.function)
+    for loop in launch.body.find(Loop):
+        if loop.outer and not loop.axis.each:
+            _zero_shared_operands(loop, edit)
+            _align(loop.axis, *loop.outer)
+
+
+def _is_elementwise(recipe: list[Op], axis: Axis) -> bool:
+    return bool(recipe) and all({*op.result.axes} <= {axis} and not isinstance(op, BlockMax) for op in recipe)
+
+
+def _ends(axis: Axis, build: Builder) -> tuple[Value, Value]:
+    """Where the current tile starts and stops."""
+    first = build.add(Origin(axis), [], Value(I32))
+    return first, build.map("min", build.map("add", first, axis.size), build.scalar(axis.stop))
+
+
+def _slope(value: Value, definitions: dict[Value, Op]) -> int | None:
+    """Of a tile of one axis: 1 if it never falls, -1 if it never rises, 0 if it is constant, and None if unknown."""
+    op = definitions.get(value)
+    if not value.axes or isinstance(op, Constant | Index):
+        return int(isinstance(op, Index) and bool(value.axes))
+    if not op or value.dtype not in (I32, I64) or not (isinstance(op, Cast) or is_map(op, *_SIGNS, "mul", "floordiv")):
+        return None
+    slopes = [_slope(operand, definitions) for operand in op.operands]
+    if None in slopes or not isinstance(op, Map):
+        return None if None in slopes else slopes[0]
+    if op.function in ("mul", "floordiv"):
+        factor = definitions.get(op.operands[not slopes[1]])
+        sign = (1 if factor.value >= 0 else -1) if isinstance(factor, Constant) else _EITHER
+        is_scaled = not slopes[1] or (op.function == "mul" and not slopes[0])
+        return sign * (slopes[0] or slopes[1] or 0) if is_scaled else None
+    first, *others = [slope * sign for slope, sign in zip(slopes, _SIGNS[op.function], strict=True) if slope] or [0]
+    return first if not others or (others == [first] and abs(first) == 1) else None
+
+
+def _at(value: Value, position: Value | Axis, definitions: dict[Value, Op], build: Builder) -> Value:
+    """One element of a tile of one axis: at a position, or at that of an `each` axis."""
+
+    @cache
+    def element(value: Value) -> Value:
+        if not value.axes:
+            return value
+        if isinstance(op := definitions[value], Index):
+            return build.index(position) if isinstance(position, Axis) else position
+        own = op.copy([], [])
+        if isinstance(own, Load) and isinstance(position, Axis):
+            own.index = tuple(replace(x, axis=position) if x.axis in value.axes else x for x in own.index)
+        return build.add(own, [*map(element, op.operands)], Value(value.dtype))
+
+    return element(value)
+
+
+def _walk(op: Extreme, definitions: dict[Value, Op], build: Builder) -> None:
+    ends = Var(f"{op.axis}_first", high=MAX_EXTENT), Var(f"{op.axis}_last", high=MAX_EXTENT)
+    for var, value in zip(ends, _ends(op.axis, build), strict=True):
+        build.effect(Bind(var), [value])
+    row, running = Axis(f"{op.axis}_row", op.axis.extent, each=True, bounds=ends), Value(I32, name="bound")
+    inner = Builder([], op.location)
+    body = Block(inner.ops, [running], [inner.map(op.function, running, _at(op.operands[0], row, definitions, inner))])
+    build.add(Loop(row, blocks=[body]), [build.constant(neutral(op.function, I32), I32)], Value(I32))
+
+
+def _zero_shared_operands(loop: Loop, edit: Rewriter) -> None:
+    axis = loop.axis
+    for dot in (op for op in loop.blocks[0].find(Dot) if op.axis is axis):
+        with edit.before(dot) as build:
+            tests = [build.map(InRange("le", edge=axis), build.scalar(axis.start), build.index(axis))]
+            tests += [build.map(InRange(edge=axis), build.index(axis), build.scalar(axis.stop))]
+            inside = build.map("and", *tests)
+            own = [
+                x if loop.rows in x.axes else build.add(ZeroOutside(), [inside, x], replace(x)) for x in dot.operands
+            ]
+        edit.set_operands(dot, own)
+
+
+def _align(axis: Axis, first: Expr, last: Expr) -> None:
+    start = axis.start if axis.start == first else first + (axis.start - first) // axis.size * axis.size
+    axis.bounds = start, minimum(first + ceil_div(axis.stop - first, axis.size) * axis.size, last)
