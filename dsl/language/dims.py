@@ -70,7 +70,7 @@ def mismatch(fact: str, one: Axis | None, other: Axis | None) -> NoReturn:
     is_single = any(axis and axis.whole and axis.size == 1 for axis in (one, other))
     hint = " One element doesn't stretch: write x[m, 0][:, None] for x[m, :]." * is_single
     if one and other and one.whole and other.whole:
-        first, second = (f"{current().origins.get(axis.size, 'a segment')} is {axis.size}" for axis in (one, other))
+        first, second = (f"{current().origins.get(axis.size, 'a part of one')} is {axis.size}" for axis in (one, other))
         remedy = "Whole axes that meet must have equal extents." + hint
         refuse(f"{fact} Here {first} and {second}.", remedy, ArgumentError)
     refuse(fact, "Axes match by the tile that they came from." + (hint or " Line them up with .T or [:, None]."))

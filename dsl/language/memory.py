@@ -168,7 +168,10 @@ class Tensor:
         recorder, extent, key = current(), self._tensor.shape[d], tiles.pinned_slice(entry)
         positions, needed = whole_axes.resolved(key, lambda: recorder.pin(extent), self._label)
         fact = f"{self._label}.shape[{d}] is {{}}, and the slice {whole_axes.spell_slice(key)} passes its end."
-        recorder.require(index.less(needed - 1, extent), fact, "Leave the stop out, or pass a larger tensor.", extent)
+        remedy, length = "Leave the stop out, or pass a larger tensor.", recorder.values.get(extent, needed)
+        if length < needed:  # before its shape leads to another error
+            refuse(fact.replace("{}", str(length)), remedy, ArgumentError)
+        recorder.require(index.less(needed - 1, extent), fact, remedy, extent)
         return positions
 
     def _access(self, subscripts: tuple[Subscript, ...], positions: list[Value]) -> ScaledAccess:

@@ -85,7 +85,7 @@ class Recorder:
     def __init__(self, number_storage: int) -> None:
         self.number_storage = number_storage  # see `Binding`
         self.scopes = [Scope("kernel")]
-        self.values: dict[Var, Any] = {}  # this call's, for the program's parameters
+        self.values: dict[Any, Any] = {}  # this call's, for the program's parameters
         self.arguments: set[Value] = set()  # the run-time numbers
         self.labels: dict[Expr, str] = {}  # as the author would write each: "a.shape[0]"
         self.picks: dict[Expr, ListItem] = {}  # by the picked tensor's extents

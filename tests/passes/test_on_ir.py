@@ -221,6 +221,7 @@ def test_threads_meet_only_once_for_a_maximum_that_the_grid_folds():
     diff = """
       a = async_load(a)
       b = async_load(b)
+      release()
     - store(top, cross_thread_reduce(reduce(whole64, reduce(whole128, mma(a, b)))), 0)
     + tally(reduce(whole64, reduce(whole128, mma(a, b))))
     """
