@@ -86,7 +86,7 @@ def tensor_bytes(data: object) -> int:
 
 
 def _clock(problem: Problem) -> str:
-    return "host" if problem.task.clock == "host" else "queue" if problem.submission else "graph"
+    return problem.task.clock if problem.task.clock != "gpu" else "queue" if problem.submission else "graph"
 
 
 def _measure(problem: Problem, case: Case, gpu: Gpu) -> Record:

@@ -43,7 +43,7 @@ class Task:
     tests: tuple[Case, ...]
     benchmarks: tuple[Case, ...]
     tolerance: Tolerance | None  # GPU MODE's own files have none
-    clock: str  # what `bench` times: "gpu" or "host"
+    clock: str  # what `bench` times: "gpu", "queue" for calls that no graph can hold, or "host"
     files: Mapping[str, str]  # by the name that each is imported under, its path from the folder
 
 
@@ -108,8 +108,8 @@ class _Reader:
         if isinstance(values.get("format"), int | float) and values["format"] != FORMAT:
             fact = f"The format is {values['format']!r}, and this tilewright reads format {FORMAT}."
             raise ProblemError(fact, "Upgrade tilewright, or correct the number.", self.place(fields["format"]))
-        if (clock := values.pop("clock", "gpu")) not in ("gpu", "host"):
-            raise ProblemError(f"`clock` is {clock!r}.", "Make it gpu or host.", self.place(fields["clock"]))
+        if (clock := values.pop("clock", "gpu")) not in ("gpu", "queue", "host"):
+            raise ProblemError(f"`clock` is {clock!r}.", "Make it gpu, queue or host.", self.place(fields["clock"]))
         for key, value in values.items():
             if key not in ("format", "rtol", "atol"):
                 raise ProblemError(f"There is no setting named {key!r}.", remedy, self.place(fields[key]))
