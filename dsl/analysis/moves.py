@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.boxes import whole
-from tilewright.analysis.vectors import _deal as deal
+from tilewright.analysis.vectors import deal
 from tilewright.core.integers import power_of_two
 from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, SharedLayout, packed, volume
 from tilewright.ir.ops import Gather, Slice

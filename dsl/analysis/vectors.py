@@ -94,7 +94,7 @@ def local_width(load: LocalLoad, target: Target) -> int:
 def global_order(access: Access, layout: Layout) -> tuple[Layout, int]:
     """`in_memory_order` for a load or a store. An access lies wholly inside every edge, or wholly outside."""
     plane, axes = access.plane, access.dimensions
-    gathered, is_merge = joined_axes(access.positions), isinstance(access, Store) and access.merge
+    gathered = joined_axes(access.positions)
 
     def fits(digit: Digit, nbytes: int) -> bool:
         if nbytes == 1 and isinstance(access, Store):  # a pair of codes, which no edge of a store parts
@@ -103,7 +103,7 @@ def global_order(access: Access, layout: Layout) -> tuple[Layout, int]:
         edges = plane.shape[d], axis.start, access.index[d].offset or ZERO, expr(axis.size)
         is_own_edge = axis.bounds or access.index[d].offset is not None
         aligned = all(divides(2 * digit.weight, edge) for edge in (*edges, *[axis.stop] * bool(is_own_edge)))
-        return aligned and nbytes <= plane.alignment and axis not in gathered and not is_merge
+        return aligned and nbytes <= plane.alignment and axis not in gathered
 
     is_binary = all(granule & (granule - 1) == 0 for granule in plane.granules)
     memory = Layout(row_digits(plane, axes, _ENDLESS) if is_binary else plane.atom.rename(axes).digits)
@@ -139,7 +139,7 @@ def shifted_width(access: Access, layout: Layout) -> int:
     return width if width > 2 * global_order(access, layout)[1] else 0
 
 
-def _deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
+def deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
     """As many of the digits' values as divide `count`, from the first digits that have them; and the rest."""
     dealt, rest = list[Digit](), list[Digit]()
     for digit in digits:
@@ -151,8 +151,8 @@ def _deal(digits: list[Digit], count: int) -> tuple[list[Digit], list[Digit]]:
 
 def by_rows(rows: Axis, k: Axis, block: int, lanes: int, warps: int) -> Layout:
     """The layout in which a thread holds whole rows, with one element for each `block` of K."""
-    by_lane, rest = _deal([whole(rows)], lanes)
-    by_warp, rest = _deal(rest, warps)
+    by_lane, rest = deal([whole(rows)], lanes)
+    by_warp, rest = deal(rest, warps)
     own = Digit(k, block, k.size // block, REG, 1)
     return Layout([*packed([own, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)])
 
@@ -166,12 +166,12 @@ def transposing(rows: Axis, k: Axis, bits: int, widest: int, lanes: int, warps: 
     word = 32 // bits
     for nbytes in (nbytes for nbytes in (16, 8, 4) if nbytes <= widest):
         along, across = take([whole(rows)], nbytes * 8 // bits)
-        first, across = _deal(across, 8)
+        first, across = deal(across, 8)
         spare = rows.size * k.size // (lanes * warps * volume(along))
         deep, down = take([whole(k)], math.gcd(WIDEST_BITS // bits, max(spare, word)))
-        second, down = _deal(down, WIDEST_BITS // bits // volume(deep))
-        by_lane, rest = _deal([*first, *second, *across, *down], lanes)
-        by_warp, rest = _deal(rest, warps)
+        second, down = deal(down, WIDEST_BITS // bits // volume(deep))
+        by_lane, rest = deal([*first, *second, *across, *down], lanes)
+        by_warp, rest = deal(rest, warps)
         if volume(deep) >= word and volume([*by_lane, *by_warp]) == lanes * warps:
             return Layout([*packed([*along, *deep, *rest]), *packed(by_lane, LANE), *packed(by_warp, WARP)]), nbytes
     return None
@@ -199,8 +199,8 @@ def coalesced(
     for second in [axis for axis in together if axis is not first and axis in axes][:1]:
         room = max(2, volume(rest) // (lanes * warps))
         more, across = take([d for d in rest if d.axis is second], math.gcd(together[second], room))
-        by_lane, across = _deal(across, _PACKED_CROSS_LANES if together.get(first, 1) > 2 else _CROSS_LANES)
+        by_lane, across = deal(across, _PACKED_CROSS_LANES if together.get(first, 1) > 2 else _CROSS_LANES)
         own, rest = [*own, *more], [*(d for d in rest if d.axis is not second), *across]
-    along, rest = _deal(rest, lanes // volume(by_lane))
-    by_warp, rest = _deal(rest, warps)
+    along, rest = deal(rest, lanes // volume(by_lane))
+    by_warp, rest = deal(rest, warps)
     return Layout([*packed([*own, *rest]), *packed([*along, *by_lane], LANE), *packed(by_warp, WARP)])

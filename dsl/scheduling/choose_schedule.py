@@ -16,7 +16,7 @@ from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import Var, evaluate
 from tilewright.core.integers import cdiv, power_of_two, round_up
 from tilewright.core.schedule import WORDS, Schedule
-from tilewright.ir.ops import Dot, Pick
+from tilewright.ir.ops import Dot, Grid, Pick
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis, Block
 from tilewright.ir.tiling import parts
@@ -164,8 +164,11 @@ def rough_extents(body: Block, sizes: Mapping[Var, int]) -> dict[Axis, int]:
         for var, *extents in zip(tensor.shape, *(item.shape for item in tensor.items), strict=True):
             values[var] = sum(evaluate(extent, sizes) for extent in extents) // len(extents)
     found = {axis: max(1, evaluate(axis.extent, values)) for axis in axes_in(body)}
+    grid = {axis for op in body.find(Grid) for axis in op.axes}
     groups = math.prod(found[axis] for axis in body.ops[0].named_axes if axis.each)
-    found |= {axis: cdiv(extent, groups) for axis, extent in found.items() if axis.bounds}
+    found |= {
+        axis: cdiv(extent, groups) for axis, extent in found.items() if axis.group or (axis.bounds and axis in grid)
+    }
     # The parts of a matmul's side have small tiles.
     sides = ({x for x in value.axes if x.is_scheduled} - {op.axis} for op in body.find(Dot) for value in op.operands)
     steps = {axis: 1 for side in sides if len(side) > 1 for axis in side}

@@ -18,8 +18,8 @@ from tilewright.core.errors import ArgumentError, Location, ScheduleError
 from tilewright.core.index import Var, variables
 from tilewright.core.locations import author_line
 from tilewright.core.schedule import Schedule
-from tilewright.ir.ops import Dot, Grid, Loop, Pick, Reduce
-from tilewright.ir.planned_ops import Mma
+from tilewright.ir.ops import Dot, Grid, Loop, Pick, Reduce, Scan
+from tilewright.ir.planned_ops import Mma, PrefixSum
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis, Block
 from tilewright.language import Binding
@@ -114,7 +114,7 @@ def _several_rows(summary: KernelSummary, extents: dict[Axis, int]) -> dict[Axis
 
 
 def _sums_in_threads(body: Block) -> bool:
-    return any(op.function == "add" for op in body.find(Reduce))
+    return any(op.function == "add" for op in body.find(Reduce)) or bool(body.find(Scan, PrefixSum))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -70,13 +70,13 @@ def batched(x, w, y):
 
 
 @tw.kernel
-def packed_attention(q, k, v, o, lse):
+def packed_attention(q, k, v, o, lse, *, causal=False):
     """q is (batch, length, heads, group, depth), and k and v have no group."""
     batches, length, heads, group, depth = q.shape
     for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
         query = q[b, i, h, :, :]
         top, total, acc = tw.full(i, group, value=-math.inf), tw.zeros(i, group), tw.zeros(i, group, depth)
-        for j in tw.loop(k.shape[1]):
+        for j in tw.loop(k.shape[1], stop=i.index + 1) if causal else tw.loop(k.shape[1]):
             score = query @ k[b, j, h, :].T * tw.rsqrt(depth)
             new_top = tw.maximum(top, score.max(2))
             p, decay = tw.exp(score - new_top[:, :, None]), tw.exp(top - new_top)
@@ -135,14 +135,16 @@ def volume(shape, channels, filters):
     return Call(convolve_volume, [*inputs, poisoned((*shape, filters), BF16)], check)
 
 
-def attention(batches, queries, keys, heads, group, depth):
+def attention(batches, queries, keys, heads, group, depth, causal=False):
     shapes = (batches, queries, heads, group, depth), *[(batches, keys, heads, depth)] * 2
     inputs, (q, k, v) = draw(*((shape, BF16) for shape in shapes))
     score = torch.einsum("bihgd,bjhd->bihgj", q, k) / math.sqrt(depth)
+    if causal:
+        score += torch.full((queries, keys), -math.inf).triu(1)[:, None, None]
 
     def check(*arguments):
         # The probabilities are rounded to bf16.
         expect(arguments[3], *(torch.einsum("bihgj,bjhd->bihgd", score.softmax(-1), x) for x in (v, v.abs())), 2**-8)
         operands.assert_close(arguments[4], score.logsumexp(-1), torch.tensor(depth**0.5), error=SUM_ERROR)
 
-    return Call(packed_attention, [*inputs, poisoned(q.shape, BF16), poisoned(q.shape[:-1])], check)
+    return Call(packed_attention, [*inputs, poisoned(q.shape, BF16), poisoned(q.shape[:-1])], check, {"causal": causal})
