@@ -49,7 +49,7 @@ def check(tmp_path, text, wrong, fact, remedy):
         ("y[m, n] = np.tanh(x[m, n])", "numpy's tanh can't take", "tw.tanh(x)"),
         ("y[m, n] = x[m, n] / math.sqrt(x.shape[1])", "math's sqrt can't take", "tw.sqrt(x)"),
         ("y[m, n] = x[m, n].float()", "A tile has no .float", "x.to(dtype)"),
-        ("y[m, n] = x[m, n].erf()", "A tile has no .erf", "Build it from"),
+        ("y[m, n] = x[m, n].lgamma()", "A tile has no .lgamma", "Build it from"),
         ("y[m, n] = x[m, n].sum(dim=1)", "keyword argument 'dim'", "sum(axis=None, *, keepdims=False)"),
         ("y[m, n] = tw.dot(x[m, n], x[m, n])", "There is no tw.dot", "a @ b"),
         ("y[m, n] = tw.sigmod(x[m, n])", "There is no tw.sigmod", "tw.sigmoid?"),
