@@ -9,16 +9,15 @@ from tilewright.ir.tile import Axis, Block, Op, Value, joined_axes
 
 def invariant_scalars(body: Block, axes: Sequence[Axis], stored: set[int]) -> list[Op]:
     """The operations of `body` that give the same scalar for every tile of `axes`."""
-    if body.find(Bind, Pick):  # these give variables values that change from iteration to iteration
-        return []
     inside, found = set(body.parameters), []
     for op in body.ops:
-        is_scalar = op.is_repeatable(stored) and not op.result.axes
+        is_scalar = isinstance(op, Bind) or (op.is_repeatable(stored) and not op.result.axes)
         if is_scalar and inside.isdisjoint(op.operands) and not any(axis in axes for axis in op.named_axes):
             found.append(op)
         else:
             inside.update(op.results)
-    return found
+    # Any other of these gives variables values that change from iteration to iteration.
+    return found if set(found).issuperset(body.find(Bind, Pick)) else []
 
 
 def scalars_known_ahead(launch: Launch) -> set[Value]:

@@ -37,7 +37,7 @@ class Matmul:
     @property
     def is_matrix(self) -> bool:
         """Whether a matrix instruction takes it."""
-        return self.has_sides and self.is_plain and not self.obstacle
+        return self.has_sides and not self.obstacle
 
     @property
     def has_sides(self) -> bool:

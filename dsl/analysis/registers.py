@@ -82,9 +82,10 @@ class _Liveness:
                 live.update(inside)
             live.update(filter(self.size, held))
             if isinstance(op, Mma) and op.results:
-                tiling, adds = op.tiling, bool(op.added)
+                tiling, unit, adds = op.tiling, op.tiling.instruction.unit, bool(op.added)
                 passing = self.words(fused.intersection(op.multiplied)) * min(2, tiling.subtiles) // tiling.subtiles
                 passing += tiling.instruction.acc.registers * bool(adds and tiling.instruction.longest_sum)
+                passing += tiling.acc.registers * (op.scale_blocks if unit.is_asynchronous else bool(op.scale_blocks))
                 peak = max(peak, max(after, self.words(live.union(op.results[adds:]))) + passing)
             else:
                 peak = max(peak, max(after, self.words(live)) + min(self.words(fused), SUBTILE_REGISTERS))

@@ -354,10 +354,13 @@ class BlockMax(Reduction, is_pure=True, is_rematerializable=True):
 
 
 class Dot(Reduction, gone_by=Phase.TILED):
-    """A matmul: the sum over `axis` of the products of two operands, in f32 for any floats and in i32 for bytes."""
+    """A matmul: the sum over `axis` of the products of two operands, in f32 for any floats and in i32 for bytes.
+
+    `promote_scales` may give it further factors, which are constant within each `scale_block`.
+    """
 
     function: str = "add"
-    scale_block: int | None = None  # of scales that were moved out of it, which a tile of K must not pass
+    scale_block: int | None = None  # of scales that were moved out of it, which a tile of K passes only with those
 
     def is_well_typed(self) -> bool:
         totals = {F32 if x.dtype.is_float else I32 if x.dtype in (I8, U8) else None for x in self.operands}

@@ -8,7 +8,7 @@ from tilewright.ir.hardware import Box, Decoder
 from tilewright.ir.launch import Ring, TmemAccumulator
 from tilewright.ir.ops import Access, AlongAxis, Elementwise, Gather, Map, Source, Store, constant_on
 from tilewright.ir.tile import Axis, Op, Phase, Value, alike, decided, has_axes, joined_axes
-from tilewright.ir.tiling import Tiling
+from tilewright.ir.tiling import Tiling, parts
 
 
 class Mask(Map):
@@ -33,12 +33,12 @@ class Origin(Source, AlongAxis):
 
 
 class Decode(Elementwise):
-    """Codes, less a third operand's zero points, times scales, and times the gain of its decoder if it has one."""
+    """Codes times scales, and times the gain of its decoder if it has one; or integer codes less i32 zero points."""
 
     decoder: Decoder | None = None
 
     def is_well_typed(self) -> bool:
-        return len(self.operands) in (2, 3) and all(has_axes(self.result, x.axes) for x in self.operands)
+        return len(self.operands) == 2 and all(has_axes(self.result, x.axes) for x in self.operands)
 
 
 class First(Elementwise, AlongAxis):
@@ -141,8 +141,14 @@ class Mma(Op, takes_subtiles=True):
 
     @property
     def added(self) -> list[Value]:
-        """The rest, if it has them: the accumulator that it adds to, and a factor for what it adds."""
+        """The rest, if it has them: the accumulator that it adds to, and factors for what it adds."""
         return self.operands[len(self.multiplied) :]
+
+    @property
+    def scale_blocks(self) -> int:
+        """How many blocks of K it sums apart, if its factors run along K. It needs their constancy."""
+        k = self.tiling.k
+        return max((k.size // x.constancy[k] for x in self.added[1:] if k in x.axes), default=0)
 
     def is_well_typed(self) -> bool:
         tiling, one, (a, b, *scales) = self.tiling, self.tiling.instruction, self.multiplied
@@ -150,7 +156,7 @@ class Mma(Op, takes_subtiles=True):
         return (
             (a.dtype, b.dtype) == one.dtypes
             and alike(scales, wanted)
-            and has_axes(a, (tiling.rows, *tiling.segments, tiling.k))
+            and has_axes(a, (*parts(tiling.rows), *tiling.segments, tiling.k))
             and all(x.dtype == one.acc_dtype for x in (*self.results, *self.added[:1]))
             and all(has_axes(x, joined_axes([a, b]), without=tiling.k) for x in (*self.results, *self.added[:1]))
         )

@@ -49,7 +49,7 @@ class Program:
 
     @property
     def written_pointers(self) -> list[Var]:
-        return [plane.pointer for tensor in self.written for plane in (tensor.data, tensor.scales) if plane]
+        return [plane.pointer for tensor in self.written for plane in tensor.stored_planes]
 
 
 def once_a_program(function: Callable[[Program], _Result]) -> Callable[[Program], _Result]:

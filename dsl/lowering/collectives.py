@@ -9,7 +9,7 @@ from tilewright.ir.planned_ops import CrossThreadReduce, Mask
 from tilewright.ir.thread import Array
 from tilewright.ir.tile import Op, Value
 from tilewright.lowering.state import Thread
-from tilewright.lowering.tiles import Held, Subtile, moved
+from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile, moved
 
 
 def _kept(op: Reduction) -> Layout:
@@ -115,6 +115,11 @@ def cross_thread_reduce(thread: Thread, op: CrossThreadReduce) -> None:
                 include(i, other[0])
 
 
+def _as_floats(tile: Tile) -> Tile:
+    """The same bits."""
+    return tile if tile.dtype == F32 else Lazy(F32, lambda at: call("from_bits", F32, tile.element(at)))
+
+
 def cluster_reduce(thread: Thread, op: Op) -> None:
     """Each block keeps its share of every sum, and sends the other shares to their owners' idle rings."""
     place, write, blocks = thread.place, thread.write, thread.launch.split_k
@@ -127,14 +132,16 @@ def cluster_reduce(thread: Thread, op: Op) -> None:
     shares: list[tuple[Array, Expr]] = []
     for value, result in zip(op.operands, op.results, strict=True):
         layout = result.register_layout
-        held = thread.tiles[result] = thread.registers(result, layout, result.name or "total", expr(0.0))
+        held = thread.tiles[result] = thread.registers(
+            result, layout, result.name or "total", Const(neutral("add", result.dtype), result.dtype)
+        )
         shares.append((held.array, mailbox))
         with write.unrolled(blocks, "owner") as owner:
             subtile = Subtile(layout, Layout(layout.of(CTA)).coordinates(cta=owner))
             with write.when(equal(place.rank, owner)):
                 thread.fill(held, thread.tiles[value], subtile)
             with write.otherwise():
-                sums = thread.arrange(thread.tiles[value], subtile, 1, "theirs")
+                sums = thread.arrange(_as_floats(thread.tiles[value]), subtile, 1, "theirs")
                 box = mailbox + (place.rank - owner + blocks - 1) % blocks * (4 * threads * subtile.count)
                 with write.unrolled(subtile.count // 4) as i:
                     write.do("st_async", write.hoist("box", box + 16 * threads * i), barrier, owner, sums(4 * i, 4))
@@ -142,8 +149,8 @@ def cluster_reduce(thread: Thread, op: Op) -> None:
     write.do("mbarrier_wait", barrier, 0)
     for sums_here, boxes in shares:
         with write.unrolled(blocks - 1, "sender") as sender, write.unrolled(sums_here.count // 4) as i:
-            theirs = write.array("theirs", F32, 4)
+            theirs = write.array("theirs", sums_here.type, 4)
             address = boxes + (sender * (sums_here.count // 4) + i) * (16 * threads)
-            write.do("load_shared", address, out=theirs.span(), nbytes=16, type=F32)
+            write.do("load_shared", address, out=theirs.span(), nbytes=16, type=theirs.type)
             with write.unrolled(4, "j") as j:
-                write.assign(sums_here[4 * i + j], call("add", F32, sums_here[4 * i + j], theirs[j]))
+                write.assign(sums_here[4 * i + j], call("add", theirs.type, sums_here[4 * i + j], theirs[j]))

@@ -38,6 +38,7 @@ from tilewright.lowering import (
     moves,
     scans,
     shared_memory,
+    shifted_loads,
     sorts,
 )
 from tilewright.lowering.copy import STORERS, loader_of
@@ -227,7 +228,7 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
     rotation.end()
     if op.drains and COMPUTE in thread.role.sides:
         sources = map(thread.definitions.get, body.yields)
-        running = (held for held, source in zip(carried, sources) if isinstance(source, planned_ops.Mma))
+        running = (held for held, source in zip(carried, sources) if isinstance(source, planned_ops.Mma | ops.Loop))
         wgmma.finish(thread, [held.array for held in running])
         mbarriers.drain(thread, op.drains)
 
@@ -290,7 +291,7 @@ COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
     planned_ops.Origin: elementwise.origin,
     ops.StochasticRound: elementwise.stochastic_round,
     planned_ops.Decode: decoding.decode,
-    ops.Load: global_memory.load,
+    ops.Load: shifted_loads.load,
     planned_ops.TmemLoad: tcgen05.load,
 }
 STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {

@@ -78,7 +78,7 @@ def cast(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile
     if dtype in MEMORY_TYPES:
         return Lazy(dtype, source.element)
     if source.dtype in MEMORY_TYPES:
-        return Lazy(I32, lambda at: _extended(source.element(at), source.dtype))
+        return Lazy(I32, lambda at: extended(source.element(at), source.dtype))
     if dtype == F32:
         return widened(source)
     if dtype == E2M1 and isinstance(source, Dithered):
@@ -92,7 +92,7 @@ def cast(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile
     return Lazy(dtype, lambda at: call(f"to_{dtype}", dtype, source.element(at)))
 
 
-def _extended(word: Expr, dtype: DType) -> Expr:
+def extended(word: Expr, dtype: DType) -> Expr:
     if not (spare := 32 - dtype.bits):
         return word
     if is_signed(dtype):

@@ -75,13 +75,14 @@ def _is_read_once(thread: Thread, load: Load) -> bool:
     return bool(tiled) and tiled <= own and thread.most_stored_axes < len(own)
 
 
-def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile]) -> Tile:
+def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile], *, is_shared: bool = False) -> Held:
+    """`is_shared` says that other threads read the same bytes."""
     dtype, write = op.result.dtype, thread.write
     layout, width = global_order(op, subtile.layout)
     subtile, per_word = Subtile(layout, subtile.start), min(width, elements_a_word(dtype))
     array = write.array(op.result.name or f"{op.plane}_tile", register_type(dtype), subtile.count // per_word)
     nbytes = max(1, width * dtype.bits // 8)
-    once = nbytes == 16 and _is_read_once(thread, op)
+    once = nbytes == 16 and not is_shared and _is_read_once(thread, op)
     with write.unrolled(subtile.count // width) as i:
         at, words = subtile.at(i * width), array.span(i * (width // per_word), width // per_word)
         place, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])

@@ -77,10 +77,11 @@ class Span(NamedTuple):
             raise Fault(Kind.MISSING_FENCE, f"{self} is read with no pin after the wait for {filler}")
         return registers.values[chosen, : registers.warp.lanes]
 
-    def accumulator(self, count: int) -> Array:
+    def accumulator(self, count: int, kind: type = np.float32) -> Array:
         rows = self.read(as_accumulator=True)
-        if len(rows) != count or rows.dtype != np.float32:
-            raise Fault(Kind.MALFORMED, f"it accumulates in {count} f32, and was given {len(rows)} {rows.dtype}")
+        if len(rows) != count or rows.dtype != kind:
+            wanted = f"{count} {'f32' if kind is np.float32 else 'i32'}"
+            raise Fault(Kind.MALFORMED, f"it accumulates in {wanted}, and was given {len(rows)} {rows.dtype}")
         return rows
 
     def write(self, rows: Array, loads: int) -> None:

@@ -21,7 +21,7 @@ struct Descriptor {
     unsigned place[4], shape[8];
 };
 
-enum Element { FP8, BF8, FP4 = 4, F16, BF16 };  // the first five as the instructions number them
+enum Element { I8 = -2, U8, FP8, BF8, FP4 = 4, F16, BF16 };  // from 0 to 4 as the instructions number them
 
 struct Factor {
     Element element;
@@ -95,6 +95,11 @@ SHIM Sums product(int a_element, T a, int b_element, T b, Sums c, long a_scales 
     return c;
 }
 
+template <int depth, class T, class Sums, class... Flags>
+SHIM Sums integer_product(bool a_is_signed, T a, bool b_is_signed, T b, Sums c, Flags...) {
+    return product<depth>(a_is_signed ? I8 : U8, a, b_is_signed ? I8 : U8, b, c);
+}
+
 }  // namespace cpu
 
 #define __builtin_amdgcn_workitem_id_x cpu::thread_index
@@ -140,11 +145,13 @@ SHIM Sums product(int a_element, T a, int b_element, T b, Sums c, long a_scales 
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, c, ...) cpu::product<32>(cpu::FP8, a, cpu::BF8, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8(a, b, c, ...) cpu::product<32>(cpu::BF8, a, cpu::FP8, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8(a, b, c, ...) cpu::product<32>(cpu::BF8, a, cpu::BF8, b, c)
+#define __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, ...) cpu::integer_product<32>(true, a, true, b, __VA_ARGS__)
 #endif
 
 #if GFX == 950
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(a, b, c, ...) cpu::product<32>(cpu::F16, a, cpu::F16, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16(a, b, c, ...) cpu::product<32>(cpu::BF16, a, cpu::BF16, b, c)
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, ...) cpu::integer_product<64>(true, a, true, b, __VA_ARGS__)
 // For two scales that are the constant 0, clang picks the instruction that has none.
 #define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, c, a_element, b_element, a_byte, a_scale, b_byte, b_scale) \
     (__builtin_constant_p((a_scale) | (b_scale)) && !((a_scale) | (b_scale))                                               \
@@ -171,6 +178,7 @@ SHIM Sums product(int a_element, T a, int b_element, T b, Sums c, long a_scales 
 #define __builtin_amdgcn_wmma_f32_16x16x64_fp8_bf8(a, b, _, c, ...) cpu::product<64>(cpu::FP8, a, cpu::BF8, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x64_bf8_fp8(a, b, _, c, ...) cpu::product<64>(cpu::BF8, a, cpu::FP8, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x64_bf8_bf8(a, b, _, c, ...) cpu::product<64>(cpu::BF8, a, cpu::BF8, b, c)
+#define __builtin_amdgcn_wmma_i32_16x16x64_iu8 cpu::integer_product<64>
 #define __builtin_amdgcn_wmma_f32_16x16x128_f8f6f4(a_element, a, b_element, b, _, c) cpu::product<128>(a_element, a, b_element, b, c)
 #define SCALED(block, a_element, a, b_element, b, _, c, a_half, a_format, a_scales, b_half, b_format, b_scales, ...) \
     ({ static_assert(!a_half && !b_half); cpu::product<128, block>(a_element, a, b_element, b, c, a_scales, b_scales, a_format, b_format); })

@@ -13,7 +13,7 @@ import torch
 
 import tilewright as tw
 from tests.passes import test_open_loops
-from tests.support import byte_calls, calls
+from tests.support import byte_calls, calls, joint_calls, odd_calls
 from tests.support.calls import BF16, F16, F32, SWIZZLED, TRANSPOSED
 from tests.support.devices import bits, to_device
 from tilewright.runtime.toolchains import compile_sources
@@ -97,6 +97,24 @@ CASES = {
     "hadamard_columns": case(calls.hadamard_columns, 1040, 520),
     "copy, misaligned": case(calls.copy, 800, 128, x={"view": "misaligned"}, y="transposed"),
     "copy nvfp4": case(calls.copy, 1001, 1040, NVFP4, BF16, x=SWIZZLED),
+    "convolve": case(joint_calls.image, 6, 56, 56, 72, 256),
+    "convolve, by rows": case(
+        joint_calls.image, 5, 45, 61, 136, 200, constraints={"h": 8, "m": 16, "swap": False, "cluster": 2}
+    ),
+    "convolve, narrow": case(joint_calls.image, 70, 7, 5, 64, 136, constraints={"h": 4, "m": 2, "swap": True}),
+    "convolve a volume": case(joint_calls.volume, (3, 13, 22, 30), 40, 72),
+    "two axes on the right": case(joint_calls.right, 150, 40, 264, 200, constraints={"h": 8, "m": 16, "swap": False}),
+    "two axes on both sides": case(joint_calls.both, 50, 12, 30, 40, 136),
+    "two axes of fp8": case(joint_calls.left, 300, 12, 520, 272, E4M3),
+    "two axes by nvfp4": case(
+        joint_calls.left, 100, 12, 1032, 512, BF16, NVFP4, constraints={"prepass": ("x",), "swap": True}
+    ),
+    "a tile of a batch": case(joint_calls.batch, 40, 200, 264, 136),
+    "attention, packed heads": case(joint_calls.attention, 4, 300, 333, 4, 6, 128),
+    "odd offset": case(odd_calls.read, 1001, 1032, 1, is_fixed=True),
+    "run-time offset": case(odd_calls.read, 1001, 1040, -7, E4M3),
+    "stored at an odd offset": case(odd_calls.write, 1001, 1032, 3),
+    "misaligned merge": case(odd_calls.merged, 1001, 1032),
     "bytes": case(byte_calls.conversions, 1001, 1040),
     "bytes, strided": case(byte_calls.conversions, 301, 333, "strided"),
     "bf16 by int8, masked": case(byte_calls.product, 1000, 1040, 528),

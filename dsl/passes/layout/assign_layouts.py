@@ -124,7 +124,8 @@ class _Assignment:
         match op:
             case Mma(tiling):
                 op.result.layout = tiling.acc
-                return [*(layout or Layout() for layout in tiling.operands), *[tiling.acc] * len(op.added)]
+                added = tiling.acc.with_registers([*tiling.acc.of(REG), whole(tiling.k)])  # a factor may run along K
+                return [*(layout or Layout() for layout in tiling.operands), *[added] * len(op.added)]
             case Grid() | Loop() | Branch():
                 return self.place_control(op)
             case ClusterReduce():

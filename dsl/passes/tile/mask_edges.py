@@ -9,7 +9,7 @@ import math
 
 from tilewright.analysis.boxes import overhangs
 from tilewright.analysis.matmuls import find_matmuls
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import F32, I32, MEMORY_TYPES
 from tilewright.core.index import ZERO, divides
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import BlockMax, Cast, Dot, GlobalScale, InRange, Load, Reduction, is_map
@@ -38,7 +38,9 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
             return total in multiplied or not multiplied or not overhangs(source, axis)
         # Past the edge, a scale is zero too, or is that of the block which straddles it.
         is_scaled = isinstance(source, GlobalScale) and isinstance(total, Dot)
-        planes = source.operands[:1] if is_scaled else source.operands
+        # `expand_formats` sees to it that a zero point which lies past the edge is zero, or has a scale of zero.
+        is_centered = isinstance(source, Decode) and source.operands[1].dtype == I32
+        planes = source.operands[:1] if is_scaled or is_centered else source.operands
         keeps_zero = is_scaled or isinstance(source, Cast | Decode | BlockMax) or is_map(source, "abs")
         return keeps_zero and all(is_zero_past(plane, total) for plane in planes)
 
@@ -54,7 +56,11 @@ def _masked(value: Value, total: Reduction, build: Builder, definitions: dict[Va
     op, axis, source = definitions.get(value), total.axis, value
     if isinstance(op, Cast) and value.dtype.is_float and op.operands[0].dtype == F32 and axis in op.operands[0].axes:
         source = op.operands[0]
-    widened = build.cast(source, F32) if value.dtype.is_float else value
+    widened = (
+        build.cast(source, F32)
+        if value.dtype.is_float
+        else build.cast(value, MEMORY_TYPES.get(value.dtype, value.dtype))
+    )
     inside = build.map(InRange(edge=axis), build.index(axis), build.scalar(axis.stop))
     filler = total.neutral
     if axis.extent == ZERO and math.isnan(filler):
