@@ -165,9 +165,11 @@ def _explain(cause: Dependence, axis: Axis) -> tuple[str, str]:
         used = f"a {_NOUNS.get(source.function)} over one tile of {axis}{place}"
         if is_map(culprit, "add", "sub") and source.function == "add":
             return f"This adds to {used}, once for every tile", f"Add it once, outside the loop over {axis}. {_FOLD}"
-        return f"This {'branches on' if isinstance(culprit, Branch) else 'uses'} {used}", _FOLD
+        if isinstance(culprit, Branch):
+            return f"This branches on {used}", f"To skip tiles, give tw.loop a start or a stop for each row. {_FOLD}"
+        return f"This uses {used}", _FOLD
     if isinstance(source, Load):
-        return f"This reads what other positions of {axis} write", "Write to another tensor."
+        return f"This reads what other positions of {axis} write", "Write to another tensor, or use .cumsum."
     if isinstance(source, Loop) and source.rows is axis:
         return f"What this loop carries has no axis {axis}, though its bounds do", f"Start it as tw.zeros({axis})."
     if isinstance(source, Loop):

@@ -81,7 +81,7 @@ class _Statement:
         self.title = f"the {title} at line {self.location.line}"
         if obstacle:
             keyword, line = obstacle
-            remedy = "Run-time loops and branches run to their end. Guard the rest with `if`, or use tw.where."
+            remedy = "End a loop early with tw.loop(n, stop=...). Otherwise guard the rest with `if`, or use tw.where."
             place = Location(self.location.file, line)
             raise LanguageError(f"`{keyword}` can't be used in {self.title}.", remedy, place)
         if len(self.recorder.scopes) > DEEPEST_BRANCH:
@@ -153,7 +153,10 @@ class If(_Statement):
                 self.recorder.scopes.append(Scope("if"))
             return not self.is_undecided
         if axes_of(condition._dims):
-            refuse(f"`if` tests a tile of {spell(condition._dims)}.", "Test a scalar, or use tw.where.")
+            refuse(
+                f"`if` tests a tile of {spell(condition._dims)}.",
+                "Use tw.where, or to skip work, bounds: tw.loop(n, stop=lens[m]).",
+            )
         if len(self.branches) == MOST_BRANCHES:
             fact = f"This chain has over {MOST_BRANCHES} run-time tests, which is the limit."
             refuse(fact, "Put what its branches differ in into a tensor, and index that.")

@@ -96,7 +96,10 @@ def distinct(dims: Sequence[Dim]) -> Dims:
         if dim.axis and dim.axis in axes_of(result):
             if (length := length_of(dim.axis)) is None:
                 fact = f"This would make a tile of {spell(dims)}, which has axis {dim.axis} twice."
-                refuse(fact, "Give each dimension a tile variable of its own.")
+                refuse(
+                    fact,
+                    "Give each dimension a tile variable of its own, or take a square of one extent with tw.chunks.",
+                )
             dim = dim._replace(axis=current().whole(length, axes_of([*dims, *result])))
         result.append(dim)
     return tuple(result)

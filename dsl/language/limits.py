@@ -12,7 +12,7 @@ MOST_BRANCHES = 512  # with run-time tests, in a chain of `elif`s
 LONGEST_CHAIN = 256  # of elementwise operations, each using the one before. The passes recurse along it
 _LONGEST_EXPRESSION = 32  # vendors' parsers limit the depth of brackets
 
-UNROLLED = "Python's loops are unrolled. Make this one a run-time loop: `for i in tw.loop(tw.each(count))`."
+UNROLLED = "Python's loops are unrolled. Make this one tw.loop(count), over tiles, or else tw.loop(tw.each(count))."
 TOO_DEEP = f"This is inside {DEEPEST_BRANCH} run-time branches, loops and grids, which is the limit."
 FLATTEN = "Join tests with &, or use tw.where."
 

@@ -129,11 +129,13 @@ class Tile:
 
     __bool__ = refusal(
         "A run-time value can't decide while, and, or, not, assert, min, max or `x if c else y`.",
-        "Use an `if` statement in a function with a source file, or &, |, ~, tw.where, tw.minimum and tw.maximum.",
+        "Use an `if` statement in a function with a source file, or &, |, ~, tw.where, tw.minimum and tw.maximum. "
+        "For `while`, give tw.loop a stop.",
     )
     __index__ = __int__ = __float__ = refusal(
         "Python needs a compile-time number here, but this one is known only at run time.",
-        "Use tw.loop(tw.each(n)) for range(n) and tw's functions for math's, or make the parameter keyword-only.",
+        "For range(n) use tw.loop(n), which takes tiles, or tw.loop(tw.each(n)) if the steps depend on each other. "
+        "Use tw's functions for math's, or make the parameter keyword-only.",
     )
     __format__ = __str__ = refusal(
         "A run-time value can't go into a string.", 'Give it to print by itself, as in print("acc", acc).'

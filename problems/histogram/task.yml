@@ -4,6 +4,8 @@ tilewright:
   format: 1
   rtol: 0
   atol: 0
+  # bincount waits for the device, so no graph can hold it.
+  clock: queue
 
 tests:
   - {"n": 1, "same": 0, "seed": 1}

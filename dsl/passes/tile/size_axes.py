@@ -53,4 +53,6 @@ def size_axes(launch: Launch, plan: Plan) -> None:
         if (elements := math.prod(axis.size for axis in value.axes)) > _LARGEST_TILE:
             sizes = ", ".join(f"`:` of {x.extent}" if x.whole else f"{x}={x.size}" for x in value.axes)
             fact = f"A tile of {sizes} ({source.location}) has {elements} elements; the limit is {_LARGEST_TILE}."
+            if any(op.axis in value.axes and op.axis.size > _LARGEST_TILE for op in launch.body.find(Sort)):
+                raise plan.refuse(fact, "Loop over tw.chunks, and take topk of tw.cat([best so far, the chunk], 1).")
             raise plan.refuse(fact, "Use smaller tiles, or a `tw.loop` in place of a whole axis.")
