@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import field
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from tilewright.core.dtypes import BOOL, F32, I8, I32, I64, MEMORY_TYPES, U8, DType
 from tilewright.core.index import ZERO, Expr, Var
@@ -20,6 +20,14 @@ from tilewright.ir.tile import Axis, Op, Phase, Subscript, Value, alike, decided
 if TYPE_CHECKING:
     from tilewright.ir.hardware import Staging
     from tilewright.ir.launch import Ring, WorkItems
+
+
+class Window(NamedTuple):
+    """A range of an axis's positions."""
+
+    axis: Axis
+    start: Expr
+    stop: Expr
 
 
 class AlongAxis(Op):
@@ -224,6 +232,7 @@ class Load(Access, is_rematerializable=True, gives_subtiles=True, takes_subtiles
     """A plane's elements, with zeros out of range. Its operands are the positions."""
 
     order: Layout | None = None  # the permutation of K that a pre-pass left them in
+    window: Window | None = None  # outside which `clear_edges` makes its tile zero
 
     def is_repeatable(self, stored: Collection[int]) -> bool:
         return self.tensor.storage not in stored

@@ -6,7 +6,7 @@ from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
 from tilewright.core.layouts import WARP, Layout
 from tilewright.ir.hardware import Box, Decoder
 from tilewright.ir.launch import Ring, TmemAccumulator
-from tilewright.ir.ops import Access, AlongAxis, Elementwise, Gather, Map, Source, Store, constant_on
+from tilewright.ir.ops import Access, AlongAxis, Elementwise, Gather, Map, Source, Store, Window, constant_on
 from tilewright.ir.tile import Axis, Op, Phase, Value, alike, decided, has_axes, joined_axes
 from tilewright.ir.tiling import Tiling, parts
 
@@ -167,6 +167,7 @@ class AsyncLoad(Access):
 
     box: Box
     order: Layout | None = None  # as a load's
+    window: Window | None = None  # likewise
     multicast: int = 1  # blocks of the cluster, each of which copies a share to all
     halved: int | None = None  # the dimension of which each block of a pair copies a half
     ring: Ring = decided(Phase.PIPELINED)
@@ -174,6 +175,16 @@ class AsyncLoad(Access):
     def is_well_typed(self) -> bool:
         is_typed = alike(self.results, [Value(self.plane.dtype, self.accessed_axes)])
         return super().is_well_typed() and is_typed and self.result.layout == self.box.layout
+
+
+class ClearEdge(Op, has_effect=True):
+    """Zeroes a copied tile outside `window`, in its slot, unless its second operand says that it lies inside."""
+
+    window: Window
+    side: str  # that reads it first
+
+    def is_well_typed(self) -> bool:
+        return not self.results and self.operands[0].is_shared and alike(self.operands[1:], [Value(BOOL)])
 
 
 class LocalStore(Op, takes_subtiles=True):

@@ -31,6 +31,7 @@ from tilewright.ir.tile import Block, Op, Value
 from tilewright.lowering import (
     collectives,
     decoding,
+    edges,
     elementwise,
     global_memory,
     mbarriers,
@@ -206,8 +207,8 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
     rotation = Rotation(thread, op, move_to)
     rotation.begin(first)
     # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
-    edges = [inner for inner in body.own(ops.InRange) if inner.edge is axis]
-    if edges and thread.has_mma and not body.find(ops.Loop, ops.Pick) and op.split == 1:
+    tests = [inner for inner in body.own(ops.InRange) if inner.edge is axis]
+    if tests and thread.has_mma and not body.find(ops.Loop, ops.Pick) and op.split == 1:
         start, stop = op.interior or (axis.start, axis.stop)
         if start != axis.start:
             inner = write.let(f"{axis}_inner", minimum(ceil_div(start - axis.start, axis.size), last))
@@ -216,10 +217,10 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
             first = inner
         full = maximum(minimum(stop, axis.stop) - axis.start, 0) // axis.size
         full = write.let(f"{axis}_full", maximum(full, first))
-        thread.tiles |= {edge.result: Lazy(BOOL, lambda at: TRUE) for edge in edges}
-        run(replace(body, ops=[inner for inner in body.ops if inner not in edges]), first, full)
-        for edge in edges:
-            del thread.tiles[edge.result]
+        thread.tiles |= {test.result: Lazy(BOOL, lambda at: TRUE) for test in tests}
+        run(replace(body, ops=[inner for inner in body.ops if inner not in tests]), first, full)
+        for test in tests:
+            del thread.tiles[test.result]
         first = full
         write.comment(
             "The tiles that some row stops in or before." if op.rows else "The tile at the edge, if there is one."
@@ -310,6 +311,7 @@ STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
     planned_ops.Tallied: merges.tallied,
     planned_ops.Barrier: global_memory.barrier,
     planned_ops.AsyncLoad: _async_load,
+    planned_ops.ClearEdge: edges.clear_edge,
     planned_ops.Acquire: mbarriers.acquire,
     planned_ops.Commit: mbarriers.commit,
     planned_ops.Release: mbarriers.release,

@@ -18,6 +18,7 @@ from tilewright.passes.layout.infer_constancy import infer_constancy
 from tilewright.passes.layout.split_reductions import split_reductions
 from tilewright.passes.memory.allocate import allocate
 from tilewright.passes.memory.choose_swizzles import choose_swizzles
+from tilewright.passes.memory.clear_edges import clear_edges
 from tilewright.passes.memory.coalesce_stores import coalesce_stores
 from tilewright.passes.memory.gather_merges import gather_merges
 from tilewright.passes.memory.insert_barriers import insert_barriers
@@ -73,7 +74,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         accumulate,
         split_k,
     ),
-    Phase.LAID_OUT: (place_operands, assign_layouts),
+    Phase.LAID_OUT: (place_operands, clear_edges, assign_layouts),
     Phase.PIPELINED: (
         infer_constancy,
         coalesce_stores,

@@ -16,7 +16,16 @@ from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.layouts import CTA, REG, Layout, packed, take, volume
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Bind, BlockMax, Branch, Cast, Gather, Grid, Loop, Pick, Reduce, Relabel, Slice, Store
-from tilewright.ir.planned_ops import AsyncLoad, ClusterReduce, LocalLoad, LocalStore, Mma, PrefixSum, SortKeys
+from tilewright.ir.planned_ops import (
+    AsyncLoad,
+    ClearEdge,
+    ClusterReduce,
+    LocalLoad,
+    LocalStore,
+    Mma,
+    PrefixSum,
+    SortKeys,
+)
 from tilewright.ir.rewrite import Builder, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.passes.plan import Plan
@@ -158,7 +167,7 @@ class _Assignment:
                     result.layout = after_sort(layout, op) if isinstance(op, SortKeys) else layout.project(result.axes)
             case Store():
                 layout = op.layout = self.defaults.storable(self.natural(op.accessed_axes, op.operands), op)
-            case AsyncLoad() | Bind() | Pick():
+            case AsyncLoad() | ClearEdge() | Bind() | Pick():
                 layout = Layout()
             case _:
                 layout = self.defaults.storable(self.natural(op.result.axes, op.operands), self.stores.get(op.result))

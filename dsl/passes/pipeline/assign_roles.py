@@ -11,7 +11,7 @@ from tilewright.analysis.known_ahead import known_ahead, scalars_known_ahead
 from tilewright.analysis.registers import estimate_registers
 from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Role
 from tilewright.ir.ops import Bind, Loop, Pick
-from tilewright.ir.planned_ops import Acquire, AsyncLoad, Commit, LocalStore, Mma, Release, TmemMma
+from tilewright.ir.planned_ops import Acquire, AsyncLoad, ClearEdge, Commit, LocalStore, Mma, Release, TmemMma
 from tilewright.ir.rewrite import remove_dead
 from tilewright.ir.tile import Block, Op
 from tilewright.passes.plan import Plan
@@ -72,7 +72,7 @@ def _sides(op: Op) -> tuple[str, ...]:
         return op.ring.producer, *op.ring.consumers
     if isinstance(op, Acquire | TmemMma):
         return (op.ring.producer,)
-    return (op.side if isinstance(op, Release) else COMPUTE,)
+    return (op.side if isinstance(op, Release | ClearEdge) else COMPUTE,)
 
 
 def _for_computing(block: Block) -> Block:
