@@ -16,7 +16,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tilewright.core import torchao_tensors
-from tilewright.core.formats import FP8, Format, one_of, refuse
+from tilewright.core.dtypes import integer_range
+from tilewright.core.formats import DTYPES, FP8, INT4, INTEGERS, UINT4, UNSIGNED, Format, one_of, refuse
 from tilewright.core.integers import round_up
 from tilewright.core.locations import public
 from tilewright.core.shuffles import DATA_SHUFFLES, ROW_MAJOR, SCALE_SHUFFLES
@@ -28,16 +29,17 @@ _OTHER_PADDINGS = {  # by whether the codes are FP4, the scale and the block
     (False, torch.float32, (1, 128)): (4, 1),  # Transformer Engine
     (False, torch.float32, (128, 128)): (1, 4),  # Transformer Engine, torchao and cuBLAS
 }
-_PARTS = ("_data", "_scales", "_global_scale", "_amax", "_seed")
+_PARTS = ("_data", "_scales", "_global_scale", "_amax", "_seed", "_zeros")
 
 
 class Scaled:
-    """A tensor whose elements stand for `data * scales * global_scale`. A kernel's store to one quantizes.
+    """A tensor whose elements stand for `(data - zeros) * scales * global_scale`. A kernel's store to one quantizes.
 
-    Blocks run along `axis`, and FP4 codes are packed along it, the even element in the low nibble. `layout` is that of
-    the scales: "row-major" (an ordinary tensor with any strides), "128x4" (cuBLAS's) or "32x8" (aiter's).
+    Blocks run along `axis`, and 4-bit codes are packed along it, the even element in the low nibble. `layout` is that
+    of the scales: "row-major" (an ordinary tensor with any strides), "128x4" (cuBLAS's) or "32x8" (aiter's).
     `data_layout` is "row-major" or "16x16" (aiter's). `amax` stands for the global scale that maps it to the largest
-    code times the largest scale. With a `seed`, stores round stochastically.
+    code times the largest scale. With a `seed`, stores round stochastically. Integer codes may have `zeros`: a number,
+    or a uint8 for each block. A tensor of global scales broadcasts, and doesn't vary along `axis`.
     """
 
     @public
@@ -53,22 +55,26 @@ class Scaled:
         global_scale: float | torch.Tensor | None = None,
         amax: torch.Tensor | None = None,
         seed: torch.Tensor | None = None,
+        zeros: int | torch.Tensor | None = None,
     ) -> None:
         _check_format(format)
         _check_plane("data", data, format.element, data)
         _check_plane("scales", scales, format.scale, data)
         _check_arrangement(format, data.ndim, axis, layout, data_layout)
+        if data.itemsize > 1 and data_layout != ROW_MAJOR:
+            refuse(f"The {data_layout} layout shuffles bytes, but data is {data.dtype}.", "View it as torch.uint8.")
         if isinstance(global_scale, numbers.Real):
             global_scale = float(global_scale)
-        else:
-            _check_number("global_scale", global_scale, torch.float32, data)
+        elif global_scale is not None:
+            global_scale = _global_scales(global_scale, data, axis % data.ndim)
         _check_number("amax", amax, torch.float32, data)
         _check_number("seed", seed, torch.int64, data)
         if amax is not None and global_scale is not None:
             refuse("Both amax and global_scale are given, but each sets the global scale.", "Pass one of them.")
         if amax is not None and format.scale not in FP8:
             refuse(f"amax sets the range of FP8 scales, but these are {format.scale}.", "Leave it out.")
-        self._hold((data, scales, global_scale, amax, seed), (format, axis % data.ndim, layout, data_layout))
+        zeros = None if zeros is None else _zero_points(zeros, scales, format, layout)
+        self._hold((data, scales, global_scale, amax, seed, zeros), (format, axis % data.ndim, layout, data_layout))
         self._data_strides()
         self._scale_strides()
         _check_padding(self)
@@ -79,13 +85,15 @@ class Scaled:
         self._global_scale: float | torch.Tensor | None = parts[2]
         self._amax: torch.Tensor | None = parts[3]
         self._seed: torch.Tensor | None = parts[4]
+        self._zeros: int | torch.Tensor | None = parts[5]
         self._format: Format = description[0]
         self._axis: int = description[1]
         self._layout: str = description[2]
         self._data_layout: str = description[3]
         # All that a build depends on besides the tensors, in a form that hashes quickly.
         form, absent = self._format, (self._global_scale is None, self._amax is None, self._seed is None)
-        self._key = (form.element, form.scale, form.block, form.rule, form.amax_rows, *description[1:], *absent)
+        zeros = self._zeros if self._zeros is None or isinstance(self._zeros, int) else "each"
+        self._key = (form.element, form.scale, form.block, form.rule, form.amax_rows, *description[1:], *absent, zeros)
 
     @staticmethod
     @public
@@ -100,28 +108,35 @@ class Scaled:
         global_scale: float | torch.Tensor | None = None,
         amax: torch.Tensor | None = None,
         seed: torch.Tensor | None = None,
+        zeros: int | None = None,
         device: torch.device | str | int | None = None,
     ) -> Scaled:
         """A destination of `shape` logical elements, of which only the padding of the scales is set: to zero.
 
-        `padded` rounds row-major scales up to 128 rows and 4 blocks, as Transformer Engine does. FP4 and shuffled data
-        whose blocks run down columns are held transposed, so that a block's bytes are adjacent.
+        `padded` rounds row-major scales up to 128 rows and 4 blocks, as Transformer Engine does. 4-bit and shuffled
+        data whose blocks run down columns are held transposed, so that a block's bytes are adjacent. Unsigned codes
+        get a zero point for each block, unless `zeros` gives one for all.
         """
         _check_format(format)
         if not isinstance(shape, tuple | list) or not all(isinstance(n, int | torch.SymInt) and n >= 0 for n in shape):
             refuse(f"The shape is {shape!r}.", "Pass a tuple of extents.")
         rank, extents = len(shape), list(shape)
         _check_arrangement(format, rank, axis, layout, data_layout)
-        axis, packing = axis % rank, _packing(format)
+        axis, packing = axis % rank, _packing(format, torch.uint8)
         across = _across(rank, axis)
         if extents[axis] % packing:
-            fact = f"FP4 codes are packed in pairs, but {tuple(shape)} has {extents[axis]} along axis {axis}."
+            kind = "4-bit" if format.element in INTEGERS else "FP4"
+            fact = f"{kind} codes are packed in pairs, but {tuple(shape)} has {extents[axis]} along axis {axis}."
             refuse(fact, "Make that extent even.")
         if padded and (layout != ROW_MAJOR or across is None):
             fact = f"padded=True is for row-major matrices of scales, not {layout} along axis {axis} of {rank}."
             refuse(fact, "Leave it out.")
         transposed = axis == rank - 2 and (packing > 1 or data_layout != ROW_MAJOR)
+        if isinstance(zeros, torch.Tensor):
+            refuse("zeros is a tensor, but empty allocates its own.", "Leave it out, or pass a number.")
         if transposed:
+            if isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1:
+                global_scale = global_scale[(None,) * (rank - global_scale.ndim)].mT
             extents[-2], extents[-1], axis, across = extents[-1], extents[-2], rank - 1, rank - 2
         needed = _scale_counts(extents, format, axis)
         held = list(needed)
@@ -140,11 +155,16 @@ class Scaled:
         else:
             scales = allocate(held, dtype=format.scale, device=device)
         extents[axis] //= packing
-        data = torch.empty(extents, dtype=format.element, device=device)
-        used = scales[..., : needed[-2], : needed[-1]] if padded else scales
+        data = torch.empty(extents, dtype=_holders(format.element)[0], device=device)
+        points = (
+            allocate(held, dtype=torch.uint8, device=device) if zeros is None and format.element in UNSIGNED else None
+        )
+        used = (..., slice(needed[-2]), slice(needed[-1])) if padded else ...
         extras: dict[str, Any] = {"global_scale": global_scale, "amax": amax, "seed": seed}
-        result = Scaled(data, used, format, axis=axis, layout=layout, data_layout=data_layout, **extras)
-        result._scales = scales  # this padding is no mistake, whatever it looks like
+        extras["zeros"] = zeros if points is None else points[used]
+        result = Scaled(data, scales[used], format, axis=axis, layout=layout, data_layout=data_layout, **extras)
+        # This padding is no mistake, whatever it looks like.
+        result._scales, result._zeros = scales, result._zeros if points is None else points
         return result.T if transposed else result
 
     @property
@@ -154,6 +174,10 @@ class Scaled:
     @property
     def scales(self) -> torch.Tensor:
         return self._scales
+
+    @property
+    def zeros(self) -> int | torch.Tensor | None:
+        return self._zeros
 
     @property
     def amax(self) -> torch.Tensor | None:
@@ -167,7 +191,7 @@ class Scaled:
     def shape(self) -> torch.Size:
         """In logical elements."""
         shape = list(self._data.shape)
-        shape[self._axis] *= _packing(self._format)
+        shape[self._axis] *= _packing(self._format, self._data.dtype)
         return torch.Size(shape)
 
     @property
@@ -177,7 +201,10 @@ class Scaled:
             refuse("This tensor's blocks run along neither of a pair of last dimensions.", "Transpose its parts.")
         scales = self._scales.mT if self._layout == ROW_MAJOR else self._scales
         description = (self._format, across, self._layout, self._data_layout)
-        return _assemble((self._data.mT, scales, *self._parts[2:]), description)
+        factor, zeros = self._global_scale, self._zeros
+        factor = factor.mT if isinstance(factor, torch.Tensor) and factor.numel() != 1 else factor
+        zeros = zeros.mT if isinstance(zeros, torch.Tensor) else zeros
+        return _assemble((self._data.mT, scales, factor, self._amax, self._seed, zeros), description)
 
     @public
     def to(self, device: torch.device | str | int) -> Scaled:
@@ -186,7 +213,8 @@ class Scaled:
             refuse(f"A tw.Scaled can't be converted to {device!r}.", "Pass a device.")
         # Torch copies few layouts of its FP4 dtype, and every layout of bytes. But autograd doesn't follow bytes.
         data = self._data[...]  # Dynamo knows best of a new view whether it requires grad
-        data = data.to(device) if data.requires_grad else data.view(torch.uint8).to(device).view(data.dtype)
+        as_it_is = data.requires_grad or not data.is_floating_point()
+        data = data.to(device) if as_it_is else data.view(torch.uint8).to(device).view(data.dtype)
         others = [part.to(device) if isinstance(part, torch.Tensor) else part for part in self._parts[1:]]
         return _assemble((data, *others), self._description)
 
@@ -207,7 +235,7 @@ class Scaled:
 
     @property
     def _parts(self) -> tuple[Any, ...]:
-        return self._data, self._scales, self._global_scale, self._amax, self._seed
+        return self._data, self._scales, self._global_scale, self._amax, self._seed, self._zeros
 
     @property
     def _description(self) -> tuple[Format, int, str, str]:
@@ -227,7 +255,7 @@ class Scaled:
         """The bytes between codes, or between shuffled tiles of them, along each dimension."""
         data, axis, across, layout = self._data, self._axis, self._across, self._data_layout
         if layout == ROW_MAJOR:
-            return tuple(data.stride())
+            return tuple(stride * data.itemsize for stride in data.stride())
         assert across is not None
         shuffle, rows, columns = DATA_SHUFFLES[layout], data.shape[across], data.shape[axis]
         if rows % shuffle.rows or columns % shuffle.columns:
@@ -237,6 +265,12 @@ class Scaled:
             fact = f"{layout} data of shape {tuple(data.shape)} has strides {data.stride()}."
             refuse(fact, "Pass it as it was shuffled: only leading batch dimensions may be strided.")
         return self._tile_strides(data.stride()[:-2], shuffle.rows * columns, shuffle.rows * shuffle.columns)
+
+    def _global_strides(self) -> tuple[int | None, ...]:
+        """The bytes between global scales along each dimension, or None where they broadcast. Empty if there is one."""
+        if not isinstance(factor := self._global_scale, torch.Tensor) or factor.numel() == 1:
+            return ()
+        return tuple(None if extent == 1 else 4 * stride for extent, stride in zip(factor.shape, factor.stride()))
 
     def _scale_strides(self) -> tuple[int, ...]:
         """The bytes between scales, or between shuffled tiles of them, along each dimension. Refuses too few scales."""
@@ -282,13 +316,13 @@ def _assemble(parts: Sequence[Any], description: Sequence[Any]) -> Scaled:
 
 def _flatten_with_keys(tensor: Scaled) -> tuple[list[tuple[Any, Any]], Any]:
     leaves = [(name, part) for name, part in zip(_PARTS, tensor._parts, strict=True) if _is_leaf(name, part)]
-    number = tensor._global_scale if isinstance(tensor._global_scale, float) else None
-    context = (tuple(name for name, _ in leaves), number, tensor._description)
+    constants = tuple((name, part) for name, part in zip(_PARTS, tensor._parts) if not _is_leaf(name, part))
+    context = (tuple(name for name, _ in leaves), constants, tensor._description)
     return [(pytree.GetAttrKey(name), part) for name, part in leaves], context
 
 
 def _is_leaf(name: str, part: object) -> bool:
-    return name in _PARTS[:2] or not (part is None or isinstance(part, float))
+    return name in _PARTS[:2] or not (part is None or isinstance(part, int if name == "_zeros" else float))
 
 
 def _flatten(tensor: Scaled) -> tuple[list[Any], Any]:
@@ -297,16 +331,23 @@ def _flatten(tensor: Scaled) -> tuple[list[Any], Any]:
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> Scaled:
-    names, number, description = context
-    parts = {"_global_scale": number, **dict(zip(names, leaves, strict=True))}
-    return _assemble([parts.get(name) for name in _PARTS], description)
+    names, constants, description = context
+    parts = {**dict(constants), **dict(zip(names, leaves, strict=True))}
+    return _assemble([parts[name] for name in _PARTS], description)
 
 
 pytree.register_pytree_node(Scaled, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)
 
 
-def _packing(format: Format) -> int:
-    return 2 if format.element == torch.float4_e2m1fn_x2 else 1
+def _holders(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """The dtypes of the tensors that may hold such elements, the usual one first."""
+    if dtype in (INT4, UINT4):
+        return torch.uint8, torch.int32
+    return (dtype, torch.uint8) if dtype.itemsize == 1 and dtype != torch.uint8 else (dtype,)
+
+
+def _packing(format: Format, holder: torch.dtype) -> int:
+    return 8 * holder.itemsize // DTYPES[format.element].bits
 
 
 def _across(rank: int, axis: int) -> int | None:
@@ -334,9 +375,9 @@ def _check_padding(tensor: Scaled) -> None:
     data, scales, form, axis, shape = tensor._data, tensor._scales, tensor._format, tensor._axis, tuple(tensor.shape)
     if (held := tuple(scales.shape)) == (needed := _scale_counts(shape, form, axis)):
         return
-    paddings = _PADDING, _OTHER_PADDINGS.get((_packing(form) > 1, form.scale, form.block), _PADDING)
+    paddings = _PADDING, _OTHER_PADDINGS.get((_packing(form, torch.uint8) > 1, form.scale, form.block), _PADDING)
     by_128 = Format(form.element, form.scale, (1, 128))
-    covered_bytes = math.prod(held) * math.prod(form.block) // _packing(form)
+    covered_bytes = math.prod(held) * math.prod(form.block) // _packing(form, torch.uint8)
     is_later = not torch.compiler.is_compiling() and data.storage_offset() and not scales.storage_offset()
     if tensor._across is None or not any(held == _pad(needed, axis, padding) for padding in paddings):
         finding, remedy = "No library pads them so", "Slice codes and scales alike, and name any shuffled layout."
@@ -372,11 +413,42 @@ def _check_arrangement(format: Format, rank: int, axis: int, layout: str, data_l
 def _check_plane(name: str, tensor: object, dtype: torch.dtype, data: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         refuse(f"{name} is no dense tensor: it is a {type(tensor).__name__}.", "Pass a dense torch.Tensor.")
-    legal = (dtype, torch.uint8) if dtype.itemsize == 1 else (dtype,)
-    if tensor.dtype not in legal:
+    if tensor.dtype not in (legal := _holders(dtype)):
         refuse(f"{name} is {tensor.dtype}.", f"This format takes {one_of(legal)}.")
     if tensor.device != data.device:
         refuse(f"{name} is on {tensor.device}, but data is on {data.device}.", "Put them on one device.")
+
+
+def _global_scales(given: Any, data: torch.Tensor, axis: int) -> torch.Tensor:
+    """With the data's rank, unless it has one element."""
+    _check_plane("global_scale", given, torch.float32, data)
+    tensor: torch.Tensor = given
+    if tensor.numel() == 1:
+        return tensor
+    fullest = tuple(1 if d == axis else extent for d, extent in enumerate(data.shape))
+    full = tensor[(None,) * max(0, data.ndim - tensor.ndim)]
+    if full.ndim > data.ndim or any(have not in (1, most) for have, most in zip(full.shape, fullest)):
+        fact = f"global_scale has shape {tuple(tensor.shape)}, which doesn't broadcast to {fullest}."
+        refuse(fact, f"Pass one element, or give each dimension that extent or 1. It can't vary along axis {axis}.")
+    return full
+
+
+def _zero_points(zeros: Any, scales: torch.Tensor, format: Format, layout: str) -> int | torch.Tensor:
+    if format.element not in INTEGERS:
+        refuse(f"zeros is given, but the codes are {format.element}.", "Leave it out, or use a format of integers.")
+    if not isinstance(zeros, torch.Tensor):
+        least, _ = integer_range(DTYPES[format.element])
+        zeros = int(zeros) if isinstance(zeros, numbers.Integral) and not isinstance(zeros, int) else zeros  # NumPy's
+        if isinstance(zeros, bool) or not isinstance(zeros, (int, float)) or not least <= zeros <= 255 or zeros % 1:
+            refuse(f"zeros is {zeros!r}.", f"Pass a whole number from {least} to 255, or a uint8 for each block.")
+        return int(zeros)
+    _check_plane("zeros", zeros, torch.uint8, scales)
+    if layout != ROW_MAJOR:
+        refuse(f"Zero points can't have the {layout} layout.", f'Use layout="{ROW_MAJOR}", or one number for all.')
+    if zeros.shape != scales.shape:
+        fact = f"zeros has shape {tuple(zeros.shape)}, but scales has {tuple(scales.shape)}."
+        refuse(fact, "Pass one uint8 for each block, unpacked, or one number for all.")
+    return zeros
 
 
 def _check_number(name: str, tensor: Any, dtype: torch.dtype, data: torch.Tensor) -> None:

@@ -33,6 +33,10 @@ class _Sheet(NamedTuple):
     mxfp4: int | None = None
     nvfp4: int | None = None
 
+    @property
+    def int8(self) -> int:
+        return self.fp8
+
 
 # By a part of the device's name. The first that matches counts.
 _SHEETS = {

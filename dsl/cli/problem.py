@@ -20,7 +20,7 @@ from tilewright.cli.imports import load
 from tilewright.cli.task import SETTINGS_EXAMPLE, Case, ProblemError, Task, Tolerance, read_task
 
 FILES = "task.yml", "kernel.py", "reference.py"
-OPERANDS = "bf16", "fp8", "mxfp4", "nvfp4"
+OPERANDS = "bf16", "fp8", "int8", "mxfp4", "nvfp4"
 
 
 @dataclass(frozen=True)

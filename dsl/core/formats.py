@@ -15,8 +15,11 @@ from tilewright.core import dtypes
 from tilewright.core.errors import ArgumentError
 from tilewright.core.locations import author_line
 
+INT4, UINT4 = torch.int4, torch.uint4  # type: ignore[attr-defined]
 DTYPES = {
     torch.bool: dtypes.B8,
+    INT4: dtypes.I4,
+    UINT4: dtypes.U4,
     torch.int8: dtypes.I8,
     torch.uint8: dtypes.U8,
     torch.int16: dtypes.I16,
@@ -48,7 +51,9 @@ PLAIN = (
     torch.int64,
     torch.bool,
 )
-_ELEMENTS = (*FP8, torch.float4_e2m1fn_x2)
+UNSIGNED = (UINT4, torch.uint8)
+INTEGERS = (INT4, torch.int8, *UNSIGNED)
+_ELEMENTS = (*FP8, torch.float4_e2m1fn_x2, *INTEGERS)
 _SCALES = (*_FLOATS, torch.float8_e8m0fnu)
 _RULES = ("up", "floor", "even")
 
@@ -125,8 +130,10 @@ def scale_dtype(form: Format) -> dtypes.DType:
 
 
 def amax_range(form: Format) -> float:
-    """What a tensor's `amax` is mapped to: the largest code times the largest scale."""
-    return RANGES[DTYPES[form.element]].largest * RANGES[DTYPES[form.scale]].largest
+    """What a tensor's `amax` is mapped to: the largest code, counted from the middle one, times the largest scale."""
+    element = DTYPES[form.element]
+    largest = RANGES[element].largest if element.is_float else 2.0 ** (element.bits - 1) - 1
+    return largest * RANGES[DTYPES[form.scale]].largest
 
 
 def fp8_dtype(arch_or_device: str | torch.device | int) -> torch.dtype:

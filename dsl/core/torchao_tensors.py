@@ -87,7 +87,11 @@ def to_torchao(tensor: Any, dtype: torch.dtype) -> Any:
     if is_mx:
         return mx(data, scales, form.element, form.block[1], dtype, preferences.EMULATED, None, swizzled)
     factor = tensor._global_scale if tensor._amax is None else tensor._amax * (1 / amax_range(form))
-    if factor is not None:
+    if tensor._global_strides():
+        if factor.shape[1:] != (1, 1):
+            fact = f"torchao has no global scales of shape {tuple(factor.shape)}."
+            refuse(fact, "It takes one, or one for each of a stack of matrices.")
+    elif factor is not None:
         factor = torch.as_tensor(factor, dtype=torch.float32, device=data.device).view(())
     return nvfp4(data, scales, form.block[1], dtype, factor, is_swizzled_scales=swizzled)
 

@@ -82,17 +82,26 @@ class GivenTensor:
             return
         form, axis, layout, data_layout = value._description
         words = [f"{len(self.shape)}-d {form}", f"{axis=}", f"{layout=}", f"{data_layout=}"]
-        strides = value._data_strides(), value._scale_strides(), (), (), ()
-        dtypes = form.element, form.scale, torch.float32, torch.float32, torch.int64
-        fields = "data", "scales", "global_scale", "amax", "seed"
+        steps, zeros = value._global_strides(), value._zeros
+        points = zeros.stride() if isinstance(zeros, torch.Tensor) else ()
+        strides = value._data_strides(), value._scale_strides(), [step or 0 for step in steps], (), (), points
+        dtypes = form.element, form.scale, torch.float32, torch.float32, torch.int64, torch.uint8
+        fields = "data", "scales", "global_scale", "amax", "seed", "zeros"
         for field, part, own, dtype in zip(fields, value._parts, strides, dtypes):
             if isinstance(part, torch.Tensor):
                 legal = part.dtype == dtype or (part.dtype == torch.uint8 and dtype.itemsize == 1)
-                require(legal, "{}.{} is {}, but must be {}.", name, field, part.dtype, dtype)
+                if part.dtype == torch.int32 and str(dtype).endswith("int4"):
+                    words.append("packed in int32")
+                else:
+                    require(legal, "{}.{} is {}, but must be {}.", name, field, part.dtype, dtype)
                 part = Plane(f"{name}.{field}", part, own, planes)
-            if part is not None and field not in fields[:2]:
+            if isinstance(part, int):
+                words.append(f"{field}={part}")
+            elif part is not None and field not in fields[:2]:
                 words.append(f"{field} {'in memory' if isinstance(part, Plane) else 'as a number'}")
             setattr(self, field, part)
+        if steps:
+            words.append(f"global_scale along {[d for d, step in enumerate(steps) if step is not None]}")
         self.kind = ", ".join(words)
 
     def __repr__(self) -> str:

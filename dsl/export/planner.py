@@ -38,15 +38,16 @@ def print_planner(variant: Variant, passed: list[Var], taken: set[str], constant
         texts.update({var: f"{text}.shape[{d}]" for d, var in enumerate(own.shape) if isinstance(var, Var)})
         planes = {"data": own.data, "scales": own.scales, "global_scale": own.global_scale}
         numbers = {"amax": own.amax and own.amax.data, "seed": own.seed and own.seed.data}
+        zeros = {} if isinstance(own.zeros, int) else {"zeros": own.zeros}
         memories = []
-        for field, plane in {**planes, **numbers}.items():
+        for field, plane in {**planes, **numbers, **zeros}.items():
             if isinstance(plane, Var):
                 texts[plane] = f"{text}.{field}"
             elif plane:
                 texts[plane.pointer] = f"{text}.{field}"
                 strides = {x: d for d, x in enumerate(plane.strides) if isinstance(x, Var)}
                 texts.update({x: f"{text}.{field}.strides[{d}]" for x, d in strides.items()})
-                storages[plane.pointer] = own.storage if field in ("data", "scales") else binding.number_storage
+                storages[plane.pointer] = own.storage if plane in own.stored_planes else binding.number_storage
                 memories.append(f'        "{field}": {_memory(plane, plane.pointer in written)},\n')
         kind, multiples = host.GivenTensor("", value, []).kind, tuple(extent.multiple for extent in own.shape)
         return takes(f"Takes(\n    {kind!r},\n    {multiples},\n    {{\n{''.join(memories)}    }},\n)")

@@ -52,7 +52,7 @@ class Memory:
         # `Tensor.numpy` would forbid resizing the storage for good, which is how FSDP frees a weight.
         raw = np.from_dlpack(torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()))
         raw = raw[tensor.storage_offset() * tensor.itemsize :]
-        if plane.dtype.is_float and bits <= 8:
+        if bits == 4 or (plane.dtype.is_float and bits == 8):
             self.elements: Array = raw
             self.table = code_values(plane.dtype)
         else:
@@ -69,7 +69,7 @@ class Memory:
         return total
 
     def read(self, coordinates: Sequence[Array]) -> Array:
-        """Floats come as fp32, which holds them all exactly."""
+        """Floats and 4-bit integers come as fp32, which holds them all exactly."""
         offsets, dtype = self.offsets(coordinates), self.plane.dtype
         if dtype.bits == 4:
             shifts = (offsets.astype(np.uint8) & 1) * 4
@@ -86,7 +86,7 @@ class Memory:
             for shift in 0, 4:
                 half = (offsets & 1) * 4 == shift
                 places = offsets[half] >> 1
-                self.elements[places] = self.elements[places] & (0xF0 >> shift) | tile[half] << shift
+                self.elements[places] = self.elements[places] & (0xF0 >> shift) | (tile[half] & 15) << shift
         elif merge is None:
             self.elements[offsets] = tile
         else:

@@ -62,6 +62,7 @@ class MatrixInstruction:
     scaling: Scaling | None = None
     acc_dtype: DType = F32
     longest_sum: int | None = None  # where it adds with fewer bits than that: the most terms that one sum may have
+    transposes: bool = True  # takes from shared memory an operand that isn't contiguous along K
 
     @property
     def kind(self) -> Kind:
@@ -85,6 +86,7 @@ class Decoder(NamedTuple):
     """An exact instruction sequence from a word of codes and their scale to words of `dtype`.
 
     The results are `gain` times the values. Their element i comes from code `order.coordinates(reg=i)[K]`.
+    In place of a scale, integer codes have an i32 zero point, which is subtracted.
     """
 
     element: DType

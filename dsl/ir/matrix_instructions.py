@@ -2,7 +2,7 @@
 
 TABLE = {
     "wgmma": "acc <- acc, a, b; n, dtype, b_dtype, a_registers, a_transposed, b_transposed, overwrite. a is 4 words or "
-    "a descriptor. With overwrite, what acc held is ignored",
+    "a descriptor. With overwrite, what acc held is ignored. Here and below, bytes add up in i32, which wraps",
     "wgmma_fence": "<-",
     "wgmma_commit": "<-",
     "wgmma_wait": "<-; pending",
@@ -16,4 +16,6 @@ TABLE = {
     "spread_codes": "words <- word; element, total. A word of codes, as the four that `dot_codes` takes",
     "dot_codes": "word <- word, word, words; element, total. Adds the codes' dot product. See `CodeDot`",
     "decode": "words <- word, word; element, dtype, scale. Of codes and their scale. See `hardware.Decoder`",
+    "spread_zero": "word <- word; element, dtype. A zero point, in the form that `center` takes",
+    "center": "words <- word, word; element, dtype. Integer codes less their zero point, as `decode` orders them",
 }

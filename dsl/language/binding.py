@@ -27,11 +27,12 @@ from tilewright.language.recorder import refuse
 from tilewright.language.specialise import Argument, TensorClass, address, classify, kind_of
 from tilewright.language.state.captures import key_of
 from tilewright.language.tiles import Tile
-from tilewright.scaled import Scaled
+from tilewright.scaled import _PARTS, Scaled
 
 Function = Callable[..., Any]
 _TENSOR, _LIST, _FLOAT, _INT, _CONSTANT = "a tensor", "a list of tensors", "a float", "an int", "a constant"
 _NUMBER, _BOOL = "a number", "a bool"
+_NUMBERS = ("_global_scale", "_amax", "_seed")
 _ANNOTATIONS = {r"([Ll]ist|[Tt]uple|Sequence)\b.*(Tensor|Scaled)": _LIST, r"Tensor|Scaled": _TENSOR}
 _ANNOTATIONS |= {r"\bfloat\b": _FLOAT, r"\bint\b": _INT, r"\bbool\b": _BOOL}
 
@@ -170,7 +171,7 @@ def bind(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             sources += [x if isinstance(x, int) else _NUMBER if isinstance(x, float) else _TENSOR for x in values]
             numbers += [number for number in values if isinstance(number, float)]
             for item in value if isinstance(value, list | tuple) else [value]:
-                planes += [(name, plane, position >= 2) for position, plane in enumerate(planes_of(item))]
+                planes += [(name, plane, field in _NUMBERS) for field, plane in _named_planes(item)]
         else:
             number = parameters.number(name, role, value)
             classes[name] = F32 if isinstance(number, float) else BOOL if isinstance(number, bool) else I32
@@ -251,7 +252,12 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def planes_of(tensor: torch.Tensor | Scaled) -> list[torch.Tensor]:
-    return [x for x in tensor._parts if isinstance(x, torch.Tensor)] if isinstance(tensor, Scaled) else [tensor]
+    return [plane for _, plane in _named_planes(tensor)]
+
+
+def _named_planes(tensor: torch.Tensor | Scaled) -> list[tuple[str, torch.Tensor]]:
+    parts = tensor._parts if isinstance(tensor, Scaled) else [tensor]
+    return [(field, part) for field, part in zip(_PARTS, parts) if isinstance(part, torch.Tensor)]
 
 
 def span(tensor: torch.Tensor) -> int:

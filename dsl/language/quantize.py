@@ -4,16 +4,17 @@ It takes an f32 tile and the axes that blocks run along, and gives codes and sca
 depends only on `BlockMax` and scalars, so a back end computes it once a block: an element costs an abs, a max, a
 product and a cast. No product feeds a sum, so fusing them can't change a byte. docs/formats.md has the rules.
 
-Codes saturate, and FP4 has no NaN. What they can't hold makes their block's scale NaN.
+Codes saturate, and only FP8 has a NaN. What they can't hold makes their block's scale NaN.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.core.dtypes import E2M1, E8M0, F32, I32, DType
-from tilewright.core.formats import DTYPES, RANGES, Format, amax_range, scale_dtype
+from tilewright.core.dtypes import E2M1, E8M0, F32, I32, DType, integer_range
+from tilewright.core.formats import DTYPES, RANGES, Format, Range, amax_range, scale_dtype
 from tilewright.ir.ops import BlockMax, Index, StochasticRound
 from tilewright.ir.tile import Axis, Value, joined_axes
 from tilewright.language.recorder import build
@@ -21,11 +22,19 @@ from tilewright.language.recorder import build
 FLT_MAX = RANGES[F32].largest
 _MANTISSA_BITS = 23
 _LEAST_SCALE_BITS = 0x00400000  # 2^-127, which is subnormal
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it rounds to an integer, which the last bits then count
 _PHILOX_MULTIPLIERS = (0xD2511F53 - 2**32, 0xCD9E8D57 - 2**32)
 _PHILOX_KEY_STEPS = (0x9E3779B9 - 2**32, 0xBB67AE85 - 2**32)
 NOISE_BYTES = 16  # that one counter gives
 ScaleBlock = Sequence[tuple[Axis, int]]  # its extent along each of its axes
 _Scales = tuple[Value, Value, Value]  # as they are stored, in f32, and the multiplier that makes elements into codes
+
+
+class Quantized(NamedTuple):
+    codes: Value
+    scales: Value
+    factors: Value  # the scales in f32
+    zeros: Value | None = None  # in f32, for integer codes
 
 
 def compute(function: str, *operands: Value | float) -> Value:
@@ -36,33 +45,74 @@ def reciprocal(number: float) -> float:
     return float(np.float32(1) / np.float32(number))
 
 
+def reach(element: DType, zero: int | None) -> int:
+    """What a block's size is mapped to: the steps from its zero point to the nearer end, unless it is an end itself.
+
+    With None, the block chooses its zero point, and its size is its whole range.
+    """
+    least, largest = integer_range(element)
+    return largest - least if zero is None else min(largest - zero, zero - least) or largest - least
+
+
 def quantize(
-    x: Value, form: Format, block: ScaleBlock, global_scale: Value | None, amax: Value | None, noise: Value | None
-) -> tuple[Value, Value, Value]:
-    """The codes, the scales, and the scales in f32. With `noise`, codes are rounded stochastically."""
-    element, scale = DTYPES[form.element], scale_dtype(form)
-    if global_scale and scale in (E8M0, F32):
-        x = compute("mul", x, compute("div", 1.0, global_scale))
-    top = _block_amax(x, block, "max_nan" if element == E2M1 else "max")
-    size = compute("max", top, 0.0)  # zero in place of NaN
-    witness = top if element == E2M1 else size  # not finite if the block's scale must be NaN
+    x: Value,
+    form: Format,
+    block: ScaleBlock,
+    global_scale: Value | None = None,
+    amax: Value | None = None,
+    noise: Value | None = None,
+    zero: int | None = 0,
+) -> Quantized:
+    """With `noise`, codes are rounded stochastically. A `zero` of None gives each block of unsigned codes its own."""
+    element, scale, below = DTYPES[form.element], scale_dtype(form), None
+    # A block has one scale, whatever global scales its rows have.
+    if global_scale and (scale in (E8M0, F32) or any(axis in global_scale.axes for axis, _ in block)):
+        x, global_scale = compute("mul", x, compute("div", 1.0, global_scale)), None
+    if zero is None:
+        above, below = (_block_max(compute("max_nan", side, 0.0), block, "max_nan") for side in (x, compute("neg", x)))
+        above, below = compute("abs", above), compute("abs", below)
+        size, witness = compute("min", compute("add", above, below), FLT_MAX), compute("max_nan", above, below)
+    else:
+        has_nan = element.is_float and element != E2M1
+        top = _block_max(compute("abs", x), block, "max" if has_nan else "max_nan")
+        size = compute("max", top, 0.0)  # zero in place of NaN
+        witness = size if has_nan else top  # not finite if the block's scale must be NaN
+    steps = 0 if element.is_float else reach(element, zero)
+    limits = Range(float(steps), 1.0, steps.bit_length() - 1) if steps else RANGES[element]
     if scale == E8M0:
-        scales, factors, multiplier = _power_of_two_scales(size, witness, element, form.rule)
+        scales, factors, multiplier = _power_of_two_scales(size, witness, limits, form.rule)
     elif scale == F32:
-        multiplier = _stretch(RANGES[element].largest, size)
+        multiplier = _stretch(limits.largest, size)
         scales = factors = compute("if_finite", compute("div", 1.0, multiplier), witness)
     else:
-        scales, factors, multiplier = _rounded_scales(size, witness, form, global_scale, amax)
+        scales, factors, multiplier = _rounded_scales(size, witness, form, limits, global_scale, amax)
     scaled = compute("mul", x, multiplier)
+    if not element.is_float:
+        zeros = _zero_points(below, multiplier, element) if below else build().constant(float(zero or 0))
+        return Quantized(_integer_codes(scaled, zeros, noise, element), scales, factors, zeros)
     if noise:
         scaled = build().add(StochasticRound(element), [scaled, noise], Value(F32, joined_axes([scaled, noise])))
-    return build().cast(scaled, element), scales, factors
+    return Quantized(build().cast(scaled, element), scales, factors)
 
 
-def _block_amax(x: Value, block: ScaleBlock, function: str) -> Value:
-    top = compute("abs", x)
+def _zero_points(below: Value, multiplier: Value, element: DType) -> Value:
+    steps = compute("min", compute("mul", below, multiplier), float(integer_range(element)[1]))
+    return compute("sub", compute("add", steps, _ROUNDER), _ROUNDER)
+
+
+def _integer_codes(scaled: Value, zeros: Value, noise: Value | None, element: DType) -> Value:
+    least, largest = (compute("sub", float(end), zeros) for end in integer_range(element))
+    steps = compute("min", compute("max", scaled, least), largest)
+    if noise:  # it stays under half a step, and the product is exact
+        steps = compute("add", steps, compute("mul", compute("sub", build().cast(noise, F32), 127.5), 2.0**-8))
+    shift = compute("sub", build().cast(zeros, I32), _ROUNDER_BITS)
+    return build().cast(compute("add", compute("bits", compute("add", steps, _ROUNDER)), shift), element)
+
+
+def _block_max(top: Value, block: ScaleBlock, function: str) -> Value:
+    last = top.axes[-1:]
     # In one order, so that stores of square blocks both ways share their maxima.
-    for axis, extent in sorted(block, key=lambda pair: pair[0] not in x.axes[-1:]):
+    for axis, extent in sorted(block, key=lambda pair: pair[0] not in last):
         if axis.whole and axis.size <= extent:
             top = build().reduce(top, axis, function)
         elif extent > 1:
@@ -70,8 +120,7 @@ def _block_amax(x: Value, block: ScaleBlock, function: str) -> Value:
     return top
 
 
-def _power_of_two_scales(size: Value, witness: Value, element: DType, rule: str) -> _Scales:
-    limits = RANGES[element]
+def _power_of_two_scales(size: Value, witness: Value, limits: Range, rule: str) -> _Scales:
     if rule == "up":
         bits = compute("bits", compute("mul", size, reciprocal(limits.largest)))
         ceiling = compute("shr", compute("add", bits, 2**_MANTISSA_BITS - 1), _MANTISSA_BITS)
@@ -95,7 +144,9 @@ def _stretch(largest: float, amax: Value) -> Value:
     return compute("select", compute("or", compute("eq", amax, 0.0), compute("eq", factor, 0.0)), 1.0, factor)
 
 
-def _rounded_scales(size: Value, witness: Value, form: Format, decode: Value | None, amax: Value | None) -> _Scales:
+def _rounded_scales(
+    size: Value, witness: Value, form: Format, limits: Range, decode: Value | None, amax: Value | None
+) -> _Scales:
     """`decode` is the global scale, unless `amax` gives that."""
     encode = None
     if amax:
@@ -103,7 +154,7 @@ def _rounded_scales(size: Value, witness: Value, form: Format, decode: Value | N
         decode = compute("div", 1.0, encode)
     elif decode:
         encode = compute("min", compute("div", 1.0, decode), FLT_MAX)
-    scale, share = scale_dtype(form), reciprocal(RANGES[DTYPES[form.element]].largest)
+    scale, share = scale_dtype(form), reciprocal(limits.largest)
     wanted = compute("mul", size, compute("mul", encode, share) if encode else share)
     if scale.bits > 8:  # only casts to FP8 saturate
         wanted = compute("max", compute("min", wanted, RANGES[scale].largest), -RANGES[scale].largest)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core import index
-from tilewright.core.dtypes import BF16, E2M1, F32, I32
+from tilewright.core.dtypes import BF16, E8M0, F32, I8, I32, U8, integer_range, is_signed
 from tilewright.core.errors import ArgumentError
-from tilewright.core.formats import Format, amax_range
+from tilewright.core.formats import UNSIGNED, Format, amax_range
 from tilewright.ir import tensors as ir
-from tilewright.ir.ops import GlobalScale, Load, ScaledLoad, Store
-from tilewright.ir.tile import Axis, Subscript, Value, joined_axes
+from tilewright.ir.ops import Cast, GlobalScale, Load, ScaledLoad, Store
+from tilewright.ir.tile import Axis, Subscript, Value, joined_axes, tile_axes
 from tilewright.language.dims import Dims, spell
-from tilewright.language.quantize import NOISE_BYTES, compute, quantize, random_bytes, reciprocal
+from tilewright.language.quantize import NOISE_BYTES, compute, quantize, random_bytes, reach, reciprocal
 from tilewright.language.recorder import build, current, refuse
 
 
@@ -32,15 +32,31 @@ class ScaledAccess:
         """Its values in f32, and as `@` takes them if that differs."""
         load = ScaledLoad(self.tensor, self.subscripts, self.tensor.data)
         loaded = build().add(load, self.positions, Value(F32, axes))
+        if factors := self._global_scales():
+            return build().map(GlobalScale(), loaded, factors), None
         return self._with_amax(loaded) if self.tensor.amax else (loaded, None)
 
-    def _with_amax(self, loaded: Value) -> tuple[Value, Value]:
+    def _global_scales(self) -> Value | None:
+        """Those of the tile's elements, if the tensor has several."""
+        if not isinstance(plane := self.tensor.global_scale, ir.Plane) or not plane.shape:
+            return None
+        remaining, subscripts, positions = iter(self.positions), [], []
+        for entry, granule in zip(self.subscripts, plane.granules, strict=True):
+            position = None if entry.axis else next(remaining)
+            subscripts.append(entry if granule == 1 else Subscript(None))
+            positions += [build().constant(0, I32)] if granule > 1 else [position] if position else []
+        tensor = ir.Tensor(plane.name, plane.shape, plane, storage=current().number_storage)
+        return build().add(Load(tensor, (*subscripts,), plane), positions, Value(F32, tile_axes(subscripts, positions)))
+
+    def _with_amax(self, loaded: Value) -> tuple[Value, Value | None]:
         """The values of a tensor with an `amax`, in Transformer Engine's order of operations, and as `@` takes them.
 
         `loaded` is its codes times its block scales.
         """
         assert self.tensor.amax and self.tensor.scales
         amax, share = _number(self.tensor.amax), reciprocal(amax_range(self.form))
+        if not self.tensor.data.dtype.is_float:
+            return build().map(GlobalScale(), loaded, compute("mul", amax, share)), None
         codes, scales = (self._load(plane, loaded.axes) for plane in (self.tensor.data, self.tensor.scales))
         values = compute("mul", codes, compute("mul", compute("mul", scales, amax), share))
         return values, build().map(GlobalScale(), loaded, compute("mul", amax, share))
@@ -51,25 +67,45 @@ class ScaledAccess:
 
     def store(self, x: Value) -> None:
         tensor, (rows, size) = self.tensor, _block(self.form)
-        if tensor.data.dtype == E2M1 and size % 2:
-            fact = f"Argument {self.label} has blocks of {size} FP4 codes, so two blocks share a byte."
+        if tensor.data.dtype.bits == 4 and size % 2:
+            kind = "FP4" if tensor.data.dtype.is_float else "4-bit"
+            fact = f"Argument {self.label} has blocks of {size} {kind} codes, so two blocks share a byte."
             refuse(fact, "Store to a format with an even block.", ArgumentError)
         along = self._block_axis(self.axis, size)
         block = [(along, size)]
         if rows > 1:
             block.append((self._block_axis(2 * len(tensor.shape) - 3 - self.axis, rows), rows))
-        global_scale = None
-        if isinstance(tensor.global_scale, ir.Plane):
-            plane = tensor.global_scale
+        global_scale = self._global_scales()
+        if isinstance(plane := tensor.sole_scale, ir.Plane):
             global_scale = _number(ir.Tensor(plane.name, (), plane, storage=current().number_storage))
-        elif tensor.global_scale:
-            global_scale = build().scalar(tensor.global_scale)
+        elif plane:
+            global_scale = build().scalar(plane)
         amax = _number(tensor.amax) if tensor.amax else None
         noise = random_bytes(_number(tensor.seed), along, self._counter) if tensor.seed else None
-        codes, scales, _ = quantize(x, self.form, block, global_scale, amax, noise)
+        codes, scales, _, zeros = quantize(x, self.form, block, global_scale, amax, noise, self._zero())
         self._store(codes, tensor.data)
         assert tensor.scales
         self._store(scales, tensor.scales)
+        if zeros and isinstance(tensor.zeros, ir.Plane):
+            spread = build().add(Cast(), [zeros], Value(F32, scales.axes))
+            self._store(build().cast(spread, U8), tensor.zeros)
+
+    def _zero(self) -> int | None:
+        """The zero point that a store uses, or None if each block gets its own. No uint8 could centre signed codes."""
+        element, zeros = self.tensor.data.dtype, self.tensor.zeros
+        if isinstance(zeros, ir.Plane):
+            if zeros.regular and any(stride.high == 0 for stride in zeros.strides):
+                fact = f"The zeros of argument {self.label} have a stride of zero, so several of them are one."
+                refuse(fact, "Store to zeros that aren't expanded, or make them one number.", ArgumentError)
+            return 0 if is_signed(element) else None
+        if zeros:
+            least, largest = integer_range(element)
+            fact = f"Argument {self.label} has a zero point of {zeros}, and codes from {least} to {largest}."
+            if zeros > largest:
+                refuse(fact, "Store to a tensor whose zero point is one of its codes.", ArgumentError)
+            if self.tensor.amax and reach(element, zeros) < (largest - least) // 2:
+                refuse(fact, "With an amax, put the zero point in the middle of the codes.", ArgumentError)
+        return zeros
 
     def _store(self, value: Value, plane: ir.Plane) -> None:
         """A whole axis that is one block has one scale, which is stored at its first position."""
@@ -147,6 +183,8 @@ def round_to(x: Value, dims: Dims, form: Format) -> tuple[Value, Value | None]:
         if axis.bounds:
             refuse(f"{axis} is ragged, so a group may end within a block.", "Run blocks along another axis.")
         block.append((axis, length))
-    codes, scales, factors = quantize(x, form, block, global_scale=None, amax=None, noise=None)
-    values = compute("mul", build().cast(codes, F32), factors)
-    return values, build().cast(values, BF16) if scales.dtype.bits == 8 else None
+    codes, scales, factors, zeros = quantize(x, form, block, zero=None if form.element in UNSIGNED else 0)
+    steps = build().cast(codes, F32)
+    values = compute("mul", compute("sub", steps, zeros) if zeros else steps, factors)
+    is_short = scales.dtype == E8M0 or (scales.dtype.bits == 8 and codes.dtype not in (I8, U8))
+    return values, build().cast(values, BF16) if is_short else None

@@ -7,11 +7,12 @@ in the same order. So one trace serves every tensor of a class.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.core.dtypes import F32, I32, I64, DType
+from tilewright.core.dtypes import F32, I32, I64, U8, DType
 from tilewright.core.formats import DTYPES, Format, scale_dtype
 from tilewright.core.index import Const, Var
 from tilewright.core.integers import cdiv
@@ -23,6 +24,7 @@ from tilewright.scaled import Scaled
 _EXTENT_MULTIPLES = (256, 64, 32, 8, 2, 1)
 _SHORT_STRIDE, _LONG_STRIDE = 2**22, 2**62
 _ALIGNED = 16
+_BROADCAST = 2**30  # the granule of global scales along a dimension where they don't vary
 
 Argument = int | float | torch.Tensor
 _Atom = tuple[Sequence[int], Sequence[Digit]]  # a plane's granules, and the digits within one
@@ -52,6 +54,7 @@ class TensorClass(NamedTuple):
     seed: PlaneClass | None = None
     format: Format | None = None
     axis: int = 0
+    zeros: PlaneClass | int = 0
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -82,24 +85,30 @@ def classify(tensor: torch.Tensor | Scaled) -> tuple[TensorClass, list[Argument]
     others: tuple[Any, ...] = ()  # the fields that only a `Scaled` has
     if isinstance(tensor, Scaled):
         element, axis, granules = DTYPES[tensor.format.element], tensor._axis, [1] * len(shape)
-        granules[axis] = 8 // element.bits
+        granules[axis] = 8 * tensor.data.itemsize // element.bits
         atom = _atom(tensor, DATA_SHUFFLES.get(tensor._data_layout), granules, [Digit(axis, 1, granules[axis], BIT, 4)])
         data = plane(tensor.data, element, tensor._data_strides(), atom)
         atom = _atom(tensor, SCALE_SHUFFLES.get(tensor._layout), list(tensor._grains), [])
         scales = plane(tensor.scales, scale_dtype(tensor.format), tensor._scale_strides(), atom)
         global_scale: PlaneClass | DType | None = None
         if isinstance(tensor._global_scale, torch.Tensor):
-            global_scale = plane(tensor._global_scale, F32)
+            steps = tensor._global_strides()
+            atom = [_BROADCAST if step is None else 1 for step in steps], ()
+            global_scale = plane(tensor._global_scale, F32, [step or 0 for step in steps], atom)
         elif tensor._global_scale is not None:
             global_scale = F32
             values.append(tensor._global_scale)
         numbers = [None if x is None else plane(x, DTYPES[x.dtype]) for x in (tensor._amax, tensor._seed)]
-        others = scales, global_scale, *numbers, tensor.format, axis
+        points = tensor.zeros
+        zeros = plane(points, U8, points.stride(), (tensor._grains, ())) if isinstance(points, torch.Tensor) else points
+        others = scales, global_scale, *numbers, tensor.format, axis, zeros or 0
     else:
         strides = [stride * tensor.itemsize for stride in tensor.stride()]
         data = plane(tensor, DTYPES[tensor.dtype], strides, ([1] * len(shape), ()))
     largest = [next(multiple for multiple in _EXTENT_MULTIPLES if extent % multiple == 0) for extent in shape]
-    multiples = tuple(1 if stride else multiple for multiple, stride in zip(largest, data.strides, strict=True))
+    # Where integer codes end within a block, their zero points need a mask.
+    blocked = tensor._axis if isinstance(tensor, Scaled) and not data.dtype.is_float else None
+    multiples = tuple(1 if data.strides[d] and d != blocked else multiple for d, multiple in enumerate(largest))
     return TensorClass(multiples, data, *others), values
 
 
@@ -159,7 +168,8 @@ def declare(
         strides = tuple(given.get(d, Const(_atom_bytes(own.atom, own.dtype), I32)) for d in range(len(own.strides)))
         variables.extend((pointer, *given.values()))
         extents, regular = shape[: len(strides)], not (own.empty or (own.repeats and choices))
-        return Plane(label, own.dtype, pointer, extents, strides, own.granules, own.atom, regular, (*choices,))
+        held = Plane(label, own.dtype, pointer, extents, strides, own.granules, own.atom, regular, (*choices,))
+        return replace(held, is_global_scale=field == "global_scale")
 
     def number(field: str, own: PlaneClass | None) -> Tensor | None:
         choices = tuple(getattr(item, field) for item in items)
@@ -174,4 +184,5 @@ def declare(
     elif known.global_scale:
         variables.append(global_scale := Var(f"{name}_global_scale", F32))
     amax, seed = number("amax", known.amax), number("seed", known.seed)
-    return Tensor(name, shape, data, scales, global_scale, storage, tuple(items), amax, seed), variables
+    zeros = known.zeros if isinstance(known.zeros, int) else plane("zeros", known.zeros, [x.zeros for x in items])
+    return Tensor(name, shape, data, scales, global_scale, storage, tuple(items), amax, seed, zeros=zeros), variables

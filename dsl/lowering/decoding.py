@@ -3,53 +3,62 @@
 from tilewright.core.dtypes import F32, I32, elements_a_word
 from tilewright.core.index import ZERO, Expr, call, expr
 from tilewright.core.layouts import REG, Coordinates, Digit, take, volume
-from tilewright.ir.hardware import Decoder, K
+from tilewright.ir.hardware import K
 from tilewright.ir.planned_ops import Decode, DotCodes
 from tilewright.ir.tile import Axis, Value
-from tilewright.lowering.elementwise import widened
+from tilewright.lowering.elementwise import extended, widened
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Rounded, Subtile, Tile, moved
 
 
 def decode(thread: Thread, op: Decode, subtile: Subtile, operands: list[Tile]) -> Tile:
-    """Codes times scales: by the target's decoder where the thread has whole words of codes, else one by one."""
+    """Codes times scales, or less zero points: by the target's decoder where the thread has whole words of codes."""
     (codes, scales), decoder, dtype = operands, op.decoder, op.result.dtype
-    if decoder and isinstance(codes, Held) and isinstance(scales, Held) and codes.layout.registers > 1:
+    if decoder and isinstance(codes, Held) and codes.layout.registers > 1:
         axis, count = codes.layout.of(REG)[0].axis, volume(decoder.order.digits)
         ordered = subtile.layout.sort_registers(lambda d: min(d.weight, count) if d.axis is axis else count)
-        word, rest = take(ordered.of(REG), count)
-        if word == [Digit(axis, 1, count, REG, 1)] and _scale_block(scales, axis) >= count:
+        (word, rest), block = take(ordered.of(REG), count), _scale_block(op.operands[1], scales, axis)
+        if word == [Digit(axis, 1, count, REG, 1)] and block >= count:
             order = decoder.order.rename({K: axis}).of(REG)
             subtile = Subtile(ordered.with_registers([*order, *rest]), subtile.start)
-            return _decode_words(thread, op.result, decoder, subtile, codes, scales)
+            return _decode_words(thread, op, subtile, codes, scales, block)
 
     def product(at: Coordinates) -> Expr:
+        if scales.dtype == I32:
+            return call("to_f32", F32, call("sub", I32, extended(codes.element(at), codes.dtype), scales.element(at)))
         value = call("mul", F32, widened(codes).element(at), widened(scales).element(at))
         return call("mul", F32, value, decoder.gain) if decoder and decoder.gain != 1 else value
 
     return Lazy(F32, product) if dtype == F32 else Rounded(dtype, Lazy(F32, product))
 
 
-def _scale_block(scales: Held, axis: Axis) -> int:
+def _scale_block(value: Value, scales: Tile, axis: Axis) -> int:
     """How many aligned neighbours along `axis` share a scale, among a thread's elements."""
+    if not isinstance(scales, Held):
+        return value.constancy.get(axis, 1)
     return min((digit.weight for digit in scales.layout.along(axis) if digit.unit == REG), default=axis.size)
 
 
-def _decode_words(thread: Thread, value: Value, decoder: Decoder, subtile: Subtile, codes: Held, scales: Held) -> Held:
-    write, count, axis = thread.write, volume(decoder.order.digits), subtile.layout.of(REG)[0].axis
-    distinct = Subtile(subtile.layout.coarsen({axis: _scale_block(scales, axis)}), subtile.start)
-    spread = write.array("scales", I32, distinct.count)
+def _decode_words(thread: Thread, op: Decode, subtile: Subtile, codes: Held, scales: Tile, block: int) -> Held:
+    assert op.decoder
+    write, value, decoder, axis = thread.write, op.result, op.decoder, subtile.layout.of(REG)[0].axis
+    count, distinct = volume(decoder.order.digits), Subtile(subtile.layout.coarsen({axis: block}), subtile.start)
+    spread = write.array("zeros" if decoder.scale == I32 else "scales", I32, distinct.count)
     with write.unrolled(distinct.count) as i:
         bits = scales.element(distinct.at(i))
-        write.do("spread_scale", bits, out=spread[i], scale=decoder.scale, dtype=decoder.dtype)
+        if decoder.scale == I32:
+            write.do("spread_zero", bits, out=spread[i], element=decoder.element, dtype=decoder.dtype)
+        else:
+            write.do("spread_scale", bits, out=spread[i], scale=decoder.scale, dtype=decoder.dtype)
     values = thread.registers(value, subtile.layout, value.name or "decoded")
     words = count // values.per_word
-    attrs = {"element": codes.dtype, "dtype": values.dtype, "scale": decoder.scale}
+    name, extra = ("center", {}) if decoder.scale == I32 else ("decode", {"scale": decoder.scale})
+    attrs = {"element": codes.dtype, "dtype": values.dtype, **extra}
     with write.unrolled(subtile.count // count) as i:
         at = subtile.at(i * count)
         word = codes.word([moved(at, {axis: expr(e)}) for e in range(count)])
         scale = spread[distinct.layout.index(REG, at)]
-        write.do("decode", word, scale, out=values.array.span(i * words, words), **attrs)
+        write.do(name, word, scale, out=values.array.span(i * words, words), **attrs)
     return values
 
 

@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 
 import tilewright as tw
-from tilewright.core.formats import FP8, one_of
+from tilewright.core.formats import FP8, UNSIGNED, one_of
 from tilewright.core.locations import public
 from tilewright.core.shuffles import ROW_MAJOR
 from tilewright.ops import cast_kernels as kernels
@@ -50,6 +50,7 @@ def quantize(
     seed: torch.Tensor | None = None,
     running_amax: torch.Tensor | None = None,
     dbias: torch.Tensor | None = None,
+    zeros: int | None = None,
 ) -> tw.Scaled | tuple[tw.Scaled, ...]:
     """x in `format`, with blocks along `axis`: -1, -2, or both as a tuple, which gives two results from one read.
 
@@ -58,6 +59,7 @@ def quantize(
     - `hadamard` transforms each 16 rows of the result for axis -2. A `seed` rounds stochastically.
     - `amax` sets a global scale, in place of a first pass over x.
     - `running_amax` is raised to the largest magnitude, and `dbias` receives the sum of the rows.
+    - `zeros` is one zero point for all integer codes. Without it, unsigned ones get a zero point for each block.
     """
     if not isinstance(x, torch.Tensor) or x.dtype not in FLOATS or x.ndim < 2:
         refuse(f"x is {describe(x)}.", f"Pass a tensor of {one_of(FLOATS)} with two dimensions or more.")
@@ -68,18 +70,23 @@ def quantize(
     axes = [d - x.ndim if isinstance(d, int) and d >= 0 else d for d in given]
     if axes not in _AXES:
         refuse(f"axis is {axis!r}.", "Name one of the last two dimensions, or both.")
+    if zeros is not None and (not isinstance(zeros, int) or isinstance(zeros, bool)):
+        refuse(
+            f"zeros is {describe(zeros)}.", "Pass an int, or leave it out: unsigned codes then get one for each block."
+        )
     options = layout, padded, transpose, activation, gated, limit, grad, hadamard, amax, seed, running_amax, dbias
     if is_eager(x, grad, amax, running_amax, dbias) and seed is None and type(layout) is str:
-        own, _ = _cast(_quick_destination, x, format, axes, *options)
+        own, _ = _cast(_quick_destination, x, format, axes, *options, zeros)
         return tuple(own.values()) if is_several else own[axes[0]]
     axes = [index(d) for d in axes]  # which torch.compile may have made symbolic
-    *planes, amaxes = _quantize(x, format, axes, *options)
+    *planes, amaxes = _quantize(x, format, axes, *options, zeros)
     results = []
     for i, d in enumerate(axes):
-        data, scales = planes[2 * i], planes[2 * i + 1]
+        data, scales, points = planes[3 * i : 3 * i + 3]
         scales = scales if scales.dtype == format.scale else scales.view(format.scale)  # which autograd doesn't follow
         held = amaxes[i % len(amaxes)] if format.scale in FP8 else None
-        results.append(_assemble((data, scales, None, held, None), (format, x.ndim + d, layout, ROW_MAJOR)))
+        parts = data, scales, None, held, None, points if zeros is None and format.element in UNSIGNED else zeros
+        results.append(_assemble(parts, (format, x.ndim + d, layout, ROW_MAJOR)))
     return tuple(results) if is_several else results[0]
 
 
@@ -112,13 +119,15 @@ def _quantize(
     seed: torch.Tensor | None,
     running_amax: torch.Tensor | None,
     dbias: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Two pairs of data and scales, and one amax for each or for both. What isn't needed is empty."""
+    zeros: int | None,
+) -> list[torch.Tensor]:
+    """Data, scales and zeros for each axis, and then one amax for each or for both. What isn't needed is empty."""
     options = layout, padded, transpose, activation, gated, limit, grad, hadamard, amax, seed, running_amax, dbias
-    results, amaxes = _cast(_destination, x, format, axes, *options)
-    planes = [plane for result in results.values() for plane in (result.data, without_e8m0(result.scales))]
-    first, second, third, fourth = planes if len(axes) > 1 else [*planes, x.new_empty(0), x.new_empty(0)]
-    return first, second, third, fourth, x.new_empty(0, dtype=torch.float32) if amaxes is None else amaxes
+    results, amaxes = _cast(_destination, x, format, axes, *options, zeros)
+    planes = []
+    for q in results.values():
+        planes += [q.data, without_e8m0(q.scales), q.zeros if isinstance(q.zeros, torch.Tensor) else x.new_empty(0)]
+    return [*planes, x.new_empty(0, dtype=torch.float32) if amaxes is None else amaxes]
 
 
 def _cast(
@@ -138,6 +147,7 @@ def _cast(
     seed: torch.Tensor | None,
     running_amax: torch.Tensor | None,
     dbias: torch.Tensor | None,
+    zeros: int | None,
 ) -> tuple[dict[int, tw.Scaled], torch.Tensor | None]:
     """The result for each axis, and the amaxes."""
     fusion, shape = _fusion(x, activation, gated, limit, grad)
@@ -159,7 +169,9 @@ def _cast(
     for i, d in enumerate(axes):
         held = amaxes[i * differ] if amaxes is not None and not per_tensor else None
         is_transposed = transpose and d == _COLUMNS
-        results[d] = allocate(shape, format, d, layout, padded, is_transposed, device=x.device, amax=held, seed=seed)
+        results[d] = allocate(
+            shape, format, d, layout, padded, is_transposed, zeros, device=x.device, amax=held, seed=seed
+        )
 
     h = x.new_empty(16, 16, dtype=torch.bfloat16) if hadamard else None
     if hadamard:
@@ -191,28 +203,37 @@ def _cast(
 
 
 def _destination(
-    shape: tuple[int, ...], format: tw.Format, axis: int, layout: str, padded: bool, transpose: bool, **rest: Any
+    shape: tuple[int, ...],
+    format: tw.Format,
+    axis: int,
+    layout: str,
+    padded: bool,
+    transpose: bool,
+    zeros: int | None,
+    **rest: Any,
 ) -> tw.Scaled:
     if transpose:
-        return _destination((*shape[:-2], shape[-1], shape[-2]), format, _ROWS, layout, padded, False, **rest).T
-    return tw.Scaled.empty(shape, format, axis=axis, layout=layout, padded=padded, **rest)
+        return _destination((*shape[:-2], shape[-1], shape[-2]), format, _ROWS, layout, padded, False, zeros, **rest).T
+    return tw.Scaled.empty(shape, format, axis=axis, layout=layout, padded=padded, zeros=zeros, **rest)
 
 
 def _quick_destination(*arguments: Any, device: torch.device, amax: torch.Tensor | None, seed: None) -> tw.Scaled:
     """The same, with no seed, from a pattern that is checked and worked out once for each shape."""
-    (shape, strides, dtype), scales, is_padded, description = _pattern(*arguments)
+    (shape, strides, dtype), scales, is_padded, zeros, description = _pattern(*arguments)
     data = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     held = torch.empty_strided(scales[0], scales[1], dtype=scales[2], device=device)
     if is_padded:
         (held.view(torch.uint8) if held.itemsize == 1 else held).zero_()  # zero bytes, as e8m0 has no zero
-    return _assemble((data, held, None, amax, None), description)
+    if isinstance(zeros, torch.Tensor):
+        zeros = (torch.zeros_like if is_padded else torch.empty_like)(zeros, device=device)
+    return _assemble((data, held, None, amax, None, zeros), description)
 
 
 @functools.lru_cache(maxsize=4096)
-def _pattern(shape: tuple[int, ...], format: tw.Format, axis: int, layout: str, padded: bool, transpose: bool) -> Any:
-    q = _destination(shape, format, axis, layout, padded, transpose, device="meta")
+def _pattern(shape: tuple[int, ...], format: tw.Format, *options: Any) -> Any:
+    q = _destination(shape, format, *options, device="meta")
     is_padded = q.scales.numel() != math.prod(_scale_counts(shape, format, q._axis))
-    return *[(plane.shape, plane.stride(), plane.dtype) for plane in (q.data, q.scales)], is_padded, q._description
+    return *[(x.shape, x.stride(), x.dtype) for x in (q.data, q.scales)], is_padded, q.zeros, q._description
 
 
 def _fusion(

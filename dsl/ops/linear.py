@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import tilewright as tw
+from tilewright.core.formats import INTEGERS
 from tilewright.core.locations import public
 from tilewright.dispatch.gradients import depend
 from tilewright.ops.casts import FLOATS, quantize
@@ -33,6 +34,11 @@ class NVFP4Linear(torch.nn.Linear):
         super().__init__(*args, **kwargs)
         if self.in_features % _BLOCK or self.out_features % _BLOCK:
             refuse(f"The layer has {self.in_features} inputs and {self.out_features} outputs.", "Use multiples of 16.")
+        if format.element in INTEGERS:
+            refuse(
+                f"The recipe trains in floats, and the format's codes are {format.element}.",
+                "Use tw.NVFP4 or tw.MXFP8.",
+            )
         self._formats = format, format.replace(amax_rows=_BLOCK)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,13 @@
 """`gemm`: the matmul of the NVFP4 recipe, for operands of any format.
 
-Operands reach the kernel with their block scales alone. Their amaxes and global scales stay on the device and join
+Operands reach the kernel without their amaxes and single global scales. Those stay on the device and join
 alpha there, in Transformer Engine's order: ((alpha * amax_a) * amax_b) * (1 / (range_a * range_b)).
 """
 
 import torch
 
 import tilewright as tw
-from tilewright.core.formats import FP8, amax_range
+from tilewright.core.formats import FP8, INTEGERS, amax_range
 from tilewright.ops.activations import storable
 from tilewright.ops.cast_kernels import convert, matrices
 from tilewright.ops.custom import custom_op, refuse
@@ -67,13 +67,14 @@ def gemm(
     operands, factors, ranges = [], [], 1.0
     for name, x in ("a", a), ("b", b):
         if isinstance(x, tw.Scaled):
-            factor = x._global_scale if x._amax is None else x._amax
+            several, one = (x._global_scale, None) if x._global_strides() else (None, x._global_scale)
+            factor = one if x._amax is None else x._amax
             if isinstance(factor, torch.Tensor):
                 factors.append(factor.view(1))
             elif factor is not None:
                 alpha *= factor
             ranges *= 1 if x._amax is None else amax_range(x.format)
-            x = _assemble((x.data, x.scales, None, None, None), x._description)
+            x = _assemble((x.data, x.scales, several, None, None, x.zeros), x._description)
             x = _decoded(name, x) if route == "workspace" else x
         operands.append(x)
     kernel = fused_matmul if route == "fused" else free_matmul
@@ -82,7 +83,10 @@ def gemm(
 
 def _decoded(name: str, x: tw.Scaled) -> torch.Tensor:
     form = x.format
-    if form.scale != torch.float8_e8m0fnu and (form.scale not in FP8 or form.element in FP8):
+    is_short = form.scale == torch.float8_e8m0fnu or (form.scale in FP8 and form.element not in FP8)
+    if x._global_strides():
+        refuse(f"{name} has several global scales, which bf16 can't hold with its values.", "Leave the route out.")
+    if not is_short or form.element in INTEGERS:
         refuse(f"bf16 can't hold the values of {name}, which is {form}.", "Leave the route out.")
     workspace = x.data.new_empty(x.shape, dtype=torch.bfloat16)
     convert(x, workspace)

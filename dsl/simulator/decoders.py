@@ -38,12 +38,34 @@ def _code_shifts(decoder: Decoder) -> Array:
 @instruction()
 def decode(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DType, scale: DType) -> Array:
     target, spread, wanted = warp.launch.target, warp.each(spread), (element, scale, dtype)
-    if not (decoder := next((d for d in target.decoders if (d.element, d.scale, d.dtype) == wanted), None)):
+    if not (decoder := target.decoder(*wanted)):
         raise Fault(Kind.MALFORMED, "no decoder takes {} with {} scales to {}".format(*wanted))
     if (spread & ~0xFF != _mark(target, scale, dtype)).any():
         raise Fault(Kind.MALFORMED, f"its scale didn't come from a spread_scale of {scale} for {dtype}")
     codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
     values = code_values(element).take(codes) * decoder.gain * code_values(scale).take(spread & 0xFF)[:, None]
+    return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
+
+
+def _centering(target: Target, element: DType, dtype: DType) -> tuple[Decoder, int]:
+    if decoder := target.decoder(element, I32, dtype):
+        return decoder, 0x2E << 24 | target.decoders.index(decoder) << 16
+    raise Fault(Kind.MALFORMED, f"no decoder takes {element} with zero points to {dtype}")
+
+
+@instruction()
+def spread_zero(warp: Warp, zero: Value, *, element: DType, dtype: DType) -> Array:
+    """The form is opaque. Here it is the low half of the zero point, under a mark that names its decoder."""
+    return np.asarray(warp.each(zero)[None] & 0xFFFF | _centering(warp.launch.target, element, dtype)[1], np.int32)
+
+
+@instruction()
+def center(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DType) -> Array:
+    (decoder, mark), spread = _centering(warp.launch.target, element, dtype), warp.each(spread)
+    if (spread & ~0xFFFF != mark).any():
+        raise Fault(Kind.MALFORMED, f"its zero point didn't come from a spread_zero of {element} for {dtype}")
+    codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
+    values = code_values(element).take(codes) - spread.astype(np.int16)[:, None]
     return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, F16, I32, UE4M3, DType
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, F16, I8, I32, U8, UE4M3, DType
 from tilewright.simulator.accesses import lane_bytes
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
@@ -22,16 +22,18 @@ _HALVES: list[tuple[DType, ...]] = [(F16, F16), (BF16, BF16)]
 _FNUZ, _FP8, _MIXED = (
     list(product(types, repeat=2)) for types in ((E4M3_FNUZ, E5M2_FNUZ), (E4M3, E5M2), (E4M3, E5M2, E2M1))
 )
+_BYTES = list(product((I8, U8), repeat=2))  # with unsigned ones, an mfma stands for a short sequence of signed ones
 # By chip, K, scale and block: the pairs of operand types.
 _FORMS: dict[tuple[str, int, DType | bool, int], list[tuple[DType, ...]]] = {
     ("gfx942", 16, False, False): _HALVES,
-    ("gfx942", 32, False, False): _FNUZ,
+    ("gfx942", 32, False, False): _FNUZ + _BYTES,
     ("gfx950", 16, False, False): _HALVES,
-    ("gfx950", 32, False, False): _HALVES + _FP8,
+    ("gfx950", 32, False, False): _HALVES + _FP8 + _BYTES,
+    ("gfx950", 64, False, False): _BYTES,
     ("gfx950", 128, False, False): _MIXED,
     ("gfx950", 128, E8M0, 32): _MIXED,
     ("gfx1250", 32, False, False): _HALVES,
-    ("gfx1250", 64, False, False): _FP8,
+    ("gfx1250", 64, False, False): _FP8 + _BYTES,
     ("gfx1250", 128, False, False): _MIXED,
     **{("gfx1250", 128, E8M0, block): _MIXED for block in (16, 32)},
     **{("gfx1250", 128, UE4M3, block): [(E2M1, E2M1)] for block in (16, 32)},
@@ -79,6 +81,8 @@ def mfma(
     for operand, words in zip((left, right), scales):
         operand *= _scales(warp, words, scale, k // block).repeat(block, 1)
     terms = (left @ right.T).reshape(-1, count, 16).swapaxes(0, 1).reshape(count, -1)
+    if not dtype.is_float:
+        return np.asarray(acc.accumulator(count, np.int32) + terms.astype(np.int32))
     return np.asarray(acc.accumulator(count) + terms, np.float32)
 
 

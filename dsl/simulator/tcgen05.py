@@ -171,9 +171,10 @@ def tcgen05_mma(warp: Warp, *inputs: Value, kind: str, block: int, pair: bool) -
             left = _scaled(warp, memory, left, scales[0], form, "a", block, event)
             right = _scaled(warp, memory, right, scales[1], form, "b", block, event)
         columns, total = memory.write(warp, first, form.n, event), left @ right.T
+        total, dtype = (total.astype(np.int32), np.int32) if kind == "i8" else (total, np.float32)
         if warp.uniform(adds):
-            total += memory.take("the accumulators", slice(LANES), columns).view(np.float32)[..., 0]
-        memory.data[:, columns].view(np.float32)[..., 0], memory.is_written[:, columns] = total, True
+            total += memory.take("the accumulators", slice(LANES), columns).view(dtype)[..., 0]
+        memory.data[:, columns].view(dtype)[..., 0], memory.is_written[:, columns] = total, True
 
 
 @instruction("one", on=BLACKWELL)

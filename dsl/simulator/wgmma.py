@@ -6,14 +6,14 @@ target's layouts gives wrong numbers here too. It sums exactly enough in f64 and
 
 import numpy as np
 
-from tilewright.core.dtypes import I32, DType
+from tilewright.core.dtypes import I32, DType, sum_type
 from tilewright.simulator import races
 from tilewright.simulator.accesses import lane_bytes
 from tilewright.simulator.descriptors import matrix, matrix_grains
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
 from tilewright.simulator.registers import Span
-from tilewright.simulator.scalars import Array, Value, elements
+from tilewright.simulator.scalars import REGISTER_TYPES, Array, Value, elements
 from tilewright.simulator.table import HOPPER, instruction
 
 
@@ -59,12 +59,15 @@ def wgmma(
         a.registers.feeding[a.range] = [event] * a.length
     else:
         left = _shared_operand(warp, a, warp.index % 4 * 16, 16, dtype, a_transposed)
-    terms = left @ _shared_operand(warp, b, 0, n, b_dtype, b_transposed).T
+    if not (dtype.is_float or n <= 32 or n % 16 == 0):
+        raise Fault(Kind.MALFORMED, f"wgmma has no {n} columns of {dtype}")
+    terms, kind = left @ _shared_operand(warp, b, 0, n, b_dtype, b_transposed).T, REGISTER_TYPES[sum_type(dtype)]
     if overwrite:
-        acc.write(np.zeros((acc.length, 32), np.float32), 0)
+        acc.write(np.zeros((acc.length, 32), kind), 0)
         acc.registers.written[acc.range] = [warp.fences - 1] * acc.length  # it is no ordinary write
-    total = acc.accumulator(n // 2)
+    total = acc.accumulator(n // 2, kind)
     _require_fence(warp, acc)
+    terms = terms if dtype.is_float else terms.astype(kind)
     total += terms.reshape(2, 8, n // 8, 4, 2).transpose(2, 0, 4, 1, 3).reshape(n // 2, 32)
     acc.start_filling()
 

@@ -1,6 +1,6 @@
 """What AMD's chips share: 16 x 16 matrix instructions whose lanes hold a row each, in groups along K."""
 
-from tilewright.core.dtypes import E2M1, I32, DType
+from tilewright.core.dtypes import E2M1, I32, DType, sum_type
 from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, K, MatrixInstruction, MatrixUnit, Scaling, Space
 from tilewright.targets.model import CodeDot
@@ -28,4 +28,4 @@ def matrix_instruction(
 
     rows = Digit(ROWS, 1, 16 // groups, REG, 1), Digit(ROWS, 16 // groups, groups, LANE, 16)
     layouts = Layout([Digit(COLUMNS, 1, 16, LANE, 1), *rows]), operand(ROWS, a), operand(COLUMNS, b)
-    return MatrixInstruction(unit, (a, b), 16, 16, k, 1, *layouts, scales, scaling)
+    return MatrixInstruction(unit, (a, b), 16, 16, k, 1, *layouts, scales, scaling, sum_type(a))

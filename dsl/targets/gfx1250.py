@@ -7,7 +7,7 @@ from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.hardware import ROWS, K, MatrixInstruction, Scaling
 from tilewright.targets.amd import CODE_DOTS, WMMA, matrix_instruction
 from tilewright.targets.engines import PLAIN, TDM
-from tilewright.targets.model import CONVERTING_DECODERS, Rates, Served, Target, TransposingLoad
+from tilewright.targets.model import BYTE_PAIRS, CONVERTING_DECODERS, Rates, Served, Target, TransposingLoad
 
 
 def _wmma(a: DType, b: DType, k: int, scaling: Scaling | None = None) -> MatrixInstruction:
@@ -34,8 +34,9 @@ TARGET = Target(
         *(_wmma(a, b, k) for a, b in product((E4M3, E5M2), repeat=2) for k in (64, 128)),
         *(_wmma(a, b, 128, Scaling(E8M0, 32)) for a, b in product((E4M3, E5M2, E2M1), repeat=2)),
         _wmma(E2M1, E2M1, 128, Scaling(UE4M3, 16)),
+        *(_wmma(a, b, 64) for a, b in BYTE_PAIRS),
     ),
-    decoders=tuple(decoder for decoder in CONVERTING_DECODERS if decoder.element == E2M1),
+    decoders=tuple(decoder for decoder in CONVERTING_DECODERS if decoder.element not in (E4M3, E5M2)),
     # From the announced peak rates; nothing here was timed.
     rates=Rates(
         multiply_adds=4096,

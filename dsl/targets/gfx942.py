@@ -7,7 +7,7 @@ from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E5M2_FNUZ, E8M0, F16, 
 from tilewright.ir.hardware import Decoder
 from tilewright.targets.amd import CODE_DOTS, MFMA, matrix_instruction
 from tilewright.targets.engines import PLAIN, DirectToShared
-from tilewright.targets.model import HALF_A_WORD_APART, Rates, Served, Target
+from tilewright.targets.model import BYTE_PAIRS, HALF_A_WORD_APART, INTEGER_DECODERS, Rates, Served, Target
 
 _mfma = partial(matrix_instruction, MFMA, 64)
 
@@ -23,11 +23,13 @@ TARGET = Target(
     instructions=(
         *(_mfma(dtype, dtype, 16) for dtype in (F16, BF16)),
         *(_mfma(a, b, 32) for a, b in product((E4M3_FNUZ, E5M2_FNUZ), repeat=2)),
+        *(_mfma(a, b, 32) for a, b in BYTE_PAIRS),  # it has only signed bytes. The template makes up for that
     ),
     decoders=(
         Decoder(E2M1, UE4M3, F16, 2.0**-14, HALF_A_WORD_APART),
         Decoder(E2M1, E4M3_FNUZ, F16, 2.0**-13, HALF_A_WORD_APART),
         *(Decoder(E2M1, scale, BF16, 1.0, HALF_A_WORD_APART) for scale in (UE4M3, E4M3_FNUZ, E8M0)),
+        *INTEGER_DECODERS,
     ),
     # From the data sheet's peak rates; nothing here was timed.
     rates=Rates(

@@ -10,7 +10,7 @@ from tilewright.ir.hardware import ROWS, K, Scaling
 from tilewright.targets import gfx942
 from tilewright.targets.amd import MFMA, matrix_instruction
 from tilewright.targets.engines import PLAIN, DirectToShared
-from tilewright.targets.model import CONVERTING_DECODERS, Rates, Served, TransposingLoad
+from tilewright.targets.model import BYTE_PAIRS, CONVERTING_DECODERS, Rates, Served, TransposingLoad
 
 _mfma = partial(matrix_instruction, MFMA, 64)
 # Each group of lanes gives the scales of one block, which for FP8 is not where its own codes lie.
@@ -32,6 +32,7 @@ TARGET = replace(
         *(_mfma(dtype, dtype, 32) for dtype in (F16, BF16)),
         *(_mfma(a, b, k) for a, b in product((E4M3, E5M2), repeat=2) for k in (32, 128)),
         *(_mfma(a, b, 128, Scaling(E8M0, 32), _SCALES) for a, b in product((E4M3, E5M2, E2M1), repeat=2)),
+        *(_mfma(a, b, k) for a, b in BYTE_PAIRS for k in (32, 64)),
     ),
     decoders=CONVERTING_DECODERS,
     # From the data sheet's peak rates; nothing here was timed.

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, I32, U4, U8, UE4M3, DType
 from tilewright.core.integers import round_up
 from tilewright.core.layouts import REG, Digit, Layout
 from tilewright.ir.hardware import CopyEngine, Decoder, K, MatrixInstruction
@@ -24,9 +25,15 @@ def in_order(element: DType, scale: DType, dtype: DType) -> Decoder:
     return Decoder(element, scale, dtype, 1.0, Layout([Digit(K, 1, 32 // element.bits, REG, 1)]))
 
 
+BYTE_PAIRS = tuple(product((I8, U8), repeat=2))
+INTEGER_DECODERS = (
+    *(Decoder(element, I32, dtype, 1.0, HALF_A_WORD_APART) for element in (I4, U4) for dtype in (F16, BF16)),
+    *(in_order(element, I32, dtype) for element in (I8, U8) for dtype in (F16, BF16)),
+)
 CONVERTING_DECODERS = (
     *(in_order(E2M1, UE4M3, dtype) for dtype in (F16, BF16)),
     *(in_order(element, E8M0, BF16) for element in (E2M1, E4M3, E5M2)),
+    *INTEGER_DECODERS,
 )
 
 
@@ -120,6 +127,10 @@ class Target:
 
     def can_copy(self, load: Access) -> bool:
         return any(not engine.obstacle(load) for engine in self.engines)
+
+    def decoder(self, *dtypes: DType) -> Decoder | None:
+        """For the types of codes, of their scales and of the results."""
+        return next((x for x in self.decoders if (x.element, x.scale, x.dtype) == dtypes), None)
 
     def register_limit(self, warps: int) -> int:
         """The most registers that a thread can have in a block of that many warps."""

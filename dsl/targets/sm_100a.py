@@ -3,11 +3,11 @@
 from dataclasses import replace
 from itertools import product
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, UE4M3, DType, sum_type
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, MatrixInstruction, MatrixUnit, Scaling, Space
 from tilewright.targets import sm_90a
-from tilewright.targets.model import CONVERTING_DECODERS, CodeDot, Rates
+from tilewright.targets.model import BYTE_PAIRS, CONVERTING_DECODERS, CodeDot, Rates
 
 _TCGEN05 = MatrixUnit("tcgen05_mma", Space.SHARED, Space.SHARED, Space.TENSOR)
 
@@ -18,13 +18,15 @@ def _tcgen05(a: DType, b: DType, columns: int, warps: int, scaling: Scaling | No
     halves = Digit(ROWS, 16, 2, REG, columns // 2) if warps == 4 else Digit(ROWS, 16, 2, WARP, 4)
     across = Digit(COLUMNS, 1, 2, REG, 1), Digit(COLUMNS, 2, 4, LANE, 1), Digit(COLUMNS, 8, columns // 8, REG, 4)
     acc = Layout([*rows, halves, *across])
-    return MatrixInstruction(_TCGEN05, (a, b), 128, columns, 256 // a.bits, warps, acc, scaling=scaling)
+    shape = 128, columns, 256 // a.bits
+    return MatrixInstruction(_TCGEN05, (a, b), *shape, warps, acc, scaling=scaling, acc_dtype=sum_type(a))
 
 
 _KINDS = (
     *((dtype, dtype, None) for dtype in (F16, BF16)),
     *((a, b, scaling) for a, b in product((E4M3, E5M2), repeat=2) for scaling in (None, Scaling(E8M0, 32))),
     *((E2M1, E2M1, scaling) for scaling in (Scaling(E8M0, 32), Scaling(UE4M3, 16))),
+    *((a, b, None) for a, b in BYTE_PAIRS),
 )
 
 TARGET = replace(

@@ -1,10 +1,12 @@
 """NVIDIA Hopper: H100 and H200."""
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType
+from dataclasses import replace
+
+from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType, sum_type
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, Decoder, K, MatrixInstruction, MatrixUnit, Space
 from tilewright.targets.engines import TMA
-from tilewright.targets.model import HALF_A_WORD_APART, CodeDot, Rates, Target, in_order
+from tilewright.targets.model import BYTE_PAIRS, HALF_A_WORD_APART, INTEGER_DECODERS, CodeDot, Rates, Target, in_order
 
 _WGMMA = MatrixUnit("wgmma", Space.REGISTERS, Space.SHARED, Space.REGISTERS, is_asynchronous=True)
 
@@ -17,15 +19,17 @@ def _fragment(axis: str, extent: int, run: int) -> Layout:
 
 
 def _wgmma(a: DType, b: DType, columns: int) -> MatrixInstruction:
-    k, longest_sum = 256 // a.bits, 128 if a.bits == 8 else None
+    k, longest_sum = 256 // a.bits, 128 if a in (E4M3, E5M2) else None
     layouts = _fragment(COLUMNS, columns, 2), _fragment(K, k, 32 // a.bits)
-    return MatrixInstruction(_WGMMA, (a, b), 64, columns, k, 4, *layouts, longest_sum=longest_sum)
+    one = MatrixInstruction(_WGMMA, (a, b), 64, columns, k, 4, *layouts, longest_sum=longest_sum)
+    return replace(one, acc_dtype=sum_type(a), transposes=a.bits == 16)
 
 
 _INSTRUCTIONS = (
     *(_wgmma(dtype, dtype, columns) for dtype in (F16, BF16) for columns in range(8, 257, 8)),
     # An FP8 matmul needs registers for its short sum beside the long one, so the widest forms are of no use.
     *(_wgmma(a, b, columns) for a in (E4M3, E5M2) for b in (E4M3, E5M2) for columns in range(8, 129, 8)),
+    *(_wgmma(a, b, columns) for a, b in BYTE_PAIRS for columns in (8, 16, 24, *range(32, 257, 16))),
 )
 
 TARGET = Target(
@@ -42,6 +46,7 @@ TARGET = Target(
         Decoder(E2M1, UE4M3, F16, 2.0**-14, HALF_A_WORD_APART),
         *(Decoder(E2M1, scale, BF16, 1.0, HALF_A_WORD_APART) for scale in (UE4M3, E8M0)),
         *(in_order(element, E8M0, BF16) for element in (E4M3, E5M2)),
+        *INTEGER_DECODERS,
     ),
     # Fitted to timings of matmuls on an H100 and an H200.
     rates=Rates(

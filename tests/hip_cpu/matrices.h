@@ -44,7 +44,11 @@ void multiply(int depth, int block, Factor a, Factor b, float* c) {
             double sums[16] = {};
             for (int k = 0; k < depth; ++k)
                 for (int n = 0; n < 16; ++n) sums[n] += values[0][k][m] * values[1][k][n];
-            for (int n = 0; n < 16; ++n) wave.of<Operands>(m / held * 16 + n).c[m % held] += sums[n];
+            for (int n = 0; n < 16; ++n) {
+                const Operands& own = wave.of<Operands>(m / held * 16 + n);
+                if (own.factors[0].element < 0) reinterpret_cast<unsigned*>(own.c)[m % held] += int(sums[n]);
+                else own.c[m % held] += sums[n];
+            }
         }
     }, &mine);
 }

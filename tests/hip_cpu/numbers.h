@@ -33,6 +33,8 @@ float from_e8m0(unsigned byte) { return byte == 255 ? __builtin_nanf("") : byte 
 // FP8 and BF8 are fnuz on gfx942: the bias is one more, and 0x80 is the only special value. Elsewhere they are OCP's:
 // e4m3's only special value is NaN, and e5m2 is the top of an f16.
 float from_code(Element element, unsigned bits) {
+    if (element == I8) return (signed char)bits;
+    if (element == U8) return bits;
     if (element == F16) return from_f16(bits);
     if (element == BF16) return from_bits(bits << 16);
     if (element == FP4) return (bits & 8 ? -1 : 1) * magnitude(bits & 7, 1, 1);

@@ -1,6 +1,7 @@
 """Moves a kernel's arguments between devices, as they lie in memory."""
 
 import torch
+from torch.utils._pytree import tree_map
 
 import tilewright as tw
 
@@ -10,10 +11,7 @@ def to_device(argument, device):
     if isinstance(argument, list | tuple):
         return [to_device(item, device) for item in argument]
     if isinstance(argument, tw.Scaled):
-        data, scales, factor = to_device([argument.data, argument.scales, argument._global_scale], device)
-        return tw.Scaled(
-            data, scales, argument.format, axis=argument._axis, layout=argument._layout, global_scale=factor
-        )
+        return tree_map(lambda part: to_device(part, device), argument)
     if not isinstance(argument, torch.Tensor):
         return argument
     raw = torch.empty(0, dtype=torch.uint8, device=argument.device).set_(argument.untyped_storage())

@@ -22,12 +22,21 @@ _ENCODINGS = {
     torch.float8_e5m2: (5, 2, 15, (*range(0x7C, 0x80), *range(0xFC, 0x100))),
     torch.float8_e5m2fnuz: (5, 2, 16, (0x80,)),
 }
+INTEGER_CODES = {
+    torch.int4: range(-8, 8),
+    torch.uint4: range(16),
+    torch.int8: range(-128, 128),
+    torch.uint8: range(256),
+}
+NIBBLES = (torch.float4_e2m1fn_x2, torch.int4, torch.uint4)
 
 
 def finite_values(dtype):
     """The value of each finite code of a dtype of one byte or less, from the format's definition."""
     if dtype == torch.float8_e8m0fnu:
         return {code: 2.0 ** (code - 127) for code in range(255)}
+    if values := INTEGER_CODES.get(dtype):
+        return {value % len(values): float(value) for value in values}
     exponent_bits, mantissa_bits, bias, special = _ENCODINGS[dtype]
     values = {}
     for code, (sign, exponent, mantissa) in enumerate(
@@ -89,13 +98,15 @@ def swizzle_128x4(scales, padding=POISON):
     return swizzled
 
 
-def operand(shape, kind, *, seed=0, view="contiguous", axis=-1, layout="row-major", global_scale=None):
+def operand(
+    shape, kind, *, seed=0, view="contiguous", axis=-1, layout="row-major", global_scale=None, zeros=None, words=False
+):
     """A random tensor of a torch dtype, or a tw.Scaled of a tw.Format, and its values in fp64.
 
     Narrow dtypes take every finite code. Scales take every positive one, except that e8m0 and wider scales stay
     within 2^-20 to 2^20 so that products fit fp32; NVFP4's get a random sign bit, which means nothing. `axis` is -1
     or -2. A transposed FP4 tensor is still packed along `axis`, so for one that is packed and contiguous along its
-    rows, pass axis=-2 and view="transposed".
+    rows, pass axis=-2 and view="transposed". zeros="each" draws any byte for each block, and `words` packs in int32.
     """
     generator = torch.Generator().manual_seed(seed)
     if not isinstance(kind, tw.Format):
@@ -111,7 +122,7 @@ def operand(shape, kind, *, seed=0, view="contiguous", axis=-1, layout="row-majo
 
     *batch, rows, length = turn(torch.empty(tuple(shape), device="meta")).shape
     codes, exact = _draw((*batch, rows, length), kind.element, generator)
-    if kind.element == torch.float4_e2m1fn_x2:
+    if kind.element in NIBBLES:
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
     counts = (*batch, -(-rows // kind.block[0]), -(-length // kind.block[1]))
     if kind.scale.itemsize == 1:
@@ -121,16 +132,24 @@ def operand(shape, kind, *, seed=0, view="contiguous", axis=-1, layout="row-majo
     else:
         scales = torch.exp2(torch.rand(counts, generator=generator) * 20 - 10).to(kind.scale)
         factors = scales.double()
-    exact *= factors.repeat_interleave(kind.block[0], -2).repeat_interleave(kind.block[1], -1)[..., :rows, :length]
+
+    def spread(blocks):
+        return blocks[..., torch.arange(rows)[:, None] // kind.block[0], torch.arange(length) // kind.block[1]]
+
+    if zeros == "each":
+        zeros = as_view(turn(torch.randint(256, counts, generator=generator, dtype=torch.uint8)), view)
+    exact = turn((exact - (spread(turn(zeros)) if torch.is_tensor(zeros) else zeros or 0)) * spread(factors))
     if global_scale is not None:
-        exact *= torch.as_tensor(global_scale, dtype=torch.float32).item()
+        factor = torch.as_tensor(global_scale, dtype=torch.float32)
+        exact *= factor.item() if factor.numel() == 1 else factor
     if layout == "128x4":
         scales = as_view(swizzle_128x4(scales), "misaligned" if view == "misaligned" else "contiguous")
     else:
         scales = as_view(turn(scales), view)
-    data = as_view(turn(codes), view).view(kind.element)
-    scaled = tw.Scaled(data, scales.view(kind.scale), kind, axis=axis, layout=layout, global_scale=global_scale)
-    return scaled, turn(exact)
+    data = as_view(turn(codes.view(torch.int32) if words else codes), view)
+    data = data if kind.element in (torch.int4, torch.uint4) else data.view(kind.element)
+    options = {"axis": axis, "layout": layout, "global_scale": global_scale, "zeros": zeros}
+    return tw.Scaled(data, scales.view(kind.scale), kind, **options), exact
 
 
 def assert_close(actual, expected, magnitude=None, *, error=2**-19):

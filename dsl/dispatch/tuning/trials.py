@@ -91,8 +91,8 @@ class CopiedCall(Subject):
         self.results: dict[int, tuple[str, DType, int | None, int]] = {}
         read = {op.tensor.storage for op in program.body.find(Load, Store) if not isinstance(op, Store) or op.merge}
         for tensor in program.written:
-            for plane in filter(None, (tensor.scales, tensor.data)):
-                scales = tensor.scales if plane is tensor.data else None
+            for plane in reversed(tensor.stored_planes):
+                scales = None if plane is tensor.scales else tensor.scales
                 at, own = pointers.index(plane.pointer), pointers.index(scales.pointer) if scales else None
                 block = math.prod(map(scales.constancy, range(len(scales.granules)))) if scales else 1
                 self.results[at] = plane.name, plane.dtype, own, block
@@ -124,14 +124,16 @@ class CopiedCall(Subject):
         for at, (name, dtype, scales, block) in self.results.items():
             # Where a sum's last bit tips a scale, all its block's codes change.
             excused = 0 if scales is None else block * int((_bits(got[scales]) != _bits(want[scales])).sum())
-            self._compare(name, _values(got[at], dtype), _values(want[at], dtype), dtype, excused)
+            self._compare(name, _values(got[at], dtype), _values(want[at], dtype), dtype, excused, scales is not None)
         for at in self.results:
             _bits(got[at]).copy_(_bits(want[at]))
         if not all(map(torch.equal, copies.blocks, self.wanted.blocks)):
             raise Error("Memory outside its results differs from the reference's.")
 
-    def _compare(self, name: str, got: torch.Tensor, want: torch.Tensor, dtype: DType, excused: int) -> None:
-        rtol = atol = 0.0
+    def _compare(
+        self, name: str, got: torch.Tensor, want: torch.Tensor, dtype: DType, excused: int, is_code: bool
+    ) -> None:
+        rtol, atol = 0.0, float(is_code)  # a sum's last bit may tip an integer code
         if dtype.is_float and want.numel():
             limits, finite = ml_dtypes.finfo(NUMPY_TYPES[dtype]), want.nan_to_num(0, 0, 0)
             rtol = float(limits.eps)
@@ -162,6 +164,6 @@ def _values(tensor: torch.Tensor, dtype: DType) -> Any:
     if dtype.bits > 8:
         return tensor.float() if dtype.is_float else tensor.long()
     table = np.arange(2**dtype.bits, dtype=np.uint8).view(NUMPY_TYPES[dtype]).astype(np.float32)
-    codes = tensor.view(torch.uint8).int()
+    codes = (tensor[..., None] if tensor.itemsize > 1 else tensor).view(torch.uint8).int()
     codes = torch.stack([codes & 15, codes >> 4], -1) if dtype.bits == 4 else codes
     return torch.from_numpy(table).to(tensor.device)[codes]

@@ -1,11 +1,15 @@
 """Matrix instructions that have everything in registers and finish in turn, as MFMA and WMMA do."""
 
+import math
 from typing import Any
 
-from tilewright.core.index import Const
+from tilewright.core.dtypes import F32
+from tilewright.core.index import ZERO, Const, Expr, expr
 from tilewright.ir.functions import neutral
 from tilewright.ir.planned_ops import Mma
+from tilewright.ir.thread import Array
 from tilewright.lowering.mma.operands import accumulator, operands
+from tilewright.lowering.mma.promotion import promote_block
 from tilewright.lowering.state import Thread
 
 
@@ -15,8 +19,20 @@ def multiply(thread: Thread, op: Mma) -> None:
     down, across, steps = map(tiling.count, (tiling.rows, tiling.columns, tiling.k))
     (a, b), (scale, block) = one.dtypes, one.scaling or (False, False)
     attrs: dict[str, Any] = {"k": one.k, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
-    with write.unrolled(tiling.subtiles, "subtile") as subtile:
-        inputs = operands(thread, op, subtile, tiling.subtiles)
-        with write.unrolled(steps // tiling.subtiles, "step") as step, write.unrolled(down * across) as i:
-            own = acc.array.span(i * count, count)
-            write.do(one.unit.name, own, *inputs(step, i), out=own, **attrs)
+
+    def issue(sums: Array, first: Expr, subtiles: int, every: int) -> None:
+        """For that many of the `every` subtiles of K."""
+        with write.unrolled(subtiles, "subtile") as subtile:
+            inputs = operands(thread, op, first + subtile, every)
+            with write.unrolled(steps // every, "step") as step, write.unrolled(down * across) as i:
+                own = sums.span(i * count, count)
+                write.do(one.unit.name, own, *inputs(step, i), out=own, **attrs)
+
+    if not (blocks := op.scale_blocks):
+        issue(acc.array, ZERO, tiling.subtiles, tiling.subtiles)
+        return
+    parts = math.lcm(tiling.subtiles, blocks) // blocks
+    with write.unrolled(blocks, "block") as number:
+        sums = write.array("block_sums", F32, acc.array.count, expr(0.0))
+        issue(sums, number * parts, parts, blocks * parts)
+        promote_block(thread, op, acc, sums.span(), number)

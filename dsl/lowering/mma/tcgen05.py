@@ -6,7 +6,7 @@ An address there is `lane << 16 | column`. One lane issues an instruction for th
 import math
 from dataclasses import replace
 
-from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, I32
+from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, I8, I32, U8
 from tilewright.core.index import TRUE, ZERO, Expr, call, expr, less, wide
 from tilewright.core.layouts import REG, Digit
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch
@@ -14,11 +14,11 @@ from tilewright.ir.planned_ops import TmemLoad, TmemMma
 from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, joined, parted, steps_of
 from tilewright.lowering.mma.operands import TENSOR_MEMORY_FORM, descriptor, is_transposed
 from tilewright.lowering.state import Place, Thread
-from tilewright.lowering.tiles import Held, Subtile, Tile, moved
+from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile, moved
 from tilewright.lowering.writer import Writer
 
 _OWNER = 2  # the warp that takes the memory; the two before it have barriers and tensor maps to see to
-_TYPE_CODES = {F16: 0, BF16: 1, E4M3: 0, E5M2: 1, E2M1: 1}
+_TYPE_CODES = {F16: 0, BF16: 1, E4M3: 0, E5M2: 1, E2M1: 1, U8: 0, I8: 1}
 _CHUNK_FIELDS = TENSOR_MEMORY_FORM | 8 << 32 | 1 << 16  # 32 rows of 16 bytes, unswizzled
 _MOST_REPEATS = 32  # of one load
 
@@ -56,6 +56,8 @@ def _instruction(thread: Thread, op: TmemMma) -> tuple[int, str]:
     fields = _TYPE_CODES[a.dtype] << 7 | _TYPE_CODES[b.dtype] << 10
     fields |= is_transposed(thread, a, tiling) << 15 | is_transposed(thread, b, tiling) << 16
     fields |= one.columns // 8 << 17 | one.rows * (1 + thread.launch.pair) // 16 << 24
+    if one.acc_dtype == I32:
+        return fields | 2 << 4, "i8"
     if not one.scaling:
         return fields | 1 << 4, "f16" if bits == 16 else "f8f6f4"
     is_mx = one.scaling.dtype == E8M0
@@ -127,4 +129,5 @@ def load(thread: Thread, op: TmemLoad, subtile: Subtile, operands: list[Tile]) -
             write.do("tmem_load", write.hoist("lanes", address), out=array.span(4 * count * i, 4 * count), count=count)
         write.do("tmem_wait")
         write.do("pin", array.span(), out=array.span())
-    return Held(F32, array, parted(layout, rows, columns))
+    held = Held(F32, array, parted(layout, rows, columns))
+    return held if op.result.dtype == F32 else Lazy(I32, lambda at: call("bits", I32, held.element(at)))

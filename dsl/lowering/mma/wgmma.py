@@ -1,49 +1,37 @@
 """Matrix instructions that a group of warps starts, and that add to its registers while it goes on."""
 
-from functools import reduce
+import math
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.core.dtypes import F32
-from tilewright.core.index import ZERO, Expr, call, equal, expr
-from tilewright.core.layouts import REG
+from tilewright.core.index import ZERO, Expr, equal
 from tilewright.ir.planned_ops import Mma
-from tilewright.ir.thread import Array
-from tilewright.ir.tile import Value
+from tilewright.ir.thread import Array, Span
 from tilewright.lowering import mbarriers
 from tilewright.lowering.mma.operands import accumulator, is_transposed, operands
+from tilewright.lowering.mma.promotion import promote, promote_block
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Subtile
 
 
 def multiply(thread: Thread, op: Mma) -> None:
-    tiling, one, write, (a, b) = op.tiling, op.tiling.instruction, thread.write, op.operands[:2]
+    tiling, one, write, a = op.tiling, op.tiling.instruction, thread.write, op.operands[0]
     acc, count = accumulator(thread, op, None), one.acc.registers
-    down, across, steps = map(tiling.count, (tiling.rows, tiling.columns, tiling.k))
+    if op.scale_blocks:
+        _multiply_blocks(thread, op, acc)
+        return
     subtiles = tiling.subtiles if op.added and a not in thread.tiles and a not in thread.in_shared else 1
-    attrs: dict[str, Any] = {"n": one.columns, "dtype": a.dtype, "b_dtype": b.dtype}
-    attrs["a_registers"] = a not in thread.in_shared
-    attrs |= {f"{side}_transposed": is_transposed(thread, x, tiling) for side, x in (("a", a), ("b", b))}
     with write.unrolled(subtiles, "subtile") as subtile:
-        inputs = operands(thread, op, subtile, subtiles)
-
-        def issue(array: Array, first: Expr, *, overwrite: bool) -> None:
-            """One group of instructions, which fill `array`. Those of the first step may ignore what it holds."""
-            write.do("wgmma_fence")
-            for start, stop in (0, int(overwrite)), (int(overwrite), steps // subtiles):
-                if start < stop:
-                    with write.unrolled(stop - start, "step") as step, write.unrolled(array.count // count) as i:
-                        own, ignores = array.span(i * count, count), overwrite and not start
-                        write.do("wgmma", own, *inputs(step + start, first + i), out=own, **attrs, overwrite=ignores)
-            write.do("wgmma_commit")
-
+        issue = _issuer(thread, op, subtile, subtiles)
         if one.longest_sum and op.added:
             short = write.array("short_sum", F32, count)
-            with write.unrolled(down * across, "piece") as number:
-                issue(short, number, overwrite=True)
+            with write.unrolled(acc.array.count // count, "piece") as number:
+                issue(short.span(), number, True)
                 finish(thread, [short])
-                _promote(thread, acc, short, op.added[1:], Subtile.cut(tiling.acc, count, number))
+                promote(thread, op, acc, short.span(), Subtile.cut(tiling.acc, count, number))
             return
-        issue(acc.array, ZERO, overwrite=not op.added)
+        issue(acc.array.span(), ZERO, not op.added)
         if subtiles > 1 or op.is_overlapped:
             write.do("wgmma_wait", pending=1)
         if op.releases:
@@ -53,13 +41,38 @@ def multiply(thread: Thread, op: Mma) -> None:
         finish(thread, [acc.array])
 
 
-def _promote(thread: Thread, acc: Held, short: Array, factors: list[Value], subtile: Subtile) -> None:
-    """Adds what one instruction has summed, times the factor if there is one, to its subtile of the accumulator."""
-    tiles = thread.evaluate(factors, subtile)
-    with thread.write.unrolled(subtile.count) as i:
-        total = acc.array[acc.layout.index(REG, subtile.at(i))]
-        term = reduce(lambda x, tile: call("mul", F32, x, tile.element(subtile.at(i))), tiles, expr(short[i]))
-        thread.write.assign(total, call("add", F32, total, term))
+def _multiply_blocks(thread: Thread, op: Mma, acc: Held) -> None:
+    """Each block of K has sums of its own, so that one is decoded while the one before it runs."""
+    write, blocks, count = thread.write, op.scale_blocks, acc.array.count
+    parts, sums = math.lcm(op.tiling.subtiles, blocks) // blocks, write.array("block_sums", F32, blocks * count)
+    with write.unrolled(blocks, "block") as block:
+        for part in range(parts):
+            _issuer(thread, op, block * parts + part, blocks * parts)(sums.span(block * count, count), ZERO, not part)
+            write.do("wgmma_wait", pending=1)
+    finish(thread, [sums])
+    with write.unrolled(blocks, "block") as block:
+        promote_block(thread, op, acc, sums.span(block * count, count), block)
+
+
+def _issuer(thread: Thread, op: Mma, subtile: Expr, subtiles: int) -> Callable[[Span, Expr, bool], None]:
+    """Makes the operands for a subtile of K, and gives a function that issues one group of instructions on them."""
+    tiling, one, write, (a, b) = op.tiling, op.tiling.instruction, thread.write, op.operands[:2]
+    inputs, count = operands(thread, op, subtile, subtiles), one.acc.registers
+    attrs: dict[str, Any] = {"n": one.columns, "dtype": a.dtype, "b_dtype": b.dtype}
+    attrs["a_registers"] = a not in thread.in_shared
+    attrs |= {f"{side}_transposed": is_transposed(thread, x, tiling) for side, x in (("a", a), ("b", b))}
+
+    def issue(sums: Span, first: Expr, overwrite: bool) -> None:
+        """They fill `sums`. Those of the first step may ignore what it holds."""
+        write.do("wgmma_fence")
+        for start, stop in (0, int(overwrite)), (int(overwrite), tiling.count(tiling.k) // subtiles):
+            if start < stop:
+                with write.unrolled(stop - start, "step") as step, write.unrolled(sums.count // count) as i:
+                    own, ignores = sums.array.span(sums.start + i * count, count), overwrite and not start
+                    write.do("wgmma", own, *inputs(step + start, first + i), out=own, **attrs, overwrite=ignores)
+        write.do("wgmma_commit")
+
+    return issue
 
 
 def finish(thread: Thread, accumulators: list[Array]) -> None:

@@ -2,9 +2,9 @@
 
     acc = acc + f * mma(a, b)  in a loop    becomes    s = mma(a, b, s)  in it, and  acc + f * s  after it
 
-That needs `f` to be scalars from outside the loop, and `acc` to have no other use inside. Anywhere else,
-`x + mma(a, b)` becomes `mma(a, b, x)`. An instruction of few bits adds apart from `x` anyway, so it can also
-take a factor of any shape on the way.
+That needs `f` to be scalars from outside the loop, or global scales that it doesn't index, and `acc` to have no other
+use inside. Anywhere else, `x + mma(a, b)` becomes `mma(a, b, x)`. An instruction of few bits adds apart from `x`
+anyway, so it can also take a factor of any shape on the way.
 """
 
 import math
@@ -12,9 +12,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.analysis.folds import Fold, find_folds
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import F32, I32
+from tilewright.ir.functions import neutral
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Constant, Loop, Map, Reduce, is_map, is_zero
+from tilewright.ir.ops import Bind, Cast, Constant, Load, Loop, Map, Pick, Reduce, is_map, is_zero
 from tilewright.ir.planned_ops import Mma
 from tilewright.ir.rewrite import Builder, Rewriter, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value
@@ -35,6 +36,7 @@ def accumulate(launch: Launch, plan: Plan) -> None:
     edit = Rewriter(launch.body)
     for loop in [op for block in reversed(launch.body.blocks()) for op in block.own(Loop)]:
         (body,) = loop.blocks
+        _hoist_global_scales(loop, launch, edit)
         inside, folds = body.definitions(), find_folds(loop)
         terms = [_terms(fold, body, inside, edit) if fold and fold.function == "add" else [] for fold in folds]
         for position, own in enumerate(terms):
@@ -50,6 +52,16 @@ def accumulate(launch: Launch, plan: Plan) -> None:
             _fuse(add, definitions, edit)
 
 
+def _hoist_global_scales(loop: Loop, launch: Launch, edit: Rewriter) -> None:
+    """`simplify` has done that for those that are scalars."""
+    (body,), stored = loop.blocks, launch.stored()
+    for load in body.own(Load) if not body.find(Bind, Pick) else ():
+        is_fixed = loop.axis not in load.named_axes and not {*load.operands} & {*body.definitions(), *body.parameters}
+        if load.plane.is_global_scale and is_fixed and load.is_repeatable(stored):
+            edit.erase(load)
+            edit.insert_before(loop, load)
+
+
 def _terms(fold: Fold, body: Block, inside: dict[Value, Op], edit: Rewriter) -> list[_Term]:
     """What a fold gains in an iteration, if that is all matmuls or sums, times scalars from outside the loop."""
     terms = []
@@ -59,20 +71,26 @@ def _terms(fold: Fold, body: Block, inside: dict[Value, Op], edit: Rewriter) -> 
         factors: tuple[Value, ...] = ()
         while is_map(op := inside.get(term), "mul") and len(edit.users[term]) == 1:
             factor, rest = sorted(op.operands, key=lambda operand: len(operand.axes))
-            if factor.axes or factor in inside or factor in body.parameters:
+            is_scale = not factor.axes or (
+                isinstance(load := edit.definitions.get(factor), Load) and load.plane.is_global_scale
+            )
+            if not is_scale or factor in inside or factor in body.parameters:
                 break
             factors, term = (factor, *factors), rest
-        if term.dtype != F32 or set(term.axes) != set(step.result.axes) or not _holds_sum(term, inside):
+        if set(term.axes) != set(step.result.axes) or not _holds_sum(term, inside, is_float=term.dtype == F32):
             return []
         terms.append(_Term(step, term, factors))
     return terms
 
 
-def _holds_sum(value: Value, definitions: dict[Value, Op]) -> bool:
-    """Whether it is a matmul's or a reduction's sum, times anything."""
-    if is_map(op := definitions.get(value), "mul"):
+def _holds_sum(value: Value, definitions: dict[Value, Op], *, is_float: bool = True) -> bool:
+    """Whether it is a matmul's sum, or a reduction's of floats, times anything."""
+    op = definitions.get(value)
+    if is_map(op, "mul") and is_float:
         return any(_holds_sum(operand, definitions) for operand in op.operands)
-    return isinstance(op, Mma) or (isinstance(op, Reduce) and op.function == "add")
+    if isinstance(op, Cast) and I32 in (value.dtype, op.operands[0].dtype):
+        return isinstance(definitions.get(op.operands[0]), Mma)
+    return isinstance(op, Mma) or (isinstance(op, Reduce) and op.function == "add" and is_float)
 
 
 def _sum_apart(loop: Loop, position: int, terms: list[_Term], edit: Rewriter) -> None:
@@ -82,7 +100,9 @@ def _sum_apart(loop: Loop, position: int, terms: list[_Term], edit: Rewriter) ->
     with edit.before(loop) as before, edit.after(loop) as after:
         for function, factors in dict.fromkeys((term.step.function, term.factors) for term in terms):
             running, final = replace(result), replace(result)
-            edit.set_operands(loop, [*loop.operands, before.constant(0.0, F32, result.axes)])
+            edit.set_operands(
+                loop, [*loop.operands, before.constant(neutral("add", result.dtype), result.dtype, result.axes)]
+            )
             body.parameters.append(running)
             for term in (term for term in terms if (term.step.function, term.factors) == (function, factors)):
                 with edit.before(term.step) as step:
@@ -118,14 +138,19 @@ def _fuse(add: Op, definitions: dict[Value, Op], edit: Rewriter) -> None:
         link = [product]
         while link and isinstance(op := source(link[0]), Mma):
             chain, link = [op, *chain], op.added
-        if not chain or link or not set(other.axes) == set(product.axes) == set(add.result.axes):
+        starts_at_zero = bool(link) and is_zero(definitions.get(link[0])) and not factors
+        if (
+            not chain
+            or (link and not starts_at_zero)
+            or not set(other.axes) == set(product.axes) == set(add.result.axes)
+        ):
             continue
         if factors and not chain[0].tiling.instruction.longest_sum:
             continue
         with edit.before(add) as build:
             scale = [build.scale(factors[0], factors[1:])] if factors else []
         edit.erase(*scalings, *chain)
-        chain[0].operands += [other, *scale]
+        chain[0].operands = [*chain[0].multiplied, other, *link[1:], *scale]
         with edit.replacing(add) as build:
             build.ops += chain
         definitions[add.result] = chain[-1]

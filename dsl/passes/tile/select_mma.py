@@ -12,6 +12,7 @@ lane's reads to 16 bytes, and lets one matmul's accumulator be the next one's op
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides, tile_matmul
 from tilewright.analysis.operands import Operand
@@ -19,6 +20,7 @@ from tilewright.core.dtypes import BF16, F32
 from tilewright.core.layouts import LANE, REG, Digit, Layout, packed, take, volume
 from tilewright.ir.hardware import Decoder, K
 from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Cast
 from tilewright.ir.planned_ops import Decode, Mma, Prepass
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Value
@@ -37,7 +39,7 @@ def select_mma(launch: Launch, plan: Plan) -> None:
         tiling = tile_matmul(matmul, rows, columns, launch.warps, summed, plan.target, plan.location)
         with edit.replacing(matmul.op) as build:
             total, gain = _multiply(matmul, rows, columns, tiling, build, plan)
-            build.scale(total, matmul.factors, gain)
+            build.scale(build.cast(total, matmul.op.result.dtype), matmul.factors, gain)
 
 
 def _check_prepass(operands: list[Operand], plan: Plan) -> None:
@@ -52,7 +54,9 @@ def _multiply(
 ) -> tuple[Value, float]:
     """A chain of `Mma`s, and how many times too large their sum is."""
     in_registers = [operand for operand, layout in zip((rows, columns), tiling.operands, strict=False) if layout]
-    tiling = replace(tiling, order=_order(tiling, in_registers, plan))
+    scales = matmul.op.operands[2:]
+    block = matmul.op.scale_block if scales else None
+    tiling = replace(tiling, order=_order(tiling, in_registers, block or tiling.k.size, plan))
     plan.note(matmul.op, str(tiling))
     acc = Value(tiling.instruction.acc_dtype, matmul.op.result.axes)
     if rows.scaling:
@@ -71,22 +75,24 @@ def _multiply(
 
     def prepared(operand: Operand, term: Value) -> Value:
         if not operand.is_prepared(plan.schedule.prepass):
-            return term
+            # A cast that changes nothing takes it through the threads.
+            return build.add(Cast(), [term], replace(term)) if operand.is_turned else term
         order = _in_pieces(tiling, term.dtype.bits) if tiling.order and operand in in_registers else tiling.order
         return build.add(Prepass(matmul.k, order), [term], replace(term))
 
-    chain: list[Value] = []
+    chain = [build.constant(0.0, F32, acc.axes)] if scales else []
     # The term i of a value is under 2^-7i of it, so products past i + j = 2 are lost in the sum's own rounding.
     for i, j in [(i, j) for i in range(len(sides[0])) for j in range(len(sides[1])) if i + j <= 2]:
         a = _finite(sides[0][i], build) if j and not i else sides[0][i]
         b = _finite(sides[1][j], build) if i and not j else sides[1][j]
-        operands = [prepared(rows, a), prepared(columns, b), *chain]
+        operands = [prepared(rows, a), prepared(columns, b), *chain, *scales]
         chain = [build.add(Mma(tiling), operands, replace(acc))]
     return chain[0], gain
 
 
-def _order(tiling: Tiling, in_registers: list[Operand], plan: Plan) -> Layout | None:
-    k, one = tiling.k, tiling.instruction
+def _order(tiling: Tiling, in_registers: list[Operand], block: int, plan: Plan) -> Layout | None:
+    """It keeps each element within its `block` of K."""
+    k, one, in_lane_runs = tiling.k, tiling.instruction, partial(_in_lane_runs, tiling, block)
     if k.size & (k.size - 1) or not in_registers:
         return None
     raw = [x.loads[0] for x in in_registers if x.loads and not x.is_prepared(plan.schedule.prepass)]
@@ -94,25 +100,25 @@ def _order(tiling: Tiling, in_registers: list[Operand], plan: Plan) -> Layout | 
     transposed = {load.result.dtype.bits for load in raw if load.contiguous_axis is not k and plan.target.pads_rows}
     runs = [load.width for load in plan.target.transposing_loads if load.bits in transposed]
     if one.scaling:
-        return _in_lane_runs(tiling, min(runs), Layout()) if runs and one.dtypes[0].bits == one.dtypes[1].bits else None
+        return in_lane_runs(min(runs), Layout()) if runs and one.dtypes[0].bits == one.dtypes[1].bits else None
     if one.b and any(not operand.recipe for operand in in_registers):
-        return _in_lane_runs(tiling, one.acc.of(REG)[0].extent, Layout())
+        return in_lane_runs(one.acc.of(REG)[0].extent, Layout())
     for operand in (x for x in in_registers if not x.is_prepared(plan.schedule.prepass)):
         if decoder := operand.decoder(plan.target):
             codes, longest = operand.loads[0], _WIDEST_BITS // decoder.element.bits if one.b else k.size
             packed_along = [entry.axis for d, entry in enumerate(codes.index) if codes.plane.atom.along(d)]
             if packed_along == [k] or (decoder.element.bits == 8 and operand.is_contiguous(k)):
-                return _in_lane_runs(tiling, longest, decoder.order)
+                return in_lane_runs(longest, decoder.order)
     bits = min([one.dtypes[0].bits, *(load.result.dtype.bits for load in raw if load.contiguous_axis is k)])
-    return _in_lane_runs(tiling, min([_WIDEST_BITS // bits, *runs]), Layout()) if one.b else None
+    return in_lane_runs(min([_WIDEST_BITS // bits, *runs]), Layout()) if one.b else None
 
 
-def _in_lane_runs(tiling: Tiling, longest: int, word: Layout) -> Layout | None:
+def _in_lane_runs(tiling: Tiling, block: int, longest: int, word: Layout) -> Layout | None:
     """The permutation under which lanes take turns at neighbours along K, with each `word` in that order."""
     k, layout = tiling.k, tiling.operands[0]
     along = layout.along(k) if layout else []
     own, lanes = ([Digit(k, 0, x.extent, POSITION, x.weight) for x in along if x.unit == unit] for unit in (REG, LANE))
-    (first, later), count = take(own, longest), volume(word.digits)
+    (first, later), count = take(own, min(longest, block // volume(lanes))), volume(word.digits)
     if volume(first) < count:
         return None
     placed, positions = [], [*first, *lanes, *later]

@@ -7,7 +7,7 @@ elementwise, and the loop must do nothing but sum matmuls.
 from dataclasses import replace
 
 from tilewright.analysis.folds import find_folds
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import F32, I32
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Bind, Branch, Elementwise, Load, Loop, Source, Store, is_zero
 from tilewright.ir.planned_ops import ClusterReduce, Mma
@@ -44,7 +44,7 @@ def _summing_loop(launch: Launch) -> Loop | None:
     reread = [op for op in launch.body.find(Load) if op.tensor.storage in written]
     legal = (
         all(fold and fold.function == "add" for fold in find_folds(loop))
-        and all(is_zero(definitions.get(x)) and x.dtype == F32 and set(x.axes) == axes for x in loop.operands)
+        and all(is_zero(definitions.get(x)) and x.dtype in (F32, I32) and set(x.axes) == axes for x in loop.operands)
         and bool(body.find(Mma))
         and all(isinstance(op, plain) for op in before.walk())
         and all(isinstance(op, plain | Mma) for op in body.walk())

@@ -42,7 +42,8 @@ def _sum(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, float]:
                 scales = build.map("mul", *(build.cast(x.planes[1], F32) for x in (large, small)))
                 return build.reduce(build.map("mul", sums, scales), k, "add", segment), dot.gain
 
-    plan.note(matmul.op, "threads sum the matmul themselves, in fp32")
+    total = matmul.op.result.dtype
+    plan.note(matmul.op, f"threads sum the matmul themselves, in {'fp32' if total == F32 else 'int32'}")
     values, gain = [], 1.0
     for operand in large, small:
         value = operand.value
@@ -50,7 +51,7 @@ def _sum(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, float]:
         decoder = operand.decoder(plan.target, F16 if F16 in small.exact_in and F16 in large.exact_in else BF16)
         if decoder:
             value = build.add(Decode(decoder), operand.planes, Value(decoder.dtype, value.axes, value.name))
-        values.append(build.cast(value, F32))
+        values.append(build.cast(value, total))
         gain *= decoder.gain if decoder else 1
     return build.reduce(build.map("mul", *values), k, "add"), gain
 
