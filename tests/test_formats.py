@@ -14,7 +14,7 @@ def test_formats_are_values():
 
 
 @pytest.mark.parametrize(
-    "changes", [{"element": torch.int8}, {"scale": torch.int32}, {"block": 16}, {"block": (0, 16)}, {"colour": 1}]
+    "changes", [{"element": torch.int16}, {"scale": torch.int32}, {"block": 16}, {"block": (0, 16)}, {"colour": 1}]
 )
 def test_bad_fields_are_refused_at_the_callers_line(changes):
     with pytest.raises(tw.ArgumentError, match=next(iter(changes))) as caught:

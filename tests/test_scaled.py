@@ -133,7 +133,7 @@ def test_blocks_may_run_along_any_dimension():
         ({"layout": "128x4", "scales": torch.zeros(12, 256, dtype=torch.uint8).T}, "memory order"),
         ({"layout": "128x4", "format": tw.NVFP4.replace(block=(2, 16))}, "one-row blocks"),
         ({"layout": "128x4", "data": CODES[0]}, "need rows and columns"),
-        ({"global_scale": torch.ones(2)}, "2 elements"),
+        ({"global_scale": torch.ones(2)}, r"shape \(2,\), which doesn't broadcast to \(200, 1\)"),
         ({"global_scale": torch.ones(1).double()}, "global_scale is torch.float64"),
     ],
 )

@@ -84,10 +84,18 @@ def test_what_we_cant_hold_is_refused():
     for theirs, match in [
         (X, "given a Tensor"),
         (NVFP4Tensor.to_nvfp4(batch, is_swizzled_scales=True), "has 100 rows"),
-        (NVFP4Tensor.to_nvfp4(batch, per_tensor_scale=torch.ones(2, 1, 1)), "has 2 elements"),
     ]:
         with pytest.raises(tw.ArgumentError, match=match):
             tw.Scaled.from_torchao(theirs)
+
+
+def test_each_expert_keeps_its_global_scale():
+    theirs = NVFP4Tensor.to_nvfp4(X[:200].view(2, 100, 96), per_tensor_scale=torch.tensor([0.5, 3.0]).view(2, 1, 1))
+    ours = tw.Scaled.from_torchao(theirs)
+    torch.testing.assert_close(tw.ops.dequantize(ours), theirs.dequantize(torch.float32))
+    assert torch.equal(ours.to_torchao().per_tensor_scale, theirs.per_tensor_scale)
+    with pytest.raises(tw.ArgumentError, match=r"no global scales of shape \(1, 100, 1\)"):
+        tw.Scaled(ours.data, ours.scales, tw.NVFP4, global_scale=torch.ones(100, 1)).to_torchao()
 
 
 def test_torchao_is_not_imported_with_us():

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.analysis.default_layouts import packed_axis
-from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, I8, I32, UE4M3, DType
+from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, I32, UE4M3, DType, integer_range
 from tilewright.ir.hardware import Decoder, Kind, MatrixInstruction, Scaling
-from tilewright.ir.ops import Cast, Constant, Dot, GlobalScale, Load
+from tilewright.ir.ops import Cast, Dot, GlobalScale, Load
 from tilewright.ir.planned_ops import Decode
 from tilewright.ir.tile import Axis, Op, Value, alike
 from tilewright.targets import Target
@@ -50,13 +50,16 @@ class Operand:
         """Whether it is integer codes less their zero points."""
         return bool(self.planes) and self.planes[1].dtype == I32
 
+    @property
+    def _codes(self) -> Load:
+        return next(op for op in self.loads if op.result is self.planes[0])
+
     @cached_property
     def exact_in(self) -> tuple[DType, ...]:
         """The 16-bit types that hold every value that it can have."""
         if self.is_centered:
-            zeros = next(op for op in self.recipe if op.result is self.planes[1])
-            is_near = self.planes[0].dtype != I8 or (isinstance(zeros, Constant) and zeros.value <= 128)
-            return (F16, BF16) if is_near else (F16,)
+            least, zeros = integer_range(self.planes[0].dtype)[0], self._codes.tensor.zeros
+            return (F16, BF16) if (zeros if isinstance(zeros, int) else 255) - least <= 256 else (F16,)
         if self.planes:
             element, scale = (plane.dtype for plane in self.planes)
             if element == E2M1 and scale in (UE4M3, E4M3_FNUZ):

@@ -81,8 +81,11 @@ class Memory:
 
     def write(self, coordinates: Sequence[Array], tile: Array, valid: Array, merge: str | None) -> None:
         offsets, tile, valid = np.broadcast_arrays(self.offsets(coordinates), tile, valid)
-        offsets, tile = offsets[valid], rounded(tile[valid], self.plane.dtype).view(self.elements.dtype)
-        if self.plane.dtype.bits == 4:
+        dtype, kind = self.plane.dtype, self.elements.dtype
+        # The tile is of this dtype already, so an infinity stays one.
+        tile = tile[valid].astype(NUMPY_TYPES[dtype]) if dtype == dtypes.E5M2 else rounded(tile[valid], dtype)
+        offsets, tile = offsets[valid], tile.view(kind)
+        if dtype.bits == 4:
             for shift in 0, 4:
                 half = (offsets & 1) * 4 == shift
                 places = offsets[half] >> 1

@@ -120,14 +120,15 @@ def _quantize(
     running_amax: torch.Tensor | None,
     dbias: torch.Tensor | None,
     zeros: int | None,
-) -> list[torch.Tensor]:
-    """Data, scales and zeros for each axis, and then one amax for each or for both. What isn't needed is empty."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Data, scales and zeros for two axes, and then one amax for each or for both. What isn't needed is empty."""
     options = layout, padded, transpose, activation, gated, limit, grad, hadamard, amax, seed, running_amax, dbias
     results, amaxes = _cast(_destination, x, format, axes, *options, zeros)
     planes = []
     for q in results.values():
         planes += [q.data, without_e8m0(q.scales), q.zeros if isinstance(q.zeros, torch.Tensor) else x.new_empty(0)]
-    return [*planes, x.new_empty(0, dtype=torch.float32) if amaxes is None else amaxes]
+    a, b, c, d, e, f = planes + [x.new_empty(0) for _ in range(6 - len(planes))]
+    return a, b, c, d, e, f, x.new_empty(0, dtype=torch.float32) if amaxes is None else amaxes
 
 
 def _cast(

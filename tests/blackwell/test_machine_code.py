@@ -20,6 +20,7 @@ from tilewright.runtime.toolchains import compile_sources
 MATMULS = {
     "bf16_gemm": ("f16", "UTCHMMA"),
     "fp8_gemm": ("f8f6f4", "UTCQMMA"),
+    "int8_gemm": ("i8", "UTCIMMA"),
     "nvfp4_gemm": ("mxf4nvf4.block_scale.block16", "UTCOMMA"),
     "nvfp4_dual_gemm": ("mxf4nvf4.block_scale.block16", "UTCOMMA"),
     "mxfp4": ("mxf4.block_scale.block32", "UTCOMMA"),
@@ -81,7 +82,7 @@ def test_a_matmul_is_native(name):
 @pytest.mark.parametrize("name", MATMULS)
 def test_the_multiplying_warp_keeps_its_descriptors_in_uniform_registers(name):
     """Moving them there from one lane's registers takes longer than the multiplies that they describe."""
-    iteration = re.search(r"UTC(CP|[HQO]MMA).*?UTCBAR", sass(name), re.DOTALL)[0]
+    iteration = re.search(r"UTC(CP|[HIQO]MMA).*?UTCBAR", sass(name), re.DOTALL)[0]
     assert not re.findall(r"R2UR\.BROADCAST|VOTEU", iteration)
 
 

@@ -28,6 +28,10 @@ KINDS = {
     "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
     "e2m1": ml_dtypes.float4_e2m1fn,
     "e8m0": ml_dtypes.float8_e8m0fnu,
+    "i4": ml_dtypes.int4,
+    "u4": ml_dtypes.uint4,
+    "i8": np.int8,
+    "u8": np.uint8,
 }
 FP8 = dtypes.E4M3, dtypes.E5M2, dtypes.E4M3_FNUZ, dtypes.E5M2_FNUZ
 TRUE = Const(1, dtypes.BOOL)
@@ -95,7 +99,7 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
     inputs = random_words(lanes, len(instructions), 36)
     for i, instruction in enumerate(instructions):
         for side, dtype in enumerate(instruction.dtypes):
-            if dtype.bits > 4:
+            if dtype.bits > 4 and dtype.is_float:
                 inputs.view(np.uint32)[:, i, 16 * side : 16 * side + 16] &= 0xBFBFBFBF
                 inputs[:, i, 16 * side : 16 * side + 16] |= 0x01010101
         is_mx = instruction.scaling and instruction.scaling.dtype == dtypes.E8M0
@@ -105,12 +109,14 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
     def body(given, made):
         for i, instruction in enumerate(instructions):
             (a, b), depth, (scale, block) = instruction.dtypes, instruction.k, instruction.scaling or (False, False)
-            acc, declaration = registers(held, F32, 1.0)
+            acc, declaration = registers(held, instruction.acc_dtype, 1.0 if a.is_float else 1)
             operands = [given.span(36 * i + 16 * side, depth * x.bits // 2 // lanes) for side, x in enumerate((a, b))]
             operands += [given.span(36 * i + at, depth // block // 4) for at in (32, 34) if scale]
             form = {"k": depth, "dtype": a, "b_dtype": b, "scale": scale, "block": block}
             yield from (declaration, op(instruction.unit.name, acc.span(), *operands, out=acc.span(), **form))
-            yield from (Assign(made[held * i + r], call("bits", I32, acc[r])) for r in range(held))
+            yield from (
+                Assign(made[held * i + r], call("bits", I32, acc[r]) if a.is_float else acc[r]) for r in range(held)
+            )
 
     got, assembly = each_thread(arch, inputs.reshape(lanes, -1), held * len(instructions), body)
     for i, instruction in enumerate(instructions):
@@ -126,18 +132,19 @@ def test_every_matrix_instruction_multiplies_as_its_layouts_say(arch):
                 scales[rows, depths // block] = values(codes[:, : rows.shape[1]], dtype)
                 factors[side] *= scales.repeat(block, 1)
         wanted = (1 + factors[0] @ factors[1].T)[places(instruction.acc, lanes, held, ROWS, COLUMNS)]
-        sums = got[:, held * i : held * (i + 1)].view(np.float32)
-        np.testing.assert_allclose(
-            sums, wanted, atol=1e-6 * abs(wanted).max(), equal_nan=False, err_msg=str(instruction)
-        )
+        sums, atol = got[:, held * i : held * (i + 1)], 0
+        if instruction.acc_dtype == F32:
+            sums, atol = sums.view(np.float32), 1e-6 * abs(wanted).max()
+        np.testing.assert_allclose(sums, wanted, atol=atol, equal_nan=False, err_msg=str(instruction))
     name = instructions[0].unit.name
-    assert assembly.count(f"\tv_{name}_") == len(instructions)
+    corrections = sum(x.dtypes.count(dtypes.U8) for x in instructions) if name == "mfma" else 0
+    assert assembly.count(f"\tv_{name}_") == len(instructions) + corrections
     assert assembly.count(f"\tv_{name}_scale") == sum(bool(instruction.scaling) for instruction in instructions)
 
 
 @pytest.mark.parametrize("arch", AMD)
 def test_every_decoder_is_exact_for_every_code_and_scale(arch):
-    decoders, inputs = TARGETS[arch].decoders, random_words(256 * 64, 2)
+    decoders, inputs = [x for x in TARGETS[arch].decoders if x.element.is_float], random_words(256 * 64, 2)
     inputs.view(np.uint8)[:, :4] = np.tile(np.random.default_rng(0).permutation(256).reshape(64, 4), (256, 1))
     inputs.view(np.uint8)[:, 4] = np.arange(256).repeat(64)
 

@@ -5,8 +5,8 @@ import torch
 
 import tilewright as tw
 from tests.passes.test_on_gpu import ARCH, case, product
-from tests.support import calls, integer_calls
-from tests.support.calls import BF16, F16, F32, TRANSPOSED
+from tests.support import integer_calls
+from tests.support.calls import BF16, F16, TRANSPOSED
 from tests.support.devices import to_device
 from tests.support.integer_calls import EACH, I8, INT4, INT8, U8, UINT4, UINT8
 from tilewright.runtime.toolchains import compile_sources
@@ -22,7 +22,9 @@ def bytes_by(*arguments, constraints=(), **options):
 CASES = {
     "int8": bytes_by(2100, 2312, 656),
     "uint8 by int8, split, wrapping": bytes_by(100, 520, 4112, U8, I8, start=2**31 - 5, constraints={"split_k": 4}),
-    "int8 by uint8, slow K": bytes_by(528, 1040, 333, I8, U8, a="transposed", b="transposed", constraints={"prepass": ()}),
+    "int8 by uint8, slow K": bytes_by(
+        528, 1040, 333, I8, U8, a="transposed", b="transposed", constraints={"prepass": ()}
+    ),
     "uint8, computed": bytes_by(300, 520, 400, U8, U8, kernel=integer_calls.shifted_matmul),
     "uint8, short K": bytes_by(300, 520, 16, U8, U8, kernel=integer_calls.whole_matmul),
     "bf16 by uint4": product(16, 4104, 2048, BF16, UINT4, b=EACH),

@@ -30,6 +30,8 @@ TORCH_TYPES = {
     dtypes.E4M3_FNUZ: torch.float8_e4m3fnuz,
     dtypes.E5M2_FNUZ: torch.float8_e5m2fnuz,
     dtypes.E8M0: torch.float8_e8m0fnu,
+    dtypes.I8: torch.int8,
+    dtypes.U8: torch.uint8,
 }
 
 

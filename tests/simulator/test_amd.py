@@ -19,6 +19,7 @@ from tests.simulator.programs import (
     values_of,
 )
 from tilewright.core.dtypes import BF16, E2M1, E4M3, E4M3_FNUZ, E8M0, F16, F32, I32, UE4M3
+from tilewright.core.formats import TORCH_DTYPES
 from tilewright.core.index import Var, equal, evaluate, expr, wide
 from tilewright.core.layouts import LANE, REG
 from tilewright.ir.hardware import COLUMNS, ROWS, K
@@ -44,8 +45,9 @@ def multiply(arch, name, packed, **form):
     """Runs one instruction on each lane's bytes, adding to ones."""
     lanes = TARGETS[arch].lanes
     packed = [torch.nn.functional.pad(part, (0, -part.shape[1] % 4)).view(torch.int32) for part in packed]
-    x, y = torch.cat(packed, 1), torch.full((lanes, 256 // lanes), torch.nan)
-    (acc, declare_acc), (r, declare) = registers(y.shape[1], F32, 1.0), registers(x.shape[1])
+    total, one = (F32, 1.0) if form["dtype"].is_float else (I32, 1)
+    x, y = torch.cat(packed, 1), torch.full((lanes, 256 // lanes), -one).to(TORCH_DTYPES[total])
+    (acc, declare_acc), (r, declare) = registers(y.shape[1], total, one), registers(x.shape[1])
     spans = [r.span(sum(part.shape[1] for part in packed[:i]), part.shape[1]) for i, part in enumerate(packed)]
     body = [
         declare_acc,
@@ -53,7 +55,7 @@ def multiply(arch, name, packed, **form):
         *(op("load_global", X + 4 * (r.count * THREAD + i), True, out=r[i], **WORD) for i in range(r.count)),
         op(name, acc.span(), *spans, out=acc.span(), **form),
         *(
-            op("store_global", Y + 4 * (acc.count * THREAD + i), acc[i], True, nbytes=4, type=F32)
+            op("store_global", Y + 4 * (acc.count * THREAD + i), acc[i], True, nbytes=4, type=total)
             for i in range(acc.count)
         ),
     ]
@@ -78,7 +80,7 @@ def test_a_targets_layouts_are_where_its_instruction_looks(arch, instruction):
     form = dict(zip(("dtype", "b_dtype"), instruction.dtypes, strict=True), k=depth, scale=scale, block=block)
     found = multiply(arch, instruction.unit.name, packed + scales, **form)
     expected = (matrices[0] @ matrices[1].T + 1)[held(instruction.acc, lanes, ROWS, COLUMNS)]
-    torch.testing.assert_close(found, expected.float())
+    torch.testing.assert_close(found, expected.to(found.dtype))
 
 
 @pytest.mark.parametrize(

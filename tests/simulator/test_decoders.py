@@ -41,7 +41,7 @@ def decode(target, element, scale, dtype, spread=True):
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_decoder_takes_every_scale(target):
-    for decoder in target.decoders:
+    for decoder in (x for x in target.decoders if x.element.is_float):
         exact, found = decode(target, decoder.element, decoder.scale, decoder.dtype)
         order = [0, 4, 1, 5, 2, 6, 3, 7] if decoder.order == HALF_A_WORD_APART else slice(None)
         torch.testing.assert_close(
