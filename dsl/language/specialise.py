@@ -22,6 +22,7 @@ from tilewright.ir.tensors import MAX_EXTENT, Plane, Tensor
 from tilewright.scaled import Scaled
 
 _EXTENT_MULTIPLES = (256, 64, 32, 8, 2, 1)
+_INTEGER_MULTIPLE = 512
 _SHORT_STRIDE, _LONG_STRIDE = 2**22, 2**62
 _ALIGNED = 16
 _BROADCAST = 2**30  # the granule of global scales along a dimension where they don't vary
@@ -106,10 +107,11 @@ def classify(tensor: torch.Tensor | Scaled) -> tuple[TensorClass, list[Argument]
         strides = [stride * tensor.itemsize for stride in tensor.stride()]
         data = plane(tensor, DTYPES[tensor.dtype], strides, ([1] * len(shape), ()))
     largest = [next(multiple for multiple in _EXTENT_MULTIPLES if extent % multiple == 0) for extent in shape]
-    # Where integer codes end within a block, their zero points need a mask.
-    blocked = tensor._axis if isinstance(tensor, Scaled) and not data.dtype.is_float else None
-    multiples = tuple(1 if data.strides[d] and d != blocked else multiple for d, multiple in enumerate(largest))
-    return TensorClass(multiples, data, *others), values
+    multiples = [1 if stride else multiple for multiple, stride in zip(largest, data.strides, strict=True)]
+    # Integer codes that end within a block need a mask, and their zero points are copied four at a time.
+    if isinstance(tensor, Scaled) and not data.dtype.is_float:
+        multiples[tensor._axis] = math.gcd(shape[tensor._axis], _INTEGER_MULTIPLE)
+    return TensorClass(tuple(multiples), data, *others), values
 
 
 def _classify_stride(stride: int) -> StrideClass:

@@ -30,17 +30,17 @@ def whole_matmul(a, b, c):
 
 @tw.kernel
 def shifted_matmul(a, b, c):
-    """Its left operand is computed, and isn't zero past the edge."""
+    """Its left operand is computed, and isn't zero past the edge. Its sums have a factor."""
     for m, n in tw.grid(*c.shape):
         acc = tw.full(m, n, value=0)
         for k in tw.loop(a.shape[1]):
-            acc += (a[m, k] + 100).to(a.dtype) @ b[n, k].T
+            acc -= (a[m, k] + 100).to(a.dtype) @ b[n, k].T * b.shape[0]
         c[m, n] = acc
 
 
 def product(m, n, k, left=I8, right=I8, *, a="contiguous", b="contiguous", kernel=integer_matmul, **constants):
     inputs, (x, y) = draw(((m, k), left, {"view": a}), ((n, k), right, {"view": b}))
-    x = (x + 100).clamp(max=torch.iinfo(left).max) if kernel is shifted_matmul else x
+    x = (x + 100).clamp(max=torch.iinfo(left).max) * -n if kernel is shifted_matmul else x
 
     def check(a, b, c):
         assert torch.equal(c, ((x @ y.T).long() + constants.get("start", 0)).int())

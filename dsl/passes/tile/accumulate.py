@@ -119,7 +119,8 @@ def _sum_apart(loop: Loop, position: int, terms: list[_Term], edit: Rewriter) ->
 
 def _unless_empty(factor: Value, axis: Axis, edit: Rewriter, build: Builder) -> Value:
     """`factor`, or zero if the loop makes no iteration: then it never met a sum, and may well be infinite."""
-    if isinstance(source := edit.definitions.get(factor), Constant) and math.isfinite(source.value):
+    source = edit.definitions.get(factor)
+    if not factor.dtype.is_float or (isinstance(source, Constant) and math.isfinite(source.value)):
         return factor
     return build.map("select", build.map("lt", build.scalar(axis.start), build.scalar(axis.stop)), factor, 0.0)
 
