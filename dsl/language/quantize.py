@@ -18,13 +18,12 @@ from tilewright.core.formats import DTYPES, RANGES, Format, Range, amax_range, s
 from tilewright.ir.ops import BlockMax, Index, StochasticRound
 from tilewright.ir.tile import Axis, Value, joined_axes
 from tilewright.language.recorder import build
+from tilewright.language.values.bits import philox
 
 FLT_MAX = RANGES[F32].largest
 _MANTISSA_BITS = 23
 _LEAST_SCALE_BITS = 0x00400000  # 2^-127, which is subnormal
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it rounds to an integer, which the last bits then count
-_PHILOX_MULTIPLIERS = (0xD2511F53 - 2**32, 0xCD9E8D57 - 2**32)
-_PHILOX_KEY_STEPS = (0x9E3779B9 - 2**32, 0xBB67AE85 - 2**32)
 NOISE_BYTES = 16  # that one counter gives
 ScaleBlock = Sequence[tuple[Axis, int]]  # its extent along each of its axes
 _Scales = tuple[Value, Value, Value]  # as they are stored, in f32, and the multiplier that makes elements into codes
@@ -169,13 +168,7 @@ def random_bytes(seed: Value, axis: Axis, counter: Callable[[Value], Sequence[Va
     groups = build().add(Index(axis, NOISE_BYTES), [], Value(I32, (axis,)))
     high = compute("floordiv", seed, build().constant(2**32, seed.dtype))
     key = [build().cast(word, I32) for word in (seed, high)]
-    words = list(counter(groups))
-    for _ in range(10):
-        high0, low0 = (compute(half, words[0], _PHILOX_MULTIPLIERS[0]) for half in ("mulhi", "mul"))
-        high1, low1 = (compute(half, words[2], _PHILOX_MULTIPLIERS[1]) for half in ("mulhi", "mul"))
-        mixed0, mixed1 = compute("xor", words[1], key[0]), compute("xor", words[3], key[1])
-        words = [compute("xor", high1, mixed0), low1, compute("xor", high0, mixed1), low0]
-        key = [compute("add", word, step) for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
+    words = philox(counter(groups), key)
     position = build().index(axis)
     odd, upper = (compute("ne", compute("and", position, bit), 0) for bit in (4, 8))
     word = compute("select", upper, compute("select", odd, words[3], words[2]), compute("select", odd, *words[1::-1]))
