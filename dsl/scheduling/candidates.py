@@ -149,8 +149,10 @@ def _shapes(
     operands = [x for matmul in matmuls for x in (matmul.rows, matmul.columns)]
     bits = min((x.loads[0].plane if x.loads and not x.is_prepared(prepass) else x).dtype.bits for x in operands)
     ks: tuple[int, ...] = (128, 256) if bits == 4 else (max(64, 1024 // bits),)
-    if blocks := [matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block]:
-        ks = (math.gcd(ks[0], *blocks),)
+    if promoted := {matmul: matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block}:
+        # A tile of integer codes may have several blocks, where threads hold the sums.
+        spans = not target.tensor_columns and all(x.left.is_centered or x.right.is_centered for x in promoted)
+        ks = tuple(sorted({math.gcd(ks[0], *promoted.values()), *((64, *ks) if spans else ())}))
 
     others = {axis.name: max(64, summary.segments.get(axis, 1)) for axis in summary.axes if axis.is_scheduled}
     others |= {axis.name: 1 for matmul in matmuls for axis in matmul.batch if axis.is_scheduled}
