@@ -14,7 +14,7 @@ from tilewright.core.index import ZERO, divides
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.hardware import Box, CopyEngine
-from tilewright.ir.ops import Access, Store
+from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Axis
 from tilewright.targets import Target
@@ -106,6 +106,8 @@ def make_box(
 
 def overhangs(load: Access, axis: Axis) -> bool:
     """Whether a copy engine would bring other than zeros from past the edge of `axis`: more rows, or padding."""
+    if isinstance(load, Load) and load.window and load.window.axis is axis:
+        return False
     plane = load.plane
     for d in (d for d, other in load.dimensions.items() if other is axis):
         is_padded = plane.granules[d] > plane.constancy(d) * (2 if plane.dtype.bits == 4 else 1)

@@ -49,7 +49,7 @@ def place_operands(launch: Launch, plan: Plan) -> None:
         if isinstance(box, str):
             plan.note(load, f"the threads load {load.plane} themselves, unpipelined: {box}", slow=not streamed)
             continue
-        copy = copies[load.result] = AsyncLoad(load.tensor, load.index, load.plane, box, load.order)
+        copy = copies[load.result] = AsyncLoad(load.tensor, load.index, load.plane, box, load.order, load.window)
         tile = Value(load.plane.dtype, load.result.axes, load.plane.name, box.layout)
         with edit.replacing(load) as build:
             build.effect(LocalLoad(), [build.add(copy, load.operands, tile)])
