@@ -255,17 +255,22 @@ class Store(Access, has_effect=True, takes_subtiles=True):
     """
 
     merge: str | None = None  # "add", "min" or "max", with what is there
+    is_masked: bool = False  # it skips the elements where its last operand, a bool of some of its axes, is false
     table: int = 0  # the most elements of a tensor for which a block gathers its merges in shared memory
     staging: Staging | None = None  # if a copy engine takes it from shared memory
     layout: Layout = decided(Phase.LAID_OUT)
 
     @property
     def positions(self) -> list[Value]:
-        return self.operands[1:]
+        return self.operands[1 : len(self.operands) - self.is_masked]
 
     def is_well_typed(self) -> bool:
         value = self.operands[0]
-        return super().is_well_typed() and value.dtype == self.plane.dtype and {*value.axes} <= {*self.accessed_axes}
+        return (
+            super().is_well_typed()
+            and value.dtype == self.plane.dtype
+            and {*joined_axes(self.operands)} <= {*self.accessed_axes}
+        )
 
 
 class Map(Elementwise):
