@@ -11,7 +11,7 @@ been issued, or to the loop's end.
 from tilewright.analysis.folds import find_folds
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
 from tilewright.ir.ops import Bind, Cast, Elementwise, Loop, Pick
-from tilewright.ir.planned_ops import AsyncLoad, Decode, LocalLoad, LocalStore, Mma, Release, TmemMma
+from tilewright.ir.planned_ops import AsyncLoad, ClearEdge, Decode, LocalLoad, LocalStore, Mma, Release, TmemMma
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Block, Op, Value
 from tilewright.passes.plan import Plan
@@ -48,7 +48,7 @@ def form_rings(launch: Launch, plan: Plan) -> None:
 
 
 def _side(user: Op | Block) -> str:
-    return MULTIPLY if isinstance(user, TmemMma) else COMPUTE
+    return user.side if isinstance(user, ClearEdge) else MULTIPLY if isinstance(user, TmemMma) else COMPUTE
 
 
 def _channels(block: Block, edit: Rewriter) -> list[list[AsyncLoad]]:
