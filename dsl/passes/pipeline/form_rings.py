@@ -9,6 +9,7 @@ been issued, or to the loop's end.
 """
 
 from tilewright.analysis.folds import find_folds
+from tilewright.analysis.nests import nest_around
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
 from tilewright.ir.ops import Bind, Cast, Elementwise, Loop, Pick
 from tilewright.ir.planned_ops import AsyncLoad, ClearEdge, Decode, LocalLoad, LocalStore, Mma, Release, TmemMma
@@ -32,7 +33,9 @@ def form_rings(launch: Launch, plan: Plan) -> None:
                 load.ring = ring
         if launch.is_specialized:
             may_overlap = len(channels) == 1 and plan.schedule.stages != 1
-            overlaps = isinstance(parent, Loop) and may_overlap and _leave_running(parent, channels[0][0].ring, edit)
+            overlaps = (
+                isinstance(parent, Loop) and may_overlap and _leave_running(parent, channels[0][0].ring, launch, edit)
+            )
             found.extend((channel, overlaps) for channel in channels)
         for op in block.ops:
             for inner in op.blocks:
@@ -65,7 +68,7 @@ def _channels(block: Block, edit: Rewriter) -> list[list[AsyncLoad]]:
     return channels
 
 
-def _leave_running(loop: Loop, ring: Ring, edit: Rewriter) -> bool:
+def _leave_running(loop: Loop, ring: Ring, launch: Launch, edit: Rewriter) -> bool:
     """Overlaps the matmuls of a loop, if all of them can be."""
     (body,), folded = loop.blocks, {op for fold in find_folds(loop) if fold for op in fold.mmas}
     mmas, inside = body.find(Mma), body.definitions()
@@ -82,7 +85,7 @@ def _leave_running(loop: Loop, ring: Ring, edit: Rewriter) -> bool:
         return False
     for mma in mmas:
         mma.is_overlapped = True
-    mmas[0].releases = loop.drains = ring
+    mmas[0].releases = nest_around(loop, launch.body)[-1].drains = ring
     return True
 
 
