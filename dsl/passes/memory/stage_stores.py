@@ -21,7 +21,7 @@ _TOUCHED_AGAIN = "the kernel touches it again"
 
 def stage_stores(launch: Launch, plan: Plan) -> None:
     target, engine = plan.target, plan.target.engine
-    for store in launch.body.find(Store) if engine.stores_for else ():
+    for store in (op for op in launch.body.find(Store) if engine.stores_for and not op.is_masked):
         is_matmul = core_matrix(store.layout) and volume(store.layout.of(WARP)) == launch.warps
         if engine.stores_for == "warp" and is_matmul and store.plane.dtype.bits == 16:
             staging = engine.obstacle(store) or _by_warps(store, launch, target)
