@@ -216,6 +216,11 @@ def estimates(
 
     columns = sum(shape.size(x.rows.axis) * shape.size(x.columns.axis) for x in shape.matmuls) / 128
     columns += any(x.rows.scaling for x in shape.matmuls)  # scales need some too
+    # The blocks of a cluster copy equal shares of their common operand, along its first part.
+    common = [
+        shape.sizes(x) for x in set(sides.values()) if clustered and isinstance(x, Joint) and x != sides[clustered]
+    ]
+    shares = [next((size for size in own if size > 1), 1) for own in common]
     found = []
     for cluster, split in groupings:
         ending = rates.item_cycles + stored / 16 / split
@@ -227,6 +232,7 @@ def estimates(
         # Clusters must fit within groups of multiprocessors, and the larger ones leave some over.
         resident = (target.processors if cluster * split <= 2 else target.processors * 10 // 11) // (cluster * split)
         computing = (cdiv(clusters, resident) - 1) * (item - hidden) + item + rates.cluster_cycles * (cluster > 1) / 2
+        computing *= _HOPELESS if any(count % cluster for count in shares) else 1
         # Memory idles while the last items finish, unless they are the only ones.
         found.append(Estimate(prepasses, computing, reading + item * (clusters > resident)))
     return found
