@@ -126,7 +126,7 @@ class _Analysis:
         return False
 
     def store(self, op: ops.Store, control: Dependences, around: list[Axis]) -> None:
-        found = _lost(op, [control, *map(self.of, op.positions)])
+        found = _lost(op, [control, *map(self.of, op.operands[1:])])
         own, function = self.of(op.operands[0]), op.merge
         spanned = {axis.parent or axis for axis in op.accessed_axes}
         repeating = [axis for axis in around if axis not in spanned]

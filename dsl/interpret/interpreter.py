@@ -120,9 +120,9 @@ class Interpreter(Products, Rearrangements):
         return np.reshape(coordinates, self.shape(op.result.axes))
 
     def run_store(self, op: ops.Store) -> None:
-        tile, *positions = op.operands
-        axes = tile_axes(op.index, positions)
-        _, coordinates, valid = self.locate(op, positions, axes)
+        tile, axes = op.operands[0], op.accessed_axes
+        _, coordinates, valid = self.locate(op, op.positions, axes)
+        valid = valid & self.get(op.operands[-1], axes) if op.is_masked else valid
         self.memory(op.plane).write(coordinates, self.get(tile, axes), valid, op.merge)
 
     def run_stochastic_round(self, op: ops.StochasticRound) -> Array:

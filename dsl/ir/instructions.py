@@ -47,6 +47,7 @@ _ATTRIBUTES = {"function": str, "kind": str} | dict.fromkeys(
 # "outputs <- inputs; attributes. Meaning"
 _TABLE = {
     "load_global": "words <- pointer, valid; nbytes, type, once. Zero unless valid, and zero-extended. once is a hint",
+    "prefetch_global": "<- pointer, valid. A hint to bring that line to the last cache",
     "store_global": "<- pointer, words, valid; nbytes, type",
     "merge_global": "<- pointer, value, valid; function, type. Atomic add, min or max. The last two skip NaN. A 16-bit "
     "float is the low half of a word",

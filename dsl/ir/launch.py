@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 LOAD, MULTIPLY, COMPUTE = "load", "multiply", "compute"  # the sides of a ring
 SUBTILE_REGISTERS = 32  # of a fused tile, that a thread computes at once
-_RESIDENT_BLOCKS = 8  # on a multiprocessor, where none has a loading role
 
 
 @dataclass(eq=False)
@@ -110,6 +109,7 @@ class Launch:
     split_k: int = 1  # blocks that share a sum
     pair: bool = False  # the cluster's two blocks multiply as one
     persistent: bool = False
+    resident: int = 8  # blocks on a multiprocessor, if they are persistent and none has a loading role
     rings: list[Ring] = field(default_factory=list)  # that copy engines fill
     handoffs: list[Ring] = field(default_factory=list)  # between the threads and the matrix unit
     roles: list[Role] = field(default_factory=list)
@@ -128,7 +128,7 @@ class Launch:
     @property
     def resident_clusters(self) -> Expr:
         """How many the device is given if the launch is persistent, and so the step from one item to the next."""
-        return ceil_div(PROCESSORS, self.blocks_together) * (1 if len(self.roles) > 1 else _RESIDENT_BLOCKS)
+        return ceil_div(PROCESSORS, self.blocks_together) * (1 if len(self.roles) > 1 else self.resident)
 
     def stored(self) -> set[int]:
         """The storages that this launch writes."""

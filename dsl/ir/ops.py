@@ -232,6 +232,7 @@ class Load(Access, is_rematerializable=True, gives_subtiles=True, takes_subtiles
     """A plane's elements, with zeros out of range. Its operands are the positions."""
 
     order: Layout | None = None  # the permutation of K that a pre-pass left them in
+    is_prefetched: bool = False  # for a block's next work item, into the last cache
     window: Window | None = None  # outside which `clear_edges` makes its tile zero
 
     def is_repeatable(self, stored: Collection[int]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import I32, DType
 from tilewright.core.errors import LanguageError
+from tilewright.core.index import ZERO, variables
 from tilewright.ir.tile import Value
 from tilewright.language import tiles
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, spread
@@ -67,7 +68,7 @@ def kept_past(edge: Edge, before: Any, after: Any) -> Any:
     """What an iteration over a chunk leaves of a value. Past the chunk's edge, that is what it found."""
     changed = {}
     for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
-        own = [x for _, edges in dims_of(new) for x in edges if (x.length, x.start) == (edge.length, edge.start)]
+        own = [x for _, edges in dims_of(new) for x in edges if _is_from(x, edge)]
         dims = tuple(Dim(axis, tuple(x for x in edges if x not in own)) for axis, edges in dims_of(new))
         if own and edge.start:
             changed[position] = new._view(dims)
@@ -75,6 +76,10 @@ def kept_past(edge: Edge, before: Any, after: Any) -> Any:
             mask = tiles.fill_past_edge(Tile(constant(1, I32, axes_of(dims)), new._dims), axes_of(dims), 0)
             changed[position] = apply("select", mask._view(dims), new._view(dims), old)
     return with_leaves(after, changed)
+
+
+def _is_from(edge: Edge, chunk: Edge) -> bool:
+    return edge.start is chunk.start if chunk.start else chunk.length in variables(edge.length or ZERO)
 
 
 def _same(x: object, y: object) -> bool:

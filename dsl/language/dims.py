@@ -7,6 +7,7 @@ match, and `conform` relabels a value so that the IR sees one axis where the aut
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from tilewright.core import index
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import Expr
 from tilewright.ir.ops import Cast, Relabel
@@ -76,6 +77,14 @@ def mismatch(fact: str, one: Axis | None, other: Axis | None) -> NoReturn:
     refuse(fact, "Axes match by the tile that they came from." + (hint or " Line them up with .T or [:, None]."))
 
 
+def _as_whole(dim: Dim) -> Dim:
+    """One that counts the segments of a whole axis, as a whole axis of its own."""
+    if not (dim.axis and dim.axis.parent):
+        return dim
+    edges = (Edge(index.ceil_div(edge.length, dim.axis.segment)) for edge in dim.edges if edge.length)
+    return Dim(current().whole(length_of(dim.axis) or 0), tuple(edges))
+
+
 def broadcast(*operands: Dims) -> Dims:
     rank = max(map(len, operands))
     merged = [Dim()] * rank
@@ -84,8 +93,9 @@ def broadcast(*operands: Dims) -> Dims:
             held = merged[position]
             if held.axis and dim.axis and not same(held.axis, dim.axis):
                 mismatch(f"Tiles of {' and '.join(map(spell, operands))} don't broadcast.", held.axis, dim.axis)
-            axis = dim.axis if dim.axis and dim.axis.whole and held.axis and held.axis.parent else held.axis or dim.axis
-            merged[position] = Dim(axis, tuple(dict.fromkeys(held.edges + dim.edges)))
+            if held.axis and dim.axis and held.axis is not dim.axis:
+                held, dim = _as_whole(held), _as_whole(dim)
+            merged[position] = Dim(held.axis or dim.axis, tuple(dict.fromkeys(held.edges + dim.edges)))
     return distinct(merged)
 
 
@@ -100,7 +110,7 @@ def distinct(dims: Sequence[Dim]) -> Dims:
                     fact,
                     "Give each dimension a tile variable of its own, or take a square of one extent with tw.chunks.",
                 )
-            dim = dim._replace(axis=current().whole(length, axes_of([*dims, *result])))
+            dim = _as_whole(dim)._replace(axis=current().whole(length, axes_of([*dims, *result])))
         result.append(dim)
     return tuple(result)
 

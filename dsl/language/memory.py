@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any, NoReturn, TypeGuard
@@ -14,6 +15,7 @@ from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
 from tilewright.ir.ops import Load, Pick, Store
+from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Subscript, Value
 from tilewright.language import tiles
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, mismatch, same, spell, spread
@@ -122,30 +124,32 @@ class Tensor:
             if have and not same(have, want):
                 mismatch(f"A tile of {spell(own)} can't be stored to {label}{spell(dims)}.", have, want)
         edged = broadcast(padded, own)[len(padded) - len(dims) :]
+        masks = [*bounds.store_masks(axes_of(dims), merge)]
+        masks = [functools.reduce(functools.partial(build().map, "and"), masks)] if masks else []
         if self._tensor.scales:
             whole = Tile(spread(as_value(tile, F32, padded), dims), edged)
             value = tiles.fill_past_edge(whole, axes_of([*filter(_chunk_edges, edged)]), 0)._value
-            self._access(*self._clipped(key, subscripts, positions, edged, merge)).store(value)
+            self._access(*self._clipped(key, subscripts, positions, edged, masks)).store(value)
         else:
             value = build().cast(tiles.as_stored(tile, dtype, padded), dtype)
-            subscripts, positions = self._clipped(key, subscripts, positions, edged, merge)
-            build().effect(Store(self._tensor, subscripts, self._tensor.data, merge), [value, *positions])
+            subscripts, positions = self._clipped(key, subscripts, positions, edged, [])
+            store = Store(self._tensor, subscripts, self._tensor.data, merge, bool(masks))
+            build().effect(store, [value, *positions, *masks])
 
     def _clipped(
-        self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims, merge: str | None
+        self, key: Any, subscripts: tuple[Subscript, ...], positions: list[Value], dims: Dims, masks: list[Value]
     ) -> _Index:
-        """A store's index, which scatters to nowhere outside bounds, or past a chunk's edge inside the tensor."""
+        """A store's index, which scatters to nowhere outside `masks`, or past a chunk's edge inside the tensor."""
         edges = {dim.axis: _chunk_edges(dim) for dim in dims}
         remaining, kept, scattered = iter(positions), [], []
-        # Any dimension would do for the bounds. The contiguous one is the best guide to a layout.
-        bounded = min(range(len(subscripts)), key=lambda d: d == self._tensor.data.contiguous, default=None)
+        masked = 0 if self._known.axis else len(subscripts) - 1  # any dimension but that of the blocks
         for d, (entry, given) in enumerate(zip(subscripts, _entries(key), strict=True)):
             known = given._edges if isinstance(given, Chunk) and given._offset is None else ()
             position, offset = None if entry.axis else next(remaining), entry.offset or index.ZERO
             axes = [entry.axis] if entry.axis else position.axes if position else ()
-            masks = [tiles.inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
-            for mask in filter(None, [*masks, *(bounds.store_masks(axes_of(dims), merge) if d == bounded else ())]):
-                position = position or build().map("add", build().index(entry.axis or axes[0]), build().scalar(offset))
+            own = [tiles.inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
+            for mask in filter(None, [*own, *masks * (d == masked)]):
+                position = position or build().map("add", build().index(axes[0]), build().scalar(offset))
                 position = build().map("select", mask, position, as_value(-1, position.dtype))
             kept.append(Subscript(None) if position else entry)
             scattered += [position] if position else []
@@ -192,10 +196,23 @@ class Tensor:
         for d, entry in enumerate(entries):
             taken, entry = [*gathered, *axes_of(dims)], self._slice(d, entry) if _is_slice(entry) else entry
             if isinstance(entry, range):
-                own: Dims = (Dim(axis := current().whole(len(entry), taken)),)
-                subscripts.append(Subscript(axis, index.expr(entry.start)) if entry.step == 1 else Subscript(None))
+                own: Dims = (Dim(whole := current().whole(len(entry), taken)),)
+                subscripts.append(Subscript(whole, index.expr(entry.start)) if entry.step == 1 else Subscript(None))
                 if entry.step != 1:
-                    positions.append((Tile(build().index(axis), own) * entry.step + entry.start)._value)
+                    positions.append((Tile(build().index(whole), own) * entry.step + entry.start)._value)
+            elif (
+                isinstance(entry, Tile)
+                and entry._first is not None
+                and not joint
+                and gathered.count(entry._dims[0].axis) == 1
+            ):
+                own, first = entry._dims, tiles.as_size(entry._first)
+                shift = (
+                    current().guard(first)
+                    if first is not None
+                    else tiles.bind_scalar("first", entry._first, -MAX_EXTENT)
+                )
+                subscripts.append(Subscript(own[0].axis, shift))
             elif isinstance(entry, TileVariable) or tiles.is_colon(entry):
                 subscripts.append(self._subscript(d, entry, taken))
                 edges = entry._dim_edges if isinstance(entry, Chunk) else ()

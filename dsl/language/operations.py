@@ -52,7 +52,9 @@ def arange(n: Tile | int) -> Tile:
     """The int32 positions of a whole axis."""
     if (length := pinned(n, "The length of tw.arange")) < 0:
         refuse(f"tw.arange can't have {length} elements.", "Give a length of zero or more.", ArgumentError)
-    return Tile(build().index(axis := current().whole(length)), (Dim(axis),))
+    positions = Tile(build().index(axis := current().whole(length)), (Dim(axis),))
+    positions._first = 0
+    return positions
 
 
 def _alike(tiles: Sequence[Tile], name: str) -> list[Tile]:

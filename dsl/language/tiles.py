@@ -64,6 +64,7 @@ class Tile:
     _stored: DType | None = (
         None  # of the tensor that it was loaded from, or of the memory type that it was converted to
     )
+    _first: Tile | int | None = None  # if it is `tw.arange` plus that integer scalar, which indexes as a slice does
     _multiple = 1  # a power of two that is known to divide it
     __array_ufunc__ = None  # makes NumPy's scalars defer to our operators
 
@@ -522,6 +523,9 @@ def apply(function: str, *operands: object) -> Tile:
     values = [as_value(x, BOOL, dims) for x in conditions] + [as_value(x, dtype, dims) for x in data]
     result = Tile(build().map(function, *values), dims)
     result._expr = size
+    for counting, shift in (operands, operands[::-1]) if function == "add" and dtype == I32 else ():
+        if isinstance(counting, Tile) and counting._first is not None and not dims_of(shift):
+            result._first = apply("add", counting._first, shift)
     if not dtype.is_float and function in ("mul", "add", "sub", "min", "max"):
         multiples = [*map(multiple_of, data)]
         result._multiple = math.prod(multiples) if function == "mul" else math.gcd(*multiples)
@@ -593,6 +597,7 @@ def _position_of(function: str, tile: Tile, axis: int | None, keepdims: bool) ->
         refuse(f"arg{function} of a tile of {spell(tile._dims)} names no axis.", f"Name one, as in .arg{function}(1).")
     at = position_in(tile._dims, axis or 0) - len(tile._dims)
     if (own := tile._dims[at].axis) is None or own.parent:
+        tile = fill_past_edge(tile, [own], neutral(function, promoted(tile._dtype, I32))) if own else tile
         tile = Tile(*whole_axes.whole_at(tile._shaped(), at % len(tile._dims), f"takes arg{function} of")[0])
     dim, best = tile._dims[at], _reduce(function, tile, at, keepdims=True)
     assert dim.axis
@@ -714,8 +719,7 @@ def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
             segments, within = current().segments(last, length), current().whole(length, axes_of(dims))
             split = relabel(tile._value, (last,), (segments, within))
             cut = tuple(edge._replace(segments=segments) for edge in (Edge(), *edges) if not edge.start)
-            ends = tuple(edge for edge in edges if not edge.start)
-            return tile._view((*dims[:-1], Dim(segments, ends), Dim(within, cut)), split)
+            return tile._view((*dims[:-1], Dim(segments, edges), Dim(within, cut)), split)
     if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and inner.whole:
         value, edges = tile._value, dims[-2].edges
         if (count := length_of(outer)) and (outer.whole or inner.size != outer.segment):

@@ -142,6 +142,10 @@ def _grid(thread: Thread, op: ops.Grid) -> None:
         body = replace(body, ops=[inner for inner in body.ops if inner not in once])
 
     def run_item() -> None:
+        if ahead := [load for load in body.own(ops.Load) if load.is_prefetched]:
+            is_wanted = write.let("is_wanted", move_to(items.item, 1))
+            for load in ahead:
+                global_memory.prefetch(thread, load, is_wanted)
         move_to(items.item, 0)
         rotation.start(items.item)
         lower_block(thread, body)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tilewright.analysis.vectors import global_order
 from tilewright.core import index
-from tilewright.core.dtypes import I32, elements_a_word, register_type
-from tilewright.core.index import ZERO, Expr, call, divides, every, less, not_negative
+from tilewright.core.dtypes import BOOL, I32, elements_a_word, register_type
+from tilewright.core.index import TRUE, ZERO, Expr, call, divides, every, less, not_negative
 from tilewright.core.layouts import BIT, Coordinates
 from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tensors import Plane
@@ -93,9 +94,26 @@ def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile], *, i
     return Held(dtype, array, layout, per_word)
 
 
+def prefetch(thread: Thread, op: Load, is_wanted: Expr) -> None:
+    layout, width = global_order(op, op.result.register_layout)
+    with thread.write.unrolled(layout.registers // width) as i:
+        place, valid = coordinates_of(thread, op, moved(layout.coordinates(reg=i * width), thread.own(layout)), [])
+        thread.write.do("prefetch_global", address_of(thread, op.plane, place)[0], every(valid, is_wanted))
+
+
+class Piece(NamedTuple):
+    """One access of a store. `masks` has the store's own for each element, if it has one."""
+
+    coordinates: list[Expr]
+    valid: Expr
+    words: Span
+    nbytes: int
+    masks: list[Expr]
+
+
 @contextmanager
-def stored_pieces(thread: Thread, op: Store, widest: int = 16) -> Iterator[tuple[list[Expr], Expr, Span, int]]:
-    """Within unrolled loops, for an access of up to `widest` bytes: its coordinates, validity, words and bytes."""
+def stored_pieces(thread: Thread, op: Store, widest: int = 16) -> Iterator[Piece]:
+    """Opens unrolled loops over its accesses, which have up to `widest` bytes."""
     dtype, place, write = op.plane.dtype, thread.place, thread.write
     layout, width = global_order(op, op.layout)
     width = min(width, max(1, widest * 8 // dtype.bits))
@@ -103,18 +121,45 @@ def stored_pieces(thread: Thread, op: Store, widest: int = 16) -> Iterator[tuple
     owners = layout.within(op.constancy)[1]
     is_owner = write.let("is_owner", owners.is_first_copy(lane=place.lane, warp=place.warp, cta=rank))
     with thread.subtiles(layout) as subtile:
-        tile, *positions = thread.evaluate(op.operands, subtile)
+        tile, *others = thread.evaluate(op.operands, subtile)
         words = thread.arrange(tile, subtile, per_word, f"{op.plane}_out")
         with write.unrolled(subtile.count // width) as i:
             at, span = subtile.at(i * width), words(i * (width // per_word), width // per_word)
-            found, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
-            yield found, every(valid, is_owner), span, width * dtype.bits // 8
+            found, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in others])
+            masks = [
+                write.let("is_kept", others[-1].element(subtile.at(i * width + e))) for e in range(width * op.is_masked)
+            ]
+            yield Piece(found, every(valid, is_owner), span, width * dtype.bits // 8, masks)
 
 
 def store(thread: Thread, op: Store) -> None:
-    with stored_pieces(thread, op) as (coordinates, valid, words, nbytes):
-        address, _ = address_of(thread, op.plane, coordinates)
-        thread.write.do("store_global", address, words, valid, nbytes=nbytes, type=words.type)
+    """Where a mask leaves only some elements of an access, they are stored one by one."""
+    write, dtype = thread.write, op.plane.dtype
+    with stored_pieces(thread, op) as (coordinates, valid, words, nbytes, masks):
+        (address, _), is_whole = address_of(thread, op.plane, coordinates), write.let("is_whole", every(*masks))
+        write.do("store_global", address, words, every(valid, is_whole), nbytes=nbytes, type=words.type)
+        if len(masks) > 1 and is_whole != TRUE:
+            is_partial, per_word = (
+                write.let("is_partial", every(valid, call("not", BOOL, is_whole))),
+                elements_a_word(dtype),
+            )
+            for e, mask in enumerate(masks):
+                word = words.array[words.start + e // per_word]
+                element = write.array(
+                    "element",
+                    words.type,
+                    1,
+                    call("shr", I32, word, e % per_word * dtype.bits) if e % per_word else word,
+                )
+                place = address + e * dtype.bits // 8
+                write.do(
+                    "store_global",
+                    place,
+                    element.span(),
+                    every(is_partial, mask),
+                    nbytes=dtype.bits // 8,
+                    type=word.type,
+                )
 
 
 def barrier(thread: Thread, op: Op) -> None:

@@ -29,13 +29,15 @@ def _nothing(function: str, dtype: DType) -> Expr:
 
 def _to_global(thread: Thread, op: Store) -> None:
     dtype, widest = op.plane.dtype, thread.target.widest_merge
-    is_wide = op.merge == "add" and dtype.is_float and widest > 4
-    with stored_pieces(thread, op, widest if is_wide else 0) as (coordinates, valid, words, nbytes):
+    is_wide = op.merge == "add" and dtype.is_float and widest > 4 and not op.is_masked
+    with stored_pieces(thread, op, widest if is_wide else 0) as (coordinates, valid, words, nbytes, masks):
         address, _ = address_of(thread, op.plane, coordinates)
         if nbytes * 8 > dtype.bits:
             thread.write.do("add_global", address, words, valid, nbytes=nbytes, type=dtype)
         else:
-            thread.write.do("merge_global", address, words.array[words.start], valid, function=op.merge, type=dtype)
+            thread.write.do(
+                "merge_global", address, words.array[words.start], every(valid, *masks), function=op.merge, type=dtype
+            )
 
 
 def merge(thread: Thread, op: Store) -> None:
@@ -43,7 +45,10 @@ def merge(thread: Thread, op: Store) -> None:
         _to_global(thread, op)
         return
     write, dtype = thread.write, _total_type(op.plane.dtype)
-    with write.when(less(0, thread.tables[op.plane])), stored_pieces(thread, op, 0) as (coordinates, valid, words, _):
+    with (
+        write.when(less(0, thread.tables[op.plane])),
+        stored_pieces(thread, op, 0) as (coordinates, valid, words, _, masks),
+    ):
         value: Expr = words.array[words.start]
         value = value if dtype == op.plane.dtype else call(f"widen_{op.plane.dtype}", F32, value)
         entry = ZERO
@@ -54,7 +59,7 @@ def merge(thread: Thread, op: Store) -> None:
                 else narrow(coordinate)
             )
         address = call("add", I32, thread.address(op), call("mul", I32, entry, dtype.bits // 8))
-        write.do("merge_shared", address, value, valid, function=op.merge, type=dtype)
+        write.do("merge_shared", address, value, every(valid, *masks), function=op.merge, type=dtype)
     with write.otherwise():
         _to_global(thread, op)
 

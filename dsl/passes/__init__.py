@@ -31,6 +31,7 @@ from tilewright.passes.pipeline.form_rings import form_rings
 from tilewright.passes.pipeline.fuse_elementwise import fuse_elementwise
 from tilewright.passes.pipeline.pair_blocks import pair_blocks
 from tilewright.passes.pipeline.persist import persist
+from tilewright.passes.pipeline.prefetch_items import prefetch_items
 from tilewright.passes.plan import Plan, start_plan
 from tilewright.passes.tile.accumulate import accumulate
 from tilewright.passes.tile.carry_scans import carry_scans
@@ -89,6 +90,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         fuse_elementwise,
         persist,
         gather_merges,
+        prefetch_items,
         assign_roles,
     ),
     Phase.ALLOCATED: (allocate,),

@@ -11,13 +11,14 @@ from functools import cached_property
 
 from tilewright.core.integers import cdiv, power_of_two
 from tilewright.core.schedule import Schedule
-from tilewright.ir.ops import Access, Dot, Store
+from tilewright.ir.ops import Access, Dot, Sort, Store
 from tilewright.ir.tile import Axis
 from tilewright.scheduling.summary import KernelSummary
 
 _Tiles = dict[str, int]
 _THREADS = 128
 _ROW_SHARE, _SQUARE_SHARE, _PACKED_SHARE, _LEAST_SHARE = 32, 64, 128, 4  # elements a thread
+_SORTED_SHARE = 8  # a network's code grows with it, and must fit the instruction cache
 _SUMMED_ROWS = 4  # to a block
 _BUSY_BLOCKS, _BUSY_WARPS = 2, 64  # to a multiprocessor
 _WIDE = 64  # elements along a contiguous axis
@@ -94,9 +95,13 @@ def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Ma
     is_square = len({*growth.inner, *(axis.name for axis in summary.segments)}) > 1
     is_packed = len({op.contiguous_axis for op in growth.accesses if op.plane.dtype.bits < 8}) > 1
     share = _PACKED_SHARE if is_packed else _SQUARE_SHARE if is_square else _ROW_SHARE
+    share = _SORTED_SHARE if any(op.new.size > share for op in summary.launch.body.find(Sort)) else share
+    # Larger blocks merge less often.
+    merges = [op for op in summary.accesses if isinstance(op, Store) and op.merge and op.accessed_axes]
+    gathers = any(not {*summary.grid} <= {*op.named_axes} for op in merges)
     while share >= _LEAST_SHARE:
         # A loop that one iteration can cover leaves its row in the nearest caches, for a second loop to read again.
-        threads = _THREADS * (2 if looped and extents[looped] > _THREADS * share else 1)
+        threads = _THREADS * (2 if gathers or (looped and extents[looped] > _THREADS * share) else 1)
         threads = max(threads, power_of_two(growth.largest(growth.least) // share))
         warps = constraints.warps or min(threads // target.lanes, target.warps[-1])
         tiles = growth.least

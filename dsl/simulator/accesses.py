@@ -46,6 +46,12 @@ def load_global(warp: Warp, address: Value, valid: Value, *, nbytes: int, type: 
     return as_words(data, type)
 
 
+@instruction()
+def prefetch_global(warp: Warp, address: Value, valid: Value) -> None:
+    """It must stay within a tensor, as a load does."""
+    load_global(warp, address, valid, nbytes=1, type=I32)
+
+
 @instruction(loads="awaits")
 def store_global(warp: Warp, address: Value, words: Value, valid: Value, *, nbytes: int, type: DType) -> None:
     data = lane_bytes(warp, words, type, nbytes)

@@ -192,6 +192,19 @@ def lower_running_sums(m, n, skipped):
     return expecting(kernels.lower_running_sums, [x, poisoned((m, n)), poisoned((m,), I32), skipped], wanted)
 
 
+def scale_lower(m, n):
+    x = normal(m, n, dtype=BF16)
+    return expecting(kernels.scale_lower, [x, x], {0: x + x.tril()})
+
+
+def chunk_peaks(n):
+    x = -normal(n).abs()
+    wanted = torch.stack([64 * i + chunk.argmax() for i, chunk in enumerate(x.split(64))])
+    pairs = torch.nn.functional.pad(x.view(-1, 2).amax(1), (0, -n % 64 // 2), value=math.nan).view(-1, 32)
+    outputs = poisoned(wanted.shape, I32), poisoned(pairs.shape), poisoned(wanted.shape)
+    return expecting(kernels.chunk_peaks, [x, *outputs], {1: wanted, 2: pairs, 3: x[wanted]})
+
+
 def recurrence(m, n):
     x, lens, gap = normal(m, n), integers(-2, n + 3, m), torch.arange(n) - torch.arange(n)[:, None]
     y = (x.double() @ (0.5 ** gap.double()).triu()).where(torch.arange(n) < lens[:, None], math.nan)
@@ -236,6 +249,16 @@ def slices(m, n, key, dtype=BF16):
     stored[:, columns] = x[:, columns]
     wanted = {1: x[:, columns], 2: (x - x.amin(1, keepdim=True))[:, columns], 3: stored}
     return expecting(kernels.slices, [x, *outputs], wanted, key=key)
+
+
+def windows(dtype):
+    x, starts = (
+        normal(200, dtype=BF16),
+        torch.tensor([0, 5, -2, 22, 190, 2**27, -(2**27), torch.iinfo(dtype).min // 8], dtype=dtype),
+    )
+    places = starts.long()[:, None] * 8 + torch.arange(48), starts.long()[:, None] - 3 + torch.arange(37)
+    wanted = {i: x[own.clamp(0, 199)].where((own >= 0) & (own < 200), 0) for i, own in enumerate(places, 2)}
+    return expecting(kernels.windows, [x, starts, *(poisoned(y.shape, BF16) for y in wanted.values())], wanted)
 
 
 def look_up(m, n):
@@ -389,7 +412,7 @@ CALLS = {
     "paged decoding": partial(paged_decode, [70, 0, 1, 33]),
     "paged decoding from NVFP4": partial(paged_decode, [70, 5], tw.NVFP4),
     "latent decoding": partial(latent_decode, [40, 3]),
-    "gated linear attention": partial(gated_linear_attention, 150),
+    "gated linear attention": partial(gated_linear_attention, 100, width=8),
     "running sums": partial(running_sums, 3, 9000),
     "running sums of short rows": partial(running_sums, 70, 37, BF16),
     "running sums of int64 columns": partial(running_sums, 40, 300, I64, "transposed"),
@@ -406,6 +429,8 @@ CALLS = {
     "segments by int64": partial(segment_statistics, 9, 1001, I64),
     "a banded product": partial(banded_product, 150, 40, 400),
     "a triangle": partial(lower_running_sums, 70, 90, 13),
+    "a triangle in place": partial(scale_lower, 70, 72),
+    "the peaks of chunks": partial(chunk_peaks, 150),
     "a recurrence": partial(recurrence, 70, 9),
     "a sort": partial(sort_rows, 5, 1000),
     "a sort across warps": partial(sort_rows, 1, 4096, BF16, True),
@@ -422,6 +447,8 @@ CALLS = {
     "every third": partial(slices, 9, 100, slice(-70, -3, 3), I32),
     "a range": partial(slices, 37, 256, slice(64, 128)),
     "in reverse": partial(slices, 9, 40, slice(None, None, -1), F32),
+    "run-time offsets": partial(windows, I32),
+    "run-time offsets in int64": partial(windows, I64),
     "a code book": partial(look_up, 37, 24),
     "layer norm's backward": partial(norm_backward, 70, 1000),
     "layer norm's backward of short rows": partial(norm_backward, 999, 24),

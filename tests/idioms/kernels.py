@@ -149,6 +149,21 @@ def lower_running_sums(x, y, last, skipped: int):
 
 
 @tw.kernel
+def scale_lower(x, y):
+    for m in tw.grid(y.shape[0]):
+        for k in tw.loop(y.shape[1], stop=m.index + 1):
+            y[m, k] = x[m, k] * 2
+
+
+@tw.kernel
+def chunk_peaks(x, places, pairs, tops):
+    for c, n in tw.grid(tw.chunks(x.shape[0], 64)):
+        places[c] = x[n].reshape(-1, 2).reshape(n).argmax()
+        pairs[c, :] = larger = x[n].reshape(-1, 2).max(1) + 0 * tw.arange(32)
+        tops[c] = larger.max()
+
+
+@tw.kernel
 def recurrence(x, lens, y):
     for i in tw.grid(x.shape[0]):
         state = tw.zeros(i)
@@ -190,6 +205,14 @@ def slices(x, loaded, computed, stored, *, key):
         loaded[m, :] = x[m, key]
         computed[m, :] = (x[m, :] - x[m, :].min(1, keepdims=True))[:, key]
         stored[m, key] = x[m, :][:, key]
+
+
+@tw.kernel
+def windows(x, starts, y, z):
+    for b in tw.grid(tw.each(starts.shape[0])):
+        y[b, :] = x[starts[b] * 8 + tw.arange(y.shape[1])]
+        for n in tw.loop(z.shape[1]):
+            z[b, n] = x[n.offset(starts[b]).offset(-3)]
 
 
 @tw.kernel

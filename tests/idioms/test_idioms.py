@@ -44,5 +44,6 @@ def test_the_instructions_that_no_problem_uses_build(arch):
 @pytest.mark.parametrize("name", CALLS)
 def test_on_the_device(name):
     call = CALLS[name]()
-    call.kernel(*(arguments := to_device(call.arguments, "cuda")), **call.constants)
+    moved = {id(argument): to_device(argument, "cuda") for argument in call.arguments}  # one that comes twice stays one
+    call.kernel(*(arguments := [moved[id(argument)] for argument in call.arguments]), **call.constants)
     call.check(*to_device(arguments, "cpu"))

@@ -67,7 +67,7 @@ def _is_sparse(store: Store, launch: Launch, target: Target) -> bool:
 
 def _pays(store: Store, rates: Rates) -> bool:
     plane, along, constancy = store.plane, store.contiguous_axis, store.constancy
-    is_matrix = len(constancy) == 2 and set(constancy) == set(store.operands[0].axes) and not store.positions
+    is_matrix = len(constancy) == 2 and set(constancy) == set(store.operands[0].axes) and len(store.operands) == 1
     if (
         plane.atom.digits
         or store.merge

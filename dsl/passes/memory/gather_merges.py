@@ -52,7 +52,7 @@ def gather_merges(launch: Launch, plan: Plan) -> None:
 
 def _is_fixed(store: Store, edit: Rewriter) -> bool:
     """Whether it takes the same elements in every work item."""
-    is_constant = all(isinstance(edit.definitions.get(x), Constant) and not x.axes for x in store.positions)
+    is_constant = all(isinstance(edit.definitions.get(x), Constant) and not x.axes for x in store.operands[1:])
     return is_constant and all(x.axis.whole and known(x.offset or ZERO) is not None for x in store.index if x.axis)
 
 

@@ -9,10 +9,11 @@ import math
 
 from tilewright.analysis.boxes import overhangs
 from tilewright.analysis.matmuls import find_matmuls
+from tilewright.analysis.windows import clearable_load
 from tilewright.core.dtypes import F32, I32, MEMORY_TYPES
 from tilewright.core.index import ZERO, divides
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import BlockMax, Cast, Dot, GlobalScale, InRange, Load, Reduction, is_map
+from tilewright.ir.ops import BlockMax, Cast, Dot, GlobalScale, InRange, Load, Reduction, Window, is_map
 from tilewright.ir.planned_ops import Decode, Mask
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Op, Value
@@ -45,6 +46,9 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
         return keeps_zero and all(is_zero_past(plane, total) for plane in planes)
 
     for op in filter(_has_edge, launch.body.find(Reduction)):
+        for load in (clearable_load(x, edit, plan.target) for x in op.operands if op in multiplied):
+            if load and overhangs(load, op.axis):
+                load.window = Window(op.axis, op.axis.start, op.axis.stop)
         ignores_zero = op.function == "add" or isinstance(op, BlockMax)
         unknown = [x for x in op.operands if not (ignores_zero and is_zero_past(x, op))]
         with edit.before(op) as build:

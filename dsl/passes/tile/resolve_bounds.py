@@ -12,16 +12,18 @@ from dataclasses import replace
 from functools import cache
 
 from tilewright.analysis.matmuls import recipes
+from tilewright.analysis.windows import clearable_load, zeroed_outside
 from tilewright.core.dtypes import I32, I64
 from tilewright.core.index import Expr, Var, ceil_div, minimum
 from tilewright.ir.functions import neutral
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Bind, BlockMax, Cast, Constant, Dot, Extreme, Index, InRange, Load, Loop, Map, is_map
-from tilewright.ir.planned_ops import Origin, ZeroOutside
+from tilewright.ir.ops import Bind, BlockMax, Cast, Constant, Dot, Extreme, Index, Load, Loop, Map, Window, is_map
+from tilewright.ir.planned_ops import Origin
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.passes.plan import Plan
+from tilewright.targets.model import Target
 
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "min": (1, 1), "max": (1, 1), "neg": (-1,)}
 _EITHER = 2  # a slope of which only the sign's being fixed is known
@@ -43,8 +45,9 @@ def resolve_bounds(launch: Launch, plan: Plan) -> None:
                 build.reduce(op.operands[0], op.axis, op.function)
     for loop in launch.body.find(Loop):
         if loop.outer and not loop.axis.each:
-            _zero_shared_operands(loop, edit)
+            needed = Window(loop.axis, loop.axis.start, loop.axis.stop)
             _align(loop.axis, *loop.outer)
+            _zero_shared_operands(loop, needed, edit, plan.target)
 
 
 def _is_elementwise(recipe: list[Op], axis: Axis) -> bool:
@@ -103,17 +106,17 @@ def _walk(op: Extreme, definitions: dict[Value, Op], build: Builder) -> None:
     build.add(Loop(row, blocks=[body]), [build.constant(neutral(op.function, I32), I32)], Value(I32))
 
 
-def _zero_shared_operands(loop: Loop, edit: Rewriter) -> None:
-    axis = loop.axis
-    for dot in (op for op in loop.blocks[0].find(Dot) if op.axis is axis):
-        with edit.before(dot) as build:
-            tests = [build.map(InRange("le", edge=axis), build.scalar(axis.start), build.index(axis))]
-            tests += [build.map(InRange(edge=axis), build.index(axis), build.scalar(axis.stop))]
-            inside = build.map("and", *tests)
-            own = [
-                x if loop.rows in x.axes else build.add(ZeroOutside(), [inside, x], replace(x)) for x in dot.operands
-            ]
-        edit.set_operands(dot, own)
+def _zero_shared_operands(loop: Loop, needed: Window, edit: Rewriter, target: Target) -> None:
+    for dot in (op for op in loop.blocks[0].find(Dot) if op.axis is loop.axis):
+        for position, value in enumerate(dot.operands):
+            if loop.rows in value.axes:
+                continue
+            if load := clearable_load(value, edit, target):
+                load.window = needed
+                continue
+            with edit.before(dot) as build:
+                zeroed = zeroed_outside(value, needed, build)
+            edit.set_operands(dot, [zeroed if i == position else x for i, x in enumerate(dot.operands)])
 
 
 def _align(axis: Axis, first: Expr, last: Expr) -> None:
