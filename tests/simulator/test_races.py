@@ -47,6 +47,18 @@ def test_a_race_is_found_though_the_order_run_was_harmless():
             run(exchange(*between))
 
 
+def test_merges_into_shared_memory_need_no_order_but_a_read_must_follow_them():
+    def program(*between):
+        r, declare = registers(1)
+        merge = op("merge_shared", SHARED, 1, True, function="add", type=I32)
+        start = [declare, by_warp(0, op("store_shared", SHARED, 0, **WORD)), op("sync_block")]
+        return launch([*start, merge, *between, by_warp(1, op("load_shared", SHARED, out=r[0], **WORD))], 2)
+
+    run(program(op("sync_block")))
+    with fault(Kind.RACE, "a merge may yet change"):
+        run(program())
+
+
 def test_a_meeting_needs_just_its_own_warps():
     with fault(Kind.HANG, "2 warps, of which 1 came"):
         run(exchange(by_warp(1, op("sync_block"))))

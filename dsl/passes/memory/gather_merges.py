@@ -11,9 +11,10 @@ a histogram, the block has a table in shared memory. It serves the calls whose t
 from dataclasses import replace
 
 from tilewright.analysis.folds import find_grid_folds
+from tilewright.analysis.registers import estimate_registers
 from tilewright.core.dtypes import F32
 from tilewright.core.index import ZERO, known
-from tilewright.core.integers import round_up
+from tilewright.core.integers import power_of_two, round_up
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Constant, Grid, Store
 from tilewright.ir.planned_ops import CrossThreadReduce, Mma, Tallied, Tally
@@ -23,6 +24,7 @@ from tilewright.ir.tile import Block, Value
 from tilewright.passes.plan import Plan
 
 _MOST_REGISTERS = 96  # of a thread, for all its tallies
+_BUSY_THREADS = 1024  # on a multiprocessor
 _TABLE_BYTES, _MOST_TABLES = 16 * 1024, 2
 
 
@@ -44,10 +46,16 @@ def gather_merges(launch: Launch, plan: Plan) -> None:
             )
             plan.note(store, f"a block gathers {store.plane} in shared memory, if it has up to {store.table} elements")
     # A scalar from each item is too little to be worth a persistent launch.
-    launch.persistent |= not has_mma and (bool(tables) or any(op.accessed_axes for op in tallied))
+    persists = not has_mma and (bool(tables) or any(op.accessed_axes for op in tallied))
+    launch.persistent |= persists
     for store in tallied if launch.persistent else ():
         plan.note(store, f"threads gather {store.plane} in registers, and a block merges it once")
         _tally(store, launch.body, edit)
+    if persists:  # blocks that had to wait for their turn would only add merges
+        fitting = min(_BUSY_THREADS, plan.target.registers // estimate_registers(launch, plan.target))
+        launch.resident = min(
+            launch.resident, power_of_two(fitting // (launch.warps * plan.target.lanes) + 1) // 2 or 1
+        )
 
 
 def _is_fixed(store: Store, edit: Rewriter) -> bool:

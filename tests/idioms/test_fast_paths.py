@@ -1,0 +1,91 @@
+"""The idioms get the code that makes them fast, as the simulator counts it and `explain` tells it."""
+
+import pytest
+import torch
+
+from tests.idioms import calls, kernels
+from tests.support.calls import BF16
+from tests.support.operands import poisoned
+from tilewright.ir import thread
+from tilewright.ir.ops import Load, Map
+from tilewright.ir.planned_ops import AsyncLoad
+from tilewright.targets import TARGETS
+
+ARCHES = ["sm_90a", "gfx950"]
+
+
+def counts(call, arch, **constraints):
+    """Of the warps' instructions."""
+    return call.scheduled(arch, **constraints).simulate(arch, *call.arguments, **call.constants).instructions
+
+
+def instructions(call, arch, name):
+    steps = thread.statements(call.lower(arch).functions[-1].body)
+    return [step.attrs for step in steps if isinstance(step, thread.Instruction) and step.name == name]
+
+
+def test_tiles_that_no_row_needs_are_skipped():
+    narrow, causal = (counts(calls.windowed_attention(320, window), "sm_90a", i=64, j=64) for window in (2, 320))
+    assert narrow["wgmma"] * (1 + 2 + 3 + 4 + 5) == causal["wgmma"] * (1 + 2 * 4)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    "make", [lambda: calls.windowed_attention(300, 170), lambda: calls.banded_product(150, 40, 400)]
+)
+def test_a_loop_with_bounds_loads_ahead(make, arch):
+    body = make().plan(arch).launches[-1].body
+    assert not [op for op in body.find(Load) if len(op.result.axes) == 2 and op.tensor.name != "q"]
+    assert sum(bool(op.window) for op in body.find(AsyncLoad)) == 1
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_a_rows_bits_depend_neither_on_its_neighbours_bounds_nor_on_its_tile(arch):
+    a, b, starts, stops, _ = calls.banded_product(150, 40, 400).arguments
+    results = []
+    for rows, size in (slice(None), 64), (slice(None), 128), (slice(70, 90), 64):
+        c = poisoned((150, 40))
+        kernels.banded_product._with_schedule(arch, m=size, k=64, swap=False).simulate(
+            arch, a[rows], b, starts[rows], stops[rows], c[rows]
+        )
+        results.append(c[70:90])
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(
+    ("make", "size", "tile"), [(calls.histogram, 256, {"n": 256}), (calls.norm_backward, 64, {"m": 4})]
+)
+def test_a_small_target_is_merged_once_a_block_however_many_items_there_are(make, size, tile, arch):
+    (items,) = tile.values()
+    fewer, more = (counts(make(count * items, size), arch, warps=1, **tile) for count in (40, 80))
+    assert 0 < fewer["merge_global"] + fewer["add_global"] == more["merge_global"] + more["add_global"]
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_neighbours_share_the_work_of_their_random_numbers(arch):
+    body = calls.dropout(5, 520).plan(arch).launches[-1].body
+    rounds = [op.result for op in body.find(Map) if op.function == "mulhi" and len(op.result.axes) == 2]
+    assert rounds and all(max(x.constancy.values()) == 4 for x in rounds)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_nothing_divides_by_a_constant(dtype):
+    body = calls.divisions(dtype).plan("sm_90a").launches[-1].body
+    assert not {op.function for op in body.find(Map)} & {"floordiv", "mod"}
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("make", [lambda: calls.rotate_pairs(999, 128), lambda: calls.normed_rotation(999, 128)])
+def test_pairs_and_halves_stay_in_registers_and_accesses_stay_wide(make, arch):
+    call = make()
+    assert not call.slow_paths(arch) and not instructions(call, arch, "store_shared")
+    assert {attrs["nbytes"] for attrs in instructions(call, arch, "store_global")} == {16}
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_a_store_under_bounds_is_wide_where_all_of_it_is_kept(arch):
+    assert {attrs["nbytes"] for attrs in instructions(calls.scale_lower(999, 1024), arch, "store_global")} == {
+        BF16.itemsize,
+        16,
+    }
