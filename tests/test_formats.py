@@ -4,6 +4,13 @@ import pytest
 import torch
 
 import tilewright as tw
+from tests.support import kernels
+
+
+def test_a_copied_e5m2_infinity_stays_one():
+    x = torch.tensor([[torch.inf, -torch.inf, 1]]).to(torch.float8_e5m2)
+    kernels.copy(x, y := torch.zeros_like(x))
+    assert y.float().tolist() == [[torch.inf, -torch.inf, 1]]
 
 
 def test_formats_are_values():
