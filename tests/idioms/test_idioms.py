@@ -4,12 +4,13 @@ import warnings
 
 import pytest
 
-from tests.idioms.calls import CALLS
+from tests.idioms import calls, composed
 from tests.support.calls import WAYS
 from tests.support.devices import to_device
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
 
+CALLS = calls.CALLS | composed.CALLS
 # What every target has its own code for runs in every way. The rest take turns, since their code is the same for all.
 EVERYWHERE = ("window", "backward", "decoding", "attention", "product", "functions", "merges by add", "merges by min")
 EXAMPLES = ("running sums", "routing", "rotated pairs", "dropout", "a histogram", "a sort")
