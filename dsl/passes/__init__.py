@@ -78,7 +78,6 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
     Phase.LAID_OUT: (place_operands, clear_edges, assign_layouts),
     Phase.PIPELINED: (
         infer_constancy,
-        coalesce_stores,
         choose_swizzles,
         split_reductions,
         insert_barriers,
@@ -90,6 +89,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         fuse_elementwise,
         persist,
         gather_merges,
+        coalesce_stores,
         prefetch_items,
         assign_roles,
     ),

@@ -16,6 +16,7 @@ CALLS = {
     "stored at an offset": lambda: odd_calls.write(3, 1024, 1),
     "misaligned store": lambda: odd_calls.write(3, 1024, 0, "misaligned"),
     "merge": lambda: odd_calls.merged(3, 1024),
+    "aligned merge": lambda: odd_calls.merged(3, 1024, "contiguous"),
 }
 TILES = {"m": 2, "n": 1024, "warps": 2}
 
@@ -42,6 +43,7 @@ def test_it_is_right(name, way):
         ("stored at an offset", [16, 16], [2]),
         ("misaligned store", [16, 16], [2]),
         ("merge", [16, 16], []),
+        ("aligned merge", [16, 16], []),
     ],
 )
 def test_the_aligned_accesses_keep_16_bytes(arch, name, loads, stores):
@@ -49,11 +51,11 @@ def test_the_aligned_accesses_keep_16_bytes(arch, name, loads, stores):
     assert (widths(call, arch, "load_global"), widths(call, arch, "store_global")) == (loads, stores)
 
 
-@pytest.mark.parametrize("name", ["stored at an offset", "misaligned store", "merge"])
-def test_neighbouring_lanes_make_narrow_stores_side_by_side(name):
+@pytest.mark.parametrize("name", ["stored at an offset", "misaligned store", "merge", "aligned merge"])
+def test_neighbouring_lanes_store_side_by_side(name):
     (store,) = (op for op in CALLS[name]().plan("sm_90a", **TILES).launches[-1].body.walk() if op.name == "store")
     first = store.layout.of("lane")[0]
-    assert (first.axis.name, first.weight, first.extent) == ("n", 1, 32)
+    assert (first.axis.name, first.weight, first.extent) == ("n", 4 if name == "aligned merge" else 1, 32)
 
 
 def test_only_a_store_is_slow_at_an_odd_offset():

@@ -47,7 +47,7 @@ def write(m, n, shift, view="contiguous"):
     return Call(write_shifted, [*inputs, poisoned((m, n), BF16, view=view)], check, {"shift": shift})
 
 
-def merged(m, n):
+def merged(m, n, view="misaligned"):
     inputs, (x, z) = draw(*[((m, n), BF16)] * 2)
-    ones = as_view(torch.ones(m, n, dtype=F32), "misaligned")
+    ones = as_view(torch.ones(m, n, dtype=F32), view)
     return Call(merge, [*inputs, ones], lambda _, __, y: expect(y, x + z + 1, x.abs() + z.abs() + 1))

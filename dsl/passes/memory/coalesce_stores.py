@@ -30,7 +30,8 @@ def coalesce_stores(launch: Launch, plan: Plan) -> None:
     if not stores or launch.body.find(Mma):  # warps that multiply can't afford to wait for each other
         return
     edit = Rewriter(launch.body)
-    for store in stores:
+    # `insert_barriers` went by the threads that hold each element now.
+    for store in (op for op in stores if not _is_ordered(op, launch)):
         (value, *positions), constancy = store.operands, store.constancy
         axes = sorted(value.axes, key=lambda axis: axis is not store.contiguous_axis)
         digits = packed((whole(axis).cut(constancy[axis])[1] for axis in axes), BIT, value.dtype.bits)
@@ -45,24 +46,33 @@ def coalesce_stores(launch: Launch, plan: Plan) -> None:
             edit.set_operands(store, [build.add(LocalLoad(), [tile], replace(tile, layout=store.layout)), *positions])
 
 
+def _is_ordered(store: Store, launch: Launch) -> bool:
+    others = (op for op in launch.body.find(Access) if op is not store and op.may_overlap(store))
+    return any(not (store.merge and isinstance(op, Store) and op.merge == store.merge) for op in others)
+
+
 def _width(store: Store, target: Target) -> int:
     is_wide = not store.merge or (store.merge == "add" and store.plane.dtype.is_float and target.widest_merge > 4)
     return global_order(store, store.layout)[1] if is_wide else 1
 
 
 def _is_sparse(store: Store, launch: Launch, target: Target) -> bool:
-    """Whether it is of one of the launch's largest tiles, and its lanes write a quarter or less of what they span."""
+    """Whether its lanes write a quarter or less of what they span, or merge half. A small tile isn't worth barriers."""
     value, plane, axes = store.operands[0], store.plane, set(store.accessed_axes)
-    is_whole = set(value.axes) == axes and not any(position.axes for position in store.positions)
+    is_whole = set(value.axes) == axes and not any(operand.axes for operand in store.operands[1:])
     is_largest = all(len(op.accessed_axes) <= len(axes) for op in launch.body.find(Access))
-    is_gathered = store.merge and all(axis.whole for axis in store.named_axes)  # in registers, from item to item
-    if not (is_whole and is_largest) or is_gathered or plane is not store.tensor.data or plane.atom.digits:
+    is_direct = plane is store.tensor.data and not (plane.atom.digits or store.staging or store.table)
+    if not (is_whole and is_direct and (is_largest or store in launch.body.ops)):
         return False
     lanes, nbytes = store.layout.of(LANE), math.prod(axis.size for axis in axes) * plane.atom_bytes
-    if not lanes or lanes[0].axis is not store.contiguous_axis or nbytes > _LARGEST_BYTES:
+    if (
+        not lanes
+        or lanes[0].axis is not store.contiguous_axis
+        or nbytes > min(_LARGEST_BYTES, target.shared_bytes // 4)
+    ):
         return False
-    width = _width(store, target)
-    return lanes[0].weight >= 4 * width and width * plane.dtype.bits < WIDEST_BITS
+    gap, is_narrow = lanes[0].weight // (width := _width(store, target)), width * plane.dtype.bits < WIDEST_BITS
+    return gap >= 2 if store.merge else gap >= 4 and is_narrow
 
 
 def _pays(store: Store, rates: Rates) -> bool:
