@@ -23,6 +23,7 @@ from tilewright.targets.engines import MISALIGNED
 MAX_SWIZZLE = 128
 LEAST_SHIFT = 32  # rows, by which a tile may start inside an atom that it doesn't divide
 _LEAST_ELEMENTS = 128  # that are worth a copy engine's while
+_FEW_ROWS = 7  # too few for a swizzle's period
 _WIDEST_PATTERN, _WIDEST_PADDED = 1024, 2**15  # panels
 _BANK_BYTES, _LONGEST_INTERVAL = 256, 1024
 
@@ -88,8 +89,9 @@ def make_box(
     """A panel's rows count along the dimensions of `order` first, and then along the others, from the last."""
     plane, axes, inner = access.plane, access.dimensions, access.plane.inner
     row_bytes = atoms[inner] * plane.atom_bytes
-    # An atom that spans rows has a pattern of its own, and a single row needs none.
-    has_pattern = bool(set(plane.atom.axes) - {inner}) or all(atoms[d] == 1 for d in axes if d != inner)
+    # An atom that spans rows has a pattern of its own. A single row needs none, and nor do a few rows of scales.
+    rows = math.prod(atoms[d] for d in axes if d != inner)
+    has_pattern = bool(set(plane.atom.axes) - {inner}) or rows <= (1 if plane is access.tensor.data else _FEW_ROWS)
     widest = _WIDEST_PADDED if target.pads_rows else _WIDEST_PATTERN if has_pattern else widest
     panel_bytes = math.gcd(row_bytes, widest)
     swizzle = 16 if has_pattern or target.pads_rows else max(panel_bytes, 16)
