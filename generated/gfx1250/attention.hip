@@ -21,14 +21,14 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
+// The instruction takes subnormals as zero.
+DEVICE float rsqrt_f32(float x) { return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x); }
+
 DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 4>;
     Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
-
-// The instruction takes subnormals as zero.
-DEVICE float rsqrt_f32(float x) { return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x); }
 
 // A box of 128 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
@@ -61,6 +61,8 @@ DEVICE void tdm_load_2_128_128_128(char *lds, int shared, long address, unsigned
     __builtin_amdgcn_tensor_load_to_lds((Vector<unsigned, 4>)place, shape, 0, 0, 0, 0);
 #endif
 }
+
+DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 DEVICE void tdm_wait_0() {
     asm volatile("" ::: "memory");
@@ -115,12 +117,6 @@ DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     result = bit_cast<float>(words);
 }
 
-// The square of exp(x / 2), so that subnormal results survive.
-DEVICE float rough_exp_f32(float x) {
-    float root = __builtin_amdgcn_exp2f(x * 0.7213475204444817f);
-    return root * root;
-}
-
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
 DEVICE void load_transposed_16_16(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<short, 8>;
@@ -153,8 +149,6 @@ DEVICE void tdm_store_2_136_256(char *lds, int shared, long address, unsigned wi
     __builtin_amdgcn_tensor_store_from_lds((Vector<unsigned, 4>)place, shape, 0, 0, 0, 0);
 #endif
 }
-
-DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // ---- Kernels ----
 
@@ -194,6 +188,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
     int i_tile = item - rest * i_tiles;
     int i0 = 256 * i_tile;
     int h = rest;
+    float number = float(q_shape2);
+    float number_2 = rsqrt_f32(number);
+    float scale = number_2 * 1.4426950216293335f;
     int query[128];
     int i_left = q_shape1 - i0 - (lane & 15) - 64 * warp;
     int whole128_left = q_shape2 - 8 * (lane >> 4);
@@ -205,8 +202,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
             q_at + long(16 * (i / 8)) * int(q_stride1) + 32 * (i % 8),
             ((16 * (i / 8)) < i_left) & ((16 * (i % 8)) < whole128_left));
     }
-    float number = float(q_shape2);
-    float number_2 = rsqrt_f32(number);
     float total[4] = {};
     float acc[256] = {};
     float top[4];
@@ -222,7 +217,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         int height = (0 < j_iterations) ? v_shape1 : 0;
         tdm_load_2_128_128_128(lds, shared + 34816, v + long(h) * v_stride0, v_shape2, height, v_stride1 >> 1);
     }
-    int j_full = k_shape1 >> 7;
+    int j_full = min_i32(k_shape1, k_shape1) >> 7;
     #pragma nounroll
     for (int j = 0; j < (j_full); j += 1) {
         tdm_wait_0();
@@ -254,7 +249,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         for (int i = 0; i < 64; ++i) {
             load_shared_16_i32(lds, &k_tile[4 * i], row + 32 * (i % 8) + 4352 * (i / 8));
         }
-        float product[256] = {};
+        float score[256] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[64];
@@ -269,13 +264,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                wmma_32_bf16_bf16(&product[8 * i], &j_fragments[8 * (i / 4)], &i_fragments[8 * (i % 4)]);
+                wmma_32_bf16_bf16(&score[8 * i], &j_fragments[8 * (i / 4)], &i_fragments[8 * (i % 4)]);
             }
-        }
-        float score[256];
-        #pragma unroll
-        for (int i = 0; i < 256; ++i) {
-            score[i] = product[i] * number_2;
         }
         float total_2[4];
         for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
@@ -295,12 +285,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         float new_top[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], total_2[i] * scale);
         }
         float decay[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            decay[i] = __builtin_expf(top[i] - new_top[i]);
+            decay[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
         float tile[256];
         #pragma unroll
@@ -308,7 +298,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = rough_exp_f32(score[i + 32 * subtile] - new_top[i / 8]);
+                p[i] = __builtin_exp2f((score[i + 32 * subtile] * scale) - new_top[i / 8]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
@@ -404,7 +394,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         for (int i = 0; i < 64; ++i) {
             load_shared_16_i32(lds, &k_tile[4 * i], row + 32 * (i % 8) + 4352 * (i / 8));
         }
-        float product[256] = {};
+        float score[256] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[64];
@@ -419,13 +409,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                wmma_32_bf16_bf16(&product[8 * i], &j_fragments[8 * (i / 4)], &i_fragments[8 * (i % 4)]);
+                wmma_32_bf16_bf16(&score[8 * i], &j_fragments[8 * (i / 4)], &i_fragments[8 * (i % 4)]);
             }
-        }
-        float score[256];
-        #pragma unroll
-        for (int i = 0; i < 256; ++i) {
-            score[i] = product[i] * number_2;
         }
         bool tile[64];
         int j_first = 128 * j + 8 * (lane >> 4);
@@ -454,12 +439,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
         float new_top[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], total_2[i] * scale);
         }
         float decay[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            decay[i] = __builtin_expf(top[i] - new_top[i]);
+            decay[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
         float tile_2[256];
         #pragma unroll
@@ -467,7 +452,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void a
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = rough_exp_f32(score[i + 32 * subtile] - new_top[i / 8]);
+                p[i] = __builtin_exp2f((score[i + 32 * subtile] * scale) - new_top[i / 8]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {

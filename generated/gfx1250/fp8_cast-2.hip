@@ -74,37 +74,6 @@ DEVICE float widen_bf16(unsigned word) {
     return bit_cast<float>(word << 16);
 }
 
-// Within 16 lanes, an operand can come from another lane with no trip through LDS.
-DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
-    auto words = bit_cast<Vector<int, 1>>(value);
-    for (int i = 0; i < 1; ++i) {
-        int word = mask == 4 ? __builtin_amdgcn_update_dpp(0, words[i], 0x141, 15, 15, true) : words[i];  // lane ^ 7
-        words[i] = mask == 1 ? __builtin_amdgcn_update_dpp(0, word, 0xB1, 15, 15, true)
-                 : mask == 2 ? __builtin_amdgcn_update_dpp(0, word, 0x4E, 15, 15, true)
-                 : mask == 4 ? __builtin_amdgcn_update_dpp(0, word, 0x1B, 15, 15, true)
-                 : mask == 8 ? __builtin_amdgcn_update_dpp(0, word, 0x128, 15, 15, true)
-                 : __builtin_amdgcn_ds_bpermute(4 * (__builtin_amdgcn_workitem_id_x() % LANES ^ mask), word);
-    }
-    result = bit_cast<float>(words);
-}
-
-DEVICE void store_shared_4_f32(char *lds, int address, const float *words) {
-    using Chunk = Vector<float, 1>;
-    Chunk chunk;
-    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
-    *(SHARED Chunk *)(lds + address) = chunk;
-}
-
-DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
-    using Chunk = Vector<float, 1>;
-    Chunk chunk = *(SHARED Chunk *)(lds + address);
-    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
-}
-
-DEVICE void merge_global_max_f32(long address, float value, bool valid) {
-    if (valid && value == value) __atomic_fetch_max((GLOBAL float *)address, value, __ATOMIC_RELAXED);
-}
-
 DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
@@ -170,6 +139,37 @@ DEVICE void tdm_store_1_80_128(char *lds, int shared, long address, unsigned wid
 #endif
 }
 
+// Within 16 lanes, an operand can come from another lane with no trip through LDS.
+DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
+    auto words = bit_cast<Vector<int, 1>>(value);
+    for (int i = 0; i < 1; ++i) {
+        int word = mask == 4 ? __builtin_amdgcn_update_dpp(0, words[i], 0x141, 15, 15, true) : words[i];  // lane ^ 7
+        words[i] = mask == 1 ? __builtin_amdgcn_update_dpp(0, word, 0xB1, 15, 15, true)
+                 : mask == 2 ? __builtin_amdgcn_update_dpp(0, word, 0x4E, 15, 15, true)
+                 : mask == 4 ? __builtin_amdgcn_update_dpp(0, word, 0x1B, 15, 15, true)
+                 : mask == 8 ? __builtin_amdgcn_update_dpp(0, word, 0x128, 15, 15, true)
+                 : __builtin_amdgcn_ds_bpermute(4 * (__builtin_amdgcn_workitem_id_x() % LANES ^ mask), word);
+    }
+    result = bit_cast<float>(words);
+}
+
+DEVICE void store_shared_4_f32(char *lds, int address, const float *words) {
+    using Chunk = Vector<float, 1>;
+    Chunk chunk;
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
+    *(SHARED Chunk *)(lds + address) = chunk;
+}
+
+DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
+    using Chunk = Vector<float, 1>;
+    Chunk chunk = *(SHARED Chunk *)(lds + address);
+    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
+}
+
+DEVICE void merge_global_max_f32(long address, float value, bool valid) {
+    if (valid && value == value) __atomic_fetch_max((GLOBAL float *)address, value, __ATOMIC_RELAXED);
+}
+
 // ---- Kernels ----
 
 extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
@@ -199,6 +199,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     // From byte 0, 3 slots of 17408 bytes: x at 0.
     int buffer = 0;
+    float amax_so_far[1];
+    for (auto &amax_so_far__ : amax_so_far) amax_so_far__ = __builtin_nanf("");
     int m_tiles = (x_shape0 + 63) >> 6;
     int n_tiles = x_shape1 >> 7;
     float scale_tile[1];
@@ -275,30 +277,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         for (int i = 0; i < 4; ++i) {
             total_2[0] = __builtin_fmaxf(total_2[0], ((m_first + i) < x_shape0) ? total[i] : __builtin_nanf(""));
         }
-        #pragma unroll
-        for (int step = 0; step < 3; ++step) {
-            float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 1 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
-        }
-        #pragma unroll
-        for (int step = 0; step < 2; ++step) {
-            float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 8 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
-        }
-        sync_block();
-        store_shared_4_f32(lds, shared + 4 * warp + 72704, total_2);
-        sync_block();
-        total_2[0] = __builtin_nanf("");
-        #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-            float other[1];
-            load_shared_4_f32(lds, other, shared + 4 * j + 72704);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
-        }
-        bool is_owner = (lane == 0) & (warp == 0);
-        merge_global_max_f32(amax, total_2[0], (0 < amax_shape0) & is_owner);
+        amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], total_2[0]);
         int tile_2[16];
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
@@ -366,6 +345,30 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     }
     tdm_wait_0();
     sync_block();
+    #pragma unroll
+    for (int step = 0; step < 3; ++step) {
+        float other[1];
+        shuffle_xor_f32(other[0], amax_so_far[0], 1 << step);
+        amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], other[0]);
+    }
+    #pragma unroll
+    for (int step = 0; step < 2; ++step) {
+        float other[1];
+        shuffle_xor_f32(other[0], amax_so_far[0], 8 << step);
+        amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], other[0]);
+    }
+    sync_block();
+    store_shared_4_f32(lds, shared + 4 * warp + 72704, amax_so_far);
+    sync_block();
+    amax_so_far[0] = __builtin_nanf("");
+    #pragma unroll
+    for (int j = 0; j < 4; ++j) {
+        float other[1];
+        load_shared_4_f32(lds, other, shared + 4 * j + 72704);
+        amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], other[0]);
+    }
+    bool is_owner = (lane == 0) & (warp == 0);
+    merge_global_max_f32(amax, amax_so_far[0], (0 < amax_shape0) & is_owner);
     if (warp == 3) {
         tdm_wait_0();
     }

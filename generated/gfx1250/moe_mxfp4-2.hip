@@ -113,8 +113,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int experts_tile[1];
     load_global_4_i32(experts_tile, experts + 4 * long(pair[0]), (0 <= pair[0]) & (pair[0] < experts_shape0));
     expert[0] = (pair[0] < experts_shape0) ? experts_tile[0] : int(-1);
-    int before[1];
-    for (auto &before__ : before) before__ = int(0);
+    int before[1] = {};
     #pragma nounroll
     for (int c = 0; c < (counts_shape0); c += 1) {
         int common[1];

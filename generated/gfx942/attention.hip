@@ -17,14 +17,14 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
+// The instruction takes subnormals as zero.
+DEVICE float rsqrt_f32(float x) { return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x); }
+
 DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 4>;
     Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
-
-// The instruction takes subnormals as zero.
-DEVICE float rsqrt_f32(float x) { return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x); }
 
 // An offset past the limit gives zeros.
 DEVICE void load_buffer_16(int *words, long base, int limit, int offset) {
@@ -32,6 +32,8 @@ DEVICE void load_buffer_16(int *words, long base, int limit, int offset) {
     auto chunk = __builtin_amdgcn_raw_buffer_load_b128(buffer, offset, 0, 0);
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
+
+DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
     using Chunk = Vector<int, 4>;
@@ -87,12 +89,6 @@ DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
                  : __builtin_amdgcn_ds_bpermute(4 * (__builtin_amdgcn_workitem_id_x() % LANES ^ mask), word);
     }
     result = bit_cast<float>(words);
-}
-
-// The square of exp(x / 2), so that subnormal results survive.
-DEVICE float rough_exp_f32(float x) {
-    float root = __builtin_amdgcn_exp2f(x * 0.7213475204444817f);
-    return root * root;
 }
 
 DEVICE void load_shared_8_i32(char *lds, int *words, int address) {
@@ -154,6 +150,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
     int i_tile = item - rest * i_tiles;
     int i0 = 128 * i_tile;
     int h = rest;
+    float number = float(q_shape2);
+    float number_2 = rsqrt_f32(number);
+    float scale = number_2 * 1.4426950216293335f;
     int query[32];
     int i_left = q_shape1 - i0 - (lane & 15) - 32 * warp;
     int whole128_left = q_shape2 - 8 * (lane >> 4);
@@ -165,8 +164,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
             q_at + long(16 * (i / 4)) * int(q_stride1) + 64 * (i % 4),
             ((16 * (i / 4)) < i_left) & ((32 * (i % 4)) < whole128_left));
     }
-    float number = float(q_shape2);
-    float number_2 = rsqrt_f32(number);
     float total[2] = {};
     float acc[64] = {};
     float top[2];
@@ -196,7 +193,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
             v_limit,
             (((i + 2 * ((lane >> 3) & 3) + 8 * warp) < v_shape1) & ((8 * (lane & 7) + 64 * (lane >> 5)) < v_shape2)) ? ((i + 2 * ((lane >> 3) & 3) + 8 * warp) * int(v_stride1) + 16 * (lane & 7) + 128 * (lane >> 5)) : 0x7FFFFFF0);
     }
-    int j_full = k_shape1 >> 5;
+    int j_full = min_i32(k_shape1, k_shape1) >> 5;
     #pragma nounroll
     for (int j = 0; j < (j_full); j += 1) {
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
@@ -248,7 +245,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 lds, &k_tile[4 * i],
                 row_3 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
         }
-        float product[16] = {};
+        float score[16] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[8];
@@ -266,16 +263,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     mfma_16_bf16_bf16(
-                        &product[4 * i],
+                        &score[4 * i],
                         &j_fragments[4 * step + 2 * (i / 2)],
                         &i_fragments[4 * step + 2 * (i % 2)]);
                 }
             }
-        }
-        float score[16];
-        #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-            score[i] = product[i] * number_2;
         }
         float total_2[2];
         for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
@@ -295,18 +287,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         float new_top[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], total_2[i] * scale);
         }
         float decay[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            decay[i] = __builtin_expf(top[i] - new_top[i]);
+            decay[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
         float tile[16];
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = rough_exp_f32(score[i] - new_top[(i / 4) % 2]);
+            p[i] = __builtin_exp2f((score[i] * scale) - new_top[(i / 4) % 2]);
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -429,7 +421,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 lds, &k_tile[4 * i],
                 row_3 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
         }
-        float product[16] = {};
+        float score[16] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[8];
@@ -447,16 +439,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     mfma_16_bf16_bf16(
-                        &product[4 * i],
+                        &score[4 * i],
                         &j_fragments[4 * step + 2 * (i / 2)],
                         &i_fragments[4 * step + 2 * (i % 2)]);
                 }
             }
-        }
-        float score[16];
-        #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-            score[i] = product[i] * number_2;
         }
         bool tile[8];
         int j_first = 32 * j + 4 * (lane >> 4);
@@ -482,18 +469,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void a
         float new_top[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], total_2[i] * scale);
         }
         float decay[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            decay[i] = __builtin_expf(top[i] - new_top[i]);
+            decay[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
         float tile_2[16];
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = rough_exp_f32(score[i] - new_top[(i / 4) % 2]);
+            p[i] = __builtin_exp2f((score[i] * scale) - new_top[(i / 4) % 2]);
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {

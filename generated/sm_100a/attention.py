@@ -144,10 +144,13 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def rough_exp_f32(x):
-    """The square of exp(x / 2), so that subnormal results survive."""
-    root = ptx("ex2.approx.ftz.f32 $0, $1;", x * 0.7213475204444817, outputs=[Float32], pure=True)[0]
-    return root * root
+def exp2_f32(x):
+    text = """{
+        .reg .pred small; .reg .f32 y;
+        setp.lt.f32 small, $1, -126.0;  mov.f32 y, $1;  @small add.f32 y, y, 64.0;
+        ex2.approx.ftz.f32 y, y;  @small mul.f32 y, y, 0f1F800000;  mov.f32 $0, y;
+    }"""
+    return ptx(text, x, outputs=[Float32], pure=True)[0]
 
 
 def pack_bf16(low, high):
@@ -429,22 +432,20 @@ def attention_kernel(
             h = rest
             number = Float32(q_shape2)
             number_2 = Float32(cute.math.rsqrt(number))
+            scale = number_2 * Float32(1.4426950216293335)
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
             top = [Float32(float("-inf"))] * 2
             j_iterations = (k_shape1 + 31) >> 5
-            j_full = k_shape1 >> 5
+            j_full = cutlass.min(k_shape1, k_shape1) >> 5
             for j in cutlass.range(j_full, unroll=1):
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 score = [None] * 16
-                acc_2 = [None] * 16
                 acc_at = tensor_memory + 32 * acc_stage
-                acc_2 = tmem_load_4(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                score = tmem_load_4(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
-                acc_2 = pin(acc_2)
-                for i in range_constexpr(16):
-                    score[i] = acc_2[i] * number_2
+                score = pin(score)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
                 acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
@@ -459,14 +460,14 @@ def attention_kernel(
                         total_2[i] = max_f32(total_2[i], other[0])
                 new_top = [None] * 2
                 for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], total_2[i])
+                    new_top[i] = max_f32(top[i], total_2[i] * scale)
                 decay = [None] * 2
                 for i in range_constexpr(2):
-                    decay[i] = Float32(cute.math.exp(top[i] - new_top[i]))
+                    decay[i] = exp2_f32(top[i] - new_top[i])
                 tile = [None] * 16
                 p = [None] * 16
                 for i in range_constexpr(16):
-                    p[i] = rough_exp_f32(score[i] - new_top[(i // 2) % 2])
+                    p[i] = exp2_f32((score[i] * scale) - new_top[(i // 2) % 2])
                 for i in range_constexpr(16):
                     tile[i] = p[i]
                 total_3 = [Float32(0.0)] * 2
@@ -494,16 +495,16 @@ def attention_kernel(
                 operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
-                acc_3 = [None] * 64
+                acc_2 = [None] * 64
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                 for subtile in range_constexpr(2):
-                    acc_4 = [None] * 32
+                    acc_3 = [None] * 32
                     acc_at_2 = tensor_memory + 128 * acc_stage_2 + 64
-                    acc_4 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
+                    acc_3 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
-                    acc_4 = pin(acc_4)
+                    acc_3 = pin(acc_3)
                     for i in range_constexpr(32):
-                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_4[i]
+                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_3[i]
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
                 acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
@@ -511,7 +512,7 @@ def attention_kernel(
                 for i in range_constexpr(2):
                     total[i] = total_4[i]
                 for i in range_constexpr(64):
-                    acc[i] = acc_3[i]
+                    acc[i] = acc_2[i]
                 for i in range_constexpr(2):
                     top[i] = new_top[i]
             # The tile at the edge, if there is one.
@@ -519,13 +520,10 @@ def attention_kernel(
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 score = [None] * 16
-                acc_2 = [None] * 16
                 acc_at = tensor_memory + 32 * acc_stage
-                acc_2 = tmem_load_4(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                score = tmem_load_4(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
-                acc_2 = pin(acc_2)
-                for i in range_constexpr(16):
-                    score[i] = acc_2[i] * number_2
+                score = pin(score)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
                 acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
@@ -544,14 +542,14 @@ def attention_kernel(
                         total_2[i] = max_f32(total_2[i], other[0])
                 new_top = [None] * 2
                 for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], total_2[i])
+                    new_top[i] = max_f32(top[i], total_2[i] * scale)
                 decay = [None] * 2
                 for i in range_constexpr(2):
-                    decay[i] = Float32(cute.math.exp(top[i] - new_top[i]))
+                    decay[i] = exp2_f32(top[i] - new_top[i])
                 tile_2 = [None] * 16
                 p = [None] * 16
                 for i in range_constexpr(16):
-                    p[i] = rough_exp_f32(score[i] - new_top[(i // 2) % 2])
+                    p[i] = exp2_f32((score[i] * scale) - new_top[(i // 2) % 2])
                 for i in range_constexpr(16):
                     tile_2[i] = select_f32(tile[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
                 total_3 = [Float32(0.0)] * 2
@@ -579,16 +577,16 @@ def attention_kernel(
                 operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
-                acc_3 = [None] * 64
+                acc_2 = [None] * 64
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                 for subtile in range_constexpr(2):
-                    acc_4 = [None] * 32
+                    acc_3 = [None] * 32
                     acc_at_2 = tensor_memory + 128 * acc_stage_2 + 64
-                    acc_4 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
+                    acc_3 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
-                    acc_4 = pin(acc_4)
+                    acc_3 = pin(acc_3)
                     for i in range_constexpr(32):
-                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_4[i]
+                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_3[i]
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
                 acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
@@ -596,7 +594,7 @@ def attention_kernel(
                 for i in range_constexpr(2):
                     total[i] = total_4[i]
                 for i in range_constexpr(64):
-                    acc[i] = acc_3[i]
+                    acc[i] = acc_2[i]
                 for i in range_constexpr(2):
                     top[i] = new_top[i]
             staging = shared + 4096 * warp + 163840

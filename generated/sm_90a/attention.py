@@ -130,10 +130,13 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def rough_exp_f32(x):
-    """The square of exp(x / 2), so that subnormal results survive."""
-    root = ptx("ex2.approx.ftz.f32 $0, $1;", x * 0.7213475204444817, outputs=[Float32], pure=True)[0]
-    return root * root
+def exp2_f32(x):
+    text = """{
+        .reg .pred small; .reg .f32 y;
+        setp.lt.f32 small, $1, -126.0;  mov.f32 y, $1;  @small add.f32 y, y, 64.0;
+        ex2.approx.ftz.f32 y, y;  @small mul.f32 y, y, 0f1F800000;  mov.f32 $0, y;
+    }"""
+    return ptx(text, x, outputs=[Float32], pure=True)[0]
 
 
 def pack_bf16(low, high):
@@ -308,39 +311,37 @@ def attention_kernel(
             i_tile = item - rest * i_tiles
             i0 = 128 * i_tile
             h = rest
-            mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 32768 * stage
             number = Float32(q_shape2)
             number_2 = Float32(cute.math.rsqrt(number))
+            scale = number_2 * Float32(1.4426950216293335)
+            mbarrier_wait(full + 8 * stage, phase)
+            slot = shared + 32768 * stage
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
             top = [Float32(float("-inf"))] * 2
             j_iterations = (k_shape1 + 127) >> 7
-            j_full = k_shape1 >> 7
+            j_full = cutlass.min(k_shape1, k_shape1) >> 7
             for j in cutlass.range(j_full, unroll=1):
                 mbarrier_wait(full_2 + 8 * stage_2, phase_2)
                 slot_2 = shared + 65536 * stage_2 + 32768
-                product = [None] * 64
+                score = [None] * 64
                 wgmma_fence()
-                product = wgmma_128_bf16_bf16_overwrite(
-                    product,
+                score = wgmma_128_bf16_bf16_overwrite(
+                    score,
                     Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
                     Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
                 )
                 q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
                 k_descriptor = Int64((slot_2 >> 4) & 16383)
                 for step in range_constexpr(7):
-                    product = wgmma_128_bf16_bf16(
-                        product,
+                    score = wgmma_128_bf16_bf16(
+                        score,
                         q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
                         k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
                     )
                 wgmma_commit()
                 wgmma_wait_0()
-                product = pin(product)
-                score = [None] * 64
-                for i in range_constexpr(64):
-                    score[i] = product[i] * number_2
+                score = pin(score)
                 total_2 = [Float32(float("nan"))] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
@@ -352,15 +353,15 @@ def attention_kernel(
                         total_2[i] = max_f32(total_2[i], other[0])
                 new_top = [None] * 2
                 for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], total_2[i])
+                    new_top[i] = max_f32(top[i], total_2[i] * scale)
                 decay = [None] * 2
                 for i in range_constexpr(2):
-                    decay[i] = Float32(cute.math.exp(top[i] - new_top[i]))
+                    decay[i] = exp2_f32(top[i] - new_top[i])
                 tile = [None] * 64
                 for subtile in range_constexpr(2):
                     p = [None] * 32
                     for i in range_constexpr(32):
-                        p[i] = rough_exp_f32(score[32 * subtile + i] - new_top[(i // 2) % 2])
+                        p[i] = exp2_f32((score[32 * subtile + i] * scale) - new_top[(i // 2) % 2])
                     for i in range_constexpr(32):
                         tile[32 * subtile + i] = p[i]
                 total_3 = [Float32(0.0)] * 2
@@ -407,27 +408,24 @@ def attention_kernel(
             for j in cutlass.range(j_full, j_iterations, unroll=1):
                 mbarrier_wait(full_2 + 8 * stage_2, phase_2)
                 slot_2 = shared + 65536 * stage_2 + 32768
-                product = [None] * 64
+                score = [None] * 64
                 wgmma_fence()
-                product = wgmma_128_bf16_bf16_overwrite(
-                    product,
+                score = wgmma_128_bf16_bf16_overwrite(
+                    score,
                     Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
                     Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
                 )
                 q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
                 k_descriptor = Int64((slot_2 >> 4) & 16383)
                 for step in range_constexpr(7):
-                    product = wgmma_128_bf16_bf16(
-                        product,
+                    score = wgmma_128_bf16_bf16(
+                        score,
                         q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
                         k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
                     )
                 wgmma_commit()
                 wgmma_wait_0()
-                product = pin(product)
-                score = [None] * 64
-                for i in range_constexpr(64):
-                    score[i] = product[i] * number_2
+                score = pin(score)
                 tile = [None] * 32
                 j_first = 128 * j + 2 * (lane & 3)
                 for i in range_constexpr(32):
@@ -443,15 +441,15 @@ def attention_kernel(
                         total_2[i] = max_f32(total_2[i], other[0])
                 new_top = [None] * 2
                 for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], total_2[i])
+                    new_top[i] = max_f32(top[i], total_2[i] * scale)
                 decay = [None] * 2
                 for i in range_constexpr(2):
-                    decay[i] = Float32(cute.math.exp(top[i] - new_top[i]))
+                    decay[i] = exp2_f32(top[i] - new_top[i])
                 tile_2 = [None] * 64
                 for subtile in range_constexpr(2):
                     p = [None] * 32
                     for i in range_constexpr(32):
-                        p[i] = rough_exp_f32(score[32 * subtile + i] - new_top[(i // 2) % 2])
+                        p[i] = exp2_f32((score[32 * subtile + i] * scale) - new_top[(i // 2) % 2])
                     for i in range_constexpr(32):
                         tile_2[32 * subtile + i] = select_f32(tile[i % 2 + 16 * subtile + 2 * (i // 4)], p[i], Float32(0.0))
                 total_3 = [Float32(0.0)] * 2
