@@ -64,7 +64,8 @@ class Case:
         return make_arguments(self.draft.arguments)
 
     def expect(self, text, tile=None):
-        return Expectation(functools.partial(self.define, text, label="oracle"), self.arguments(), tile)
+        rows = self.draft.grid.index(self.draft.rows) - len(self.draft.grid) if self.draft.rows else None
+        return Expectation(functools.partial(self.define, text, label="oracle"), self.arguments(), tile, rows)
 
     @functools.cached_property
     def expected(self):

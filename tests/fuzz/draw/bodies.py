@@ -1,4 +1,6 @@
-"""Draws the work of one work item. Each entry of `BODIES` has the axes of its grid, and its weight."""
+"""Draws the work of one work item. Each entry of `BODIES` has the axes of its grid, those of them whose positions
+may have loop bounds of their own, and its weight.
+"""
 
 import contextlib
 import math
@@ -6,7 +8,7 @@ import math
 from tests.fuzz.draw.dtypes import BF16, F16, F32, name_of
 from tests.fuzz.draw.expressions import BINARY, around, leaf, mask, operand, operand_kinds, scaled, unit, zeros
 from tests.fuzz.draw.folds import FOLDS, sum_mutations
-from tests.fuzz.draw.positions import loop
+from tests.fuzz.draw.loops import each, loop
 from tests.fuzz.draw.stores import (
     draw_kind,
     finish,
@@ -48,7 +50,7 @@ def _repeated(draft, acc):
     trips = draft.rng.randint("unsafe aliases" in draft.features, 3)  # an overlap is unsafe only if it is read
     if not trips:
         draft.note("empty range")
-    with draft.block(f"for r in tw.loop(tw.each({trips})):"):
+    with draft.without(*["bounds"] * ("unsafe aliases" in draft.features)), each(draft, "r", trips, trips):
         draft.write("weight = weight * 0.75 + r")
         draft.write(f"{acc} = {acc} * weight")
         yield
@@ -64,7 +66,7 @@ def _products(draft):
     is_unit = form == "products in two loops" or draft.chance(0.1)
     first = zeros("mn") + (f" + {unit(draft, 'mn')}" if is_unit and draft.chance(0.5) else "")
     accs = [draft.name(first), *([draft.name(zeros("mn"))] if form == "shared operand" else [])]
-    sums, results = draft.name(zeros("m")) if draft.chance(0.06) else None, []
+    sums, results = draft.name(zeros("m")) if draft.rows != "n" and draft.chance(0.06) else None, []
     outer = _repeated(draft, accs[0]) if form == "repeated product" else contextlib.nullcontext()
     with outer, perhaps(draft, 0.05), loop(draft, "k"):
         shared, own = draft.rng.sample("mn", 2) if form == "shared operand" else "mn"
@@ -134,20 +136,24 @@ def _whole_rows(draft):
         store(draft, summary, "m")
 
 
+def _merge_a_product_over_rows(draft, half):
+    """As in attention's backward pass."""
+    draft.note("merged product over rows")
+    with draft.without("non-finite"):
+        rows, _ = operand(draft, "me", half)
+    place, draft.merges_floats = output(draft, "je", F32, is_read=True, may_turn=False), True
+    draft.write(f"{place.tensor}.at{place.index}.add(score.to({half}).T @ {rows})")
+
+
 def _chained_products(draft):
     """One product feeds another, as in attention."""
     draft.has_matrices, (left, right), half = True, operand_kinds(draft), draft.pick(BF16, F16)
-    if is_causal := draft.chance(0.2):
-        draft.note("loop to a tile's last row")
-        draft.features -= {"non-finite", "extremes"}  # a masked term would be NaN in the tiles that are visited
     draft.write(f"query = {operand(draft, 'md', left, is_unit=True)[0]}")
     draft.write(f"acc, total = {zeros('me')}, {zeros('m')}")
-    is_spilled = not is_causal and draft.chance(0.5, "reloads")
-    with loop(draft, "j", "m.index.max() + 1" if is_causal else "J" if is_spilled else None):
+    is_spilled = draft.chance(0.5, "reloads")
+    with loop(draft, "j", "J" if is_spilled else None):
         score = _normalised(draft, f"(query @ {operand(draft, 'jd', right, is_unit=True)[0]}.T)", 0, "d")
         draft.write(f"score = {around(draft, score, 'mj')}")
-        if is_causal:
-            draft.write("score = tw.where(j.index[None, :] <= m.index[:, None], score, 0)")
         if is_spilled:
             put(draft, place := output(draft, "mj", draw_kind(draft, "mj")), "score")
             note_reload(draft, place, "reload as an operand")
@@ -155,16 +161,18 @@ def _chained_products(draft):
         draft.write("total += score.sum(1)")
         value, _ = operand(draft, "je", half)
         _accumulate(draft, "acc", f"score{f'.to({half})' * draft.chance(0.85)} @ {value}", "me")
+        if draft.chance(0.25):
+            _merge_a_product_over_rows(draft, half)
     finish(draft, _normalised(draft, "(acc + total[:, None])" if draft.chance(0.5) else "acc", 0, "j"), "me")
 
 
 BODIES = {
-    "products": (_products, "mn", 12),
-    "product over a whole axis": (_whole_product, "mn", 1),
-    "split product": (_split_product, "mnk", 1),
-    "elementwise": (_elementwise, "mn", 4),
-    "conversions": (_conversions, "mn", 2),
-    "fold": (_fold, "m", 6),
-    "whole rows": (_whole_rows, "m", 2),
-    "chained products": (_chained_products, "m", 2),
+    "products": (_products, "mn", "mmn", 11),
+    "product over a whole axis": (_whole_product, "mn", "", 1),
+    "split product": (_split_product, "mnk", "", 1),
+    "elementwise": (_elementwise, "mn", "", 4),
+    "conversions": (_conversions, "mn", "", 2),
+    "fold": (_fold, "m", "m", 10),
+    "whole rows": (_whole_rows, "m", "", 4),
+    "chained products": (_chained_products, "m", "m", 3),
 }

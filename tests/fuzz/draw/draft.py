@@ -1,6 +1,7 @@
 """A kernel while it is drawn: its lines and arguments, what it must do when called, and what kinds of thing it has.
 
-Axes are letters: m and n are the grid's, k and j are looped over, and d and e are whole.
+Axes are letters: m and n are the grid's, k and j are looped over, and d and e are whole. One that is cut into
+chunks is whole too.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ FEATURES = {
     "non-finite": 0.15,
     "captures": 0.12,
 }
+FAST_FEATURES = {"bounds": 0.45, "chunks": 0.25, "rearrangements": 0.5}  # those that fast kernels have too
 
 
 class Draft:
@@ -29,6 +31,7 @@ class Draft:
         self.seed, self.rng = seed, random.Random(seed)
         style = self.weighted({"fast": 3, "aligned": 6, "any": 6, "odd": 5})  # "fast" is large, aligned and ordinary
         self.features = {name for name, share in FEATURES.items() if style != "fast" and self.chance(share)}
+        self.features |= {name for name, share in FAST_FEATURES.items() if self.chance(share)}
         self.aligned, self.is_odd = style in ("fast", "aligned"), style == "odd"
         self.is_small = style != "fast" and self.chance(0.6)
         self.frame = self.weighted({"plain": 12, "batch": 4, "ragged": 2, "list": 1})
@@ -44,6 +47,10 @@ class Draft:
 
         self.grid, self.has_matrices = "", False
         self.tiles, self.runs = [], {}  # what a schedule may size, and what each size must be a multiple of
+        self.rows = ""  # the grid's axis whose positions have loop bounds of their own
+        self.chunks = {}  # the size of each axis's chunks, if it has them
+        self.loops = []  # the variables of the open loops, each with whether rows have their own bounds in it
+        self.unaligned = set()  # the axes whose tiles may start anywhere
         self.operands = []  # the arguments that feed a product
 
         self.outputs, self.inputs = [], []  # the `Place`s so far
@@ -92,6 +99,15 @@ class Draft:
     def is_at_least(self, least, axes):
         return all(extents[axis] >= least for extents in self.extents for axis in axes)
 
+    def limit(self, axes, most):
+        """Shrinks these extents, and keeps what divides them. No tensor may have them yet."""
+        for extents in self.extents:
+            extents |= {axis: most - 64 + extents[axis] % 64 for axis in axes if extents[axis] > most}
+
+    def length(self, axis):
+        """That of a whole axis, or None."""
+        return self.extents[0][axis] if axis in WHOLE else self.chunks.get(axis)
+
     def declare(self, prefix, record):
         self.arguments[name := f"{prefix}{len(self.arguments)}"] = record
         return name
@@ -139,5 +155,5 @@ class Draft:
     @property
     def mutants(self):
         """Pairs of a mutation's name and the text of a kernel that has it, which takes the same arguments."""
-        lines = self.lines
-        return [(x, self._spell([*lines[:i], (lines[i][0], text), *lines[i + 1 :]])) for x, i, text in self.mutations]
+        lines, mutations = self.lines, [] if self.chunks else self.mutations  # on a chunk they are legal
+        return [(x, self._spell([*lines[:i], (lines[i][0], text), *lines[i + 1 :]])) for x, i, text in mutations]

@@ -8,7 +8,8 @@ from tests.fuzz.arguments import MAGNITUDE_BITS
 F32, F16, BF16, I32, I64, BOOL = torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool
 E4M3, E5M2, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2
 FP8 = (E4M3, torch.float8_e4m3fnuz, E5M2, torch.float8_e5m2fnuz)
-INTEGERS = (torch.int8, torch.uint8, I32, I64)
+BYTES = (torch.int8, torch.uint8)
+INTEGERS = (*BYTES, torch.int16, torch.uint16, I32, torch.uint32, I64)
 DTYPES = (F32, F16, BF16, *FP8, *INTEGERS, BOOL)
 
 FORMATS = {

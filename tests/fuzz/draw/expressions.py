@@ -6,18 +6,28 @@ A new elementwise operation is an entry in one of the tables here.
 import math
 
 import tilewright as tw
-from tests.fuzz.arguments import Integers
+from tests.fuzz.arguments import Integers, Random
 from tests.fuzz.draw import positions
 from tests.fuzz.draw.captures import captured
 from tests.fuzz.draw.draft import WHOLE
 from tests.fuzz.draw.dtypes import BF16, BOOL, DTYPES, F16, F32, FORMATS, FP8, I32, I64, INTEGERS, draw_format, name_of
-from tests.fuzz.draw.tensors import blocked_axes, load, take_blocks
+from tests.fuzz.draw.loops import is_bounded_by_row
+from tests.fuzz.draw.rearrangements import rearranged
+from tests.fuzz.draw.tensors import blocked_axes, draw_view, load, take_blocks
 
 UNARY = (
     *("-{}", "abs({})", "tw.tanh({})", "tw.sigmoid({})", "tw.exp(tw.minimum({}, 2.0))", "tw.maximum({}, 0.0)"),
     *("tw.sqrt(abs({}) + 0.5)", "tw.rsqrt(abs({}) + 0.5)", "tw.log(abs({}) + 0.5)"),
     *("({}).to(torch.bfloat16)", "({}).to(torch.float16)"),
 )
+FUNCTIONS = {
+    "exp2": "tw.exp2(tw.minimum({}, 2.0))",
+    "log2": "tw.log2(abs({}) + 0.5)",
+    "sin": "tw.sin({} * 3)",
+    "cos": "tw.cos({} * 40)",
+    "erf": "tw.erf({})",
+    **{name: f"tw.{name}({{}} * 2.5) * 0.375" for name in ("floor", "ceil", "round")},
+}
 BINARY = (
     *("({} + {})", "({} - {})", "({} * {})") * 3,
     *("({} / (abs({}) + 1))", "tw.maximum({}, {})", "tw.minimum({}, {})", "tw.where({0} > 0.25, {1}, {0})"),
@@ -27,6 +37,7 @@ INTEGER_BINARY = (
     *(f"({{}} {operator} {{}})" for operator in ("+", "-", "*", "//", "%", "&", "|", "^")),
     *("tw.maximum({}, {})", "tw.minimum({}, {})", "tw.where({0} < {1}, {0}, 7)", "tw.where({0} >= {1}, -1, {0})"),
 )
+DIVISORS = (1, 2, 3, 7, 10, 641, 4096, 1000003, 2**31 - 1, -1, -4, -7, -(2**31), 2**32, 2**40 + 1, -(3**39), 2**63 - 1)
 EXTREME_FLOATS = (3.0e38, -3.0e38, 1e-38, 1e-45, -0.0, 65520.0, 2.0**31, math.inf, -math.inf, math.nan)
 EXTREME_INTEGERS = (2**31 - 1, -(2**31), 2**31 - 40, 2**24 + 1, 2**16, 0, -1)
 
@@ -118,12 +129,43 @@ def _integer_leaf(draft, axes):
     return spread(str(load(draft, part, draft.pick(*INTEGERS, I64, BOOL), is_wild=True)[0]), part, axes)
 
 
+def _shift(draft, text, axes):
+    operator, form = draft.pick("<<", ">>"), draft.pick("a constant", "a tile", "a tile")
+    draft.note(f"{operator} by {form}")
+    if form == "a constant":
+        return f"({text} {operator} {draft.pick(0, 1, 4, 7, 16, 30, 31, 32, 33, 62, 63, 64, -1)})"
+    text, count = draft.rng.sample((text, _integer_leaf(draft, axes)), 2)
+    return f"({text} {operator} {draft.pick('{}', '({} & 31)', '({} % 70 - 3)').format(count)})"
+
+
+def _division(draft, text, axes):
+    draft.note("division by a constant")
+    divisor = draft.pick(*DIVISORS) if draft.chance(0.6) else draft.rng.randint(2, 2 ** draft.rng.randint(2, 62))
+    return f"({text} {draft.pick('//', '%')} {divisor})"
+
+
+def viewed(draft, axes, dtypes):
+    """A load of any bits, as one of `dtypes`."""
+    wanted = draft.pick(*dtypes)
+    draft.note(f"view as {'floats' if wanted.is_floating_point else 'integers'}")
+    if draft.chance(0.25):
+        draft.note("view of low bits")
+        return f"({load(draft, axes, draft.pick(I64, *[I32] * (wanted != I64)), is_wild=True)[0]} ^ 5).view({wanted})"
+    own = draft.pick(*(dtype for dtype in DTYPES if dtype.itemsize == wanted.itemsize and dtype != BOOL))
+    return f"{load(draft, axes, own, is_wild=True)[0]}.view({wanted})"
+
+
 def wide_integers(draft, axes):
     """Arithmetic on integers from their whole range."""
-    text = str(load(draft, axes, draft.pick(*INTEGERS, I64), is_wild=True)[0])
+    if draft.chance(0.2):
+        text = viewed(draft, axes, INTEGERS)
+    else:
+        text = str(load(draft, axes, draft.pick(*INTEGERS, I32, I64, I64), is_wild=True)[0])
     for _ in range(draft.pick(0, 1, 1, 2, 3)):
         draft.note("full-range integer arithmetic")
-        if draft.chance(0.25):
+        if draft.chance(0.4):
+            text = draft.pick(_shift, _division)(draft, text, axes)
+        elif draft.chance(0.25):
             text = draft.pick(*INTEGER_UNARY).format(text)
         else:
             text = draft.pick(*INTEGER_BINARY).format(*draft.rng.sample((text, _integer_leaf(draft, axes)), 2))
@@ -158,7 +200,35 @@ def _far_positions(draft, axis):
     return scaled(draft.pick(f"{axis}.offset({shift}).index", f"({axis}.index + {shift})"), -31)
 
 
+def positions_of(axis):
+    return f"tw.arange({axis.upper()})" if axis in WHOLE else f"{axis}.index"
+
+
+def _random(draft, axes):
+    draft.note("random")
+    seed = draft.pick(0, 1234, -1, 2**31 - 1, -(2**40) - 12345, 2**63 - 1)
+    seed = str(seed) if draft.chance(0.3) else positions.loaded(draft, seed, I32 if abs(seed) < 2**31 else I64)
+    forms = ("{}", "{}", "{}", "({} + 3)", "({} * 4)", "(5 - {})", "({}.to(torch.int64) + 2**32 - 8)")
+    own = [spread(draft.pick(*forms).format(positions_of(axis)), axis, axes) for axis in axes]
+    if draft.chance(0.2):
+        own = [f"{own[0]} * {draft.pick(1000, 1001)} + {own[-1]}"]
+    extras = draft.rng.choices(["7", *["g"] * 2 * (draft.frame != "plain")], k=draft.pick(0, 0, 1, 2))
+    own = extras + own if draft.chance(0.7) else draft.rng.sample(extras + own, len(extras + own))
+    return f"tw.random({seed}, {', '.join(own)})"
+
+
+def _look_up(draft, axes):
+    """In a table that is a tile, or in one that stays in memory."""
+    size, is_tile = draft.pick(4, 16, 16, 100, 256), draft.chance(0.7)
+    draft.note(f"look-up in a {'tile' if is_tile else 'tensor'}")
+    codes = f"{load(draft, axes, draft.pick(*INTEGERS))[0]} % {size + draft.pick(0, 0, 3)}"
+    table = Random((size,), draft.pick(F32, BF16), draft.rng.randrange(2**30), draw_view(draft))
+    return f"{draft.declare('table', table)}{'[:]' * is_tile}[{codes}]"
+
+
 def leaf(draft, axes):
+    if draft.chance(0.15):
+        return draft.pick(_random, _look_up)(draft, axes)
     part, choice = part_of(draft, axes), draft.rng.random()
     known = [name for name, own in draft.values.items() if set(own) <= set(axes)]
     if choice < 0.2 and known:
@@ -175,9 +245,14 @@ def leaf(draft, axes):
 
 
 def around(draft, text, axes, steps=None):
-    """An elementwise expression that has `text` in it."""
+    """An expression that has `text` in it, which has all of `axes`."""
+    while draft.chance(0.55 if any(map(draft.length, axes)) else 0.25, "rearrangements"):
+        text = rearranged(draft, text, axes)
     for _ in range(draft.pick(0, 0, 1, 1, 2, 3) + ("captures" in draft.features) if steps is None else steps):
-        if draft.chance(0.3):
+        if draft.chance(0.15):
+            draft.note(name := draft.pick(*FUNCTIONS))
+            text = f"({FUNCTIONS[name].format(text)})"
+        elif draft.chance(0.3):
             text = f"({draft.pick(*UNARY).format(text)})"
         elif draft.chance(0.1):
             text = f"tw.where({mask(draft, axes)}, {text}, {leaf(draft, axes)})"
@@ -207,6 +282,9 @@ def operand_kinds(draft):
 
 def operand(draft, axes, kind, *, is_unit=False):
     """A float tile such as a product takes, and the exponent of its typical value."""
+    if is_bounded_by_row(draft) and draft.rows not in axes and "non-finite" in draft.features:
+        with draft.without("non-finite"):  # other rows may multiply it by zero
+            return operand(draft, axes, kind, is_unit=is_unit)
     role, masks_role = ("operand", "mask") if draft.has_matrices else ("input", "input")
     place, exponent = load(draft, axes, kind, role=role, is_unit=is_unit)
     text, half = str(place), draft.pick(BF16, F16)
@@ -222,4 +300,7 @@ def operand(draft, axes, kind, *, is_unit=False):
         other = spread(str(load(draft, part := part_of(draft, axes))[0]), part, axes)
         text = draft.pick(f"({text} * {other})", f"tw.maximum({text}, {other})", f"abs({text} + {other})")
         text += f".to({half})" * draft.chance(0.7)
+    if not exponent and draft.chance(0.2, "rearrangements"):
+        draft.note(*["rearranged operand"] * draft.has_matrices)
+        text = f"{rearranged(draft, text, axes)}.to({half})"
     return text, exponent

@@ -3,10 +3,12 @@
 Each entry of `FOLDS` writes a loop over k, in a grid over m, and gives the text of a result near 1 for each row.
 """
 
-from tests.fuzz.draw.dtypes import BF16, F16, F32
-from tests.fuzz.draw.expressions import around, operand, operand_kinds, unit, wide_integers
-from tests.fuzz.draw.positions import loop
-from tests.fuzz.draw.stores import draw_kind, get, note_reload, put, store
+import contextlib
+
+from tests.fuzz.draw.dtypes import BF16, BYTES, F16, F32, FP8, I32, I64
+from tests.fuzz.draw.expressions import around, operand, operand_kinds, condition, unit, wide_integers, zeros
+from tests.fuzz.draw.loops import each, loop
+from tests.fuzz.draw.stores import branch, draw_kind, get, merge, note_reload, perhaps, put, scatter, store
 from tests.fuzz.draw.tensors import load, output
 
 
@@ -41,7 +43,8 @@ def _matrix_by_vector(draft):
     draft.write("total = tw.zeros(m)")
     with loop(draft, "k"):
         _tile(draft)
-        vector, _ = load(draft, "k")
+        with draft.without(*["non-finite"] * bool(draft.rows)):
+            vector, _ = load(draft, "k")
         term = draft.pick(f"tile @ {vector}", f"{vector} @ tile.T")
         draft.write(f"total += {term}", sum_mutations("total", term))
     return "(total * 0.125)"
@@ -96,6 +99,83 @@ def _running_argmax(draft):
     return "(chosen * 0.015625)"
 
 
+def _running_position(draft):
+    function, better, worst = draft.pick(("max", ">", -1e30), ("min", "<", 1e30))
+    draft.note(f"arg{function} along a loop")
+    draft.write(f"best, chosen = tw.full(m, value={worst}), tw.full(m, value=-1)")
+    with loop(draft, "k"):
+        draft.write(f"tile = {load(draft, 'mk', draft.pick(BF16, F32, *FP8, *BYTES))[0]}")
+        draft.write(f"chosen = tw.where(tile.{function}(1) {better} best, tile.arg{function}(1), chosen)")
+        draft.write(f"best = tw.{function}imum(best, tile.{function}(1))")
+    return "(chosen * 0.015625)"
+
+
+def _shared_vector(draft):
+    """What is reduced lacks the rows' axis. It gains it if they have bounds."""
+    draft.write("total, top, count = tw.zeros(m), tw.full(m, value=-8.0), 0")
+    with loop(draft, "k"):
+        draft.write(f"vector = {unit(draft, 'k')}")
+        draft.write(f"total += {draft.pick('vector.sum()', 'vector[None, :].sum(1)', 'abs(vector).sum(0)')}")
+        draft.write("top = tw.maximum(top, vector.max())")
+        draft.write("count += (k.index % 3 > 0).sum()")
+    return "(total * 0.125 + top * 0.125 + count * 0.015625)"
+
+
+def _running_sums(draft):
+    draft.write("total = tw.zeros(m)")
+    with loop(draft, "k"):
+        _tile(draft)
+        draft.note(f"cumsum along {'chunks' if 'k' in draft.chunks else 'a loop'}")
+        is_guarded = draft.chance(0.3)
+        with draft.block(f"if {condition(draft)}:") if is_guarded else contextlib.nullcontext():
+            draft.note(*["cumsum under a branch"] * is_guarded)
+            draft.write(f"tile = {draft.pick('tile.cumsum(1)', 'tile.T.cumsum(0).T')} * 0.125")
+        store(draft, around(draft, "tile", "mk"), "mk", may_alias=False)
+        if draft.chance(0.4):
+            draft.note("cumsum of integers")
+            draft.write(output(draft, "mk", draft.pick(I32, I64)).assignment(f"{wide_integers(draft, 'mk')}.cumsum(1)"))
+        draft.write(draft.pick("total += tile.sum(1) * 0.125", "total = tw.maximum(total, tile.max(1))"))
+    return "total"
+
+
+def _effects(draft):
+    """Stores and merges on each trip."""
+    draft.write("total = tw.zeros(m)")
+    with loop(draft, "k"):
+        _tile(draft)
+        if draft.chance(0.2):
+            branch(draft, "tile", "mk")
+        for effect in draft.rng.choices((merge, merge, scatter, store), k=draft.pick(1, 2)):
+            draft.note(*[f"{effect.__name__} under bounds for each row"] * bool(draft.rows))
+            effect(draft, "tile", "mk")
+        draft.write("total += tile.sum(1) * 0.125")
+    return "total"
+
+
+def _recurrence(draft):
+    for extents in draft.extents:
+        extents["k"] = extents["k"] % 13 + 8
+    draft.write("state, steps = tw.zeros(m), tw.full(m, value=0)")
+    with each(draft, "k", "K", draft.extents[0]["k"]):
+        draft.write(f"state = state * 0.5 + {unit(draft, 'mk')}")
+        draft.write(draft.pick("steps += 1", "steps = steps * 3 % 7 + k", "steps = tw.full(m, value=k)"))
+        with perhaps(draft, 0.1):
+            put(draft, output(draft, "mk", draft.pick(F32, BF16, I32)), "state")
+    return "(state + steps * 0.125)"
+
+
+def _nested_loops(draft):
+    draft.limit("kj", 80)
+    draft.write("total = tw.zeros(m)")
+    with loop(draft, "j"):
+        draft.write(f"weights, inner = {unit(draft, 'mj', BF16)}, {zeros('m')}")
+        with loop(draft, "k"):
+            _tile(draft)
+            draft.write(draft.pick("inner += tile.sum(1) * 0.125", "inner = tw.maximum(inner, tile.max(1))"))
+        draft.write("total += (weights * inner[:, None]).sum(1) * 0.125")
+    return "total"
+
+
 def _integer_fold(draft):
     draft.write("folded = tw.full(m, value=0)")
     with loop(draft, "k"):
@@ -148,10 +228,10 @@ def _scale_rows(draft):
 def _chunks(draft):
     """What would depend on a tile's size is right on a chunk."""
     draft.write("total = tw.zeros(m)")
-    with draft.block(f"for c, k in tw.loop(tw.chunks(K, {draft.pick(8, 24, 32, 64, 100)})):"):
+    with loop(draft, "k", is_cut=True):
         _tile(draft)
         draft.write("total = total * 0.5 + tw.sqrt((tile * tile).sum(1) * 0.0625 + 0.5) + c * 0.125")
-        put(draft, output(draft, "mk", draft.pick(F32, BF16)), "(tile - tile.max(1, keepdims=True))")
+        put(draft, output(draft, "mk", draft.pick(F32, BF16)), around(draft, "(tile - tile.max(1, keepdims=True))", "mk"))
     return "total"
 
 
@@ -162,6 +242,12 @@ FOLDS = {
     "online softmax": (_online_softmax, 2),
     "Welford": (_welford, 1),
     "running argmax": (_running_argmax, 1),
+    "running position": (_running_position, 1),
+    "shared vector": (_shared_vector, 1),
+    "running sums": (_running_sums, 3),
+    "effects in a loop": (_effects, 4),
+    "recurrence": (_recurrence, 2),
+    "nested loops": (_nested_loops, 1),
     "integer fold": (_integer_fold, 1),
     "sum in memory": (_sum_in_memory, 1),
     "chunks": (_chunks, 1),

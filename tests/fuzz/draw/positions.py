@@ -1,6 +1,4 @@
-"""Draws what says where a tile lies: offsets, gathers, group ends and the extents of loops."""
-
-import contextlib
+"""Draws what says where a tile lies: offsets, slices, gathers and group ends."""
 
 import tilewright as tw
 from tests.fuzz.arguments import Integers
@@ -21,7 +19,38 @@ def near_limit(draft):
     return draft.pick(2**31 - 1 - distance, -(2**31) + distance)
 
 
-def offset(draft, axis):
+def loaded(draft, number, dtype=None):
+    """A scalar that only the device knows."""
+    return f"{draft.declare('n', Integers([number], dtype or draft.pick(I32, I64)))}[0]"
+
+
+def _run_time_offset(draft, axis, may_vary):
+    draft.note("run-time offset")
+    if may_vary and draft.frame != "plain" and draft.chance(0.5):
+        return f"{axis}.offset(g * {draft.pick(64, 64, 8, 3)} - {draft.pick(0, 0, 1, 16)})"
+    if draft.chance(0.4, "extremes"):
+        draft.note("offset past the end")
+        shift = draft.pick(2**31 - 1, 2**31 - 70, -(2**31), 2**32, -(2**32) + 1, 2**63 - 1, -(2**63))
+        return f"{axis}.offset({loaded(draft, shift, I32 if -(2**31) <= shift < 2**31 else I64)})"
+    shift = draft.pick("{}", "{}", "{} * 8", "{} * 8 + 1", "{}).offset(2").format(loaded(draft, draft.pick(-1, 0, 1, 2)))
+    return f"{axis}.offset({shift})"
+
+
+def piece(draft, length):
+    """A slice that takes `length` elements, and the extent of a dimension that has them."""
+    step = draft.pick(1, 1, 1, 2, 2, 3, 4, -1, -2)
+    before, after = (draft.pick(*(0, 16, 64) if draft.aligned else (0, 1, 3, 8)) for _ in range(2))
+    reach = (length - 1) * abs(step) + 1
+    first, last, extent = before, before + reach - 1, before + reach + after
+    start, stop = (first, last + 1) if step > 0 else (last, first - 1)
+    ends = [draft.pick(end, end, end - extent) if 0 <= end < extent else "" for end in (start, stop)]
+    return f"{ends[0]}:{ends[1]}{f':{step}' * (step != 1)}", extent
+
+
+def offset(draft, axis, *, may_vary):
+    """With `may_vary`, each group may have its own."""
+    if draft.chance(0.4):
+        return _run_time_offset(draft, axis, may_vary)
     if not draft.chance(0.7, "extremes"):
         draft.note("offset")
         return f"{axis}.offset({draft.pick(0, 64) if draft.aligned else draft.pick(-3, 1, 16, 40)})"
@@ -67,20 +96,3 @@ def ends(draft, axis):
     if found[-1] <= 0:
         draft.note("empty range")
     return draft.declare("ends", Integers(found, dtype))
-
-
-@contextlib.contextmanager
-def loop(draft, axis, extent=None):
-    """With no `extent`, it may run over some of its axis, or past the end."""
-    if not extent and draft.frame == "batch" and draft.chance(0.3):
-        draft.note("ragged loop")
-        extent = f"tw.ragged({axis.upper()}, {ends(draft, axis)})[g]"
-    elif not extent and draft.chance(0.06):
-        draft.note("loop to a loaded extent")
-        length = draft.rng.randint(0, draft.extents[0][axis] + 20) - 2**32 * draft.chance(0.3, "extremes")
-        if length <= 0:
-            draft.note("empty range")
-        extent = f"{draft.declare('length', Integers([length], I64))}[0]"
-    draft.tiles.append(axis)
-    with draft.block(f"for {axis} in tw.loop({extent or axis.upper()}):"):
-        yield

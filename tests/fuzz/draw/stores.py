@@ -6,13 +6,16 @@ the grid's.
 
 import contextlib
 
+import numpy as np
+import torch
+
 import tilewright as tw
-from tests.fuzz.arguments import Random
+from tests.fuzz.arguments import Integers, Random
 from tests.fuzz.draw import positions
 from tests.fuzz.draw.aliases import aliased_output
 from tests.fuzz.draw.draft import WHOLE
-from tests.fuzz.draw.dtypes import BF16, BOOL, DTYPES, F16, F32, I32, I64, INTEGERS, draw_format, exponent_of
-from tests.fuzz.draw.expressions import around, condition, scalar, scaled, small_integers, wide_integers
+from tests.fuzz.draw.dtypes import BF16, BOOL, BYTES, DTYPES, F16, F32, FP8, I32, I64, INTEGERS, draw_format, exponent_of, name_of
+from tests.fuzz.draw.expressions import around, condition, scalar, scaled, small_integers, wide_integers, viewed, spread, positions_of
 from tests.fuzz.draw.tensors import draw_view, load, output
 
 
@@ -89,7 +92,7 @@ def _reload_in_loop(draft, name, axes):
 
 def _load_after_merge(draft, name, axes):
     draft.note("load after a merge")
-    place, how = output(draft, axes, F32, is_read=True), draft.pick("add", "max")
+    place, how = output(draft, axes, F32, is_read=True), draft.pick("add", "max", "min")
     if draft.chance(0.4):
         put(draft, place, around(draft, name, axes, 1))
     draft.write(f"{place.tensor}.at{place.index}.{how}({place.turned(name)})")
@@ -114,15 +117,17 @@ RELOADS = {_store_then_load: 5, _load_then_store: 2, _reload_in_loop: 2, _load_a
 # Merges
 
 
-def _counters(draft, extent, dtype):
+def _counters(draft, shape, dtype, *, is_zero=False):
     """An output that every work item may merge into."""
-    return draft.declare("y", Random((extent,), dtype, draft.rng.randrange(2**30), draw_view(draft)))
+    if is_zero:
+        return draft.declare("y", Integers(np.zeros(shape).tolist(), dtype))
+    return draft.declare("y", Random(shape, dtype, draft.rng.randrange(2**30), draw_view(draft)))
 
 
 def merge_mutations(target, how, text):
     """Of `target.how(text)`, where `text` reduces one tile."""
-    if how == "max":
-        return {"maxima merged by add": f"{target}.add({text})"}
+    if how != "add":
+        return {"extremes merged by add": f"{target}.add({text})"}
     return {
         "sums merged by max": f"{target}.max({text})",
         "nonlinear function before a merge": f"{target}.add(abs({text}))",
@@ -130,34 +135,69 @@ def merge_mutations(target, how, text):
     }
 
 
-def _merge(draft, name, axes):
-    how, dtype = draft.pick("add", "max"), I32 if draft.chance(0.25) else F32
-    if dtype == I32:
-        name = draft.pick(
-            lambda: f"tw.where({name} > 0, {small_integers(draft, axes)}, 1)",
-            lambda: f"({wide_integers(draft, axes)} + ({name} > 0) * 0).to(torch.int32)",
-        )()
-    draft.merges_floats |= how == "add" and dtype == F32
-    kept, reduction = draft.pick(*axes, axes, "", ""), "sum" if how == "add" else "max"
+def _merged(draft, name, axes):
+    """How a tile is merged, into which dtype, and its text."""
+    how, dtype = draft.pick("add", "add", "max", "min"), draft.pick(F32, F32, F32, I32, I64, F16, BF16)
+    draft.note(f"{how} merge into {name_of(dtype)}")
+    draft.merges_floats |= how == "add" and dtype.is_floating_point
+    if dtype.is_floating_point:
+        return how, dtype, name
+    if draft.chance(0.5):
+        return how, dtype, f"tw.where({name} > 0, {small_integers(draft, axes)}, 1)"
+    return how, dtype, f"({wide_integers(draft, axes)} + ({name} > 0) * 0).to({dtype})"
+
+
+def _few_ones(draft, name, axes):
+    """So few that 16 bits hold each sum of them."""
+    steps = {axis: max(extents[axis] for extents in draft.extents) // 7 + 4 for axis in axes}
+    kept = (spread(f"({positions_of(axis)} % {step} == 1)", axis, axes) for axis, step in steps.items())
+    return f"tw.where(({name} > 0) & {' & '.join(kept)}, 1.0, 0.0)"
+
+
+def merge(draft, name, axes):
+    how, dtype, name = _merged(draft, name, axes)
+    kept, reduction = draft.pick(*axes, axes, "", ""), "sum" if how == "add" else how
+    if is_counted := how == "add" and dtype.itemsize == 2 and kept != axes:
+        name, kept = _few_ones(draft, name, axes), "" if draft.frame == "list" else kept
     text = name if kept == axes else f"({name}).{reduction}({1 - axes.index(kept) if kept else ''})"
     if not kept:
         draft.note(f"scalar {how} merge")
-        target = f"{_counters(draft, 3, dtype)}.at[{draft.pick('0', '0', '2', *['g % 3'] * (draft.frame != 'plain'))}]"
-    elif len(kept) == 1 and draft.frame != "list" and draft.chance(0.3):
+        at = draft.pick("0", "0", "2", *["g % 3"] * (draft.frame != "plain"))
+        target = f"{_counters(draft, (3,), dtype, is_zero=is_counted)}.at[{at}]"
+    elif is_counted or (len(kept) == 1 and draft.frame != "list" and draft.chance(0.3)):
         draft.note("merge at repeated positions")
-        target = f"{_counters(draft, 7, dtype)}.at[{positions.gather(draft, kept, 7, may_repeat=True)}]"
+        ids = positions.gather(draft, kept, 7, may_repeat=True)
+        target = f"{_counters(draft, (7,), dtype, is_zero=is_counted)}.at[{ids}]"
     else:
         draft.note(f"{how} merge of a {'tile' if kept == axes else 'reduction'}")
         place = output(draft, kept, dtype, is_read=True, may_turn=False)
         target = f"{place.tensor}.at{place.index}"
-    is_partial = bool(set(draft.grid) - set(kept))
+    is_partial = bool(set(draft.grid) - set(kept)) and not is_counted
     draft.write(f"{target}.{how}({text})", merge_mutations(target, how, text) if is_partial else None)
+
+
+def scatter(draft, name, axes):
+    """A merge of each element, or of each row, at a position that comes from data."""
+    how, dtype, name = _merged(draft, name, axes)
+    size = draft.pick(1, 7, 256, 256, 1000, 5000, 70000)
+    if axes[1:] and draft.frame != "list" and draft.chance(0.4):
+        draft.note("merge of rows")
+        rows, columns = min(size, 300), ":" if axes[1] in WHOLE else axes[1]
+        ids = positions.gather(draft, axes[0], rows, may_repeat=True)
+        target = f"{_counters(draft, (rows, draft.extents[0][axes[1]]), dtype)}.at[{ids}, {columns}]"
+    else:
+        draft.note(f"merge into a {'small' if size <= 1000 else 'large'} target")
+        ids = load(draft, axes, kind := draft.pick(torch.uint8, torch.int16, I32, I64))[0]
+        ids = ids if kind == torch.uint8 else f"{ids} % {size + 2} - 1"
+        target = f"{_counters(draft, (size,), dtype)}.at[{ids}]"
+        name = "1" if name.isidentifier() and draft.chance(0.3) else name
+    draft.write(f"{target}.{how}({name})")
 
 
 def _merge_a_scalar(draft, name, axes):
     """One that every work item has. Its maximum doesn't depend on how many they are."""
     draft.note("merge of a scalar argument")
-    target, text = f"{_counters(draft, 1, F32)}.at[0]", scalar(draft)
+    target, text = f"{_counters(draft, (1,), F32)}.at[0]", scalar(draft)
     draft.write(f"{target}.max({text})", {"work items counted": f"{target}.max({text})\n{target}.add(1.0)"})
 
 
@@ -175,8 +215,11 @@ def store_integers(draft, name, axes):
 
 def store_converted(draft, name, axes):
     """From the whole range of one dtype to another."""
-    source, kind = draft.pick(*DTYPES, I64, F32), draft.pick(*DTYPES, *INTEGERS[:2])
-    text = str(load(draft, axes, source, is_wild=True)[0])
+    source, kind = draft.pick(*DTYPES, I64, F32), draft.pick(*DTYPES, *BYTES)
+    if draft.chance(0.2):
+        text, source = viewed(draft, axes, (F32, F16, BF16, *FP8)), F32
+    else:
+        text = str(load(draft, axes, source, is_wild=True)[0])
     if source == I64 and kind.itemsize == 1 and kind in INTEGERS:
         draft.note("int64 stored to a byte")
     elif draft.chance(0.4):
@@ -197,9 +240,11 @@ def _read_a_neighbour(draft, name, axes):
 # Each with its chance, and the feature that it needs.
 EXTRAS = (
     (_second_store, 0.15, None),
-    (_merge, 0.05, None),
-    (_merge, 0.9, "merges"),
-    (_merge, 0.3, "merges"),
+    (merge, 0.05, None),
+    (merge, 0.9, "merges"),
+    (merge, 0.3, "merges"),
+    (scatter, 0.05, None),
+    (scatter, 0.5, "merges"),
     (_merge_a_scalar, 0.15, "merges"),
     (store_integers, 0.2, "dtypes"),
     (store_integers, 0.2, "extremes"),
@@ -221,15 +266,19 @@ def _result_mutations(draft, axes):
     }
 
 
+def branch(draft, name, axes):
+    """Changes a tile under a run-time `if`. A chunk's keeps its edge, so that both arms have the same."""
+    with draft.without(*["rearrangements"] * bool(draft.chunks)):
+        for header in [f"if {condition(draft)}:", "else:"][: draft.pick(1, 2)]:
+            with draft.block(header):
+                draft.write(f"{name} = {around(draft, name, axes, 1)}")
+
+
 def finish(draft, text, axes):
     """The epilogue."""
     name = draft.name(around(draft, text, axes), axes, _result_mutations(draft, axes))
     if draft.chance(0.15):
-        with draft.block(f"if {condition(draft)}:"):
-            draft.write(f"{name} = {around(draft, name, axes, 1)}")
-        if draft.chance(0.5):
-            with draft.block("else:"):
-                draft.write(f"{name} = {around(draft, name, axes, 1)}")
+        branch(draft, name, axes)
     if draft.chance(0.9, "reloads"):
         draft.weighted(RELOADS | {_load_other_columns: 6 * (axes[-1] in WHOLE)})(draft, name, axes)
     else:

@@ -67,8 +67,13 @@ def direct_entries(lead, axes):
 
 def _access(draft, prefix, axes, kind, make, *, lead, is_transposed, fixed=""):
     """Declares the tensor that `make` draws from a shape. Axes that aren't `fixed` may be moved or gathered."""
+    packed = axes if isinstance(kind, tw.Format) and kind.element == FP4 else ""  # their extents stay even
     entries, margins = direct_entries(lead, axes), dict.fromkeys(axes, 0)
     for position, axis in enumerate(axes, len(lead)):
+        if axis in WHOLE and axis not in fixed + packed and axis in draft.sizes and draft.chance(0.3, "rearrangements"):
+            entries[position], extent = positions.piece(draft, draft.length(axis))
+            margins[axis] = extent - draft.length(axis)
+            draft.note(f"sliced {'input' if prefix == 'x' else 'output'}")
         if (
             axis in WHOLE + fixed
             or axis not in draft.sizes
@@ -77,7 +82,7 @@ def _access(draft, prefix, axes, kind, make, *, lead, is_transposed, fixed=""):
             continue
         margins[axis] = draft.pick(64, 128) if draft.aligned else draft.pick(0, 2, 16, 34)
         if draft.frame == "list" or draft.chance(0.6):
-            entries[position] = positions.offset(draft, axis)
+            entries[position] = positions.offset(draft, axis, may_vary=prefix == "x")
         else:
             entries[position] = positions.gather(draft, axis, draft.extents[0][axis] + margins[axis])
     records = [make((*lead, *(extents[axis] + margins[axis] for axis in axes))) for extents in draft.extents]
@@ -145,7 +150,9 @@ def blocked_axes(form, axes, axis):
 
 def take_blocks(draft, runs):
     """Whether a store can have these blocks. If so, schedules will allow for them."""
-    if draft.frame == "ragged" and "m" in runs:
+    if runs.keys() & {*draft.unaligned, draft.rows, *"m" * (draft.frame == "ragged")}:
+        return False
+    if any(draft.chunks.get(axis, run) % run for axis, run in runs.items()):
         return False
     draft.runs |= {axis: math.lcm(run, draft.runs.get(axis, 1)) for axis, run in runs.items()}
     return True

@@ -7,8 +7,8 @@ once the reference and the tolerance.
     kernel(x, y)
     expected.check({"x": x, "y": y})
 
-A new operation is a method in `tiles.py` or an entry in `ranges.language`, with its bounds from `floats.py` and
-`integers.py`.
+A new operation is a method in `tiles.py` or an entry in `ranges.language`, with its bounds from `floats.py`,
+`integers.py`, `bits.py` or `orders.py`.
 """
 
 import numpy as np
@@ -32,9 +32,12 @@ def tensors_in(arguments):
 
 
 class Expectation:
-    """What a call may leave in memory. `tile` is the size of all tiles; with none, each covers its extent."""
+    """What a call may leave in memory. `tile` is the size of all tiles; with none, each covers its extent.
 
-    def __init__(self, define, arguments, tile=None):
+    If rows have bounds of their own, `rows` is their place in the grid, counted from its end.
+    """
+
+    def __init__(self, define, arguments, tile=None, rows=None):
         memories, storages = {}, {}
 
         def model(argument):
@@ -50,7 +53,7 @@ class Expectation:
 
         with np.errstate(all="ignore"):
             models = [model(argument) for argument in arguments.values()]
-            define(language(tile))(*models)
+            define(language(tile, rows))(*models)
         self.memories = {name: memories[id(tensor)] for name, tensor in tensors_in(arguments).items()}
 
     @property

@@ -55,6 +55,16 @@ def _summing(function):
     return functools.partial(apply, function, slack=lambda _, a, b: SUM_ERROR * (abs(a) + abs(b)) + LEAST_NORMAL)
 
 
+def _wave(function, x):
+    """Its slope is at most 1."""
+    low, high = _finite_ends(x)
+    middle = function((low + high) / 2)
+    reach = (high - low) / 2 + FUNCTION_ERROR * (abs(middle) + high - low) + LEAST_NORMAL
+    low, high = np.maximum(middle - reach, -1 - FUNCTION_ERROR), np.minimum(middle + reach, 1 + FUNCTION_ERROR)
+    is_finite = x.may_be_finite
+    return between(np.where(is_finite, low, np.inf), np.where(is_finite, high, -np.inf), (x.special != 0) * NAN)
+
+
 FUNCTIONS = {
     "neg": functools.partial(apply, np.negative),
     "abs": functools.partial(apply, np.abs),
@@ -66,6 +76,14 @@ FUNCTIONS = {
     "div": _rounding(np.divide, LEAST),
     "exp": _rounding(np.exp, LEAST_NORMAL),
     "log": _rounding(np.log, LEAST_NORMAL),
+    "exp2": _rounding(np.exp2, LEAST_NORMAL),
+    "log2": _rounding(np.log2, LEAST_NORMAL),
+    "sin": functools.partial(_wave, np.sin),
+    "cos": functools.partial(_wave, np.cos),
+    "erf": _rounding(lambda x: torch.erf(torch.tensor(x)).numpy(), LEAST_NORMAL),
+    "floor": functools.partial(apply, np.floor),
+    "ceil": functools.partial(apply, np.ceil),
+    "round": functools.partial(apply, np.rint),
     "tanh": _rounding(np.tanh, LEAST_NORMAL),
     "sigmoid": _rounding(lambda x: 1 / (1 + np.exp(-x)), LEAST_NORMAL),
     "sqrt": _rounding(np.sqrt, 0),
@@ -90,11 +108,12 @@ def _finite_ends(x):
     return np.where(x.may_be_finite, x.low, 0), np.where(x.may_be_finite, x.high, 0)
 
 
-def total(x, axis):
-    low, high = _finite_ends(x)
-    special = np.bitwise_or.reduce(x.special, axis)
+def total(x, axis, how="reduce"):
+    """With "accumulate", each running sum."""
+    add, any_bit, every = (functools.partial(getattr(f, how), axis=axis) for f in (np.add, np.bitwise_or, np.minimum))
+    (low, high), special = _finite_ends(x), any_bit(x.special)
     special = special | (special == ABOVE | BELOW) * NAN
-    return _sum_of(low.sum(axis), high.sum(axis), x.size.sum(axis), SUM_ERROR, x.may_be_finite.all(axis), special)
+    return _sum_of(add(low), add(high), add(x.size), SUM_ERROR, every(x.may_be_finite), special)
 
 
 def product(a, b, error):

@@ -50,7 +50,23 @@ def _width(x):
     return (x.high.astype(np.uint64) - x.low.astype(np.uint64)).astype(np.float64)
 
 
+def _shift(function):
+    """Two steps, since the count may be all 64 bits."""
+
+    def apply(dtype, a, b):
+        def shift(x, count):
+            count = np.where((count < 0) | (count > 8 * dtype.itemsize), 8 * dtype.itemsize, count)
+            return function(function(x, count // 2), count - count // 2)
+
+        return _exact(shift)(dtype, a, b)
+
+    return apply
+
+
 FUNCTIONS = {
+    **dict.fromkeys(("floor", "ceil", "round"), lambda dtype, a: a),
+    "shl": _shift(np.left_shift),
+    "shr": _shift(np.right_shift),
     "neg": _exact(np.negative),
     "abs": _exact(np.abs),
     "invert": _exact(np.invert),
@@ -72,12 +88,21 @@ def compare(function, a, b):
     return between(function(a.high, b.low).astype(np.int64), function(a.low, b.high).astype(np.int64))
 
 
-def total(x, axis, dtype):
-    return _sum_of(x.low.sum(axis), _width(x).sum(axis), dtype)
+def total(x, axis, dtype, how="reduce"):
+    """With "accumulate", each running sum."""
+    add = getattr(np.add, how)
+    return _sum_of(add(x.low, axis), add(_width(x), axis), dtype)
+
+
+def product(a, b):
+    """Of bytes, so fp64 holds every sum."""
+    is_known = np.logical_and.outer((a.low == a.high).all(-1), (b.low == b.high).all(0))
+    result = _wrapped((a.low * 1.0) @ (b.low * 1.0), torch.int32)
+    return _or_anything(is_known, result, result, torch.int32)
 
 
 def to_integer(x, dtype):
-    """A byte saturates, and int32 wraps."""
-    if dtype.itemsize == 1:
+    """A type of memory saturates, and int32 wraps."""
+    if dtype not in (torch.int32, torch.int64):
         return between(np.clip(x.low, *_limits(dtype)), np.clip(x.high, *_limits(dtype)))
     return x if dtype == torch.int64 else _sum_of(x.low, _width(x), dtype)

@@ -14,7 +14,7 @@ from tests.fuzz.oracle import floats
 from tests.fuzz.oracle.bounds import between, exactly
 from tests.fuzz.oracle.quantize import round_trip
 from tests.fuzz.oracle.ranges import Span
-from tests.fuzz.oracle.tiles import BOOL, F32, I32, Tile, lift
+from tests.fuzz.oracle.tiles import BOOL, F32, I64, Tile, lift, loaded_as
 from tests.support import quantizing
 from tests.support.calls import is_fp8
 from tests.support.devices import bits
@@ -45,6 +45,20 @@ class Cells:
     def read(self, places):
         return self.values.map(lambda part: part[places])
 
+    def count_terms(self, places, counts, sizes):
+        """How much more error these sums may have, in roundings of 1. Each term may round the sum of them all.
+
+        A row of `sizes` is that of the cell's own value, and then those of its new terms.
+        """
+        count, size = self._terms[:, places]
+        now = count + counts, np.where(count, size, sizes[:, 0]) + sizes[:, 1:].sum(1)
+        self._terms[:, places] = now
+        return now[0] * now[1] - count * size
+
+    @functools.cached_property
+    def _terms(self):
+        return np.zeros((2, len(self.written)))
+
     def write(self, places, values):
         self.written[places] = True
         for part, new in zip(self.values, values):
@@ -71,22 +85,31 @@ class Memory:
     def written(self):
         return self.cells.written[self._own]
 
-    def places(self, index):
-        """Each entry has an axis of its own. A negative Python int is out of range, as a run-time position is."""
-        found = []
+    def locate(self, index):
+        """A tile of the cells that an index selects. Each entry has axes of its own.
+
+        A negative Python int is out of range, as a run-time position is.
+        """
+        found, spans, inside = [], (), np.True_
         for entry, extent in zip(index if isinstance(index, tuple) else (index,), self.shape, strict=True):
-            entry = Span(0, extent) if isinstance(entry, slice) else entry
-            at = (entry.index if isinstance(entry, Span) else lift(entry)).bounds.low
-            at = np.where((at >= 0) & (at < extent), at, extent)
-            found = [*(earlier[..., None] if at.ndim else earlier for earlier in found), at]
-        return np.asarray(self._places[tuple(found)])
+            entry = np.arange(extent)[entry] if isinstance(entry, slice) else entry
+            entry = entry.index if isinstance(entry, Span) else lift(entry)
+            at, added = entry.numbers, (..., *[None] * len(entry.shape))
+            at = np.where((at >= 0) & (at < extent) & entry.inside, at, extent)
+            found, spans = [*(earlier[added] for earlier in found), at], spans + entry.spans
+            inside = np.asarray(inside[added] & entry.inside if inside.ndim else entry.inside)
+        return Tile(exactly(self._places[tuple(found)]), I64, spans=spans, inside=inside)
+
+    def places(self, index, tile):
+        """Those that a store of `tile` reaches."""
+        return np.where(lift(tile).inside, self.locate(index).bounds.low, NOWHERE)
 
     def __getitem__(self, index):
-        dtype = I32 if self.dtype in (torch.int8, torch.uint8) else self.dtype
-        return Tile(self.cells.read(self.places(index)), dtype, self.is_fp8)
+        at = self.locate(index)
+        return replace(at, bounds=self.cells.read(at.bounds.low), dtype=loaded_as(self.dtype), is_fp8=self.is_fp8)
 
     def __setitem__(self, index, tile):
-        self.cells.write(self.places(index), lift(tile).to(self.dtype).bounds)
+        self.cells.write(self.places(index, tile), lift(tile).to(self.dtype).bounds)
 
     def _check_stored(self, name, numbers):
         wrong = self.written & ~self.contents.holds(numbers)
@@ -122,8 +145,9 @@ class ScaledMemory(Memory):
 
     def __setitem__(self, index, tile):
         """The index takes whole blocks, and has an axis for each of the last two dimensions."""
-        places, axis = self.places(index), self._axis - len(self.shape)
-        x = lift(tile).to(F32).bounds.map(lambda part: np.broadcast_to(part, places.shape).swapaxes(axis, -1))
+        places, axis = self.places(index, tile), self._axis - len(self.shape)
+        x = replace(lift(tile).to(F32), inside=self.locate(index).inside).filled(0)
+        x = x.map(lambda part: np.broadcast_to(part, places.shape).swapaxes(axis, -1))
         self.cells.write(places.swapaxes(axis, -1), round_trip(x, self._form, **self._options))
 
     def check(self, name, tensor):
@@ -147,7 +171,7 @@ class _Merger:
 
     def _merge(self, reduction, tile):
         """Each cell's own value and all that is merged into it make a row, which is then reduced."""
-        memory, places = self.memory, self.memory.places(self.index)
+        memory, places = self.memory, self.memory.places(self.index, tile)
         new = lift(tile).to(memory.dtype).bounds.map(lambda part: np.broadcast_to(part, places.shape)[places >= 0])
         order = np.argsort(places := places[places >= 0], kind="stable")
         cells, starts, rows = np.unique(places[order], return_index=True, return_inverse=True)
@@ -157,7 +181,12 @@ class _Merger:
             if reduction == "sum":
                 part[:, 1:] = 0
             part[rows, columns] = values[order]
-        memory.cells.write(cells, getattr(Tile(table, memory.dtype), reduction)(1).bounds)
+        merged = getattr(Tile(table, memory.dtype), reduction)(1).bounds
+        if reduction == "sum" and memory.dtype.itemsize == 2:
+            slack = memory.cells.count_terms(cells, np.bincount(rows), table.size) * torch.finfo(memory.dtype).eps
+            merged = floats.to_float(between(merged.low - slack, merged.high + slack, merged.special), memory.dtype)
+        memory.cells.write(cells, merged)
 
     add = functools.partialmethod(_merge, "sum")
+    min = functools.partialmethod(_merge, "min")
     max = functools.partialmethod(_merge, "max")
