@@ -155,6 +155,8 @@ def _in_segments(draft, text, axes):
     length, shape = draft.pick(2, 2, 4, 4, 8, 16, 32), [_dimension(axis) for axis in axes]
     if not draft.length(axes[-1]) and not take_blocks(draft, {axes[-1]: length}):
         return text
+    if axes[-1] in draft.chunks:  # the join names the chunk, so the tile must have its edge, which a slice loses
+        text = f"{text} + tw.zeros({axes[-1]})"
     name = draft.name(f"({text}).reshape({', '.join(shape[:-1] + ['-1', str(length)])})")
     run = Run(name, len(axes) + 1, len(axes), length, "segments", None)
     return f"{_rearranged(draft, run)}.reshape({', '.join(shape)})"
