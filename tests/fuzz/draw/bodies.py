@@ -124,7 +124,7 @@ def _fold(draft):
 
 
 def _whole_rows(draft):
-    if not draft.is_small and draft.chance(0.7):
+    if not draft.is_small and not draft.chunks and draft.chance(0.7):
         width = draft.pick(256, 1024, 4096) if draft.aligned else draft.pick(130, 250, 1000, 3001)
         for extents in draft.extents:
             extents["d"], extents["m"] = width, extents["m"] % 23

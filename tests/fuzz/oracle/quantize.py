@@ -51,4 +51,6 @@ def round_trip(x, form, *, amax=None, global_scale=None, is_stochastic=False):
     may_be_spoiled = _block_max(x.special & spoilers != 0, *block)
     is_spoiled = _block_max(~x.may_be_finite & (x.special & ~spoilers == 0), *block) | ~x.may_be_finite
     low, high = np.where(is_spoiled, np.inf, values.low), np.where(is_spoiled, -np.inf, values.high)
-    return between(low, high, values.special | may_be_spoiled * NAN)
+    overflows = ~np.isfinite(steps.high)  # once it is divided by the global scale
+    low, high = np.where(overflows, -floats.LARGEST, low), np.where(overflows, floats.LARGEST, high)
+    return between(low, high, values.special | may_be_spoiled * NAN | overflows * NON_FINITE)
