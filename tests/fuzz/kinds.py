@@ -6,7 +6,9 @@ import functools
 from tests.fuzz.draw import draw
 from tests.fuzz.draw.bodies import BODIES
 from tests.fuzz.draw.dtypes import FORMATS, name_of
+from tests.fuzz.draw.expressions import FUNCTIONS
 from tests.fuzz.draw.folds import FOLDS
+from tests.fuzz.draw.rearrangements import FORMS
 from tests.support.operands import VIEWS
 from tilewright.core.formats import PLAIN
 
@@ -32,7 +34,7 @@ KINDS = {
     *("large aligned bfloat16 product", "large aligned NVFP4 product"),
     *BODIES,
     *FOLDS,
-    *("shared operand", "products in two loops", "ragged loop", "loop to a loaded extent", "loop to a tile's last row"),
+    *("shared operand", "products in two loops", "ragged loop", "loop to a loaded extent"),
     *(
         f"{tensor} {how}"
         for tensor in ("plain", "scaled")
@@ -48,6 +50,20 @@ KINDS = {
     *("extreme int scalar", "bool argument", "negated bool argument"),
     *("non-finite float", "non-finite FP8", "non-finite format", "non-finite operand", "quantizing what isn't finite"),
     "changed capture",
+    *(f"{what} with scalar bounds" for what in ("loop", "each", "ragged loop", "chunks")),
+    *(f"{what} with bounds for each row" for what in ("loop", "each", "ragged loop", "cumsum along a loop")),
+    *("constant bound", "bound from an argument", "loaded bound", "bound from a group", "extreme bound"),
+    *("affine bounds", "computed bounds", "loaded bounds", "nested bounds", "merged product over rows"),
+    *(f"{effect} under bounds for each row" for effect in ("store", "merge")),
+    *("run-time offset", "sliced input", "sliced output", "grid of chunks", "loop of chunks"),
+    *FORMS,
+    *("slice", "slice with a step", "unbind", "arange", "indices of a sort", "rearranged operand", "look-up in a tile"),
+    *(f"cumsum along {what}" for what in ("a loop", "a whole axis", "chunks", "segments")),
+    *("cumsum under a branch", "cumsum of integers", "sort along chunks", "cat along segments"),
+    *("<<", ">>", "shift by a tile", "view as floats", "view as integers", "division by a constant", "random"),
+    *FUNCTIONS,
+    *(f"merge into {dtype}" for dtype in ("float32", "float16", "bfloat16", "int32", "int64")),
+    *("min merge", "merge of rows", "merge into a small target", "merge into a large target"),
     *HIDING - {"guarded statement", "empty range"},
     *UNSAFE,
 }
@@ -87,7 +103,7 @@ def mutation_examples(count=4):
     """For each mutation, the first few seeds that have it and several tiles to show it on, each with its mutant."""
     examples = collections.defaultdict(list)
     for draft in drafts():
-        if not draft.refusals and draft.is_small and not draft.runs and draft.is_at_least(33, draft.tiles):
+        if not (draft.refusals or draft.runs or draft.rows) and draft.is_small and draft.is_at_least(33, draft.tiles):
             for name, text in draft.mutants:
                 examples[name].append((draft.seed, text))
     return {name: found[:count] for name, found in sorted(examples.items())}

@@ -23,6 +23,8 @@ def _draw_for_matrices(rng, draft, target):
     sizes = dict.fromkeys("kj", (16, 32, 48, 64, 64, 64, 64, 96, 128, 128, 256))
     sizes[rows] = [size for size in (16, 32, 48, 64, 64, 96, 128, 128, 128, 192, 256) if size % least.rows == 0]
     sizes[columns] = [x for x in (8, 16, 32, 48, 64, 96, 112, 128, 128, 192, 256) if x % least.columns == 0]
+    if "j" in draft.grid:  # it shares the rows with m
+        sizes |= {"j": (1, 2, 4, 8), "m": (8, 16, 32, 64)}
     constraints = {
         axis: rng.choice(sizes[axis]) for axis in draft.tiles if rng.random() < (0.5 if axis in "kj" else 0.85)
     }

@@ -5,7 +5,7 @@ may have loop bounds of their own, and its weight.
 import contextlib
 import math
 
-from tests.fuzz.draw.dtypes import BF16, F16, F32, name_of
+from tests.fuzz.draw.dtypes import BF16, BOOL, BYTES, F16, F32, I32, INTEGERS, name_of
 from tests.fuzz.draw.expressions import BINARY, around, leaf, mask, operand, operand_kinds, scaled, unit, zeros
 from tests.fuzz.draw.folds import FOLDS, sum_mutations
 from tests.fuzz.draw.loops import each, loop
@@ -21,7 +21,7 @@ from tests.fuzz.draw.stores import (
     store_converted,
     store_integers,
 )
-from tests.fuzz.draw.tensors import output
+from tests.fuzz.draw.tensors import load, output
 
 
 def _normalised(draft, text, exponent, depth):
@@ -46,7 +46,7 @@ def _accumulate(draft, acc, product, axes):
 
 @contextlib.contextmanager
 def _repeated(draft, acc):
-    draft.write("weight = 1.0")
+    draft.write(f"weight = {zeros('mn')} + 1" if draft.rows else "weight = 1.0")
     trips = draft.rng.randint("unsafe aliases" in draft.features, 3)  # an overlap is unsafe only if it is read
     if not trips:
         draft.note("empty range")
@@ -106,6 +106,45 @@ def _split_product(draft):
     target, draft.merges_floats = f"{place.tensor}.at{place.index}", True
     mutations = merge_mutations(target, "add", text) | {"store for a merge": place.assignment(text)}
     draft.write(f"{target}.add({text})", mutations)
+
+
+def _bytes(draft, axes):
+    place, _ = load(draft, axes, draft.pick(*BYTES), role="operand", is_wild=draft.chance(0.3))
+    draft.operands.append(place.name)
+    if draft.chance(0.2):
+        return f"tw.where({mask(draft, axes)}, {place} - 3, 1).to({draft.pick(*BYTES)})"
+    return str(place)
+
+
+def _integer_products(draft):
+    draft.has_matrices, depth = True, draft.pick(*"kkkd")
+    draft.write("acc = tw.full(m, n, value=0)")
+    with loop(draft, "k") if depth == "k" else contextlib.nullcontext():
+        draft.write(f"acc {draft.pick('+=', '+=', '+=', '-=')} {_bytes(draft, 'm' + depth)} @ {_bytes(draft, 'n' + depth)}.T")
+    if draft.chance(0.5):
+        draft.write(output(draft, "mn", I32).assignment("acc"))
+    finish(draft, _normalised(draft, "acc", 14, depth), "mn")
+
+
+def _products_of_several_axes(draft):
+    """The rows are m's and those of a short axis: a whole one, as packed heads are, or one of the grid's."""
+    draft.has_matrices, short, length = True, "j" if "j" in draft.grid else "d", draft.pick(2, 3, 4, 4, 8, 8, 9, 16)
+    draft.limit("mn", 128)
+    for extents in draft.extents:
+        extents[short] = length
+    rows, kinds = draft.pick(f"m{short}", f"{short}m"), operand_kinds(draft)
+    kinds = [kind if kind not in (*INTEGERS, BOOL) else BF16 for kind in kinds]
+    draft.write(f"acc = {zeros(rows + 'n')}")
+    with draft.without("non-finite"), loop(draft, "k"):
+        a, i = load(draft, rows + "k", kinds[0], role="operand")
+        b, j = operand(draft, "nk", kinds[1])
+        draft.write(f"acc += {a} @ {b}.T")
+    text = _normalised(draft, "acc", i + j, "k")
+    if draft.chance(0.4):
+        text = f"tw.maximum({text}, {unit(draft, 'n')})"
+    put(draft, output(draft, rows + "n", draft.pick(F32, BF16, F16)), text)
+    if short == "d" and draft.chance(0.4):
+        finish(draft, f"{text}.{draft.pick('sum', 'max')}({rows.index('d')})", "mn")
 
 
 def _elementwise(draft):
@@ -170,6 +209,9 @@ BODIES = {
     "products": (_products, "mn", "mmn", 11),
     "product over a whole axis": (_whole_product, "mn", "", 1),
     "split product": (_split_product, "mnk", "", 1),
+    "integer products": (_integer_products, "mn", "mmn", 2),
+    "rows with a whole axis": (_products_of_several_axes, "mn", "m", 1),
+    "rows of two tiles": (_products_of_several_axes, "mjn", "m", 1),
     "elementwise": (_elementwise, "mn", "", 4),
     "conversions": (_conversions, "mn", "", 2),
     "fold": (_fold, "m", "m", 10),

@@ -131,7 +131,7 @@ def _integer_leaf(draft, axes):
 
 def _shift(draft, text, axes):
     operator, form = draft.pick("<<", ">>"), draft.pick("a constant", "a tile", "a tile")
-    draft.note(f"{operator} by {form}")
+    draft.note(operator, f"shift by {form}")
     if form == "a constant":
         return f"({text} {operator} {draft.pick(0, 1, 4, 7, 16, 30, 31, 32, 33, 62, 63, 64, -1)})"
     text, count = draft.rng.sample((text, _integer_leaf(draft, axes)), 2)

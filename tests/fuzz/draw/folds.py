@@ -126,6 +126,7 @@ def _running_sums(draft):
     with loop(draft, "k"):
         _tile(draft)
         draft.note(f"cumsum along {'chunks' if 'k' in draft.chunks else 'a loop'}")
+        draft.note(*["cumsum along a loop with bounds for each row"] * bool(draft.rows))
         is_guarded = draft.chance(0.3)
         with draft.block(f"if {condition(draft)}:") if is_guarded else contextlib.nullcontext():
             draft.note(*["cumsum under a branch"] * is_guarded)

@@ -61,6 +61,7 @@ def _part(draft, run):
 
 def _stack(draft, run):
     if run.length <= MOST_UNBOUND and run.rank > 1:
+        draft.note("unbind")
         names = [f"{run.name}_{i}" for i in range(run.length)]
         draft.write(f"{', '.join(names)} = {run.name}.unbind({run.at})")
         return f"tw.stack([{', '.join(draft.rng.sample(names, len(names)))}], {run.at})"
@@ -153,12 +154,15 @@ def _dimension(axis):
 
 def _in_segments(draft, text, axes):
     length, shape = draft.pick(2, 2, 4, 4, 8, 16, 32), [_dimension(axis) for axis in axes]
-    if not draft.length(axes[-1]) and not take_blocks(draft, {axes[-1]: length}):
+    if not (whole := draft.length(axes[-1])) and not take_blocks(draft, {axes[-1]: length}):
         return text
     if axes[-1] in draft.chunks:  # the join names the chunk, so the tile must have its edge, which a slice loses
         text = f"{text} + tw.zeros({axes[-1]})"
-    name = draft.name(f"({text}).reshape({', '.join(shape[:-1] + ['-1', str(length)])})")
-    run = Run(name, len(axes) + 1, len(axes), length, "segments", None)
+    name = draft.name(f"({text}).reshape({', '.join([*shape[:-1], '-1', str(length)])})")
+    run, (count, rest) = Run(name, len(axes) + 1, len(axes), length, "segments", None), divmod(whole or 0, length)
+    if axes[-1] in WHOLE and count > 1 and not rest and draft.chance(0.5):
+        draft.note("across segments")
+        run = replace(run, at=len(axes) - 1, length=count)
     return f"{_rearranged(draft, run)}.reshape({', '.join(shape)})"
 
 

@@ -138,7 +138,7 @@ def merge_mutations(target, how, text):
 def _merged(draft, name, axes):
     """How a tile is merged, into which dtype, and its text."""
     how, dtype = draft.pick("add", "add", "max", "min"), draft.pick(F32, F32, F32, I32, I64, F16, BF16)
-    draft.note(f"{how} merge into {name_of(dtype)}")
+    draft.note(f"{how} merge", f"merge into {name_of(dtype)}")
     draft.merges_floats |= how == "add" and dtype.is_floating_point
     if dtype.is_floating_point:
         return how, dtype, name
