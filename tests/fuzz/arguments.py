@@ -13,10 +13,12 @@ from tests.support.operands import as_view, operand, poisoned
 from tests.support.quantizing import wild
 
 MAGNITUDE_BITS = {  # of integers that aren't wild
-    **{torch.int8: 7, torch.uint8: 8, torch.int16: 15, torch.uint16: 16},
-    **{torch.int32: 31, torch.uint32: 32, torch.int64: 47},
+    torch.int8: 7, torch.uint8: 8, torch.int16: 15, torch.uint16: 16,
+    torch.int32: 31, torch.uint32: 32, torch.int64: 47,
 }
-EDGES = [sign * 2**power + step for sign in (1, -1) for power in (0, 7, 8, 15, 16, 24, 31, 32, 33, 62) for step in (-1, 0, 1)]
+EDGES = [
+    sign * 2**power + step for sign in (1, -1) for power in (0, 7, 8, 15, 16, 24, 31, 32, 33, 62) for step in (-1, 0, 1)
+]
 
 
 def _integers(shape, dtype, random, is_wild):

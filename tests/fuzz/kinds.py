@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 
 from tests.fuzz.draw import draw
 from tests.fuzz.draw.bodies import BODIES
@@ -12,7 +13,7 @@ from tests.fuzz.draw.rearrangements import FORMS
 from tests.support.operands import VIEWS
 from tilewright.core.formats import PLAIN
 
-SEARCHED = range(2000)
+SEARCHED = range(5000)
 
 # With one of these a call may be refused, or its work skipped or swamped. So it shows nothing of what else it has.
 HIDING = {
@@ -89,10 +90,13 @@ def _cost(draft):
 
 @functools.cache
 def covering_seeds():
-    """Each is the one that adds the most kinds for its cost. Whether a seed passes has no say."""
+    """Each is the one that adds the most kinds for its cost, rare ones first. Whether a seed passes has no say."""
     seeds, missing, offers = [], set(KINDS), [(x.seed, shown_by(x), _cost(x)) for x in drafts()]
+    worth = {
+        kind: count**-0.5 for kind, count in collections.Counter(x for _, kinds, _ in offers for x in kinds).items()
+    }
     while offers := [(seed, kinds & missing, cost) for seed, kinds, cost in offers if kinds & missing]:
-        seed, kinds, _ = max(offers, key=lambda offer: len(offer[1]) / (offer[2] + 2))
+        seed, kinds, _ = max(offers, key=lambda offer: math.fsum(map(worth.get, offer[1])) / (offer[2] + 2))
         seeds.append(seed)
         missing -= kinds
     return sorted(seeds)

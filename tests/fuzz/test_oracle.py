@@ -13,8 +13,11 @@ from tests.fuzz.cases import Case
 from tests.fuzz.draw.dtypes import NAMED_FORMATS, name_of
 from tests.fuzz.kinds import HIDING, covering_seeds, drafts, mutation_examples
 from tests.fuzz.oracle import Expectation
-from tests.fuzz.oracle.bounds import exactly
+from tests.fuzz.oracle.bits import uniform
+from tests.fuzz.oracle.bounds import between, exactly
 from tests.fuzz.oracle.quantize import round_trip
+from tests.fuzz.oracle.tiles import Tile
+from tests.idioms import calls
 from tests.support import quantizing
 from tests.support.devices import bits
 from tests.support.operands import operand, poisoned
@@ -133,6 +136,55 @@ def test_a_finite_number_is_wrong_where_none_went_in(form, value, spoiled):
     x[0, 5] = value
     stored = expect_a_copy_of_all_but_a_row({"x": x, "y": y}).memories["y"].contents
     assert np.argwhere(~stored.may_be_finite).tolist() == [[0, n] for n in spoiled]
+
+
+def tile_of(tensor):
+    return Tile(exactly(tensor.numpy()), tensor.dtype)
+
+
+def is_exactly(tile, tensor):
+    return all(map(np.array_equal, tile.bounds, exactly(tensor.numpy())))
+
+
+@pytest.mark.parametrize("is_descending", [False, True])
+def test_the_oracle_sorts_as_torch_does(is_descending):
+    pool = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -2.5])
+    x = pool[torch.randint(len(pool), (9, 20), generator=torch.Generator().manual_seed(0))]
+    for found, wanted in zip(tile_of(x).sort(1, is_descending), x.sort(dim=1, descending=is_descending, stable=True)):
+        assert is_exactly(found, wanted)
+
+
+def test_a_sort_of_bounds_holds_the_sort_of_any_numbers_within_them():
+    low, shares = np.random.default_rng(0).normal(size=(2, 9, 20))
+    found = Tile(between(low, low + 0.25), torch.float32).sort(1)
+    numbers = low + shares % 0.25
+    assert found.values.bounds.holds(np.sort(numbers)).all()
+    assert found.indices.bounds.holds(np.argsort(numbers)).all()
+    assert (found.values.bounds.high - found.values.bounds.low).max() < 0.26
+
+
+def test_the_oracles_random_numbers_are_those_of_the_definition():
+    numbers = np.random.default_rng(0).integers(-(2**63), 2**63, (5, 20))
+    for count in range(2, 6):
+        assert uniform(*numbers[:count]).tolist() == [calls.uniform(*own) for own in numbers[:count].T.tolist()]
+
+
+def test_the_oracle_gives_each_row_its_own_bounds():
+    def define(tw):
+        def lower_running_sums(x, y):
+            for m in tw.grid(x.shape[0]):
+                for k in tw.loop(x.shape[1], start=1, stop=m.index + 1):
+                    y[m, k] = x[m, k].cumsum(1)
+
+        return lower_running_sums
+
+    x, y = torch.arange(35).reshape(5, 7), torch.zeros(5, 7, dtype=torch.int64)
+    expected = Expectation(define, {"x": x, "y": y}, tile=2, rows=-1)
+    y[:, 1:] = x[:, 1:].cumsum(1).tril(-1)
+    expected.check({"x": x, "y": y})
+    y[2, 3] = 1
+    with pytest.raises(AssertionError, match="no store reaches"):
+        expected.check({"x": x, "y": y})
 
 
 def test_moved_arguments_overlap_as_they_did():

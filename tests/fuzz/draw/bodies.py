@@ -120,7 +120,9 @@ def _integer_products(draft):
     draft.has_matrices, depth = True, draft.pick(*"kkkd")
     draft.write("acc = tw.full(m, n, value=0)")
     with loop(draft, "k") if depth == "k" else contextlib.nullcontext():
-        draft.write(f"acc {draft.pick('+=', '+=', '+=', '-=')} {_bytes(draft, 'm' + depth)} @ {_bytes(draft, 'n' + depth)}.T")
+        draft.write(
+            f"acc {draft.pick('+=', '+=', '+=', '-=')} {_bytes(draft, 'm' + depth)} @ {_bytes(draft, 'n' + depth)}.T"
+        )
     if draft.chance(0.5):
         draft.write(output(draft, "mn", I32).assignment("acc"))
     finish(draft, _normalised(draft, "acc", 14, depth), "mn")

@@ -6,7 +6,7 @@ Each entry of `FOLDS` writes a loop over k, in a grid over m, and gives the text
 import contextlib
 
 from tests.fuzz.draw.dtypes import BF16, BYTES, F16, F32, FP8, I32, I64
-from tests.fuzz.draw.expressions import around, operand, operand_kinds, condition, unit, wide_integers, zeros
+from tests.fuzz.draw.expressions import around, condition, operand, operand_kinds, unit, wide_integers, zeros
 from tests.fuzz.draw.loops import each, loop
 from tests.fuzz.draw.stores import branch, draw_kind, get, merge, note_reload, perhaps, put, scatter, store
 from tests.fuzz.draw.tensors import load, output
@@ -232,7 +232,11 @@ def _chunks(draft):
     with loop(draft, "k", is_cut=True):
         _tile(draft)
         draft.write("total = total * 0.5 + tw.sqrt((tile * tile).sum(1) * 0.0625 + 0.5) + c * 0.125")
-        put(draft, output(draft, "mk", draft.pick(F32, BF16)), around(draft, "(tile - tile.max(1, keepdims=True))", "mk"))
+        put(
+            draft,
+            output(draft, "mk", draft.pick(F32, BF16)),
+            around(draft, "(tile - tile.max(1, keepdims=True))", "mk"),
+        )
     return "total"
 
 

@@ -53,7 +53,9 @@ def _loaded_bounds(draft, low, high):
         draft.note("extreme bound")
         limits = torch.iinfo(dtype)
         wrapped = [2**32, -(2**32)] * (dtype == I64)
-        found = [draft.pick(limits.min, limits.max, *(x + y for y in wrapped)) if draft.chance(0.2) else x for x in found]
+        found = [
+            draft.pick(limits.min, limits.max, *(x + y for y in wrapped)) if draft.chance(0.2) else x for x in found
+        ]
     return f"{draft.declare('bounds', Integers(found, dtype))}[{draft.rows}{'.offset(0)' * (draft.frame == 'list')}]"
 
 
@@ -94,7 +96,9 @@ def _bounds(draft, extent, is_by_row):
         draft.note("empty range")
         nears = dict(zip(nears, reversed(nears.values())))
     texts = (
-        _row_bound(draft, extent, name == "start") if name in own else _scalar_bound(draft, nears[name], name == "start")
+        _row_bound(draft, extent, name == "start")
+        if name in own
+        else _scalar_bound(draft, nears[name], name == "start")
         for name in names
     )
     return "".join(f", {name}={text}" for name, text in zip(names, texts))

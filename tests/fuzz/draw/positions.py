@@ -32,7 +32,9 @@ def _run_time_offset(draft, axis, may_vary):
         draft.note("offset past the end")
         shift = draft.pick(2**31 - 1, 2**31 - 70, -(2**31), 2**32, -(2**32) + 1, 2**63 - 1, -(2**63))
         return f"{axis}.offset({loaded(draft, shift, I32 if -(2**31) <= shift < 2**31 else I64)})"
-    shift = draft.pick("{}", "{}", "{} * 8", "{} * 8 + 1", "{}).offset(2").format(loaded(draft, draft.pick(-1, 0, 1, 2)))
+    shift = draft.pick("{}", "{}", "{} * 8", "{} * 8 + 1", "{}).offset(2").format(
+        loaded(draft, draft.pick(-1, 0, 1, 2))
+    )
     return f"{axis}.offset({shift})"
 
 

@@ -74,7 +74,9 @@ def _positions(draft, run):
     """Some are out of range."""
     draft.note("arange")
     factor, shift = draft.pick(1, 1, -1, 3), draft.rng.randint(0, run.length)
-    text = draft.pick(f"(tw.arange({run.length}) * {factor} + {shift}) % {run.length + 2} - 1", f"tw.arange({run.length}) ^ 1")
+    text = draft.pick(
+        f"(tw.arange({run.length}) * {factor} + {shift}) % {run.length + 2} - 1", f"tw.arange({run.length}) ^ 1"
+    )
     return f"({text}).to(torch.int64)" if draft.chance(0.2) else text
 
 

@@ -14,8 +14,32 @@ from tests.fuzz.arguments import Integers, Random
 from tests.fuzz.draw import positions
 from tests.fuzz.draw.aliases import aliased_output
 from tests.fuzz.draw.draft import WHOLE
-from tests.fuzz.draw.dtypes import BF16, BOOL, BYTES, DTYPES, F16, F32, FP8, I32, I64, INTEGERS, draw_format, exponent_of, name_of
-from tests.fuzz.draw.expressions import around, condition, scalar, scaled, small_integers, wide_integers, viewed, spread, positions_of
+from tests.fuzz.draw.dtypes import (
+    BF16,
+    BOOL,
+    BYTES,
+    DTYPES,
+    F16,
+    F32,
+    FP8,
+    I32,
+    I64,
+    INTEGERS,
+    draw_format,
+    exponent_of,
+    name_of,
+)
+from tests.fuzz.draw.expressions import (
+    around,
+    condition,
+    positions_of,
+    scalar,
+    scaled,
+    small_integers,
+    spread,
+    viewed,
+    wide_integers,
+)
 from tests.fuzz.draw.tensors import draw_view, load, output
 
 

@@ -43,7 +43,9 @@ def _over(values, dtype, *operands):
     tiles = [x for x in operands if isinstance(x, Tile)]
     dimensions = range(-values.low.ndim, 0)
     spans = tuple(next((x.spans[d] for x in tiles if len(x.spans) >= -d and x.spans[d]), None) for d in dimensions)
-    return Tile(values, dtype, spans=spans, inside=functools.reduce(np.logical_and, [x.inside for x in tiles], np.True_))
+    return Tile(
+        values, dtype, spans=spans, inside=functools.reduce(np.logical_and, [x.inside for x in tiles], np.True_)
+    )
 
 
 def apply(name, *operands):
