@@ -9,12 +9,17 @@ from torch.utils import _pytree as pytree
 
 import tilewright as tw
 from tests.support.devices import bits, to_device
-from tests.support.operands import as_view, operand, poisoned
+from tests.support.operands import INTEGER_CODES, NIBBLES, as_view, operand, poisoned
 from tests.support.quantizing import wild
 
 MAGNITUDE_BITS = {  # of integers that aren't wild
-    torch.int8: 7, torch.uint8: 8, torch.int16: 15, torch.uint16: 16,
-    torch.int32: 31, torch.uint32: 32, torch.int64: 47,
+    torch.int8: 7,
+    torch.uint8: 8,
+    torch.int16: 15,
+    torch.uint16: 16,
+    torch.int32: 31,
+    torch.uint32: 32,
+    torch.int64: 47,
 }
 EDGES = [
     sign * 2**power + step for sign in (1, -1) for power in (0, 7, 8, 15, 16, 24, 31, 32, 33, 62) for step in (-1, 0, 1)
@@ -50,21 +55,22 @@ class Random:
     kind: torch.dtype | tw.Format
     seed: int
     view: str
-    options: dict = field(default_factory=dict)  # of a `tw.Scaled`. A list of one number stands for a tensor
+    options: dict = field(default_factory=dict)  # of a `tw.Scaled`. A list stands for a tensor
     is_wild: bool = False
     is_finite: bool = True
 
     def make(self, _):
         kind, random = self.kind, np.random.default_rng(self.seed)
         if isinstance(kind, tw.Format):
-            arrangement = {name: value for name, value in self.options.items() if name in ("axis", "layout")}
-            parts, _ = operand(self.shape, kind, seed=self.seed, view=self.view, **arrangement)
+            arrangement = {name: value for name, value in self.options.items() if name in ("axis", "layout", "zeros")}
             options = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in self.options.items()}
+            words = options.pop("words", False) and all(self.shape) and self.shape[options["axis"]] % 8 == 0
+            parts, _ = operand(self.shape, kind, seed=self.seed, view=self.view, words=words, **arrangement)
             if not self.is_finite:
-                has_nan = kind.element != tw.NVFP4.element and random.random() < 0.6
+                has_nan = kind.element not in (*NIBBLES, *INTEGER_CODES) and random.random() < 0.6
                 if has_nan or "layout" not in options:
                     _spoil(parts.data if has_nan else parts.scales, random)
-            return tw.Scaled(parts.data, parts.scales, kind, **options)
+            return tw.Scaled(parts.data, parts.scales, kind, **options | {"zeros": parts.zeros})
         if not kind.is_floating_point:
             return as_view(_integers(self.shape, kind, random, self.is_wild), self.view).view(kind)
         if self.is_wild and kind.itemsize > 1:

@@ -57,6 +57,7 @@ KINDS = {
     *("affine bounds", "computed bounds", "loaded bounds", "nested bounds", "merged product over rows"),
     *(f"{effect} under bounds for each row" for effect in ("store", "merge")),
     *("run-time offset", "sliced input", "sliced output", "grid of chunks", "loop of chunks"),
+    *("one zero point", "zero point for each block", "global scale for each group", "global scale for each row"),
     *FORMS,
     *("slice", "slice with a step", "unbind", "arange", "indices of a sort", "rearranged operand", "look-up in a tile"),
     *(f"cumsum along {what}" for what in ("a loop", "a whole axis", "chunks", "segments")),

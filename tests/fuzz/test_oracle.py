@@ -18,9 +18,9 @@ from tests.fuzz.oracle.bounds import between, exactly
 from tests.fuzz.oracle.quantize import round_trip
 from tests.fuzz.oracle.tiles import Tile
 from tests.idioms import calls
-from tests.support import quantizing
+from tests.support import integer_calls, quantizing
 from tests.support.devices import bits
-from tests.support.operands import operand, poisoned
+from tests.support.operands import INTEGER_CODES, operand, poisoned
 from tilewright.core.formats import PLAIN
 
 
@@ -118,7 +118,19 @@ def test_one_bad_byte_of_a_scaled_tensor_is_found(part, row):
         expected.check(arguments)
 
 
-@pytest.mark.parametrize("form", NAMED_FORMATS.values(), ids=name_of)
+@pytest.mark.parametrize("form", [x for x in NAMED_FORMATS.values() if x.element in INTEGER_CODES], ids=name_of)
+@pytest.mark.parametrize("zeros", ["each", 3])
+def test_bounds_on_integer_codes_hold_the_references_values_and_little_else(form, zeros):
+    x, zero = operand((130, 256), torch.float32)[0], 0 if zeros == "each" else zeros
+    is_asymmetric = zeros == "each" and not INTEGER_CODES[form.element][0]
+    codes, scales, points = integer_calls.quantized(x, form, None if is_asymmetric else zero)
+    wanted = ((codes.unflatten(1, (-1, form.block[1])) - points[..., None]) * scales.float()[..., None]).flatten(1)
+    bounds = round_trip(exactly(x.numpy()), form, zeros=zeros)
+    assert bounds.holds(wanted.numpy()).all()
+    assert (bounds.high - bounds.low).mean() < 1e-4
+
+
+@pytest.mark.parametrize("form", [x for x in NAMED_FORMATS.values() if x.element not in INTEGER_CODES], ids=name_of)
 @pytest.mark.parametrize("options", [{}, {"global_scale": 0.3}])
 def test_quantized_bounds_hold_the_references_values_and_little_else(form, options):
     x = operand((130, 150), torch.float32)[0]

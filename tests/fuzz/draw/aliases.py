@@ -6,6 +6,8 @@ same position. Then it must run. Otherwise a work item reads what another writes
 
 from dataclasses import replace
 
+import numpy as np
+
 import tilewright as tw
 from tests.fuzz.arguments import View
 from tests.fuzz.draw.tensors import blocked_axes, direct_entries, leading_shape, place_of, take_blocks
@@ -32,7 +34,8 @@ def _same(draft, source, axes, shape):
         return None
     if not isinstance(record.kind, tw.Format):
         return "same tensor in and out", record
-    if take_blocks(draft, blocked_axes(record.kind, axes, record.options["axis"])):
+    has_one_scale = np.size(record.options.get("global_scale")) == 1
+    if has_one_scale and take_blocks(draft, blocked_axes(record.kind, axes, record.options["axis"])):
         return "same scaled tensor in and out", record
     return None
 

@@ -18,6 +18,8 @@ FORMATS = {
     "MXFP8": tw.MXFP8,
     "ROW_SCALED": tw.Format(E4M3, F32, block=(1, 128)),
     "BLOCK_SCALED": tw.Format(E4M3, F32, block=(128, 128)),
+    "UINT4": tw.Format(torch.uint4, F16, block=(1, 128)),
+    "INT8": tw.Format(torch.int8, F32, block=(1, 64)),
 }
 RARE_FORMATS = {
     "NVFP4_SQUARE": tw.NVFP4.replace(amax_rows=16),
@@ -25,11 +27,14 @@ RARE_FORMATS = {
     "MXFP8_E5M2": tw.MXFP8.replace(element=E5M2, rule="floor"),
     "MXFP8_FNUZ": tw.MXFP8.replace(element=torch.float8_e4m3fnuz),
     "HALF_SCALED": tw.Format(FP4, F16, block=(2, 8)),
+    "INT4": tw.Format(torch.int4, BF16, block=(1, 32)),
+    "UINT8": tw.Format(torch.uint8, F16, block=(1, 16)),
 }
 NAMED_FORMATS = FORMATS | RARE_FORMATS  # a kernel's text may use these names
 
 _ELEMENT_EXPONENTS = {FP4: 1, BOOL: 0, F32: 0, F16: 0, BF16: 0, **dict(zip(FP8, (7, 6, 13, 12))), **MAGNITUDE_BITS}
-_SCALE_EXPONENTS = {E4M3: 7, torch.float8_e8m0fnu: 18, F32: 7, F16: 7}
+_ELEMENT_EXPONENTS |= {torch.int4: 4, torch.uint4: 4}
+_SCALE_EXPONENTS = {E4M3: 7, torch.float8_e8m0fnu: 18, F32: 7, F16: 7, BF16: 7}
 
 
 def exponent_of(kind):

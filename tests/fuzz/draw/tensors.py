@@ -3,12 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
+
 import tilewright as tw
 from tests.fuzz.arguments import Poisoned, Random
 from tests.fuzz.draw import positions
 from tests.fuzz.draw.draft import WHOLE
 from tests.fuzz.draw.dtypes import BF16, E4M3, F16, F32, FP4, FP8, exponent_of, name_of
-from tests.support.operands import VIEWS
+from tests.support.operands import INTEGER_CODES, NIBBLES, VIEWS
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def direct_entries(lead, axes):
 
 def _access(draft, prefix, axes, kind, make, *, lead, is_transposed, fixed=""):
     """Declares the tensor that `make` draws from a shape. Axes that aren't `fixed` may be moved or gathered."""
-    packed = axes if isinstance(kind, tw.Format) and kind.element == FP4 else ""  # their extents stay even
+    packed = axes if isinstance(kind, tw.Format) and kind.element in NIBBLES else ""  # their extents stay even
     entries, margins = direct_entries(lead, axes), dict.fromkeys(axes, 0)
     for position, axis in enumerate(axes, len(lead)):
         if axis in WHOLE and axis not in fixed + packed and axis in draft.sizes and draft.chance(0.3, "rearrangements"):
@@ -98,9 +101,13 @@ def _note(draft, place, role):
 
 
 def _packable(draft, form, axis):
-    """FP4 needs an even extent."""
+    """A format of 4 bits needs an even extent."""
     is_odd = any(extents[axis] % 2 for extents in draft.extents)
-    return form.replace(element=E4M3) if form.element == FP4 and is_odd else form
+    return (
+        form.replace(element=E4M3 if form.element == FP4 else torch.int8)
+        if form.element in NIBBLES and is_odd
+        else form
+    )
 
 
 def _scaling(draft, form, exponent):
@@ -114,7 +121,20 @@ def _scaling(draft, form, exponent):
 
 
 def _layout(draft, form):
+    """The options that say how its parts lie in memory, and which zero points it has."""
+    if codes := INTEGER_CODES.get(form.element):
+        zeros = draft.pick(None, "each", *[None, None] if codes[0] else ["each", len(codes) // 2], 3)
+        draft.note({None: "no zero point", "each": "zero point for each block"}.get(zeros, "one zero point"))
+        return {"zeros": zeros, "words": form.element in NIBBLES and draft.frame != "list" and draft.chance(0.5)}
     return {"layout": "128x4"} if form.scale.itemsize == 1 and form.block[0] == 1 and draft.chance(0.35) else {}
+
+
+def _several_scales(draft, shape, options):
+    """One for each group, or for each position across the blocks."""
+    varying = 0 if len(shape) > 2 and draft.chance(0.8) else -3 - options["axis"]
+    draft.note(f"global scale for each {'row' if varying else 'group'}")
+    factors = np.array([draft.rng.uniform(0.5, 1.5) for _ in range(max(shape[varying], 1))]) * options["global_scale"]
+    return {"global_scale": np.moveaxis(factors.reshape(-1, *[1] * (len(shape) - 1)), 0, varying).tolist()}
 
 
 def load(draft, axes, kind=None, *, role="input", is_unit=False, is_wild=False):
@@ -133,8 +153,11 @@ def load(draft, axes, kind=None, *, role="input", is_unit=False, is_wild=False):
     if not is_finite:
         draft.note(f"non-finite {'format' if options else 'FP8' if kind in FP8 else 'float'}", f"non-finite {role}")
 
+    is_several = "global_scale" in options and draft.frame != "list" and draft.chance(0.35)
+
     def make(shape):
-        return Random(shape, kind, draft.rng.randrange(2**30), view, options, is_wild, is_finite)
+        own = options | (_several_scales(draft, shape, options) if is_several else {})
+        return Random(shape, kind, draft.rng.randrange(2**30), view, own, is_wild, is_finite)
 
     lead = leading_shape(draft, axes) if draft.chance(0.7) else ()
     draft.inputs.append(place := _access(draft, "x", axes, kind, make, lead=lead, is_transposed=is_transposed))
@@ -170,7 +193,7 @@ def output(draft, axes, kind, *, is_read=False, is_direct=False, may_turn=True):
             options = {"axis": axis} | _layout(draft, kind)
             if is_read or draft.chance(0.3):
                 options |= _scaling(draft, kind, exponent_of(kind) if is_read else 3)
-            if not is_read and draft.chance(0.1):
+            if not is_read and kind.element not in INTEGER_CODES and draft.chance(0.1):
                 draft.note("stochastic rounding")
                 options["seed"] = [draft.rng.randrange(-(2**63), 2**63)]
         else:

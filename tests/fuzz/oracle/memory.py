@@ -12,10 +12,9 @@ import torch
 
 from tests.fuzz.oracle import floats
 from tests.fuzz.oracle.bounds import between, exactly
-from tests.fuzz.oracle.quantize import round_trip
+from tests.fuzz.oracle.quantize import decode, round_trip, unpack
 from tests.fuzz.oracle.ranges import Span
 from tests.fuzz.oracle.tiles import BOOL, F32, I64, Tile, lift, loaded_as
-from tests.support import quantizing
 from tests.support.calls import is_fp8
 from tests.support.devices import bits
 from tests.support.operands import is_untouched_around
@@ -132,7 +131,8 @@ class ScaledMemory(Memory):
         self._options = {"amax": tensor._amax, "global_scale": tensor._global_scale}
         is_exact = self._form.scale != F32 and all(option is None for option in self._options.values())
         self._options["is_stochastic"] = tensor._seed is not None
-        values = exactly(quantizing.values(tensor).numpy())
+        self._options["zeros"] = "each" if torch.is_tensor(tensor.zeros) else tensor.zeros or 0
+        values = exactly(decode(tensor))
         slack = 0 if is_exact else floats.FUNCTION_ERROR * values.size
         cells = Cells(between(values.low - slack, values.high + slack, values.special))
         super().__init__(cells, np.arange(math.prod(tensor.shape)).reshape(tensor.shape), F32)
@@ -140,8 +140,8 @@ class ScaledMemory(Memory):
 
     @staticmethod
     def _parts(tensor):
-        """The bits of its codes, its scales and their padding."""
-        return [part.view(f"u{part.itemsize}").copy() for part in quantizing.unpack(tensor)]
+        """The bits of its codes, its scales, their padding and its zero points."""
+        return [part.view(f"u{part.itemsize}").copy() for part in unpack(tensor)]
 
     def __setitem__(self, index, tile):
         """The index takes whole blocks, and has an axis for each of the last two dimensions."""
@@ -151,11 +151,10 @@ class ScaledMemory(Memory):
         self.cells.write(places.swapaxes(axis, -1), round_trip(x, self._form, **self._options))
 
     def check(self, name, tensor):
-        self._check_stored(name, quantizing.values(tensor).double().numpy())
+        self._check_stored(name, decode(tensor))
         blocks = self.written.swapaxes(self._axis, -1)[..., :: self._form.block[0], :: self._form.block[1]]
-        for now, before, written in zip(
-            self._parts(tensor), self._before, (self.written, blocks.swapaxes(self._axis, -1), False)
-        ):
+        blocks = blocks.swapaxes(self._axis, -1)
+        for now, before, written in zip(self._parts(tensor), self._before, (self.written, blocks, False, blocks)):
             assert ((now == before) | written).all(), f"codes or scales of {name} have changed, which no store reaches"
         assert is_untouched_around(tensor.data), f"memory around the codes of {name} has changed"
         assert is_untouched_around(tensor.scales), f"memory around the scales of {name} has changed"
