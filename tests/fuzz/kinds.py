@@ -94,10 +94,10 @@ def covering_seeds():
     """Each is the one that adds the most kinds for its cost, rare ones first. Whether a seed passes has no say."""
     seeds, missing, offers = [], set(KINDS), [(x.seed, shown_by(x), _cost(x)) for x in drafts()]
     worth = {
-        kind: count**-0.5 for kind, count in collections.Counter(x for _, kinds, _ in offers for x in kinds).items()
+        kind: count**-0.7 for kind, count in collections.Counter(x for _, kinds, _ in offers for x in kinds).items()
     }
     while offers := [(seed, kinds & missing, cost) for seed, kinds, cost in offers if kinds & missing]:
-        seed, kinds, _ = max(offers, key=lambda offer: math.fsum(map(worth.get, offer[1])) / (offer[2] + 2))
+        seed, kinds, _ = max(offers, key=lambda offer: math.fsum(map(worth.get, offer[1])) / (offer[2] + 3))
         seeds.append(seed)
         missing -= kinds
     return sorted(seeds)
@@ -105,9 +105,9 @@ def covering_seeds():
 
 @functools.cache
 def mutation_examples(count=4):
-    """For each mutation, the first few seeds that have it and several tiles to show it on, each with its mutant."""
+    """For each mutation, the shortest kernels that have it and several tiles to show it on, each with its mutant."""
     examples = collections.defaultdict(list)
-    for draft in drafts():
+    for draft in sorted(drafts(), key=lambda draft: len(draft.text)):
         if not (draft.refusals or draft.runs or draft.rows) and draft.is_small and draft.is_at_least(33, draft.tiles):
             for name, text in draft.mutants:
                 examples[name].append((draft.seed, text))

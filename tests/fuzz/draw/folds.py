@@ -243,7 +243,7 @@ def _chunks(draft):
 FOLDS = {
     "sum and extreme": (_sum_and_extreme, 3),
     "matrix by vector": (_matrix_by_vector, 4),
-    "norm": (_norm, 1),
+    "norm": (_norm, 2),
     "online softmax": (_online_softmax, 2),
     "Welford": (_welford, 1),
     "running argmax": (_running_argmax, 1),
@@ -251,7 +251,7 @@ FOLDS = {
     "shared vector": (_shared_vector, 1),
     "running sums": (_running_sums, 3),
     "effects in a loop": (_effects, 4),
-    "recurrence": (_recurrence, 2),
+    "recurrence": (_recurrence, 3),
     "nested loops": (_nested_loops, 1),
     "integer fold": (_integer_fold, 1),
     "sum in memory": (_sum_in_memory, 1),

@@ -17,7 +17,7 @@ def _cut_into_chunks(draft, axis):
 
 def plan(draft, rows):
     """Chooses which of `rows` has bounds of its own, and which of the grid's axes is cut into chunks."""
-    if rows and draft.chance(0.7, "bounds"):
+    if rows and draft.chance(0.6, "bounds"):
         draft.rows = draft.pick(*rows)
         draft.features -= {"unsafe aliases"}  # the bounds may keep the accesses apart
         draft.limit("mnkj", 192)  # the oracle takes one row at a time
