@@ -1,5 +1,6 @@
 """Proof that the fuzzer can fail, and that its kernels depend on their tile sizes only where it says so."""
 
+import contextlib
 import math
 import re
 
@@ -16,7 +17,7 @@ from tests.fuzz.oracle import Expectation
 from tests.fuzz.oracle.bits import uniform
 from tests.fuzz.oracle.bounds import between, exactly
 from tests.fuzz.oracle.quantize import round_trip
-from tests.fuzz.oracle.tiles import Tile
+from tests.fuzz.oracle.tiles import Tile, Undecided
 from tests.idioms import calls
 from tests.support import integer_calls, quantizing
 from tests.support.devices import bits
@@ -43,8 +44,12 @@ def test_drawn_kernels_store_something_and_do_not_depend_on_their_tile_sizes():
 @pytest.mark.parametrize("name", mutation_examples())
 def test_a_mutant_depends_on_its_tile_size(name):
     """Not on all data: what follows the mutation may hide it."""
-    cases = ((Case(seed), text) for seed, text in mutation_examples()[name])
-    assert any(not is_compatible(case.expect(text), case.expect(text, tile=16)) for case, text in cases)
+
+    def shows(case, text):
+        with contextlib.suppress(Undecided):
+            return not is_compatible(case.expect(text), case.expect(text, tile=16))
+
+    assert any(shows(Case(seed), text) for seed, text in mutation_examples()[name])
 
 
 def test_every_mutation_has_examples():

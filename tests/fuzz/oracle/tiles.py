@@ -16,6 +16,10 @@ F32, I32, I64, BOOL = torch.float32, torch.int32, torch.int64, torch.bool
 Sorted = namedtuple("Sorted", ("values", "indices"))
 
 
+class Undecided(Exception):
+    """A branch, an extent or a position depends on rounding."""
+
+
 def loaded_as(dtype):
     return dtype if dtype.is_floating_point or dtype == BOOL else I64 if dtype in (I64, torch.uint32) else I32
 
@@ -142,8 +146,8 @@ class Tile:
 
     @property
     def numbers(self):
-        is_known = (self.bounds.low == self.bounds.high) | ~self.inside
-        assert is_known.all(), "a branch, an extent or a position must not depend on rounding"
+        if ((self.bounds.low != self.bounds.high) & self.inside).any():
+            raise Undecided
         return self.bounds.low
 
     def __index__(self):
