@@ -75,7 +75,7 @@ def check(tmp_path, text, wrong, fact, remedy):
         ("y[m, n] = x[m, n].cumsum(1)", "whose tiles the grid runs in no order", "tw.loop inside the grid"),
         ("y[m, :] = x[m, :999]", "the slice :999 passes its end", "Leave the stop out"),
         ("y[m, :] = x[m, :][:, 1:999]", "1:999 passes its end", "leave the stop out"),
-        ("y[m, :] = x[m, 3:3]", "The slice 3:3 of x is empty", "a stop that lies beyond"),
+        ("y[m, 0] = x[tw.arange(4), 2 * tw.arange(4)].sum()", "a block or its diagonal", "rows[:, None]"),
         ("y[m, :] = x[m, : m.index.max()]", "is a compile-time int", "start + tw.arange(n)"),
         ("y[m, n] = x[m, n].view(torch.int16)", "has 32 bits an element", ">>, <<"),
         ("y[m, n] = x[m, n].argmax()", "names no axis", ".argmax(1)"),

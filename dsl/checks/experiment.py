@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.analysis.axes import segments_along
 from tilewright.core.dtypes import B8, DType
-from tilewright.core.index import Var
+from tilewright.core.index import Var, evaluate
 from tilewright.interpret.functions import convert
 from tilewright.interpret.interpreter import Interpreter
 from tilewright.interpret.memory import MERGES, NUMPY_TYPES, Array
@@ -45,6 +45,12 @@ def _mixed(x: Array) -> Array:
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return np.asarray(x ^ x >> np.uint64(31))
+
+
+def _union(x: Array, y: Array) -> Array:
+    """By sorting, which is far faster here than `np.union1d`'s hashing."""
+    both = np.sort(np.concatenate([x, y]))
+    return np.concatenate([both[:1], both[1:][both[1:] != both[:-1]]])
 
 
 class _Memory:
@@ -86,7 +92,7 @@ class _Memory:
 
     def write(self, coordinates: Sequence[Array], tile: Array, valid: Array, merge: str | None) -> None:
         keys, tile, valid = np.broadcast_arrays(self.key(coordinates), tile, valid)
-        every = np.union1d(self.keys, keys[valid])
+        every = _union(self.keys, keys[valid])
         self.keys, self.values, places = every, self.at(every), np.searchsorted(every, keys[valid])
         if merge:
             MERGES[merge].at(self.values, places, tile[valid])
@@ -102,6 +108,7 @@ class Experiment(Interpreter):
         self.units = {axis: n for axis, n in segments_along(program.body.walk()).items() if not axis.whole}
         extent = inputs.extent or inputs.length * max(self.units.values(), default=1)
         extents: dict[Any, int] = {var: extent for tensor in program.tensors for var in tensor.shape}
+        self.outer = {op.axis: op.outer for op in program.body.find(Loop)}
         self.accesses = program.body.find(Load, Store)
         guards = [
             op
@@ -128,6 +135,8 @@ class Experiment(Interpreter):
     def cut(self, axis: Axis) -> Iterator[range]:
         whole, unit = self.span(axis), self.units.get(axis, 1)
         part = whole[: 2 if axis.each else unit * (self.inputs.length if axis in self.sizes else SHORT)]
+        if outer := self.outer.get(axis):  # the same positions, whatever rows share a tile
+            part = range(whole.start, min(whole.stop, evaluate(outer[0], self.variables) + unit * self.inputs.length))
         size = 1 if axis.each else unit * self.sizes.get(axis, SHORT)
         return (part[first : first + size] for first in range(0, len(part), size))
 
@@ -152,7 +161,7 @@ class Experiment(Interpreter):
 
     def differs(self, other: "Experiment", plane: Plane) -> bool:
         own, theirs = self.open(plane), other.open(plane)
-        keys = np.union1d(own.keys, theirs.keys)
+        keys = _union(own.keys, theirs.keys)
         return self._differ(own.at(keys), theirs.at(keys))
 
     def ends_differently(self, other: "Experiment", value: Value) -> bool:

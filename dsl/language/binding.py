@@ -132,7 +132,7 @@ class Parameters:
                 self.refuse(f"Argument {name} is too large for a float.", "Pass math.inf, or a smaller number.")
         if not -(2**31) <= int(value) < 2**31:
             fact = f"Argument {name} is {Decimal(int(value)):.20}, which needs over 32 bits."
-            self.refuse(fact, "Pass a float, or an int64 tensor.")
+            self.refuse(fact, "Pass an int64 tensor of one element, or a float if it may be rounded.")
         return int(value)
 
 

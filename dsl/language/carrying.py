@@ -14,9 +14,11 @@ from tilewright.core.index import ZERO, variables
 from tilewright.ir.tile import Value
 from tilewright.language import tiles
 from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, spread
+from tilewright.language.recorder import RowBounds
 from tilewright.language.state.captures import is_atom, same
 from tilewright.language.state.watch import watching
 from tilewright.language.tiles import Size, Tile, TileVariable, apply, as_value, constant, dims_of, dtype_of
+from tilewright.language.values import bounds
 
 
 class Form(NamedTuple):
@@ -78,8 +80,24 @@ def kept_past(edge: Edge, before: Any, after: Any) -> Any:
     return with_leaves(after, changed)
 
 
+def for_each_row(rows: RowBounds, before: Any, after: Any) -> Any:
+    """What an iteration with bounds for each row leaves of a value. What it changes, it changes only in some rows."""
+    changed = {}
+    for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
+        is_number = isinstance(new, Tile | Real) and not (isinstance(new, TileVariable) and not new._axis.each)
+        if is_number and not _same(old, new):
+            value = as_value(new, dtype_of(new))
+            if (dims := bounds.carried_by_rows(rows, value, dims_of(new))) != dims_of(new):
+                changed[position] = Tile(spread(value, dims), dims)
+    return with_leaves(after, changed)
+
+
 def _is_from(edge: Edge, chunk: Edge) -> bool:
-    return edge.start is chunk.start if chunk.start else chunk.length in variables(edge.length or ZERO)
+    return (
+        edge.start is chunk.start
+        if chunk.start
+        else chunk.length in variables(edge.length or ZERO, edge.resumes or ZERO)
+    )
 
 
 def _same(x: object, y: object) -> bool:

@@ -18,7 +18,7 @@ from tilewright.core.schedule import RESERVED
 from tilewright.ir.ops import Branch, Grid, Print, Store
 from tilewright.ir.rewrite import Builder
 from tilewright.ir.tile import Axis, Op, Value
-from tilewright.language.carrying import Form, join, kept_past, leaves, with_leaves
+from tilewright.language.carrying import Form, for_each_row, join, kept_past, leaves, with_leaves
 from tilewright.language.dims import axes_of, spell
 from tilewright.language.limits import DEEPEST_BRANCH, DEEPEST_NEST, FLATTEN, MOST_BRANCHES, TOO_DEEP
 from tilewright.language.ranges import Iteration, Ragged, Range, begin_loop, bind_bounds, bind_chunk
@@ -312,6 +312,7 @@ class For(_Statement):
             with recorder.inside(scope):
                 for edge in pair[1]._dim_edges if pair else ():
                     after |= {x: kept_past(edge, entry[x], after[x]) for x in entry if x in after}
+                after |= {x: for_each_row(rows, entry[x], after[x]) for x in entry if x in after} if rows else {}
             grown = self._grow(carried, entry, after, axis)
             if grown == carried:
                 break

@@ -4,8 +4,10 @@ Dimensions line up from the right, and must then be the same axis. Whole axes ar
 match, and `conform` relabels a value so that the IR sees one axis where the author does.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from tilewright.core import index
 from tilewright.core.errors import ArgumentError
@@ -14,12 +16,16 @@ from tilewright.ir.ops import Cast, Relabel
 from tilewright.ir.tile import Axis, Value
 from tilewright.language.recorder import build, current, refuse
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
 
 class Edge(NamedTuple):
     """Where a dimension ends short of its axis, which the IR doesn't know: that of a chunk, or of a last segment."""
 
     length: Expr | None = None  # of the chunk. With none, the edge is that of the axis which was cut into `segments`
     segments: Axis | None = None  # that the dimension lies within
+    resumes: Expr | None = None  # where the dimension goes on again, after a slice or a join has moved that edge
     start: Expr | None = None  # of the chunk. With that, it is no edge, and says where the dimension lies in its extent
 
 
@@ -65,6 +71,20 @@ def position_in(dims: Dims, axis: object, extra: int = 0) -> int:
     if not isinstance(axis, int) or not -rank <= axis < rank:
         refuse(f"A tile of {spell(dims)} has no axis {axis!r}.", "Name a dimension by its position.")
     return axis % rank
+
+
+def with_either_keyword(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Takes NumPy's `axis` and `keepdims` for torch's `dim` and `keepdim`, and the other way, as torch does."""
+    own = inspect.signature(function).parameters
+    names = {other: name for other, name in (("dim", "axis"), ("axis", "dim"), ("keepdim", "keepdims")) if name in own}
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        for other in [other for other in names if other in kwargs and names[other] not in kwargs]:
+            kwargs[names[other]] = kwargs.pop(other)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def mismatch(fact: str, one: Axis | None, other: Axis | None) -> NoReturn:

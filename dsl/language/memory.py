@@ -16,13 +16,37 @@ from tilewright.core.formats import TORCH_DTYPES
 from tilewright.ir import tensors as ir
 from tilewright.ir.ops import Load, Pick, Store
 from tilewright.ir.tensors import MAX_EXTENT
-from tilewright.ir.tile import Subscript, Value
+from tilewright.ir.tile import Axis, Subscript, Value
 from tilewright.language import tiles
-from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, distinct, mismatch, same, spell, spread
+from tilewright.language.dims import (
+    Dim,
+    Dims,
+    Edge,
+    axes_of,
+    broadcast,
+    distinct,
+    length_of,
+    mismatch,
+    same,
+    spell,
+    spread,
+)
 from tilewright.language.recorder import ListItem, build, current, refusal, refuse
 from tilewright.language.scaled_access import ScaledAccess
 from tilewright.language.specialise import TensorClass, common_class, declare
-from tilewright.language.tiles import Chunk, Flag, Size, Tile, TileVariable, apply, as_value, dims_of, promoted
+from tilewright.language.tiles import (
+    Chunk,
+    Flag,
+    Size,
+    Tile,
+    TileVariable,
+    apply,
+    as_value,
+    bind_scalar,
+    dims_of,
+    dtype_of,
+    promoted,
+)
 from tilewright.language.values import bounds, whole_axes
 
 _Index = tuple[tuple[Subscript, ...], list[Value]]  # subscripts, and the positions for those with no axis
@@ -67,7 +91,7 @@ class Tensor:
         return Merges(self)
 
     def __getitem__(self, key: Any) -> Tile:
-        if interleaved := self._interleaved(key):
+        if interleaved := self._interleaved(key := self._spelled_out(key)):
             return self[interleaved[0]][interleaved[1]]
         subscripts, positions, dims = self._index(key)
         dtype, axes = self._tensor.data.dtype, axes_of(dims)
@@ -80,6 +104,9 @@ class Tensor:
             tile = tiles.from_memory(build().add(load, positions, Value(dtype, axes)), dims)
         is_moved = any(isinstance(entry, Chunk) and entry._offset is not None for entry in _entries(key))
         tile._zero_past_edge = not (is_moved or self._tensor.amax or any(position.axes for position in positions))
+        sliced = {subscript.axis for subscript, entry in zip(subscripts, key, strict=True) if _is_slice(entry)}
+        for at in (at for at, dim in enumerate(dims) if dim.axis in sliced and length_of(dim.axis) == 1):
+            tile = tile._moved(whole_axes.stretching(tile._shaped(), at))
         return tile
 
     def __setitem__(self, key: Any, tile: Tile | float) -> None:
@@ -117,14 +144,16 @@ class Tensor:
         if self._known.data.repeats or (self._known.scales and self._known.scales.repeats):
             fact = f"Argument {label} has a stride of zero, so several of its elements are one."
             refuse(fact, "Store to a tensor that isn't expanded.", ArgumentError)
-        subscripts, positions, dims = self._index(key)
+        subscripts, positions, dims = self._index(key := self._spelled_out(key))
         own = dims_of(tile)
         padded = (Dim(),) * (len(own) - len(dims)) + dims
         for (have, _), (want, _) in zip(reversed(own), reversed(padded), strict=False):
             if have and not same(have, want):
                 mismatch(f"A tile of {spell(own)} can't be stored to {label}{spell(dims)}.", have, want)
         edged = broadcast(padded, own)[len(padded) - len(dims) :]
-        masks = [*bounds.store_masks(axes_of(dims), merge)]
+        masks = [
+            *bounds.store_masks(axes_of(dims), as_value(tile, promoted(dtype_of(tile))) if merge == "add" else None)
+        ]
         masks = [functools.reduce(functools.partial(build().map, "and"), masks)] if masks else []
         if self._tensor.scales:
             whole = Tile(spread(as_value(tile, F32, padded), dims), edged)
@@ -155,13 +184,24 @@ class Tensor:
             scattered += [position] if position else []
         return tuple(kept), scattered
 
+    def _spelled_out(self, key: Any) -> tuple[Any, ...]:
+        """With a colon for each dimension that `...` stands for."""
+        entries = _entries(key)
+        for at in [at for at, entry in enumerate(entries) if entry is Ellipsis][:1]:
+            entries[at : at + 1] = [slice(None)] * (len(self._tensor.shape) - len(entries) + 1)
+        return tuple(entries)
+
     def _interleaved(self, key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
         """Where a load takes every second or fourth of the neighbours in memory: all of them, and the slice of that."""
         entries, d = _entries(key), self._tensor.data.contiguous
         if d is None or len(entries) != len(self._tensor.shape) or not _is_slice(entries[d]):
             return None
         positions = self._slice(d, entries[d])
-        if positions.step not in (2, 4) or not all(isinstance(x, slice) for x in entries[d + 1 :]):
+        if (
+            positions.step not in (2, 4)
+            or len(positions) < 2
+            or not all(isinstance(x, slice) for x in entries[d + 1 :])
+        ):
             return None
         first = positions.start // positions.step * positions.step
         entries[d] = range(first, first + len(positions) * positions.step)
@@ -170,7 +210,7 @@ class Tensor:
 
     def _slice(self, d: int, entry: slice) -> range:
         recorder, extent, key = current(), self._tensor.shape[d], tiles.pinned_slice(entry)
-        positions, needed = whole_axes.resolved(key, lambda: recorder.pin(extent), self._label)
+        positions, needed = whole_axes.resolved(key, lambda: recorder.pin(extent))
         fact = f"{self._label}.shape[{d}] is {{}}, and the slice {whole_axes.spell_slice(key)} passes its end."
         remedy, length = "Leave the stop out, or pass a larger tensor.", recorder.values.get(extent, needed)
         if length < needed:  # before its shape leads to another error
@@ -190,6 +230,9 @@ class Tensor:
         # Integer tiles of one dimension each gather along their own axis. Others broadcast together first.
         joint = broadcast(*map(dims_of, gathers)) if any(len(dims_of(entry)) > 1 for entry in gathers) else None
         gathered = axes_of(joint or [dim for entry in gathers for dim in dims_of(entry)])
+        if not joint and any(x._counts and gathered.count(x._dims[0].axis) > 1 for x in gathers):
+            fact = f"Two indices of {self._label} have as many positions, so they could mean a block or its diagonal."
+            refuse(fact, "Write x[rows[:, None], columns[None, :]] for the block, and [None, :] on both for the pairs.")
         subscripts: list[Subscript] = []
         positions: list[Value] = []
         dims: list[Dim] = []
@@ -200,19 +243,10 @@ class Tensor:
                 subscripts.append(Subscript(whole, index.expr(entry.start)) if entry.step == 1 else Subscript(None))
                 if entry.step != 1:
                     positions.append((Tile(build().index(whole), own) * entry.step + entry.start)._value)
-            elif (
-                isinstance(entry, Tile)
-                and entry._first is not None
-                and not joint
-                and gathered.count(entry._dims[0].axis) == 1
-            ):
-                own, first = entry._dims, tiles.as_size(entry._first)
-                shift = (
-                    current().guard(first)
-                    if first is not None
-                    else tiles.bind_scalar("first", entry._first, -MAX_EXTENT)
-                )
-                subscripts.append(Subscript(own[0].axis, shift))
+            elif counted := _counted_axis(entry, gathers, joint):
+                own, first = joint or entry._dims, tiles.as_size(entry._first)
+                shift = current().guard(first) if first is not None else bind_scalar("first", entry._first, -MAX_EXTENT)
+                subscripts.append(Subscript(counted, shift))
             elif isinstance(entry, TileVariable) or tiles.is_colon(entry):
                 subscripts.append(self._subscript(d, entry, taken))
                 edges = entry._dim_edges if isinstance(entry, Chunk) else ()
@@ -254,6 +288,16 @@ class Tensor:
 
 def _entries(key: Any) -> list[Any]:
     return list(key) if isinstance(key, tuple) else [key]
+
+
+def _counted_axis(entry: object, gathers: list[Tile], joint: Dims | None) -> Axis | None:
+    """The axis of an index that is `tw.arange` plus a scalar, if no other index runs along it."""
+    if not isinstance(entry, Tile) or entry._first is None:
+        return None
+    at = next(at for at in range(-len(entry._dims), 0) if entry._dims[at].axis)
+    if joint is None:
+        return entry._dims[at].axis
+    return joint[at].axis if sum(len(x._dims) >= -at and bool(x._dims[at].axis) for x in gathers) == 1 else None
 
 
 def _is_slice(entry: object) -> TypeGuard[slice]:

@@ -6,7 +6,7 @@ from tilewright.core.dtypes import I32
 from tilewright.core.errors import ArgumentError
 from tilewright.core.locations import public
 from tilewright.language.carrying import Form
-from tilewright.language.dims import Dim, broadcast, distinct, position_in, spell
+from tilewright.language.dims import Dim, broadcast, distinct, position_in, spell, with_either_keyword
 from tilewright.language.recorder import build, current, refuse
 from tilewright.language.tiles import Tile, apply, as_dim, as_value, dims_of, dtype_of, pinned, promoted
 from tilewright.language.values import bits, whole_axes
@@ -48,13 +48,14 @@ def maximum(x: Operand, y: Operand) -> Tile:
 
 
 @public
-def arange(n: Tile | int) -> Tile:
-    """The int32 positions of a whole axis."""
-    if (length := pinned(n, "The length of tw.arange")) < 0:
-        refuse(f"tw.arange can't have {length} elements.", "Give a length of zero or more.", ArgumentError)
-    positions = Tile(build().index(axis := current().whole(length)), (Dim(axis),))
-    positions._first = 0
-    return positions
+def arange(start: Tile | int, stop: Tile | int | None = None) -> Tile:
+    """The int32 positions of a whole axis: up to `start`, or from it to before `stop`."""
+    first, last = (pinned(end, "An end of tw.arange") for end in ((0, start) if stop is None else (start, stop)))
+    if last < first:
+        refuse(f"tw.arange can't have {last - first} elements.", "Give a length of zero or more.", ArgumentError)
+    positions = Tile(build().index(axis := current().whole(last - first)), (Dim(axis),))
+    positions._first, positions._counts = 0, True
+    return positions + first if first else positions
 
 
 def _alike(tiles: Sequence[Tile], name: str) -> list[Tile]:
@@ -68,16 +69,18 @@ def _alike(tiles: Sequence[Tile], name: str) -> list[Tile]:
     return [Tile(as_value(tile, promoted(dtype, *others) if others else dtype), tile._dims) for tile in tiles]
 
 
+@with_either_keyword
 @public
 def cat(tiles: Sequence[Tile], dim: int = 0) -> Tile:
     """The tiles one after another, along a whole axis."""
     own = _alike(tiles, "cat")
     at = position_in(own[0]._dims, dim)
-    joined = Tile(*whole_axes.joined([tile._shaped(at) for tile in own], at))
+    joined = Tile(*whole_axes.joined([tile._with_edges(at) for tile in own], at))
     joined._stored = tiles[0]._stored if len({tile._stored for tile in tiles}) == 1 else None
     return joined
 
 
+@with_either_keyword
 @public
 def stack(tiles: Sequence[Tile], dim: int = 0) -> Tile:
     """The tiles side by side, along a new whole axis."""

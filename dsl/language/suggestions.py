@@ -47,6 +47,7 @@ _SPELLINGS = {
     "bitcast": "x.view(dtype)",
     "t transpose trans permute mT": "x.T",
     "unsqueeze expand_dims expand broadcast_to": "x[:, None]",
+    "squeeze": "x.sum(axis), which drops a dimension of size 1",
     "zeros empty zeros_like": "tw.zeros(m, n)",
     "ones full ones_like full_like": "tw.full(m, n, value=1.0)",
     "arange": "m.index for a tile's positions, or tw.arange(n) for a whole axis",

@@ -21,6 +21,7 @@ from tilewright.core.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, MEMORY_TY
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
 from tilewright.core.index import Expr, Var
+from tilewright.core.integers import power_of_two
 from tilewright.core.locations import public
 from tilewright.ir.functions import FUNCTIONS, neutral
 from tilewright.ir.ops import Bind, Cast, Dot, Reduce, Scan
@@ -42,6 +43,7 @@ from tilewright.language.dims import (
     same,
     spell,
     spread,
+    with_either_keyword,
 )
 from tilewright.language.recorder import build, current, refusal, refuse
 from tilewright.language.scaled_access import round_to
@@ -65,6 +67,8 @@ class Tile:
         None  # of the tensor that it was loaded from, or of the memory type that it was converted to
     )
     _first: Tile | int | None = None  # if it is `tw.arange` plus that integer scalar, which indexes as a slice does
+    _goes_on = False  # past a chunk's edge, as its running sums do: so its last element is theirs
+    _counts = False  # it is computed from `tw.arange`
     _multiple = 1  # a power of two that is known to divide it
     __array_ufunc__ = None  # makes NumPy's scalars defer to our operators
 
@@ -86,7 +90,8 @@ class Tile:
     def _view(self, dims: Dims, value: Value | None = None) -> Tile:
         view = Tile(value or self._value, dims)
         view._zero_past_edge, view._operand = self._zero_past_edge, None if value else self._operand
-        view._stored = self._stored
+        view._stored, view._counts, view._goes_on = self._stored, self._counts, self._goes_on
+        view._first = None if value else self._first
         return view
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -194,6 +199,11 @@ class Tile:
         tile = self if at is None else fill_past_edge(self, axes_of(self._dims[at : at + 1]), filler)
         return Shaped(tile._value, tile._dims)
 
+    def _with_edges(self, at: int) -> Shaped:
+        """The same, but a chunk's edges stay: a slice or a join can move those."""
+        axis, edges = self._dims[at]
+        return self._shaped(None if axis and axis.whole and not any(edge.segments for edge in edges) else at)
+
     def _moved(self, moved: Shaped) -> Tile:
         """A tile of this one's elements."""
         tile = Tile(*moved)
@@ -214,42 +224,51 @@ class Tile:
             refuse(f"A tile can't be converted to {dtype}.", f"Use {one_of(PLAIN)}.")
         return from_memory(as_stored(self, DTYPES[dtype]), self._dims, DTYPES[dtype])
 
+    @with_either_keyword
     @public
     def sum(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
         return _reduce("add", self, axis, keepdims)
 
+    @with_either_keyword
     @public
     def max(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
         return _reduce("max", self, axis, keepdims)
 
+    @with_either_keyword
     @public
     def min(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
         return _reduce("min", self, axis, keepdims)
 
+    @with_either_keyword
     @public
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
         """The position of `max` in the whole extent: the first of equals."""
         return _position_of("max", self, axis, keepdims)
 
+    @with_either_keyword
     @public
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
         return _position_of("min", self, axis, keepdims)
 
+    @with_either_keyword
     @public
     def cumsum(self, axis: int) -> Tile:
         """Running sums. Along a `tw.loop`'s variable they go on from the tiles before."""
         return _scan(self, position_in(self._dims, axis) - len(self._dims))
 
+    @with_either_keyword
     @public
     def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted:
         """A stable sort along a whole axis, whatever `stable` says. NaN is the greatest."""
         return _sorted(self, dim, None, descending)
 
+    @with_either_keyword
     @public
     def topk(self, k: Tile | int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Sorted:
         """The first `k` of that sort."""
         return _sorted(self, dim, pinned(k, "topk's k"), largest)
 
+    @with_either_keyword
     @public
     def gather(self, dim: int, index: Tile) -> Tile:
         """The elements at `index` along a whole axis. A position out of range gives zero."""
@@ -259,6 +278,7 @@ class Tile:
             refuse(fact, "Give both as many dimensions, as in index[:, None].")
         return self._moved(whole_axes.gathered(self._shaped(at), at, _as_positions(index)))
 
+    @with_either_keyword
     @public
     def unbind(self, dim: int = 0) -> tuple[Tile, ...]:
         """The tile at each position of a whole axis."""
@@ -522,7 +542,8 @@ def apply(function: str, *operands: object) -> Tile:
     dims = broadcast(*map(dims_of, operands))
     values = [as_value(x, BOOL, dims) for x in conditions] + [as_value(x, dtype, dims) for x in data]
     result = Tile(build().map(function, *values), dims)
-    result._expr = size
+    result._expr, tiles = size, [operand for operand in operands if isinstance(operand, Tile) and operand._dims]
+    result._counts, result._goes_on = any(x._counts for x in tiles), bool(tiles) and all(x._goes_on for x in tiles)
     for counting, shift in (operands, operands[::-1]) if function == "add" and dtype == I32 else ():
         if isinstance(counting, Tile) and counting._first is not None and not dims_of(shift):
             result._first = apply("add", counting._first, shift)
@@ -565,7 +586,10 @@ def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
         inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
         return relabel(inside, (parent,), (segments, axis))
     assert edge.length
-    return build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
+    inside = build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
+    if edge.resumes:
+        return build().map("or", inside, build().map("le", build().scalar(edge.resumes), build().index(axis)))
+    return inside
 
 
 def _with_rows(tile: Tile, positions: Sequence[int], others: Dims = ()) -> Tile:
@@ -614,14 +638,20 @@ def _scan(tile: Tile, at: int) -> Tile:
     loop = next((scope for scope in reversed(current().scopes) if scope.kind == "loop"), None)
     if not axis.whole and not (loop and axis in loop.axes):
         own = axis.parent or axis
+        if own.whole:
+            fact = f"This takes running sums along the segments of {own.size} elements, of which the last is short."
+            refuse(fact, f"Pad them to a multiple of {axis.segment} with tw.cat first.")
         if any(scope.kind == "grid" and own in scope.axes for scope in current().scopes):
             fact = f"This takes running sums along {own}, whose tiles the grid runs in no order."
             refuse(fact, f"Run over {own} with a tw.loop inside the grid, or take the whole axis with `:`.")
         fact = f"Running sums go on only along the innermost tw.loop's own variable, and these are along {axis}."
         refuse(fact, f"Make the loop over {own} the innermost, and take them before any reshape.")
     tile = _with_rows(tile, [at])
-    value = bounds.masked(as_value(tile, promoted(tile._dtype, I32)), tile._dims, [tile._dims[at]], 0)
-    return Tile(build().add(Scan(axis), [value], Value(value.dtype, value.axes)), tile._dims)
+    value = as_value(fill_past_edge(tile, [axis], 0), promoted(tile._dtype, I32))
+    value = bounds.masked(value, tile._dims, [tile._dims[at]], 0)
+    sums = Tile(build().add(Scan(axis), [value], Value(value.dtype, value.axes)), tile._dims)
+    sums._goes_on = True
+    return sums
 
 
 def _sorted(tile: Tile, dim: object, count: int | None, is_descending: object) -> Sorted:
@@ -630,7 +660,10 @@ def _sorted(tile: Tile, dim: object, count: int | None, is_descending: object) -
     at, dtype = position_in(tile._dims, dim), tile._dtype if tile._dtype.bits >= 16 else promoted(tile._dtype, I32)
     last = -math.inf if is_descending and dtype.is_float else neutral("max" if is_descending else "min", dtype)
     source = Tile(as_value(tile, dtype), tile._dims)._shaped(at, last)
-    values, indices = whole_axes.first_in_order(source, at, count, is_descending)
+    values, indices = (
+        whole_axes.stretching(x, at) if count else x
+        for x in whole_axes.first_in_order(source, at, count, is_descending)
+    )
     return Sorted(tile._moved(Shaped(as_value(Tile(*values), tile._dtype), values.dims)), Tile(*indices))
 
 
@@ -643,7 +676,9 @@ def _part(tile: Tile, at: int, entry: object) -> Tile:
     if isinstance(entry, Tile) and not isinstance(entry, Size):
         return tile._moved(whole_axes.indexed(tile._shaped(at), at, _as_positions(entry)))
     key = pinned_slice(entry) if isinstance(entry, slice) else pinned(entry, "A position")
-    return tile._moved(whole_axes.sliced(tile._shaped(at), at, key, may_reload=not tile._operand))
+    has_all = isinstance(key, slice) or tile._goes_on
+    part = whole_axes.sliced(tile._with_edges(at) if has_all else tile._shaped(at), at, key, not tile._operand)
+    return tile._moved(whole_axes.stretching(part, at) if isinstance(key, slice) else part)
 
 
 def _as_positions(tile: Tile) -> Shaped:
@@ -659,7 +694,7 @@ def _dot(a: Tile, b: object) -> Tile:
     is_integer = a._stored in (I8, U8) and b._stored in (I8, U8)
     if not (is_integer or (a._dtype.is_float and b._dtype.is_float)):
         fact = f"@ takes two float tiles, or two of int8 or uint8, and these are {a.dtype} and {b.dtype}."
-        remedy = "Convert an integer tile with .to(torch.int8) or .to(torch.bfloat16), or wrap codes in a tw.Scaled."
+        remedy = "Use .to(torch.bfloat16), which is exact up to 256, or wrap codes, scales and zeros in a tw.Scaled."
         refuse(fact, remedy)
     a = _with_rows(a, [-1], b._dims)
     rows, columns = a._dims[-2:-1], b._dims[-1:] if len(b._dims) > 1 else ()
@@ -673,10 +708,7 @@ def _dot(a: Tile, b: object) -> Tile:
     joint = distinct((*batch, Dim(right), *columns, *rows))
     batch, (summed, *rest) = joint[: len(batch)], joint[len(batch) :]
     rows, columns = tuple(rest[len(columns) :]), tuple(rest[: len(columns)])
-    first, second = (
-        bounds.masked(_narrowed(x) if is_integer else x._factor, x._dims, [x._dims[at]], 0)
-        for x, at in ((a, -1), (b, -1 - len(columns)))
-    )
+    first, second = _operand(a, -1, b, is_integer), _operand(b, -1 - len(columns), a, is_integer)
     first, second = (
         conform(first, a._dims, (*batch, *rows, summed)),
         conform(second, b._dims, (*batch, summed, *columns)),
@@ -686,6 +718,11 @@ def _dot(a: Tile, b: object) -> Tile:
     total = build().add(Dot(summed.axis), [first, second], Value(I32 if is_integer else F32, axes_of(dims)))
     bounds.note_reduction(total, summed.axis, "add")
     return Tile(total, dims)
+
+
+def _operand(tile: Tile, at: int, other: Tile, is_integer: bool) -> Value:
+    value = bounds.masked(_narrowed(tile) if is_integer else tile._factor, tile._dims, [tile._dims[at]], 0)
+    return bounds.without_idle_rows(value, tile._dims, tile._dims[at], other._dims)
 
 
 def _narrowed(tile: Tile) -> Value:
@@ -712,9 +749,15 @@ def as_dim(size: object) -> Dim:
 
 
 def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
-    dims = tile._dims
-    if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and not last.parent:
+    dims, at = tile._dims, len(tile._dims) - 1
+    if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and (length_of(last) or not last.parent):
+        if last.parent or any(edge.resumes for edge in dims[-1].edges):
+            value, dims = whole_axes.whole_at(tile._shaped(at), at, "reshapes")[0]
+            return _reshape(tile._moved(Shaped(value, (*dims[:-1], Dim(dims[-1].axis)))), shape)
         edges, length = dims[-1].edges, _segment_length(last, *shape[-2:])
+        is_uneven = length and last.whole and last.size % length == 0 and length != power_of_two(length)
+        if length and is_uneven and not edges and _describes(shape[:-2], dims[:-1]):
+            return tile._moved(whole_axes.split_unevenly(tile._shaped(), length))
         if length and not any(edge.segments for edge in edges) and _describes(shape[:-2], dims[:-1]):
             segments, within = current().segments(last, length), current().whole(length, axes_of(dims))
             split = relabel(tile._value, (last,), (segments, within))
@@ -722,6 +765,10 @@ def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
             return tile._view((*dims[:-1], Dim(segments, edges), Dim(within, cut)), split)
     if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and inner.whole:
         value, edges = tile._value, dims[-2].edges
+        if outer.whole and inner.size != power_of_two(inner.size) and not (edges or dims[-1].edges):
+            flat = whole_axes.joined_unevenly(tile._shaped())
+            if _describes(shape, flat.dims):
+                return tile._moved(flat)
         if (count := length_of(outer)) and (outer.whole or inner.size != outer.segment):
             value, edges = fill_past_edge(tile, [outer], 0)._value, ()
             segments = current().segments(current().whole(count * inner.size, axes_of(dims[:-2])), inner.size)

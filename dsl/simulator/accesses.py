@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.core.dtypes import I32, DType, register_type
+from tilewright.core.dtypes import F32, I32, DType, register_type
 from tilewright.core.integers import cdiv
 from tilewright.interpret.memory import MERGES, NUMPY_TYPES
 from tilewright.simulator import banks, races
@@ -141,7 +141,12 @@ def load_shared(warp: Warp, address: Value, *, nbytes: int, type: DType) -> Arra
 
 @instruction(loads="awaits")
 def store_shared(warp: Warp, address: Value, words: Value, *, nbytes: int, type: DType) -> None:
-    _store(warp, warp.each(address), lane_bytes(warp, words, type, nbytes))
+    data, addresses = lane_bytes(warp, words, type, nbytes), warp.each(address)
+    if type == F32 and np.isnan(data.view(np.float32)).any():  # lanes that summed in another order may hold another NaN
+        _, first, same = np.unique(addresses, return_index=True, return_inverse=True)
+        own, firsts = data.view(np.float32), data[first[same]].view(np.float32)
+        data = np.where(np.isnan(own) & np.isnan(firsts), firsts, own).view(np.uint8)
+    _store(warp, addresses, data)
 
 
 # Lane 8i + r gives the address of row r of matrix i, which is 8 x 8 of 16 bits. Register i of lane l holds that

@@ -104,9 +104,9 @@ def _larger(dtype: DType, function: Callable[[Value, Value], Value], x: Value, y
     return _pack(dtype, *sizes) | (x ^ y) & 0x80008000
 
 
-def _pick_bytes(low: Value, high: Value, selector: int) -> Value:
+def _pick_bytes(low: Value, high: Value, selector: Value) -> Value:
     picks = (selector >> 4 * i & 7 for i in range(4))
-    return sum(((high if pick > 3 else low) >> pick % 4 * 8 & 255) << 8 * i for i, pick in enumerate(picks))
+    return sum((_select(pick > 3, high, low) >> pick % 4 * 8 & 255) << 8 * i for i, pick in enumerate(picks))
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -177,8 +177,8 @@ def causal_loop_by_a_tiles_last_row(x, y, z):
 def one_flag_for_rows_with_their_own_bounds(x, y, z):
     for m in tw.grid(x.shape[0]):
         seen = 0
-        for _ in tw.loop(tw.each(x.shape[1]), stop=m.index - 2):  # here
-            seen = 1
+        for k in tw.loop(tw.each(x.shape[1]), stop=m.index - 2):  # here
+            seen = (x[m, k] * 0).max() + 1
         z[m] = seen
 
 

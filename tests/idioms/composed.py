@@ -6,7 +6,7 @@ import torch
 
 import tilewright as tw
 from tests.idioms.calls import I32, I64, expecting, integers, normal, softmax_product, uniform
-from tests.support.calls import BF16
+from tests.support.calls import BF16, Call
 from tests.support.operands import poisoned
 
 
@@ -16,7 +16,7 @@ def sample(weights, seed, tokens, share: float):
     for m in tw.grid(weights.shape[0]):
         ordered, order = weights[m, :].sort(1, descending=True)
         running = ordered.cumsum(1)
-        kept = tw.where(running - ordered < share * running[:, -1:].max(1, keepdims=True), ordered, 0)
+        kept = tw.where(running - ordered < share * running[:, -1:], ordered, 0)
         point = tw.random(seed, m.index) * kept.sum(1)
         tokens[m] = order.gather(1, (running > point[:, None]).argmax(1, keepdims=True)).max(1)
 
@@ -122,10 +122,9 @@ def packed_sequences():
 def best_of_a_long_row(x, values, indices):
     for m in tw.grid(x.shape[0]):
         best, places = tw.full(m, 16, value=-math.inf), tw.full(m, 16, value=0)
-        for _, t in tw.loop(tw.chunks(x.shape[1], 1024)):
-            own, within = x[m, t].topk(16, 1)
-            best, chosen = tw.cat([best, own], 1).topk(16, 1)
-            places = tw.cat([places, within + t.index.min()], 1).gather(1, chosen)
+        for _, t in tw.loop(tw.chunks(x.shape[1], 1008)):
+            best, chosen = tw.cat([x[m, t], best], axis=1).topk(16, dim=1)
+            places = tw.cat([t.index[None, :], places], 1).gather(1, chosen)
         values[m, :], indices[m, :] = best, places
 
 
@@ -134,7 +133,106 @@ def long_rows():
     return expecting(best_of_a_long_row, [x, poisoned((3, 16)), poisoned((3, 16), I32)], dict(enumerate(x.topk(16), 1)))
 
 
+@tw.kernel
+def chunk_parts(x, totals, backwards, lows, ordered):
+    for c, t in tw.grid(tw.chunks(x.shape[0], 16)):
+        totals[c], backwards[c, :] = (x[t] + 1).cumsum(0)[-1], x[t][::-1]
+        lows[c], ordered[c, :] = x[t][3::2].min(), tw.cat([x[t][2:], x[t][:2]]).sort().values
+
+
+def parts_of_a_short_chunk():
+    chunks = (x := integers(1, 99, 39).float()).split(16)
+    padded = torch.nn.functional.pad(x, (0, 9), value=math.nan).view(3, 16)
+    wanted = [torch.stack([(own + 1).sum() for own in chunks]), padded.flip(1)]
+    wanted += [torch.stack([own[3::2].min() for own in chunks]), padded.sort().values]
+    return expecting(chunk_parts, [x, *(poisoned(y.shape) for y in wanted)], dict(enumerate(wanted, 1)))
+
+
+@tw.kernel
+def crop(x, at, y, z):
+    for b in tw.grid(tw.each(1)):
+        block = x[at[0] + tw.arange(12)[:, None], at[1] + tw.arange(12)[None, :]]
+        y[b, ...] = block * x[:12, :1]
+        thirds = block.reshape(12, 4, 3)
+        z[b, :, :] = tw.cat([(thirds - thirds.max(2, keepdim=True)).reshape(12, 12), block[:, 12:]], 1)
+
+
+def a_square_and_its_thirds():
+    block = (x := normal(20, 24))[3:15, 5:17]
+    wanted = {2: block * x[:12, :1], 3: (block.view(12, 4, 3) - block.view(12, 4, 3).amax(2, keepdim=True)).flatten(1)}
+    outputs = poisoned((1, 12, 12)), poisoned((1, 12, 12))
+    return expecting(crop, [x, torch.tensor([3, 5]), *outputs], {i: y[None] for i, y in wanted.items()})
+
+
+@tw.kernel
+def masked_means(x, lens, counts, g, by_row, by_column, products):
+    for i in tw.grid(x.shape[0]):
+        total, count = 0, 0
+        for step in tw.loop(tw.each(x.shape[1]), stop=lens[i]):
+            total, count = total + x[i, step], count + 1
+        by_row[i] = total / count
+        for j in tw.loop(x.shape[1], stop=lens[i]):
+            by_column.at[j].add(x[i, j].sum(0) / counts[j])
+            products.at[j, :].add(x[i, j].T @ g[i, :])
+
+
+def means_of_padded_rows():
+    x, g, lens = normal(40, 37, dtype=BF16), normal(40, 16, dtype=BF16, seed=1), torch.arange(40) % 30
+    inside = torch.arange(37) < lens[:, None]
+    kept, counts = x.double() * inside, inside.sum(0).float()
+    wanted = {4: kept.sum(1) / lens, 5: (kept.sum(0) / counts).nan_to_num(0), 6: kept.T @ g.double()}
+    x[~inside] = g[lens == 0] = math.nan
+    arguments = [x, lens, counts, g, poisoned((40,)), torch.zeros(37), torch.zeros(37, 16)]
+    return expecting(masked_means, arguments, wanted, 2**-19)
+
+
+@tw.kernel
+def upper_product(a, b, at, c):
+    for m, n in tw.grid(a.shape[0], b.shape[0]):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[1], start=m.index):
+            acc += a[m, k] @ b[n, k].T
+        c[m.offset(at[0]), n] = c[m.offset(at[0]), n] + acc
+
+
+def a_triangular_product():
+    a, b, c = normal(150, 200, dtype=BF16), normal(40, 200, dtype=BF16, seed=1), torch.ones(152, 40)
+    wanted = torch.nn.functional.pad(a.double().triu() @ b.double().T, (0, 0, 2, 0)) + 1
+    return expecting(upper_product, [a, b, torch.tensor([2]), c], {3: wanted}, 2**-19)
+
+
+@tw.kernel
+def quantized_product(a, b, c):
+    for m, n in tw.grid(*c.shape):
+        c[m, n] = a[m, :] @ b[n, :].T
+
+
+def a_product_with_16_bit_scales():
+    """Each block's largest value is FP8's, so its scale is 1."""
+    a, b = torch.eye(32, dtype=BF16), integers(-8, 8, 1024, 32).to(BF16)
+    b[::128] = 448
+    c = tw.Scaled.empty((32, 1024), tw.Format(torch.float8_e4m3fn, torch.float16, block=(1, 128)))
+
+    def check(_, __, c):
+        assert torch.equal(c.data.float(), b.T.float()) and bool((c.scales == 1).all())
+
+    return Call(quantized_product, [a, b, c], check)
+
+
 CALLS = {
     make.__name__.replace("_", " "): make
-    for make in (sampling, compaction, routing_by_groups, repacking, medians, packed_sequences, long_rows)
+    for make in (
+        sampling,
+        compaction,
+        routing_by_groups,
+        repacking,
+        medians,
+        packed_sequences,
+        long_rows,
+        parts_of_a_short_chunk,
+        a_square_and_its_thirds,
+        means_of_padded_rows,
+        a_triangular_product,
+        a_product_with_16_bit_scales,
+    )
 }

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.idioms import calls, kernels
-from tests.support.calls import BF16
+from tests.support.calls import BF16, Call
 from tests.support.operands import poisoned
 from tilewright.ir import thread
-from tilewright.ir.ops import Load, Map
+from tilewright.ir.ops import Grid, Load, Map
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.targets import TARGETS
 
@@ -89,3 +89,12 @@ def test_a_store_under_bounds_is_wide_where_all_of_it_is_kept(arch):
         BF16.itemsize,
         16,
     }
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_blocks_whose_bounds_differ_are_never_one_cluster(arch):
+    a, b, c = (torch.empty(4096, 4096, dtype=BF16, device="meta") for _ in range(3))
+    ends = torch.empty(4096, dtype=torch.int32, device="meta")
+    call = Call(kernels.banded_product, [a, b, ends, ends, c], None)
+    (grid,) = call.plan(arch, m=128, n=256, cluster=2).launches[-1].body.own(Grid)
+    assert grid.items.clustered.name == "n"

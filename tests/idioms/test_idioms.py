@@ -12,7 +12,17 @@ from tilewright.targets import TARGETS
 
 CALLS = calls.CALLS | composed.CALLS
 # What every target has its own code for runs in every way. The rest take turns, since their code is the same for all.
-EVERYWHERE = ("window", "backward", "decoding", "attention", "product", "functions", "merges by add", "merges by min")
+EVERYWHERE = (
+    "window",
+    "backward",
+    "decoding",
+    "attention",
+    "product",
+    "scales",
+    "functions",
+    "merges by add",
+    "merges by min",
+)
 EXAMPLES = ("running sums", "routing", "rotated pairs", "dropout", "a histogram", "a sort")
 RUNS = [
     (name, way)

@@ -7,14 +7,40 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tilewright.core.dtypes import F32, I32, I64
 from tilewright.ir.functions import ASSOCIATIVE
-from tilewright.ir.ops import Cast, Extreme, InRange, Map, is_map
-from tilewright.ir.tile import Axis, Value, has_axes
+from tilewright.ir.ops import Cast, Dot, Extreme, InRange, Load, Map, Reduce, Relabel, is_map
+from tilewright.ir.tile import Axis, Op, Value, has_axes
 from tilewright.language.dims import Dim, Dims, axes_of, relabel
 from tilewright.language.recorder import RowBounds, build, current
 
 
 def open_bounds() -> list[RowBounds]:
     return [scope.bounds for scope in current().scopes if scope.bounds]
+
+
+def _sources(value: Value) -> list[Op]:
+    """The operations in scope that it is computed from."""
+    needed, found = {value}, []
+    for op in (op for scope in reversed(current().scopes) for op in reversed(scope.block.ops)):
+        if needed.intersection(op.results):
+            found += op.walk()
+            needed.update(operand for inner in op.walk() for operand in inner.operands)
+    return found
+
+
+def carried_by_rows(bounds: RowBounds, value: Value, dims: Dims) -> Dims:
+    """The dimensions of what an iteration leaves. Each row has its own, unless it comes from a reduction over them."""
+    if bounds.rows in map(_uncut, dims):
+        return dims
+    own = set(current().scope.block.walk())
+    if any(isinstance(op, Reduce | Dot) and op.axis is bounds.rows and op in own for op in _sources(value)):
+        return dims
+    return _add_rows(bounds.rows, dims, ())
+
+
+def _add_rows(rows: Axis, dims: Dims, taken: Collection[int]) -> Dims:
+    """The rows take the first dimension of size 1 that isn't taken, or else come before all."""
+    free = next((at for at, dim in enumerate(dims) if not dim.axis and at - len(dims) not in taken), None)
+    return (Dim(rows), *dims) if free is None else (*dims[:free], Dim(rows), *dims[free + 1 :])
 
 
 def extreme(tile: Value, function: str) -> Value:
@@ -52,15 +78,10 @@ def _uncut(dim: Dim) -> Axis | None:
 
 
 def with_rows(dims: Dims, positions: Sequence[int], others: Dims = ()) -> Dims:
-    """`dims` with the rows of each loop along whose axis these are reduced, unless they or `others` have them.
-
-    The rows take the first other dimension of size 1, or else come before all.
-    """
+    """`dims` with the rows of each loop along whose axis these are reduced, unless they or `others` have them."""
     for bounds in open_bounds():
         if bounds.axis in [_uncut(dims[at]) for at in positions] and bounds.rows not in map(_uncut, (*dims, *others)):
-            reduced = {at % len(dims) for at in positions}
-            free = next((at for at, dim in enumerate(dims) if not dim.axis and at not in reduced), None)
-            dims = (Dim(bounds.rows), *dims) if free is None else (*dims[:free], Dim(bounds.rows), *dims[free + 1 :])
+            dims = _add_rows(bounds.rows, dims, positions)
     return dims
 
 
@@ -78,15 +99,27 @@ def masked(value: Value, dims: Dims, along: Sequence[Dim], filler: float) -> Val
         for segments in (axis for axis in axes_of(dims) if axis.parent in pair):
             within = next((dim.axis for dim in dims if any(edge.segments is segments for edge in dim.edges)), None)
             mask = _in_segments(mask, segments, within)
-        source, dtype = current().find(value)[0], value.dtype
-        is_rounded = isinstance(source, Cast) and dtype.is_float and source.operands[0].dtype == F32
-        wide = (
-            source.operands[0]
-            if source and is_rounded
-            else build().cast(value, F32 if dtype.is_float else I64 if dtype == I64 else I32)
-        )
-        value = build().cast(build().map("select", mask, wide, build().constant(filler, wide.dtype)), dtype)
+        value = _select(mask, value, filler)
     return value
+
+
+def without_idle_rows(value: Value, dims: Dims, along: Dim, other: Dims) -> Value:
+    """An operand of a matmul over rows, with zeros for those that loaded bounds leave idle: they may be padding."""
+    for bounds in open_bounds():
+        if along.axis is bounds.rows and bounds.axis not in axes_of(dims) and bounds.axis in axes_of(other):
+            sources = (op for end in filter(None, (bounds.start, bounds.stop)) for op in _sources(end))
+            if any(isinstance(op, Load) and bounds.rows in op.result.axes for op in sources):
+                value = _select(_rows_inside(bounds), value, 0)
+    return value
+
+
+def _select(mask: Value, value: Value, filler: float) -> Value:
+    source, dtype = current().find(value)[0], value.dtype
+    if isinstance(source, Cast) and dtype.is_float and source.operands[0].dtype == F32:
+        wide = source.operands[0]
+    else:
+        wide = build().cast(value, F32 if dtype.is_float else I64 if dtype == I64 else I32)
+    return build().cast(build().map("select", mask, wide, build().constant(filler, wide.dtype)), dtype)
 
 
 def _in_segments(mask: Value, segments: Axis, within: Axis | None) -> Value:
@@ -105,10 +138,21 @@ def note_reduction(result: Value, axis: Axis, function: str) -> None:
         bounds.neutral[result] = function
 
 
-def store_masks(axes: Collection[Axis], merge: str | None) -> Iterator[Value]:
-    """Where a store along these axes takes effect. A sum over rows that are left out is zero, and needs no mask."""
+def _is_sum_over(rows: Axis, value: Value) -> bool:
+    """Whether it is that, times any scalars."""
+    op = current().find(value)[0]
+    if isinstance(op, Reduce | Dot):
+        return op.function == "add" and (
+            op.axis is rows or (len(op.operands) == 1 and _is_sum_over(rows, op.operands[0]))
+        )
+    is_scaled = is_map(op, "mul", "div") and not op.operands[1].axes
+    return op is not None and (is_scaled or isinstance(op, Cast | Relabel)) and _is_sum_over(rows, op.operands[0])
+
+
+def store_masks(axes: Collection[Axis], added: Value | None) -> Iterator[Value]:
+    """Where a store along these axes takes effect. A sum over rows that is `added` is zero elsewhere anyway."""
     for bounds in open_bounds():
-        if bounds.rows in axes or merge != "add":
+        if bounds.rows in axes or not (added and _is_sum_over(bounds.rows, added)):
             mask = _pairs_inside(bounds) if bounds.axis in axes else _rows_inside(bounds)
             yield mask if bounds.rows in axes else _any(mask, bounds.rows)
 

@@ -5,10 +5,24 @@ from collections.abc import Callable
 from tilewright.core import index
 from tilewright.core.dtypes import F32, I32
 from tilewright.core.errors import ArgumentError
+from tilewright.core.index import ZERO
+from tilewright.core.integers import power_of_two
 from tilewright.ir.ops import Gather, Load, Slice, Sort
 from tilewright.ir.rewrite import Builder
 from tilewright.ir.tile import Axis, Subscript, Value, joined_axes
-from tilewright.language.dims import Dim, Dims, Shaped, axes_of, broadcast, conform, length_of, spell, spread
+from tilewright.language.dims import (
+    Dim,
+    Dims,
+    Edge,
+    Shaped,
+    axes_of,
+    broadcast,
+    conform,
+    length_of,
+    relabel,
+    spell,
+    spread,
+)
 from tilewright.language.recorder import build, current, refuse
 
 _LEAST_LOADED = 8  # neighbours in memory, which are worth a load of their own
@@ -35,16 +49,14 @@ def _fresh(length: int, dims: Dims, at: int) -> Axis:
     return current().whole(length, axes_of(_with(dims, at)))
 
 
-def resolved(key: slice, length: Callable[[], int], name: str) -> tuple[range, int]:
+def resolved(key: slice, length: Callable[[], int]) -> tuple[range, int]:
     """The positions that a slice of compile-time ints takes, and the least length that has both of its ends."""
     if key.step == 0:
         refuse("A slice's step can't be zero.", "Give a step of one or more.")
     ends = [end for end in (key.start, key.stop) if end is not None]
     needed = max((abs(end) for end in ends), default=0)
     is_open = key.stop is None or min(ends) < 0 or (key.step or 1) < 0
-    if not (positions := range(*key.indices(max(length(), needed) if is_open else needed))):
-        refuse(f"The slice {spell_slice(key)} of {name} is empty.", "Give it a stop that lies beyond its start.")
-    return positions, needed
+    return range(*key.indices(max(length(), needed) if is_open else needed)), needed
 
 
 def spell_slice(key: slice) -> str:
@@ -56,7 +68,7 @@ def sliced(tile: Shaped, at: int, key: slice | int, may_reload: bool) -> Shaped:
     if isinstance(key, int):
         positions, needed = range(key % max(old.size, 1), old.size), max(key, ~key) + 1
     else:
-        positions, needed = resolved(key, lambda: old.size, f"a tile of {spell(tile.dims)}")
+        positions, needed = resolved(key, lambda: old.size)
     if needed > old.size:
         text = key if isinstance(key, int) else spell_slice(key)
         fact = f"A tile of {spell(tile.dims)} has {old.size} elements along axis {at}, and {text} passes its end."
@@ -64,9 +76,36 @@ def sliced(tile: Shaped, at: int, key: slice | int, may_reload: bool) -> Shaped:
     if isinstance(key, slice) and positions == range(old.size):
         return tile
     new = None if isinstance(key, int) else _fresh(len(positions), tile.dims, at)
-    dims = _with(tile.dims, at, *[Dim(new)] * bool(new))
+    edges = tuple(_sliced_edge(edge, positions) for edge in _holes(tile.dims[at]))
+    dims = _with(tile.dims, at, *[Dim(new, edges)] * bool(new))
     op, result = Slice(old, new, positions.start, positions.step), Value(tile.value.dtype, axes_of(dims))
     return Shaped((may_reload and _loaded(op, tile.value, result)) or build().add(op, [tile.value], result), dims)
+
+
+def _holes(dim: Dim) -> list[Edge]:
+    """The edges of chunks, each with where it ends."""
+    assert dim.axis
+    size = index.expr(dim.axis.size)
+    own = (edge for edge in dim.edges if edge.length and not edge.segments)
+    return [
+        Edge(index.minimum(index.maximum(x.length or 0, 0), size), resumes=index.minimum(x.resumes or size, size))
+        for x in own
+    ]
+
+
+def _sliced_edge(edge: Edge, positions: range) -> Edge:
+    assert edge.length
+    assert edge.resumes
+    ends, step = (edge.length - positions.start, edge.resumes - positions.start), positions.step
+    first, last = (index.ceil_div(x, step) for x in ends) if step > 0 else ((0 - x) // -step + 1 for x in ends[::-1])
+    return Edge(first, resumes=last)
+
+
+def stretching(tile: Shaped, at: int) -> Shaped:
+    """A dimension of one element as one that broadcasts, as it does in torch."""
+    if length_of(tile.dims[at].axis) != 1:
+        return tile
+    return Shaped(sliced(tile, at, 0, may_reload=False).value, _with(tile.dims, at, Dim()))
 
 
 def _loaded(op: Slice, value: Value, result: Value) -> Value | None:
@@ -102,12 +141,14 @@ def joined(tiles: list[Shaped], at: int) -> Shaped:
     lengths = [axis.size if (axis := tile.dims[at].axis) else 1 for tile in tiles]
     others = broadcast(*(_with(tile.dims, at, Dim()) for tile in tiles))
     new, pieces, end = _fresh(sum(lengths), others, at), list[tuple[Value, int]](), 0
+    edges: list[Edge] = []
     for tile, length in (pair for pair in zip(tiles, lengths, strict=True) if pair[1]):
         old = tile.dims[at].axis and _fresh(length, others, at)
+        edges += [_sliced_edge(edge, range(-end, 0)) for edge in (_holes(tile.dims[at]) if old else ())]
         value = conform(tile.value, tile.dims, _with(others, at, Dim(old)))
         result = Value(value.dtype, (*(axis for axis in value.axes if axis is not old), new))
         pieces.append((build().add(Slice(old, new, -end if old else 0), [value], result), end := end + length))
-    dims = _with(others, at, Dim(new))
+    dims = _with(others, at, Dim(new, tuple(edges)))
     return Shaped(_chosen(pieces, new) if pieces else build().constant(0, tiles[0].value.dtype, axes_of(dims)), dims)
 
 
@@ -128,12 +169,39 @@ def indexed(tile: Shaped, at: int, positions: Shaped) -> Shaped:
     return Shaped(value, dims if count else _with(dims, at))
 
 
+def split_unevenly(tile: Shaped, length: int) -> Shaped:
+    """The last axis in segments whose length is no power of two, which a gather must make."""
+    (*leading, last), compute = tile.dims, build().map
+    outer = current().whole((length_of(last.axis) or 0) // length, axes_of(leading))
+    inner = current().whole(length, [*axes_of(leading), outer])
+    positions = compute("add", compute("mul", build().index(outer), length), build().index(inner))
+    return indexed(tile, len(leading), Shaped(positions, (Dim(outer), Dim(inner))))
+
+
+def joined_unevenly(tile: Shaped) -> Shaped:
+    """The reverse, by way of segments that are padded to a power of two."""
+    (*leading, (outer, _), (inner, _)), compute = tile.dims, build().map
+    assert outer
+    assert inner
+    count, length, taken = outer.size, inner.size, axes_of(tile.dims)
+    padded = current().whole(power_of_two(length), taken)
+    value = build().add(Slice(inner, padded), [tile.value], Value(tile.value.dtype, (*taken[:-1], padded)))
+    segments = current().segments(flat := current().whole(count * padded.size, axes_of(leading)), padded.size)
+    value = relabel(relabel(value, (outer,), (segments,)), (segments, padded), (flat,))
+    position = build().index(own := current().whole(count * length, axes_of(leading)))
+    position = compute("add", position, compute("mul", compute("floordiv", position, length), padded.size - length))
+    return indexed(Shaped(value, (*leading, Dim(flat))), len(leading), Shaped(position, (Dim(own),)))
+
+
 def first_in_order(tile: Shaped, at: int, count: int | None, is_descending: bool) -> list[Shaped]:
     """The first `count` elements of a sort, or all of them; and where they came from."""
     edges, (tile, axis) = tile.dims[at].edges, whole_at(tile, at, "sorts")
     if count is not None and not 0 < count <= axis.size:
         fact = f"topk takes {count} elements from a tile of {spell(tile.dims)}, which has {axis.size} along axis {at}."
         refuse(fact, f"Take from 1 to {axis.size}.", ArgumentError)
+    if any(edge.resumes for edge in edges):  # what they leave out goes to the end
+        gaps = (index.maximum((x.resumes or ZERO) - (x.length or ZERO), 0) for x in _holes(Dim(axis, edges)))
+        edges = (Edge(axis.size - sum(gaps, ZERO)),)
     new = Dim(axis, tuple(x for x in edges if not x.start)) if count is None else Dim(_fresh(count, tile.dims, at))
     assert new.axis
     dims, found = _with(tile.dims, at, new), []

@@ -23,7 +23,7 @@ def stage_stores(launch: Launch, plan: Plan) -> None:
     target, engine = plan.target, plan.target.engine
     for store in (op for op in launch.body.find(Store) if engine.stores_for and not op.is_masked):
         is_matmul = core_matrix(store.layout) and volume(store.layout.of(WARP)) == launch.warps
-        if engine.stores_for == "warp" and is_matmul and store.plane.dtype.bits == 16:
+        if engine.stores_for == "warp" and is_matmul and store.plane.dtype.bits == 16 and not store.tensor.scales:
             staging = engine.obstacle(store) or _by_warps(store, launch, target)
         elif engine.stores_for == "block" and is_large(store, any_rank=bool(launch.body.find(Mma))):
             staging = engine.obstacle(store) or _by_block(store, launch, target)

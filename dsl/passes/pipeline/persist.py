@@ -11,7 +11,7 @@ import math
 from tilewright.analysis.boxes import outermost
 from tilewright.core.index import Expr, Var, ceil_div, expr, minimum
 from tilewright.ir.launch import Launch, WorkItems
-from tilewright.ir.ops import Grid, Store
+from tilewright.ir.ops import Grid, Loop, Store
 from tilewright.ir.planned_ops import AsyncLoad, Mma
 from tilewright.ir.tile import Axis
 from tilewright.ir.tiling import parts
@@ -42,6 +42,8 @@ def _shares_operands(clustered: Axis, launch: Launch) -> bool:
     # The last cluster may have a tile to spare, whose results only a store along that axis would clip.
     if any(clustered not in store.accessed_axes for store in launch.body.find(Store)):
         return False
+    if any(loop.rows is clustered for loop in launch.body.find(Loop)):  # each tile has its own count of iterations
+        return False
     if launch.pair:
         return clustered in parts(launch.body.find(Mma)[0].tiling.rows)
     channels = [channel for ring in launch.rings for channel in ring.channels]
@@ -58,7 +60,9 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
         sizes_along = {axis: axis.size for axis in tiled} | {x: side.size for side in sides for x in parts(side)}
         options = (axis for axis in sorted(tiled, key=sizes_along.__getitem__) if _shares_operands(axis, launch))
         if not (clustered := next(options, None)):
-            fact = f"cluster={launch.cluster} needs an axis of every store, whose tiles share an operand in every loop."
+            fact = (
+                f"cluster={launch.cluster} needs an axis of every store, whose tiles share all bounds and an operand."
+            )
             raise plan.refuse(fact, "Leave out pair." if launch.pair else "Use cluster=1.")
         for load in launch.body.find(AsyncLoad) if not launch.pair else ():
             load.multicast = launch.cluster if _is_common(load, clustered, launch.cluster) else 1
