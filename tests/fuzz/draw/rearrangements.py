@@ -52,6 +52,7 @@ def _slices(draft, run):
 def _part(draft, run):
     """A few elements, which all the others then use."""
     start = draft.rng.randrange(run.length)
+    start *= run.what != "chunks"  # the rest of a short chunk may have no element
     if draft.chance(0.4):
         one, widened = run[draft.pick(start, start - run.length)], f"[{':, ' * run.at}None]" * (run.rank > 1)
         return f"({run.name} - {one}{widened})"
@@ -158,7 +159,9 @@ def _in_segments(draft, text, axes):
     length, shape = draft.pick(2, 2, 4, 4, 8, 16, 32), [_dimension(axis) for axis in axes]
     if not (whole := draft.length(axes[-1])) and not take_blocks(draft, {axes[-1]: length}):
         return text
-    if axes[-1] in draft.chunks:  # the join names the chunk, so the tile must have its edge, which a slice loses
+    if axes[-1] in draft.chunks:  # the join names the chunk, so the tile must have its edge and no other
+        if draft.kinds & {"cat along chunks", "topk along chunks"}:
+            return text
         text = f"{text} + tw.zeros({axes[-1]})"
     name = draft.name(f"({text}).reshape({', '.join([*shape[:-1], '-1', str(length)])})")
     run, (count, rest) = Run(name, len(axes) + 1, len(axes), length, "segments", None), divmod(whole or 0, length)

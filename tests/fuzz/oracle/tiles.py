@@ -47,9 +47,8 @@ def _over(values, dtype, *operands):
     tiles = [x for x in operands if isinstance(x, Tile)]
     dimensions = range(-values.low.ndim, 0)
     spans = tuple(next((x.spans[d] for x in tiles if len(x.spans) >= -d and x.spans[d]), None) for d in dimensions)
-    return Tile(
-        values, dtype, spans=spans, inside=functools.reduce(np.logical_and, [x.inside for x in tiles], np.True_)
-    )
+    inside = functools.reduce(np.logical_and, [x.inside for x in tiles], np.True_)
+    return Tile(values, dtype, spans=spans, inside=inside, is_split=any(x.is_split for x in tiles))
 
 
 def apply(name, *operands):
@@ -69,12 +68,15 @@ def random(*operands):
 
 
 def cat(tiles, dim=0):
-    dim, tiles = dim % len(tiles[0].shape), [x.zeroed(dim) for x in tiles]
+    dim, tiles = dim % len(tiles[0].shape), [x.loosened(dim) for x in tiles]
     is_alike = len({x.dtype for x in tiles}) == 1
     values, dtype = ([x.bounds for x in tiles], tiles[0].dtype) if is_alike else promote(*tiles)
     shape = np.broadcast_shapes(*(_with(x.shape, dim, 1) for x in tiles))
     parts = ([np.broadcast_to(x, _with(shape, dim, x.shape[dim])) for x in own] for own in zip(*values))
-    joined = _over(bounds.Bounds(*(np.concatenate(own, dim) for own in parts)), dtype, *tiles)
+    joined = _over(bounds.Bounds(*(np.concatenate(own, dim) for own in parts)), dtype, *(x.zeroed(dim) for x in tiles))
+    if any(x.inside.ndim for x in tiles):
+        inside = [np.broadcast_to(x.inside, _with(shape, dim, x.shape[dim])) for x in tiles]
+        joined = replace(joined, inside=np.concatenate(inside, dim))
     return replace(joined, is_fp8=all(x.is_fp8 for x in tiles))
 
 
@@ -104,6 +106,7 @@ class Tile:
     is_fp8: bool = False  # so a matrix unit may take it as FP8
     spans: tuple = ()  # for each dimension, the tile variable that it comes from, or None
     inside: np.ndarray = np.True_  # false past the edge of a chunk or a last segment. It broadcasts
+    is_split: bool = False  # into segments, whose edges no slice or join keeps
 
     def __post_init__(self):
         object.__setattr__(self, "spans", self.spans or (None,) * len(self.shape))
@@ -174,6 +177,10 @@ class Tile:
         inside = np.broadcast_to(self.inside, self.shape).any(at, keepdims=True) if self.inside.ndim else self.inside
         return replace(self, bounds=self.filled(0), spans=_with(self.spans, at, None), inside=inside)
 
+    def loosened(self, at):
+        """As a slice or a join takes that dimension: with a chunk's edges, and zero past a segment's."""
+        return self.zeroed(at) if self.is_split else replace(self, spans=_with(self.spans, at, None))
+
     def __getitem__(self, index):
         tile, at = self, 0
         for entry in index if isinstance(index, tuple) else (index,):
@@ -184,7 +191,9 @@ class Tile:
                 tile = tile._indexed(at, entry)
             elif entry != slice(None):
                 spans = _with(tile.spans, at, *[None] * isinstance(entry, slice))
-                tile = tile.zeroed(at).map(lambda x: x[(*before, entry)], spans)  # noqa: B023
+                is_run = isinstance(entry, slice) and len(range(tile.shape[at])[entry]) > 1
+                tile = tile.loosened(at) if is_run else tile.zeroed(at)
+                tile = tile.map(lambda x: x[(*before, entry)], spans)  # noqa: B023
             at += len(tile.shape) - rank + (entry is not None)
         return tile
 
@@ -210,9 +219,9 @@ class Tile:
         if len(shape) < len(self.shape):
             ends = lift(np.arange(last)) if isinstance(last, int) else last.index
             joined = self.map(lambda x: x.reshape(*x.shape[:-2], -1)[..., : ends.shape[0]], (*self.spans[:-2], None))
-            return replace(_over(joined.bounds, self.dtype, joined, ends), is_fp8=self.is_fp8)
+            return replace(_over(joined.bounds, self.dtype, joined, ends), is_fp8=self.is_fp8, is_split=False)
         margins = [*[(0, 0)] * (len(self.shape) - 1), (0, -self.shape[-1] % last)]
-        whole = replace(self, inside=np.broadcast_to(self.inside, self.shape))
+        whole = replace(self, inside=np.broadcast_to(self.inside, self.shape), is_split=True)
         return whole.map(lambda x: np.pad(x, margins).reshape(*x.shape[:-1], -1, last), (*self.spans[:-1], None, None))
 
     @property
