@@ -17,17 +17,15 @@ import numpy as np
 import torch
 
 from tilewright.core import index
-from tilewright.core.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, MEMORY_TYPES, U8, U32, DType
-from tilewright.core.errors import ArgumentError
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, I32, I64, MEMORY_TYPES, U32, DType
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
 from tilewright.core.index import Expr, Var
-from tilewright.core.integers import power_of_two
 from tilewright.core.locations import public
-from tilewright.ir.functions import FUNCTIONS, neutral
-from tilewright.ir.ops import Bind, Cast, Dot, Reduce, Scan
+from tilewright.ir.functions import FUNCTIONS
+from tilewright.ir.ops import Bind
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Value
-from tilewright.language import dims as dimensions
+from tilewright.language import rearranging, reductions
 from tilewright.language.dims import (
     Dim,
     Dims,
@@ -36,13 +34,9 @@ from tilewright.language.dims import (
     axes_of,
     broadcast,
     conform,
-    distinct,
-    length_of,
     position_in,
     relabel,
-    same,
     spell,
-    spread,
     with_either_keyword,
 )
 from tilewright.language.recorder import build, current, refusal, refuse
@@ -182,14 +176,14 @@ class Tile:
         entries, at, tile = list(key) if isinstance(key, tuple) else [key], 0, self._view(self._dims)
         spare = len(self._dims) - sum(entry is not None and entry is not Ellipsis for entry in entries)
         for entry in entries:
-            if spare < 0 or (isinstance(entry, TileVariable) and not entry._axis.each) or not _is_key(entry):
+            if spare < 0 or (isinstance(entry, TileVariable) and not entry._axis.each) or not rearranging.is_key(entry):
                 fact = f"{self._value.name or 'This'} is a tile of {spell(self._dims)}, not a tensor."
                 refuse(fact, "Index it with None and `:`, and along a whole axis with a slice or integer positions.")
             rank = len(tile._dims)
             if entry is None:
                 tile = tile._view((*tile._dims[:at], Dim(), *tile._dims[at:]))
             elif entry is not Ellipsis and not is_colon(entry):
-                tile = _part(tile, at, entry)
+                tile = rearranging.part(tile, at, entry)
             at += spare if entry is Ellipsis else len(tile._dims) - rank + (entry is not None)
             spare *= entry is not Ellipsis
         return tile
@@ -227,46 +221,46 @@ class Tile:
     @with_either_keyword
     @public
     def sum(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
-        return _reduce("add", self, axis, keepdims)
+        return reductions.reduce("add", self, axis, keepdims)
 
     @with_either_keyword
     @public
     def max(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
-        return _reduce("max", self, axis, keepdims)
+        return reductions.reduce("max", self, axis, keepdims)
 
     @with_either_keyword
     @public
     def min(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Tile:
-        return _reduce("min", self, axis, keepdims)
+        return reductions.reduce("min", self, axis, keepdims)
 
     @with_either_keyword
     @public
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
         """The position of `max` in the whole extent: the first of equals."""
-        return _position_of("max", self, axis, keepdims)
+        return reductions.position_of("max", self, axis, keepdims)
 
     @with_either_keyword
     @public
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
-        return _position_of("min", self, axis, keepdims)
+        return reductions.position_of("min", self, axis, keepdims)
 
     @with_either_keyword
     @public
     def cumsum(self, axis: int) -> Tile:
         """Running sums. Along a `tw.loop`'s variable they go on from the tiles before."""
-        return _scan(self, position_in(self._dims, axis) - len(self._dims))
+        return reductions.scan(self, position_in(self._dims, axis) - len(self._dims))
 
     @with_either_keyword
     @public
     def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted:
         """A stable sort along a whole axis, whatever `stable` says. NaN is the greatest."""
-        return _sorted(self, dim, None, descending)
+        return rearranging.sort(self, dim, None, descending)
 
     @with_either_keyword
     @public
     def topk(self, k: Tile | int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Sorted:
         """The first `k` of that sort."""
-        return _sorted(self, dim, pinned(k, "topk's k"), largest)
+        return rearranging.sort(self, dim, pinned(k, "topk's k"), largest)
 
     @with_either_keyword
     @public
@@ -276,7 +270,7 @@ class Tile:
         if len(dims_of(index)) != len(self._dims):
             fact = f"This gathers from a tile of {spell(self._dims)} by one of {spell(dims_of(index))}."
             refuse(fact, "Give both as many dimensions, as in index[:, None].")
-        return self._moved(whole_axes.gathered(self._shaped(at), at, _as_positions(index)))
+        return self._moved(whole_axes.gathered(self._shaped(at), at, rearranging.as_positions(index)))
 
     @with_either_keyword
     @public
@@ -299,12 +293,12 @@ class Tile:
         return from_memory(bits.from_bits(bits.bits_of(self._value), wanted), self._dims)
 
     def __matmul__(self, other: object) -> Tile:
-        return _dot(self, other)
+        return reductions.dot(self, other)
 
     @public
     def reshape(self, *shape: Any) -> Tile:
         """Splits the last axis into segments, as in `reshape(n, -1, 16)`, or joins them, as in `reshape(n, m)`."""
-        return _reshape(self, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
+        return rearranging.reshape(self, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
 
 
 class Sorted(NamedTuple):
@@ -592,147 +586,6 @@ def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
     return inside
 
 
-def _with_rows(tile: Tile, positions: Sequence[int], others: Dims = ()) -> Tile:
-    """See `bounds.with_rows`. The positions count from the end."""
-    if (dims := bounds.with_rows(tile._dims, positions, others)) == tile._dims:
-        return tile
-    return tile._moved(Shaped(spread(tile._value, dims), dims))
-
-
-def _reduce(function: str, tile: Tile, axis: object, keepdims: bool) -> Tile:
-    rank, dtype = len(tile._dims), promoted(tile._dtype, I32)
-    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    positions, filler = {position_in(tile._dims, position) - rank for position in given}, neutral(function, dtype)
-    tile = _with_rows(tile, [*positions])
-    for position in sorted((position + len(tile._dims) for position in positions), reverse=True):
-        dims, reduced = tile._dims, tile._dims[position].axis
-        kept = dims[:position] + (Dim(),) * keepdims + dims[position + 1 :]
-        value = as_value(fill_past_edge(tile, [reduced], filler) if reduced else tile, dtype)
-        if reduced:
-            value = bounds.masked(value, dims, [dims[position]], filler)
-            value = build().add(Reduce(reduced, function), [value], Value(value.dtype, axes_of(kept)))
-            bounds.note_reduction(value, reduced, function)
-        tile = Tile(value, kept)
-    return tile
-
-
-def _position_of(function: str, tile: Tile, axis: int | None, keepdims: bool) -> Tile:
-    if axis is None and len(tile._dims) != 1:
-        refuse(f"arg{function} of a tile of {spell(tile._dims)} names no axis.", f"Name one, as in .arg{function}(1).")
-    at = position_in(tile._dims, axis or 0) - len(tile._dims)
-    if (own := tile._dims[at].axis) is None or own.parent:
-        tile = fill_past_edge(tile, [own], neutral(function, promoted(tile._dtype, I32))) if own else tile
-        tile = Tile(*whole_axes.whole_at(tile._shaped(), at % len(tile._dims), f"takes arg{function} of")[0])
-    dim, best = tile._dims[at], _reduce(function, tile, at, keepdims=True)
-    assert dim.axis
-    positions = Tile(build().index(dim.axis), (dim, *[Dim()] * (-1 - at)))
-    for start in [edge.start for edge in dim.edges if edge.start][:1]:
-        positions += Tile(build().scalar(start))
-    is_best = (tile == best) | (best != best) if tile._dtype.is_float else tile == best
-    return _reduce("min", apply("select", is_best, positions, neutral("min", I32)), at, keepdims)
-
-
-def _scan(tile: Tile, at: int) -> Tile:
-    if (axis := tile._dims[at].axis) is None or (axis.parent and length_of(axis)):
-        tile, axis = Tile(*(found := whole_axes.whole_at(tile._shaped(), at % len(tile._dims), "sums"))[0]), found[1]
-    loop = next((scope for scope in reversed(current().scopes) if scope.kind == "loop"), None)
-    if not axis.whole and not (loop and axis in loop.axes):
-        own = axis.parent or axis
-        if own.whole:
-            fact = f"This takes running sums along the segments of {own.size} elements, of which the last is short."
-            refuse(fact, f"Pad them to a multiple of {axis.segment} with tw.cat first.")
-        if any(scope.kind == "grid" and own in scope.axes for scope in current().scopes):
-            fact = f"This takes running sums along {own}, whose tiles the grid runs in no order."
-            refuse(fact, f"Run over {own} with a tw.loop inside the grid, or take the whole axis with `:`.")
-        fact = f"Running sums go on only along the innermost tw.loop's own variable, and these are along {axis}."
-        refuse(fact, f"Make the loop over {own} the innermost, and take them before any reshape.")
-    tile = _with_rows(tile, [at])
-    value = as_value(fill_past_edge(tile, [axis], 0), promoted(tile._dtype, I32))
-    value = bounds.masked(value, tile._dims, [tile._dims[at]], 0)
-    sums = Tile(build().add(Scan(axis), [value], Value(value.dtype, value.axes)), tile._dims)
-    sums._goes_on = True
-    return sums
-
-
-def _sorted(tile: Tile, dim: object, count: int | None, is_descending: object) -> Sorted:
-    if not isinstance(is_descending, bool):
-        refuse(f"The order of a sort can't be {is_descending!r}.", "Give True or False, from a keyword-only parameter.")
-    at, dtype = position_in(tile._dims, dim), tile._dtype if tile._dtype.bits >= 16 else promoted(tile._dtype, I32)
-    last = -math.inf if is_descending and dtype.is_float else neutral("max" if is_descending else "min", dtype)
-    source = Tile(as_value(tile, dtype), tile._dims)._shaped(at, last)
-    values, indices = (
-        whole_axes.stretching(x, at) if count else x
-        for x in whole_axes.first_in_order(source, at, count, is_descending)
-    )
-    return Sorted(tile._moved(Shaped(as_value(Tile(*values), tile._dtype), values.dims)), Tile(*indices))
-
-
-def _is_key(entry: object) -> bool:
-    is_position = isinstance(entry, Tile | Integral) and dtype_of(entry) in (I32, I64)
-    return is_position or entry is None or entry is Ellipsis or isinstance(entry, slice)
-
-
-def _part(tile: Tile, at: int, entry: object) -> Tile:
-    if isinstance(entry, Tile) and not isinstance(entry, Size):
-        return tile._moved(whole_axes.indexed(tile._shaped(at), at, _as_positions(entry)))
-    key = pinned_slice(entry) if isinstance(entry, slice) else pinned(entry, "A position")
-    has_all = isinstance(key, slice) or tile._goes_on
-    part = whole_axes.sliced(tile._with_edges(at) if has_all else tile._shaped(at), at, key, not tile._operand)
-    return tile._moved(whole_axes.stretching(part, at) if isinstance(key, slice) else part)
-
-
-def _as_positions(tile: Tile) -> Shaped:
-    if dtype_of(tile) not in (I32, I64):
-        refuse(f"Positions are integers, and these are {tile.dtype}.", "Convert them with .to(torch.int32).")
-    near = apply("min", apply("max", tile, -1), MAX_EXTENT) if tile._dtype == I64 else tile
-    return Shaped(as_value(near, I32), tile._dims)
-
-
-def _dot(a: Tile, b: object) -> Tile:
-    if not (dtype_of(b) and isinstance(b, Tile) and a._dims and b._dims):
-        refuse("@ takes two tiles of one dimension or more.", "Use * for a scalar.")
-    is_integer = a._stored in (I8, U8) and b._stored in (I8, U8)
-    if not (is_integer or (a._dtype.is_float and b._dtype.is_float)):
-        fact = f"@ takes two float tiles, or two of int8 or uint8, and these are {a.dtype} and {b.dtype}."
-        remedy = "Use .to(torch.bfloat16), which is exact up to 256, or wrap codes, scales and zeros in a tw.Scaled."
-        refuse(fact, remedy)
-    a = _with_rows(a, [-1], b._dims)
-    rows, columns = a._dims[-2:-1], b._dims[-1:] if len(b._dims) > 1 else ()
-    left, right = a._dims[-1].axis, b._dims[-1 - len(columns)].axis
-    if not (left and right and same(left, right)):
-        fact = f"In {spell(a._dims)} @ {spell(b._dims)}, the axes to sum over differ."
-        dimensions.mismatch(fact, left, right)
-    a, b = fill_past_edge(a, [left], 0), fill_past_edge(b, [right], 0)
-    batch = broadcast(a._dims[:-2], b._dims[:-2])
-    # Where whole axes collide, b keeps its own: it is the operand that most often stays in memory.
-    joint = distinct((*batch, Dim(right), *columns, *rows))
-    batch, (summed, *rest) = joint[: len(batch)], joint[len(batch) :]
-    rows, columns = tuple(rest[len(columns) :]), tuple(rest[: len(columns)])
-    first, second = _operand(a, -1, b, is_integer), _operand(b, -1 - len(columns), a, is_integer)
-    first, second = (
-        conform(first, a._dims, (*batch, *rows, summed)),
-        conform(second, b._dims, (*batch, summed, *columns)),
-    )
-    dims = batch + rows + columns
-    assert summed.axis
-    total = build().add(Dot(summed.axis), [first, second], Value(I32 if is_integer else F32, axes_of(dims)))
-    bounds.note_reduction(total, summed.axis, "add")
-    return Tile(total, dims)
-
-
-def _operand(tile: Tile, at: int, other: Tile, is_integer: bool) -> Value:
-    value = bounds.masked(_narrowed(tile) if is_integer else tile._factor, tile._dims, [tile._dims[at]], 0)
-    return bounds.without_idle_rows(value, tile._dims, tile._dims[at], other._dims)
-
-
-def _narrowed(tile: Tile) -> Value:
-    """An integer tile in the type of its memory: the load itself, if that is all it is."""
-    source = current().find(value := tile._value)[0]
-    if isinstance(source, Cast) and source.operands[0].dtype == tile._stored:
-        return source.operands[0]
-    return build().cast(value, tile._stored or value.dtype)
-
-
 def as_dim(size: object) -> Dim:
     """The dimension that an argument of `tw.zeros` or `reshape` stands for."""
     if isinstance(size, Chunk):
@@ -746,55 +599,3 @@ def as_dim(size: object) -> Dim:
     if (extent := as_size(size)) is None:
         refuse(f"{size!r} can't be a tile's dimension.", "Use a variable of tw.grid or tw.loop, or a size.")
     return Dim(current().whole(current().pin(extent)))
-
-
-def _reshape(tile: Tile, shape: tuple[Any, ...]) -> Tile:
-    dims, at = tile._dims, len(tile._dims) - 1
-    if len(shape) == len(dims) + 1 and dims and (last := dims[-1].axis) and (length_of(last) or not last.parent):
-        if last.parent or any(edge.resumes for edge in dims[-1].edges):
-            value, dims = whole_axes.whole_at(tile._shaped(at), at, "reshapes")[0]
-            return _reshape(tile._moved(Shaped(value, (*dims[:-1], Dim(dims[-1].axis)))), shape)
-        edges, length = dims[-1].edges, _segment_length(last, *shape[-2:])
-        is_uneven = length and last.whole and last.size % length == 0 and length != power_of_two(length)
-        if length and is_uneven and not edges and _describes(shape[:-2], dims[:-1]):
-            return tile._moved(whole_axes.split_unevenly(tile._shaped(), length))
-        if length and not any(edge.segments for edge in edges) and _describes(shape[:-2], dims[:-1]):
-            segments, within = current().segments(last, length), current().whole(length, axes_of(dims))
-            split = relabel(tile._value, (last,), (segments, within))
-            cut = tuple(edge._replace(segments=segments) for edge in (Edge(), *edges) if not edge.start)
-            return tile._view((*dims[:-1], Dim(segments, edges), Dim(within, cut)), split)
-    if len(shape) == len(dims) - 1 and shape and (outer := dims[-2].axis) and (inner := dims[-1].axis) and inner.whole:
-        value, edges = tile._value, dims[-2].edges
-        if outer.whole and inner.size != power_of_two(inner.size) and not (edges or dims[-1].edges):
-            flat = whole_axes.joined_unevenly(tile._shaped())
-            if _describes(shape, flat.dims):
-                return tile._moved(flat)
-        if (count := length_of(outer)) and (outer.whole or inner.size != outer.segment):
-            value, edges = fill_past_edge(tile, [outer], 0)._value, ()
-            segments = current().segments(current().whole(count * inner.size, axes_of(dims[:-2])), inner.size)
-            value, outer = relabel(value, (outer,), (segments,)), segments
-        if outer.parent and inner.size != outer.segment:
-            fact = f"Segments of {outer.segment} elements now have {inner.size}."
-            refuse(fact, "Join segments of the length that they were split to.", ArgumentError)
-        joined = (*dims[:-2], Dim(outer.parent, edges))
-        if outer.parent and _describes(shape, joined) and distinct(joined) == joined:
-            return tile._moved(Shaped(relabel(value, (outer, inner), (outer.parent,)), joined))
-    remedy = "reshape splits the last axis into segments, as in reshape(n, -1, 16), or joins them, as in reshape(n, m)."
-    return refuse(f"A tile of {spell(dims)} can't take this shape.", remedy)
-
-
-def _segment_length(axis: Axis, count: object, length: object) -> int | None:
-    """That of a split into `count` by `length`. Only a whole axis can say how many segments it has."""
-    if as_size(length) is None or as_size(count) is None:
-        return None
-    count, length = pinned(count, "A count of segments"), pinned(length, "A segment's length")
-    length = axis.size // count if length == -1 and count > 0 else length
-    return length if length > 0 and (count == -1 or (axis.whole and count * length == axis.size)) else None
-
-
-def _is_inferred(size: object) -> bool:
-    return isinstance(size, int) and size == -1
-
-
-def _describes(shape: Sequence[object], dims: Dims) -> bool:
-    return all(_is_inferred(size) or same(as_dim(size).axis, dim.axis) for size, dim in zip(shape, dims, strict=True))
