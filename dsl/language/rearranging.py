@@ -63,7 +63,9 @@ def part(tile: tiles.Tile, at: int, entry: object) -> tiles.Tile:
     key = tiles.pinned_slice(entry) if isinstance(entry, slice) else tiles.pinned(entry, "A position")
     has_all = isinstance(key, slice) or tile._goes_on
     taken = whole_axes.sliced(tile._with_edges(at) if has_all else tile._shaped(at), at, key, not tile._operand)
-    return tile._moved(whole_axes.stretching(taken, at) if isinstance(key, slice) else taken)
+    if isinstance(key, slice) and length_of(taken.dims[at].axis) == 1:
+        taken = whole_axes.stretching(taken if tile._goes_on else tile._moved(taken)._shaped(at), at)
+    return tile._moved(taken)
 
 
 def as_positions(tile: tiles.Tile) -> Shaped:

@@ -134,10 +134,11 @@ def long_rows():
 
 
 @tw.kernel
-def chunk_parts(x, totals, backwards, lows, ordered):
+def chunk_parts(x, totals, backwards, lows, ordered, pairs, lasts):
     for c, t in tw.grid(tw.chunks(x.shape[0], 16)):
         totals[c], backwards[c, :] = (x[t] + 1).cumsum(0)[-1], x[t][::-1]
         lows[c], ordered[c, :] = x[t][3::2].min(), tw.cat([x[t][2:], x[t][:2]]).sort().values
+        pairs[c], lasts[c] = (x[t][1:] + x[t][:-1]).sort().values.sum(), (x[t] + 1)[-1:].sum()
 
 
 def parts_of_a_short_chunk():
@@ -145,6 +146,7 @@ def parts_of_a_short_chunk():
     padded = torch.nn.functional.pad(x, (0, 9), value=math.nan).view(3, 16)
     wanted = [torch.stack([(own + 1).sum() for own in chunks]), padded.flip(1)]
     wanted += [torch.stack([own[3::2].min() for own in chunks]), padded.sort().values]
+    wanted += [(padded[:, 1:] + padded[:, :-1]).nansum(1), (padded[:, -1] + 1).nan_to_num(0)]
     return expecting(chunk_parts, [x, *(poisoned(y.shape) for y in wanted)], dict(enumerate(wanted, 1)))
 
 

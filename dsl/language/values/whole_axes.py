@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tilewright.core import index
 from tilewright.core.dtypes import F32, I32
 from tilewright.core.errors import ArgumentError
-from tilewright.core.index import ZERO
+from tilewright.core.index import ZERO, Expr
 from tilewright.core.integers import power_of_two
 from tilewright.ir.ops import Gather, Load, Slice, Sort
 from tilewright.ir.rewrite import Builder
@@ -91,6 +91,16 @@ def _holes(dim: Dim) -> list[Edge]:
         Edge(index.minimum(index.maximum(x.length or 0, 0), size), resumes=index.minimum(x.resumes or size, size))
         for x in own
     ]
+
+
+def _covered(holes: list[Edge], start: Expr, stop: Expr) -> Expr:
+    """How many of the positions from `start` to `stop` lie in any of them."""
+    total = ZERO
+    for i, hole in enumerate(holes):
+        first, last = index.maximum(start, hole.length or 0), index.minimum(stop, hole.resumes or stop)
+        if (last - first).high > 0:
+            total += index.maximum(last - first, 0) - _covered(holes[:i], first, last)
+    return total
 
 
 def _sliced_edge(edge: Edge, positions: range) -> Edge:
@@ -200,8 +210,7 @@ def first_in_order(tile: Shaped, at: int, count: int | None, is_descending: bool
         fact = f"topk takes {count} elements from a tile of {spell(tile.dims)}, which has {axis.size} along axis {at}."
         refuse(fact, f"Take from 1 to {axis.size}.", ArgumentError)
     if any(edge.resumes for edge in edges):  # what they leave out goes to the end
-        gaps = (index.maximum((x.resumes or ZERO) - (x.length or ZERO), 0) for x in _holes(Dim(axis, edges)))
-        edges = (Edge(axis.size - sum(gaps, ZERO)),)
+        edges = (Edge(axis.size - _covered(_holes(Dim(axis, edges)), ZERO, index.expr(axis.size))),)
     new = Dim(axis, tuple(x for x in edges if not x.start)) if count is None else Dim(_fresh(count, tile.dims, at))
     assert new.axis
     dims, found = _with(tile.dims, at, new), []

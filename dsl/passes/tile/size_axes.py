@@ -43,8 +43,8 @@ def size_axes(launch: Launch, plan: Plan) -> None:
             (outer.parent or outer).size = max(_size(outer), _size(inner)) * outer.segment
     for op in launch.body.find(Relabel):
         if math.prod(map(_size, op.old)) != math.prod(map(_size, op.new)):
-            fact = f"A matmul pads a whole axis that the reshape at {op.location} needs as it is."
-            raise plan.refuse(fact, f"Make its extent a multiple of {least.k}.")
+            fact = f"A matmul or a segment pads a whole axis that the reshape at {op.location} needs as it is."
+            raise plan.refuse(fact, f"Make its extent a multiple of {least.k}, and of every segment's length.")
     for axis in axes:
         if axis.parent:
             axis.size, axis.extent = axis.parent.size // axis.segment, ceil_div(axis.parent.stop, axis.segment)
