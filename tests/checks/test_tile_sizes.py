@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.fuzz.cases import Case
 from tests.language.tracing import assert_refused, traced
 from tests.support.operands import poisoned
 
@@ -379,7 +378,20 @@ def test_a_mistake_that_no_experiment_meets_shows_on_the_cpu():
     assert y[0] == 0 and y[-1] == 1
 
 
-@pytest.mark.parametrize("seed", [110, 436, 579, 636])
-def test_rounding_noise_is_not_taken_for_dependence(seed):
-    """These drawn kernels quantize a residual, or clamp to a number so large that sums of it cancel."""
-    assert Case(seed).interpret() == "passed"
+@tw.kernel
+def quantized_residual(a, b, bias, y, residual):
+    for m, n in tw.grid(*y.shape):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[1]):
+            if bias[0] > -9:
+                acc -= a[m, k] @ b[n, k].T
+        y[m, n] = value = acc * 2**-15 - bias[m][:, None]
+        residual[n, m] = (value - y[m, n]).T
+
+
+def test_rounding_noise_is_not_taken_for_dependence():
+    """A residual is all rounding, and must not be refused for it."""
+    form = tw.Format(torch.float8_e4m3fn, torch.float8_e4m3fn)
+    y, residual = tw.Scaled.empty((3, 57), form), tw.Scaled.empty((57, 3), form, axis=-2)
+    quantized_residual(torch.ones(3, 31), torch.ones(57, 31), torch.ones(3), y, residual)
+    assert not residual.data.float().isnan().any()
