@@ -50,7 +50,7 @@ def check(tmp_path, text, wrong, fact, remedy):
         ("y[m, n] = x[m, n] / math.sqrt(x.shape[1])", "math's sqrt can't take", "tw.sqrt(x)"),
         ("y[m, n] = x[m, n].float()", "A tile has no .float", "x.to(dtype)"),
         ("y[m, n] = x[m, n].lgamma()", "A tile has no .lgamma", "Build it from"),
-        ("y[m, n] = x[m, n].sum(dim=1)", "keyword argument 'dim'", "sum(axis=None, *, keepdims=False)"),
+        ("y[m, n] = x[m, n].sum(dims=1)", "keyword argument 'dims'", "sum(axis=None, *, keepdims=False)"),
         ("y[m, n] = tw.dot(x[m, n], x[m, n])", "There is no tw.dot", "a @ b"),
         ("y[m, n] = tw.sigmod(x[m, n])", "There is no tw.sigmod", "tw.sigmoid?"),
         ("y[m, n] = tw.zeros((m, n))", "as one sequence", "tw.zeros(m, n)"),
@@ -91,7 +91,7 @@ def check(tmp_path, text, wrong, fact, remedy):
         ("y = x[m, n]", "stores nothing to the tensor y", "y[m, n] = tile"),
         ("y.at[m, n] += x[m, n]", "can't be assigned", ".add(tile)"),
         ("y.at[m, n].mul(x[m, n])", "has no .mul", ".max(tile)"),
-        ("return x[m, n]", "`return` can't be used", "run to their end"),
+        ("return x[m, n]", "`return` can't be used", "guard the rest with `if`"),
         ("print(f'{x[m, n]}')", "into a string", "print("),
     ],
 )

@@ -154,8 +154,6 @@ class _Analysis:
         for result, initial, final, fold in zip(op.results, op.operands, body.yields, folds):
             own = self.folded(fold, axis, initial) if fold else _lost(op, [carried, self.of(final), self.of(initial)])
             values[result] = own | _lost(op, [end])
-            if op.rows and op.rows not in result.axes:  # which tiles run is up to all the rows of a tile
-                values[result].setdefault(op.rows, Dependence(op))
 
     def folded(self, fold: Fold, own: Axis, initial: Value) -> Dependences:
         is_neutral = ops.is_zero(self.definitions.get(initial)) and not self.of(initial)

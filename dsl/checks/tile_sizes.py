@@ -170,8 +170,6 @@ def _explain(cause: Dependence, axis: Axis) -> tuple[str, str]:
         return f"This uses {used}", _FOLD
     if isinstance(source, Load):
         return f"This reads what other positions of {axis} write", "Write to another tensor, or use .cumsum."
-    if isinstance(source, Loop) and source.rows is axis:
-        return f"What this loop carries has no axis {axis}, though its bounds do", f"Start it as tw.zeros({axis})."
     if isinstance(source, Loop):
         return f"What this loop carries changes with each tile of {axis}", _FOLD
     return f"This takes effect once for every tile of {axis}", f"Reduce over {axis} first, or do it only once."

@@ -30,6 +30,8 @@ def _nothing(function: str, dtype: DType) -> Expr:
 def _to_global(thread: Thread, op: Store) -> None:
     dtype, widest = op.plane.dtype, thread.target.widest_merge
     is_wide = op.merge == "add" and dtype.is_float and widest > 4 and not op.is_masked
+    # Beside a matrix unit, a small tile's merge isn't worth the aligned registers that a wide one takes.
+    is_wide &= not thread.has_mma or len(op.accessed_axes) == thread.most_stored_axes
     with stored_pieces(thread, op, widest if is_wide else 0) as (coordinates, valid, words, nbytes, masks):
         address, _ = address_of(thread, op.plane, coordinates)
         if nbytes * 8 > dtype.bits:

@@ -116,7 +116,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "mulhi": lambda x, y: _settled(np.asarray(np.uint64(x % 2**32) * np.uint64(y % 2**32) >> 32, np.int64)),
-    "mulhi_i64": lambda x, y: _settled(high_product(np.asarray(x, np.int64), np.asarray(y, np.int64))),
     "bits": lambda x: _settled(np.asarray(x, np.float32).view(np.int32).astype(np.int64)),
     "from_bits": lambda word: _settled(np.asarray(word).astype(np.int32).view(np.float32)),
     "min": partial(_extreme, np.fmin, True),
@@ -144,6 +143,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{f"larger_{dtype}": partial(_larger, dtype, np.fmax) for dtype in (F16, BF16)},
     **{f"larger_nan_{dtype}": partial(_larger, dtype, np.maximum) for dtype in (F16, BF16)},
 }
+# Those that are other functions of i64.
+WIDE_FUNCTIONS = {"mulhi": lambda x, y: _settled(high_product(np.asarray(x, np.int64), np.asarray(y, np.int64)))}
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
 WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "dither_e2m1", *(x for x in FUNCTIONS if x.startswith("larger_"))}

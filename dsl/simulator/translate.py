@@ -141,7 +141,8 @@ class _Writer:
             raise Fault(Kind.MALFORMED, f"there is no function {name}")
         if name in ("floordiv", "mod") and (known(value.args[1]) or 0) > 0:
             return f"({arguments[0]} {'%' if name == 'mod' else '//'} {arguments[1]})"
-        text = self.call(scalars.FUNCTIONS.get(f"{name}_{value.type}", scalars.FUNCTIONS[name]), *arguments)
+        is_wide = value.type == I64 and name in scalars.WIDE_FUNCTIONS
+        text = self.call((scalars.WIDE_FUNCTIONS if is_wide else scalars.FUNCTIONS)[name], *arguments)
         if name in scalars.WRAPPING and value.type in (I32, I64):
             return self.call(scalars.wrap_i32 if value.type == I32 else scalars.wrap_i64, text)
         return text

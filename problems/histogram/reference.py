@@ -9,7 +9,7 @@ def generate_input(n: int, same: int, seed: int, device: torch.device | str) -> 
     torch.manual_seed(seed)
     x = torch.randint(256, (n,), dtype=torch.uint8, device=device)
     x.masked_fill_(torch.rand(n, device=device) * 100 < same, 77)
-    return x, torch.empty(256, dtype=torch.int64, device=device)
+    return x, torch.zeros(256, dtype=torch.int64, device=device)
 
 
 def outputs(data: Data) -> list[torch.Tensor]:

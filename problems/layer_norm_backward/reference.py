@@ -11,7 +11,7 @@ def generate_input(m: int, n: int, seed: int, device: torch.device | str) -> Dat
     # Rows differ in their means and sizes, so that a row given another's statistics is far off.
     x.add_(torch.randn(m, 1, device=device)).mul_(torch.empty(m, 1, device=device).uniform_(0, 4).exp2())
     variance, mean = torch.var_mean(x.float(), 1, correction=0)
-    return x, grad, weight, mean, (variance + 1e-5).rsqrt(), torch.empty_like(x), mean.new_empty(n), mean.new_empty(n)
+    return x, grad, weight, mean, (variance + 1e-5).rsqrt(), torch.ones_like(x), mean.new_ones(n), mean.new_ones(n)
 
 
 def outputs(data: Data) -> list[torch.Tensor]:

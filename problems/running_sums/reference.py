@@ -7,7 +7,7 @@ Data = tuple[torch.Tensor, torch.Tensor]
 
 def generate_input(m: int, n: int, seed: int, device: torch.device | str) -> Data:
     torch.manual_seed(seed)
-    return torch.randn(m, n, device=device), torch.empty(m, n, device=device)
+    return torch.randn(m, n, device=device), torch.randn(m, n, device=device)
 
 
 def outputs(data: Data) -> list[torch.Tensor]:

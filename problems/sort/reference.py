@@ -10,7 +10,7 @@ def generate_input(m: int, n: int, seed: int, device: torch.device | str) -> Dat
     x = torch.randn(m, n, device=device)
     # Half of the values are rounded, so that there are ties.
     x = x.where(torch.rand_like(x) < 0.5, x.round(decimals=1))
-    return x, torch.empty_like(x), torch.empty_like(x, dtype=torch.int64)
+    return x, torch.zeros_like(x), torch.zeros_like(x, dtype=torch.int64)
 
 
 def outputs(data: Data) -> list[torch.Tensor]:

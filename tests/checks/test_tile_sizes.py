@@ -172,13 +172,13 @@ def causal_loop_by_a_tiles_last_row(x, y, z):
         z[m] = acc
 
 
-@wrong("has no axis m, though its bounds do")
-def one_flag_for_rows_with_their_own_bounds(x, y, z):
+@wrong("sum over one tile of m")
+def one_count_beside_a_sum_over_rows_with_their_own_bounds(x, y, z):
     for m in tw.grid(x.shape[0]):
-        seen = 0
-        for k in tw.loop(tw.each(x.shape[1]), stop=m.index - 2):  # here
-            seen = (x[m, k] * 0).max() + 1
-        z[m] = seen
+        total = 0
+        for k in tw.loop(tw.each(x.shape[1]), stop=m.index):
+            total += x[m, k].sum() + 1  # here
+        z.at[0].add(total)
 
 
 @wrong("total ends with another value")

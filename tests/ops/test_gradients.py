@@ -165,7 +165,8 @@ def test_a_function_of_the_users_gives_the_gradient():
             a, b = ctx.saved_tensors
             return product(dc, b.T, torch.empty_like(a)), product(dc.T, a.T, torch.empty_like(b))
 
-    a, b = (torch.randn(4, 32, requires_grad=True) for _ in "ab")
+    generator = torch.Generator().manual_seed(0)  # small integers, whose sums are exact in any order
+    a, b = (torch.randint(-4, 5, (4, 32), generator=generator).float().requires_grad_() for _ in "ab")
     want = torch.autograd.grad((a @ b.T).square().sum(), [a, b])
     for function in Product.apply, compiled(lambda a, b: Product.apply(a, b)):
         torch.testing.assert_close(torch.autograd.grad(function(a, b).square().sum(), [a, b]), want)

@@ -36,7 +36,7 @@ def test_a_merge_into_bytes_is_refused(dtype, merge):
         for m in tw.grid(y.shape[0]):
             getattr(y.at[m], merge)(1)
 
-    with pytest.raises(tw.ArgumentError, match=rf"(?s)y is {dtype}.*{merge} needs fp32 or int32 memory"):
+    with pytest.raises(tw.ArgumentError, match=rf"(?s)y is {dtype}.*{merge} needs fp32, fp16"):
         merging(torch.zeros(4, dtype=dtype))
 
 
