@@ -56,6 +56,11 @@ def sum_type(dtype: DType) -> DType:
     return F32 if dtype.is_float else I32
 
 
+def total_type(dtype: DType) -> DType:
+    """That in which elements are joined."""
+    return F32 if dtype.is_float else dtype
+
+
 def register_type(dtype: DType) -> DType:
     return dtype if dtype in (BOOL, F32, I64) else I32
 

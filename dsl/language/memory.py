@@ -44,7 +44,6 @@ from tilewright.language.tiles import (
     as_value,
     bind_scalar,
     dims_of,
-    dtype_of,
     promoted,
 )
 from tilewright.language.values import bounds, whole_axes
@@ -151,9 +150,8 @@ class Tensor:
             if have and not same(have, want):
                 mismatch(f"A tile of {spell(own)} can't be stored to {label}{spell(dims)}.", have, want)
         edged = broadcast(padded, own)[len(padded) - len(dims) :]
-        masks = [
-            *bounds.store_masks(axes_of(dims), as_value(tile, promoted(dtype_of(tile))) if merge == "add" else None)
-        ]
+        added = tile._value if merge == "add" and isinstance(tile, Tile) else None
+        masks = [*bounds.store_masks(axes_of(dims), added)]
         masks = [functools.reduce(functools.partial(build().map, "and"), masks)] if masks else []
         if self._tensor.scales:
             whole = Tile(spread(as_value(tile, F32, padded), dims), edged)

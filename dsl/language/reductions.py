@@ -73,10 +73,8 @@ def position_of(function: str, tile: tiles.Tile, axis: int | None, keepdims: boo
 
 def scan(tile: tiles.Tile, at: int) -> tiles.Tile:
     if (axis := tile._dims[at].axis) is None or (axis.parent and length_of(axis)):
-        tile, axis = (
-            tiles.Tile(*(found := whole_axes.whole_at(tile._shaped(), at % len(tile._dims), "sums"))[0]),
-            found[1],
-        )
+        shaped, axis = whole_axes.whole_at(tile._shaped(), at % len(tile._dims), "sums")
+        tile = tiles.Tile(*shaped)
     loop = next((scope for scope in reversed(current().scopes) if scope.kind == "loop"), None)
     if not axis.whole and not (loop and axis in loop.axes):
         own = axis.parent or axis

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.core.dtypes import BOOL, F32, I32, DType
+from tilewright.core.dtypes import BOOL, F32, I32, DType, total_type
 from tilewright.core.index import ZERO, Const, Expr, Var, call, every, expr, less, minimum, narrow, select
 from tilewright.core.layouts import REG
 from tilewright.ir.functions import neutral
@@ -15,10 +15,6 @@ from tilewright.lowering.elementwise import widened
 from tilewright.lowering.global_memory import address_of, stored_pieces
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held
-
-
-def _total_type(dtype: DType) -> DType:
-    return F32 if dtype.is_float else dtype
 
 
 def _nothing(function: str, dtype: DType) -> Expr:
@@ -46,7 +42,7 @@ def merge(thread: Thread, op: Store) -> None:
     if not op.table:
         _to_global(thread, op)
         return
-    write, dtype = thread.write, _total_type(op.plane.dtype)
+    write, dtype = thread.write, total_type(op.plane.dtype)
     with (
         write.when(less(0, thread.tables[op.plane])),
         stored_pieces(thread, op, 0) as (coordinates, valid, words, _, masks),
@@ -126,7 +122,7 @@ def gathering(thread: Thread) -> Iterator[None]:
 def _entries(thread: Thread, op: Store) -> Iterator[tuple[Expr, Expr, Array, Expr]]:
     """The threads take turns at a table. Gives an entry, its address, a register for it and what it starts as."""
     assert op.merge
-    write, dtype, threads = thread.write, _total_type(op.plane.dtype), thread.launch.warps * thread.target.lanes
+    write, dtype, threads = thread.write, total_type(op.plane.dtype), thread.launch.warps * thread.target.lanes
     with write.loop(first := Var("first"), ZERO, thread.tables[op.plane], threads):
         entry = write.let("entry", first + thread.place.index)
         address = thread.address(op) + entry * (dtype.bits // 8)

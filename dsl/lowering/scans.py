@@ -24,7 +24,7 @@ def prefix_sum(thread: Thread, op: PrefixSum) -> None:
             other for other in totals.layout.digits if not (other.axis is op.axis and other.weight == digit.weight)
         )
         rest = rest.with_registers(rest.of(REG))
-        if digit.unit == REG and totals is sums and len(levels) == 1:
+        if digit.unit == REG and totals is sums:
             totals = _in_place(thread, sums, digit, rest)
             continue
         levels.append(before := thread.registers(value, totals.layout, "before", Const(0, dtype)))

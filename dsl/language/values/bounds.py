@@ -5,7 +5,7 @@ Reductions mask such pairs, stores skip them, and a row with no position in a ti
 
 from collections.abc import Collection, Iterator, Sequence
 
-from tilewright.core.dtypes import F32, I32, I64
+from tilewright.core.dtypes import F32, I32, I64, total_type
 from tilewright.ir.functions import ASSOCIATIVE
 from tilewright.ir.ops import Cast, Dot, Extreme, InRange, Load, Map, Reduce, Relabel, is_map
 from tilewright.ir.tile import Axis, Op, Value, has_axes
@@ -175,7 +175,7 @@ def kept(bounds: RowBounds, old: Value, new: Value) -> Value:
             return build().map(
                 "mul", old, build().map("select", _rows_inside(bounds), term, build().constant(1, old.dtype))
             )
-    dtype = F32 if old.dtype.is_float else old.dtype
+    dtype = total_type(old.dtype)
     return build().cast(
         build().map("select", _rows_inside(bounds), *(build().cast(x, dtype) for x in (new, old))), old.dtype
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.core import index
-from tilewright.core.dtypes import F32, I32
+from tilewright.core.dtypes import I32, total_type
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import ZERO, Expr
 from tilewright.core.integers import power_of_two
@@ -141,7 +141,7 @@ def _chosen(pieces: list[tuple[Value, int]], axis: Axis) -> Value:
     if (half := len(pieces) // 2) == 0:
         return pieces[0][0]
     dtype, is_early = pieces[0][0].dtype, build().map("lt", build().index(axis), pieces[half - 1][1])
-    halves = (build().cast(_chosen(x, axis), F32 if dtype.is_float else dtype) for x in (pieces[:half], pieces[half:]))
+    halves = (build().cast(_chosen(x, axis), total_type(dtype)) for x in (pieces[:half], pieces[half:]))
     return build().cast(build().map("select", is_early, *halves), dtype)
 
 

@@ -8,6 +8,7 @@ A block that takes one item has idle rings when its last loop ends. It reduces o
 from itertools import takewhile
 
 from tilewright.analysis.moves import passing_bytes
+from tilewright.core.dtypes import total_type
 from tilewright.core.integers import cdiv, round_up
 from tilewright.core.layouts import WARP, volume
 from tilewright.ir.launch import Launch, Region, Ring
@@ -133,7 +134,7 @@ def _lay_out(launch: Launch, stages: int, threads: int) -> int:
     tables: dict[Plane, Store] = {}
     for op in (op for op in ops if isinstance(op, Store) and op.table):
         if tables.setdefault(op.plane, op) is op:
-            place(op, op.table * max(4, op.plane.dtype.bits // 8), 16)
+            place(op, op.table * total_type(op.plane.dtype).bits // 8, 16)
         memory.shared[op] = memory.shared[tables[op.plane]]
     end = round_up(end, _BARRIER_BYTES)
     for owner in (*(launch.all_rings if launch.is_specialized else ()), *totals):

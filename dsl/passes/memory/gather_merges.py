@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilewright.analysis.folds import find_grid_folds
 from tilewright.analysis.registers import estimate_registers
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import total_type
 from tilewright.core.index import ZERO, known
 from tilewright.core.integers import power_of_two, round_up
 from tilewright.ir.launch import Launch
@@ -42,7 +42,7 @@ def gather_merges(launch: Launch, plan: Plan) -> None:
         elif not has_mma and not grid <= {*store.named_axes} and len({*tables, store.plane}) <= _MOST_TABLES:
             tables.append(store.plane)
             store.table = round_up(
-                _TABLE_BYTES // max(4, store.plane.dtype.bits // 8), launch.warps * plan.target.lanes
+                _TABLE_BYTES * 8 // total_type(store.plane.dtype).bits, launch.warps * plan.target.lanes
             )
             plan.note(store, f"a block gathers {store.plane} in shared memory, if it has up to {store.table} elements")
     # A scalar from each item is too little to be worth a persistent launch.
@@ -70,7 +70,7 @@ def _tally(store: Store, body: Block, edit: Rewriter) -> None:
     meeting = edit.definitions.get(term)
     if not (isinstance(meeting, CrossThreadReduce) and meeting.function == store.merge and edit.users[term] == [store]):
         meeting = None
-    total, dtype = Tallied(store.merge), F32 if term.dtype.is_float else term.dtype
+    total, dtype = Tallied(store.merge), total_type(term.dtype)
     value = after.add(total, [], Value(dtype, term.axes, f"{store.plane}_so_far", term.layout))
     with edit.before(store) as build:
         build.effect(Tally(total), meeting.operands if meeting else [term])

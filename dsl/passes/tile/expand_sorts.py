@@ -22,9 +22,10 @@ def expand_sorts(launch: Launch, plan: Plan) -> None:
     for block in launch.body.blocks():
         for op in block.own(Sort):
             sorts.setdefault((block, op.operands[0], op.axis, op.new, op.is_descending), []).append(op)
-    edit = Rewriter(launch.body) if sorts else None
+    if not sorts:
+        return
+    edit = Rewriter(launch.body)
     for ops in sorts.values():
-        assert edit
         with edit.before(ops[0]) as build:
             values, positions = _expand(ops[0], any(op.gives_positions for op in ops), build)
         for op in ops:
