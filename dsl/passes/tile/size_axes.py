@@ -3,12 +3,14 @@
 import math
 
 from tilewright.analysis.axes import axes_in, segments_along
-from tilewright.analysis.matmuls import find_matmuls, orient
+from tilewright.analysis.matmuls import find_matmuls, fit_instruction, kind_of, orient, sizes_of, summed_sides
+from tilewright.analysis.whole_sizes import whole_sizes
 from tilewright.core.index import ceil_div
 from tilewright.core.integers import power_of_two
+from tilewright.ir.hardware import Kind
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Relabel, Sort
-from tilewright.ir.tile import Axis
+from tilewright.ir.tile import Axis, Op
 from tilewright.passes.plan import Plan
 
 _LARGEST_TILE = 2**17
@@ -16,6 +18,38 @@ _LARGEST_TILE = 2**17
 
 def _size(axis: Axis) -> int:
     return axis.parent.size // axis.segment if axis.parent else axis.size
+
+
+def _fits(launch: Launch, plan: Plan) -> dict[Op, tuple[Kind, int] | None]:
+    """For each matmul that an instruction fits: its kind, and how many groups of warps share a later sum."""
+    oriented = orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap))
+    summed, fits = summed_sides(oriented.values(), launch), dict[Op, tuple[Kind, int] | None]()
+    for matmul, (rows, columns) in oriented.items():
+        kind, sizes = kind_of(rows, columns), (sizes_of(rows.axis), sizes_of(columns.axis), matmul.k.size)
+        found = fit_instruction(plan.target, kind, launch.warps, *sizes, summed)
+        fits[matmul.op] = found and (kind, found[1] ** summed[0] * found[2] ** summed[1])
+    return fits
+
+
+def _trim(launch: Launch, plan: Plan) -> None:
+    """Takes from whole axes the padding that these warps' instructions can do without."""
+    if launch.split_k > 1 or launch.cluster > 2:  # the blocks take shares that are powers of two
+        return
+    least = {axis: size for axis, size in whole_sizes(launch, plan.target).items() if size != power_of_two(size)}
+    for size in dict.fromkeys(least.values()):
+        padded, before = {axis: axis.size for axis in least if least[axis] == size}, _fits(launch, plan)
+        for shorter in range(size, power_of_two(size), size & -size):
+            for axis in padded:
+                axis.size = shorter
+            after = _fits(launch, plan)
+            if all(
+                (new := after.get(op)) and (not old or (new[0] == old[0] and new[1] <= old[1]))
+                for op, old in before.items()
+            ):
+                break
+        else:
+            for axis in padded:
+                axis.size = padded[axis]
 
 
 def size_axes(launch: Launch, plan: Plan) -> None:
@@ -45,6 +79,7 @@ def size_axes(launch: Launch, plan: Plan) -> None:
         if math.prod(map(_size, op.old)) != math.prod(map(_size, op.new)):
             fact = f"A matmul or a segment pads a whole axis that the reshape at {op.location} needs as it is."
             raise plan.refuse(fact, f"Make its extent a multiple of {least.k}, and of every segment's length.")
+    _trim(launch, plan)
     for axis in axes:
         if axis.parent:
             axis.size, axis.extent = axis.parent.size // axis.segment, ceil_div(axis.parent.stop, axis.segment)

@@ -1,0 +1,53 @@
+"""The tile of a whole axis: a power of two, unless a matmul would multiply the padding and nothing needs it."""
+
+import math
+from collections.abc import Iterator
+
+from tilewright.analysis.axes import axes_in, segments_along
+from tilewright.analysis.matmuls import Matmul, find_matmuls
+from tilewright.core.integers import power_of_two, round_up
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Access, Gather, Relabel, Scan, Slice, Sort
+from tilewright.ir.tile import Axis
+from tilewright.ir.tiling import Joint, parts
+from tilewright.targets import Target
+
+_STEP, _WIDE_STEP = 32, 64
+_WIDEST = 256  # that one instruction covers. Several must each start at a panel of shared memory
+_PANEL_BITS = 512  # narrower ones are slow to copy
+
+
+def whole_sizes(launch: Launch, target: Target) -> dict[Axis, int]:
+    """The least for each. Those of one extent, which may be renamed to each other, are trimmed alike."""
+    segments = segments_along(launch.body.walk())
+    sizes = {x: power_of_two(max(x.extent.low, segments.get(x, 1))) for x in axes_in(launch.body) if x.whole}
+    if all(size - axis.extent.low < _STEP for axis, size in sizes.items()):
+        return sizes
+    matmuls = [matmul for matmul in find_matmuls(launch, target, is_sized=False) if matmul.is_matrix]
+    trimmed = {axis.extent for x in matmuls for axis in (x.left.axis, x.right.axis, x.k) if axis in sizes}
+    trimmed -= {axis.extent for axis in (*segments, *_counted_in_bits(launch, matmuls, target)) if axis}
+    for axis in (axis for axis in sizes if axis.extent in trimmed):
+        rows = (op for op in launch.body.find(Access) if (x := op.contiguous_axis) and x.extent == axis.extent)
+        steps = (_PANEL_BITS // op.plane.dtype.bits for op in rows)
+        step = math.lcm(_STEP if axis.extent.low <= _WIDEST else _WIDE_STEP, *steps)
+        sizes[axis] = min(sizes[axis], round_up(axis.extent.low, step))
+    return sizes
+
+
+def _counted_in_bits(launch: Launch, matmuls: list[Matmul], target: Target) -> Iterator[Axis | None]:
+    """The axes that something cuts, permutes or joins by the bits of their coordinates."""
+    for op in launch.body.walk():
+        if isinstance(op, Slice):
+            yield from (op.old, op.new)
+        elif isinstance(op, Gather | Scan | Sort):
+            yield from (op.axis, op.new if isinstance(op, Sort) else None)
+        elif isinstance(op, Relabel) and len(op.old) != len(op.new):
+            yield from (*op.old, *op.new)
+        elif isinstance(op, Access) and (op.tensor.scales or op.plane.atom.digits):
+            yield from op.accessed_axes
+    for matmul in matmuls:
+        for operand in matmul.left, matmul.right:
+            yield from parts(operand.axis) if isinstance(operand.axis, Joint) else ()
+            # An accumulator becomes an operand by an order of K, unless the two lie alike.
+            if not operand.recipe and (target.instructions[0].b or operand.value.dtype.bits == 8):
+                yield matmul.k
