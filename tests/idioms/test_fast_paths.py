@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+import tilewright as tw
 from tests.idioms import calls, kernels
 from tests.support.calls import BF16, Call
 from tests.support.operands import poisoned
 from tilewright.ir import thread
-from tilewright.ir.ops import Grid, Load, Map
+from tilewright.ir.ops import Grid, Load, Map, Store
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.targets import TARGETS
 
@@ -60,6 +61,85 @@ def test_a_small_target_is_merged_once_a_block_however_many_items_there_are(make
     (items,) = tile.values()
     fewer, more = (counts(make(count * items, size), arch, warps=1, **tile) for count in (40, 80))
     assert 0 < fewer["merge_global"] + fewer["add_global"] == more["merge_global"] + more["add_global"]
+
+
+@tw.kernel
+def cluster_statistics(x, centers, total, *, kind):
+    for m in tw.grid(x.shape[0]):
+        rows = x[m, :]
+        if kind == "squares":
+            total.at[:, :].add(rows.T @ rows)
+        elif kind == "by tiles":
+            for n in tw.loop(centers.shape[0]):
+                total.at[n].add((rows @ centers[n, :].T).sum(0))
+        elif kind == "scores":
+            total.at[:].add((rows @ centers[:, :].T).sum(0))
+        elif kind == "counts":
+            total.at[(rows @ centers[:, :].T).argmax(1)].add(1)
+        else:
+            total.at[(rows @ centers[:, :].T).argmax(1), :].add(rows)
+
+
+def statistics(kind, rows):
+    """Every sum is exact."""
+    x, centers = calls.integers(-3, 4, rows, 64, dtype=BF16), calls.integers(-3, 4, 32, 64, dtype=BF16, seed=1)
+    exact = x.float()
+    scores = exact @ centers.float().T
+    chosen = torch.eye(32)[scores.argmax(1)]
+    wanted = {"squares": exact.T @ exact, "counts": chosen.sum(0).int(), "members": chosen.T @ exact}.get(
+        kind, scores.sum(0)
+    )
+    return calls.expecting(cluster_statistics, [x, centers, torch.ones_like(wanted)], {2: wanted + 1}, kind=kind)
+
+
+STATISTICS = ["squares", "by tiles", "scores", "counts", "members"]
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("kind", STATISTICS)
+def test_merges_beside_a_matmul_are_exact(kind, arch):
+    statistics(kind, 150).run(arch)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("kind", STATISTICS)
+def test_they_too_reach_global_memory_once_a_block(kind, arch):
+    fewer, more = (counts(statistics(kind, 64 * count), arch, m=64, warps=4) for count in (16, 32))
+    assert 0 < fewer["merge_global"] + fewer["add_global"] == more["merge_global"] + more["add_global"]
+
+
+@tw.kernel
+def merged_product(a, b, c, sums):
+    for part, m, n in tw.grid(tw.each(a.shape[0]), *c.shape):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[2]):
+            acc += a[part, m, k] @ b[part, n, k].T
+        c.at[m, n].add(acc)
+        if sums is not None:
+            sums.at[n].add(acc.sum(0))
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_a_large_merge_gets_no_table(arch):
+    a, c = torch.empty(4, 4096, 4096, dtype=BF16, device="meta"), torch.empty(4096, 4096, device="meta")
+    for call in Call(merged_product, [a, a, c, None], None), calls.causal_backward(200):
+        assert not any(op.table for op in call.plan(arch).launches[-1].body.find(Store))
+
+
+@tw.kernel
+def three_histograms(x, low, middle, high):
+    for n in tw.grid(x.shape[0]):
+        for shift, total in (0, low), (8, middle), (16, high):
+            total.at[x[n] >> shift & 255].add(1)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_a_third_tensor_gets_a_table_too(arch):
+    x = calls.integers(0, 2**24, 999)
+    wanted = {1 + i: (x >> 8 * i & 255).bincount(minlength=256) for i in range(3)}
+    call = calls.expecting(three_histograms, [x, *(torch.zeros(256, dtype=torch.int32) for _ in wanted)], wanted)
+    assert all(op.table for op in call.plan(arch).launches[-1].body.find(Store))
+    call.run(arch)
 
 
 @pytest.mark.parametrize("arch", ARCHES)

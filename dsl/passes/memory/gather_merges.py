@@ -5,9 +5,11 @@ Where every item merges into the same elements, each thread keeps its own part o
     y.at[:].add(cross_thread_reduce(x))  in each item    becomes    tally(x)
 
 with `y.at[:].add(cross_thread_reduce(tallied))` after the last. Where the elements vary but items may share them, as in
-a histogram, the block has a table in shared memory. It serves the calls whose tensor fits it.
+a histogram, or where registers are short, the block has a table in shared memory. It serves the calls whose tensor
+fits it. Beside a matmul, whole tiles of a large tensor go straight to global memory, and leave the rings their room.
 """
 
+import math
 from dataclasses import replace
 
 from tilewright.analysis.folds import find_grid_folds
@@ -24,38 +26,60 @@ from tilewright.ir.tile import Block, Value
 from tilewright.passes.plan import Plan
 
 _MOST_REGISTERS = 96  # of a thread, for all its tallies
+_MARGIN = 16  # registers, by which the estimate for a matmul may fall short
 _BUSY_THREADS = 1024  # on a multiprocessor
-_TABLE_BYTES, _MOST_TABLES = 16 * 1024, 2
+_BUSY_WARPS = 8  # of a block whose rings take all of shared memory. A smaller one takes half
+_TABLE_BYTES, _TABLES_SHARE = 16 * 1024, 0.75  # the most for one, and for all as a share of shared memory
 
 
 def gather_merges(launch: Launch, plan: Plan) -> None:
     if not (merges := find_grid_folds(launch.body)) or launch.split_k > 1:
         return
-    edit, has_mma, spare = Rewriter(launch.body), bool(launch.body.find(Mma)), _MOST_REGISTERS
+    edit, has_mma, target = Rewriter(launch.body), bool(launch.body.find(Mma)), plan.target
     grid = {axis for op in launch.body.find(Grid) for axis in op.axes if known(axis.extent) != 1}
-    tallied, tables = list[Store](), list[Plane]()
+    tallied, tables, threads = list[Store](), dict[Plane, int](), launch.warps * target.lanes
+    spare = _MOST_REGISTERS
+    if has_mma:
+        limit = target.register_limit(launch.warps + launch.is_specialized)
+        spare = min(spare, limit - _MARGIN - estimate_registers(launch, target))
     for store in merges:
-        value, is_fixed = store.operands[0], _is_fixed(store, edit)
-        if is_fixed and (needed := value.register_layout.registers) <= (min(spare, 1) if has_mma else spare):
+        needed, is_fixed = store.operands[0].register_layout.registers, _is_fixed(store, edit)
+        if is_fixed and needed <= max(spare, has_mma):
             tallied.append(store)
             spare -= needed
-        elif not has_mma and not grid <= {*store.named_axes} and len({*tables, store.plane}) <= _MOST_TABLES:
-            tables.append(store.plane)
-            store.table = round_up(
-                _TABLE_BYTES * 8 // total_type(store.plane.dtype).bits, launch.warps * plan.target.lanes
-            )
-            plan.note(store, f"a block gathers {store.plane} in shared memory, if it has up to {store.table} elements")
+        elif not grid <= {*store.named_axes} and (not has_mma or _may_be_small(store)):
+            itemsize = total_type(store.plane.dtype).bits // 8
+            entries = round_up(min(_TABLE_BYTES // itemsize, _most_elements(store.plane, merges)), threads)
+            if sum((tables | {store.plane: entries * itemsize}).values()) <= target.shared_bytes * _TABLES_SHARE:
+                tables[store.plane], store.table = entries * itemsize, entries
+                plan.note(store, f"a block gathers {store.plane} in shared memory, if it has up to {entries} elements")
     # A scalar from each item is too little to be worth a persistent launch.
-    persists = not has_mma and (bool(tables) or any(op.accessed_axes for op in tallied))
+    persists = bool(tables) or any(op.accessed_axes for op in tallied)
     launch.persistent |= persists
     for store in tallied if launch.persistent else ():
         plan.note(store, f"threads gather {store.plane} in registers, and a block merges it once")
         _tally(store, launch.body, edit)
     if persists:  # blocks that had to wait for their turn would only add merges
-        fitting = min(_BUSY_THREADS, plan.target.registers // estimate_registers(launch, plan.target))
-        launch.resident = min(
-            launch.resident, power_of_two(fitting // (launch.warps * plan.target.lanes) + 1) // 2 or 1
-        )
+        fitting = min(_BUSY_THREADS, target.registers // estimate_registers(launch, target)) // threads
+        fitting = min(fitting, target.shared_bytes // (sum(tables.values()) or 1))
+        fitting = min(fitting, 1 + (launch.warps < _BUSY_WARPS)) if has_mma and launch.all_rings else fitting
+        launch.resident = min(launch.resident, power_of_two(fitting + 1) // 2 or 1)
+
+
+def _most_elements(plane: Plane, merges: list[Store]) -> int:
+    """That it can have. An axis with no offset has the extent of its dimension."""
+    index = next(op.index for op in merges if op.plane is plane)
+    extents = (
+        x.axis.extent if x.axis and x.offset is None else size for x, size in zip(index, plane.shape, strict=True)
+    )
+    return max(1, math.prod(extent.high for extent in extents))
+
+
+def _may_be_small(store: Store) -> bool:
+    """Whether it merges a vector, scatters rows, or is known to fit a table."""
+    is_scatter = any(x.axes for x in store.positions) and not any(axis.is_scheduled for axis in store.named_axes)
+    fits = _most_elements(store.plane, [store]) * total_type(store.plane.dtype).bits <= 8 * _TABLE_BYTES
+    return len(store.accessed_axes) <= 1 or is_scatter or fits
 
 
 def _is_fixed(store: Store, edit: Rewriter) -> bool:
