@@ -1,4 +1,4 @@
-"""Ready-made operators on low-precision tensors: casts, matmuls, and layers that are built from them.
+"""Ready-made operators on low-precision tensors: casts, matmuls, attention, and layers that are built from them.
 
 Each is written once, in the public language, and works under torch.compile. docs/ops.md describes them.
 """
@@ -8,6 +8,8 @@ from tilewright.ops.custom import custom_op
 from tilewright.ops.embedding import embedding_bag
 from tilewright.ops.experts import moe
 from tilewright.ops.linear import NVFP4Linear
+from tilewright.ops.paged import paged_attention
+from tilewright.ops.prefill import attention
 from tilewright.ops.products import gemm
 from tilewright.ops.scaled_products import scaled_grouped_mm, scaled_mm
 
@@ -15,11 +17,13 @@ __all__ = [
     "FP8_PER_ROW",
     "FP8_PER_TENSOR",
     "NVFP4Linear",
+    "attention",
     "custom_op",
     "dequantize",
     "embedding_bag",
     "gemm",
     "moe",
+    "paged_attention",
     "quantize",
     "scaled_grouped_mm",
     "scaled_mm",

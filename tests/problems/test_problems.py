@@ -17,6 +17,7 @@ from tilewright.problems import _mxfp4 as mxfp4
 from tilewright.problems import _nvfp4 as nvfp4
 
 PROBLEMS = {problem.name: problem for problem in find_problems([])}
+PEERS_THAT_NEED_A_GPU = "humming", "flex_attention", "FlashInfer in bf16", "FlashMLA"
 every_problem = pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 
 
@@ -68,7 +69,7 @@ def test_every_benchmark_is_recorded_and_has_honest_bytes_and_a_peer(problem):
             config = data[-1]
             held = (held - sum(x.nbytes for x in data[1:5])) * (0.48 if config["bs"] < 32 < len(data[1]) - 1 else 1)
         assert 0.8 * held < problem.work(case).bytes <= held  # the leaderboards hold every scale twice
-        makers = [make for name, (make, _) in problem.peers.items() if name != "humming"]  # which needs a GPU
+        makers = [make for name, (make, _) in problem.peers.items() if name not in PEERS_THAT_NEED_A_GPU]
         assert not makers or tensors([make(**case.arguments, device="meta") for make in makers])
 
 
