@@ -124,7 +124,7 @@ def div_f32(x, y):
     return Float32(Float32(x).ir_value()) / y
 
 
-def store_global_16_i32(address, words, valid):
+def store_global_16_f32(address, words, valid):
     ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
 
 
@@ -361,14 +361,13 @@ def decode_latent_kernel(
     common_2[0] = div_f32(Float32(1.0), total[0])
     common_3 = [None] * 1
     common_3[0] = select_f32(common[0], Float32(0.0), common_2[0])
-    o_out = [None] * 4
-    for i in range_constexpr(4):
-        o_out[i] = pack_bf16(acc[2 * i] * common_3[0], acc[2 * i + 1] * common_3[0])
-    store_global_16_i32(
-        o + Int64(s) * Int32(o_stride0) + Int64(b) * Int32(o_stride1) + Int64(h0) * Int32(o_stride2) + 2 * Int64(8 * lane + 256 * (warp & 1)),
-        o_out,
-        (0 < (o_shape3 - 8 * lane - 256 * (warp & 1))) & is_owner,
-    )
+    o_out = [None] * 8
+    for i in range_constexpr(8):
+        o_out[i] = acc[i] * common_3[0]
+    whole512_left = o_shape3 - 8 * lane - 256 * (warp & 1)
+    o_at = o + Int64(s) * Int32(o_stride0) + Int64(b) * Int32(o_stride1) + Int64(h0) * Int32(o_stride2) + 4 * Int64(8 * lane + 256 * (warp & 1))
+    for i in range_constexpr(2):
+        store_global_16_f32(o_at + 16 * i, o_out[4 * i : 4 * i + 4], ((4 * i) < whole512_left) & is_owner)
     is_owner_2 = (lane == 0) & (warp == 0)
     lse_out = [None] * 1
     lse_out[0] = (top[0] + Float32(cute.math.log2(total[0]))) * Float32(0.6931471824645996)

@@ -4,8 +4,8 @@ tilewright:
   format: 1
   # Rounding to bf16 moves a value by up to 2^-8 of itself.
   rtol: 0.004
-  # So does rounding each probability and each score's gradient. One term of a sum can reach about 16.
-  atol: 0.06
+  # So does rounding each probability and each score's gradient. One term of a sum can reach about 10.
+  atol: 0.04
 
 tests:
   - {"heads": 1, "length": 3, "depth": 64, "causal": 0, "seed": 1}

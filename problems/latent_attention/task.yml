@@ -12,5 +12,5 @@ tests:
   - {"batch": 5, "tokens": 1500, "heads": 128, "page": 64, "ragged": 1, "seed": 3}
 
 benchmarks:
-  - {"batch": 64, "tokens": 4096, "heads": 128, "page": 64, "seed": 1111}
   - {"batch": 64, "tokens": 4096, "heads": 16, "page": 64, "seed": 1111}
+  - {"batch": 64, "tokens": 4096, "heads": 128, "page": 64, "seed": 1111}

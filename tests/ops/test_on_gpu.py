@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import SwizzleType
 
 import tilewright as tw
-from tests.ops import casts, products, test_empty
+from tests.ops import attending, casts, products, test_empty
 from tests.ops.call import moved
 from tests.ops.casts import BOTH, F32
 from tests.ops.products import E4M3
@@ -41,8 +41,16 @@ SHARED = {
     "grouped by depth": partial(products.scaled_grouped_mm, "k", 272, 400, 608, ENDS[1:2] + ENDS[3:]),
     "batched": partial(products.scaled_grouped_mm, None, 208, 272, 400, ENDS),
 }
+ATTENTION = {
+    "packed attention": partial(
+        attending.attention, [300, 0, 1, 530], heads=(4, 2), depths=(128, 128), padding=5, causal=True, grads="o lse"
+    ),
+    "paged nvfp4": partial(attending.paged, [0, 1, 700, 333], heads=(8, 2), depths=(128, 128), cache=tw.NVFP4),
+    "latent": partial(attending.paged, [0, 1, 700, 333], heads=(16, 1), depths=(192, 128), page=64, latent=3),
+}
 CASES = {
     **SHARED,
+    **ATTENTION,
     "mm to fp8": partial(products.scaled_mm, 300, 528, 400, "tensor", out_dtype=E4M3),
     "mm mxfp8": partial(products.scaled_mm, 300, 528, 416, tw.MXFP8),
     "mm nvfp4": partial(products.scaled_mm, 300, 528, 416, tw.NVFP4),
@@ -87,6 +95,27 @@ def test_a_call_is_right_and_never_waits_for_the_device(name):
         result = call.op(*args, **kwargs)
     graph.replay()
     call.check(moved(result, "cpu"), *moved(args, "cpu"), **moved(kwargs, "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_is_compiled_by_inductor(name):
+    call, is_paged = ATTENTION[name](), name != "packed attention"
+    fast = torch.compile(attending.decode if is_paged else attending.forward, fullgraph=True, dynamic=False)
+    args, kwargs = moved((call.args, call.kwargs), "cuda")
+    call.check(moved((fast if is_paged else attending.with_gradients(fast))(*args, **kwargs), "cpu"))
+
+
+@pytest.mark.gpu
+def test_a_graph_of_decoding_reads_the_lengths_anew():
+    call, graph = ATTENTION["paged nvfp4"](), torch.cuda.CUDAGraph()
+    *args, lens = moved(call.args, "cuda")
+    call.op(*args, lens.zero_())
+    with torch.cuda.graph(graph):
+        result = call.op(*args, lens)
+    lens.copy_(call.args[-1])
+    graph.replay()
+    call.check(moved(result, "cpu"))
 
 
 @pytest.mark.gpu
