@@ -49,8 +49,10 @@ def checked_window(window: int | None) -> int | None:
 def by_head(name: str, scales: torch.Tensor | None, heads: int) -> torch.Tensor | None:
     if scales is None:
         return None
-    if not isinstance(scales, torch.Tensor) or scales.dtype != torch.float32 or scales.numel() not in (1, heads):
-        refuse(f"{name} is {describe(scales)}.", f"Pass an fp32 tensor of one element, or of {heads}: one a head.")
+    is_fp32 = isinstance(scales, torch.Tensor) and scales.dtype == torch.float32
+    if not is_fp32 or (scales.numel() != 1 and scales.shape != (heads,)):
+        remedy = f"Pass fp32: one element, such as any of FP8_PER_TENSOR's equal scales, or a vector of {heads}."
+        refuse(f"{name} is {describe(scales)}.", remedy)
     return scales.reshape(-1).expand(heads)
 
 

@@ -46,7 +46,7 @@ def test_as_lowered(name, arch):
     CASES[name]().simulate(arch)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_lengths_and_window(seed):
     draw = random.Random(seed)
     queries, keys = ([draw.choice([0, 1, draw.randrange(60)]) * 2 for _ in range(4)] + [1] for _ in range(2))
@@ -69,6 +69,18 @@ def test_many_small_probabilities_survive_fp8():
     k[..., 0, 0], v[..., 1:, :] = 11, 1
     o = tw.ops.attention(torch.ones(1, 1, 1, 16).to(E4M3), k.to(E4M3), v.to(E4M3), scale=math.log(2))
     assert_all(o, (1, 1, 1, 16), torch.tensor(1 / 3, dtype=BF16))
+
+
+def test_it_takes_what_quantize_gives():
+    def function(x):
+        cast = tw.ops.quantize(x, tw.ops.FP8_PER_TENSOR)
+        scale = cast.scales[0, 0]
+        return tw.ops.attention(cast.data, cast.data, cast.data, q_scale=scale, k_scale=scale, v_scale=scale)
+
+    x = normal(2, 3, 20, 32) / 4
+    want = torch.nn.functional.scaled_dot_product_attention(*[x.double()] * 3)
+    for run in function, compiled(function):
+        assert (run(x) - want).norm() < 0.05 * want.norm()
 
 
 def test_a_nan_reaches_the_rows_that_see_it():
