@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from tilewright.analysis.operands import Operand, choose_kind, without_factors
+from tilewright.analysis.operands import Operand, before_rounding, choose_kind, without_factors
 from tilewright.core.errors import Location, ScheduleError
-from tilewright.core.index import known, variables
+from tilewright.core.index import ZERO, known, variables
 from tilewright.ir.hardware import COLUMNS, ROWS, Kind, MatrixInstruction
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Access, Bind, Dot, Grid, Index, Load, Pick, Reduce, Scalar
+from tilewright.ir.ops import Access, Bind, Cast, Dot, Grid, Index, Load, Loop, Pick, Reduce, Scalar
 from tilewright.ir.tile import Axis, Op, Subscript, Value
 from tilewright.ir.tiling import CHUNK_ROWS, Joint, Tiling, parts
 from tilewright.targets import Target
@@ -81,6 +81,15 @@ def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> li
         return joints.setdefault(frozenset(axes), Joint(tuple(sorted(axes, key=inner.__contains__))))
 
     def operand(value: Value, k: Axis, batch: tuple[Axis, ...]) -> Operand:
+        """Without a cast to 16 bits, if that is exact."""
+        own = as_written(value, k, batch)
+        source = before_rounding(own.value, definitions)
+        narrow = source and as_written(source, k, batch)
+        if not narrow or narrow.factors or own.value.dtype not in narrow.exact_in:
+            return own
+        return replace(narrow, factors=own.factors, is_widened=narrow.value.dtype.bits != 16)
+
+    def as_written(value: Value, k: Axis, batch: tuple[Axis, ...]) -> Operand:
         value, factors = without_factors(value, k, definitions)
         # A segment fills the instruction's k as it is, or else can't be padded to it.
         is_deep = k.whole and k.extent.low % target.instructions[0].k == 0 and not target.tensor_columns
@@ -89,7 +98,7 @@ def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> li
         recipe = recipe_of(value)
         # A workspace can't be empty, and an axis with no offset is as long as a tensor that isn't.
         has_k = k.extent.low > 0 or any(isinstance(op, Load) and Subscript(k) in op.index for op in recipe)
-        hoistable = bool(recipe) and has_k and not k.bounds and is_hoistable(recipe)
+        hoistable = bool(recipe) and has_k and is_hoistable(recipe, k)
         return Operand(value, factors, side(others, recipe), segments, recipe, hoistable)
 
     matmuls = []
@@ -163,19 +172,23 @@ def list_axis(launch: Launch) -> Axis | None:
     return axis if is_simple and all(map(follows_axis, picks)) else None
 
 
-def _hoistability(launch: Launch) -> Callable[[list[Op]], bool]:
+def _hoistability(launch: Launch) -> Callable[[list[Op], Axis], bool]:
     bound = {op.var for op in launch.body.find(Bind)}
     has_simple_lists = not launch.body.find(Pick) or list_axis(launch) is not None
+    aligned = {op.axis for op in launch.body.find(Loop) if (op.outer[0] if op.outer else op.axis.start) == ZERO}
 
-    def is_hoistable(recipe: list[Op]) -> bool:
+    def is_hoistable(recipe: list[Op], k: Axis) -> bool:
         loads, axes = [op for op in recipe if isinstance(op, Load)], axes_used(recipe)
         offsets = [entry.offset for op in loads for entry in op.index if entry.offset]
+        # Under bounds, the tiles must be a workspace's own, and a load must be there to be cleared at their edges.
+        is_copy = all(isinstance(op, Load | Cast) for op in recipe if op.result.axes)
         return (
             has_simple_lists
+            and (not k.bounds or (k in aligned and is_copy and sum(bool(op.result.axes) for op in loads) == 1))
             and any(op.result.axes for op in loads)
             and all(op.plane.regular for op in loads)
             and not bound.intersection(variables(*(op.expr for op in recipe if isinstance(op, Scalar)), *offsets))
-            and not (any(axis.bounds for axis in axes) and any(axis.each for axis in axes))
+            and not (any(axis.bounds for axis in axes if axis is not k) and any(axis.each for axis in axes))
             and not any(axis.open for axis in axes)
             and sum(axis.each for axis in axes) + max(2, sum(not x.parent for x in recipe[-1].result.axes)) <= 5
         )

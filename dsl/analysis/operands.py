@@ -1,12 +1,13 @@
 """The numbers that a matmul multiplies: where each operand comes from, and the type in which it is multiplied."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.analysis.default_layouts import packed_axis
-from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, I32, UE4M3, DType, integer_range
+from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, I32, I64, UE4M3, DType, integer_range
 from tilewright.ir.hardware import Decoder, Kind, MatrixInstruction, Scaling
-from tilewright.ir.ops import Cast, Dot, GlobalScale, Load
+from tilewright.ir.ops import Cast, Dot, GlobalScale, Load, Map
 from tilewright.ir.planned_ops import Decode
 from tilewright.ir.tile import Axis, Op, Value, alike
 from tilewright.targets import Target
@@ -25,20 +26,30 @@ class Operand:
     hoistable: bool  # a launch of its own could compute all of it ahead
     dtype: DType = BF16  # in which it is multiplied
     scaling: Scaling | None = None  # where the instruction takes its codes and scales as they are
+    is_widened: bool = False  # the author cast it to 16 bits, which changed no value, so its sums must be fp32's
     is_turned: bool = False  # it lies in memory across K, where the instruction can't read it
 
     @cached_property
     def loads(self) -> list[Load]:
-        return [op for op in self.recipe if isinstance(op, Load) and op.result.axes]
+        """Those of its data come first, and those that only say where to gather come last."""
+        loads = [op for op in self.recipe if isinstance(op, Load) and op.result.axes]
+        return sorted(loads, key=lambda op: op.result.dtype in (I32, I64))
 
     @cached_property
     def names(self) -> list[str]:
         """The arguments that it reads."""
-        return list(dict.fromkeys(op.tensor.name for op in self.loads))
+        return list(dict.fromkeys(op.tensor.name for op in self.recipe if op in self.loads))
 
     @property
     def is_load(self) -> bool:
         return bool(self.recipe) and isinstance(self.recipe[-1], Load)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether it is more than a tensor's tile, perhaps masked."""
+        is_loaded = bool(self.loads) and self.loads[0].result.dtype == self.value.dtype
+        has_arithmetic = any(type(op) is Map and op.result.axes and op.result.dtype == F32 for op in self.recipe)
+        return not self.planes and (has_arithmetic or not is_loaded)
 
     @cached_property
     def planes(self) -> list[Value]:
@@ -88,7 +99,28 @@ class Operand:
         return data is not None and data.contiguous_axis is axis and packed_axis(data) in (None, axis)
 
     def decoder(self, target: Target, dtype: DType | None = None) -> Decoder | None:
-        return target.decoder(*(plane.dtype for plane in self.planes), dtype or self.dtype)
+        """That which gives it, or else takes the first step towards it."""
+        if self.planes:
+            return target.decoder(*(plane.dtype for plane in self.planes), dtype or self.dtype)
+        firsts = (op for op in self.recipe if isinstance(op, Decode))
+        return next(
+            (op.decoder or plain_decoder(target, op.operands[0].dtype, op.operands[1].dtype) for op in firsts), None
+        )
+
+
+def plain_decoder(
+    target: Target, element: DType, scale: DType, dtypes: Iterable[DType] = (F16, BF16)
+) -> Decoder | None:
+    """One that gives the values themselves, with no gain, in the first of `dtypes` that it can."""
+    found = (target.decoder(element, scale, dtype) for dtype in dtypes)
+    return next((decoder for decoder in found if decoder and decoder.gain == 1), None)
+
+
+def before_rounding(value: Value, definitions: dict[Value, Op]) -> Value | None:
+    """The f32 tile that a 16-bit one was cast from."""
+    op = definitions.get(value)
+    is_rounded = value.dtype in (F16, BF16) and isinstance(op, Cast) and alike(op.operands, [Value(F32, value.axes)])
+    return op.operands[0] if op and is_rounded else None
 
 
 def without_factors(value: Value, k: Axis, definitions: dict[Value, Op]) -> tuple[Value, list[Value]]:
@@ -103,33 +135,45 @@ def without_factors(value: Value, k: Axis, definitions: dict[Value, Op]) -> tupl
 
 
 def choose_kind(dot: Dot, pair: tuple[Operand, Operand], is_matrix: bool, target: Target, is_sized: bool) -> Kind:
-    """That of an instruction which takes the operands as they are, if there is one. Otherwise they become 16-bit."""
+    """That of an instruction which takes the operands as they are, if there is one. Otherwise they become 16-bit.
+
+    It tells the operands which are turned.
+    """
     k = dot.axis
     if dot.result.dtype == I32:
         return _integer_kind(k, pair, is_matrix, target, is_sized)
     # From shared memory, narrow operands with short sums or with scales must be contiguous along K.
+    # Beside one that the threads compute anyway, it pays to turn the other.
     is_contiguous = all(x.is_contiguous(k) for x in pair)
+    may_turn = any(x.is_computed for x in pair)
     own = tuple((x.planes[0] if x.planes else x.value).dtype for x in pair)
-    for one in target.instructions if is_matrix else ():
-        if one.dtypes != own or ((one.longest_sum or one.scaling) and one.reads_shared and not is_contiguous):
+    for one in target.instructions if is_matrix and not any(x.is_widened for x in pair) else ():
+        needs_contiguous = one.reads_shared and (one.scaling or (one.longest_sum and not may_turn))
+        if one.dtypes != own or (needs_contiguous and not is_contiguous):
             continue
         deepest = min(dot.scale_block or _DEEP, one.longest_sum or _DEEP)
         size = k.size if is_sized or k.whole else deepest
         if size % one.k == 0 and size <= (one.longest_sum or size) and all(_fits(x, k, one) for x in pair):
+            _mark_turned(pair, k, one)
             return one.kind
     common = next((dtype for dtype in pair[0].exact_in if dtype in pair[1].exact_in), BF16)
     return (common, common), None
 
 
 def _integer_kind(k: Axis, pair: tuple[Operand, Operand], is_matrix: bool, target: Target, is_sized: bool) -> Kind:
-    """Where K is too short for the instruction, floats are exact too. It tells the operands which are turned."""
+    """Where K is too short for the instruction, floats are exact too."""
     kind = (pair[0].value.dtype, pair[1].value.dtype), None
     one = next(one for one in target.instructions if one.kind == kind)
     if (is_sized or k.whole) and k.size % one.k and k.size <= _LONGEST_EXACT_SUM:
         return (F16, F16), None
-    for operand in pair if is_matrix and not one.transposes else ():
-        operand.is_turned = operand.is_load and operand.loads[-1].contiguous_axis not in (k, None)
+    if is_matrix:
+        _mark_turned(pair, k, one)
     return kind
+
+
+def _mark_turned(pair: tuple[Operand, Operand], k: Axis, instruction: MatrixInstruction) -> None:
+    for operand in pair if not instruction.transposes else ():
+        operand.is_turned = operand.is_load and operand.loads[0].contiguous_axis not in (k, None)
 
 
 def _fits(operand: Operand, k: Axis, instruction: MatrixInstruction) -> bool:

@@ -1,6 +1,6 @@
 """Lowers the operations on words of codes: decoding them with their scales, and multiplying them as they are."""
 
-from tilewright.core.dtypes import F32, I32, elements_a_word
+from tilewright.core.dtypes import BOOL, F32, I32, elements_a_word
 from tilewright.core.index import ZERO, Expr, call, expr
 from tilewright.core.layouts import REG, Coordinates, Digit, take, volume
 from tilewright.ir.hardware import K
@@ -14,6 +14,8 @@ from tilewright.lowering.tiles import Held, Lazy, Rounded, Subtile, Tile, moved
 def decode(thread: Thread, op: Decode, subtile: Subtile, operands: list[Tile]) -> Tile:
     """Codes times scales, or less zero points: by the target's decoder where the thread has whole words of codes."""
     (codes, scales), decoder, dtype = operands, op.decoder, op.result.dtype
+    if decoder and decoder.scale == BOOL and volume(take(subtile.layout.of(REG), 2)[0]) == 2:
+        return _decode_pairs(thread, op, subtile, codes)
     if decoder and isinstance(codes, Held) and codes.layout.registers > 1:
         axis, count = codes.layout.of(REG)[0].axis, volume(decoder.order.digits)
         ordered = subtile.layout.sort_registers(lambda d: min(d.weight, count) if d.axis is axis else count)
@@ -37,6 +39,15 @@ def _scale_block(value: Value, scales: Tile, axis: Axis) -> int:
     if not isinstance(scales, Held):
         return value.constancy.get(axis, 1)
     return min((digit.weight for digit in scales.layout.along(axis) if digit.unit == REG), default=axis.size)
+
+
+def _decode_pairs(thread: Thread, op: Decode, subtile: Subtile, codes: Tile) -> Held:
+    """Codes with no scale, which needn't be neighbours."""
+    values = thread.registers(op.result, subtile.layout, op.result.name or "decoded")
+    with thread.write.unrolled(subtile.count // 2) as i:
+        word, out = codes.word([subtile.at(2 * i), subtile.at(2 * i + 1)]), values.array.span(i, 1)
+        thread.write.do("decode", word, ZERO, out=out, element=codes.dtype, dtype=values.dtype, scale=BOOL)
+    return values
 
 
 def _decode_words(thread: Thread, op: Decode, subtile: Subtile, codes: Held, scales: Tile, block: int) -> Held:

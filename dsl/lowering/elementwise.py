@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.core.dtypes import BOOL, E2M1, F32, I32, MEMORY_TYPES, DType, is_signed, register_type
+from tilewright.core.dtypes import BOOL, E2M1, F16, F32, I32, MEMORY_TYPES, DType, is_signed, register_type
 from tilewright.core.index import TRUE, ZERO, Const, Expr, call, expr, select
 from tilewright.core.layouts import Coordinates
 from tilewright.ir.ops import Constant, Index, Map, Scalar
@@ -10,6 +10,13 @@ from tilewright.ir.planned_ops import Mask, Origin
 from tilewright.ir.tile import Op
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Dithered, Lazy, Rounded, Subtile, Tile
+
+
+class _RoundedInFours(Rounded):
+    def word(self, places: list[Coordinates]) -> Expr:
+        if len(places) < 4:
+            return super().word(places)
+        return call(f"pack_four_{self.dtype}", I32, *map(self.source.element, places))
 
 
 def constant(thread: Thread, op: Constant, subtile: Subtile, operands: list[Tile]) -> Tile:
@@ -84,7 +91,9 @@ def cast(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile
     if dtype == E2M1 and isinstance(source, Dithered):
         return replace(source, dtype=dtype)
     if dtype.is_float:
-        return Rounded(dtype, source)
+        # Beside a matrix unit every instruction counts. A chip that converts codes in pairs does so both ways.
+        is_native = thread.has_mma and thread.target.decoder(dtype, BOOL, F16)
+        return (_RoundedInFours if is_native else Rounded)(dtype, source)
     if dtype == BOOL:
         return Lazy(BOOL, lambda at: call("ne", BOOL, source.element(at), 0.0 if source.dtype == F32 else 0))
     if source.dtype == BOOL:

@@ -4,8 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from tilewright.core.dtypes import I32, DType
+from tilewright.core.dtypes import BOOL, I32, DType
 from tilewright.core.index import evaluate
+from tilewright.core.layouts import volume
 from tilewright.interpret.memory import code_values
 from tilewright.ir.hardware import Decoder, K
 from tilewright.simulator.faults import Fault, Kind
@@ -32,7 +33,9 @@ def spread_scale(warp: Warp, bits: Value, *, scale: DType, dtype: DType) -> Arra
 @cache
 def _code_shifts(decoder: Decoder) -> Array:
     bits = decoder.element.bits
-    return np.array([evaluate(decoder.order.coordinates(reg=i)[K], {}) * bits for i in range(32 // bits)])
+    return np.array(
+        [evaluate(decoder.order.coordinates(reg=i)[K], {}) * bits for i in range(volume(decoder.order.digits))]
+    )
 
 
 @instruction()
@@ -40,10 +43,11 @@ def decode(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DTy
     target, spread, wanted = warp.launch.target, warp.each(spread), (element, scale, dtype)
     if not (decoder := target.decoder(*wanted)):
         raise Fault(Kind.MALFORMED, "no decoder takes {} with {} scales to {}".format(*wanted))
-    if (spread & ~0xFF != _mark(target, scale, dtype)).any():
+    if scale != BOOL and (spread & ~0xFF != _mark(target, scale, dtype)).any():
         raise Fault(Kind.MALFORMED, f"its scale didn't come from a spread_scale of {scale} for {dtype}")
     codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
-    values = code_values(element).take(codes) * decoder.gain * code_values(scale).take(spread & 0xFF)[:, None]
+    factors = 1 if scale == BOOL else code_values(scale).take(spread & 0xFF)[:, None]
+    values = code_values(element).take(codes) * decoder.gain * factors
     return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.dtypes import BF16, BOOL, E2M1, F16, F32, I32, I64, DType
+from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, F16, F32, I32, I64, DType
 from tilewright.interpret.functions import high_product
 from tilewright.interpret.memory import NUMPY_TYPES, code_values, rounded
 
@@ -140,6 +140,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_i64": partial(_to_integer, 64),
     **{f"widen_{dtype}": partial(_widen, dtype) for dtype in NARROW_TYPES},
     **{f"pack_{dtype}": partial(_pack, dtype) for dtype in NARROW_TYPES},
+    **{f"pack_four_{dtype}": partial(_pack, dtype) for dtype in (E4M3, E5M2)},
     **{f"larger_{dtype}": partial(_larger, dtype, np.fmax) for dtype in (F16, BF16)},
     **{f"larger_nan_{dtype}": partial(_larger, dtype, np.maximum) for dtype in (F16, BF16)},
 }
@@ -147,7 +148,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 WIDE_FUNCTIONS = {"mulhi": lambda x, y: _settled(high_product(np.asarray(x, np.int64), np.asarray(y, np.int64)))}
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
-WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "dither_e2m1", *(x for x in FUNCTIONS if x.startswith("larger_"))}
+WRAPPING |= {
+    "pack_f16",
+    "pack_bf16",
+    "pack_e2m1",
+    "dither_e2m1",
+    *(x for x in FUNCTIONS if x.startswith(("larger_", "pack_four_"))),
+}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -40,7 +40,7 @@ TARGET = replace(
         for columns in range(16, 257, 16)
         for warps in (4, 8)
     ),
-    decoders=CONVERTING_DECODERS,
+    decoders=(*CONVERTING_DECODERS, *sm_90a.PAIR_DECODERS),
     # From the data sheet's peak rates, and Hopper's fixed costs; nothing here was timed.
     rates=Rates(
         multiply_adds=4096,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType, sum_type
+from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType, sum_type
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, Decoder, K, MatrixInstruction, MatrixUnit, Space
 from tilewright.targets.engines import TMA
@@ -32,6 +32,13 @@ _INSTRUCTIONS = (
     *(_wgmma(a, b, columns) for a, b in BYTE_PAIRS for columns in (8, 16, 24, *range(32, 257, 16))),
 )
 
+# Plain FP8, two codes at a time. Its scale is a bool, which is always true.
+PAIR_DECODERS = tuple(
+    Decoder(element, BOOL, dtype, 1.0, Layout([Digit(K, 1, 2, REG, 1)]))
+    for element in (E4M3, E5M2)
+    for dtype in (F16, BF16)
+)
+
 TARGET = Target(
     name="sm_90a",
     language="cute",
@@ -47,6 +54,7 @@ TARGET = Target(
         *(Decoder(E2M1, scale, BF16, 1.0, HALF_A_WORD_APART) for scale in (UE4M3, E8M0)),
         *(in_order(element, E8M0, BF16) for element in (E4M3, E5M2)),
         *INTEGER_DECODERS,
+        *PAIR_DECODERS,
     ),
     # Fitted to timings of matmuls on an H100 and an H200.
     rates=Rates(

@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 from tests.idioms import calls
-from tests.support.calls import BF16, F32, FP8_SUM_ERROR, SUM_ERROR, WAYS, Call, draw, expect, is_fp8
+from tests.support.calls import BF16, F32, FP8_SUM_ERROR, SUM_ERROR, Call, draw, expect, is_fp8
 from tests.support.operands import poisoned
 from tilewright.core.errors import ScheduleError
 from tilewright.ir.planned_ops import Mma
@@ -59,9 +59,9 @@ def test_nor_does_latent_decoding(arch):
     assert whole_tiles(calls.latent_decode([20]), arch) == {512, 576}
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_attention_is_right_at_a_depth_that_ends_inside_its_tile(way):
-    calls.windowed_attention(70, 50, 72).run(way)
+@pytest.mark.parametrize("arch", TARGETS)
+def test_attention_is_right_at_a_depth_that_ends_inside_its_tile(arch):
+    calls.windowed_attention(70, 50, 72).run(arch)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.simulator.programs import (
     run,
     values_of,
 )
-from tilewright.core.dtypes import BF16, E2M1, E4M3, E8M0, F16, I32
+from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E8M0, F16, I32
 from tilewright.simulator import Kind
 from tilewright.targets import TARGETS
 from tilewright.targets.model import HALF_A_WORD_APART
@@ -41,7 +41,7 @@ def decode(target, element, scale, dtype, spread=True):
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_decoder_takes_every_scale(target):
-    for decoder in (x for x in target.decoders if x.element.is_float):
+    for decoder in (x for x in target.decoders if x.element.is_float and x.scale != BOOL):
         exact, found = decode(target, decoder.element, decoder.scale, decoder.dtype)
         order = [0, 4, 1, 5, 2, 6, 3, 7] if decoder.order == HALF_A_WORD_APART else slice(None)
         torch.testing.assert_close(

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import tilewright as tw
+from tilewright.core.dtypes import BOOL
 from tilewright.ir.hardware import COLUMNS, ROWS, K
 from tilewright.targets import TARGETS, find_target
 
@@ -31,7 +32,7 @@ def test_wgmma_fragments(wgmma):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_a_decoder_delivers_each_code_of_its_word_once(arch):
     for decoder in TARGETS[arch].decoders:
-        count = 32 // decoder.element.bits
+        count = (16 if decoder.scale == BOOL else 32) // decoder.element.bits
         assert sorted(element(decoder.order, [K], reg=i) for i in range(count)) == [(i,) for i in range(count)]
 
 

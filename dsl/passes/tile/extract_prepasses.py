@@ -14,21 +14,22 @@ from tilewright.core.dtypes import I64
 from tilewright.core.index import Expr, Var, ceil_div, divides, expr, substitute, wide
 from tilewright.core.layouts import BIT, Layout
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Grid, Load, Pick, Store
-from tilewright.ir.planned_ops import Prepass
+from tilewright.ir.ops import Cast, Grid, Index, Load, Pick, Store, is_map
+from tilewright.ir.planned_ops import Decode, Prepass
 from tilewright.ir.rewrite import Builder, Rewriter, clone
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import Workspace
-from tilewright.ir.tile import Axis, Block, Op, Subscript
+from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 from tilewright.passes.plan import Plan
 
 _THREADS, _THREAD_ELEMENTS, _K_TILE = 128, 32, 256
 _SQUARE_TILE = 64  # where the source is contiguous along the rows
+_TURNED_BYTES = 128  # a thread, so that it loads 8 at once and stores 16
 
 
 def extract_prepasses(launch: Launch, plan: Plan) -> None:
     for op in launch.body.find(Prepass):
-        recipe, k, listed = recipes(launch)(op.operands[0]), op.k, list_axis(launch)
+        (recipe, shared), k, listed = _by_groups(recipes(launch)(op.operands[0])), op.k, list_axis(launch)
         side, loads = [axis for axis in op.result.axes if axis is not k], Block(recipe).find(Load)
         axes = [*(axis for axis in axes_used(recipe) if axis.each and axis is not listed), *side, k]
         rows = max(side, key=lambda axis: (any(load.contiguous_axis is axis for load in loads), axis.size))
@@ -41,10 +42,14 @@ def extract_prepasses(launch: Launch, plan: Plan) -> None:
         copies, segments = {axis: Axis(axis.name, axis.extent, axis.each) for axis in axes}, segments_along(recipe)
         for axis in side:
             copies[axis].size = segments.get(axis, 1)
-        longest = _SQUARE_TILE if any(load.contiguous_axis is rows for load in loads) else _K_TILE
+        turns = any(load.contiguous_axis is rows for load in loads)
+        longest = _SQUARE_TILE if turns else _K_TILE
+        each = _TURNED_BYTES if turns and op.result.dtype.bits == 8 else _THREAD_ELEMENTS
         copies[k].size = math.lcm(longest, workspace.data.granules[-1], segments.get(k, 1))
-        copies[rows].size = max(copies[rows].size, _THREADS * _THREAD_ELEMENTS // copies[k].size)
+        copies[rows].size = max(copies[rows].size, _THREADS * each // copies[k].size)
         body = clone(Block(recipe), {**copies, listed: listed} if listed else copies)
+        for load in body.own(Load):
+            load.window = None
         store = Store(workspace, tuple(map(Subscript, copies.values())), workspace.data)
         Builder(body.ops, op.location).effect(store, body.ops[-1].results)
         grid = Grid(tuple(copies.values()), blocks=[body], location=op.location)
@@ -56,7 +61,42 @@ def extract_prepasses(launch: Launch, plan: Plan) -> None:
         name = f"prepare_{source}" + f"_{earlier + 1}" * bool(earlier)
         plan.launches.insert(-1, Launch(name, Block([grid]), _THREADS // plan.target.lanes, launch.is_specialized))
         with Rewriter(launch.body).replacing(op) as build:
-            build.effect(Load(workspace, tuple(map(Subscript, axes)), workspace.data, op.order))
+            window = next((load.window for load in loads if load.window and k.bounds), None)
+            index = tuple(Subscript(None if axis in shared else axis) for axis in axes)
+            positions = [shared[axis] for axis in axes if axis in shared]
+            build.effect(Load(workspace, index, workspace.data, op.order, window=window), positions)
+
+
+def _by_groups(recipe: list[Op]) -> tuple[list[Op], dict[Axis, Value]]:
+    """Where several positions of an axis share one of a tensor, as in `v[h // 4]`, a recipe for each of the tensor's.
+
+    Also the new axis for such a dimension, with the position along it.
+    """
+    body, shared = Block(recipe), dict[Axis, Value]()
+    definitions, users = body.definitions(), body.users()
+    is_copy = all(isinstance(op, Load | Cast | Decode) for op in recipe if op.operands and op.result.axes)
+    for quotient in [op for op in recipe if is_copy and is_map(op, "floordiv", "shr") and not op.result.axes]:
+        index, loads = definitions[quotient.operands[0]], users[quotient.result]
+        if not isinstance(index, Index) or users[index.result] != [quotient]:
+            continue
+        extents = {_extent_at(op, quotient.result) for op in loads}
+        if (
+            len(extents) == 1
+            and (extent := extents.pop())
+            and index.axis not in axes_used([x for x in recipe if x is not index])
+        ):
+            shared[axis := Axis(f"{index.axis}_group", extent, each=True)] = quotient.result
+            own = Index(axis, results=quotient.results, location=quotient.location)
+            recipe = [own if op is quotient else op for op in recipe if op is not index]
+    return recipe, shared
+
+
+def _extent_at(op: Op | Block, position: Value) -> Expr | None:
+    """That of the dimension which a load of a tile indexes by `position`."""
+    if not isinstance(op, Load) or not op.result.axes or op.tensor.items or op.positions.count(position) > 1:
+        return None
+    dimensions = [d for d, entry in enumerate(op.index) if entry.axis is None]
+    return op.plane.shape[dimensions[op.positions.index(position)]]
 
 
 def _pick(tensors: list[Tensor], axis: Axis, op: Op) -> list[Op]:

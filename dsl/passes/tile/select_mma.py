@@ -15,17 +15,18 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides, tile_matmul
-from tilewright.analysis.operands import Operand
-from tilewright.core.dtypes import BF16, F32
+from tilewright.analysis.operands import Operand, before_rounding, plain_decoder
+from tilewright.core.dtypes import BF16, BOOL, E8M0, F16, F32, DType
 from tilewright.core.layouts import LANE, REG, Digit, Layout, packed, take, volume
 from tilewright.ir.hardware import Decoder, K
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Cast
+from tilewright.ir.ops import Cast, Elementwise, Relabel
 from tilewright.ir.planned_ops import Decode, Mma, Prepass
 from tilewright.ir.rewrite import Builder, Rewriter
-from tilewright.ir.tile import Value
+from tilewright.ir.tile import Op, Value, alike
 from tilewright.ir.tiling import POSITION, Tiling
 from tilewright.passes.plan import Plan
+from tilewright.targets import Target
 
 _WIDEST_BITS = 128
 _LARGEST_BF16 = 3.3895313892515355e38
@@ -35,11 +36,57 @@ def select_mma(launch: Launch, plan: Plan) -> None:
     oriented = orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap))
     _check_prepass([operand for pair in oriented.values() for operand in pair], plan)
     summed, edit = summed_sides(oriented.values(), launch), Rewriter(launch.body)
+    sides = [(rows.axis, columns.axis) for rows, columns in oriented.values()]
     for matmul, (rows, columns) in oriented.items():
         tiling = tile_matmul(matmul, rows, columns, launch.warps, summed, plan.target, plan.location)
+        tiling = replace(tiling, order=_order(matmul, rows, columns, tiling, (rows.axis, matmul.k) in sides, plan))
         with edit.replacing(matmul.op) as build:
             total, gain = _multiply(matmul, rows, columns, tiling, build, plan)
             build.scale(build.cast(total, matmul.op.result.dtype), matmul.factors, gain)
+    if oriented:
+        _use_decoders(launch, plan.target)
+
+
+def _use_decoders(launch: Launch, target: Target) -> None:
+    """Codes that reach an operand by way of f32 take their first step by a decoder, and that alone if it is enough."""
+    edit, seen = Rewriter(launch.body), set[Op]()
+    pending = [value for op in launch.body.find(Mma) for value in op.multiplied]
+    while pending:
+        op = edit.definitions.get(pending.pop())
+        if op in seen or not isinstance(op, Elementwise | Prepass | Relabel) or len(op.result.axes) < 2:
+            continue
+        seen.add(op)
+        rounded = before_rounding(op.result, edit.definitions)
+        source, dtypes = (edit.definitions.get(rounded), [op.result.dtype]) if rounded else (op, [F16, BF16])
+        build = Builder([], op.location)
+        if source and (values := _decoded(source, dtypes, build, target)):
+            build.cast(values, op.result.dtype)
+        elif isinstance(op, Decode) and not op.decoder and (codes := _converted(op.operands[0], [F16], build, target)):
+            build.add(Decode(), [codes, op.operands[1]], op.result)
+        else:
+            pending += op.operands
+            continue
+        with edit.replacing(op) as replacement:
+            replacement.ops += build.ops
+
+
+def _decoded(op: Op, dtypes: list[DType], build: Builder, target: Target) -> Value | None:
+    """The f32 values that `op` makes of codes, exactly, as one of `dtypes`."""
+    if not isinstance(op, Cast | Decode) or not alike(op.results, [Value(F32, op.operands[0].axes)]):
+        return None
+    if isinstance(op, Cast):
+        return _converted(op.operands[0], dtypes, build, target)
+    decoder = plain_decoder(target, op.operands[0].dtype, op.operands[1].dtype, dtypes)
+    return decoder and build.add(Decode(decoder), op.operands, Value(decoder.dtype, op.result.axes))
+
+
+def _converted(codes: Value, dtypes: list[DType], build: Builder, target: Target) -> Value | None:
+    """Plain FP8 as one of `dtypes`, by a decoder with a scale of one."""
+    found = (plain_decoder(target, codes.dtype, scale, dtypes) for scale in (BOOL, E8M0) if codes.dtype.bits == 8)
+    if not (decoder := next(filter(None, found), None)):
+        return None
+    ones = build.constant(1, decoder.scale, codes.axes)
+    return build.add(Decode(decoder), [codes, ones], Value(decoder.dtype, codes.axes))
 
 
 def _check_prepass(operands: list[Operand], plan: Plan) -> None:
@@ -53,10 +100,7 @@ def _multiply(
     matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, build: Builder, plan: Plan
 ) -> tuple[Value, float]:
     """A chain of `Mma`s, and how many times too large their sum is."""
-    in_registers = [operand for operand, layout in zip((rows, columns), tiling.operands, strict=False) if layout]
-    scales = matmul.op.operands[2:]
-    block = matmul.op.scale_block if scales else None
-    tiling = replace(tiling, order=_order(tiling, in_registers, block or tiling.k.size, plan))
+    in_registers, scales = _in_registers(rows, columns, tiling), matmul.op.operands[2:]
     plan.note(matmul.op, str(tiling))
     acc = Value(tiling.instruction.acc_dtype, matmul.op.result.axes)
     if rows.scaling:
@@ -90,18 +134,28 @@ def _multiply(
     return chain[0], gain
 
 
-def _order(tiling: Tiling, in_registers: list[Operand], block: int, plan: Plan) -> Layout | None:
-    """It keeps each element within its `block` of K."""
-    k, one, in_lane_runs = tiling.k, tiling.instruction, partial(_in_lane_runs, tiling, block)
+def _in_registers(rows: Operand, columns: Operand, tiling: Tiling) -> list[Operand]:
+    return [operand for operand, layout in zip((rows, columns), tiling.operands, strict=False) if layout]
+
+
+def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, follows: bool, plan: Plan) -> Layout | None:
+    """It keeps each element within its block of scales. `follows`: an accumulator has the axes of `rows`."""
+    k, one, in_registers = tiling.k, tiling.instruction, _in_registers(rows, columns, tiling)
+    block = matmul.op.scale_block if matmul.op.operands[2:] else None
+    in_lane_runs = partial(_in_lane_runs, tiling, block or k.size)
     if k.size & (k.size - 1) or not in_registers:
         return None
+    if k.bounds and one.reads_shared and columns.is_prepared(plan.schedule.prepass):
+        return None  # a slot's edge is cleared in the order of memory
     raw = [x.loads[0] for x in in_registers if x.loads and not x.is_prepared(plan.schedule.prepass)]
     # Padding spreads over the banks only rows that follow each other. These lane runs stay inside a block of scales.
     transposed = {load.result.dtype.bits for load in raw if load.contiguous_axis is not k and plan.target.pads_rows}
     runs = [load.width for load in plan.target.transposing_loads if load.bits in transposed]
     if one.scaling:
         return in_lane_runs(min(runs), Layout()) if runs and one.dtypes[0].bits == one.dtypes[1].bits else None
-    if one.b and any(not operand.recipe for operand in in_registers):
+    # Shared memory takes any order from the threads or a pre-pass, but only its own from a copy engine.
+    is_free = columns.is_prepared(plan.schedule.prepass) or not columns.is_plain
+    if any(not operand.recipe for operand in in_registers) and (one.b or (follows and is_free)):
         return in_lane_runs(one.acc.of(REG)[0].extent, Layout())
     for operand in (x for x in in_registers if not x.is_prepared(plan.schedule.prepass)):
         if decoder := operand.decoder(plan.target):

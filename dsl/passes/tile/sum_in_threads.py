@@ -48,7 +48,8 @@ def _sum(matmul: Matmul, build: Builder, plan: Plan) -> tuple[Value, float]:
     for operand in large, small:
         value = operand.value
         # A gain could make a product with a tiny bf16 or fp32 underflow.
-        decoder = operand.decoder(plan.target, F16 if F16 in small.exact_in and F16 in large.exact_in else BF16)
+        dtype = F16 if F16 in small.exact_in and F16 in large.exact_in else BF16
+        decoder = operand.decoder(plan.target, dtype) if operand.planes else None
         if decoder:
             value = build.add(Decode(decoder), operand.planes, Value(decoder.dtype, value.axes, value.name))
         values.append(build.cast(value, total))
