@@ -16,7 +16,7 @@ from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, ta
 from tilewright.ir.hardware import Box, CopyEngine
 from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tensors import Plane
-from tilewright.ir.tile import Axis
+from tilewright.ir.tile import Axis, joined_axes
 from tilewright.targets import Target
 from tilewright.targets.engines import MISALIGNED
 
@@ -69,10 +69,10 @@ def paddings(access: Access, box: Box) -> list[int]:
     return [every for every in (_LONGEST_INTERVAL >> i for i in range(6)) if matrix % every == 0]
 
 
-def is_large(access: Access, *, any_rank: bool = False) -> bool:
+def is_large(access: Access, *, any_rank: bool = False, merges: bool = False) -> bool:
     """Whether it plainly moves a matrix of data, or with `any_rank` a stack of them."""
     sizes = [axis.size for axis in access.dimensions.values()]
-    is_plain = access.plane is access.tensor.data and not (isinstance(access, Store) and access.merge)
+    is_plain = access.plane is access.tensor.data and (merges or not (isinstance(access, Store) and access.merge))
     has_rank = len(sizes) == len(access.accessed_axes) and (len(sizes) == 2 or (any_rank and len(sizes) > 2))
     return has_rank and is_plain and math.prod(sizes) >= _LEAST_ELEMENTS
 
@@ -111,6 +111,8 @@ def overhangs(load: Access, axis: Axis) -> bool:
     if isinstance(load, Load) and load.window and load.window.axis is axis:
         return False
     plane = load.plane
+    if axis in joined_axes(load.positions):
+        return not divides(axis.size, axis.stop - axis.start)
     for d in (d for d, other in load.dimensions.items() if other is axis):
         is_padded = plane.granules[d] > plane.constancy(d) * (2 if plane.dtype.bits == 4 else 1)
         has_offset = load.index[d].offset is not None  # and so may reach the padding from inside the axis
@@ -140,6 +142,9 @@ def find_box(
     for chunk in engine.chunk_sizes(access):
         atoms = [1] * len(plane.shape)
         for d, axis in access.dimensions.items():
+            if access.gathered and axis is access.gathered.axis:
+                atoms[d] = axis.size
+                continue
             unit = plane.granules[d] * (max(1, chunk // plane.atom_bytes) if d == plane.inner else 1)
             window, first = max(unit, axis.size), axis.start + (access.index[d].offset or ZERO)
             aligned = window % unit == window % axis.size == 0 and divides(min(unit, axis.size), first)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.analysis.default_layouts import packed_axis
-from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, I32, I64, UE4M3, DType, integer_range
+from tilewright.core.dtypes import BF16, E2M1, E4M3_FNUZ, E8M0, F16, F32, I32, UE4M3, DType, integer_range
 from tilewright.ir.hardware import Decoder, Kind, MatrixInstruction, Scaling
 from tilewright.ir.ops import Cast, Dot, GlobalScale, Load, Map
 from tilewright.ir.planned_ops import Decode
@@ -31,14 +31,17 @@ class Operand:
 
     @cached_property
     def loads(self) -> list[Load]:
-        """Those of its data come first, and those that only say where to gather come last."""
-        loads = [op for op in self.recipe if isinstance(op, Load) and op.result.axes]
-        return sorted(loads, key=lambda op: op.result.dtype in (I32, I64))
+        """Those of its tiles, and not of the positions that they are gathered from."""
+        needed, found = {self.value}, []
+        for op in (op for op in reversed(self.recipe) if op.result in needed):
+            needed.update(() if isinstance(op, Load) else op.operands)
+            found += [op] if isinstance(op, Load) and op.result.axes else []
+        return found[::-1]
 
     @cached_property
     def names(self) -> list[str]:
         """The arguments that it reads."""
-        return list(dict.fromkeys(op.tensor.name for op in self.recipe if op in self.loads))
+        return list(dict.fromkeys(op.tensor.name for op in self.loads))
 
     @property
     def is_load(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
+from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.vectors import global_order, local_width
 from tilewright.core.dtypes import elements_a_word
 from tilewright.core.integers import cdiv
@@ -16,15 +17,17 @@ from tilewright.targets.model import Target
 _BOOKKEEPING = 28  # for addresses, counters and barriers
 _LOCAL_STORES = 16  # for the addresses of an operand that the threads put in shared memory
 _TMEM_LOADS = 48  # where a loop reads tensor memory, since ptxas loads the next subtile early
+_FEW = 4
 _ADDRESSES = 48  # the most for one load
 
 
 def estimate_registers(launch: Launch, target: Target) -> int:
     body, threads = launch.body, launch.warps * target.lanes
     looped = {op for loop in body.find(Loop) for op in loop.walk()}
-    total = _BOOKKEEPING + _Liveness(body, target).peak(body, set())
+    chained = {op for loop in body.find(Loop) if is_chain(loop) for op in loop.walk()}
+    total = _BOOKKEEPING + _Liveness(body, target, chained).peak(body, set())
     total += sum(op.result.register_layout.registers for op in body.own(Tallied))
-    total += _LOCAL_STORES * any(op.feeds_mma for op in body.find(LocalStore))
+    total += _LOCAL_STORES * any(op.feeds_mma and op not in chained for op in body.find(LocalStore))
     total += _TMEM_LOADS * any(isinstance(op, TmemLoad) for op in looped)
     # Vendors' compilers keep the addresses of a loop's own loads in registers, from one iteration to the next.
     for load in (op for op in looped if isinstance(op, Load) and op.result.axes):
@@ -49,7 +52,9 @@ def fused_inputs(op: Op, definitions: dict[Value, Op]) -> tuple[set[Value], set[
 
 
 class _Liveness:
-    def __init__(self, body: Block, target: Target) -> None:
+    def __init__(self, body: Block, target: Target, chained: set[Op]) -> None:
+        """Between matmuls the threads work in place, on a few elements at a time."""
+        self.chained = chained
         self.definitions, self.target, self.size = body.definitions(), target, cache(self._size)
 
     def _size(self, value: Value) -> int:
@@ -62,7 +67,8 @@ class _Liveness:
         ):
             # A word holds only what one access brings, and so many accesses need addresses of their own.
             return cdiv(count, width) + min(_ADDRESSES, count // width // 2)
-        return cdiv(count, packed)
+        is_read_late = isinstance(op, LocalLoad) and op in self.chained and len(value.axes) == 1
+        return min(cdiv(count, packed), _FEW) if is_read_late else cdiv(count, packed)
 
     def words(self, values: Iterable[Value]) -> int:
         return sum(map(self.size, values))
@@ -70,6 +76,9 @@ class _Liveness:
     def peak(self, block: Block, live: set[Value]) -> int:
         """The most registers in use at once. On return, `live` holds what the block needs from before it."""
         live.update(block.yields)
+        # A running matmul reads an operand that one stage hands to the next, until its registers are refilled.
+        running = {x for op in block.own(Mma) if op.is_asynchronous for x in op.multiplied}
+        refills = {value: x for x, value in zip(block.parameters, block.yields, strict=False) if x in running}
         peak = self.words(live)
         for op in (op for op in reversed(block.ops) if not op.is_fused):
             held, fused = fused_inputs(op, self.definitions)
@@ -88,5 +97,10 @@ class _Liveness:
                 passing += tiling.acc.registers * (op.scale_blocks if unit.is_asynchronous else bool(op.scale_blocks))
                 peak = max(peak, max(after, self.words(live.union(op.results[adds:]))) + passing)
             else:
-                peak = max(peak, max(after, self.words(live)) + min(self.words(fused), SUBTILE_REGISTERS))
+                peak = max(
+                    peak,
+                    max(after, self.words(live))
+                    + min(self.words(fused), _FEW if op in self.chained else SUBTILE_REGISTERS),
+                )
+            live.update(refills[x] for x in op.results if x in refills)
         return peak

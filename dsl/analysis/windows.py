@@ -2,21 +2,30 @@
 
 from dataclasses import replace
 
-from tilewright.ir.ops import Cast, InRange, Load, Window
-from tilewright.ir.planned_ops import ZeroOutside
+from tilewright.core.dtypes import I32
+from tilewright.ir.ops import Cast, Dot, GlobalScale, InRange, Load, Window
+from tilewright.ir.planned_ops import Decode, ZeroOutside
 from tilewright.ir.rewrite import Builder, Rewriter
-from tilewright.ir.tile import Value, has_axes
+from tilewright.ir.tile import Axis, Value, has_axes
 from tilewright.targets import Target
 
 
-def clearable_load(value: Value, edit: Rewriter, target: Target) -> Load | None:
-    """The load of a tensor with no scales that a matmul's operand is, or was converted from."""
-    while isinstance(op := edit.definitions.get(value), Cast) and has_axes(value, op.operands[0].axes):
-        value = op.operands[0]
-    if not isinstance(op, Load) or op.tensor.scales or op.window or op.plane.atom.digits:
-        return None
+def clearable_loads(value: Value, axis: Axis, edit: Rewriter, target: Target) -> list[Load]:
+    """The loads that a matmul's operand is, or was converted or decoded from, if zeros in them make it zero."""
+    op = edit.definitions.get(value)
+    if isinstance(op, Cast | Decode | GlobalScale) and has_axes(value, op.operands[0].axes):
+        sources = op.operands[:1] if isinstance(op, GlobalScale) or op.operands[-1].dtype == I32 else op.operands
+        found = [clearable_loads(source, axis, edit, target) for source in sources]
+        return [load for loads in found for load in loads] if all(found) else []
+    if not isinstance(op, Load) or (op.window and op.window.axis is not axis):
+        return []
+    # Elements that share a byte or a scale may lie on both sides of an edge.
+    if any(op.plane.granules[d] > 1 for d, other in op.dimensions.items() if other is axis):
+        return []
     # Where a warp of its own multiplies, that one clears the tile, and no other could tell when it has.
-    return op if len(edit.users[value]) == 1 or not target.tensor_columns else None
+    users = edit.users[value]
+    is_direct = all(isinstance(x, Dot) and {y.dtype for y in x.operands} == {value.dtype} for x in users)
+    return [op] if len(users) == 1 or (is_direct and value.dtype.bits == 16) or not target.tensor_columns else []
 
 
 def inside(window: Window, first: Value, last: Value, build: Builder) -> Value:

@@ -20,12 +20,13 @@ class Schedule:
     prepass: tuple[str, ...] | None = None
     engine: str | None = None
     pair: bool | None = None
+    overlap: bool | None = None
 
     @classmethod
     def parse(cls, choices: Mapping[str, object], location: Location | None) -> Self:
         """The schedule that an author's keywords spell."""
         for name, value in choices.items():
-            if name in ("swap", "pair"):
+            if name in ("swap", "pair", "overlap"):
                 legal, wanted = isinstance(value, bool), "True or False"
             elif name == "engine":
                 legal, wanted = isinstance(value, str), 'a name, such as "plain"'

@@ -55,7 +55,9 @@ class Walker:
         steps = [step for function in module.functions for step in ir.statements(function.body)]
         calls = [x for step in steps for value in ir.expressions(step) for x in walk(value) if isinstance(x, Call)]
         helpers = [_helper_name(step.name, step.attrs) for step in steps if isinstance(step, ir.Instruction)]
-        helpers += [call.function for call in calls] + [f"{x.function}_{x.args[-1].type}" for x in calls if x.args]
+        helpers += [call.function for call in calls] + [
+            f"{x.function}_{y.type}" for x in calls for y in (x, *x.args[-1:])
+        ]
         self.names = Names([*syntax.reserved.split(), *helpers], leaks=syntax.names_outlive_loops)
         for function in module.functions:
             self.names.give(function, function.name)
@@ -197,7 +199,7 @@ class Walker:
 
     def call(self, value: Call) -> tuple[str, int]:
         function, args, operators = value.function, value.args, self.syntax.operators
-        kind = args[-1].type.name if args else ""
+        kind = (value if function == "select" else args[-1]).type.name if args else ""
         if function in ("floordiv", "mod"):
             divisor = known(args[1]) or 0
             if divisor > 0 and not divisor & (divisor - 1) and not self.is_static(value):

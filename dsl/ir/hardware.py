@@ -13,7 +13,8 @@ from tilewright.core.dtypes import F32, DType
 from tilewright.core.index import Expr
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import Layout, SharedLayout
-from tilewright.ir.ops import Access
+from tilewright.ir.ops import Access, Load
+from tilewright.ir.tile import joined_axes
 
 ROWS, COLUMNS, K = "rows", "columns", "k"
 _MOST_DIMENSIONS = 5
@@ -106,7 +107,8 @@ class Box:
     panel_bytes: int
     panels: int  # that a row is cut into
     layout: SharedLayout
-    transposing: Layout | None = None  # in which the threads hold it, if they transpose it on its way
+    held: Layout | None = None  # in which the threads hold it on its way, if they transpose or gather it
+    positions: Layout | None = None  # in which those that copy it hold its positions, if it is gathered
 
     def chunks_a_thread(self, threads: int) -> int:
         """Where all take part. The last round may overhang the tile."""
@@ -145,13 +147,20 @@ class CopyEngine(ABC):
     longest_row: ClassVar[float] = math.inf  # elements, of a workspace that it can read
     fixes_swizzle: ClassVar[bool] = False
     passes_registers: ClassVar[bool] = False
+    gathers: ClassVar[bool] = False
+    clips_rows: ClassVar[bool] = True  # that it gathers, one by one, so that those outside a window are zero
+    warps: ClassVar[int] = 0  # that drive it with all their lanes, where warps have roles
     stores_for: ClassVar[Literal["warp", "block"] | None] = None  # who hands it a tile, if it can store
 
     def obstacle(self, access: Access) -> str | None:
         """Why it can't copy what `access` touches, whatever the tile's size. Most follow strides, and copy rows."""
         plane = access.plane
-        if any(position.axes for position in access.positions):
+        if (gathered := joined_axes(access.positions)) and not (self.gathers and isinstance(access, Load)):
             return "it is indexed by a tile"
+        if len(gathered) > 1 or set(gathered).intersection(access.named_axes):
+            return "it is gathered along several axes"
+        if any(plane.granules[d] > 1 for d, entry in enumerate(access.index) if gathered and not entry.axis):
+            return "it is gathered along its blocks"
         is_each = [bool(entry.axis and entry.axis.each and entry.offset is None) for entry in access.index]
         if not plane.regular or any(stride.high == 0 and not is_each[d] for d, stride in enumerate(plane.strides)):
             return "it is empty or has a stride of zero"

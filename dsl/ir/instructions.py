@@ -34,7 +34,7 @@ _OPERANDS: dict[str, tuple[type[Span] | DType, ...]] = {
     **dict.fromkeys(("address", "destination", "source", "barrier", "parity", "count", "lane", "rank"), (I32,)),
     **dict.fromkeys(("word", "mask", "limit", "offset", "width", "height", "coordinates", "instruction"), (I32,)),
     **dict.fromkeys(("pointer", "map", "descriptor", "stride"), (I64,)),
-    **dict.fromkeys(("valid", "adds"), (BOOL,)),
+    **dict.fromkeys(("valid", "active", "adds"), (BOOL,)),
     **dict.fromkeys(("a", "b"), (Span, I64)),
     "scales": (Span, I32),
     "value": (F32, I32, I64),
@@ -64,7 +64,8 @@ _TABLE = {
     "sync_warp": "<-",
     "sync_cluster": "<-. All the cluster's threads that haven't exited meet. Relaxed: it publishes no store",
     "fence_global": "<-. With a barrier after it, orders this thread's global accesses before the block's later ones",
-    "fence_async": "<-. Orders this thread's shared accesses before those of later TMA copies and wgmmas",
+    "fence_async": "<-. Orders this thread's shared accesses, and the copy_asyncs that it has seen land, "
+    "before those of later TMA copies and wgmmas",
     "mbarrier_init": "<- barrier, count. Of the arrivals that end a phase",
     "mbarrier_publish": "<-. With a sync_block or sync_cluster after it, lets others use the barriers initialised",
     "mbarrier_wait": "<- barrier, parity. Returns once the phase of that parity has completed",
@@ -77,8 +78,13 @@ _TABLE = {
     "tma_load": "<- destination, map, barrier, *coordinates; rank, blocks, pair. With blocks > 1, to every block. With "
     "pair, the barrier is that of the pair's first block",
     "tma_store": "<- map, source, *coordinates; rank. One group of its own",
+    "tma_add": "<- map, source, *coordinates; rank. As tma_store, but adds the map's floats atomically",
     "tma_store_wait": "<-; pending. At most that many of this thread's groups are still reading shared memory",
+    "copy_async": "<- destination, pointer, valid, active; nbytes. cp.async, in the lanes that are active. It "
+    "writes zeros unless valid",
+    "copy_arrive": "<- barrier. Each lane arrives once its copy_asyncs have landed",
     "st_async": "<- address, barrier, rank, words. Four f32 to that block of the cluster, counted by its barrier",
+    "fence_schedule": "<-. Changes nothing, but the vendor's compiler moves no instruction across it",
     "pin": "words <- words. Changes nothing, but keeps their uses below the statements above",
     "set_registers": "<-; count, increase. setmaxnreg",
     "wait_for_predecessor": "<-. The launch before this one has ended, and its stores are visible",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.core.index import Expr, Var, ceil_div
+from tilewright.ir.hardware import CopyEngine
 from tilewright.ir.ops import Store
 from tilewright.ir.thread import PROCESSORS
 from tilewright.ir.tile import Axis, Block, Op, Value
@@ -38,7 +39,12 @@ class Ring:
     accumulators: list[TmemAccumulator] = field(default_factory=list)  # of the matrix unit
     looped: bool = False  # filled on every iteration of some loop, not just once a tile
     stages: int = 0
+    extra: int = 0  # of those, beyond what the schedule asks for
     slot_size: int = 0  # in bytes of shared memory, or in columns of tensor memory
+
+    @property
+    def engine(self) -> CopyEngine:
+        return self.channels[0][0].box.engine
 
     @property
     def contents(self) -> list[Sequence[Op]]:
@@ -57,7 +63,8 @@ class Role:
     body: Block
     warps: int
     sides: tuple[str, ...]
-    loads: list[AsyncLoad] = field(default_factory=list)  # those that one lane of it issues, if it only loads
+    loads: list[AsyncLoad] = field(default_factory=list)  # those that it issues, if it only loads
+    is_one_lane: bool = False  # of its warp runs it
     early: bool = False  # reads nothing that the launch before may still be writing
     registers: int | None = None  # a thread, where the roles trade them
 
@@ -78,6 +85,25 @@ class WorkItems:
         return str(self.count)
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """Of a loop that has `count` tiles. After the definitions in `steps`, each block takes a range of iterations."""
+
+    count: Var
+    steps: tuple[tuple[Var, Expr], ...]
+    ranges: tuple[Piece, ...]
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{piece.start} to {piece.stop}" for piece in self.ranges)
+
+
+class Piece(NamedTuple):
+    start: Expr
+    stop: Expr
+    purpose: str
+    only_if: Expr | None = None  # where it is just the iteration `start`, or none
+
+
 class Region(NamedTuple):
     """Regions overlap where they are never in use together."""
 
@@ -93,6 +119,7 @@ class MemoryMap:
     barriers: dict[Ring | Op, int] = field(default_factory=dict)  # a ring's `empty` ones follow its `full` ones
     tensor: dict[Ring | Value, Region] = field(default_factory=dict)  # in columns: accumulators, and tiles of scales
     shared_bytes: int = 0
+    turn_barriers: int = 0  # the first of one for each group of warps
     staging_bytes: int = 0  # of one buffer
     staging_buffers: int = 2  # that each warp, or the block, fills in turn for the copy engine to store
     tensor_columns: int = 0
@@ -114,6 +141,7 @@ class Launch:
     handoffs: list[Ring] = field(default_factory=list)  # between the threads and the matrix unit
     roles: list[Role] = field(default_factory=list)
     memory: MemoryMap = field(default_factory=MemoryMap)
+    turns: int = 0  # groups of warps that take turns at the matrix unit, if any do
     threads: int = 0
     registers: int = 0  # an estimate of what a computing thread needs
 

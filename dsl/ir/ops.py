@@ -19,7 +19,7 @@ from tilewright.ir.tile import Axis, Op, Phase, Subscript, Value, alike, decided
 
 if TYPE_CHECKING:
     from tilewright.ir.hardware import Staging
-    from tilewright.ir.launch import Ring, WorkItems
+    from tilewright.ir.launch import Pieces, WorkItems
 
 
 class Window(NamedTuple):
@@ -28,6 +28,14 @@ class Window(NamedTuple):
     axis: Axis
     start: Expr
     stop: Expr
+
+
+class Gathered(NamedTuple):
+    """The one axis of a load's positions. In a box it stands for `dimension`, along which each `run` is adjacent."""
+
+    axis: Axis
+    dimension: int
+    run: int
 
 
 class AlongAxis(Op):
@@ -77,6 +85,7 @@ class Access(Op):
     tensor: Tensor
     index: tuple[Subscript, ...]
     plane: Plane
+    gathered: Gathered | None = field(default=None, kw_only=True)  # if a copy engine follows its positions
 
     @property
     def positions(self) -> list[Value]:
@@ -90,7 +99,8 @@ class Access(Op):
     @property
     def dimensions(self) -> dict[int, Axis]:
         """Those that a tile's axis indexes."""
-        return {d: entry.axis for d, entry in enumerate(self.index) if entry.axis and not entry.axis.each}
+        own = {d: entry.axis for d, entry in enumerate(self.index) if entry.axis and not entry.axis.each}
+        return {self.gathered.dimension: self.gathered.axis} | own if self.gathered else own
 
     @property
     def contiguous_axis(self) -> Axis | None:
@@ -154,10 +164,11 @@ class Loop(AlongAxis):
     outer: tuple[Expr, Expr] | None = None  # the range that it would have without those bounds
     interior: tuple[Expr, Expr] | None = None  # the range that all of those bounds include
     split: int = 1  # blocks of a cluster that share the iterations
-    drains: Ring | None = None  # whose last slot its matmuls may still be reading when it ends
+    pieces: Pieces | None = None  # once it is expanded: the iterations that each of its several blocks takes
 
     def is_well_typed(self) -> bool:
-        return all(alike(self.results, x) for x in (self.operands, self.blocks[0].parameters, self.blocks[0].yields))
+        carried = [self.operands, *(x for block in self.blocks for x in (block.parameters, block.yields))]
+        return all(alike(self.results, x) for x in carried)
 
 
 class Branch(Op):

@@ -1,5 +1,6 @@
 """The operations that only passes make. They say how a chip computes what `ops` mean, and the simulator checks them."""
 
+from collections.abc import Mapping
 from dataclasses import field
 
 from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
@@ -7,7 +8,7 @@ from tilewright.core.layouts import WARP, Layout
 from tilewright.ir.hardware import Box, Decoder
 from tilewright.ir.launch import Ring, TmemAccumulator
 from tilewright.ir.ops import Access, AlongAxis, Elementwise, Gather, Map, Source, Store, Window, constant_on
-from tilewright.ir.tile import Axis, Op, Phase, Value, alike, decided, has_axes, joined_axes
+from tilewright.ir.tile import Axis, Block, Op, Phase, Value, alike, decided, has_axes, joined_axes
 from tilewright.ir.tiling import Tiling, parts
 
 
@@ -128,11 +129,11 @@ class Tally(Op, has_effect=True, takes_subtiles=True):
 
 
 class Mma(Op, takes_subtiles=True):
-    """A matmul by matrix instructions."""
+    """A matmul by matrix instructions. If it `is_asynchronous`, its result is only a token until an `Await` of it."""
 
     tiling: Tiling
-    is_overlapped: bool = False  # left running while its loop goes on
-    releases: Ring | None = None  # whose previous slot is free once its first instructions have been issued
+    cuts: int = 1  # subtiles along K of its first operand, each of which is computed while the one before it runs
+    subtiles: range = range(1)  # those of them that this operation multiplies
 
     @property
     def multiplied(self) -> list[Value]:
@@ -150,6 +151,12 @@ class Mma(Op, takes_subtiles=True):
         k = self.tiling.k
         return max((k.size // x.constancy[k] for x in self.added[1:] if k in x.axes), default=0)
 
+    @property
+    def is_asynchronous(self) -> bool:
+        """One whose sums the threads must add up themselves waits for them."""
+        one = self.tiling.instruction
+        return one.unit.is_asynchronous and len(self.added) <= (0 if one.longest_sum else 1)
+
     def is_well_typed(self) -> bool:
         tiling, one, (a, b, *scales) = self.tiling, self.tiling.instruction, self.multiplied
         wanted = [Value(one.scaling.dtype, x.axes) for x in (a, b)] if one.scaling else []
@@ -162,19 +169,70 @@ class Mma(Op, takes_subtiles=True):
         )
 
 
+class Await(Op, has_effect=True):
+    """Returns once the matmuls that make its operands have ended. They end in order, a subtile at a time."""
+
+    pending: int  # how many subtiles have been issued since
+    is_read: bool = True  # or else it only frees what they read, and later ones go on adding to their results
+    is_late: bool = False  # the threads have had other work to do meanwhile, which must not sink below it
+
+    def is_well_typed(self) -> bool:
+        return bool(self.operands) and not self.results
+
+
+class Stage(AlongAxis, has_effect=True):
+    """What follows in its block, up to the next of these, belongs to the tile `lag` iterations back, if there is one.
+
+    So its loop makes that many more iterations than it has tiles. One stage hands a value to the next by carrying it.
+    """
+
+    lag: int
+
+    def is_well_typed(self) -> bool:
+        return not (self.operands or self.results)
+
+
+class Unset(Op):
+    """What a value that one `Stage` hands to the next starts as. Nothing reads it."""
+
+    def is_well_typed(self) -> bool:
+        return not self.operands
+
+
+class Turn(Op, has_effect=True):
+    """This group of warps waits for the one before it to pass the matrix unit on, or passes it on to the next."""
+
+    passes: bool
+
+    def is_well_typed(self) -> bool:
+        return not (self.operands or self.results)
+
+
 class AsyncLoad(Access):
-    """A load by a copy engine, into a slot of `ring` in shared memory."""
+    """A load by a copy engine, into a slot of `ring` in shared memory. Positions that are tiles are fused into it."""
 
     box: Box
     order: Layout | None = None  # as a load's
     window: Window | None = None  # likewise
     multicast: int = 1  # blocks of the cluster, each of which copies a share to all
     halved: int | None = None  # the dimension of which each block of a pair copies a half
+    lag: int = 0  # that of its `Stage`
     ring: Ring = decided(Phase.PIPELINED)
 
     def is_well_typed(self) -> bool:
         is_typed = alike(self.results, [Value(self.plane.dtype, self.accessed_axes)])
         return super().is_well_typed() and is_typed and self.result.layout == self.box.layout
+
+
+class View(Op):
+    """Some columns of a copied tile, from `offset` bytes on, under an axis of their own."""
+
+    offset: int
+    ring: Ring = decided(Phase.PIPELINED)
+
+    def is_well_typed(self) -> bool:
+        (tile,) = self.operands
+        return tile.is_shared and self.result.is_shared and tile.dtype == self.result.dtype
 
 
 class ClearEdge(Op, has_effect=True):
@@ -223,15 +281,35 @@ class Acquire(RingOp):
 
 
 class Commit(RingOp):
-    """The producer has filled its slot, and the consumers wait for that."""
+    """The producer has filled its slot."""
+
+
+class Receive(RingOp):
+    """The consumers wait for that."""
 
 
 class Release(RingOp):
-    """A consumer has done with its slot."""
+    """A consumer has done with its slot, and moves on to the next."""
 
     side: str
-    is_deferred: bool = False  # to the next iteration's `Mma.releases`, or to the loop's end
     needs_fence: bool = False  # since a load from the slot may not have ended
+
+
+class Keep(Release):
+    """Moves on, but keeps the slot for matmuls that are still running. Its result is a token for it."""
+
+    def is_well_typed(self) -> bool:
+        return not self.operands and alike(self.results, [Value(I32)])
+
+
+class ReleaseKept(RingOp):
+    """Releases the slot that its operand is a token for, unless that is `NO_SLOT`."""
+
+    def is_well_typed(self) -> bool:
+        return not self.results and alike(self.operands, [Value(I32)])
+
+
+NO_SLOT = -1
 
 
 class TmemMma(Mma, has_effect=True):
@@ -253,6 +331,20 @@ class TmemLoad(RingOp, gives_subtiles=True):
 
     def is_well_typed(self) -> bool:
         return not self.operands and self.result.dtype == self.accumulator.tiling.instruction.acc_dtype
+
+
+def copy_behind(tile: Value, definitions: Mapping[Value, Op]) -> AsyncLoad | None:
+    """The load that copied a tile, or the one that it is a view of."""
+    op = definitions.get(tile)
+    return (
+        copy_behind(op.operands[0], definitions) if isinstance(op, View) else op if isinstance(op, AsyncLoad) else None
+    )
+
+
+def readers_of(tile: Value, users: Mapping[Value, list[Op | Block]]) -> list[Op]:
+    """The operations that use a copied tile, or a view of it."""
+    own = [op for op in users[tile] if isinstance(op, Op)]
+    return [x for op in own for x in (readers_of(op.result, users) if isinstance(op, View) else [op])]
 
 
 def needs_shared_memory(op: Op) -> bool:

@@ -152,6 +152,22 @@ def clone(block: Block, axes: dict[Axis, Axis] | None = None) -> Block:
     return copy(block)
 
 
+def copy_ops(ops: Iterable[Op], values: dict[Value, Value]) -> list[Op]:
+    """The same operations, with all that is decided of them. Each value that they make gets a twin, in `values`."""
+
+    def twins(own: list[Value]) -> list[Value]:
+        return [values.setdefault(value, replace(value)) for value in own]
+
+    def known(own: list[Value]) -> list[Value]:
+        return [values.get(value, value) for value in own]
+
+    def block(own: Block) -> Block:
+        parameters = twins(own.parameters)
+        return Block(copy_ops(own.ops, values), parameters, known(own.yields))
+
+    return [op.copy(known(op.operands), twins(op.results), map(block, op.blocks)) for op in ops]
+
+
 def remove_dead(body: Block, *kept: type[Op]) -> None:
     """Keeps what has an effect or is of a `kept` kind, the control flow around it, and what those need."""
     needs: dict[Value, list[Value]] = {}

@@ -60,7 +60,7 @@ class TensorMap(Var):
     """A parameter that describes memory to TMA. Dimensions go from the innermost out.
 
     `extents` and `box` count elements of `element_bytes`. `strides` count bytes, and omit the innermost dimension's.
-    A `swizzle` of 16 is none.
+    A `swizzle` of 16 is none. Elements are plain bits, unless it is to add `floats`.
     """
 
     def __init__(
@@ -72,10 +72,11 @@ class TensorMap(Var):
         strides: tuple[Expr, ...],
         box: tuple[int, ...],
         swizzle: int,
+        floats: DType | None = None,
     ) -> None:
         super().__init__(name, I64)
         self.pointer, self.element_bytes, self.extents, self.strides = pointer, element_bytes, extents, strides
-        self.box, self.swizzle = box, swizzle
+        self.box, self.swizzle, self.floats = box, swizzle, floats
 
 
 @dataclass(eq=False)

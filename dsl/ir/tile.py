@@ -31,6 +31,7 @@ class Phase(IntEnum):
     LAID_OUT = auto()  # every tile has a layout
     PIPELINED = auto()  # asynchronous operations have rings, and grids have work items
     ALLOCATED = auto()  # whatever passes through shared memory has an address
+    EXPANDED = auto()  # each role's loops have their prologues and edges written out, and every wait has its count
 
 
 def decided(phase: Phase, *, init: Literal[False] = False) -> Any:

@@ -3,11 +3,12 @@
 It also holds the IR to what its phase promises: each decision that was due by then has been made.
 """
 
+from collections.abc import Iterable
 from typing import NoReturn
 
 from tilewright.core.errors import PLEASE_REPORT, CompilerBug
 from tilewright.ir.launch import MemoryMap
-from tilewright.ir.planned_ops import needs_shared_memory
+from tilewright.ir.planned_ops import Unset, needs_shared_memory
 from tilewright.ir.tile import Axis, Block, Op, Phase, Value, joined_axes
 
 
@@ -25,11 +26,19 @@ def _fault(op: Op, phase: Phase, memory: MemoryMap | None) -> str | None:
     return None
 
 
-def verify(body: Block, when: str, phase: Phase = Phase.TRACED, memory: MemoryMap | None = None) -> None:
-    values, axes = set[Value](), list[Axis]()
+def verify(
+    body: Block, when: str, phase: Phase = Phase.TRACED, memory: MemoryMap | None = None, given: Iterable[Value] = ()
+) -> None:
+    """`given` are the values that other roles make."""
+    values, unset, axes = set(given), set[Value](), list[Axis]()
 
     def refuse(op: Op, fact: str) -> NoReturn:
         raise CompilerBug(f"The IR is broken {when}: `{op.name}` {fact}.", PLEASE_REPORT, op.location)
+
+    def handed_on(op: Op) -> list[Value]:
+        """The values that pass between a loop's stages, which may be tiles of its own axis."""
+        unset.update(op.results if isinstance(op, Unset) else ())
+        return [x for x, start in zip(op.results, op.operands or op.results) if start in unset]
 
     def visit(block: Block, parent: Op | None) -> None:
         values.update(block.parameters)
@@ -38,7 +47,8 @@ def verify(body: Block, when: str, phase: Phase = Phase.TRACED, memory: MemoryMa
                 refuse(op, "uses a value that isn't defined there")
             if fault := _fault(op, phase, memory):
                 refuse(op, fault)
-            if not all((axis := x.parent or x).whole or axis in axes for x in joined_axes(op.results)):
+            tiles = joined_axes(x for x in op.results if x not in handed_on(op))
+            if not all((axis := x.parent or x).whole or axis in axes for x in tiles):
                 refuse(op, "has an axis that isn't in scope")
             for inner in op.blocks:
                 axes.extend(op.named_axes)

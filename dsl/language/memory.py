@@ -13,8 +13,9 @@ from tilewright.core import index
 from tilewright.core.dtypes import BF16, F16, F32, I32, I64
 from tilewright.core.errors import ArgumentError
 from tilewright.core.formats import TORCH_DTYPES
+from tilewright.core.index import Var
 from tilewright.ir import tensors as ir
-from tilewright.ir.ops import Load, Pick, Store
+from tilewright.ir.ops import Load, Pick, Scalar, Store, is_map
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Subscript, Value
 from tilewright.language import tiles
@@ -94,6 +95,7 @@ class Tensor:
             return self[interleaved[0]][interleaved[1]]
         subscripts, positions, dims = self._index(key)
         dtype, axes = self._tensor.data.dtype, axes_of(dims)
+        _pin_page_sizes(positions)
         if self._tensor.scales:
             value, operand = self._access(subscripts, positions).load(axes)
             tile = Tile(value, dims)
@@ -286,6 +288,21 @@ class Tensor:
 
 def _entries(key: Any) -> list[Any]:
     return list(key) if isinstance(key, tuple) else [key]
+
+
+def _pin_page_sizes(positions: list[Value]) -> None:
+    """Where rows are found by `table[j.index // size]`, the size becomes a constant, so that a page can be one copy."""
+    recorder = current()
+    for load in (op for x in positions if x.axes for op in recorder.sources(x) if isinstance(op, Load)):
+        for op in (op for x in load.positions if x.axes for op in recorder.sources(x) if is_map(op, "floordiv")):
+            size, _ = recorder.find(op.operands[1])
+            if (
+                op.result.axes
+                and isinstance(size, Scalar)
+                and isinstance(size.expr, Var)
+                and size.expr in recorder.values
+            ):
+                recorder.constants[size.expr] = recorder.values[size.expr]
 
 
 def _counted_axis(entry: object, gathers: list[Tile], joint: Dims | None) -> Axis | None:

@@ -121,6 +121,15 @@ class Recorder:
         places = ((op, scope.block) for scope in reversed(self.scopes) for op in reversed(scope.block.ops))
         return next((place for place in places if value in place[0].results), (None, None))
 
+    def sources(self, value: Value) -> list[Op]:
+        """The operations in scope that it is computed from."""
+        needed, found = {value}, []
+        for op in (op for scope in reversed(self.scopes) for op in reversed(scope.block.ops)):
+            if needed.intersection(op.results):
+                found += op.walk()
+                needed.update(operand for inner in op.walk() for operand in inner.operands)
+        return found
+
     def whole(self, extent: int, taken: Sequence[Axis | None] = ()) -> Axis:
         """The first whole axis of this extent that isn't taken."""
         number = 0

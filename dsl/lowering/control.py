@@ -8,23 +8,9 @@ from typing import Any
 from tilewright.analysis.default_layouts import relabelled
 from tilewright.analysis.known_ahead import invariant_scalars
 from tilewright.core.dtypes import BOOL, F32, register_type
-from tilewright.core.index import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Const,
-    Expr,
-    Var,
-    ceil_div,
-    equal,
-    less,
-    maximum,
-    minimum,
-    select,
-    substitute,
-)
+from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, every, expr, less, select, substitute
 from tilewright.ir import ops, planned_ops
-from tilewright.ir.launch import COMPUTE, LOAD, SUBTILE_REGISTERS
+from tilewright.ir.launch import LOAD, SUBTILE_REGISTERS, Piece
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import If
 from tilewright.ir.tile import Block, Op, Value
@@ -44,7 +30,7 @@ from tilewright.lowering import (
 )
 from tilewright.lowering.copy import STORERS, loader_of
 from tilewright.lowering.mma import sync, tcgen05, wgmma
-from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot
+from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot, view
 from tilewright.lowering.rotation import Rotation
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile
@@ -80,7 +66,7 @@ def _relabel(thread: Thread, op: ops.Relabel) -> None:
 
 
 def _bind(thread: Thread, op: ops.Bind) -> None:
-    thread.write.declare(op.var, thread.scalar(op.operands[0]))
+    thread.write.bind(op.var, thread.scalar(op.operands[0]))
 
 
 def _pick(thread: Thread, op: ops.Pick) -> None:
@@ -189,53 +175,41 @@ def _yield(thread: Thread, block: Block, targets: list[Held]) -> None:
 
 
 def _loop(thread: Thread, op: ops.Loop) -> None:
-    (body,), axis, write = op.blocks, op.axis, thread.write
-    carried = []
-    for initial, parameter, result in zip(op.operands, body.parameters, op.results, strict=True):
-        held = thread.take_over(initial, op, parameter.register_layout, parameter.name or "carried")
-        thread.tiles[parameter] = thread.tiles[result] = held
-        carried.append(held)
-    first, last = thread.iterations(axis, op.split)
+    axis, write, carried = op.axis, thread.write, []
+    for i, (initial, result) in enumerate(zip(op.operands, op.results, strict=True)):
+        parameters = [block.parameters[i] for block in op.blocks]
+        carried.append(thread.take_over(initial, op, result.register_layout, parameters[0].name or "carried"))
+        thread.tiles |= dict.fromkeys([result, *parameters], carried[-1])
+    first, last = thread.iterations(axis, op.split, op.pieces.count if op.pieces else None)
+    for var, value in op.pieces.steps if op.pieces else ():
+        write.declare(var, value)
 
     def move_to(iteration: Expr, ahead: Expr | int) -> Expr:
         thread.origins[axis] = axis.start + (iteration + ahead) * axis.size
-        return less(iteration + ahead, last)
+        is_started = TRUE if expr(ahead).low >= 0 else less(first - 1, iteration + ahead)
+        return every(is_started, less(iteration + ahead, last))
 
-    def run(block: Block, start: Expr, stop: Expr) -> None:
-        with write.loop(iteration := Var(axis.name), start, stop):
+    rotation = Rotation(thread, op, move_to)
+    rotation.begin(first)
+    for block, piece in zip(op.blocks, op.pieces.ranges if op.pieces else [Piece(first, last, "")], strict=True):
+        if piece.purpose:
+            write.comment(piece.purpose)
+        counter = Var(axis.name)
+        with write.when(piece.only_if) if piece.only_if else write.loop(counter, piece.start, piece.stop):
+            iteration = thread.iteration[axis] = piece.start if piece.only_if else counter
             move_to(iteration, 0)
             rotation.start(iteration)
             lower_block(thread, block)
             _yield(thread, block, carried)
-
-    rotation = Rotation(thread, op, move_to)
-    rotation.begin(first)
-    # Beside a matrix unit, masks are what the threads can't afford. So the full tiles get a loop without them.
-    tests = [inner for inner in body.own(ops.InRange) if inner.edge is axis]
-    if tests and thread.has_mma and not body.find(ops.Loop, ops.Pick) and op.split == 1:
-        start, stop = op.interior or (axis.start, axis.stop)
-        if start != axis.start:
-            inner = write.let(f"{axis}_inner", minimum(ceil_div(start - axis.start, axis.size), last))
-            write.comment("The tiles that some row starts in or after.")
-            run(body, first, inner)
-            first = inner
-        full = maximum(minimum(stop, axis.stop) - axis.start, 0) // axis.size
-        full = write.let(f"{axis}_full", maximum(full, first))
-        thread.tiles |= {test.result: Lazy(BOOL, lambda at: TRUE) for test in tests}
-        run(replace(body, ops=[inner for inner in body.ops if inner not in tests]), first, full)
-        for test in tests:
-            del thread.tiles[test.result]
-        first = full
-        write.comment(
-            "The tiles that some row stops in or before." if op.rows else "The tile at the edge, if there is one."
-        )
-    run(body, first, last)
     rotation.end()
-    if op.drains and COMPUTE in thread.role.sides:
-        sources = map(thread.definitions.get, body.yields)
-        running = (held for held, source in zip(carried, sources) if isinstance(source, planned_ops.Mma | ops.Loop))
-        wgmma.finish(thread, [held.array for held in running])
-        mbarriers.drain(thread, op.drains)
+
+
+def _stage(thread: Thread, op: planned_ops.Stage) -> None:
+    thread.origins[op.axis] = op.axis.start + (thread.iteration[op.axis] - op.lag) * op.axis.size
+
+
+def _unset(thread: Thread, op: planned_ops.Unset) -> None:
+    thread.tiles[op.result] = _carried(thread, op.result)
 
 
 def _branch(thread: Thread, op: Op) -> None:
@@ -250,32 +224,30 @@ def _branch(thread: Thread, op: Op) -> None:
 
 
 def _async_load(thread: Thread, op: planned_ops.AsyncLoad) -> None:
-    """Each side's part in a channel, where warps have roles. A rotated loop has dealt with its own."""
-    if not thread.launch.is_specialized or not (channel := channel_of(op)):
-        return
-    ring, sides, loader = op.ring, thread.consuming(op.ring), loader_of(channel)
-    place = slot(thread, ring, thread.cursors[ring, sides[0] if sides else LOAD].stage)
-    if sides:
-        loader.wait(thread, channel, place, 0)
+    """Each side's part in a channel. A rotated loop has requested and awaited its own."""
+    ring, sides, channel = op.ring, thread.consuming(op.ring), channel_of(op)
+    if not thread.launch.is_specialized:
+        receive(thread, [op], thread.slots[ring])
+    elif channel and sides:
+        place = slot(thread, ring, thread.cursors[ring, sides[0]].stage)
+        loader_of(channel).wait(thread, channel, place, 0)
         receive(thread, channel, place)
-    else:
-        mbarriers.wait(thread, ring, LOAD)
-        loader.issue(thread, channel, thread.write.let("slot", place), TRUE)
+    elif channel:
+        place = thread.write.let("slot", slot(thread, ring, thread.cursors[ring, LOAD].stage))
+        loader_of(channel).issue(thread, channel, place, lambda load: TRUE)
         advance(thread, ring, LOAD)
 
 
 def _store(thread: Thread, op: ops.Store) -> None:
-    if op.merge:
-        merges.merge(thread, op)
-        return
+    from_registers = merges.merge if op.merge else global_memory.store
     if not op.staging or (inside := is_inside(thread, op)) == FALSE:
-        global_memory.store(thread, op)
+        from_registers(thread, op)
         return
     with thread.write.when(inside):
         STORERS[type(op.staging.box.engine)].store(thread, op, op.staging)
     if inside != TRUE:
         with thread.write.otherwise():
-            global_memory.store(thread, op)
+            from_registers(thread, op)
 
 
 def _mma(thread: Thread, op: planned_ops.Mma) -> None:
@@ -302,6 +274,8 @@ COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
 STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
     ops.Grid: _grid,
     ops.Loop: _loop,
+    planned_ops.Stage: _stage,
+    planned_ops.Unset: _unset,
     ops.Branch: _branch,
     ops.Bind: _bind,
     ops.Pick: _pick,
@@ -315,10 +289,16 @@ STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
     planned_ops.Tallied: merges.tallied,
     planned_ops.Barrier: global_memory.barrier,
     planned_ops.AsyncLoad: _async_load,
+    planned_ops.View: view,
     planned_ops.ClearEdge: edges.clear_edge,
     planned_ops.Acquire: mbarriers.acquire,
     planned_ops.Commit: mbarriers.commit,
+    planned_ops.Receive: mbarriers.receive,
     planned_ops.Release: mbarriers.release,
+    planned_ops.Keep: mbarriers.keep,
+    planned_ops.ReleaseKept: mbarriers.release_kept,
+    planned_ops.Turn: mbarriers.turn,
+    planned_ops.Await: wgmma.await_results,
     planned_ops.LocalLoad: shared_memory.local_load,
     planned_ops.LocalStore: shared_memory.local_store,
     planned_ops.Mma: _mma,

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tilewright.core.dtypes import BOOL, E2M1, F16, F32, I32, MEMORY_TYPES, DType, is_signed, register_type
-from tilewright.core.index import TRUE, ZERO, Const, Expr, call, expr, select
+from tilewright.core.index import ZERO, Const, Expr, call, expr, select
 from tilewright.core.layouts import Coordinates
 from tilewright.ir.ops import Constant, Index, Map, Scalar
-from tilewright.ir.planned_ops import Mask, Origin
+from tilewright.ir.planned_ops import Origin
 from tilewright.ir.tile import Op
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Dithered, Lazy, Rounded, Subtile, Tile
@@ -56,17 +56,11 @@ def first(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Til
 
 def apply(thread: Thread, op: Map, subtile: Subtile, operands: list[Tile]) -> Tile:
     dtype = op.result.dtype
-    if isinstance(op, Mask) and operands[0].element(subtile.at(0)) == TRUE:
-        return Lazy(dtype, operands[1].element)
-    if (op.function, dtype) == ("and", BOOL) and all(tile.element(subtile.at(0)) == TRUE for tile in operands):
-        return operands[0]
     return Lazy(dtype, lambda at: call(op.function, dtype, *(tile.element(at) for tile in operands)))
 
 
 def zero_outside(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
     (inside, tile), kind = operands, register_type(op.result.dtype)
-    if inside.element(subtile.at(0)) == TRUE:
-        return tile
     return Lazy(tile.dtype, lambda at: call("select", kind, inside.element(at), tile.element(at), Const(0, kind)))
 
 

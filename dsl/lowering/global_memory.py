@@ -1,6 +1,6 @@
 """Lowers the loads and stores that threads make themselves: as wide as alignment allows, and masked at the edges."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ def coordinates_of(thread: Thread, access: Access, at: Coordinates, positions: l
             valid += [not_negative(coordinate), _below(thread, coordinate, extent, plane.name)]
         coordinates.append(coordinate)
     for axis in access.accessed_axes:
-        if axis not in access.dimensions.values():
+        if axis not in access.named_axes:
             valid += _inside(thread, axis, thread.origin(axis) + at.get(axis, ZERO), axis.stop)
 
     return coordinates, every(*valid)
@@ -67,7 +67,7 @@ def address_of(thread: Thread, plane: Plane, coordinates: list[Expr]) -> tuple[E
     return thread.write.hoist(f"{plane}_at", address), index.narrow(bit % 8)
 
 
-def _is_read_once(thread: Thread, load: Load) -> bool:
+def _is_read_once(thread: Thread, load: Access) -> bool:
     """Whether a loop streams through elements that no other tile reads, which would only crowd the nearest cache.
 
     Measured on an H100, that hint gains 5% where little is written, and loses as much where much is.
@@ -76,8 +76,16 @@ def _is_read_once(thread: Thread, load: Load) -> bool:
     return bool(tiled) and tiled <= own and thread.most_stored_axes < len(own)
 
 
-def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile], *, is_shared: bool = False) -> Held:
-    """`is_shared` says that other threads read the same bytes."""
+def load(
+    thread: Thread,
+    op: Access,
+    subtile: Subtile,
+    positions: list[Tile],
+    *,
+    is_shared: bool = False,
+    only: Callable[[Coordinates], Expr] = lambda at: TRUE,
+) -> Held:
+    """`is_shared` says that other threads read the same bytes. Elements where `only` doesn't hold are zero."""
     dtype, write = op.result.dtype, thread.write
     layout, width = global_order(op, subtile.layout)
     subtile, per_word = Subtile(layout, subtile.start), min(width, elements_a_word(dtype))
@@ -88,6 +96,7 @@ def load(thread: Thread, op: Load, subtile: Subtile, positions: list[Tile], *, i
         at, words = subtile.at(i * width), array.span(i * (width // per_word), width // per_word)
         place, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
         address, bit = address_of(thread, op.plane, place)
+        valid = every(valid, only(moved(at, thread.own(layout))))
         write.do("load_global", address, valid, out=words, nbytes=nbytes, type=array.type, once=once)
         if bit != ZERO:
             write.assign(array[i], call("shr", I32, array[i], bit))

@@ -2,6 +2,8 @@
 
 import itertools
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial, reduce
 
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.errors import ArgumentError
@@ -30,7 +32,7 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
     programs = [_lower_role(Thread(launch, x, plan.target, place, write, COMPUTATIONS, maps)) for x in launch.roles]
     write.location = grid.location
     if launch.is_specialized:
-        _start(write, place, launch, list(maps.values()))
+        _start(write, place, launch, list(maps.values()), plan.target.lanes)
     _dispatch(write, place, launch, programs)
     if launch.pair:
         write.do("sync_cluster")
@@ -59,9 +61,13 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
 
 def _describe_rings(write: Writer, launch: Launch) -> None:
     place = launch.memory.shared.__getitem__
-    for ring, ops in [(x, ops) for x in launch.all_rings for ops in x.contents]:
-        tiles = ", ".join(f"{x.result.name or 'a tile'} at {place(x).start}" for x in sorted(ops, key=place))
-        write.comment(f"From byte {place(ring).start}, {ring.stages} slots of {ring.slot_size} bytes: {tiles}.")
+    for ring in launch.all_rings:
+        contents = (
+            [f"{x.result.name or 'a tile'} at {place(x).start}" for x in sorted(ops, key=place)]
+            for ops in ring.contents
+        )
+        for tiles in dict.fromkeys(map(", ".join, contents)):
+            write.comment(f"From byte {place(ring).start}, {ring.stages} slots of {ring.slot_size} bytes: {tiles}.")
     for ring in (ring for ring in launch.handoffs if ring.accumulators):
         first = launch.memory.tensor[ring].start
         write.comment(f"From column {first} of tensor memory, {ring.stages} slots of {ring.slot_size} columns.")
@@ -89,16 +95,22 @@ def _locate(write: Writer, launch: Launch, lanes: int) -> Place:
 def _lower_role(thread: Thread) -> list[Statement]:
     role, write, body = thread.role, thread.write, list[Statement]()
     with write.into(body):
+        if role.loads and role.warps > 1:
+            own = Call("sub", (thread.place.warp, expr(_first_warp(thread.launch, role))), I32, 0)
+            thread.place = replace(thread.place, warp=write.declare(Var("own_warp", high=role.warps - 1), own))
         if thread.target.overlaps_launches and not role.early:
             write.do("wait_for_predecessor")
             if not role.loads:
                 write.do("release_successor")
         for ring, side in itertools.product(thread.launch.all_rings, role.sides):
             open_ring(thread, ring, side)
+        mbarriers.open_turns(thread)
         thread.staging_buffer = write.declare(Var("buffer", high=1), 0)
         with merges.gathering(thread):
             lower_block(thread, role.body)
         mbarriers.outlive_arrivals(thread)
+        if role.loads and role.loads[0].box.engine.warps:
+            write.do("copy_wait", pending=0)
         for engine in {type(op.staging.box.engine) for op in role.body.find(Store) if op.staging}:
             STORERS[engine].finish_stores(thread)
         if thread.launch.memory.tensor_columns and COMPUTE in role.sides and not thread.launch.pair:
@@ -107,20 +119,24 @@ def _lower_role(thread: Thread) -> list[Statement]:
     return body
 
 
+def _first_warp(launch: Launch, role: Role) -> int:
+    return sum(other.warps for other in launch.roles[: launch.roles.index(role)])
+
+
 def _is_warp(place: Place, number: int) -> Expr:
     return call("eq", BOOL, place.warp, number)  # not `equal`, which trusts the bounds of the computing warps
 
 
-def _start(write: Writer, place: Place, launch: Launch, maps: list[TensorMap]) -> None:
+def _start(write: Writer, place: Place, launch: Launch, maps: list[TensorMap], lanes: int) -> None:
     totals = launch.body.find(ClusterReduce)
-    if not launch.all_rings and not totals:
+    if not (launch.all_rings or totals or launch.turns):
         return
     if maps:
         with write.when(_is_warp(place, 1)), write.elect():
             for tensor_map in maps:
                 write.do("tma_prefetch", tensor_map)
     with write.when(_is_warp(place, 0)), write.elect():
-        mbarriers.initialise(write, place, launch)
+        mbarriers.initialise(write, place, launch, lanes)
         for op in totals:
             write.do("mbarrier_init", place.shared + launch.memory.barriers[op], 1)
         write.do("mbarrier_publish")
@@ -144,11 +160,13 @@ def _dispatch(write: Writer, place: Place, launch: Launch, programs: list[list[S
 
     with write.when(call("le", BOOL, launch.warps, place.warp)), ExitStack() as others:
         trade(loaders[0])
-        for number, (role, program) in enumerate(zip(loaders, programs[1:], strict=True), launch.warps):
-            write.comment(f"Warp {number}: {role.name}.")
+        for role, program in zip(loaders, programs[1:], strict=True):
+            own = range(first := _first_warp(launch, role), first + role.warps)
+            write.comment(f"Warp{'s' * (role.warps > 1)} {' and '.join(map(str, own))}: {role.name}.")
+            is_own = reduce(partial(call, "or", BOOL), (_is_warp(place, number) for number in own))
             # CuTe DSL crashes on a loop of matmuls that one lane runs, so there the whole warp does.
             has_work = equal(place.rank, 0) if launch.pair and not role.loads else TRUE
-            with write.when(every(_is_warp(place, number), has_work)), write.elect() if role.loads else nullcontext():
+            with write.when(every(is_own, has_work)), write.elect() if role.is_one_lane else nullcontext():
                 write.body.extend(program)
             if (
                 launch.memory.tensor_columns

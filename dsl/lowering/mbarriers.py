@@ -6,12 +6,13 @@ the blocks that share it. Threads arrive a warp at a time; the matrix unit has i
 
 from contextlib import nullcontext
 
-from tilewright.core.index import TRUE, ZERO, Expr, Var, expr, not_negative
-from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Ring
-from tilewright.ir.planned_ops import Acquire, Commit, Release
+from tilewright.core.dtypes import BOOL, I32
+from tilewright.core.index import TRUE, ZERO, Expr, Var, call, equal, expr, select
+from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Ring, Role
+from tilewright.ir.planned_ops import NO_SLOT, Acquire, Commit, Keep, Receive, Release, ReleaseKept, Turn
 from tilewright.lowering.rings import PREFIXES, advance, slot
 from tilewright.lowering.state import Place, Thread
-from tilewright.lowering.tiles import InShared
+from tilewright.lowering.tiles import InShared, Lazy
 from tilewright.lowering.writer import Writer
 
 
@@ -30,18 +31,27 @@ def name_barriers(write: Writer, place: Place, launch: Launch) -> None:
 
 
 def _sharing_blocks(launch: Launch, ring: Ring) -> int:
-    return launch.cluster if ring.producer == LOAD or launch.pair else 1
+    is_shared = launch.pair or any(load.multicast > 1 for channel in ring.channels for load in channel)
+    return launch.cluster if is_shared else 1
 
 
-def initialise(write: Writer, place: Place, launch: Launch) -> None:
-    arrivals = {LOAD: sum(bool(role.loads) for role in launch.roles), COMPUTE: launch.warps, MULTIPLY: 1}
+def _fills(role: Role, ring: Ring) -> bool:
+    return ring.producer in role.sides and (ring.producer != LOAD or role.loads[0].box.engine is ring.engine)
+
+
+def initialise(write: Writer, place: Place, launch: Launch, lanes: int) -> None:
+    arrivals = {COMPUTE: launch.warps, MULTIPLY: 1}
     for ring in launch.all_rings:
+        if ring.producer == LOAD:  # where lanes copy, each arrives
+            arrivals[LOAD] = ring.engine.warps * lanes or sum(_fills(role, ring) for role in launch.roles)
         # A pair has one warp that issues matmuls.
         blocks = 1 if launch.pair and ring.producer == LOAD else _sharing_blocks(launch, ring)
         releases = blocks * sum(arrivals[side] for side in ring.consumers)
         with write.unrolled(ring.stages) as stage:
             write.do("mbarrier_init", full(place, ring, stage), arrivals[ring.producer])
             write.do("mbarrier_init", _empty(place, ring, stage), releases)
+    for group in range(launch.turns):
+        write.do("mbarrier_init", _turn_barrier(place, launch, expr(group)), launch.warps // launch.turns)
 
 
 def wait(thread: Thread, ring: Ring, side: str) -> None:
@@ -88,28 +98,64 @@ def acquire(thread: Thread, op: Acquire) -> None:
 
 
 def commit(thread: Thread, op: Commit) -> None:
-    """The producer's arrival, and the consumer's wait for it."""
     ring = op.ring
-    if ring.producer in thread.role.sides:
-        if ring.producer == COMPUTE:
-            thread.write.do("fence_async")
-        _arrive(thread, ring, ring.producer, thread.cursors[ring, ring.producer].stage)
-        advance(thread, ring, ring.producer)
-    for side in thread.consuming(ring):
-        wait(thread, ring, side)
-        _find_stores(thread, ring, side)
+    if ring.producer == COMPUTE:
+        thread.write.do("fence_async")
+    _arrive(thread, ring, ring.producer, thread.cursors[ring, ring.producer].stage)
+    advance(thread, ring, ring.producer)
+
+
+def receive(thread: Thread, op: Receive) -> None:
+    for side in thread.consuming(op.ring):
+        wait(thread, op.ring, side)
+        _find_stores(thread, op.ring, side)
 
 
 def release(thread: Thread, op: Release) -> None:
-    ring, side, write = op.ring, op.side, thread.write
-    cursor = thread.cursors[ring, side]
     if op.needs_fence:
-        write.do("fence_async")
-    if op.is_deferred:
-        write.assign(cursor.previous, cursor.stage)
+        thread.write.do("fence_async")
+    _arrive(thread, op.ring, op.side, thread.cursors[op.ring, op.side].stage)
+    advance(thread, op.ring, op.side)
+
+
+def keep(thread: Thread, op: Keep) -> None:
+    if op.needs_fence:
+        thread.write.do("fence_async")
+    token = thread.write.declare(Var("in_use"), thread.cursors[op.ring, op.side].stage)
+    thread.tiles[op.result] = Lazy(I32, lambda at: token)
+    advance(thread, op.ring, op.side)
+
+
+def release_kept(thread: Thread, op: ReleaseKept) -> None:
+    """A branch among running matmuls can make ptxas wait for each of them."""
+    token, place = thread.scalar(op.operands[0]), thread.place
+    inputs = _empty(place, op.ring, token), place.lane, call("lt", BOOL, NO_SLOT, token)
+    thread.write.do("mbarrier_arrive_if", *inputs, blocks=_sharing_blocks(thread.launch, op.ring))
+
+
+def _group(place: Place, launch: Launch) -> Expr:
+    return place.warp // (launch.warps // launch.turns)
+
+
+def _turn_barrier(place: Place, launch: Launch, group: Expr) -> Expr:
+    return place.shared + launch.memory.turn_barriers + 8 * group
+
+
+def open_turns(thread: Thread) -> None:
+    """The first group's first wait passes at once."""
+    if thread.role.body.find(Turn):
+        first = select(equal(_group(thread.place, thread.launch), 0), 1, 0)
+        thread.turn = thread.write.declare(Var("turn", high=1), first)
+
+
+def turn(thread: Thread, op: Turn) -> None:
+    place, launch, write, group = thread.place, thread.launch, thread.write, _group(thread.place, thread.launch)
+    assert thread.turn
+    if op.passes:
+        write.do("mbarrier_arrive", _turn_barrier(place, launch, (group + 1) % launch.turns))
+        write.assign(thread.turn, call("xor", I32, thread.turn, 1))
     else:
-        _arrive(thread, ring, side, cursor.stage)
-    advance(thread, ring, side)
+        write.do("mbarrier_wait", _turn_barrier(place, launch, group), thread.turn)
 
 
 def outlive_arrivals(thread: Thread) -> None:
@@ -120,19 +166,7 @@ def outlive_arrivals(thread: Thread) -> None:
     """
     for ring in thread.launch.all_rings:
         lands_late = MULTIPLY in ring.consumers or _sharing_blocks(thread.launch, ring) > 1
-        if lands_late and ring.producer != COMPUTE and ring.producer in thread.role.sides:
+        if lands_late and ring.producer != COMPUTE and _fills(thread.role, ring):
             with thread.write.loop(Var("last"), ZERO, expr(ring.stages)):
                 wait(thread, ring, ring.producer)
                 advance(thread, ring, ring.producer)
-
-
-def drain(thread: Thread, ring: Ring) -> None:
-    release_previous(thread, ring)
-    thread.write.assign(thread.cursors[ring, COMPUTE].previous, -1)
-
-
-def release_previous(thread: Thread, ring: Ring) -> None:
-    """A branch among running matmuls can make ptxas wait for each of them."""
-    previous, place = thread.cursors[ring, COMPUTE].previous, thread.place
-    inputs = _empty(place, ring, previous), place.lane, not_negative(previous)
-    thread.write.do("mbarrier_arrive_if", *inputs, blocks=_sharing_blocks(thread.launch, ring))

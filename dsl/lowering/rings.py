@@ -1,21 +1,40 @@
 """What the copy engines share: a role's cursor in a ring, and where a copied tile comes from and lands."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
 from tilewright.core.dtypes import I32
-from tilewright.core.index import TRUE, Expr, Var, call, divides, equal, every, expr, less, not_negative, select, wide
+from tilewright.core.index import (
+    TRUE,
+    ZERO,
+    Expr,
+    Var,
+    call,
+    ceil_div,
+    divides,
+    equal,
+    every,
+    expr,
+    less,
+    not_negative,
+    select,
+    wide,
+)
 from tilewright.ir.hardware import Box
 from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Ring
 from tilewright.ir.ops import Access, Store
-from tilewright.ir.planned_ops import AsyncLoad
+from tilewright.ir.planned_ops import AsyncLoad, View
 from tilewright.lowering.state import Cursor, Thread
-from tilewright.lowering.tiles import InShared, plain
+from tilewright.lowering.tiles import InShared, Subtile, moved, plain
 
+Aim = Callable[[AsyncLoad], Expr]  # moves the origins to the tile that a load is to copy, and says if there is one
 PREFIXES = {LOAD: "", COMPUTE: "operand_", MULTIPLY: "acc_"}  # of the variables of a ring, by its producer
 
 
 def open_ring(thread: Thread, ring: Ring, side: str) -> None:
     name, declare = PREFIXES[ring.producer], thread.write.declare
     stage, phase = declare(Var(f"{name}stage", high=ring.stages - 1), 0), declare(Var(f"{name}phase", high=1), 0)
-    thread.cursors[ring, side] = Cursor(stage, phase, declare(Var("previous", low=-1), -1))
+    thread.cursors[ring, side] = Cursor(stage, phase)
 
 
 def advance(thread: Thread, ring: Ring, side: str) -> None:
@@ -35,8 +54,8 @@ def channel_of(load: AsyncLoad) -> list[AsyncLoad]:
 
 
 def first_coordinates(thread: Thread, access: Access) -> list[Expr]:
-    """For each dimension, the coordinate at which the current tile starts."""
-    positions = (plain(thread.scalar(position)) for position in access.positions)
+    """For each dimension, the coordinate at which the current tile starts; or zero, if it is gathered."""
+    positions = (ZERO if x.axes else plain(thread.scalar(x)) for x in access.positions)
     index = zip(access.index, access.plane.shape, strict=True)
     return [thread.first(entry, extent) if entry.axis else next(positions) for entry, extent in index]
 
@@ -68,7 +87,39 @@ def in_range(access: Access, box: Box, dimension: int, atom: Expr) -> Expr:
     is_whole = entry.axis and entry.offset is None and not entry.axis.bounds and not entry.axis.whole
     if is_whole and divides(box.atoms[dimension], extent):
         return TRUE
+    if entry.axis and entry.axis.whole and entry.offset is None and not entry.axis.bounds:
+        return less(atom, ceil_div(entry.axis.extent, access.plane.granules[dimension]))
     return every(not_negative(atom), less(atom, extent))
+
+
+def gathered_rows(thread: Thread, load: AsyncLoad) -> Iterator[tuple[dict[int, Expr], Expr]]:
+    """For each of a lane's runs of rows: where it starts in the gathered dimensions, and whether it is needed."""
+    assert load.gathered
+    assert load.box.positions
+    (axis, _, run), layout = load.gathered, load.box.positions
+    dimensions = [d for d, entry in enumerate(load.index) if not entry.axis]
+    tiles = {d: x for d, x in zip(dimensions, load.positions, strict=True) if x.axes}
+    positions = dict(zip(tiles, thread.evaluate([*tiles.values()], Subtile(layout)), strict=True))
+    for at in map(Subtile(layout).at, range(layout.registers)):
+        row = thread.write.let("row", thread.origin(axis) + moved(at, thread.own(layout)).get(axis, ZERO))
+        last = row + (0 if load.box.engine.clips_rows else run - 1)
+        yield (
+            {d: thread.write.let("position", plain(x.element(at))) for d, x in positions.items()},
+            is_needed(load, row, last),
+        )
+
+
+def is_needed(load: AsyncLoad, first: Expr, last: Expr) -> Expr:
+    """Whether any of those gathered rows lies within its axis, and within its window."""
+    assert load.gathered
+    axis = load.gathered.axis
+    _, start, stop = load.window if load.window and load.window.axis is axis else (axis, axis.start, axis.stop)
+    return every(TRUE if start == axis.start else less(start - 1, last), less(first, stop))
+
+
+def view(thread: Thread, op: View) -> None:
+    tile = thread.in_shared[op.operands[0]]
+    thread.in_shared[op.result] = replace(tile, address=tile.address + op.offset, layout=op.result.shared_layout)
 
 
 def receive(thread: Thread, channel: list[AsyncLoad], slot: Expr) -> None:
@@ -86,6 +137,6 @@ def is_inside(thread: Thread, op: Store) -> Expr:
     for d, entry in enumerate(op.index):
         if not entry.axis or entry.offset is not None:
             conditions.append(not_negative(firsts[d]))
-        if (axis := entry.axis) and not axis.each and (axis.bounds or entry.offset is not None):
+        if (axis := entry.axis) and not axis.each and (axis.stops_short or entry.offset is not None):
             conditions.append(less(thread.origin(axis) + axis.size - 1, axis.stop))
     return every(*conditions)

@@ -11,7 +11,7 @@ from tilewright.core.index import ZERO, Expr, Var, equal, select
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.tile import Op
 from tilewright.lowering.copy import loader_of, through_registers
-from tilewright.lowering.rings import channel_of, receive
+from tilewright.lowering.rings import channel_of
 from tilewright.lowering.state import Thread
 
 
@@ -19,14 +19,21 @@ class Rotation:
     """`move_to` sets the origins of the iteration that many after one, and returns whether there is one."""
 
     def __init__(self, thread: Thread, loop: Op, move_to: Callable[[Expr, Expr | int], Expr]) -> None:
-        loads = [] if thread.launch.is_specialized else loop.blocks[0].own(AsyncLoad)
+        loads = [] if thread.launch.is_specialized else [op for block in loop.blocks for op in block.own(AsyncLoad)]
         self._thread, self._move_to, self._channels = thread, move_to, list(filter(None, map(channel_of, loads)))
         self._places: list[list[Var]] = []  # in each ring: the next iteration's slot and the last one's, in bytes
 
     def _request(self, channel: list[AsyncLoad], iteration: Expr, count: Expr | int, place: Expr) -> None:
         thread, origins = self._thread, dict(self._thread.origins)
-        is_wanted = self._move_to(iteration, count)
-        loader_of(channel).issue(thread, channel, thread.address(channel[0].ring) + place, is_wanted)
+        aims = {}
+        for lag in sorted({load.lag for load in channel}):
+            aims[lag] = self._move_to(iteration, count - lag), dict(thread.origins)
+
+        def aim(load: AsyncLoad) -> Expr:
+            is_wanted, thread.origins = aims[load.lag]
+            return is_wanted
+
+        loader_of(channel).issue(thread, channel, thread.address(channel[0].ring) + place, aim)
         thread.origins = origins
 
     def begin(self, first: Expr) -> None:
@@ -58,7 +65,7 @@ class Rotation:
             if ring.stages > 1 and not is_held:
                 self._request(channel, iteration, ring.stages - 1, free)
             thread.write.assign(free, current)
-            receive(thread, channel, thread.address(ring) + free)
+            thread.slots[ring] = thread.write.let("slot", thread.address(ring) + free)
             following = select(equal(free, free.high), 0, free + ring.slot_size)
             thread.write.assign(current, free.high - free if ring.stages == 2 else following)
 

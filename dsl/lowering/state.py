@@ -13,9 +13,9 @@ from tilewright.core.index import TRUE, ZERO, Expr, Var, ceil_div, equal, maximu
 from tilewright.core.layouts import REG, Coordinates, Layout, take, volume
 from tilewright.ir.launch import COMPUTE, SUBTILE_REGISTERS, Launch, Ring, Role, TmemAccumulator
 from tilewright.ir.ops import Constant, Grid, Store
-from tilewright.ir.planned_ops import Mma
+from tilewright.ir.planned_ops import Await, Mma
 from tilewright.ir.tensors import Plane
-from tilewright.ir.thread import Array, Span, TensorMap
+from tilewright.ir.thread import Span, TensorMap
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 from tilewright.lowering.tiles import Held, InShared, Subtile, Tile
 from tilewright.lowering.writer import Writer
@@ -39,11 +39,10 @@ class Place:
 
 
 class Cursor(NamedTuple):
-    """A role's position in a ring. `previous` is the slot that running matmuls still read, or -1."""
+    """A role's position in a ring."""
 
     stage: Var
     phase: Var
-    previous: Var
 
 
 @dataclass
@@ -58,17 +57,23 @@ class Thread:
     tiles: dict[Value, Tile] = field(default_factory=dict)
     in_shared: dict[Value, InShared] = field(default_factory=dict)
     origins: dict[Axis, Expr] = field(default_factory=dict)
+    iteration: dict[Axis, Expr] = field(default_factory=dict)
+    slots: dict[Ring, Expr] = field(default_factory=dict)  # the address of a rotated loop's current one
     periods: dict[Axis, int] = field(default_factory=dict)  # where more than one tile's span: that of a cluster's
     picked: dict[Plane | Var, Expr] = field(default_factory=dict)
     cursors: dict[tuple[Ring, str], Cursor] = field(default_factory=dict)
     adds: dict[TmemAccumulator, Var] = field(default_factory=dict)  # 0 until a matmul has written them
-    in_flight: dict[Op, Array] = field(default_factory=dict)  # the registers that a load passes through
+    in_flight: dict[Op, Held] = field(default_factory=dict)  # the registers that a load passes through
     tables: dict[Plane, Var] = field(default_factory=dict)  # how many entries each has in this call
+    turn: Var | None = None  # the phase for which its group waits before its next turn
     staging_buffer: Var | None = None  # which of the block's buffers its next store fills
     next_item: Var | None = None  # this block's, counted from the start of the next inner grid
 
     def __post_init__(self) -> None:
         self.definitions, self.users = self.role.body.definitions(), self.role.body.users()
+        for wait in self.role.body.find(Await):  # which reads no register
+            for value in wait.operands:
+                self.users[value].remove(wait)
         self.parents: dict[Op | Value, Block] = {}
         for block in self.role.body.blocks():
             self.parents |= dict.fromkeys([*block.parameters, *block.ops], block)
@@ -104,9 +109,10 @@ class Thread:
     def scalar(self, value: Value) -> Expr:
         return self.tiles[value].element({})
 
-    def iterations(self, axis: Axis, blocks: int) -> tuple[Expr, Expr]:
+    def iterations(self, axis: Axis, blocks: int, name: Var | None = None) -> tuple[Expr, Expr]:
         """The range of this block's iterations, where that many share a loop."""
-        count = self.write.let(f"{axis}_iterations", ceil_div(axis.stop - axis.start, axis.size))
+        count = ceil_div(axis.stop - axis.start, axis.size)
+        count = self.write.declare(name, count) if name else self.write.let(f"{axis}_iterations", count)
         rank = self.place.rank if blocks > 1 else ZERO
         return count * rank // blocks, count * (rank + 1) // blocks
 

@@ -52,6 +52,10 @@ class Writer:
         self._scopes[-1].declared.add(var)
         return var
 
+    def bind(self, var: Var, value: Expr) -> None:
+        """Declares it, unless an open scope has."""
+        (self.assign if any(var in scope.declared for scope in self._scopes) else self.declare)(var, value)
+
     def let(self, name: str, value: Expr) -> Expr:
         """`value` under a name, unless it is a name or a number already."""
         return value if isinstance(value, Var | Const) else self.declare(Var.like(name, value), value)

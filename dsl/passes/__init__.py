@@ -20,6 +20,7 @@ from tilewright.passes.memory.allocate import allocate
 from tilewright.passes.memory.choose_swizzles import choose_swizzles
 from tilewright.passes.memory.clear_edges import clear_edges
 from tilewright.passes.memory.coalesce_stores import coalesce_stores
+from tilewright.passes.memory.copy_loads import copy_loads
 from tilewright.passes.memory.gather_merges import gather_merges
 from tilewright.passes.memory.insert_barriers import insert_barriers
 from tilewright.passes.memory.place_operands import place_operands
@@ -27,11 +28,17 @@ from tilewright.passes.memory.report_narrow import report_narrow
 from tilewright.passes.memory.stage_stores import stage_stores
 from tilewright.passes.pipeline.assign_roles import assign_roles
 from tilewright.passes.pipeline.assign_tensor_memory import assign_tensor_memory
+from tilewright.passes.pipeline.defer_releases import defer_releases
+from tilewright.passes.pipeline.expand_loops import expand_loops
 from tilewright.passes.pipeline.form_rings import form_rings
 from tilewright.passes.pipeline.fuse_elementwise import fuse_elementwise
+from tilewright.passes.pipeline.hoist_matmuls import hoist_matmuls
 from tilewright.passes.pipeline.pair_blocks import pair_blocks
 from tilewright.passes.pipeline.persist import persist
+from tilewright.passes.pipeline.place_waits import place_waits
 from tilewright.passes.pipeline.prefetch_items import prefetch_items
+from tilewright.passes.pipeline.skew_loops import skew_loops
+from tilewright.passes.pipeline.take_turns import take_turns
 from tilewright.passes.plan import Plan, start_plan
 from tilewright.passes.tile.accumulate import accumulate
 from tilewright.passes.tile.carry_scans import carry_scans
@@ -65,6 +72,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         divide_by_constants,
         promote_scales,
         expand_rounding,
+        simplify,  # an operand of two matmuls is masked once
         mask_edges,  # before any operand is decoded or moved to a pre-pass, which then masks it too
         simplify,
         sum_in_threads,
@@ -75,7 +83,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         accumulate,
         split_k,
     ),
-    Phase.LAID_OUT: (place_operands, clear_edges, assign_layouts),
+    Phase.LAID_OUT: (copy_loads, place_operands, clear_edges, assign_layouts),
     Phase.PIPELINED: (
         infer_constancy,
         choose_swizzles,
@@ -83,10 +91,13 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         insert_barriers,
         stage_stores,
         report_narrow,
+        skew_loops,
+        hoist_matmuls,
         assign_tensor_memory,
-        form_rings,
-        pair_blocks,
         fuse_elementwise,
+        form_rings,
+        defer_releases,
+        pair_blocks,
         persist,
         gather_merges,
         coalesce_stores,
@@ -94,23 +105,31 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         assign_roles,
     ),
     Phase.ALLOCATED: (allocate,),
+    Phase.EXPANDED: (expand_loops, take_turns, place_waits),
 }
 
 
 def plan_kernel(
     program: Program, target: Target, schedule: Schedule, location: Location | None, *, trial: bool = False
 ) -> Plan:
-    """Decides everything about a kernel but its instructions. A `trial` neither verifies nor prints.
+    """Decides everything about a kernel but its instructions. A `trial` only finds whether that fits.
 
     `schedule` is complete, as `choose_schedule` makes it. `location` is where its constraints were written.
     """
     plan, reached = start_plan(program, target, schedule, location or program.location), Phase.TRACED
     for phase, passes in PASSES.items():
-        for number, step in enumerate(passes, 1):
+        for number, step in enumerate(() if trial and phase > Phase.ALLOCATED else passes, 1):
             for launch in list(plan.launches):
                 step(launch, plan)
             reached = phase if number == len(passes) else reached
             for launch in plan.launches if not trial else ():
-                dump(f"{launch.name}, after {step.__name__}", partial(print_block, launch.body))
-                verify(launch.body, f"after {step.__name__}", reached, launch.memory)
+                _check(launch, f"after {step.__name__}", reached, by_role=phase > Phase.ALLOCATED)
     return plan
+
+
+def _check(launch: Launch, when: str, phase: Phase, *, by_role: bool) -> None:
+    bodies = {f"{launch.name}, {role.name}": role.body for role in launch.roles if by_role}
+    handed = [op.result for ring in launch.handoffs for op in ring.stores]
+    for name, body in (bodies or {launch.name: launch.body}).items():
+        dump(f"{name}, {when}", partial(print_block, body))
+        verify(body, when, phase, launch.memory, handed)

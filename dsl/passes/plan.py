@@ -1,10 +1,12 @@
 """What the passes work on: a kernel's launches, and what they have to tell `explain`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.formats import one_of
+from tilewright.core.index import Var
 from tilewright.core.schedule import Schedule
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access
@@ -29,6 +31,7 @@ class Plan:
     schedule: Schedule
     location: Location  # of the schedule, or of the kernel if it has none
     launches: list[Launch]  # the author's own is the last
+    constants: Mapping[Var, int]  # the sizes that the program holds for
     workspaces: list[Workspace] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
 
@@ -54,4 +57,4 @@ def start_plan(program: Program, target: Target, schedule: Schedule, location: L
     main = Launch(f"{program.name}_kernel", clone(program.body), schedule.warps or 0, target.specializes_warps)
     main.cluster = 2 if schedule.pair else schedule.cluster or 1
     main.split_k, main.pair = schedule.split_k or 1, bool(schedule.pair)
-    return Plan(narrowed(target, schedule, location), schedule, location, [main])
+    return Plan(narrowed(target, schedule, location), schedule, location, [main], program.constants)

@@ -50,6 +50,7 @@ class TensorMapArgument:
     strides: tuple[int, ...]  # in bytes, without the innermost dimension's
     box: tuple[int, ...]  # in elements
     swizzle: int  # its span in bytes, or 0
+    floats: str | None = None  # the name of the dtype that it adds, if it does
 
 
 Argument = TensorArgument | WorkspaceArgument | ScalarArgument | TensorMapArgument
@@ -94,7 +95,10 @@ def describe_launches(module: Module, binary: Binary, values: Mapping[Var, Any])
         if isinstance(var, TensorMap):
             extents, strides = (tuple(evaluate(x, values) for x in xs) for xs in (var.extents, var.strides))
             span = 0 if var.swizzle == 16 else var.swizzle
-            return TensorMapArgument(var.name, memory(var.pointer), var.element_bytes, extents, strides, var.box, span)
+            floats = var.floats.name if var.floats else None
+            return TensorMapArgument(
+                var.name, memory(var.pointer), var.element_bytes, extents, strides, var.box, span, floats
+            )
         if var in workspaces or isinstance(values[var], torch.Tensor):
             return memory(var)
         return ScalarArgument(var.name, var.type.name, values[var])

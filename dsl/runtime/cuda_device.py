@@ -12,7 +12,7 @@ from tilewright.runtime.build import BuiltLaunch, TensorMapArgument
 from tilewright.runtime.device import Device, Start, checked
 from tilewright.runtime.toolchains import TENSOR_MAP_BYTES
 
-_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
+_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", "f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 # Blackwell's bit 85 of a tensor map promises that many bytes after its base. Some drivers set it from the extents
 # alone, and where rows overlap, loads then fault now and then. NVIDIA's notes on driver 595.71.05 say to clear it.
@@ -82,7 +82,7 @@ class CudaDevice(Device):
 
     def encoder(self, tensor_map: TensorMapArgument) -> Callable[[int], bytes]:
         shape = tensor_map.extents, tensor_map.strides, tensor_map.box
-        geometry = _geometry(tensor_map.element_bytes, shape, tensor_map.swizzle, self.is_blackwell)
+        geometry = _geometry(tensor_map.element_bytes, tensor_map.floats, shape, tensor_map.swizzle, self.is_blackwell)
         return functools.partial(_encode, geometry)
 
 
@@ -98,10 +98,14 @@ def _attributes(launch: BuiltLaunch) -> list[Any]:
 class _Geometry:
     """All of a tensor map but its address, as the driver's binding takes it. Its identity is a quick key."""
 
-    def __init__(self, element_bytes: int, shape: tuple[tuple[int, ...], ...], swizzle: int, blackwell: bool) -> None:
+    def __init__(
+        self, element_bytes: int, floats: str | None, shape: tuple[tuple[int, ...], ...], swizzle: int, blackwell: bool
+    ) -> None:
         extents, strides, box = shape
         self.text = f"{extents=}, {strides=} and {box=}"
-        self.type = getattr(_driver().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[element_bytes]}")
+        self.type = getattr(
+            _driver().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[floats or element_bytes]}"
+        )
         self.rank = len(extents)
         reach_bytes = extents[0] * element_bytes + sum((x - 1) * y for x, y in zip(extents[1:], strides))
         self.clears_promise = blackwell and reach_bytes < _PROMISED_BYTES

@@ -15,7 +15,7 @@ from tilewright.ir.hardware import ROWS
 from tilewright.ir.ops import Store
 from tilewright.ir.tile import Axis
 from tilewright.ir.tiling import Joint, parts
-from tilewright.scheduling.cost import Shape, estimates, least_k
+from tilewright.scheduling.cost import Shape, crowding, estimates, least_k
 from tilewright.scheduling.joint_tiles import joint_tiles
 from tilewright.scheduling.summary import KernelSummary, OrientedMatmul
 from tilewright.scheduling.vector_candidates import vector_candidates
@@ -66,6 +66,8 @@ def _for_matmuls(
         groupings = [(2, 1)]
     elif target.max_cluster > 1:
         groupings += [(c, s) for c, s in _GROUPINGS if (constraints.cluster or c, constraints.split_k or s) == (c, s)]
+    if any(x.chain for x in summary.oriented[False]):  # which no cluster can share
+        groupings = [groupings[0], *(x for x in groupings[1:] if x[1] == 1)]
     stored = {op.contiguous_axis for op in summary.accesses if isinstance(op, Store)}
     written = {axis for op in summary.accesses if isinstance(op, Store) for axis in op.accessed_axes}
 
@@ -79,14 +81,17 @@ def _for_matmuls(
         for prepass in _prepasses(target, matmuls, extents) if constraints.prepass is None else [constraints.prepass]:
             for shape in _shapes(summary, matmuls, prepass, constraints, extents, fitted):
                 times = estimates(target, shape, summary.grid, extents, groupings)
-                factor = price * (_LATENCY_WARPS / shape.warps) ** (_LATENCY * is_latency_bound)
+                factor = (
+                    crowding(target, shape) * price * (_LATENCY_WARPS / shape.warps) ** (_LATENCY * is_latency_bound)
+                )
                 timed += [(time.total * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]
     timed.sort(key=lambda entry: entry[0])
     # A kernel that can't be split fails for every tile, so the plain schedules must stay within reach.
     ranked = timed[:_GROUPED_TRIALS] + [entry for entry in timed[_GROUPED_TRIALS:] if entry[3] == groupings[0]]
     for _, shape, swap, grouping in ranked:
         choices = shape.warps, constraints.stages, *grouping, swap, shape.prepass
-        yield Schedule(dict(shape.tiles), *choices, constraints.engine, constraints.pair)
+        overlap = shape.overlap if any(x.chain for x in shape.matmuls) else None
+        yield Schedule(dict(shape.tiles), *choices, constraints.engine, constraints.pair, overlap)
 
 
 def _prepasses(
@@ -159,14 +164,21 @@ def _shapes(
     width = math.prod(extents[axis] for axis in parts(columns[0]))
     shares = (cdiv(width, count) for count in range(1, _MOST_PARTS) if fitted)
     widths = {*_SIZES, *(round_up(share, least.columns) for share in shares if _SIZES[1] < share <= _SIZES[-1])}
-    sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), least.columns)
-    found = itertools.product(*sizes, options(rows, _SIZES, least.rows))
+    # An axis that is the columns of one matmul and the rows of a later one needn't be as long as the other rows.
+    both = [axis for axis in rows if axis in columns and axis != rows[0]]
+    step = math.lcm(least.columns, least.rows if both else 1)
+    sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), step)
+    found = itertools.product(*sizes, options([axis for axis in rows if axis not in both], _SIZES, least.rows))
     most_warps = _LATENCY_WARPS if any(matmul.is_by_small_matrix for matmul in matmuls) else _MOST_WARPS
     is_constrained = any(x.name in constraints.tiles for axis in (*rows, *columns) for x in parts(axis))
+    overlaps = (
+        [x for x in (True, False) if constraints.overlap in (None, x)] if any(x.chain for x in matmuls) else [True]
+    )
     for tiles in dict.fromkeys(tuple((others | d | c | r | dict(constraints.tiles)).items()) for d, c, r in found):
         shape = Shape(matmuls, tiles, 0, prepass)
         elements = max(shape.size(row) * shape.size(column) for row, column in zip(rows, columns, strict=True))
         able = [warps for warps in target.warps if warps >= least.warps and warps <= most_warps]
         roomy = [warps for warps in able if elements <= _largest_accumulator(target, warps)]
         for warps in [constraints.warps] if constraints.warps else roomy or able * is_constrained:
-            yield replace(shape, warps=warps)
+            for overlap in overlaps:
+                yield replace(shape, warps=warps, overlap=overlap)

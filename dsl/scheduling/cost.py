@@ -16,7 +16,7 @@ from tilewright.ir.hardware import Kind, MatrixInstruction, Space
 from tilewright.ir.ops import Load
 from tilewright.ir.tile import Axis
 from tilewright.ir.tiling import Joint, parts
-from tilewright.scheduling.summary import KernelSummary, OrientedMatmul
+from tilewright.scheduling.summary import Chain, KernelSummary, OrientedMatmul
 from tilewright.targets.model import Target
 
 _OVERLAP = 0.1  # the share of a unit's time that doesn't hide behind the busiest one's
@@ -26,7 +26,12 @@ _SHORT_RING, _SHORT_ROWS = 1.35, 1.5  # the slowdowns of two stages, and of read
 _HOPELESS = 100  # the price of a ring that won't fit. It is finite, so that such a constraint still gets its error
 _TRANSPOSING = 4  # instructions for each word of an operand that isn't contiguous along K
 _CROWDED = 1.05  # the slowdown of more than eight warps
-_PADDED = 64  # what a whole side is taken to be at least
+_PADDED = 64  # what a whole side is taken to be at least, unless it is the columns in a chain
+_CHAIN_OVERLAP = {True: 0.35, False: 0.6}  # as `_DECODE_OVERLAP`, for the work between matmuls, by `overlap`
+_IN_STEP = 0.3  # more of it, where no second group of warps is at another point
+_ISSUED_LANES = 128  # a cycle
+_SUMS_SHARE, _CRAMPED = 0.82, 4  # of a thread's registers that sums can have, and the price of more
+_CHAIN_CYCLES = 250  # of latency in each iteration
 _RESERVED_BYTES = 32 * 1024  # of shared memory, for stores
 
 
@@ -38,6 +43,7 @@ class Shape:
     tiles: tuple[tuple[str, int], ...]
     warps: int
     prepass: tuple[str, ...]
+    overlap: bool = True
 
     def size(self, axis: Axis | None) -> int:
         return math.prod(self.sizes(axis))
@@ -45,10 +51,14 @@ class Shape:
     def sizes(self, axis: Axis | None) -> Sizes:
         """Of its parts."""
         assert axis
+        is_narrow = any(x.chain and x.columns.axis == axis for x in self.matmuls) and all(
+            x.rows.axis != axis for x in self.matmuls
+        )
+        least = _PADDED // 4 if is_narrow else _PADDED
         if not isinstance(axis, Joint):
-            return (max(axis.size, _PADDED) if axis.whole else dict(self.tiles).get(axis.name, 1),)
+            return (max(axis.size, least) if axis.whole else dict(self.tiles).get(axis.name, 1),)
         first, *rest = (power_of_two(x.extent.low) if x.whole else dict(self.tiles)[x.name] for x in axis.parts)
-        return max(first, _PADDED // math.prod(rest)) if axis.whole else first, *rest
+        return max(first, least // math.prod(rest)) if axis.whole else first, *rest
 
 
 @dataclass
@@ -56,11 +66,13 @@ class Work:
     """What one iteration of a loop asks of each unit."""
 
     matrix_cycles: float = 0
-    arithmetic_cycles: float = 0  # of the threads: decoding, transposing and promoting
+    arithmetic_cycles: float = 0  # of the threads: decoding, transposing, promoting, and what lies between matmuls
     waiting_cycles: float = 0  # that nothing hides
     shared_bytes: float = 0  # read and written there
+    resident_bytes: float = 0  # that stay there throughout the loop
     loaded_bytes: float = 0
     common_bytes: float = 0  # of those, what the blocks of a cluster would share
+    meets: bool = False  # whether the warps of a chain need each other's results, and so keep in step
 
 
 class Estimate(NamedTuple):
@@ -103,7 +115,9 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
         if one.longest_sum:
             work.arithmetic_cycles += rows * columns / 128
             work.waiting_cycles += rates.short_sum_cycles * (1 if shape.warps > one.warps else 3)
-        if matmul.loops and ((matmul.summed[0] and down > 1) or (summed[1] and across > 1)):
+        if matmul.chain:
+            work.meets |= (matmul.summed[0] and shape.warps > 1) or (matmul.summed[1] and across > 1)
+        elif matmul.loops and ((matmul.summed[0] and down > 1) or (summed[1] and across > 1)):
             work.waiting_cycles += 3 * rates.handoff_cycles + matrix  # the warps meet in every iteration
         first = left, rows, across, columns / one.columns, one.unit.a
         second = right, columns, down, rows / one.rows, one.unit.b
@@ -112,8 +126,12 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
             planes = operand.terms + (terms > operand.terms)  # against several terms, its first comes twice
             nbytes = size * k * (itemsize * planes if is_prepared else _bytes_an_element(operand))
             work.shared_bytes += as_multiplied * rereads if space is Space.SHARED else nbytes * readers
-            if (operand.value, matmul.k) not in seen:
-                seen.add((operand.value, matmul.k))
+            key = operand.value, None if matmul.chain and operand.is_plain else matmul.k
+            if operand in matmul.resident:
+                work.resident_bytes += nbytes * (key not in seen and matmul.loops[-1] not in operand.value.axes)
+                seen.add(key)
+            elif key not in seen:
+                seen.add(key)
                 work.shared_bytes += nbytes
                 work.loaded_bytes += nbytes
                 common = common or nbytes * (size == max(rows, columns))
@@ -121,7 +139,19 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
                     side = _Side(matmul, operand, one, space, size * k, readers, as_multiplied)
                     _add_preparing(work, side, shape, target)
         work.common_bytes += common
+        if matmul.chain and matmul.chain not in seen:
+            seen.add(matmul.chain)
+            _add_chain(work, matmul.chain, shape, target)
     return by_loop
+
+
+def _add_chain(work: Work, chain: Chain, shape: Shape, target: Target) -> None:
+    issued = sum(count * math.prod(map(shape.size, axes)) for axes, count in chain.instructions)
+    work.arithmetic_cycles += issued / _ISSUED_LANES / min(1, shape.warps / 4)
+    work.waiting_cycles += _CHAIN_CYCLES
+    for load in chain.loads:
+        nbytes = math.prod(map(shape.size, load.result.axes)) * load.result.dtype.bits / 8
+        work.loaded_bytes, work.shared_bytes = work.loaded_bytes + nbytes, work.shared_bytes + 2 * nbytes
 
 
 class _Side(NamedTuple):
@@ -139,7 +169,7 @@ def _add_preparing(work: Work, side: _Side, shape: Shape, target: Target) -> Non
     (matmul, operand, one, space, elements, readers, nbytes), rates = side, target.rates
     size, slowdown = shape.size(operand.axis), 1 if operand.decoder(target) or not operand.loads else _GENERIC_DECODE
     decoding = elements * slowdown * operand.terms / rates.decoded_elements / min(1, shape.warps / 4)
-    decoding *= not operand.is_plain
+    decoding *= not operand.is_plain and (bool(operand.loads) or not matmul.chain)  # a chain has counted that
     work.arithmetic_cycles += decoding * (1 if space is Space.SHARED else readers)
     if not all(_is_copied(load, operand, size, target) for load in operand.loads):
         work.waiting_cycles += rates.load_cycles + elements / rates.decoded_elements
@@ -173,19 +203,39 @@ def _iteration_cycles(target: Target, shape: Shape) -> dict[tuple[Axis, ...], tu
     holds_slots = target.specializes_warps and all(x.rows.loads and x.columns.loads for x in shape.matmuls)
     rates = target.rates
 
-    def total(work: Work, blocks: int) -> float:
+    chained = {x.loops for x in shape.matmuls if x.chain}
+
+    def total(work: Work, blocks: int, *, is_chain: bool) -> float:
         least, most = sorted((work.matrix_cycles, work.arithmetic_cycles))
         overlap = _DECODE_OVERLAP if shape.warps >= 8 else _LONE_DECODE_OVERLAP
+        if is_chain:
+            overlap = _CHAIN_OVERLAP[shape.overlap] + _IN_STEP * (work.meets or shape.warps < 8)
         computing = (most + overlap * least) * (_CROWDED if shape.warps > 8 else 1)
         loaded = work.loaded_bytes - work.common_bytes + work.common_bytes / blocks
         busy = computing, work.shared_bytes / rates.shared_bytes, loaded / rates.cache_bytes
         stages = (target.shared_bytes - _RESERVED_BYTES) // max(work.loaded_bytes, 1)
         cycles = max(busy) + _OVERLAP * (sum(busy) - max(busy)) + work.waiting_cycles + rates.iteration_cycles
-        if target.engine.fewest_stages * work.loaded_bytes > target.shared_bytes:
+        cycles += rates.handoff_cycles * work.meets
+        if (
+            target.engine.fewest_stages * work.loaded_bytes + work.resident_bytes * target.specializes_warps
+            > target.shared_bytes
+        ):
             return cycles * _HOPELESS
         return cycles * (_SHORT_RING if stages <= 2 and holds_slots else 1)
 
-    return {loops: (total(work, 1), total(work, 2)) for loops, work in (iteration_work(target, shape) or {}).items()}
+    by_loop = (iteration_work(target, shape) or {}).items()
+    return {x: (total(work, 1, is_chain=x in chained), total(work, 2, is_chain=x in chained)) for x, work in by_loop}
+
+
+def crowding(target: Target, shape: Shape) -> float:
+    """A price for a chain whose sums can't all fit the registers, so that the passes needn't be run to find that."""
+    if not (chained := [x for x in shape.matmuls if x.chain]):
+        return 1
+    sums = sorted(shape.size(x.rows.axis) * shape.size(x.columns.axis) for x in chained)
+    # Tensor memory holds a sum only until the threads need it. A skewed loop also holds half of a first result.
+    held = sum(sums[-4:]) + shape.overlap * shape.size(chained[0].rows.axis) * shape.size(chained[0].columns.axis) / 2
+    share = held / (shape.warps * target.lanes) / target.register_limit(shape.warps) / _SUMS_SHARE
+    return 1 if share <= 1 else _CRAMPED * share
 
 
 def estimates(
@@ -197,6 +247,9 @@ def estimates(
         return [Estimate(math.inf, 0, 0)] * len(groupings)
     sizes = {axis: shape.size(axis) for axis in extents}
     tiles = {axis: cdiv(extent, sizes[axis]) for axis, extent in extents.items()}
+    # Where rows have bounds, they are taken to need a quarter of the extent, and their tile overhangs that at each end.
+    bounded = {x.loops[-1]: x.chain.rows for x in shape.matmuls if x.chain and x.chain.rows in sizes}
+    tiles |= {x: min(tiles[x], cdiv(extents[x] // 4 + sizes[rows], sizes[x]) + 1) for x, rows in bounded.items()}
     tiled = [axis for axis in grid if not axis.each][-2:]
     joints = (x.axis for own in shape.matmuls for x in (own.rows, own.columns) if isinstance(x.axis, Joint))
     sides = {axis: axis for axis in tiled} | {part: joint for joint in joints for part in joint.parts}
@@ -241,7 +294,13 @@ def estimates(
 def describe_cost(summary: KernelSummary, schedule: Schedule, extents: Mapping[Axis, int]) -> list[str]:
     """The model's terms for a schedule of matmuls, for `explain`."""
     matmuls, grouping = summary.oriented[bool(schedule.swap)], (schedule.cluster or 1, schedule.split_k or 1)
-    shape = Shape(matmuls, tuple(schedule.tiles.items()), schedule.warps or 0, schedule.prepass or ())
+    shape = Shape(
+        matmuls,
+        tuple(schedule.tiles.items()),
+        schedule.warps or 0,
+        schedule.prepass or (),
+        schedule.overlap is not False,
+    )
     if not (by_loop := iteration_work(summary.target, shape)):
         return []
     terms = {f"an iteration over {loops[-1]}" if loops else "once an item": vars(x) for loops, x in by_loop.items()}

@@ -60,7 +60,7 @@ def store_global(warp: Warp, address: Value, words: Value, valid: Value, *, nbyt
         warp.launch.memory.write(addresses, data[chosen], warp.clock, _global_store(warp))
 
 
-def _merged(data: Array, offsets: Array, terms: Array, function: str, type: DType) -> None:
+def merge_rows(data: Array, offsets: Array, terms: Array, function: str, type: DType) -> None:
     """Merges each row of bytes of `terms` into those of `data` at that row of `offsets`, in turn."""
     _, first, target = np.unique(offsets[:, 0], return_index=True, return_inverse=True)
     totals = data[offsets[first]].view(NUMPY_TYPES[type])
@@ -75,7 +75,7 @@ def _merge_global(
     if np.count_nonzero(chosen := warp.each(valid).astype(bool)):
         addresses = aligned(warp.each(address)[chosen], nbytes)
         region, offsets = warp.launch.memory.access("merges", addresses, nbytes, warp.clock, _global_store(warp))
-        _merged(region.data, offsets, terms[chosen], function, type)
+        merge_rows(region.data, offsets, terms[chosen], function, type)
 
 
 @instruction(loads="awaits")
@@ -94,7 +94,7 @@ def merge_shared(warp: Warp, address: Value, value: Value, valid: Value, *, func
     if np.count_nonzero(chosen := warp.each(valid).astype(bool)):
         offsets = warp.each(address)[chosen] - shared.base
         data = shared.merge(shared.grains(offsets, nbytes), warp.clock, warp.event(races.STEP))
-        _merged(data, offsets[:, None] + np.arange(nbytes), terms[chosen], function, type)
+        merge_rows(data, offsets[:, None] + np.arange(nbytes), terms[chosen], function, type)
 
 
 def _global_store(warp: Warp) -> int:

@@ -81,6 +81,8 @@ def fence_async(warp: Warp) -> None:
     warp.finish_loads()
     warp.clock.complete(races.STORE)
     warp.clock.complete(races.FENCED)
+    for other in warp.block.warps:
+        warp.clock.known[other.clock.first + races.COPY_FENCED] = warp.clock.known[other.clock.first + races.COPY]
 
 
 @instruction(on=NVIDIA)

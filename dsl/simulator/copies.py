@@ -1,4 +1,4 @@
-"""NVIDIA's asynchronous copies: TMA, and stores to another block of the cluster."""
+"""NVIDIA's asynchronous copies: TMA, cp.async, and stores to another block of the cluster."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from tilewright.core.index import Var, evaluate
 from tilewright.core.integers import round_up
 from tilewright.ir import thread
 from tilewright.simulator import races
-from tilewright.simulator.accesses import lane_bytes
+from tilewright.simulator.accesses import aligned, lane_bytes, merge_rows
 from tilewright.simulator.barriers import find_barrier
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
@@ -28,6 +28,7 @@ class TensorMap:
 
     def __init__(self, source: thread.TensorMap, values: Mapping[Var, Value]) -> None:
         self.name, self.element_bytes, self.span = source.name, source.element_bytes, source.swizzle
+        self.floats = source.floats
         self.base = evaluate(source.pointer, values)
         self.extents = [evaluate(extent, values) for extent in source.extents]
         self.strides = strides = [evaluate(stride, values) for stride in source.strides]
@@ -109,18 +110,52 @@ def tma_load(
         block.shared.write(grains, data, warp.clock, event, by_tma=True)
 
 
-@instruction("one", on=NVIDIA)
-def tma_store(warp: Warp, handle: Value, source: Value, *at: Value, rank: int) -> None:
-    tensor, origin = _find_map(warp, handle, rank, len(at)), [warp.uniform(x) for x in at]
-    if min(origin) < 0:
+def _drained(warp: Warp, tensor: TensorMap, source: Value, at: tuple[Value, ...]) -> tuple[Array, Array, int]:
+    """The addresses of a box's rows that are in range, their bytes, and the event of writing them."""
+    if min(origin := [warp.uniform(x) for x in at]) < 0:
         raise Fault(Kind.OVERRUN, f"a store can't start at the negative coordinates {origin}")
     reading = warp.issue(warp.drains)
     data = warp.block.shared.read(_box_grains(warp, source, tensor), warp.clock, races.DRAIN, reading)
     addresses, rows, columns = tensor.clip(origin, 16)
+    # tma_store_wait covers the reading alone: the writing is known to be over only when the launch is.
+    return addresses, data.reshape(len(rows), -1)[rows, columns], warp.event_in(races.NEVER, races.NEVER)
+
+
+@instruction("one", on=NVIDIA)
+def tma_store(warp: Warp, handle: Value, source: Value, *at: Value, rank: int) -> None:
+    addresses, data, event = _drained(warp, _find_map(warp, handle, rank, len(at)), source, at)
     if len(addresses):
-        # tma_store_wait covers the reading alone: the writing is known to be over only when the launch is.
-        event = warp.event_in(races.NEVER, races.NEVER)
-        warp.launch.memory.write(addresses, data.reshape(len(rows), -1)[rows, columns], warp.clock, event, by_tma=True)
+        warp.launch.memory.write(addresses, data, warp.clock, event, by_tma=True)
+
+
+@instruction("one", on=NVIDIA)
+def tma_add(warp: Warp, handle: Value, source: Value, *at: Value, rank: int) -> None:
+    tensor = _find_map(warp, handle, rank, len(at))
+    if not tensor.floats:
+        raise Fault(Kind.TENSOR_MAP, f"{tensor.name} has no floats to add")
+    addresses, data, event = _drained(warp, tensor, source, at)
+    if len(addresses):
+        region, offsets = warp.launch.memory.access("merges", addresses, data.shape[1], warp.clock, event, by_tma=True)
+        merge_rows(region.data, offsets, data, "add", tensor.floats)
+
+
+@instruction("all", on=NVIDIA)
+def copy_async(warp: Warp, destination: Value, address: Value, valid: Value, active: Value, *, nbytes: int) -> None:
+    shared, lanes = warp.block.shared, warp.each(active).astype(bool)
+    event = warp.copies.issued = warp.event(races.COPY, races.COPY_FENCED)
+    warp.copies.commit()
+    data = np.zeros((warp.lanes, nbytes), np.uint8)
+    if np.count_nonzero(chosen := lanes & warp.each(valid).astype(bool)):
+        data[chosen] = warp.launch.memory.read(aligned(warp.each(address)[chosen], nbytes), nbytes, warp.clock, event)
+    if np.count_nonzero(lanes):
+        shared.write(shared.grains(warp.each(destination)[lanes] - shared.base, nbytes), data[lanes], warp.clock, event)
+
+
+@instruction("all", on=NVIDIA)
+def copy_arrive(warp: Warp, barrier: Value) -> None:
+    clock = warp.clock.release(relaxed=True)
+    clock[warp.clock.first + races.COPY] = warp.copies.issued
+    find_barrier(warp, barrier, warp.block).count(warp, clock, warp.lanes, 0)
 
 
 @instruction(on=NVIDIA)

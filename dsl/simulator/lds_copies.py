@@ -14,7 +14,7 @@ from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.machine import Warp
 from tilewright.simulator.races import Groups
 from tilewright.simulator.scalars import Array, Value
-from tilewright.simulator.table import AMD, CDNA3, CDNA4, CDNA5, instruction
+from tilewright.simulator.table import AMD, CDNA3, CDNA4, CDNA5, NVIDIA, instruction
 
 
 def _wait(counter: Groups, pending: int) -> None:
@@ -50,7 +50,7 @@ def copy_to_lds(warp: Warp, destination: Value, base: Value, limit: Value, offse
     shared.write(grains, data, warp.clock, event)
 
 
-@instruction("all", on=CDNA3 + CDNA4)
+@instruction("all", on=NVIDIA + CDNA3 + CDNA4)
 def copy_wait(warp: Warp, *, pending: int) -> None:
     _wait(warp.copies, pending)
 

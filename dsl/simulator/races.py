@@ -29,10 +29,11 @@ STORE = 3  # shared stores: at any meeting or arrival but a relaxed one
 FENCED = 4  # shared stores, as copy engines and multiplies see them: at fence_async, or on AMD at a meeting
 GLOBAL = 5  # global stores: at fence_global
 INIT = 6  # mbarrier_init: at mbarrier_publish
-COPY = 7  # copy_to_lds: at copy_wait
+COPY = 7  # copy_to_lds and copy_async: at copy_wait, or in the barrier of a later copy_arrive
 TMEM_LOAD = 8  # at tmem_wait
 TMEM_FENCED = 9  # the same, as other warps' tcgen05 instructions see them: at a tcgen05_fence after that
-READERS, WARP_COLUMNS = 3, 10
+COPY_FENCED = 10  # copy_async, as multiplies see it: at a fence_async after that
+READERS, WARP_COLUMNS = 3, 11
 
 BARRIER_COLUMNS = 256  # for each block
 

@@ -1,11 +1,12 @@
 """The copy engines: those that are handed a whole box, and those that every lane drives, a chunk at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
 from tilewright.core.index import ZERO, divides, minimum
-from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
+from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.hardware import Box, CopyEngine, Limit
 from tilewright.ir.ops import Access
 from tilewright.ir.tensors import MAX_EXTENT
@@ -14,6 +15,8 @@ MISALIGNED = "the tile's rows don't start and end on the copy engine's boundarie
 NO_PREPASS = "Give the kernel a schedule with prepass=()."
 OUT_OF_RANGE = 2**31 - 16  # the offset that stands for a chunk of zeros
 LARGEST_BOX = 256  # of TMA, along each dimension
+_LEAST_RUN_BYTES = 512  # of gathered rows, that are worth a copy of TMA's
+_LANES = 32
 _MOST_MATRICES = 32  # in a tile of TDM's
 _LONGEST_OFFSET, _SCALE_BYTES = 3 * 2**29, 8
 
@@ -22,6 +25,13 @@ def _rows(access: Access, box: Box) -> list[Digit]:
     """The digits that count a panel's rows."""
     digits = box.layout.bits.of(BIT)
     return [x for x in digits if x.axis is not access.contiguous_axis and x.stride >= 8 * box.panel_bytes]
+
+
+def _by_lanes(rows: Digit, warps: int = 1) -> Layout:
+    """Each warp has a share of the rows, which its lanes take turns at."""
+    own, shares = rows.cut(rows.extent // warps)
+    lanes, rest = own.cut(math.gcd(own.extent, _LANES))
+    return Layout([*packed([lanes], LANE), *packed([rest]), *packed([shares], WARP)])
 
 
 class _BoxEngine(CopyEngine):
@@ -53,11 +63,22 @@ class Tma(_BoxEngine):
     """NVIDIA's Tensor Memory Accelerator. One lane drives it, and barriers count its bytes."""
 
     longest_stride, fixes_swizzle, stores_for = 2**40 - 16, True, "warp"
+    gathers, clips_rows = True, False
+
+    def obstacle(self, access: Access) -> str | None:
+        return super().obstacle(access) or ("it has one dimension" if len(access.index) == 1 else None)
 
     def fit(self, access: Access, box: Box) -> Box | str:
-        """Only the outermost dimension can be cut into several copies."""
-        is_long = any(digit.extent > LARGEST_BOX for digit in _rows(access, box)[:-1])
-        return f"a tile of several axes is longer than {LARGEST_BOX} along one" if is_long else super().fit(access, box)
+        """Only the outermost dimension can be cut into several copies. Gathered runs are each one, and a lane's."""
+        lengths = [box.panel_bytes // min(4, access.plane.atom_bytes), *(x.extent for x in _rows(access, box)[:-1])]
+        if max(lengths) > LARGEST_BOX:
+            return f"a tile of several axes is longer than {LARGEST_BOX} along one"
+        if access.gathered:
+            axis, _, run = access.gathered
+            if len(_rows(access, box)) != 1 or run % 8 or run * box.panel_bytes < _LEAST_RUN_BYTES:
+                return "its gathered rows don't come in runs"
+            box = replace(box, positions=_by_lanes(Digit(axis, run, axis.size // run, REG, 1)))
+        return super().fit(access, box)
 
 
 class Tdm(_BoxEngine):
@@ -78,6 +99,36 @@ class Tdm(_BoxEngine):
         return box if stack[0].stride % 128 == 0 else MISALIGNED
 
 
+class CpAsync(CopyEngine):
+    """NVIDIA's copies of a chunk for each lane, from any address. Each warp has half of every panel's rows."""
+
+    fixes_swizzle, gathers, warps = True, True, 2
+
+    def chunk_sizes(self, access: Access) -> list[int]:
+        return [nbytes for nbytes in self.chunks if access.plane.dtype.bits // 8 <= nbytes <= access.plane.alignment]
+
+    def fit(self, access: Access, box: Box) -> Box | str:
+        plane, rows = access.plane, _rows(access, box)
+        is_whole = divides(max(1, box.chunk_bytes // plane.atom_bytes), plane.atoms[plane.inner])
+        if not is_whole or box.panel_bytes % box.chunk_bytes:
+            return MISALIGNED
+        if not access.gathered:
+            return box
+        if len(rows) != 1 or rows[0].extent % self.warps:
+            return "it is gathered beside another axis"
+        positions = _by_lanes(rows[0], self.warps)
+        # The rows that a warp copies at once must have their addresses in one register.
+        if positions.registers > 1 and volume(positions.of(LANE)) * box.panel_bytes < _LANES * box.chunk_bytes:
+            return MISALIGNED
+        return replace(box, positions=positions)
+
+    def cost(self, box: Box, threads: int) -> tuple[int, int]:
+        return box.layout.nbytes, 0
+
+    def limits(self, access: Access, box: Box, name: str) -> Iterator[Limit]:
+        yield from ()
+
+
 class _LaneEngine(CopyEngine):
     """Each lane copies a chunk whole, from a 32-bit offset, which it finds by an element's coordinates."""
 
@@ -90,7 +141,7 @@ class _LaneEngine(CopyEngine):
 
     def fit(self, access: Access, box: Box) -> Box | str:
         plane, span = access.plane, sum(box.atoms[d] * access.plane.strides[d].high for d in access.dimensions)
-        if span > _LONGEST_OFFSET and not access.tensor.is_workspace:
+        if span > _LONGEST_OFFSET and not (access.tensor.is_workspace or access.gathered):
             return "a stride is too long for 32-bit offsets"
         if not divides(max(1, box.chunk_bytes // plane.atom_bytes), plane.atoms[plane.inner]):
             return MISALIGNED
@@ -109,7 +160,8 @@ class _LaneEngine(CopyEngine):
         """Only a workspace can pass this, since `fit` refuses a tensor of long strides."""
         planes, axes = access.plane.items or [access.plane], access.dimensions
         spans = tuple(sum((minimum(box.atoms[d], x.atoms[d]) * x.strides[d] for d in axes), ZERO) for x in planes)
-        yield Limit(spans, OUT_OF_RANGE, f"{name} has tiles that span {{}} bytes", NO_PREPASS)
+        if not access.gathered:
+            yield Limit(spans, OUT_OF_RANGE, f"{name} has tiles that span {{}} bytes", NO_PREPASS)
 
 
 class DirectToShared(_LaneEngine):
@@ -121,7 +173,8 @@ class DirectToShared(_LaneEngine):
 class ThroughRegisters(_LaneEngine):
     """Plain loads, an iteration ahead of the stores to shared memory."""
 
-    fewest_stages, passes_registers = 1, True
+    fewest_stages, passes_registers, gathers = 1, True, True
 
 
+CP_ASYNC = CpAsync("cp.async", (16, 8, 4), 8)
 TMA, TDM, PLAIN = Tma("tma", (16,), 8), Tdm("tdm", (1,), 3), ThroughRegisters("plain", (16, 8, 4), 2)

@@ -126,7 +126,9 @@ class Target:
         return self.engines[0]
 
     def can_copy(self, load: Access) -> bool:
-        return any(not engine.obstacle(load) for engine in self.engines)
+        """As fast as a matmul needs. Warps that copy for the others are too few for rows that aren't gathered."""
+        is_gathered = any(position.axes for position in load.positions)
+        return any(not engine.obstacle(load) for engine in self.engines if is_gathered or not engine.warps)
 
     def decoder(self, *dtypes: DType) -> Decoder | None:
         """For the types of codes, of their scales and of the results."""

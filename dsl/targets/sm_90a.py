@@ -5,7 +5,7 @@ from dataclasses import replace
 from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, I32, UE4M3, DType, sum_type
 from tilewright.core.layouts import LANE, REG, WARP, Digit, Layout
 from tilewright.ir.hardware import COLUMNS, ROWS, Decoder, K, MatrixInstruction, MatrixUnit, Space
-from tilewright.targets.engines import TMA
+from tilewright.targets.engines import CP_ASYNC, TMA
 from tilewright.targets.model import BYTE_PAIRS, HALF_A_WORD_APART, INTEGER_DECODERS, CodeDot, Rates, Target, in_order
 
 _WGMMA = MatrixUnit("wgmma", Space.REGISTERS, Space.SHARED, Space.REGISTERS, is_asynchronous=True)
@@ -67,7 +67,7 @@ TARGET = Target(
         launch_cycles=5000,
         cluster_cycles=2800,
     ),
-    engines=(TMA,),
+    engines=(TMA, CP_ASYNC),
     parameter_bytes=32764,
     code_dots=(CodeDot(E2M1, 4.0, I32, 32),),
     compares_pairs=(F16, BF16),

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tilewright.core.dtypes import F32, I32, I64, total_type
 from tilewright.ir.functions import ASSOCIATIVE
 from tilewright.ir.ops import Cast, Dot, Extreme, InRange, Load, Map, Reduce, Relabel, is_map
-from tilewright.ir.tile import Axis, Op, Value, has_axes
+from tilewright.ir.tile import Axis, Value, has_axes
 from tilewright.language.dims import Dim, Dims, axes_of, relabel
 from tilewright.language.recorder import RowBounds, build, current
 
@@ -17,22 +17,12 @@ def open_bounds() -> list[RowBounds]:
     return [scope.bounds for scope in current().scopes if scope.bounds]
 
 
-def _sources(value: Value) -> list[Op]:
-    """The operations in scope that it is computed from."""
-    needed, found = {value}, []
-    for op in (op for scope in reversed(current().scopes) for op in reversed(scope.block.ops)):
-        if needed.intersection(op.results):
-            found += op.walk()
-            needed.update(operand for inner in op.walk() for operand in inner.operands)
-    return found
-
-
 def carried_by_rows(bounds: RowBounds, value: Value, dims: Dims) -> Dims:
     """The dimensions of what an iteration leaves. Each row has its own, unless it comes from a reduction over them."""
     if bounds.rows in map(_uncut, dims):
         return dims
     own = set(current().scope.block.walk())
-    if any(isinstance(op, Reduce | Dot) and op.axis is bounds.rows and op in own for op in _sources(value)):
+    if any(isinstance(op, Reduce | Dot) and op.axis is bounds.rows and op in own for op in current().sources(value)):
         return dims
     return _add_rows(bounds.rows, dims, ())
 
@@ -107,7 +97,7 @@ def without_idle_rows(value: Value, dims: Dims, along: Dim, other: Dims) -> Valu
     """An operand of a matmul over rows, with zeros for those that loaded bounds leave idle: they may be padding."""
     for bounds in open_bounds():
         if along.axis is bounds.rows and bounds.axis not in axes_of(dims) and bounds.axis in axes_of(other):
-            sources = (op for end in filter(None, (bounds.start, bounds.stop)) for op in _sources(end))
+            sources = (op for end in filter(None, (bounds.start, bounds.stop)) for op in current().sources(end))
             if any(isinstance(op, Load) and bounds.rows in op.result.axes for op in sources):
                 value = _select(_rows_inside(bounds), value, 0)
     return value

@@ -6,14 +6,18 @@ from tilewright.core.index import Expr
 from tilewright.ir.hardware import CopyEngine, Staging
 from tilewright.ir.ops import Store
 from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.lowering.copy import per_lane, tdm, through_registers, tma
+from tilewright.lowering.copy import cp_async, per_lane, tdm, through_registers, tma
+from tilewright.lowering.rings import Aim
 from tilewright.lowering.state import Thread
-from tilewright.targets.engines import DirectToShared, Tdm, ThroughRegisters, Tma
+from tilewright.targets.engines import CpAsync, DirectToShared, Tdm, ThroughRegisters, Tma
 
 
 class Loader(Protocol):
-    def issue(self, thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
-        """Starts the loads of the current tiles into a slot. If they aren't wanted, it may read nothing."""
+    def issue(self, thread: Thread, channel: list[AsyncLoad], slot: Expr, aim: Aim) -> None:
+        """Starts the loads of the current tiles into a slot. Of one that isn't wanted, it reads nothing.
+
+        A loading role first finds what is to be gathered, and then waits for the slot to be empty.
+        """
 
     def wait(self, thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
         """Returns once this thread's share of that slot has landed, though it has issued that many more since."""
@@ -25,7 +29,7 @@ class Storer(Protocol):
     def finish_stores(self, thread: Thread) -> None: ...
 
 
-LOADERS: dict[type[CopyEngine], Loader] = {Tma: tma, Tdm: tdm}
+LOADERS: dict[type[CopyEngine], Loader] = {Tma: tma, Tdm: tdm, CpAsync: cp_async}
 LOADERS |= {DirectToShared: per_lane, ThroughRegisters: through_registers}
 STORERS: dict[type[CopyEngine], Storer] = {Tma: tma, Tdm: tdm}
 

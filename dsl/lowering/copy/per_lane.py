@@ -8,14 +8,14 @@ from collections.abc import Callable
 from tilewright.core.index import ZERO, Expr, every, known, less, narrow, select
 from tilewright.core.layouts import BIT, Coordinates
 from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.lowering.rings import corner_address, first_atoms, in_range
+from tilewright.lowering.rings import Aim, corner_address, first_atoms, in_range
 from tilewright.lowering.state import Thread
 from tilewright.targets.engines import OUT_OF_RANGE
 
 
-def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
+def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, aim: Aim) -> None:
     for load in channel:
-        box, source = load.box, source_of(thread, load, is_wanted)
+        box, source = load.box, source_of(thread, load, aim(load))
         with thread.write.unrolled(load.box.chunks_a_thread(thread.launch.threads)) as i:
             first = (i * thread.launch.warps + thread.place.warp) * (thread.target.lanes * box.chunk_bytes)
             operands = source(*chunk_at(load, box.layout.placed(own_byte(thread, load, i))))

@@ -16,7 +16,7 @@ from tilewright.ir.hardware import Box, Staging
 from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.lowering import shared_memory
-from tilewright.lowering.rings import corner_address, first_atoms, in_range
+from tilewright.lowering.rings import Aim, corner_address, first_atoms, in_range
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import InShared
 
@@ -26,11 +26,11 @@ def _dealt(thread: Thread, channel: list[AsyncLoad]) -> list[list[AsyncLoad]]:
     return [channel[warp::warps] for warp in range(warps)]
 
 
-def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
+def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, aim: Aim) -> None:
     for warp, loads in enumerate(_dealt(thread, channel)):
         with thread.write.when(equal(thread.place.warp, warp)):
             for load in loads:
-                _move(thread, load, load.box, slot + thread.offset(load), is_wanted)
+                _move(thread, load, load.box, slot + thread.offset(load), aim(load))
 
 
 def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:

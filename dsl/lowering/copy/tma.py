@@ -1,32 +1,82 @@
 """TMA: one lane issues copies of boxes that a tensor map describes, and barriers count their bytes."""
 
 import math
+from contextlib import nullcontext
 from functools import reduce
 
 from tilewright.analysis.boxes import box_order, outermost
 from tilewright.core.dtypes import I32
-from tilewright.core.index import TRUE, ZERO, Expr, equal, every, expr, less, narrow, not_negative, select
+from tilewright.core.index import (
+    TRUE,
+    ZERO,
+    Expr,
+    equal,
+    every,
+    expr,
+    less,
+    maximum,
+    minimum,
+    narrow,
+    not_negative,
+    select,
+)
+from tilewright.core.layouts import LANE, REG
 from tilewright.ir.hardware import Box, Staging
 from tilewright.ir.launch import LOAD
 from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.tensors import Plane
-from tilewright.ir.thread import TensorMap
+from tilewright.ir.thread import Array, TensorMap
 from tilewright.lowering import mbarriers, shared_memory
-from tilewright.lowering.rings import first_atoms, first_coordinates
+from tilewright.lowering.rings import Aim, first_atoms, first_coordinates, gathered_rows
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, moved
 from tilewright.targets.engines import LARGEST_BOX
 
 
-def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, is_wanted: Expr) -> None:
+def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, aim: Aim) -> None:
     ring, pair, write = channel[0].ring, thread.launch.pair, thread.write
     own = [load for load in channel if load in thread.role.loads]
+    runs = {load: _runs(thread, load) for load in own if load.gathered}
+    mbarriers.wait(thread, ring, LOAD)
     full = write.let("barrier", mbarriers.full(thread.place, ring, thread.cursors[ring, LOAD].stage))
-    with write.when(equal(thread.place.rank, 0) if pair else TRUE):  # which counts the bytes of both
-        write.do("mbarrier_expect", full, sum(load.box.layout.nbytes for load in own) * (1 + pair))
-    for load in own:
-        _load(thread, load, slot + thread.offset(load), full)
+    with nullcontext() if thread.role.is_one_lane else write.elect():
+        with write.when(equal(thread.place.rank, 0) if pair else TRUE):  # which counts the bytes of both
+            write.do("mbarrier_expect", full, sum(load.box.layout.nbytes for load in own) * (1 + pair))
+        for load in (load for load in own if not load.gathered):
+            _load(thread, load, slot + thread.offset(load), full)
+    for load, starts in runs.items():
+        _gather(thread, load, starts, slot + thread.offset(load), full)
+
+
+def _runs(thread: Thread, load: AsyncLoad) -> dict[int, Array]:
+    """The coordinates of each lane's runs. One that isn't needed starts past the tensor's end, and so brings zeros."""
+    starts: dict[int, Array] = {}
+    rows = list(gathered_rows(thread, load))
+    for i, (positions, is_wanted) in enumerate(rows):
+        for d, first in positions.items():
+            starts[d] = starts.get(d) or thread.write.array("starts", I32, len(rows))
+            extent = load.plane.atoms[d]
+            first = first if first.type == I32 else narrow(minimum(maximum(first, -LARGEST_BOX), extent))
+            thread.write.assign(starts[d][i], select(is_wanted, first, extent))
+    return starts
+
+
+def _gather(thread: Thread, load: AsyncLoad, starts: dict[int, Array], destination: Expr, barrier: Expr) -> None:
+    assert load.gathered
+    assert load.box.positions
+    (axis, _, run), box, layout, write = load.gathered, load.box, load.box.positions, thread.write
+    tensor_map, atoms = _tensor_map(thread, load, box, run), first_atoms(thread, load, box)
+    with write.unrolled(axis.size // run, "run") as number:
+        at, corner = {axis: number * run}, write.array("corner", I32, len(starts))
+        for i, (d, own) in enumerate(starts.items()):
+            write.do("shuffle", own[layout.index(REG, at)], layout.index(LANE, at), out=corner[i], type=I32)
+            atoms[d] = corner[i]
+        x, *rest = _coordinates(load, box, atoms)
+        with write.elect(), write.unrolled(box.panels, "panel") as panel:
+            to = destination + (panel * axis.size + number * run) * box.panel_bytes
+            first = x + panel * (box.panel_bytes // min(load.plane.atom_bytes, 4))
+            write.do("tma_load", to, tensor_map, barrier, first, *rest, rank=len(rest) + 1, blocks=1, pair=False)
 
 
 def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int) -> None:
@@ -44,7 +94,8 @@ def _tensor_map(thread: Thread, access: Access, box: Box, piece: int) -> Expr:
         counts = [expr(1) if plane.strides[d].high == 0 else plane.atoms[d] for d in outer]
         extents = plane.atoms[inner] * (plane.atom_bytes // element_bytes), *counts
         strides = tuple(expr(16) if plane.strides[d].high == 0 else plane.strides[d] for d in outer)
-        fields = plane.pointer, element_bytes, extents, strides, shape, box.layout.swizzle
+        added = plane.dtype if isinstance(access, Store) and access.merge else None
+        fields = plane.pointer, element_bytes, extents, strides, shape, box.layout.swizzle, added
         return thread.maps.setdefault(fields, TensorMap(f"{plane}_map", *fields))
 
     if not plane.items:
@@ -110,4 +161,11 @@ def store(thread: Thread, op: Store, staging: Staging) -> None:
         panel_elements = box.panel_bytes // op.plane.atom_bytes
         with write.elect(), write.unrolled(box.panels, "panel") as panel:
             source = buffer + panel * (box.layout.dense_bytes // box.panels)
-            write.do("tma_store", tensor_map, source, x + panel * panel_elements, *rest, rank=len(rest) + 1)
+            write.do(
+                "tma_add" if op.merge else "tma_store",
+                tensor_map,
+                source,
+                x + panel * panel_elements,
+                *rest,
+                rank=len(rest) + 1,
+            )

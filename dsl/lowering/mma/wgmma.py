@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.core.dtypes import F32
-from tilewright.core.index import ZERO, Expr, equal
-from tilewright.ir.planned_ops import Mma
+from tilewright.core.index import ZERO, Expr
+from tilewright.ir.planned_ops import Await, Mma
 from tilewright.ir.thread import Array, Span
-from tilewright.lowering import mbarriers
 from tilewright.lowering.mma.operands import accumulator, is_transposed, operands
 from tilewright.lowering.mma.promotion import promote, promote_block
 from tilewright.lowering.state import Thread
@@ -16,29 +15,27 @@ from tilewright.lowering.tiles import Held, Subtile
 
 
 def multiply(thread: Thread, op: Mma) -> None:
-    tiling, one, write, a = op.tiling, op.tiling.instruction, thread.write, op.operands[0]
-    acc, count = accumulator(thread, op, None), one.acc.registers
+    acc, one, write = accumulator(thread, op, None), op.tiling.instruction, thread.write
     if op.scale_blocks:
         _multiply_blocks(thread, op, acc)
-        return
-    subtiles = tiling.subtiles if op.added and a not in thread.tiles and a not in thread.in_shared else 1
-    with write.unrolled(subtiles, "subtile") as subtile:
-        issue = _issuer(thread, op, subtile, subtiles)
-        if one.longest_sum and op.added:
-            short = write.array("short_sum", F32, count)
-            with write.unrolled(acc.array.count // count, "piece") as number:
-                issue(short.span(), number, True)
-                finish(thread, [short])
-                promote(thread, op, acc, short.span(), Subtile.cut(tiling.acc, count, number))
-            return
-        issue(acc.array.span(), ZERO, not op.added)
-        if subtiles > 1 or op.is_overlapped:
-            write.do("wgmma_wait", pending=1)
-        if op.releases:
-            with write.when(equal(subtile, 0)):
-                mbarriers.release_previous(thread, op.releases)
-    if not op.is_overlapped:
-        finish(thread, [acc.array])
+    elif op.is_asynchronous:
+        with write.unrolled(len(op.subtiles), "subtile") as subtile:
+            if op.cuts > 1:  # so that only two subtiles take registers
+                write.do("wgmma_wait", pending=1)
+            _issuer(thread, op, op.subtiles.start + subtile, op.cuts)(acc.array.span(), ZERO, not op.added)
+    else:
+        issue, short = _issuer(thread, op, ZERO, 1), write.array("short_sum", F32, one.acc.registers)
+        with write.unrolled(acc.array.count // short.count, "piece") as number:
+            issue(short.span(), number, True)
+            _finish(thread, [short])
+            promote(thread, op, acc, short.span(), Subtile.cut(op.tiling.acc, short.count, number))
+
+
+def await_results(thread: Thread, op: Await) -> None:
+    tiles = (thread.tiles[value] for value in op.operands if op.is_read)
+    if op.is_late:
+        thread.write.do("fence_schedule")
+    _finish(thread, [tile.array for tile in tiles if isinstance(tile, Held)], op.pending)
 
 
 def _multiply_blocks(thread: Thread, op: Mma, acc: Held) -> None:
@@ -49,7 +46,7 @@ def _multiply_blocks(thread: Thread, op: Mma, acc: Held) -> None:
         for part in range(parts):
             _issuer(thread, op, block * parts + part, blocks * parts)(sums.span(block * count, count), ZERO, not part)
             write.do("wgmma_wait", pending=1)
-    finish(thread, [sums])
+    _finish(thread, [sums])
     with write.unrolled(blocks, "block") as block:
         promote_block(thread, op, acc, sums.span(block * count, count), block)
 
@@ -75,8 +72,7 @@ def _issuer(thread: Thread, op: Mma, subtile: Expr, subtiles: int) -> Callable[[
     return issue
 
 
-def finish(thread: Thread, accumulators: list[Array]) -> None:
-    """Waits for every running instruction."""
-    thread.write.do("wgmma_wait", pending=0)
+def _finish(thread: Thread, accumulators: list[Array], pending: int = 0) -> None:
+    thread.write.do("wgmma_wait", pending=pending)
     for array in accumulators:
         thread.write.do("pin", array.span(), out=array.span())

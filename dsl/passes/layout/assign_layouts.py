@@ -25,6 +25,7 @@ from tilewright.ir.planned_ops import (
     Mma,
     PrefixSum,
     SortKeys,
+    View,
 )
 from tilewright.ir.rewrite import Builder, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value
@@ -106,6 +107,9 @@ class _Assignment:
         for op in block.ops:
             pieces.append(own := list[Op]())
             op.operands = [self.moved.get(x, x) for x in op.operands]
+            if op.is_fused or isinstance(op, AsyncLoad | View):  # a copy's positions have the layout of its engine
+                own.append(op)
+                continue
             is_anchored = any(x.axes and isinstance(x.layout, Layout) for x in op.operands)
             if (op.is_rematerializable or _takes_most(op)) and op.result.axes and not is_anchored:
                 self.rematerialized[op.result] = op, own
@@ -167,7 +171,7 @@ class _Assignment:
                     result.layout = after_sort(layout, op) if isinstance(op, SortKeys) else layout.project(result.axes)
             case Store():
                 layout = op.layout = self.defaults.storable(self.natural(op.accessed_axes, op.operands), op)
-            case AsyncLoad() | ClearEdge() | Bind() | Pick():
+            case ClearEdge() | Bind() | Pick():
                 layout = Layout()
             case _:
                 layout = self.defaults.storable(self.natural(op.result.axes, op.operands), self.stores.get(op.result))

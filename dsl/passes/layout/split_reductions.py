@@ -2,12 +2,12 @@
 
     total = total + cross_thread_reduce(reduce(x))  in a loop    becomes    total = total + reduce(x)
 
-with cross_thread_reduce(total) after it. Until then, threads that seem to hold copies hold their own parts of the sum.
+with cross_thread_reduce(total) after it, also where `total` is scaled in each iteration. Until then, threads that seem
+to hold copies hold their own parts of the sum.
 """
 
 from dataclasses import replace
 
-from tilewright.analysis.folds import find_folds
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Loop, Reduction, is_map, is_zero
 from tilewright.ir.planned_ops import CrossThreadReduce, Mask
@@ -26,9 +26,8 @@ def split_reductions(launch: Launch, plan: Plan) -> None:
         _absorb(meeting, edit)
     remove_dead(launch.body)
     for loop in [op for block in reversed(launch.body.blocks()) for op in block.own(Loop)]:
-        for position, fold in enumerate(find_folds(loop)):
-            if fold and len(fold.steps) == 1 and is_map(fold.steps[0].op, "add"):
-                _sink(loop, position, fold.steps[0].term, edit)
+        for position in range(len(loop.results)):
+            _sink(loop, position, _term(loop, position, edit), edit)
 
 
 def _split(op: Reduction) -> list[Op]:
@@ -51,6 +50,19 @@ def _absorb(op: CrossThreadReduce, edit: Rewriter) -> None:
         edit.replace_uses(earlier.result, earlier.operands[0])
         op.source, op.spans = earlier.source, earlier.spans | op.spans
         op.across, op.kept = op.source.coarsen(op.result.constancy).within(op.spans)
+
+
+def _term(loop: Loop, position: int, edit: Rewriter) -> Value | None:
+    """What an iteration adds to a carried value, if all else that it does with that is to scale it."""
+    (body,), term = loop.blocks, None
+    running, final = body.parameters[position], body.yields[position]
+    while running is not final:
+        op, *others = edit.users[running] or [body]
+        if others or not is_map(op, "mul", *["add"] * (not term)) or edit.parents[op] is not body:
+            return None
+        term = next(x for x in op.operands if x is not running) if op.function == "add" else term
+        running = op.result
+    return term if edit.users[final] == [body] else None
 
 
 def _sink(loop: Loop, position: int, term: Value | None, edit: Rewriter) -> None:

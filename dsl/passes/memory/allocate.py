@@ -5,6 +5,7 @@
 A block that takes one item has idle rings when its last loop ends. It reduces over its cluster and stages stores there.
 """
 
+import os
 from itertools import takewhile
 
 from tilewright.analysis.moves import passing_bytes
@@ -18,6 +19,7 @@ from tilewright.ir.planned_ops import (
     ClusterReduce,
     CrossThreadReduce,
     LocalStore,
+    Mma,
     PrefixSum,
     SortKeys,
     needs_shared_memory,
@@ -47,17 +49,25 @@ def allocate(launch: Launch, plan: Plan) -> None:
     def fits(stages: int, room: int = target.shared_bytes) -> bool:
         return _lay_out(launch, stages, threads) <= room
 
-    for store in [op for op in launch.body.find(Store) if op.table and not fits(fewest)]:
+    tables = {op: op.table for op in launch.body.find(Store) if op.table}
+    for store in tables:
         store.table = 0
-        plan.note(store, f"every work item merges into {store.plane} itself: shared memory is full", slow=True)
-    if not launch.is_specialized and not fits(fewest):
+    for ring in (ring for ring in handoffs if not fits(fewest)):
+        ring.stages = 1
+    if launch.is_specialized and not fits(fewest):
+        memory.staging_buffers = 1
+    if not fits(fewest):
         for store in (op for op in launch.body.find(Store) if op.staging):
             store.staging = None
             del memory.shared[store]
             plan.note(store, f"{store.plane} is stored straight from registers: shared memory is full", slow=True)
-    for ring in (ring for ring in handoffs if not fits(fewest)):
-        ring.stages = 1
-    if launch.is_specialized and stages >= _AMPLE_STAGES and not fits(_AMPLE_STAGES):
+    if (
+        launch.is_specialized
+        and stages >= _AMPLE_STAGES
+        and fits(fewest)
+        and memory.staging_buffers > 1
+        and not fits(_AMPLE_STAGES)
+    ):
         memory.staging_buffers = 1  # if that buys the last of them
         memory.staging_buffers += not fits(_AMPLE_STAGES)
     # Where no warp only loads, a small block needs a second beside it, to multiply while it waits.
@@ -65,6 +75,26 @@ def allocate(launch: Launch, plan: Plan) -> None:
     room = room if fits(fewest, room) else target.shared_bytes
     while stages > fewest and not fits(stages, room):
         stages -= 1
+    # Tables take only the stages that a matmul can spare.
+    fewest = max(fewest, min(stages, _AMPLE_STAGES)) if launch.body.find(Mma) else fewest
+    for store in tables:
+        store.table = tables[store]
+        if not fits(fewest, room if fewest > target.engine.fewest_stages else target.shared_bytes):
+            store.table = 0
+            plan.note(store, f"every work item merges into {store.plane} itself: shared memory is full", slow=True)
+    while stages > fewest and not fits(stages, room):
+        stages -= 1
+    X = os.environ.get("EXTRA", "q")
+    for ring in (
+        (launch.rings if "q" in X else launch.rings[::-1])
+        if launch.persistent and launch.is_specialized and X != "n" and len(launch.rings) > 1
+        else ()
+    ):
+        if not ring.looped or X != "q":
+            ring.extra = 1
+            if "1" in X and not fits(stages):
+                memory.staging_buffers = 1
+            ring.extra = int(fits(stages))
     needed = memory.shared_bytes = _lay_out(launch, stages, threads)
     if needed > target.shared_bytes:
         fitting = list(takewhile(fits, range(1, stages)))
@@ -101,6 +131,7 @@ def _lay_out(launch: Launch, stages: int, threads: int) -> int:
 
     for ring in launch.rings:
         ring.stages = stages if ring.looped or not any(other.looped for other in launch.rings) else 1
+        ring.stages += ring.extra
         place(ring, ring.stages * ring.slot_size)
 
     rings_end, staged = end, {op: op.staging.box for op in ops if isinstance(op, Store) and op.staging}
@@ -140,6 +171,7 @@ def _lay_out(launch: Launch, stages: int, threads: int) -> int:
     for owner in (*(launch.all_rings if launch.is_specialized else ()), *totals):
         memory.barriers[owner] = end
         end += _BARRIER_BYTES * (2 * owner.stages if isinstance(owner, Ring) else 1)
+    memory.turn_barriers, end = end, end + _BARRIER_BYTES * launch.turns
     if memory.tensor_columns:
         memory.tensor_base, end = end, end + 4
     return end

@@ -19,8 +19,8 @@ from tilewright.analysis.vectors import in_memory_order, transposing_load
 from tilewright.core.index import expr
 from tilewright.core.layouts import BIT, LANE, REG, Layout, SharedLayout
 from tilewright.ir.launch import Launch
-from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.ir.tile import Op
+from tilewright.ir.planned_ops import AsyncLoad, LocalLoad, View, readers_of
+from tilewright.ir.tile import Value
 from tilewright.passes.plan import Plan
 from tilewright.targets import Target
 
@@ -39,26 +39,27 @@ class _Access(NamedTuple):
 def choose_swizzles(launch: Launch, plan: Plan) -> None:
     target, users = plan.target, launch.body.users()
     for load in (op for op in launch.body.find(AsyncLoad) if not op.box.engine.fixes_swizzle):
-        box, reads = load.box, [op for op in users[load.result] if isinstance(op, Op)]
-        accesses = tuple(_access(load, op.result.register_layout, target, is_load=True) for op in reads)
-        accesses += (_access(load, box.transposing, target, is_load=False),) if box.transposing else ()
+        box, reads = load.box, [op for op in readers_of(load.result, users) if isinstance(op, LocalLoad)]
+        accesses = tuple(_access(load, op.operands[0], op.result.register_layout, target, is_load=True) for op in reads)
+        accesses += (_access(load, load.result, box.held, target, is_load=False),) if box.held else ()
         best = replace(box.layout, bits=Layout())  # axes would keep equal searches apart
         if target.pads_rows:
             others = (replace(best, padded_every=every) for every in paddings(load, box))
             best = min([best, *others], key=partial(_conflicts, accesses))
         else:
             least = max([_WORD, *(access.nbytes for access in accesses)])
-            best = _swizzled(best, accesses, least if box.transposing else max(least, box.chunk_bytes))
-            if box.engine.passes_registers and not box.transposing and least < box.chunk_bytes:
+            best = _swizzled(best, accesses, least if box.held else max(least, box.chunk_bytes))
+            if box.engine.passes_registers and not box.held and least < box.chunk_bytes:
                 lanes, row_bytes = target.served_together(least, is_load=False)
                 pieces = _Access(tuple(lane * box.chunk_bytes for lane in lanes), least, row_bytes)
                 best = _swizzled(best, (*accesses, pieces), least) if _conflicts(accesses, best) else best
-        load.result.layout = layout = replace(best, bits=box.layout.bits)
-        load.box = replace(box, layout=layout)
+        for tile in load.result, *(op.result for op in users[load.result] if isinstance(op, View)):
+            tile.layout = replace(best, bits=tile.shared_layout.bits)
+        load.box = replace(box, layout=load.result.shared_layout)
 
 
-def _access(op: AsyncLoad, layout: Layout, target: Target, *, is_load: bool) -> _Access:
-    memory, bits, layout = op.box.layout.bits, op.result.dtype.bits, layout.coarsen(op.constancy)
+def _access(op: AsyncLoad, tile: Value, layout: Layout, target: Target, *, is_load: bool) -> _Access:
+    memory, bits, layout = tile.shared_layout.bits, op.result.dtype.bits, layout.coarsen(op.constancy)
     load = transposing_load(layout, memory, bits, target) if is_load else None
     nbytes = max(1, (load.width if load else in_memory_order(layout, memory, bits)[1]) * bits // 8)
     lanes, row_bytes = target.served_together(nbytes, is_load=is_load)

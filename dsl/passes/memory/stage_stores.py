@@ -1,12 +1,14 @@
 """Sends results out through shared memory and the copy engine, so that they leave in whole rows.
 
-Where each warp hands over its own, that is for a matmul's 16-bit results: it writes a subtile with `store_matrix`, and
-waits for no other warp. Where the block does, it hands over any large tile, whole. Whatever doesn't qualify, such as
-the last tile of a ragged group, is stored straight from registers.
+Where each warp hands over its own, that is for a matmul's 16-bit results, and for tiles that are added: it writes a
+subtile with `store_matrix`, and waits for no other warp. Where the block does, it hands over any large tile, whole.
+Whatever doesn't qualify, such as the last tile of a ragged group, is stored straight from registers.
 """
 
 from tilewright.analysis.boxes import find_box, is_large, make_box
+from tilewright.analysis.folds import find_grid_folds
 from tilewright.analysis.vectors import core_matrix
+from tilewright.core.dtypes import BF16, F16, F32
 from tilewright.core.index import ZERO, divides
 from tilewright.core.layouts import LANE, REG, WARP, Layout, take, volume
 from tilewright.ir.hardware import Staging
@@ -23,7 +25,13 @@ def stage_stores(launch: Launch, plan: Plan) -> None:
     target, engine = plan.target, plan.target.engine
     for store in (op for op in launch.body.find(Store) if engine.stores_for and not op.is_masked):
         is_matmul = core_matrix(store.layout) and volume(store.layout.of(WARP)) == launch.warps
-        if engine.stores_for == "warp" and is_matmul and store.plane.dtype.bits == 16 and not store.tensor.scales:
+        dtype = store.plane.dtype
+        is_worth = (
+            store.merge == "add" and dtype in (F32, F16, BF16) and is_large(store, merges=True)
+            if store.merge
+            else dtype.bits == 16
+        )
+        if engine.stores_for == "warp" and is_matmul and is_worth and not store.tensor.scales:
             staging = engine.obstacle(store) or _by_warps(store, launch, target)
         elif engine.stores_for == "block" and is_large(store, any_rank=bool(launch.body.find(Mma))):
             staging = engine.obstacle(store) or _by_block(store, launch, target)
@@ -42,7 +50,7 @@ def _by_warps(store: Store, launch: Launch, target: Target) -> Staging | str:
         return "its rows don't start and end on multiples of 16 bytes"
     if _is_touched_again(store, launch):
         return _TOUCHED_AGAIN
-    count = SUBTILE_REGISTERS
+    count = SUBTILE_REGISTERS * 16 // plane.dtype.bits
     while not _is_dense(subtile := Layout([*layout.of(LANE), *take(layout.of(REG), count)[0]])):
         count //= 2
     atoms = [subtile.span(axes[d]) if d in axes else 1 for d in range(len(store.index))]
@@ -69,6 +77,8 @@ def _is_dense(layout: Layout) -> bool:
 
 
 def _is_touched_again(store: Store, launch: Launch) -> bool:
+    if store.merge:
+        return store not in find_grid_folds(launch.body)
     accesses = [op for op in launch.body.find(Load, Store) if op is store or op.may_overlap(store)]
     loops = [loop for loop in launch.body.find(Loop) if store in loop.walk()]
     moves = {entry.axis for entry in store.index}

@@ -5,13 +5,27 @@ load, so that the copies which don't depend on it can start while it still runs.
 on the kernel's own results, the first computing warp issues them all.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.analysis.known_ahead import known_ahead, scalars_known_ahead
-from tilewright.analysis.registers import estimate_registers
+from tilewright.analysis.registers import estimate_registers, fused_inputs
+from tilewright.ir.hardware import CopyEngine
 from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Role
 from tilewright.ir.ops import Bind, Loop, Pick
-from tilewright.ir.planned_ops import Acquire, AsyncLoad, ClearEdge, Commit, LocalStore, Mma, Release, TmemMma
+from tilewright.ir.planned_ops import (
+    Acquire,
+    AsyncLoad,
+    ClearEdge,
+    Commit,
+    LocalStore,
+    Mma,
+    Receive,
+    Release,
+    Stage,
+    TmemMma,
+    View,
+)
 from tilewright.ir.rewrite import remove_dead
 from tilewright.ir.tile import Block, Op
 from tilewright.passes.plan import Plan
@@ -27,17 +41,8 @@ def assign_roles(launch: Launch, plan: Plan) -> None:
     target, compute = plan.target, Role("compute", launch.body, launch.warps, (COMPUTE, MULTIPLY))
     launch.roles, launch.registers = [compute], estimate_registers(launch, target)
     if launch.rings and launch.is_specialized:
-        loads = launch.body.find(AsyncLoad)
-        late = [op for op in loads if op.tensor.is_workspace]
-        if late and launch.pair:  # only the first block arrives, so in the second a role with no copy could be lapped
-            late = loads
-        early = [op for op in loads if op not in late]
-        for own in filter(None, (early, late)):
-            names = " and ".join(dict.fromkeys(op.tensor.name for op in own))
-            # Every loading role takes part in every channel, if only to arrive.
-            role = Role(f"load {names}", _project(launch, LOAD), 1, (LOAD,), own)
-            role.early = own is early and len(plan.launches) > 1
-            launch.roles.append(role)
+        for engine in (engine for engine in target.engines if any(ring.engine is engine for ring in launch.rings)):
+            launch.roles += _loading_roles(engine, launch, plan)
     if launch.handoffs and known_ahead(launch).issuperset(launch.body.find(Mma)):
         launch.roles.append(Role("multiply", _project(launch, MULTIPLY), 1, (MULTIPLY,)))
         compute.body, compute.sides = _for_computing(launch.body), (COMPUTE,)
@@ -45,8 +50,10 @@ def assign_roles(launch: Launch, plan: Plan) -> None:
     elif launch.pair:
         raise plan.refuse("pair=True needs matmuls that don't depend on the kernel's own results.", "Leave it out.")
     warps = sum(role.warps for role in launch.roles)
-    if warps > launch.warps > WARP_GROUP and max(launch.registers, _COMFORTABLE) > target.register_limit(warps):
-        compute.registers, launch.roles[1].registers = _traded_registers(target, launch.warps)
+    if WARP_GROUP < launch.warps < warps <= launch.warps + WARP_GROUP and max(
+        launch.registers, _COMFORTABLE
+    ) > target.register_limit(warps):
+        compute.registers, launch.roles[1].registers = _traded_registers(target, launch)
         warps = launch.warps + WARP_GROUP
     launch.threads = warps * target.lanes
     if launch.threads > _MOST_THREADS:
@@ -58,20 +65,37 @@ def assign_roles(launch: Launch, plan: Plan) -> None:
         raise plan.refuse(fact, "Use fewer warps or a narrower tile.")
 
 
-def _traded_registers(target: Target, warps: int) -> tuple[int, int]:
+def _loading_roles(engine: CopyEngine, launch: Launch, plan: Plan) -> Iterator[Role]:
+    """Each of an engine's roles takes part in all its channels, if only to arrive."""
+    loads = [op for op in launch.body.find(AsyncLoad) if op.box.engine is engine]
+    late = [op for op in loads if op.tensor.is_workspace or engine.warps]
+    if late and launch.pair:  # only the first block arrives, so in the second a role with no copy could be lapped
+        late = loads
+    early = [op for op in loads if op not in late]
+    for own in filter(None, (early, late)):
+        names = " and ".join(dict.fromkeys(op.tensor.name for op in own))
+        role = Role(f"load {names}", _project(launch, LOAD, engine), engine.warps or 1, (LOAD,), own)
+        role.early = own is early and len(plan.launches) > 1
+        role.is_one_lane = not (engine.warps or any(op.gathered for op in loads))
+        yield role
+
+
+def _traded_registers(target: Target, launch: Launch) -> tuple[int, int]:
     """What a computing thread and a loading one have, if the loading group gives up all that it can."""
-    groups = warps // WARP_GROUP
-    pool = target.register_limit(warps + WARP_GROUP) * (groups + 1)
+    groups = launch.warps // WARP_GROUP
+    pool = target.register_limit(launch.warps + WARP_GROUP) * (groups + 1)
     computing = (pool - 32) // groups // 8 * 8
     return computing, (pool - computing * groups) // 8 * 8
 
 
 def _sides(op: Op) -> tuple[str, ...]:
     """Those that have something to do at an operation."""
-    if isinstance(op, AsyncLoad | Commit):
+    if isinstance(op, AsyncLoad):
         return op.ring.producer, *op.ring.consumers
-    if isinstance(op, Acquire | TmemMma):
+    if isinstance(op, Acquire | Commit | TmemMma):
         return (op.ring.producer,)
+    if isinstance(op, Receive | View):
+        return op.ring.consumers
     return (op.side if isinstance(op, Release | ClearEdge) else COMPUTE,)
 
 
@@ -81,15 +105,19 @@ def _for_computing(block: Block) -> Block:
     return replace(block, ops=ops)
 
 
-def _project(launch: Launch, side: str) -> Block:
-    known = scalars_known_ahead(launch)
+def _project(launch: Launch, side: str, engine: CopyEngine | None = None) -> Block:
+    known, definitions = scalars_known_ahead(launch), launch.body.definitions()
+    known.update(*(fused_inputs(op, definitions)[1] for op in launch.body.find(AsyncLoad)))
+
+    def is_own(op: Op) -> bool:
+        return side in _sides(op) and not (engine and isinstance(op, AsyncLoad) and op.box.engine is not engine)
 
     def project(block: Block) -> Block:
         ops = []
         for op in block.ops:
-            if side in _sides(op) or isinstance(op, Bind | Pick) or (op.results and known.issuperset(op.results)):
+            if is_own(op) or isinstance(op, Bind | Pick | Stage) or (op.results and known.issuperset(op.results)):
                 ops.append(op)
-            elif any(side in _sides(inner) for inner in op.walk()):
+            elif any(map(is_own, op.walk())):
                 ops.append(op.copy([] if isinstance(op, Loop) else op.operands, [], map(project, op.blocks)))
         return Block(ops)
 

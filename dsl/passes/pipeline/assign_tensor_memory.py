@@ -1,11 +1,11 @@
 """Parts the matrix unit from the threads, where accumulators lie in tensor memory. What passes between gets a ring.
 
-    local_store b; s = mma(a, b, x)    becomes    acquire; local_store b; commit      from the threads
-                                                  acquire; tmem_mma(a, b); commit     from the matrix unit
-                                                  s = x + tmem_load; release
+    local_store b; s = mma(a, b, x)    becomes    acquire; local_store b; commit                from the threads
+                                                  receive; acquire; tmem_mma(a, b); commit      from the matrix unit
+                                                  receive; s = x + tmem_load; release           where s is first used
 
 A loop that only folds matmuls into an accumulator leaves it in tensor memory, and is as a whole what lies between that
-`acquire` and its `commit`. Any other matmul is loaded at once, so a loop may do what it likes with it.
+`acquire` and its `commit`. Any other matmul is loaded in its own iteration, so a loop may do what it likes with it.
 """
 
 import math
@@ -17,7 +17,18 @@ from tilewright.analysis.nests import nest_around
 from tilewright.core.integers import power_of_two
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Region, Ring, TmemAccumulator
 from tilewright.ir.ops import Loop, Map, is_zero
-from tilewright.ir.planned_ops import Acquire, AsyncLoad, Commit, LocalStore, Mma, Release, TmemLoad, TmemMma
+from tilewright.ir.planned_ops import (
+    Acquire,
+    AsyncLoad,
+    Commit,
+    LocalStore,
+    Mma,
+    Receive,
+    Release,
+    Stage,
+    TmemLoad,
+    TmemMma,
+)
 from tilewright.ir.rewrite import Builder, Rewriter, keep_results, remove_dead
 from tilewright.ir.tile import Block, Op, Subscript, Value
 from tilewright.passes.plan import Plan
@@ -66,8 +77,9 @@ def _bracket(
     edit.insert_before(first, Acquire(ring, location=first.location))
     loop = (last.axis, last.split) if isinstance(last, Loop) and _may_be_empty(last) else None
     additions = Builder([], last.location)
-    with edit.after(last) as after:
-        after.effect(Commit(ring))
+    edit.insert_after(last, commit := Commit(ring, location=last.location))
+    with edit.after(_last_idle(commit, [result for *_, result in ends], edit)) as after:
+        after.effect(Receive(ring))
         for chain, start, result in ends:
             ring.accumulators.append(held := TmemAccumulator(tiling := chain[0].tiling, ring.slot_size))
             ring.slot_size += tiling.count(tiling.rows) * tiling.columns.size
@@ -82,6 +94,20 @@ def _bracket(
             with edit.before(mma) as build:
                 build.effect(TmemMma(mma.tiling, ring=ring, accumulator=held), mma.multiplied)
             edit.erase(mma)
+
+
+def _last_idle(commit: Commit, results: list[Value], edit: Rewriter) -> Op:
+    """The last operation of its stage that the threads can run without those results."""
+    ops = edit.parents[commit].ops
+    at = ops.index(commit)
+    last: Op = commit
+    lag = own = next((op.lag for op in reversed(ops[:at]) if isinstance(op, Stage)), 0)
+    for op in ops[at + 1 :]:
+        if op.blocks or any(value in op.operands for value in results):
+            break
+        lag = op.lag if isinstance(op, Stage) else lag
+        last = op if lag == own else last
+    return last
 
 
 def _may_be_empty(loop: Loop) -> bool:
@@ -100,7 +126,7 @@ def _pass_operands(block: Block, edit: Rewriter, launch: Launch) -> None:
                 store.ring = ring
             last = [op for op in mmas if any(store.result in op.operands for store in stores)][-1]
             edit.insert_before(stores[0], Acquire(ring, location=mma.location))
-            edit.insert_after(stores[-1], Commit(ring, location=mma.location))
+            edit.insert_after(stores[-1], *(kind(ring, location=mma.location) for kind in (Commit, Receive)))
             edit.insert_after(last, Release(ring, MULTIPLY, location=last.location))
 
 

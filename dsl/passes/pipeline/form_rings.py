@@ -1,106 +1,109 @@
-"""Groups a block's asynchronous loads into channels through rings of slots, and decides when each slot is released.
+"""Groups a block's asynchronous loads into channels through rings of slots, and releases a slot after its last reader.
 
-The loads of one engine move to the top of their group, and share one slot. Channels that are never live together, such
-as those of sibling loops, share a ring, so the copies run on from one loop into the next and from tile to tile.
-
-An asynchronous matmul is left running while the loop goes on, if the loop only folds into its accumulator. Then the
-slot is still in use at the end of the iteration. Its release is deferred until the next one's first instructions have
-been issued, or to the loop's end.
+The loads of one engine that are in use together move to the top of their group, and share one slot. Where one matmul
+has done with its tile before the next needs its own, each has a ring. Channels that are never live together, such as
+those of sibling loops, share a ring, so the copies run on from one loop into the next and from tile to tile.
 """
 
-from tilewright.analysis.folds import find_folds
-from tilewright.analysis.nests import nest_around
+import itertools
+
+from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
-from tilewright.ir.ops import Bind, Cast, Elementwise, Loop, Pick
-from tilewright.ir.planned_ops import AsyncLoad, ClearEdge, Decode, LocalLoad, LocalStore, Mma, Release, TmemMma
+from tilewright.ir.ops import Bind, Loop, Pick
+from tilewright.ir.planned_ops import (
+    AsyncLoad,
+    ClearEdge,
+    LocalLoad,
+    Mma,
+    Release,
+    Stage,
+    TmemLoad,
+    TmemMma,
+    View,
+    readers_of,
+)
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.tile import Block, Op, Value
+from tilewright.ir.tile import Block, Op
 from tilewright.passes.plan import Plan
 
 
 def form_rings(launch: Launch, plan: Plan) -> None:
     if not launch.body.find(AsyncLoad):
         return
-    edit, found = Rewriter(launch.body), list[tuple[list[AsyncLoad], bool]]()
+    edit = Rewriter(launch.body)
 
-    def visit(block: Block, parent: Op | None, busy: int, looped: bool) -> None:
-        channels = _channels(block, edit)
-        launch.rings += [Ring() for _ in range(len(launch.rings), busy + len(channels))]
-        for ring, channel in zip(launch.rings[busy:], channels):
+    def visit(block: Block, busy: list[Ring], looped: bool) -> None:
+        busy = list(busy)
+        for channel in _channels(block, launch, edit):
+            engine = channel[0].box.engine
+            idle = (x for x in launch.rings if x not in busy and (x.engine is engine or not launch.is_specialized))
+            if not (ring := next(idle, None)):
+                launch.rings.append(ring := Ring())
+            busy.append(ring)
             ring.channels.append(channel)
             ring.looped |= looped
             for load in channel:
                 load.ring = ring
-        if launch.is_specialized:
-            may_overlap = len(channels) == 1 and plan.schedule.stages != 1
-            overlaps = (
-                isinstance(parent, Loop) and may_overlap and _leave_running(parent, channels[0][0].ring, launch, edit)
-            )
-            found.extend((channel, overlaps) for channel in channels)
+                for view in (op for op in edit.users[load.result] if isinstance(op, View)):
+                    view.ring = ring
         for op in block.ops:
             for inner in op.blocks:
-                visit(inner, op, busy + len(channels), looped or isinstance(op, Loop))
+                visit(inner, busy, looped or isinstance(op, Loop))
 
-    visit(launch.body, None, 0, False)
+    visit(launch.body, [], False)
     for ring in launch.rings:
-        sides = {_side(user) for channel in ring.channels for load in channel for user in edit.users[load.result]}
+        sides = {
+            _side(user) for channel in ring.channels for load in channel for user in readers_of(load.result, edit.users)
+        }
         ring.consumers = tuple(side for side in (COMPUTE, MULTIPLY) if side in sides)
-    for channel, overlaps in found:
-        for side in channel[0].ring.consumers:
-            _release(channel, side, overlaps, edit)
+        for channel, side in itertools.product(ring.channels, ring.consumers) if launch.is_specialized else ():
+            own = {op for op in _readers(channel, edit) if _side(op) == side}
+            readers = [op for op in edit.parents[channel[0]].ops if own.intersection(op.walk())]
+            # An arrival can overtake a load from the slot, unless a fence stands between.
+            needs_fence = any(isinstance(op, LocalLoad) for op in own)
+            last = (readers or channel)[-1]
+            edit.insert_after(last, Release(ring, side, needs_fence, location=last.location))
 
 
 def _side(user: Op | Block) -> str:
     return user.side if isinstance(user, ClearEdge) else MULTIPLY if isinstance(user, TmemMma) else COMPUTE
 
 
-def _channels(block: Block, edit: Rewriter) -> list[list[AsyncLoad]]:
+def _readers(channel: list[AsyncLoad], edit: Rewriter) -> list[Op]:
+    return [op for load in channel for op in readers_of(load.result, edit.users)]
+
+
+def _with_positions(op: Op, edit: Rewriter) -> list[Op]:
+    """A load, after the operations that are fused into it."""
+    fused = fused_inputs(op, edit.definitions)[1]
+    return [x for x in edit.parents[op].ops if x is op or fused.intersection(x.results)]
+
+
+def _channels(block: Block, launch: Launch, edit: Rewriter) -> list[list[AsyncLoad]]:
     channels: list[list[AsyncLoad]] = []
+
+    def is_apart(channel: list[AsyncLoad], load: AsyncLoad) -> bool:
+        between = Block(block.ops[block.ops.index(channel[-1]) : block.ops.index(load)])
+        scalars = {x for op in _with_positions(load, edit) for x in op.operands if not x.axes}
+        if between.own(Bind, Pick) or scalars.intersection(between.definitions()):
+            return True
+        if not launch.is_specialized:  # there the block waits at a barrier for each channel
+            return False
+        is_done = set(_readers(channel, edit)) <= set(Block(block.ops[: block.ops.index(load)]).walk())
+        return bool(between.own(Stage)) or (is_done and any(map(_is_awaited, between.ops)))
+
     for load in block.own(AsyncLoad):
         channel = next((x for x in reversed(channels) if x[0].box.engine is load.box.engine), None)
-        between = block.ops[block.ops.index(channel[-1]) : block.ops.index(load)] if channel else []
-        if channel and not any(isinstance(op, Bind | Pick) or {*op.results} & {*load.operands} for op in between):
-            edit.erase(load)
-            edit.insert_after(channel[-1], load)
+        if channel and not is_apart(channel, load):
+            if load.lag == channel[-1].lag:
+                edit.erase(*(moved := _with_positions(load, edit)))
+                edit.insert_after(channel[-1], *moved)
             channel.append(load)
         else:
             channels.append([load])
     return channels
 
 
-def _leave_running(loop: Loop, ring: Ring, launch: Launch, edit: Rewriter) -> bool:
-    """Overlaps the matmuls of a loop, if all of them can be."""
-    (body,), folded = loop.blocks, {op for fold in find_folds(loop) if fold for op in fold.mmas}
-    mmas, inside = body.find(Mma), body.definitions()
-
-    def is_undisturbed(mma: Mma) -> bool:
-        (a, b, *_), one = mma.multiplied, mma.tiling.instruction
-        shared = [x for x in (a, b) if x.is_shared]
-        # Registers of a running matmul must not be refilled. Those that are computed a subtile at a time aren't.
-        is_fused = isinstance(inside.get(a), Decode | Cast) and len(edit.users[a]) == 1 and mma.tiling.subtiles > 1
-        stays = all(isinstance(inside.get(x), AsyncLoad | None) for x in shared) and (a in shared or is_fused)
-        return mma in folded and one.unit.is_asynchronous and not one.longest_sum and stays
-
-    if not mmas or not all(map(is_undisturbed, mmas)):
-        return False
-    for mma in mmas:
-        mma.is_overlapped = True
-    mmas[0].releases = nest_around(loop, launch.body)[-1].drains = ring
-    return True
-
-
-def _release(channel: list[AsyncLoad], side: str, is_deferred: bool, edit: Rewriter) -> None:
-    tiles, block = {load.result for load in channel}, edit.parents[channel[0]]
-
-    def is_multiplied(value: Value) -> bool:
-        users = Block([user for user in edit.users[value] if isinstance(user, Op) and edit.parents[user] is block])
-        return bool(users.own(Mma, LocalStore)) or any(is_multiplied(op.result) for op in users.own(Elementwise))
-
-    readers = [op for op in block.ops if any(tiles.intersection(x.operands) and _side(x) == side for x in op.walk())]
-    # An arrival can overtake a load from the slot, unless the load's value has been used or a fence stands between.
-    reads = [op for op in Block(readers).find(LocalLoad) if op.operands[0] in tiles]
-    needs_fence = side == COMPUTE and any(not (is_deferred and is_multiplied(op.result)) for op in reads)
-    last = (readers or channel)[-1]
-    if is_deferred:
-        last = block.ops[-1] if needs_fence else block.own(Mma)[0]
-    edit.insert_after(last, Release(channel[0].ring, side, is_deferred, needs_fence, location=last.location))
+def _is_awaited(op: Op) -> bool:
+    """Whether it starts a sum of its own, which the threads then wait for."""
+    return (isinstance(op, Mma) and bool(op.results) and not op.added) or isinstance(op, TmemLoad)

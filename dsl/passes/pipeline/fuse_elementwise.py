@@ -5,9 +5,11 @@ asks for one subtile at a time: an epilogue loads, computes and stores 32 elemen
 32, and an operand is decoded while the instructions for the subtile before it run.
 """
 
+from tilewright.analysis.default_layouts import followers
+from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Index, Load, Reduction, Store, is_map
+from tilewright.ir.ops import Index, InRange, Load, Loop, Reduction, Store, is_map
 from tilewright.ir.planned_ops import Barrier, DotCodes, Mma, Release, TmemLoad
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Block, Op, Value
@@ -18,8 +20,14 @@ _LONGEST_CHAIN = 64  # of operations that are fused into one, since lowering rec
 
 def fuse_elementwise(launch: Launch, plan: Plan) -> None:
     edit = Rewriter(launch.body)
+    chains = [loop.blocks[0] for loop in launch.body.find(Loop) if is_chain(loop)]
+    products = {x for body in chains for x in followers(body, {x for op in body.own(Mma) for x in op.results})}
     for block in launch.body.blocks():
-        _fuse(block, edit.users)
+        _fuse(block, edit.definitions, edit.users, products & {x for op in block.own(Mma) for x in op.multiplied})
+    for mma in launch.body.find(Mma):
+        source = edit.definitions.get(mma.operands[0])
+        if mma.is_asynchronous and mma.added and source and source.is_fused:
+            mma.cuts, mma.subtiles = mma.tiling.subtiles, range(mma.tiling.subtiles)
     # An accumulator that is loaded a subtile at a time keeps its slot until the last.
     for release in (op for op in launch.body.find(Release) if op.ring.accumulators):
         block = edit.parents[release]
@@ -29,8 +37,18 @@ def fuse_elementwise(launch: Launch, plan: Plan) -> None:
             edit.insert_after(later[-1], release)
 
 
-def _fuse(block: Block, users: dict[Value, list[Op | Block]]) -> None:
-    roots, depths = dict[Op | Block, Op](), dict[Op | Block, int]()
+def _is_trivial(op: Op, definitions: dict[Value, Op]) -> bool:
+    """Whether it costs less than the registers that would hold it: a position, a sign, or a test for an edge."""
+    if is_map(op, "and"):
+        return all(isinstance(definitions.get(operand), InRange) for operand in op.operands)
+    return isinstance(op, Index | InRange) or is_map(op, "abs", "neg")
+
+
+def _fuse(
+    block: Block, definitions: dict[Value, Op], users: dict[Value, list[Op | Block]], rounded: set[Value]
+) -> None:
+    """`rounded` operands come from another matmul's result, and take fewer registers than that did."""
+    roots, depths = dict[Op | Block, Op | None](), dict[Op | Block, int]()
     places, next_write = {op: at for at, op in enumerate(block.ops)}, len(block.ops)
     for op in reversed(block.ops):
         if any(isinstance(inner, Store | Barrier) for inner in op.walk()):
@@ -40,9 +58,10 @@ def _fuse(block: Block, users: dict[Value, list[Op | Block]]) -> None:
         if not op.gives_subtiles or not op.result.axes:
             continue
         root, *others = {roots.get(user) for user in users[op.result]}
-        if root and others and all(others) and (isinstance(op, Index) or is_map(op, "abs", "neg")):
-            op.is_fused = True  # into each user, whose instruction takes it for nothing
-        if root is None or others or (isinstance(root, Mma) and op.result in root.added[:1]):
+        if _is_trivial(op, definitions) and (others or not root) and all(x in roots for x in users[op.result]):
+            op.is_fused, roots[op] = True, None  # into each user, so nothing dearer is fused into it
+            continue
+        if root is None or others or (isinstance(root, Mma) and (op.result in root.added[:1] or op.result in rounded)):
             continue
         if any(isinstance(user, DotCodes) for user in users[op.result]):
             continue  # it is asked for one element of each segment, and needs them all

@@ -4,12 +4,19 @@ Items are numbered with the grid's last axis fastest. Around a matmul, they go d
 across, so that the blocks which run together share operands in the cache. The blocks of a cluster take neighbouring
 tiles along one axis. Where copies run ahead into the next item, or grids are nested, blocks are persistent: item i goes
 to cluster i mod their number, counting on from one inner grid to the next.
+
+Where a loop's length rises or falls along an axis, as under a causal mask, the longest items come first. So that their
+operands stay in the cache, that is within sections of two items a block. Persistent blocks can't take whatever is next,
+so for them every second round is dealt backwards, and every second section too, counting from the last. That evens
+their shares to within a hundredth or so.
 """
 
 import math
+from collections.abc import Callable
 
 from tilewright.analysis.boxes import outermost
-from tilewright.core.index import Expr, Var, ceil_div, expr, minimum
+from tilewright.analysis.slopes import length_slope
+from tilewright.core.index import Expr, Var, ceil_div, equal, expr, maximum, minimum, select
 from tilewright.ir.launch import Launch, WorkItems
 from tilewright.ir.ops import Grid, Loop, Store
 from tilewright.ir.planned_ops import AsyncLoad, Mma
@@ -25,8 +32,18 @@ def persist(launch: Launch, plan: Plan) -> None:
     has_loader = bool(launch.all_rings) and launch.is_specialized
     is_streamed = bool(grids[0].blocks[0].own(AsyncLoad))
     launch.persistent = len(grids) > 1 or ((has_loader or is_streamed) and launch.split_k == 1)
+    if len(grids) == 2 and any(length_slope(grids[1], axis) for axis in grids[1].axes):
+        _sink_axes(*grids)
     for grid in grids:
         grid.items = _items(grid, launch, plan, innermost=grid is grids[-1])
+
+
+def _sink_axes(outer: Grid, inner: Grid) -> None:
+    """Gives the inner grid the axes that choose none of its ranges, such as heads, so that it has more to even out."""
+    needed = {axis for op in outer.blocks[0].ops if op is not inner for x in op.walk() for axis in x.named_axes}
+    if needed.intersection(outer.axes):
+        inner.axes = (*(axis for axis in outer.axes if axis not in needed), *inner.axes)
+        outer.axes = tuple(axis for axis in outer.axes if axis in needed)
 
 
 def _is_common(load: AsyncLoad, clustered: Axis, blocks: int) -> bool:
@@ -34,11 +51,11 @@ def _is_common(load: AsyncLoad, clustered: Axis, blocks: int) -> bool:
     box, axes = load.box, load.dimensions
     share = box.layout.dense_bytes // box.panels // blocks
     is_even = box.atoms[outermost(load, box)] % blocks == 0 and share % (8 * box.layout.swizzle) == 0
-    return is_even and clustered not in axes.values()
+    return is_even and clustered not in axes.values() and not (load.gathered or box.engine.warps)
 
 
 def _shares_operands(clustered: Axis, launch: Launch) -> bool:
-    """A common tile in each channel is also what keeps the blocks within a lap of each other."""
+    """A common tile in each channel of a ring is also what keeps the blocks within a lap of each other."""
     # The last cluster may have a tile to spare, whose results only a store along that axis would clip.
     if any(clustered not in store.accessed_axes for store in launch.body.find(Store)):
         return False
@@ -46,8 +63,27 @@ def _shares_operands(clustered: Axis, launch: Launch) -> bool:
         return False
     if launch.pair:
         return clustered in parts(launch.body.find(Mma)[0].tiling.rows)
-    channels = [channel for ring in launch.rings for channel in ring.channels]
-    return bool(channels) and all(any(_is_common(x, clustered, launch.cluster) for x in c) for c in channels)
+    rings = [{any(_is_common(x, clustered, launch.cluster) for x in own) for own in x.channels} for x in launch.rings]
+    return {True} in rings and {False, True} not in rings
+
+
+def _longest_first(
+    item: Var, planes: Expr, tiles: Var, define: Callable[[str, Expr], Var], launch: Launch, plan: Plan
+) -> tuple[Var, Var]:
+    """An item's number among those that are as long as it is, and how many lengths are longer."""
+    blocks = launch.resident_clusters if launch.persistent else expr(plan.target.processors)
+    width = define("section_planes", (planes - 1) // maximum((planes * tiles + blocks) // (2 * blocks), 1) + 1)
+    if launch.persistent:
+        lap, last = define("lap", item // blocks), define("last_lap", (planes * tiles - 1) // blocks)
+        item = define("dealt", select(equal((lap + last) % 2, 0), item, (2 * lap + 1) * blocks - 1 - item))
+    section = define("section", item // (width * tiles))
+    own, place = define("own_planes", minimum(planes - section * width, width)), item - section * (width * tiles)
+    if launch.persistent:
+        is_forward = equal((section + define("last_section", (planes - 1) // width)) % 2, 0)
+        place = select(is_forward, place, own * tiles - 1 - place)
+    place = define("place", place)
+    longer = define("longer", place // own)
+    return define("plane", section * width + place - longer * own), longer
 
 
 def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkItems:
@@ -79,7 +115,12 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
     banded = len(tiled) == 2 and axes[-2:] == tuple(tiled) and bool(grid.blocks[0].find(Mma))
     sizes = {axis: Var(f"{axis}_tiles") for axis in axes}
     outer = list(axes)
-    if banded:
+    if uneven := next(((axis, way) for axis in reversed(axes) if (way := length_slope(grid, axis))), None):
+        outer.remove(uneven[0])
+        planes = math.prod((sizes[axis] for axis in outer), start=expr(1))
+        rest, longest = _longest_first(item, planes, sizes[uneven[0]], define, launch, plan)
+        tiles[uneven[0]] = define(f"{uneven[0]}_tile", sizes[uneven[0]] - 1 - longest) if uneven[1] > 0 else longest
+    elif banded:
         *outer, down, across = axes
         within = rest
         if outer:

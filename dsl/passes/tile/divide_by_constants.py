@@ -4,7 +4,7 @@ A floored quotient of a negative x is the complement of that of ~x. So the divid
 divisor d of l bits the multiplier ceil(2^(w - 1 + l) / d) fits w bits and is exact (Granlund and Montgomery, 1994).
 """
 
-from tilewright.core.index import known
+from tilewright.core.index import Var, known
 from tilewright.core.integers import cdiv, power_of_two
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Constant, Map, Scalar
@@ -19,9 +19,9 @@ def divide_by_constants(launch: Launch, plan: Plan) -> None:
     edit = Rewriter(launch.body)
     for op in ops:
         source = edit.definitions.get(op.operands[1])
-        divisor = (
-            source.value if isinstance(source, Constant) else known(source.expr) if isinstance(source, Scalar) else 0
-        )
+        divisor = source.value if isinstance(source, Constant) else None
+        if isinstance(source, Scalar):
+            divisor = plan.constants.get(source.expr) if isinstance(source.expr, Var) else known(source.expr)
         if divisor and has_axes(op.result, op.operands[0].axes):
             with edit.replacing(op) as build:
                 _divide(op.operands[0], int(divisor), op.function, build)

@@ -9,11 +9,23 @@ import math
 
 from tilewright.analysis.boxes import overhangs
 from tilewright.analysis.matmuls import find_matmuls
-from tilewright.analysis.windows import clearable_load
+from tilewright.analysis.windows import clearable_loads
 from tilewright.core.dtypes import F32, I32, MEMORY_TYPES
 from tilewright.core.index import ZERO, divides
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import BlockMax, Cast, Dot, GlobalScale, InRange, Load, Reduction, Window, is_map
+from tilewright.ir.ops import (
+    BlockMax,
+    Cast,
+    Constant,
+    Dot,
+    GlobalScale,
+    Index,
+    InRange,
+    Load,
+    Reduction,
+    Window,
+    is_map,
+)
 from tilewright.ir.planned_ops import Decode, Mask
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Op, Value
@@ -28,10 +40,12 @@ def _has_edge(op: Reduction) -> bool:
 
 def mask_edges(launch: Launch, plan: Plan) -> None:
     edit, multiplied = Rewriter(launch.body), {x.op for x in find_matmuls(launch, plan.target) if x.is_matrix}
-    definitions = dict(edit.definitions)
+    definitions, masks = dict(edit.definitions), dict[Value, Value]()  # each with the tile that it masks
 
     def is_zero_past(value: Value, total: Reduction) -> bool:
         source, axis = definitions.get(value), total.axis
+        if value in masks:
+            return is_zero_past(masks[value], total)
         if source is None or axis not in value.axes or (isinstance(source, BlockMax) and source.axis is axis):
             return False
         if isinstance(source, Load):
@@ -45,15 +59,43 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
         keeps_zero = is_scaled or isinstance(source, Cast | Decode | BlockMax) or is_map(source, "abs")
         return keeps_zero and all(is_zero_past(plane, total) for plane in planes)
 
+    def is_masked(value: Value, total: Reduction) -> bool:
+        """Whether each row's own stop has done it, which lies no further on than the axis's."""
+        if value in masks:
+            return is_masked(masks[value], total)
+        source = definitions.get(value)
+        while isinstance(source, Cast) and source.operands[0].dtype.is_float and value.dtype.is_float:
+            source = definitions.get(source.operands[0])
+        if not is_map(source, "select") or not isinstance(filler := definitions.get(source.operands[2]), Constant):
+            return False
+        both = definitions.get(source.operands[0])
+        tests = map(definitions.get, both.operands) if is_map(both, "and") else [both]
+        stops = (x for x in tests if isinstance(x, InRange) and x.edge is total.axis and x.function == "lt")
+        is_neutral = repr(float(filler.value)) == repr(float(total.neutral))
+        return is_neutral and any(isinstance(definitions.get(x.operands[0]), Index) for x in stops)
+
     for op in filter(_has_edge, launch.body.find(Reduction)):
-        for load in (clearable_load(x, edit, plan.target) for x in op.operands if op in multiplied):
-            if load and overhangs(load, op.axis):
+        operands = op.operands if op in multiplied else []
+        for load in [load for x in operands for load in clearable_loads(x, op.axis, edit, plan.target)]:
+            if overhangs(load, op.axis):
                 load.window = Window(op.axis, op.axis.start, op.axis.stop)
         ignores_zero = op.function == "add" or isinstance(op, BlockMax)
-        unknown = [x for x in op.operands if not (ignores_zero and is_zero_past(x, op))]
-        with edit.before(op) as build:
-            kept = [_masked(x, op, build, definitions) if x in unknown else x for x in op.operands]
-        edit.set_operands(op, kept)
+        unknown = [x for x in op.operands if not ((ignores_zero and is_zero_past(x, op)) or is_masked(x, op))]
+        for value in dict.fromkeys(unknown):
+            # Other matmuls may as well take the masked tile, so that it is rounded and held only once.
+            users, source = list(edit.users[value]), edit.definitions.get(value)
+            is_common = (
+                source
+                and len(users) > 1
+                and all(isinstance(x, Dot) for x in users)
+                and isinstance(source, Cast)
+                and op.axis in value.axes
+            )
+            with edit.after(source) if source and is_common else edit.before(op) as build:
+                masked = _masked(value, op, build, edit.definitions)
+            masks[masked] = value
+            for user in (x for x in users if isinstance(x, Op) and (is_common or x is op)):
+                edit.set_operands(user, [masked if x is value else x for x in user.operands])
 
 
 def _masked(value: Value, total: Reduction, build: Builder, definitions: dict[Value, Op]) -> Value:

@@ -12,21 +12,19 @@ from dataclasses import replace
 from functools import cache
 
 from tilewright.analysis.matmuls import recipes
-from tilewright.analysis.windows import clearable_load, zeroed_outside
-from tilewright.core.dtypes import I32, I64
+from tilewright.analysis.slopes import slope
+from tilewright.analysis.windows import clearable_loads, zeroed_outside
+from tilewright.core.dtypes import I32
 from tilewright.core.index import Expr, Var, ceil_div, minimum
 from tilewright.ir.functions import neutral
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Bind, BlockMax, Cast, Constant, Dot, Extreme, Index, Load, Loop, Map, Window, is_map
+from tilewright.ir.ops import Bind, BlockMax, Dot, Extreme, Index, Load, Loop, Window
 from tilewright.ir.planned_ops import Origin
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.passes.plan import Plan
 from tilewright.targets.model import Target
-
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "min": (1, 1), "max": (1, 1), "neg": (-1,)}
-_EITHER = 2  # a slope of which only the sign's being fixed is known
 
 
 def resolve_bounds(launch: Launch, plan: Plan) -> None:
@@ -35,7 +33,7 @@ def resolve_bounds(launch: Launch, plan: Plan) -> None:
     edit, recipe_of = Rewriter(launch.body), recipes(launch)
     for op in extremes:
         with edit.replacing(op) as build:
-            if _slope(op.operands[0], edit.definitions) is not None:
+            if slope(op.operands[0], op.axis, edit.definitions) is not None:
                 first, stop = _ends(op.axis, build)
                 ends = (_at(op.operands[0], x, edit.definitions, build) for x in (first, build.map("sub", stop, 1)))
                 build.map(op.function, *ends)
@@ -58,25 +56,6 @@ def _ends(axis: Axis, build: Builder) -> tuple[Value, Value]:
     """Where the current tile starts and stops."""
     first = build.add(Origin(axis), [], Value(I32))
     return first, build.map("min", build.map("add", first, axis.size), build.scalar(axis.stop))
-
-
-def _slope(value: Value, definitions: dict[Value, Op]) -> int | None:
-    """Of a tile of one axis: 1 if it never falls, -1 if it never rises, 0 if it is constant, and None if unknown."""
-    op = definitions.get(value)
-    if not value.axes or isinstance(op, Constant | Index):
-        return int(isinstance(op, Index) and bool(value.axes))
-    if not op or value.dtype not in (I32, I64) or not (isinstance(op, Cast) or is_map(op, *_SIGNS, "mul", "floordiv")):
-        return None
-    slopes = [_slope(operand, definitions) for operand in op.operands]
-    if None in slopes or not isinstance(op, Map):
-        return None if None in slopes else slopes[0]
-    if op.function in ("mul", "floordiv"):
-        factor = definitions.get(op.operands[not slopes[1]])
-        sign = (1 if factor.value >= 0 else -1) if isinstance(factor, Constant) else _EITHER
-        is_scaled = not slopes[1] or (op.function == "mul" and not slopes[0])
-        return sign * (slopes[0] or slopes[1] or 0) if is_scaled else None
-    first, *others = [slope * sign for slope, sign in zip(slopes, _SIGNS[op.function], strict=True) if slope] or [0]
-    return first if not others or (others == [first] and abs(first) == 1) else None
 
 
 def _at(value: Value, position: Value | Axis, definitions: dict[Value, Op], build: Builder) -> Value:
@@ -111,8 +90,9 @@ def _zero_shared_operands(loop: Loop, needed: Window, edit: Rewriter, target: Ta
         for position, value in enumerate(dot.operands):
             if loop.rows in value.axes:
                 continue
-            if load := clearable_load(value, edit, target):
-                load.window = needed
+            if loads := clearable_loads(value, loop.axis, edit, target):
+                for load in loads:
+                    load.window = needed
                 continue
             with edit.before(dot) as build:
                 zeroed = zeroed_outside(value, needed, build)

@@ -1,0 +1,51 @@
+"""Which of a block's operations need which, within one pass through it."""
+
+from collections.abc import Iterable
+
+from tilewright.ir.ops import Dot, Loop
+from tilewright.ir.planned_ops import ClearEdge, Mma, TmemLoad
+from tilewright.ir.tile import Block, Op, Value
+
+
+def is_chain(loop: Loop) -> bool:
+    """Whether one of its matmuls multiplies what is computed from another's result, or from a carried value."""
+    (body,), found = loop.blocks, set(loop.blocks[0].parameters)
+    for op in body.ops:
+        if isinstance(op, Dot | Mma) and found.intersection(op.operands[:2]):
+            return True
+        if isinstance(op, Dot | Mma | TmemLoad) or found.intersection(op.operands):
+            found.update(op.results)
+    return False
+
+
+class Dependences:
+    def __init__(self, block: Block) -> None:
+        self.ops = list(block.ops)
+        self.definitions = {value: op for op in self.ops for value in op.results}
+        self._cleared = {op.operands[0]: op for op in block.own(ClearEdge)}
+
+    def inputs(self, op: Op) -> list[Op]:
+        """Whatever reads a tile needs its edge cleared, too."""
+        values = [value for inner in op.walk() for value in inner.operands]
+        values += [value for inner in op.walk() for block in inner.blocks for value in block.yields]
+        found = (table.get(value) for value in values for table in (self.definitions, self._cleared))
+        return [other for other in found if other and other is not op]
+
+    def before(self, ops: Iterable[Op]) -> list[Op]:
+        """Those, and all that they need, in order."""
+        found = set(ops)
+        for op in reversed(self.ops):
+            found.update(self.inputs(op) if op in found else ())
+        return [op for op in self.ops if op in found]
+
+    def after(self, values: Iterable[Value]) -> set[Op]:
+        """All that need any of those."""
+        values, found = set(values), set[Op]()
+        for op in self.ops:
+            if values.intersection(op.operands) or found.intersection(self.inputs(op)):
+                found.add(op)
+        return found
+
+    def feeds(self, first: Mma, second: Mma) -> bool:
+        """Whether `second` multiplies what is computed from the result of `first`."""
+        return first in self.before(filter(None, map(self.definitions.get, second.multiplied)))

@@ -1,0 +1,60 @@
+"""Whether an integer only rises or only falls along an axis, and so which way a loop's length goes along a grid's."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from tilewright.core.dtypes import I32, I64
+from tilewright.core.index import variables
+from tilewright.ir.ops import Access, Bind, Cast, Constant, Grid, Index, Loop, Map, Source, is_map
+from tilewright.ir.planned_ops import Origin
+from tilewright.ir.tile import Axis, Op, Value
+
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "min": (1, 1), "max": (1, 1), "neg": (-1,)}
+_EITHER = 2  # a slope of which only the sign's being fixed is known
+
+
+def slope(value: Value, axis: Axis, definitions: Mapping[Value, Op]) -> int | None:
+    """1 if it never falls, -1 if it never rises, 0 if it is constant, and None if unknown.
+
+    A tile goes along its own elements, and a scalar from one tile of the axis to the next.
+    """
+
+    @cache
+    def of(x: Value) -> int | None:
+        op = definitions.get(x)
+        if (value.axes and not x.axes) or isinstance(op, Source):
+            return int(isinstance(op, Index | Origin) and op.axis is axis and bool(x.axes) == bool(value.axes))
+        slopes = [*map(of, op.operands)] if op else [None]
+        if not op or None in slopes or op.blocks or axis in op.named_axes:
+            return None
+        if not any(slopes) and not x.axes:
+            return 0
+        if x.dtype not in (I32, I64) or not (isinstance(op, Cast) or is_map(op, *_SIGNS, "mul", "floordiv", "shr")):
+            return None
+        return _joined(op, [own or 0 for own in slopes], definitions) if isinstance(op, Map) else slopes[0]
+
+    return of(value)
+
+
+def _joined(op: Map, slopes: list[int], definitions: Mapping[Value, Op]) -> int | None:
+    if op.function == "shr":
+        return None if slopes[1] else slopes[0]
+    if op.function in ("mul", "floordiv"):
+        factor = definitions.get(op.operands[not slopes[1]])
+        sign = (1 if factor.value >= 0 else -1) if isinstance(factor, Constant) else _EITHER
+        is_scaled = not slopes[1] or (op.function == "mul" and not slopes[0])
+        return sign * (slopes[0] or slopes[1]) if is_scaled else None
+    first, *others = [own * sign for own, sign in zip(slopes, _SIGNS[op.function], strict=True) if own] or [0]
+    return first if not others or (others == [first] and abs(first) == 1) else None
+
+
+def length_slope(grid: Grid, axis: Axis) -> int:
+    """1 if later tiles of the axis have longer loops, -1 if they have shorter ones, and else 0. It is only a guess."""
+    (body,) = grid.blocks
+    definitions, bound = body.definitions(), {op.var: op.operands[0] for op in body.find(Bind)}
+    for loop in body.find(Loop):
+        for sign, end in (1, loop.axis.stop), (-1, loop.axis.start):
+            slopes = (slope(bound[var], axis, definitions) for var in variables(end) if var in bound)
+            if loop.blocks[0].find(Access) and (own := next(filter(None, slopes), None)):
+                return sign * (1 if own > 0 else -1)
+    return 0
