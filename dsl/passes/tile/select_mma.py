@@ -145,8 +145,6 @@ def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, foll
     in_lane_runs = partial(_in_lane_runs, tiling, block or k.size)
     if k.size & (k.size - 1) or not in_registers:
         return None
-    if k.bounds and one.reads_shared and columns.is_prepared(plan.schedule.prepass):
-        return None  # a slot's edge is cleared in the order of memory
     raw = [x.loads[0] for x in in_registers if x.loads and not x.is_prepared(plan.schedule.prepass)]
     # Padding spreads over the banks only rows that follow each other. These lane runs stay inside a block of scales.
     transposed = {load.result.dtype.bits for load in raw if load.contiguous_axis is not k and plan.target.pads_rows}
