@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
+from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.operands import Operand, before_rounding, choose_kind, without_factors
 from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import ZERO, known, variables
@@ -72,7 +73,7 @@ def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> li
     if not (dots := launch.body.find(Dot)):
         return []
     definitions, recipe_of, is_hoistable = launch.body.definitions(), recipes(launch), _hoistability(launch)
-    joints: dict[frozenset[Axis], Axis] = {}
+    products, joints = followers(launch.body, {op.result for op in dots}), dict[frozenset[Axis], Axis]()
 
     def side(axes: list[Axis], recipe: list[Op]) -> Axis | None:
         """Several axes go in the order of the first operand that has them, with a contiguous one last."""
@@ -100,7 +101,7 @@ def find_matmuls(launch: Launch, target: Target, *, is_sized: bool = True) -> li
         # A workspace can't be empty, and an axis with no offset is as long as a tensor that isn't.
         has_k = k.extent.low > 0 or any(isinstance(op, Load) and Subscript(k) in op.index for op in recipe)
         hoistable = bool(recipe) and has_k and is_hoistable(recipe, k)
-        return Operand(value, factors, side(others, recipe), segments, recipe, hoistable)
+        return Operand(value, factors, side(others, recipe), segments, recipe, hoistable, is_product=value in products)
 
     matmuls = []
     for op in dots:

@@ -27,6 +27,8 @@ class Operand:
     dtype: DType = BF16  # in which it is multiplied
     scaling: Scaling | None = None  # where the instruction takes its codes and scales as they are
     is_widened: bool = False  # the author cast it to 16 bits, which changed no value, so its sums must be fp32's
+    is_product: bool = False  # it comes from another matmul's result
+    wants_order: bool = False  # a pre-pass could give it the order of K in which the other operand lies in registers
     is_turned: bool = False  # it lies in memory across K, where the instruction can't read it
 
     @cached_property
@@ -85,7 +87,9 @@ class Operand:
     @cached_property
     def is_plain(self) -> bool:
         """Whether memory holds it just as the instruction takes it."""
-        return bool(self.scaling) or (self.is_load and self.value.dtype == self.dtype and not self.is_turned)
+        return bool(self.scaling) or (
+            self.is_load and self.value.dtype == self.dtype and not (self.is_turned or self.wants_order)
+        )
 
     @cached_property
     def terms(self) -> int:
@@ -156,7 +160,8 @@ def choose_kind(dot: Dot, pair: tuple[Operand, Operand], is_matrix: bool, target
             continue
         deepest = min(dot.scale_block or _DEEP, one.longest_sum or _DEEP)
         size = k.size if is_sized or k.whole else deepest
-        if size % one.k == 0 and size <= (one.longest_sum or size) and all(_fits(x, k, one) for x in pair):
+        is_short = size <= (one.longest_sum or size) or k.whole or may_turn
+        if size % one.k == 0 and is_short and all(_fits(x, k, one) for x in pair):
             _mark_turned(pair, k, one)
             return one.kind
     common = next((dtype for dtype in pair[0].exact_in if dtype in pair[1].exact_in), BF16)
@@ -175,7 +180,8 @@ def _integer_kind(k: Axis, pair: tuple[Operand, Operand], is_matrix: bool, targe
 
 
 def _mark_turned(pair: tuple[Operand, Operand], k: Axis, instruction: MatrixInstruction) -> None:
-    for operand in pair if not instruction.transposes else ():
+    for operand, other in (pair, pair[::-1]) if not instruction.transposes else ():
+        operand.wants_order = operand.is_load and operand.hoistable and other.is_product
         operand.is_turned = operand.is_load and operand.loads[0].contiguous_axis not in (k, None)
 
 

@@ -13,7 +13,7 @@ from tests.support.calls import BF16, F16, F32, FP8_SUM_ERROR, SUM_ERROR, WAYS, 
 from tests.support.devices import to_device
 from tests.support.operands import poisoned
 from tilewright.ir import thread
-from tilewright.ir.planned_ops import Mma
+from tilewright.ir.planned_ops import LocalStore, Mma
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
 
@@ -95,10 +95,10 @@ def test_a_pre_pass_under_bounds_leaves_each_shared_head_once(arch):
     call.run(arch, prepass=("v",))
 
 
-def test_long_sequences_get_a_pre_pass():
+def test_long_sequences_get_a_pre_pass_and_keep_their_weights_in_registers():
     q, lens = torch.empty(64, 4096, 128, dtype=E4M3, device="meta"), torch.empty(1, dtype=torch.int32, device="meta")
-    plan = Call(weighted, [q, q, q, torch.empty(q.shape, device="meta"), lens, 4096], None).plan("sm_90a")
-    assert plan.schedule.prepass == ("v",)
+    plan = Call(weighted, [q, q, q, torch.empty(q.shape, device="meta"), lens, 4096], None).plan("sm_90a", j=128)
+    assert plan.schedule.prepass == ("v",) and not plan.launches[-1].body.find(LocalStore)
 
 
 @pytest.mark.parametrize(("view", "arch"), [*product(["contiguous"], TARGETS), ("transposed", "sm_90a")])
@@ -193,3 +193,20 @@ def test_on_the_device(name):
     call = make()
     call.scheduled("sm_90a", **constraints)(*(arguments := to_device(call.arguments, "cuda")))
     call.check(*to_device(arguments, "cpu"))
+
+
+@pytest.mark.parametrize(("depth", "keys"), [(192, 64), (64, 256)])
+def test_a_long_tile_of_k_is_summed_in_short_parts(depth, keys):
+    call, constraints = attention(E4M3, depth=depth), {"j": keys, "swap": False}
+    assert multiplied_bits(call, "sm_90a", **constraints) == {8}
+    call.run("sm_90a", **constraints)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("name", ["e4m3", "NVFP4"])
+def test_values_go_to_shared_memory_in_whole_chunks(name, swap):
+    call, constraints = cached(name), {"prepass": (), "swap": swap}
+    last = max(op.location.line for op in call.plan("sm_90a", **constraints).launches[-1].body.find(Mma))
+    stores = [x for x in steps(call, "sm_90a", **constraints) if x.name == "store_shared" and x.location.line == last]
+    assert {x.attrs["nbytes"] for x in stores} == {16}
+    call.run("sm_90a", **constraints)

@@ -24,11 +24,15 @@ def multiply(thread: Thread, op: Mma) -> None:
                 write.do("wgmma_wait", pending=1)
             _issuer(thread, op, op.subtiles.start + subtile, op.cuts)(acc.array.span(), ZERO, not op.added)
     else:
-        issue, short = _issuer(thread, op, ZERO, 1), write.array("short_sum", F32, one.acc.registers)
-        with write.unrolled(acc.array.count // short.count, "piece") as number:
-            issue(short.span(), number, True)
-            _finish(thread, [short])
-            promote(thread, op, acc, short.span(), Subtile.cut(op.tiling.acc, short.count, number))
+        short, steps = write.array("short_sum", F32, one.acc.registers), op.tiling.count(op.tiling.k)
+        longest = one.longest_sum // one.k if one.longest_sum else steps
+        parts = next(n for n in range(1, steps + 1) if steps % n == 0 and steps // n <= longest)
+        with write.unrolled(parts, "part") as part:
+            issue = _issuer(thread, op, part, parts)
+            with write.unrolled(acc.array.count // short.count, "piece") as number:
+                issue(short.span(), number, True)
+                _finish(thread, [short])
+                promote(thread, op, acc, short.span(), Subtile.cut(op.tiling.acc, short.count, number))
 
 
 def await_results(thread: Thread, op: Await) -> None:

@@ -10,12 +10,14 @@ from dataclasses import replace
 from tilewright.analysis.boxes import MAX_SWIZZLE, panelled, whole
 from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.vectors import by_rows
+from tilewright.core.dtypes import BOOL
 from tilewright.core.index import divides
 from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Access, Elementwise
 from tilewright.ir.planned_ops import AsyncLoad, LocalLoad, LocalStore, Mma, copy_behind
 from tilewright.ir.rewrite import Builder, Rewriter
-from tilewright.ir.tile import Axis, Block, Value, has_axes
+from tilewright.ir.tile import Axis, Block, Op, Value, has_axes
 from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, POSITION, Joint, Tiling, joined, parted, parts, steps_of
 from tilewright.passes.plan import Plan
 
@@ -31,12 +33,20 @@ def place_operands(launch: Launch, plan: Plan) -> None:
             own = copy_behind(tile, edit.definitions) if tile else None
             if tile and own and (_is_chunked if position > 1 else _is_in_order)(own, tile, axis, tiling):
                 mma.operands[position] = tile
-            elif not tiling.operands[position] or (value in products and _lies_elsewhere(value, tiling, mmas)):
-                layout = _chunks(axis, tiling) if position > 1 else _operand_layout(value, axis, tiling)
+                continue
+            is_across = position < 2 and _is_decoded_across(value, axis, tiling, edit.definitions)
+            if (
+                is_across
+                or not tiling.operands[position]
+                or (value in products and _lies_elsewhere(value, tiling, mmas))
+            ):
+                layout = _chunks(axis, tiling) if position > 1 else _operand_layout(value, axis, tiling, is_across)
                 if (key := (edit.parents[mma], value, layout)) not in stored:
                     with edit.before(mma) as build:
                         stored[key] = _store(mma, position, layout, build, launch, plan, slow=value not in products)
                 mma.operands[position] = stored[key]
+    users = launch.body.users()
+    edit.erase(*(op for op in launch.body.find(LocalLoad) if not users[op.result]))
 
 
 def _lies_elsewhere(value: Value, tiling: Tiling, mmas: list[Mma]) -> bool:
@@ -56,8 +66,23 @@ def _store(
     return build.add(LocalStore(feeds_mma=True, layout=held), [value], replace(value, layout=layout))
 
 
-def _operand_layout(value: Value, axis: Axis, tiling: Tiling) -> SharedLayout:
+def _is_decoded_across(value: Value, axis: Axis, tiling: Tiling, definitions: dict[Value, Op]) -> bool:
+    """Whether it comes from codes that are neighbours along its own axis, and the instruction can take it that way."""
+    op = definitions.get(value)
+    while isinstance(op, Elementwise) and (
+        sources := [x for x in op.operands if x.dtype != BOOL and has_axes(x, value.axes)]
+    ):
+        op = definitions.get(sources[0])
+    load = copy_behind(op.operands[0], definitions) if isinstance(op, LocalLoad) else op
+    is_across = isinstance(load, Access) and load.contiguous_axis is axis and load.plane.dtype.bits < 16
+    return is_across and value.dtype.bits == 16 and has_axes(value, (axis, tiling.k))
+
+
+def _operand_layout(value: Value, axis: Axis, tiling: Tiling, is_across: bool) -> SharedLayout:
     row = tiling.order.of(POSITION) if tiling.order else [whole(tiling.k)]
+    if is_across:  # each instruction must start at the edge of a panel
+        span = math.gcd(MAX_SWIZZLE, tiling.repeats[axis].weight * value.dtype.bits // 8)
+        return panelled([whole(axis)], row, value.dtype, span, span)
     span = math.gcd(MAX_SWIZZLE, tiling.k.size * value.dtype.bits // 8)
     return panelled(row, [*map(whole, steps_of(axis))], value.dtype, span, span)
 

@@ -9,7 +9,7 @@ from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Index, InRange, Load, Loop, Reduction, Store, is_map
+from tilewright.ir.ops import Cast, Index, InRange, Load, Loop, Reduction, Store, is_map
 from tilewright.ir.planned_ops import Barrier, DotCodes, Mma, Release, TmemLoad
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Block, Op, Value
@@ -25,7 +25,9 @@ def fuse_elementwise(launch: Launch, plan: Plan) -> None:
     for block in launch.body.blocks():
         _fuse(block, edit.definitions, edit.users, products & {x for op in block.own(Mma) for x in op.multiplied})
     for mma in launch.body.find(Mma):
-        source = edit.definitions.get(mma.operands[0])
+        source = edit.definitions.get(value := mma.operands[0])
+        if isinstance(source, Cast) and value in products and value.dtype.bits == 8:
+            value.layout = mma.tiling.operands[0]  # the same threads', in the words that the instruction takes
         if mma.is_asynchronous and mma.added and source and source.is_fused:
             mma.cuts, mma.subtiles = mma.tiling.subtiles, range(mma.tiling.subtiles)
     # An accumulator that is loaded a subtile at a time keeps its slot until the last.
@@ -42,6 +44,12 @@ def _is_trivial(op: Op, definitions: dict[Value, Op]) -> bool:
     if is_map(op, "and"):
         return all(isinstance(definitions.get(operand), InRange) for operand in op.operands)
     return isinstance(op, Index | InRange) or is_map(op, "abs", "neg")
+
+
+def _turns_bytes(load: Load, store: Store) -> bool:
+    """A subtile of those would be too small to be wide both ways."""
+    are_bytes = load.plane.dtype.bits == store.plane.dtype.bits == 8
+    return are_bytes and load.contiguous_axis not in (None, store.contiguous_axis)
 
 
 def _fuse(
@@ -67,6 +75,8 @@ def _fuse(
             continue  # it is asked for one element of each segment, and needs them all
         # Loads for a sum are all issued first, so that their latencies overlap.
         is_summed = isinstance(root, Reduction) or (isinstance(root, Mma) and len(root.added) > 1)
+        if isinstance(root, Store) and isinstance(op, Load) and _turns_bytes(op, root):
+            continue
         depth = 1 + max(depths.get(user, 0) for user in users[op.result])
         if depth <= _LONGEST_CHAIN and not (isinstance(op, Load) and (is_summed or next_write < places[root])):
             op.is_fused, roots[op], depths[op] = True, root, depth

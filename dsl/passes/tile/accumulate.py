@@ -150,7 +150,10 @@ def _fuse(add: Op, definitions: dict[Value, Op], edit: Rewriter) -> None:
             continue
         # A short sum that one instruction holds meets a rescaled accumulator in a single multiply-add.
         tiling = chain[0].tiling
-        is_short = tiling.instruction.longest_sum and tiling.acc.registers == tiling.instruction.acc.registers
+        is_short = (
+            tiling.k.size <= (tiling.instruction.longest_sum or 0)
+            and tiling.acc.registers == tiling.instruction.acc.registers
+        )
         if is_short and not factors and is_map(source(other), "mul") and not _holds_sum(other, definitions):
             continue
         with edit.before(add) as build:

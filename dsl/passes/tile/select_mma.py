@@ -124,7 +124,8 @@ def _multiply(
         order = _in_pieces(tiling, term.dtype.bits) if tiling.order and operand in in_registers else tiling.order
         return build.add(Prepass(matmul.k, order), [term], replace(term))
 
-    chain = [build.constant(0.0, F32, acc.axes)] if scales else []
+    is_summed_apart = scales or matmul.k.size > (tiling.instruction.longest_sum or math.inf)
+    chain = [build.constant(0.0, F32, acc.axes)] if is_summed_apart else []
     # The term i of a value is under 2^-7i of it, so products past i + j = 2 are lost in the sum's own rounding.
     for i, j in [(i, j) for i in range(len(sides[0])) for j in range(len(sides[1])) if i + j <= 2]:
         a = _finite(sides[0][i], build) if j and not i else sides[0][i]
@@ -152,7 +153,8 @@ def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, foll
     if one.scaling:
         return in_lane_runs(min(runs), Layout()) if runs and one.dtypes[0].bits == one.dtypes[1].bits else None
     # Shared memory takes any order from the threads or a pre-pass, but only its own from a copy engine.
-    is_free = columns.is_prepared(plan.schedule.prepass) or not columns.is_plain
+    is_copied = columns.is_plain or (columns.wants_order and not columns.is_turned)
+    is_free = columns.is_prepared(plan.schedule.prepass) or not is_copied
     if any(not operand.recipe for operand in in_registers) and (one.b or (follows and is_free)):
         return in_lane_runs(one.acc.of(REG)[0].extent, Layout())
     for operand in (x for x in in_registers if not x.is_prepared(plan.schedule.prepass)):
