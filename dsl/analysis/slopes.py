@@ -1,12 +1,15 @@
-"""Whether an integer only rises or only falls along an axis, and so which way a loop's length goes along a grid's."""
+"""Whether an integer only rises or only falls along an axis, and how a loop's length goes along a grid's axis."""
 
 from collections.abc import Mapping
 from functools import cache
 
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.known_ahead import scalars_known_ahead
 from tilewright.core.dtypes import I32, I64
-from tilewright.core.index import variables
-from tilewright.ir.ops import Access, Bind, Cast, Constant, Grid, Index, Loop, Map, Source, is_map
-from tilewright.ir.planned_ops import Origin
+from tilewright.core.index import Expr, variables
+from tilewright.ir.launch import Launch, Ranking
+from tilewright.ir.ops import Access, Bind, Cast, Constant, Grid, Index, Load, Loop, Map, Pick, Scalar, Source, is_map
+from tilewright.ir.planned_ops import Mma, Origin
 from tilewright.ir.tile import Axis, Op, Value
 
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "min": (1, 1), "max": (1, 1), "neg": (-1,)}
@@ -46,6 +49,26 @@ def _joined(op: Map, slopes: list[int], definitions: Mapping[Value, Op]) -> int 
         return sign * (slopes[0] or slopes[1]) if is_scaled else None
     first, *others = [own * sign for own, sign in zip(slopes, _SIGNS[op.function], strict=True) if own] or [0]
     return first if not others or (others == [first] and abs(first) == 1) else None
+
+
+def find_ranking(grid: Grid, launch: Launch) -> Ranking | None:
+    """Where a loop's length is loaded, as that of each sequence is: the last `each` axis that chooses it."""
+    (body,), known = grid.blocks, scalars_known_ahead(launch)
+    graph, binds = Dependences(body), {op.var: op for op in body.own(Bind)}
+
+    def needs(*values: Expr) -> list[Op]:
+        ops = graph.before(binds[var] for var in variables(*values) if var in binds)
+        inner = [op.expr for op in ops if isinstance(op, Scalar)]
+        inner += [x.offset for op in ops if isinstance(op, Load) for x in op.index if x.offset]
+        return graph.before([*ops, *needs(*inner)]) if ops else []
+
+    for loop in (op for op in body.own(Loop) if op.blocks[0].find(Mma) and not body.own(Pick)):
+        ops = needs(length := loop.axis.stop - loop.axis.start)
+        chosen = {axis for op in graph.before(x for x in ops if isinstance(x, Load)) for axis in op.named_axes}
+        is_plain = all(isinstance(op, Bind) or (not op.blocks and known.issuperset(op.results)) for op in ops)
+        if is_plain and (axes := [axis for axis in grid.axes if axis.each and axis in chosen and not axis.bounds]):
+            return Ranking(axes[-1], tuple(ops), length)
+    return None
 
 
 def length_slope(grid: Grid, axis: Axis) -> int:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tilewright.ir.planned_ops import AsyncLoad, LocalStore
 
 LOAD, MULTIPLY, COMPUTE = "load", "multiply", "compute"  # the sides of a ring
+MOST_RANKED = 256  # indices of an axis. More stay in their own order
 SUBTILE_REGISTERS = 32  # of a fused tile, that a thread computes at once
 
 
@@ -69,6 +70,15 @@ class Role:
     registers: int | None = None  # a thread, where the roles trade them
 
 
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """An axis that `WorkItems.tiles` counts from the longest loop down. Each block sorts it as it starts."""
+
+    axis: Axis
+    scalars: tuple[Op, ...]  # that `length` needs
+    length: Expr
+
+
 @dataclass(frozen=True)
 class WorkItems:
     """Of a grid. After the definitions in `sizes` and then `steps`, `tiles` has each axis's tile."""
@@ -80,6 +90,7 @@ class WorkItems:
     steps: tuple[tuple[Var, Expr], ...]
     tiles: dict[Axis, Expr]
     clustered: Axis | None  # along it, `tiles` counts a cluster's tiles as one
+    ranking: Ranking | None = None
 
     def __repr__(self) -> str:
         return str(self.count)
@@ -119,6 +130,7 @@ class MemoryMap:
     barriers: dict[Ring | Op, int] = field(default_factory=dict)  # a ring's `empty` ones follow its `full` ones
     tensor: dict[Ring | Value, Region] = field(default_factory=dict)  # in columns: accumulators, and tiles of scales
     shared_bytes: int = 0
+    ranks: int | None = None  # for a `Ranking`, if there is room: a table of its lengths, and then one of its order
     turn_barriers: int = 0  # the first of one for each group of warps
     staging_bytes: int = 0  # of one buffer
     staging_buffers: int = 2  # that each warp, or the block, fills in turn for the copy engine to store

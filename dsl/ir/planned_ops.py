@@ -19,6 +19,12 @@ class Mask(Map):
     reduction: str = field(kw_only=True)
 
 
+class SharedDivision(Map):
+    """By a divisor that many of a thread's elements share, so that its reciprocal is worth finding."""
+
+    function: str = "div"
+
+
 class ZeroOutside(Elementwise):
     """Its second operand, of any dtype, where its first holds, which is made of `InRange`s; and elsewhere zero."""
 

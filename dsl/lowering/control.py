@@ -30,6 +30,7 @@ from tilewright.lowering import (
 )
 from tilewright.lowering.copy import STORERS, loader_of
 from tilewright.lowering.mma import sync, tcgen05, wgmma
+from tilewright.lowering.ranking import ranked
 from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot, view
 from tilewright.lowering.rotation import Rotation
 from tilewright.lowering.state import Thread
@@ -110,7 +111,7 @@ def _grid(thread: Thread, op: ops.Grid) -> None:
         for var, value in items.steps:
             values[var] = write.declare(Var.like(var.name, var), substitute(value, values))
         for axis, tile in items.tiles.items():
-            tile = substitute(tile, values)
+            tile = ranked(thread, op, axis, substitute(tile, values))
             first = axis.start + tile * axis.size
             if axis is items.clustered:
                 thread.periods[axis] = axis.size * launch.cluster
@@ -262,6 +263,7 @@ COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
     planned_ops.First: elementwise.first,
     planned_ops.DotCodes: decoding.dot_codes,
     **dict.fromkeys((ops.Map, ops.GlobalScale, ops.InRange, planned_ops.Mask), elementwise.apply),
+    planned_ops.SharedDivision: elementwise.shared_division,
     ops.Cast: elementwise.cast,
     ops.Reinterpret: elementwise.reinterpret,
     planned_ops.ZeroOutside: elementwise.zero_outside,

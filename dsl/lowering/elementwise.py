@@ -59,6 +59,10 @@ def apply(thread: Thread, op: Map, subtile: Subtile, operands: list[Tile]) -> Ti
     return Lazy(dtype, lambda at: call(op.function, dtype, *(tile.element(at) for tile in operands)))
 
 
+def shared_division(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
+    return Lazy(F32, lambda at: call("shared_div", F32, *(tile.element(at) for tile in operands)))
+
+
 def zero_outside(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
     (inside, tile), kind = operands, register_type(op.result.dtype)
     return Lazy(tile.dtype, lambda at: call("select", kind, inside.element(at), tile.element(at), Const(0, kind)))

@@ -16,6 +16,7 @@ from tilewright.lowering import mbarriers, merges
 from tilewright.lowering.control import COMPUTATIONS, lower_block
 from tilewright.lowering.copy import STORERS
 from tilewright.lowering.mma import tcgen05
+from tilewright.lowering.ranking import rank
 from tilewright.lowering.rings import open_ring
 from tilewright.lowering.state import Place, Thread
 from tilewright.lowering.writer import Writer, prune
@@ -33,6 +34,8 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
     write.location = grid.location
     if launch.is_specialized:
         _start(write, place, launch, list(maps.values()), plan.target.lanes)
+    assert isinstance(grid, Grid)
+    rank(Thread(launch, launch.roles[0], plan.target, place, write, COMPUTATIONS, maps), grid, lower_block)
     _dispatch(write, place, launch, programs)
     if launch.pair:
         write.do("sync_cluster")
@@ -87,9 +90,9 @@ def _locate(write: Writer, launch: Launch, lanes: int) -> Place:
     lane = write.declare(Var("lane", high=lanes - 1), Call("mod", (index, expr(lanes)), I32, 0))
     warp: Expr = Call("floordiv", (index, expr(lanes)), I32, 0)
     block = write.declare(Var("block"), call("block_index", I32))
-    rank = write.let("rank", block % launch.blocks_together)
+    in_cluster = write.let("rank", block % launch.blocks_together)
     warp = write.declare(Var("warp", high=launch.warps - 1), call("uniform", I32, warp))
-    return Place(shared, index, lane, warp, block, rank)
+    return Place(shared, index, lane, warp, block, in_cluster)
 
 
 def _lower_role(thread: Thread) -> list[Statement]:

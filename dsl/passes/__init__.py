@@ -48,10 +48,12 @@ from tilewright.passes.tile.expand_rounding import expand_rounding
 from tilewright.passes.tile.expand_slices import expand_slices
 from tilewright.passes.tile.expand_sorts import expand_sorts
 from tilewright.passes.tile.extract_prepasses import extract_prepasses
+from tilewright.passes.tile.hoist_operands import hoist_operands
 from tilewright.passes.tile.mask_edges import mask_edges
 from tilewright.passes.tile.promote_scales import promote_scales
 from tilewright.passes.tile.resolve_bounds import resolve_bounds
 from tilewright.passes.tile.select_mma import select_mma
+from tilewright.passes.tile.share_divisors import share_divisors
 from tilewright.passes.tile.simplify import simplify
 from tilewright.passes.tile.size_axes import size_axes
 from tilewright.passes.tile.split_k import split_k
@@ -70,6 +72,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         expand_sorts,
         expand_slices,
         divide_by_constants,
+        share_divisors,
         promote_scales,
         expand_rounding,
         simplify,  # an operand of two matmuls is masked once
@@ -80,6 +83,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         simplify,  # an operand of two matmuls is decoded once, and the factors leave the loop
         extract_prepasses,
         simplify,
+        hoist_operands,
         accumulate,
         split_k,
     ),

@@ -232,6 +232,8 @@ def crowding(target: Target, shape: Shape) -> float:
     if not (chained := [x for x in shape.matmuls if x.chain]):
         return 1
     sums = sorted(shape.size(x.rows.axis) * shape.size(x.columns.axis) for x in chained)
+    if target.tensor_columns and sum(sums) > target.tensor_columns * target.instructions[0].rows:
+        return math.inf
     # Tensor memory holds a sum only until the threads need it. A skewed loop also holds half of a first result.
     held = sum(sums[-4:]) + shape.overlap * shape.size(chained[0].rows.axis) * shape.size(chained[0].columns.axis) / 2
     share = held / (shape.warps * target.lanes) / target.register_limit(shape.warps) / _SUMS_SHARE

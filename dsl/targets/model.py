@@ -116,6 +116,7 @@ class Target:
     widest_merge: int = 4  # bytes of floats that one atomic instruction adds
     overlaps_launches: bool = False
     moves_matrices: bool = False  # has load_matrix and store_matrix
+    shares_divisors: bool = False  # has shared_div
     pads_rows: bool = False  # spreads them over the banks by padding, not by a swizzle
     tensor_columns: int = 0  # of tensor memory
     served_loads: Mapping[int, Served] = field(default_factory=dict)  # by their bytes, where not as usual

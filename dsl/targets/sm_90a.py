@@ -77,4 +77,5 @@ TARGET = Target(
     widest_merge=16,
     overlaps_launches=True,
     moves_matrices=True,
+    shares_divisors=True,
 )

@@ -12,8 +12,8 @@ from tilewright.analysis.moves import passing_bytes
 from tilewright.core.dtypes import total_type
 from tilewright.core.integers import cdiv, round_up
 from tilewright.core.layouts import WARP, volume
-from tilewright.ir.launch import Launch, Region, Ring
-from tilewright.ir.ops import Gather, Store
+from tilewright.ir.launch import MOST_RANKED, Launch, Region, Ring
+from tilewright.ir.ops import Gather, Grid, Store
 from tilewright.ir.planned_ops import (
     AsyncLoad,
     ClusterReduce,
@@ -95,6 +95,9 @@ def allocate(launch: Launch, plan: Plan) -> None:
             if "1" in X and not fits(stages):
                 memory.staging_buffers = 1
             ring.extra = int(fits(stages))
+    if any(grid.items.ranking for grid in launch.body.find(Grid)):
+        memory.ranks = 0
+        memory.ranks = memory.ranks if fits(stages) else None
     needed = memory.shared_bytes = _lay_out(launch, stages, threads)
     if needed > target.shared_bytes:
         fitting = list(takewhile(fits, range(1, stages)))
@@ -168,6 +171,8 @@ def _lay_out(launch: Launch, stages: int, threads: int) -> int:
             place(op, op.table * total_type(op.plane.dtype).bits // 8, 16)
         memory.shared[op] = memory.shared[tables[op.plane]]
     end = round_up(end, _BARRIER_BYTES)
+    if memory.ranks is not None:
+        memory.ranks, end = end, end + 8 * MOST_RANKED
     for owner in (*(launch.all_rings if launch.is_specialized else ()), *totals):
         memory.barriers[owner] = end
         end += _BARRIER_BYTES * (2 * owner.stages if isinstance(owner, Ring) else 1)

@@ -14,7 +14,7 @@ from tilewright.core.dtypes import BOOL
 from tilewright.core.index import divides
 from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Access, Elementwise
+from tilewright.ir.ops import Access, Elementwise, Loop
 from tilewright.ir.planned_ops import AsyncLoad, LocalLoad, LocalStore, Mma, copy_behind
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Axis, Block, Op, Value, has_axes
@@ -41,12 +41,24 @@ def place_operands(launch: Launch, plan: Plan) -> None:
                 or (value in products and _lies_elsewhere(value, tiling, mmas))
             ):
                 layout = _chunks(axis, tiling) if position > 1 else _operand_layout(value, axis, tiling, is_across)
-                if (key := (edit.parents[mma], value, layout)) not in stored:
-                    with edit.before(mma) as build:
+                first = _first_user(mma, value, edit)
+                if (key := (edit.parents[first], value, layout)) not in stored:
+                    with edit.before(first) as build:
                         stored[key] = _store(mma, position, layout, build, launch, plan, slow=value not in products)
                 mma.operands[position] = stored[key]
     users = launch.body.users()
     edit.erase(*(op for op in launch.body.find(LocalLoad) if not users[op.result]))
+
+
+def _first_user(mma: Mma, value: Value, edit: Rewriter) -> Op:
+    """The matmul, or the outermost loop around it that an operand is made before."""
+    owners = {block: op for op in edit.parents for block in op.blocks}
+    first: Op = mma
+    while isinstance(loop := owners[block := edit.parents[first]], Loop):
+        if value in block.parameters or edit.parents.get(edit.definitions.get(value, loop)) is block:
+            break
+        first = loop
+    return first
 
 
 def _lies_elsewhere(value: Value, tiling: Tiling, mmas: list[Mma]) -> bool:

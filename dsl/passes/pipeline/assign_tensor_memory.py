@@ -117,14 +117,14 @@ def _may_be_empty(loop: Loop) -> bool:
 
 
 def _pass_operands(block: Block, edit: Rewriter, launch: Launch) -> None:
-    """The tiles that a matmul is the first to need from the threads share a slot."""
-    mmas = block.own(Mma)
-    for mma in mmas:
-        if stores := [op for op in block.own(LocalStore) if op.result in mma.operands and not op.ring]:
+    """The tiles that a matmul, or a loop of them, is the first to need from the threads share a slot."""
+    taken = {op: {x for mma in Block([op]).find(Mma) for x in mma.operands} for op in block.ops}
+    for mma, operands in taken.items():
+        if stores := [op for op in block.own(LocalStore) if op.result in operands and not op.ring]:
             launch.handoffs.append(ring := Ring(COMPUTE, (MULTIPLY,), stores=stores))
             for store in stores:
                 store.ring = ring
-            last = [op for op in mmas if any(store.result in op.operands for store in stores)][-1]
+            last = [op for op in taken if any(store.result in taken[op] for store in stores)][-1]
             edit.insert_before(stores[0], Acquire(ring, location=mma.location))
             edit.insert_after(stores[-1], *(kind(ring, location=mma.location) for kind in (Commit, Receive)))
             edit.insert_after(last, Release(ring, MULTIPLY, location=last.location))

@@ -5,7 +5,8 @@ across, so that the blocks which run together share operands in the cache. The b
 tiles along one axis. Where copies run ahead into the next item, or grids are nested, blocks are persistent: item i goes
 to cluster i mod their number, counting on from one inner grid to the next.
 
-Where a loop's length rises or falls along an axis, as under a causal mask, the longest items come first. So that their
+Where a loop's length rises or falls along an axis, as under a causal mask, the longest items come first. So
+they do where it is loaded for each index, which persistent blocks then rank. So that their
 operands stay in the cache, that is within sections of two items a block. Persistent blocks can't take whatever is next,
 so for them every second round is dealt backwards, and every second section too, counting from the last. That evens
 their shares to within a hundredth or so.
@@ -15,7 +16,7 @@ import math
 from collections.abc import Callable
 
 from tilewright.analysis.boxes import outermost
-from tilewright.analysis.slopes import length_slope
+from tilewright.analysis.slopes import find_ranking, length_slope
 from tilewright.core.index import Expr, Var, ceil_div, equal, expr, maximum, minimum, select
 from tilewright.ir.launch import Launch, WorkItems
 from tilewright.ir.ops import Grid, Loop, Store
@@ -68,14 +69,24 @@ def _shares_operands(clustered: Axis, launch: Launch) -> bool:
 
 
 def _longest_first(
-    item: Var, planes: Expr, tiles: Var, define: Callable[[str, Expr], Var], launch: Launch, plan: Plan
+    item: Var,
+    planes: Expr,
+    tiles: Var,
+    define: Callable[[str, Expr], Var],
+    launch: Launch,
+    plan: Plan,
+    *,
+    has_sections: bool,
 ) -> tuple[Var, Var]:
     """An item's number among those that are as long as it is, and how many lengths are longer."""
     blocks = launch.resident_clusters if launch.persistent else expr(plan.target.processors)
-    width = define("section_planes", (planes - 1) // maximum((planes * tiles + blocks) // (2 * blocks), 1) + 1)
     if launch.persistent:
         lap, last = define("lap", item // blocks), define("last_lap", (planes * tiles - 1) // blocks)
         item = define("dealt", select(equal((lap + last) % 2, 0), item, (2 * lap + 1) * blocks - 1 - item))
+    if not has_sections:
+        longer = define("longer", item // planes)
+        return define("plane", item - longer * planes), longer
+    width = define("section_planes", (planes - 1) // maximum((planes * tiles + blocks) // (2 * blocks), 1) + 1)
     section = define("section", item // (width * tiles))
     own, place = define("own_planes", minimum(planes - section * width, width)), item - section * (width * tiles)
     if launch.persistent:
@@ -115,10 +126,16 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
     banded = len(tiled) == 2 and axes[-2:] == tuple(tiled) and bool(grid.blocks[0].find(Mma))
     sizes = {axis: Var(f"{axis}_tiles") for axis in axes}
     outer = list(axes)
-    if uneven := next(((axis, way) for axis in reversed(axes) if (way := length_slope(grid, axis))), None):
+    uneven = next(((axis, way) for axis in reversed(axes) if (way := length_slope(grid, axis))), None)
+    is_alone = launch.persistent and launch.is_specialized and grid is launch.body.ops[0] and innermost
+    # Where a tile's own rows make its loop long or short, that matters more. So do the operands that tiles share.
+    ranking = find_ranking(grid, launch) if is_alone and len(tiled) < 2 and (not uneven or uneven[0].each) else None
+    if uneven := (ranking.axis, -1) if ranking else uneven:
         outer.remove(uneven[0])
         planes = math.prod((sizes[axis] for axis in outer), start=expr(1))
-        rest, longest = _longest_first(item, planes, sizes[uneven[0]], define, launch, plan)
+        rest, longest = _longest_first(
+            item, planes, sizes[uneven[0]], define, launch, plan, has_sections=uneven[0] is not axes[0]
+        )
         tiles[uneven[0]] = define(f"{uneven[0]}_tile", sizes[uneven[0]] - 1 - longest) if uneven[1] > 0 else longest
     elif banded:
         *outer, down, across = axes
@@ -143,4 +160,4 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
         tiles[outer[0]] = rest
     count, total = (math.prod(factors.values(), start=expr(1)) for factors in (counts, sizes))
     defined = tuple((sizes[axis], counts[axis]) for axis in axes)
-    return WorkItems(count, defined, total, item, tuple(steps), tiles, clustered)
+    return WorkItems(count, defined, total, item, tuple(steps), tiles, clustered, ranking)

@@ -1,0 +1,73 @@
+"""Lowers the sorting of an axis by its loops' lengths, which all of a block's warps do before they take their roles."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tilewright.core.dtypes import BOOL, I32
+from tilewright.core.index import ZERO, Expr, Var, call, every, less, minimum, select
+from tilewright.ir.launch import MOST_RANKED, Ranking
+from tilewright.ir.ops import Grid
+from tilewright.ir.tile import Axis, Block
+from tilewright.lowering.state import Thread
+
+
+def _count(thread: Thread, grid: Grid, ranking: Ranking) -> Expr:
+    """How many indices are sorted: none if they are too many, or if no block takes a second item."""
+    extent, is_queued = ranking.axis.extent, less(thread.launch.resident_clusters, grid.items.count)
+    return thread.write.let("ranked", select(every(less(extent, MOST_RANKED + 1), is_queued), extent, 0))
+
+
+def _table(thread: Thread, number: int, index: Expr) -> Expr:
+    return thread.place.shared + (thread.launch.memory.ranks or 0) + 4 * (number * MOST_RANKED + index)
+
+
+def _read(thread: Thread, name: str, address: Expr) -> Expr:
+    word = thread.write.array(name, I32, 1)
+    thread.write.do("load_shared", address, out=word.span(), nbytes=4, type=I32)
+    return word[0]
+
+
+def rank(thread: Thread, grid: Grid, lower_block: Callable[[Thread, Block], None]) -> None:
+    """An index's place is how many are longer, or as long and earlier. The grid's other axes are at their starts."""
+    ranking, write, lanes = grid.items.ranking, thread.write, thread.target.lanes
+    if not ranking or thread.launch.memory.ranks is None:
+        return
+    write.comment(f"The order of {ranking.axis}, from its longest loop down.")
+    write.do("wait_for_predecessor")
+    count = _count(thread, grid, ranking)
+
+    @contextmanager
+    def each_index() -> Iterator[Expr]:
+        start = call("mul", I32, thread.place.warp, lanes)
+        with write.loop(first := Var("first", high=MOST_RANKED), start, count, thread.launch.threads):
+            yield write.declare(Var("index", high=MOST_RANKED), minimum(first + thread.place.lane, count - 1))
+        write.do("sync_block")
+
+    def store(address: Expr, value: Expr) -> None:
+        write.do("store_shared", address, write.array("word", I32, 1, value).span(), nbytes=4, type=I32)
+
+    with each_index() as index:
+        thread.origins = {axis: axis.start for axis in grid.axes} | {ranking.axis: index}
+        lower_block(thread, Block(list(ranking.scalars)))
+        store(_table(thread, 0, index), ranking.length)
+    with each_index() as index:
+        length, place = (
+            _read(thread, "length", _table(thread, 0, index)),
+            write.declare(Var("place", high=MOST_RANKED), 0),
+        )
+        with write.loop(other := Var("other", high=MOST_RANKED), ZERO, count):
+            theirs = _read(thread, "theirs", _table(thread, 0, other))
+            is_before = select(less(other, index), call("le", BOOL, length, theirs), call("lt", BOOL, length, theirs))
+            write.assign(place, place + select(is_before, 1, 0))
+        store(_table(thread, 1, place), index)
+
+
+def ranked(thread: Thread, grid: Grid, axis: Axis, place: Expr) -> Expr:
+    """The tile of an axis that has that place in the grid's order."""
+    ranking, write = grid.items.ranking, thread.write
+    if not ranking or ranking.axis is not axis or thread.launch.memory.ranks is None:
+        return place
+    tile = write.declare(Var(f"{axis}_ranked"), place)
+    with write.when(less(0, _count(thread, grid, ranking))):
+        write.assign(tile, _read(thread, "index", _table(thread, 1, tile)))
+    return tile
