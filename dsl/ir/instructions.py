@@ -21,7 +21,7 @@ CALLS = {
     "dither_e2m1": "(*bits, noise, noise): eight elements rounded stochastically by two words of bytes, as FP4",
     "larger_*": "(word, word): in each half, the larger magnitude of that 16-bit type, with either sign. Skips NaN",
     "larger_nan_*": "(word, word): the same, but NaN if either is",
-    "shared_div": "(x, y): x / y, to an ulp if either x or that is under 2^-100. What it does with y alone is done once",
+    "shared_div": "(x, y): x / y, to an ulp if either x or that is under 2^-100. The work on y alone is done once",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster's blocks are consecutive",
