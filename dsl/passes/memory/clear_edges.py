@@ -11,7 +11,7 @@ from tilewright.core.dtypes import I32
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch
 from tilewright.ir.ops import Load, Window
 from tilewright.ir.planned_ops import AsyncLoad, ClearEdge, Mma, Origin, readers_of
-from tilewright.ir.rewrite import Rewriter, remove_dead
+from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Op, Value
 from tilewright.passes.plan import Plan
 
@@ -19,7 +19,6 @@ from tilewright.passes.plan import Plan
 def clear_edges(launch: Launch, plan: Plan) -> None:
     if not (loads := [op for op in launch.body.walk() if isinstance(op, Load | AsyncLoad) and op.window]):
         return
-    remove_dead(launch.body)  # such as the threads' load of a tile that the matrix unit reads itself
     edit = Rewriter(launch.body)
     for load in loads:
         window, users = load.window, readers_of(load.result, edit.users)
