@@ -49,5 +49,5 @@ def _counted_in_bits(launch: Launch, matmuls: list[Matmul], target: Target) -> I
         for operand in matmul.left, matmul.right:
             yield from parts(operand.axis) if isinstance(operand.axis, Joint) else ()
             # An accumulator becomes an operand by an order of K, unless the two lie alike.
-            if not operand.recipe and (target.instructions[0].b or operand.value.dtype.bits == 8):
+            if operand.is_product and (target.instructions[0].b or operand.value.dtype.bits == 8):
                 yield matmul.k
