@@ -10,6 +10,7 @@ from tests.support.operands import poisoned
 from tilewright.ir import thread
 from tilewright.ir.ops import Grid, Load, Map, Store
 from tilewright.ir.planned_ops import AsyncLoad
+from tilewright.passes.memory import gather_merges
 from tilewright.targets import TARGETS
 
 ARCHES = ["sm_90a", "gfx950"]
@@ -105,7 +106,15 @@ def test_merges_beside_a_matmul_are_exact(kind, arch):
 @pytest.mark.parametrize("kind", STATISTICS)
 def test_they_too_reach_global_memory_once_a_block(kind, arch):
     fewer, more = (counts(statistics(kind, 64 * count), arch, m=64, warps=4) for count in (16, 32))
-    assert 0 < fewer["merge_global"] + fewer["add_global"] == more["merge_global"] + more["add_global"]
+    merges = "merge_global", "add_global", "tma_add"
+    assert 0 < sum(fewer[name] for name in merges) == sum(more[name] for name in merges)
+
+
+def test_a_tile_that_leaves_no_registers_for_a_tally_gets_a_table(monkeypatch):
+    monkeypatch.setattr(gather_merges, "_MOST_REGISTERS", 0)
+    call, constraints = statistics("squares", 150), {"m": 32, "warps": 4}
+    assert all(op.table for op in call.plan("sm_90a", **constraints).launches[-1].body.find(Store))
+    call.run("sm_90a", **constraints)
 
 
 @tw.kernel

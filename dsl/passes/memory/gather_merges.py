@@ -47,11 +47,15 @@ def gather_merges(launch: Launch, plan: Plan) -> None:
         if is_fixed and needed <= max(spare, has_mma):
             tallied.append(store)
             spare -= needed
-        elif not grid <= {*store.named_axes} and (not has_mma or _may_be_small(store)):
+        elif (
+            not grid <= {*store.named_axes}
+            and (_is_small(store) or not store.staging)
+            and (not has_mma or _may_be_small(store))
+        ):
             itemsize = total_type(store.plane.dtype).bits // 8
             entries = round_up(min(_TABLE_BYTES // itemsize, _most_elements(store.plane, merges)), threads)
             if sum((tables | {store.plane: entries * itemsize}).values()) <= target.shared_bytes * _TABLES_SHARE:
-                tables[store.plane], store.table = entries * itemsize, entries
+                tables[store.plane], store.table, store.staging = entries * itemsize, entries, None
                 plan.note(store, f"a block gathers {store.plane} in shared memory, if it has up to {entries} elements")
     # A scalar from each item is too little to be worth a persistent launch.
     persists = bool(tables) or any(op.accessed_axes for op in tallied)
@@ -75,11 +79,14 @@ def _most_elements(plane: Plane, merges: list[Store]) -> int:
     return max(1, math.prod(extent.high for extent in extents))
 
 
+def _is_small(store: Store) -> bool:
+    return _most_elements(store.plane, [store]) * total_type(store.plane.dtype).bits <= 8 * _TABLE_BYTES
+
+
 def _may_be_small(store: Store) -> bool:
     """Whether it merges a vector, scatters rows, or is known to fit a table."""
     is_scatter = any(x.axes for x in store.positions) and not any(axis.is_scheduled for axis in store.named_axes)
-    fits = _most_elements(store.plane, [store]) * total_type(store.plane.dtype).bits <= 8 * _TABLE_BYTES
-    return len(store.accessed_axes) <= 1 or is_scatter or fits
+    return len(store.accessed_axes) <= 1 or is_scatter or _is_small(store)
 
 
 def _is_fixed(store: Store, edit: Rewriter) -> bool:
