@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from tilewright.ir.ops import Dot, Loop
+from tilewright.core.dtypes import F32
+from tilewright.ir.ops import Dot, Loop, is_map
 from tilewright.ir.planned_ops import ClearEdge, Mma, TmemLoad
 from tilewright.ir.tile import Block, Op, Value
 
@@ -16,6 +17,22 @@ def is_chain(loop: Loop) -> bool:
         if isinstance(op, Dot | Mma | TmemLoad) or found.intersection(op.operands):
             found.update(op.results)
     return False
+
+
+def matmul_sums(body: Block) -> set[Value]:
+    """Matmuls' results, and what they are scaled, added up and carried to."""
+    found = {op.result for op in body.find(Dot) if op.result.dtype == F32}
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            for inner in op.blocks:
+                visit(inner)
+                found.update(x for x, value in zip(op.results, inner.yields, strict=True) if value in found)
+            if is_map(op, "add", "sub", "mul", "div", "select") and found.intersection(op.operands):
+                found.add(op.result)
+
+    visit(body)
+    return found
 
 
 class Dependences:

@@ -22,6 +22,7 @@ CALLS = {
     "larger_*": "(word, word): in each half, the larger magnitude of that 16-bit type, with either sign. Skips NaN",
     "larger_nan_*": "(word, word): the same, but NaN if either is",
     "shared_div": "(x, y): x / y, to an ulp if either x or that is under 2^-100. The work on y alone is done once",
+    "flushed_exp2": "(x): as exp2, with zero for a subnormal result",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster's blocks are consecutive",

@@ -148,7 +148,7 @@ class Launch:
     split_k: int = 1  # blocks that share a sum
     pair: bool = False  # the cluster's two blocks multiply as one
     persistent: bool = False
-    resident: int = 8  # blocks on a multiprocessor, if they are persistent and none has a loading role
+    resident: int = 8  # blocks on a multiprocessor, if they are persistent
     rings: list[Ring] = field(default_factory=list)  # that copy engines fill
     handoffs: list[Ring] = field(default_factory=list)  # between the threads and the matrix unit
     roles: list[Role] = field(default_factory=list)
@@ -168,7 +168,12 @@ class Launch:
     @property
     def resident_clusters(self) -> Expr:
         """How many the device is given if the launch is persistent, and so the step from one item to the next."""
-        return ceil_div(PROCESSORS, self.blocks_together) * (1 if len(self.roles) > 1 else self.resident)
+        return ceil_div(PROCESSORS, self.blocks_together) * self.resident
+
+    @property
+    def neighbours(self) -> int:
+        """How many blocks must fit a multiprocessor together."""
+        return self.resident if self.is_specialized and self.rings else 1
 
     def stored(self) -> set[int]:
         """The storages that this launch writes."""

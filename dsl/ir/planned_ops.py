@@ -25,6 +25,12 @@ class SharedDivision(Map):
     function: str = "div"
 
 
+class FlushedExp2(Map):
+    """With zero for a subnormal result."""
+
+    function: str = "exp2"
+
+
 class ZeroOutside(Elementwise):
     """Its second operand, of any dtype, where its first holds, which is made of `InRange`s; and elsewhere zero."""
 

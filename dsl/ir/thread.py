@@ -183,7 +183,7 @@ class Function:
     shared_bytes: int  # dynamic; a back end that declares it statically launches with none
     cluster: int = 1
     overlap: bool = False  # may start before its predecessor ends
-    alone: bool = False  # its compiler need leave no registers for a second block
+    resident: int = 0  # blocks that its compiler must leave registers for, and no more; or 0, to leave that to it
 
 
 class Workspace(NamedTuple):

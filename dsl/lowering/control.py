@@ -264,6 +264,7 @@ COMPUTATIONS: dict[type[Op], Callable[[Thread, Any, Subtile, list[Tile]], Tile]]
     planned_ops.DotCodes: decoding.dot_codes,
     **dict.fromkeys((ops.Map, ops.GlobalScale, ops.InRange, planned_ops.Mask), elementwise.apply),
     planned_ops.SharedDivision: elementwise.shared_division,
+    planned_ops.FlushedExp2: elementwise.flushed_exp2,
     ops.Cast: elementwise.cast,
     ops.Reinterpret: elementwise.reinterpret,
     planned_ops.ZeroOutside: elementwise.zero_outside,

@@ -63,6 +63,10 @@ def shared_division(thread: Thread, op: Op, subtile: Subtile, operands: list[Til
     return Lazy(F32, lambda at: call("shared_div", F32, *(tile.element(at) for tile in operands)))
 
 
+def flushed_exp2(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
+    return Lazy(F32, lambda at: call("flushed_exp2", F32, operands[0].element(at)))
+
+
 def zero_outside(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
     (inside, tile), kind = operands, register_type(op.result.dtype)
     return Lazy(tile.dtype, lambda at: call("select", kind, inside.element(at), tile.element(at), Const(0, kind)))

@@ -57,7 +57,7 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
         threads=launch.threads,
         shared_bytes=launch.memory.shared_bytes,
         cluster=launch.blocks_together,
-        alone=bool(launch.body.find(Mma)),
+        resident=launch.neighbours if launch.body.find(Mma) else 0,
         overlap=plan.target.overlaps_launches and not is_first_prepass,
     )
 

@@ -57,6 +57,7 @@ from tilewright.passes.tile.share_divisors import share_divisors
 from tilewright.passes.tile.simplify import simplify
 from tilewright.passes.tile.size_axes import size_axes
 from tilewright.passes.tile.split_k import split_k
+from tilewright.passes.tile.square_powers import square_powers
 from tilewright.passes.tile.sum_in_threads import sum_in_threads
 from tilewright.targets.model import Target
 
@@ -73,6 +74,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         expand_slices,
         divide_by_constants,
         share_divisors,
+        square_powers,
         promote_scales,
         expand_rounding,
         simplify,  # an operand of two matmuls is masked once

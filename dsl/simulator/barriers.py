@@ -104,7 +104,8 @@ def set_registers(warp: Warp, *, count: int, increase: bool) -> Iterator[Wait]:
     if count % 8 or not 24 <= count <= 256:
         raise Fault(Kind.MALFORMED, f"{count} registers are not a multiple of 8 from 24 to 256")
     warps = warp.block.warps
-    extra = count - min(warp.launch.target.registers // (round_up(len(warps), 4) * warp.lanes) // 8 * 8, 256)
+    threads = round_up(len(warps), 4) * warp.lanes * (warp.launch.function.resident or 1)
+    extra = count - min(warp.launch.target.registers // threads // 8 * 8, 256)
 
     def is_free() -> bool:
         return extra + sum(other.extra_registers for other in warps if other is not warp) <= 0

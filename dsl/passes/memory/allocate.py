@@ -29,6 +29,7 @@ from tilewright.ir.tile import Op
 from tilewright.passes.plan import Plan
 
 _ALIGNMENT, _BARRIER_BYTES = 1024, 8
+_RESERVED_BYTES = 1024  # that the driver takes for each further block
 _BUSY_WARPS = 8
 _AMPLE_STAGES = 4
 
@@ -72,6 +73,7 @@ def allocate(launch: Launch, plan: Plan) -> None:
         memory.staging_buffers += not fits(_AMPLE_STAGES)
     # Where no warp only loads, a small block needs a second beside it, to multiply while it waits.
     room = target.shared_bytes // (1 if launch.is_specialized or launch.warps >= _BUSY_WARPS else 2)
+    room = room if launch.neighbours == 1 else (room - _RESERVED_BYTES) // 2
     room = room if fits(fewest, room) else target.shared_bytes
     while stages > fewest and not fits(stages, room):
         stages -= 1
@@ -94,10 +96,10 @@ def allocate(launch: Launch, plan: Plan) -> None:
             ring.extra = 1
             if "1" in X and not fits(stages):
                 memory.staging_buffers = 1
-            ring.extra = int(fits(stages))
+            ring.extra = int(fits(stages, room))
     if any(grid.items.ranking for grid in launch.body.find(Grid)):
         memory.ranks = 0
-        memory.ranks = memory.ranks if fits(stages) else None
+        memory.ranks = memory.ranks if fits(stages, room) else None
     needed = memory.shared_bytes = _lay_out(launch, stages, threads)
     if needed > target.shared_bytes:
         fitting = list(takewhile(fits, range(1, stages)))

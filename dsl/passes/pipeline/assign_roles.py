@@ -50,9 +50,12 @@ def assign_roles(launch: Launch, plan: Plan) -> None:
     elif launch.pair:
         raise plan.refuse("pair=True needs matmuls that don't depend on the kernel's own results.", "Leave it out.")
     warps = sum(role.warps for role in launch.roles)
-    if WARP_GROUP < launch.warps < warps <= launch.warps + WARP_GROUP and max(
-        launch.registers, _COMFORTABLE
-    ) > target.register_limit(warps):
+    blocks = launch.neighbours
+    if (
+        WARP_GROUP < launch.warps * blocks
+        and launch.warps < warps <= launch.warps + WARP_GROUP
+        and max(launch.registers, _COMFORTABLE) > target.register_limit(warps * blocks)
+    ):
         compute.registers, launch.roles[1].registers = _traded_registers(target, launch)
         warps = launch.warps + WARP_GROUP
     launch.threads = warps * target.lanes
@@ -83,7 +86,7 @@ def _loading_roles(engine: CopyEngine, launch: Launch, plan: Plan) -> Iterator[R
 def _traded_registers(target: Target, launch: Launch) -> tuple[int, int]:
     """What a computing thread and a loading one have, if the loading group gives up all that it can."""
     groups = launch.warps // WARP_GROUP
-    pool = target.register_limit(launch.warps + WARP_GROUP) * (groups + 1)
+    pool = target.register_limit((launch.warps + WARP_GROUP) * launch.neighbours) * (groups + 1)
     computing = (pool - 32) // groups // 8 * 8
     return computing, (pool - computing * groups) // 8 * 8
 

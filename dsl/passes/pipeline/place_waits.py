@@ -65,7 +65,7 @@ class _Waits:
         results = [mma.result for mma in ended if mma.result not in taken]
         pending = sum(len(mma.subtiles) for mma in self.running)
         since = self.block.ops[self.block.ops.index(ended[-1]) :]
-        is_late = any(isinstance(op, Await) for op in since) and not os.environ.get("NOFENCE")
+        is_late = any(isinstance(op, Await) for op in since) and bool(os.environ.get("FENCE"))
         wait = Await(pending, bool(results), is_late, location=ended[-1].location)
         wait.operands = results or ended[-1].results[:]
         self.block.ops += [wait, *(release for release, mma in self.due if mma in ended)]
