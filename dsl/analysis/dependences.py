@@ -1,10 +1,10 @@
 """Which of a block's operations need which, within one pass through it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tilewright.core.dtypes import F32
-from tilewright.ir.ops import Dot, Loop, is_map
-from tilewright.ir.planned_ops import ClearEdge, Mma, TmemLoad
+from tilewright.ir.ops import Dot, Elementwise, Loop, is_map
+from tilewright.ir.planned_ops import ClearEdge, LocalStore, Mma, TmemLoad
 from tilewright.ir.tile import Block, Op, Value
 
 
@@ -33,6 +33,13 @@ def matmul_sums(body: Block) -> set[Value]:
 
     visit(body)
     return found
+
+
+def first_to_use(value: Value, block: Block, users: Mapping[Value, list[Op | Block]]) -> Op | None:
+    """The first matmul or store to shared memory of a block that can't start until all of `value` is there."""
+    own = [op for op in block.ops if op in users[value]]
+    found = [first_to_use(op.result, block, users) if isinstance(op, Elementwise) else op for op in own]
+    return min((op for op in found if isinstance(op, Mma | LocalStore)), key=block.ops.index, default=None)
 
 
 class Dependences:

@@ -1,7 +1,6 @@
 """What a `Dot` multiplies: the facts that both the choice of a schedule and `select_mma` go by."""
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -216,7 +215,7 @@ def orient(matmuls: list[Matmul], swap: bool) -> dict[Matmul, tuple[Operand, Ope
     for matmul in (matmul for matmul in matmuls if matmul.is_matrix):
         left, right = matmul.left, matmul.right
         swapped = bool(sides[left.axis]) if left.axis in sides else not sides.get(right.axis, not swap)
-        swapped &= not (sides.get(left.axis) == sides.get(right.axis) == 1 and not os.environ.get("DQT"))
+        swapped &= not sides.get(left.axis) == sides.get(right.axis) == 1  # where neither can follow, as written
         swapped = bool(right.segments) or (swapped and not left.segments)
         swapped = swapped if swapped in matmul.swaps else not swapped
         rows, columns = oriented[matmul] = (right, left) if swapped else (left, right)

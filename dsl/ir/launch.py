@@ -40,7 +40,7 @@ class Ring:
     accumulators: list[TmemAccumulator] = field(default_factory=list)  # of the matrix unit
     looped: bool = False  # filled on every iteration of some loop, not just once a tile
     stages: int = 0
-    extra: int = 0  # of those, beyond what the schedule asks for
+    is_doubled: bool = False  # has a second slot, though it isn't looped and another ring is
     slot_size: int = 0  # in bytes of shared memory, or in columns of tensor memory
 
     @property
@@ -173,7 +173,7 @@ class Launch:
     @property
     def neighbours(self) -> int:
         """How many blocks must fit a multiprocessor together."""
-        return self.resident if self.is_specialized and self.rings else 1
+        return self.resident if self.is_specialized and self.all_rings else 1
 
     def stored(self) -> set[int]:
         """The storages that this launch writes."""

@@ -19,16 +19,10 @@ class Mask(Map):
     reduction: str = field(kw_only=True)
 
 
-class SharedDivision(Map):
-    """By a divisor that many of a thread's elements share, so that its reciprocal is worth finding."""
+class Intrinsic(Map):
+    """Its function by `call`, one of the thread IR's that is cheaper, and right for the operands that it has here."""
 
-    function: str = "div"
-
-
-class FlushedExp2(Map):
-    """With zero for a subnormal result."""
-
-    function: str = "exp2"
+    call: str
 
 
 class ZeroOutside(Elementwise):
@@ -97,6 +91,7 @@ class CrossThreadReduce(Forward):
     spans: dict[Axis, int]  # how many neighbours it joins along each axis
     across: Layout  # the threads that meet
     kept: Layout  # what they then hold
+    meets_before: bool = True  # where warps meet: also before they write, for whoever still reads
 
 
 class ClusterReduce(Forward):
@@ -186,7 +181,6 @@ class Await(Op, has_effect=True):
 
     pending: int  # how many subtiles have been issued since
     is_read: bool = True  # or else it only frees what they read, and later ones go on adding to their results
-    is_late: bool = False  # the threads have had other work to do meanwhile, which must not sink below it
 
     def is_well_typed(self) -> bool:
         return bool(self.operands) and not self.results
@@ -263,6 +257,8 @@ class LocalStore(Op, takes_subtiles=True):
     feeds_mma: bool = False  # which reads it asynchronously. Otherwise threads read it back at once
     layout: Layout | None = None  # from which it must be stored, if that matters
     ring: Ring | None = None  # if another role reads it
+    meets_before: bool = True  # otherwise the warps do, for whoever still reads the tile that was there
+    meets_after: bool = True
 
     def is_well_typed(self) -> bool:
         return alike(self.operands, self.results) and self.result.is_shared and not self.operands[0].is_shared

@@ -103,7 +103,8 @@ def cross_thread_reduce(thread: Thread, op: CrossThreadReduce) -> None:
             element = dense.index(BIT, moved(layout.coordinates(reg=i), thread.own(layout)))
             return write.hoist("partials", thread.address(op) + (element * warps + warp) * nbytes)
 
-        thread.sync()  # whoever still reads the last partial results
+        if op.meets_before:
+            thread.sync()
         with write.when(source.is_first_copy(warp=thread.place.warp)), write.unrolled(totals.count) as i:
             write.do("store_shared", partial(i, own), totals.span(i, 1), nbytes=nbytes, type=dtype)
         thread.sync()

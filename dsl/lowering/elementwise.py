@@ -6,7 +6,7 @@ from tilewright.core.dtypes import BOOL, E2M1, F16, F32, I32, MEMORY_TYPES, DTyp
 from tilewright.core.index import ZERO, Const, Expr, call, expr, select
 from tilewright.core.layouts import Coordinates
 from tilewright.ir.ops import Constant, Index, Map, Scalar
-from tilewright.ir.planned_ops import Origin
+from tilewright.ir.planned_ops import Intrinsic, Origin
 from tilewright.ir.tile import Op
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Dithered, Lazy, Rounded, Subtile, Tile
@@ -59,12 +59,8 @@ def apply(thread: Thread, op: Map, subtile: Subtile, operands: list[Tile]) -> Ti
     return Lazy(dtype, lambda at: call(op.function, dtype, *(tile.element(at) for tile in operands)))
 
 
-def shared_division(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
-    return Lazy(F32, lambda at: call("shared_div", F32, *(tile.element(at) for tile in operands)))
-
-
-def flushed_exp2(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
-    return Lazy(F32, lambda at: call("flushed_exp2", F32, operands[0].element(at)))
+def intrinsic(thread: Thread, op: Intrinsic, subtile: Subtile, operands: list[Tile]) -> Tile:
+    return Lazy(F32, lambda at: call(op.call, F32, *(tile.element(at) for tile in operands)))
 
 
 def zero_outside(thread: Thread, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:

@@ -119,10 +119,11 @@ def local_store(thread: Thread, op: LocalStore) -> None:
     sync = partial(write.do, "sync_warp") if _stays_in_warps(thread, op) else thread.sync
     if is_alone:
         thread.in_shared[op.result] = InShared(thread.address(op), op.result.shared_layout, {}, op.result.constancy)
-        sync()  # whoever still reads the tile that was here before
+    if is_alone and op.meets_before:
+        sync()
     layout = value.register_layout.coarsen(op.result.constancy)
     put_all(thread, value, layout, thread.in_shared[op.result], f"{value.name or 'tile'}_out")
-    if is_alone:
+    if is_alone and op.meets_after:
         if op.feeds_mma:
             write.do("fence_async")
         sync()

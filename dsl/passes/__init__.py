@@ -29,6 +29,8 @@ from tilewright.passes.memory.stage_stores import stage_stores
 from tilewright.passes.pipeline.assign_roles import assign_roles
 from tilewright.passes.pipeline.assign_tensor_memory import assign_tensor_memory
 from tilewright.passes.pipeline.defer_releases import defer_releases
+from tilewright.passes.pipeline.double_up import double_up
+from tilewright.passes.pipeline.elide_barriers import elide_barriers
 from tilewright.passes.pipeline.expand_loops import expand_loops
 from tilewright.passes.pipeline.form_rings import form_rings
 from tilewright.passes.pipeline.fuse_elementwise import fuse_elementwise
@@ -104,6 +106,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         form_rings,
         defer_releases,
         pair_blocks,
+        double_up,
         persist,
         gather_merges,
         coalesce_stores,
@@ -111,7 +114,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         assign_roles,
     ),
     Phase.ALLOCATED: (allocate,),
-    Phase.EXPANDED: (expand_loops, take_turns, place_waits),
+    Phase.EXPANDED: (expand_loops, elide_barriers, take_turns, place_waits),
 }
 
 

@@ -131,7 +131,7 @@ def try_schedule(
         main = plan_kernel(program, target, schedule, location, trial=True).launches[-1]
     except ScheduleError as error:
         return error.with_traceback(None)
-    stages = max((ring.stages - ring.extra for ring in main.rings), default=None)
+    stages = max((ring.stages - ring.is_doubled for ring in main.rings), default=None)
     # Equal schedules must print alike, or their sources would differ.
     tiles = {x.name: schedule.tiles[x.name] for x in summarize_kernel(program, target).axes if x.name in schedule.tiles}
     available = main.roles[0].registers or target.register_limit(main.threads // target.lanes)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.analysis.boxes import LEAST_SHIFT
 from tilewright.analysis.matmuls import Sizes, fit_instruction, kind_of
 from tilewright.analysis.operands import Operand
-from tilewright.core.integers import cdiv, power_of_two
+from tilewright.core.integers import cdiv, power_of_two, round_up
 from tilewright.core.schedule import Schedule
 from tilewright.ir.hardware import Kind, MatrixInstruction, Space
 from tilewright.ir.ops import Load
@@ -54,9 +54,13 @@ class Shape:
         is_narrow = any(x.chain and x.columns.axis == axis for x in self.matmuls) and all(
             x.rows.axis != axis for x in self.matmuls
         )
-        least = _PADDED // 4 if is_narrow else _PADDED
+        least = _PADDED // 8 if is_narrow else _PADDED
         if not isinstance(axis, Joint):
-            return (max(axis.size, least) if axis.whole else dict(self.tiles).get(axis.name, 1),)
+            return (
+                round_up(max(axis.size, least), least if any(x.rows.axis == axis for x in self.matmuls) else 1)
+                if axis.whole
+                else dict(self.tiles).get(axis.name, 1),
+            )
         first, *rest = (power_of_two(x.extent.low) if x.whole else dict(self.tiles)[x.name] for x in axis.parts)
         return max(first, least // math.prod(rest)) if axis.whole else first, *rest
 
@@ -116,6 +120,7 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
             work.arithmetic_cycles += rows * columns / 128
             work.waiting_cycles += rates.short_sum_cycles * (1 if shape.warps > one.warps else 3)
         if matmul.chain:
+            work.waiting_cycles += 2 * matrix * (k > (one.longest_sum or k))  # the threads add up each short sum
             work.meets |= (matmul.summed[0] and shape.warps > 1) or (matmul.summed[1] and across > 1)
         elif matmul.loops and ((matmul.summed[0] and down > 1) or (summed[1] and across > 1)):
             work.waiting_cycles += 3 * rates.handoff_cycles + matrix  # the warps meet in every iteration
@@ -186,6 +191,7 @@ def _add_preparing(work: Work, side: _Side, shape: Shape, target: Target) -> Non
     if space is Space.SHARED and (is_permuted or not operand.is_plain):
         storing = elements / rates.permuted_elements if operand.is_plain else rates.handoff_cycles + decoding
         work.waiting_cycles += rates.handoff_cycles / 4 if one.uses_tensor_memory else storing
+        work.shared_bytes += 2 * nbytes * bool(matmul.chain)
         work.shared_bytes += nbytes * one.uses_tensor_memory
     if space is Space.SHARED and operand.scaling and (size % 64 or not operand.loads[1].plane.atom.digits):
         work.arithmetic_cycles += rates.handoff_cycles  # the threads arrange the scales
@@ -208,14 +214,15 @@ def _iteration_cycles(target: Target, shape: Shape) -> dict[tuple[Axis, ...], tu
     def total(work: Work, blocks: int, *, is_chain: bool) -> float:
         least, most = sorted((work.matrix_cycles, work.arithmetic_cycles))
         overlap = _DECODE_OVERLAP if shape.warps >= 8 else _LONE_DECODE_OVERLAP
+        residents = 1 + (is_chain and target.fits_twice(shape.warps, 2 * work.loaded_bytes + work.resident_bytes))
         if is_chain:
-            overlap = _CHAIN_OVERLAP[shape.overlap] + _IN_STEP * (work.meets or shape.warps < 8)
+            overlap = _CHAIN_OVERLAP[shape.overlap] + _IN_STEP * (residents == 1 and (work.meets or shape.warps < 8))
         computing = (most + overlap * least) * (_CROWDED if shape.warps > 8 else 1)
         loaded = work.loaded_bytes - work.common_bytes + work.common_bytes / blocks
         busy = computing, work.shared_bytes / rates.shared_bytes, loaded / rates.cache_bytes
         stages = (target.shared_bytes - _RESERVED_BYTES) // max(work.loaded_bytes, 1)
-        cycles = max(busy) + _OVERLAP * (sum(busy) - max(busy)) + work.waiting_cycles + rates.iteration_cycles
-        cycles += rates.handoff_cycles * work.meets
+        cycles = max(busy) + _OVERLAP * (sum(busy) - max(busy)) + rates.iteration_cycles
+        cycles += (work.waiting_cycles + rates.handoff_cycles * work.meets) / residents
         if (
             target.engine.fewest_stages * work.loaded_bytes + work.resident_bytes * target.specializes_warps
             > target.shared_bytes

@@ -23,7 +23,7 @@ from tilewright.passes.tile.simplify import simplify
 from tilewright.targets import Target
 
 # What a thread issues for an element, where that isn't one instruction. Selects are masks, which most tiles skip.
-_INSTRUCTIONS = {"exp2": 2, "exp": 8, "div": 6, "select": 0, "cast": 0, "store": 3}
+_INSTRUCTIONS = {"exp2": 2, "exp": 6, "div": 6, "select": 0, "cast": 0, "store": 3}
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "sigmoid", "erf", "log", "log2", "sin", "cos", "sqrt"), 14)
 _STAND_IN_SIZE = 32  # no longer than the blocks whose scales are promoted or native
 

@@ -147,6 +147,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 # Those that are other functions of i64.
 WIDE_FUNCTIONS = {"mulhi": lambda x, y: _settled(high_product(np.asarray(x, np.int64), np.asarray(y, np.int64)))}
 FUNCTIONS["shared_div"] = FUNCTIONS["div"]
+FUNCTIONS["falling_exp"] = lambda x: FUNCTIONS["exp"](x) * (1 - (x > 1) * np.float32(0.5))  # plainly wrong above
 FUNCTIONS["flushed_exp2"] = lambda x: FUNCTIONS["exp2"](x) * (x >= -126)
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}

@@ -87,11 +87,6 @@ def wgmma_wait(warp: Warp, *, pending: int) -> None:
     warp.results.wait(pending)
 
 
-@instruction("all", on=HOPPER)
-def fence_schedule(warp: Warp) -> None:
-    """Instructions run in order here anyway."""
-
-
 @instruction()
 def pin(warp: Warp, values: Value) -> None:
     if isinstance(values, Span):

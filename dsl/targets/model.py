@@ -16,6 +16,8 @@ from tilewright.ir.ops import Access
 
 WARP_GROUP = 4  # one for each quarter of the register file, and the unit in which warps trade registers
 
+_BESIDE_TILES = 8 * 1024  # of shared memory: the driver's, barriers, and the least staging
+
 # Shifts and masks treat both halves of a word alike, so they pair code j with code j + 4.
 HALF_A_WORD_APART = Layout([Digit(K, 4, 2, REG, 1), Digit(K, 1, 4, REG, 2)])
 
@@ -116,7 +118,7 @@ class Target:
     widest_merge: int = 4  # bytes of floats that one atomic instruction adds
     overlaps_launches: bool = False
     moves_matrices: bool = False  # has load_matrix and store_matrix
-    shares_divisors: bool = False  # has shared_div
+    has_shortcuts: bool = False  # has shared_div and falling_exp
     pads_rows: bool = False  # spreads them over the banks by padding, not by a swizzle
     tensor_columns: int = 0  # of tensor memory
     served_loads: Mapping[int, Served] = field(default_factory=dict)  # by their bytes, where not as usual
@@ -138,6 +140,11 @@ class Target:
     def register_limit(self, warps: int) -> int:
         """The most registers that a thread can have in a block of that many warps."""
         return min(self.thread_registers, self.registers // (round_up(warps, WARP_GROUP) * self.lanes) // 8 * 8)
+
+    def fits_twice(self, warps: int, nbytes: float) -> bool:
+        """Whether two blocks with roles can share a multiprocessor, if their tiles take that much shared memory."""
+        is_small = warps == WARP_GROUP and 2 * (nbytes + _BESIDE_TILES) <= self.shared_bytes
+        return is_small and self.specializes_warps and not self.tensor_columns
 
     def reads_transposed(self, bits: int) -> bool:
         return any(load.bits == bits for load in self.transposing_loads)

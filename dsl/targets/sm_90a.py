@@ -77,5 +77,5 @@ TARGET = Target(
     widest_merge=16,
     overlaps_launches=True,
     moves_matrices=True,
-    shares_divisors=True,
+    has_shortcuts=True,
 )

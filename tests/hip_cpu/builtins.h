@@ -104,6 +104,7 @@ SHIM Sums integer_product(bool a_is_signed, T a, bool b_is_signed, T b, Sums c, 
 
 #define __builtin_amdgcn_workitem_id_x cpu::thread_index
 #define __builtin_amdgcn_workgroup_id_x cpu::block_index
+#define __builtin_amdgcn_exp2f(x) ((x) < -126.0f ? 0.0f : __builtin_exp2f(x))
 #define __builtin_amdgcn_readfirstlane(value) cpu::read_lane(0, value)
 #define __builtin_amdgcn_ds_bpermute(address, value) cpu::read_lane((address) >> 2 & 63, value)
 #define __builtin_amdgcn_update_dpp(old, value, control, rows, banks, bound) cpu::read_neighbour(value, control)

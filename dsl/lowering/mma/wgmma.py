@@ -37,8 +37,6 @@ def multiply(thread: Thread, op: Mma) -> None:
 
 def await_results(thread: Thread, op: Await) -> None:
     tiles = (thread.tiles[value] for value in op.operands if op.is_read)
-    if op.is_late:
-        thread.write.do("fence_schedule")
     _finish(thread, [tile.array for tile in tiles if isinstance(tile, Held)], op.pending)
 
 

@@ -5,7 +5,6 @@
 A block that takes one item has idle rings when its last loop ends. It reduces over its cluster and stages stores there.
 """
 
-import os
 from itertools import takewhile
 
 from tilewright.analysis.moves import passing_bytes
@@ -86,17 +85,10 @@ def allocate(launch: Launch, plan: Plan) -> None:
             plan.note(store, f"every work item merges into {store.plane} itself: shared memory is full", slow=True)
     while stages > fewest and not fits(stages, room):
         stages -= 1
-    X = os.environ.get("EXTRA", "q")
-    for ring in (
-        (launch.rings if "q" in X else launch.rings[::-1])
-        if launch.persistent and launch.is_specialized and X != "n" and len(launch.rings) > 1
-        else ()
-    ):
-        if not ring.looped or X != "q":
-            ring.extra = 1
-            if "1" in X and not fits(stages):
-                memory.staging_buffers = 1
-            ring.extra = int(fits(stages, room))
+    # What is left lets the next item's first tiles come before this one has done with its own.
+    for ring in launch.rings if launch.persistent and any(ring.looped for ring in launch.rings) else ():
+        ring.is_doubled = not ring.looped
+        ring.is_doubled &= fits(stages, room)
     if any(grid.items.ranking for grid in launch.body.find(Grid)):
         memory.ranks = 0
         memory.ranks = memory.ranks if fits(stages, room) else None
@@ -135,8 +127,7 @@ def _lay_out(launch: Launch, stages: int, threads: int) -> int:
         end = sum(memory.shared[owner])
 
     for ring in launch.rings:
-        ring.stages = stages if ring.looped or not any(other.looped for other in launch.rings) else 1
-        ring.stages += ring.extra
+        ring.stages = stages if ring.looped or not any(other.looped for other in launch.rings) else 1 + ring.is_doubled
         place(ring, ring.stages * ring.slot_size)
 
     rings_end, staged = end, {op: op.staging.box for op in ops if isinstance(op, Store) and op.staging}

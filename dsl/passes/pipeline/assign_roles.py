@@ -8,6 +8,7 @@ on the kernel's own results, the first computing warp issues them all.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.known_ahead import known_ahead, scalars_known_ahead
 from tilewright.analysis.registers import estimate_registers, fused_inputs
 from tilewright.ir.hardware import CopyEngine
@@ -52,7 +53,7 @@ def assign_roles(launch: Launch, plan: Plan) -> None:
     warps = sum(role.warps for role in launch.roles)
     blocks = launch.neighbours
     if (
-        WARP_GROUP < launch.warps * blocks
+        launch.warps * blocks > WARP_GROUP
         and launch.warps < warps <= launch.warps + WARP_GROUP
         and max(launch.registers, _COMFORTABLE) > target.register_limit(warps * blocks)
     ):
@@ -87,7 +88,9 @@ def _traded_registers(target: Target, launch: Launch) -> tuple[int, int]:
     """What a computing thread and a loading one have, if the loading group gives up all that it can."""
     groups = launch.warps // WARP_GROUP
     pool = target.register_limit((launch.warps + WARP_GROUP) * launch.neighbours) * (groups + 1)
-    computing = (pool - 32) // groups // 8 * 8
+    # One lane's copies need few registers, and matmuls that feed each other can use every one.
+    is_lean = all(role.is_one_lane for role in launch.roles[1:]) and any(map(is_chain, launch.body.find(Loop)))
+    computing = (pool - (24 if is_lean else 32 if launch.neighbours == 1 else 40)) // groups // 8 * 8
     return computing, (pool - computing * groups) // 8 * 8
 
 

@@ -10,26 +10,16 @@ The token passes through all the loops of a nest.
 
 from dataclasses import replace
 
+from tilewright.analysis.dependences import first_to_use
 from tilewright.analysis.folds import find_folds
 from tilewright.analysis.nests import nest_around
 from tilewright.core.dtypes import I32
 from tilewright.core.layouts import Layout
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Constant, Elementwise, Loop
-from tilewright.ir.planned_ops import (
-    NO_SLOT,
-    AsyncLoad,
-    Await,
-    Keep,
-    LocalLoad,
-    LocalStore,
-    Mma,
-    Release,
-    ReleaseKept,
-    View,
-)
+from tilewright.ir.ops import Constant, Loop
+from tilewright.ir.planned_ops import NO_SLOT, AsyncLoad, Await, Keep, LocalLoad, Mma, Release, ReleaseKept, View
 from tilewright.ir.rewrite import Builder, Rewriter
-from tilewright.ir.tile import Block, Op, Value
+from tilewright.ir.tile import Value
 from tilewright.passes.plan import Plan
 
 
@@ -70,7 +60,7 @@ def _defer(nest: list[Loop], edit: Rewriter) -> None:
             loads = [
                 op for op in body.find(LocalLoad) if getattr(edit.definitions[op.operands[0]], "ring", None) is ring
             ]
-            needs_fence = not all(_is_multiplied(op.result, body, edit) for op in loads)
+            needs_fence = not all(first_to_use(op.result, body, edit.users) for op in loads)
             edit.erase(release)
             final = Builder(body.ops, release.location).add(Keep(ring, release.side, needs_fence), [], replace(token))
             start = before.add(Constant(NO_SLOT), [], replace(token))
@@ -83,9 +73,3 @@ def _defer(nest: list[Loop], edit: Rewriter) -> None:
                 start = loop.blocks[0].parameters[-1]
             during.effect(ReleaseKept(ring), [start])
             after.effect(ReleaseKept(ring), [final])
-
-
-def _is_multiplied(value: Value, body: Block, edit: Rewriter) -> bool:
-    users = Block([user for user in edit.users[value] if isinstance(user, Op) and edit.parents[user] is body])
-    later = (op.result for op in users.own(Elementwise))
-    return bool(users.own(Mma, LocalStore)) or any(_is_multiplied(x, body, edit) for x in later)

@@ -7,6 +7,7 @@ those of sibling loops, share a ring, so the copies run on from one loop into th
 
 import itertools
 
+from tilewright.analysis.dependences import first_to_use, is_chain
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
 from tilewright.ir.ops import Bind, Loop, Pick
@@ -51,6 +52,7 @@ def form_rings(launch: Launch, plan: Plan) -> None:
                 visit(inner, busy, looped or isinstance(op, Loop))
 
     visit(launch.body, [], False)
+    chains = [loop.blocks[0] for loop in launch.body.find(Loop) if is_chain(loop)]  # which can't spare a fence's time
     for ring in launch.rings:
         sides = {
             _side(user) for channel in ring.channels for load in channel for user in readers_of(load.result, edit.users)
@@ -58,10 +60,12 @@ def form_rings(launch: Launch, plan: Plan) -> None:
         ring.consumers = tuple(side for side in (COMPUTE, MULTIPLY) if side in sides)
         for channel, side in itertools.product(ring.channels, ring.consumers) if launch.is_specialized else ():
             own = {op for op in _readers(channel, edit) if _side(op) == side}
-            readers = [op for op in edit.parents[channel[0]].ops if own.intersection(op.walk())]
-            # An arrival can overtake a load from the slot, unless a fence stands between.
-            needs_fence = any(isinstance(op, LocalLoad) for op in own)
-            last = (readers or channel)[-1]
+            block = edit.parents[channel[0]]
+            # An arrival can overtake a load from the slot, unless its value has been used or a fence stands between.
+            uses = [first_to_use(op.result, block, edit.users) for op in own if isinstance(op, LocalLoad)]
+            needs_fence = bool(uses) and not (all(uses) and block in chains)
+            own.update(() if needs_fence else filter(None, uses))
+            last = ([op for op in block.ops if own.intersection(op.walk())] or channel)[-1]
             edit.insert_after(last, Release(ring, side, needs_fence, location=last.location))
 
 

@@ -13,7 +13,6 @@ their shares to within a hundredth or so.
 """
 
 import math
-import os
 from collections.abc import Callable
 
 from tilewright.analysis.boxes import outermost
@@ -34,8 +33,6 @@ def persist(launch: Launch, plan: Plan) -> None:
     has_loader = bool(launch.all_rings) and launch.is_specialized
     is_streamed = bool(grids[0].blocks[0].own(AsyncLoad))
     launch.persistent = len(grids) > 1 or ((has_loader or is_streamed) and launch.split_k == 1)
-    if has_loader:
-        launch.resident = 2 if os.environ.get("TWO") else 1
     if len(grids) == 2 and any(length_slope(grids[1], axis) for axis in grids[1].axes):
         _sink_axes(*grids)
     for grid in grids:

@@ -4,8 +4,6 @@ A wait comes before whatever reads the result or refills an operand's registers,
 of the block. A slot that a running matmul reads is released only after its wait.
 """
 
-import os
-
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import Launch, Ring
 from tilewright.ir.planned_ops import Await, Mma, Release, copy_behind
@@ -64,9 +62,7 @@ class _Waits:
         taken = {x for mma in (*ended, *self.running) for x in mma.added[:1] if self.edit.users[x] == [mma]}
         results = [mma.result for mma in ended if mma.result not in taken]
         pending = sum(len(mma.subtiles) for mma in self.running)
-        since = self.block.ops[self.block.ops.index(ended[-1]) :]
-        is_late = any(isinstance(op, Await) for op in since) and bool(os.environ.get("FENCE"))
-        wait = Await(pending, bool(results), is_late, location=ended[-1].location)
+        wait = Await(pending, is_read=bool(results), location=ended[-1].location)
         wait.operands = results or ended[-1].results[:]
         self.block.ops += [wait, *(release for release, mma in self.due if mma in ended)]
         self.due = [(release, mma) for release, mma in self.due if mma not in ended]

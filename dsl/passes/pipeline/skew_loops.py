@@ -9,7 +9,6 @@ from stage 0 is carried, unless it can be computed again. No sum changes its ord
 and the epilogue, once everything else is decided.
 """
 
-import os
 from dataclasses import replace
 
 from tilewright.analysis.dependences import Dependences
@@ -27,7 +26,7 @@ def skew_loops(launch: Launch, plan: Plan) -> None:
         if len(body.own(Mma)) > 1 and _may_reorder(body, launch) and _Skew(loop).apply(launch):
             plan.note(loop, f"the last matmul of the loop over {loop.axis} runs an iteration late, beside the first")
             if (one := body.own(Mma)[0].tiling.instruction).unit.is_asynchronous and launch.warps > one.warps:
-                launch.turns = launch.warps // one.warps * (not os.environ.get("NOTURN"))
+                launch.turns = launch.warps // one.warps
 
 
 def _may_reorder(body: Block, launch: Launch) -> bool:

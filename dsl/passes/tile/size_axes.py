@@ -66,7 +66,7 @@ def size_axes(launch: Launch, plan: Plan) -> None:
 
     least = plan.target.instructions[0]
     for matmul, (rows, columns) in orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap)).items():
-        for side, size in (rows.axis, least.rows), (columns.axis, least.k), (matmul.k, least.k):
+        for side, size in (rows.axis, least.rows), (columns.axis, least.columns), (matmul.k, least.k):
             if side and side.whole:
                 side.size = max(side.size, size)
 

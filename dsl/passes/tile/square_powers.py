@@ -1,31 +1,58 @@
-"""Computes `exp2` of a matmul's sums as the square of the chip's own power of half of them.
+"""Computes a softmax's exponentials as the squares of the chip's own powers of two.
 
-The chips' instructions flush subnormal results, and testing each element for that costs more than the power does. A
-root is never subnormal where its square matters, and the halving folds into the scale. This is as accurate as `exp2` is
-promised to be, but an odd power of two may be an ulp off. So it is kept to sums, whose own last bit is no better.
+Those flush subnormal results, and testing each element for that costs more than the power does. A root is never
+subnormal where its square matters. Both forms are as accurate as the language promises:
+
+- For `exp2`, the halving folds into the scale. An odd power of two may be an ulp off, so this is kept to a matmul's
+sums, whose own last bit is no better.
+- `exp` must also correct the rounding of `x * log2(e)`. That is cheap where x can't be positive, as in a softmax.
 """
 
-import os
+import math
 
 from tilewright.analysis.dependences import matmul_sums
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Map, is_map
-from tilewright.ir.planned_ops import FlushedExp2
+from tilewright.ir.ops import Constant, InRange, Map, Reduce, is_map
+from tilewright.ir.planned_ops import Intrinsic
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Value
 from tilewright.passes.plan import Plan
 
 
 def square_powers(launch: Launch, plan: Plan) -> None:
-    powers = [op for op in launch.body.find(Map) if op.function == "exp2" and len(op.result.axes) > 1]
-    if not (powers and (sums := matmul_sums(launch.body))) or os.environ.get("NOSQ"):
+    powers = [op for op in launch.body.find(Map) if op.function in ("exp", "exp2") and len(op.result.axes) > 1]
+    if not powers:
         return
-    edit = Rewriter(launch.body)
-    for op in (op for op in powers if op.operands[0] in sums):
-        with edit.replacing(op) as build:
-            half = _halved(op.operands[0], edit, build)
-            root = build.map(FlushedExp2(), half) if not os.environ.get("FTZ") else None
-            build.map("mul", root, root) if root else build.map(FlushedExp2(), op.operands[0])
+    edit, sums = Rewriter(launch.body), matmul_sums(launch.body)
+    for op in powers:
+        (x,), source = op.operands, edit.definitions.get(op.operands[0])
+        if op.function == "exp2" and x in sums:
+            with edit.replacing(op) as build:
+                root = build.map(Intrinsic("exp2", "flushed_exp2"), _halved(x, edit, build))
+                build.map("mul", root, root)
+        elif (
+            is_map(source, "sub")
+            and plan.target.has_shortcuts
+            and _is_at_least(source.operands[1], source.operands[0], edit)
+        ):
+            with edit.replacing(op) as build:
+                build.map(Intrinsic("exp", "falling_exp"), x)
+
+
+def _is_at_least(top: Value, x: Value, edit: Rewriter) -> bool:
+    """Whether `top` is a maximum that includes each element of `x` that lies within its loop's bounds."""
+    op = edit.definitions.get(top)
+    if is_map(op, "select"):
+        test = edit.definitions.get(op.operands[0])
+        if (
+            top is not x and is_map(test, "eq") and test.operands[0] is op.operands[2]
+        ):  # such as `where(top == -inf, 0, top)`
+            least = edit.definitions.get(test.operands[1])
+            return isinstance(least, Constant) and least.value == -math.inf and _is_at_least(op.operands[2], x, edit)
+        tests = map(edit.definitions.get, test.operands) if is_map(test, "and") else [test]
+        return top is x or (op.operands[1] is x and all(isinstance(own, InRange) for own in tests))
+    is_maximum = isinstance(op, Reduce | Map) and op.function == "max"
+    return top is x or (op is not None and is_maximum and any(_is_at_least(own, x, edit) for own in op.operands))
 
 
 def _halved(value: Value, edit: Rewriter, build: Builder) -> Value:

@@ -1,0 +1,26 @@
+"""Puts two blocks on a multiprocessor, where each has one group of warps and a loop whose matmuls feed each other.
+
+Such a group spends most of its time waiting: for a matmul, a shuffle or a barrier. The other block runs meanwhile.
+"""
+
+from collections.abc import Sequence
+
+from tilewright.analysis.dependences import is_chain
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import Loop
+from tilewright.ir.planned_ops import LocalStore
+from tilewright.ir.tile import Op
+from tilewright.passes.plan import Plan
+
+
+def double_up(launch: Launch, plan: Plan) -> None:
+    if not (launch.is_specialized and launch.all_rings):
+        return
+    rings = sum(max(map(_nbytes, ring.channels)) * (plan.schedule.stages or 2) ** ring.looped for ring in launch.rings)
+    nbytes = rings + _nbytes(launch.body.find(LocalStore))
+    is_chained = any(map(is_chain, launch.body.find(Loop)))
+    launch.resident = 2 if is_chained and plan.target.fits_twice(launch.warps, nbytes) else 1
+
+
+def _nbytes(ops: Sequence[Op]) -> int:
+    return sum(op.result.shared_layout.nbytes for op in ops)
