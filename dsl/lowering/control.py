@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.analysis.default_layouts import relabelled
 from tilewright.analysis.known_ahead import invariant_scalars
 from tilewright.core.dtypes import BOOL, F32, register_type
-from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, every, expr, less, select, substitute
+from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, equal, expr, less, maximum, select, substitute
 from tilewright.ir import ops, planned_ops
 from tilewright.ir.launch import LOAD, SUBTILE_REGISTERS, Piece
 from tilewright.ir.tensors import Plane, Tensor
@@ -186,9 +186,9 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
         write.declare(var, value)
 
     def move_to(iteration: Expr, ahead: Expr | int) -> Expr:
-        thread.origins[axis] = axis.start + (iteration + ahead) * axis.size
-        is_started = TRUE if expr(ahead).low >= 0 else less(first - 1, iteration + ahead)
-        return every(is_started, less(iteration + ahead, last))
+        tile = iteration + ahead if expr(ahead).low >= 0 else maximum(iteration + ahead, first)
+        thread.origins[axis] = axis.start + tile * axis.size
+        return less(tile, last)
 
     rotation = Rotation(thread, op, move_to)
     rotation.begin(first)

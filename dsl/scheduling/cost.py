@@ -29,6 +29,7 @@ _CROWDED = 1.05  # the slowdown of more than eight warps
 _PADDED = 64  # what a whole side is taken to be at least, unless it is the columns in a chain
 _CHAIN_OVERLAP = {True: 0.35, False: 0.6}  # as `_DECODE_OVERLAP`, for the work between matmuls, by `overlap`
 _IN_STEP = 0.3  # more of it, where no second group of warps is at another point
+_BESIDE_ANOTHER = 0.55  # what a second block leaves of that
 _ISSUED_LANES = 128  # a cycle
 _SUMS_SHARE, _CRAMPED = 0.82, 4  # of a thread's registers that sums can have, and the price of more
 _CHAIN_CYCLES = 250  # of latency in each iteration
@@ -93,6 +94,10 @@ class Estimate(NamedTuple):
 
 def _bytes_an_element(operand: Operand) -> float:
     return sum(x.plane.dtype.bits / 8 / math.prod(map(x.plane.constancy, range(len(x.index)))) for x in operand.loads)
+
+
+def _has_whole_rows(operand: Operand) -> bool:
+    return any((axis := load.contiguous_axis) and axis.whole for load in operand.loads[:1])
 
 
 @cache
@@ -216,7 +221,8 @@ def _iteration_cycles(target: Target, shape: Shape) -> dict[tuple[Axis, ...], tu
         overlap = _DECODE_OVERLAP if shape.warps >= 8 else _LONE_DECODE_OVERLAP
         residents = 1 + (is_chain and target.fits_twice(shape.warps, 2 * work.loaded_bytes + work.resident_bytes))
         if is_chain:
-            overlap = _CHAIN_OVERLAP[shape.overlap] + _IN_STEP * (residents == 1 and (work.meets or shape.warps < 8))
+            overlap = _CHAIN_OVERLAP[shape.overlap] + _IN_STEP * (work.meets or shape.warps < 8)
+            overlap *= _BESIDE_ANOTHER if residents > 1 else 1
         computing = (most + overlap * least) * (_CROWDED if shape.warps > 8 else 1)
         loaded = work.loaded_bytes - work.common_bytes + work.common_bytes / blocks
         busy = computing, work.shared_bytes / rates.shared_bytes, loaded / rates.cache_bytes
@@ -274,7 +280,9 @@ def estimates(
         if operand.is_prepared(shape.prepass):
             prepasses += operand.terms * (rates.launch_cycles + elements * (width + 2) / rate)
             width = operand.terms * operand.dtype.bits / 8
-        reading += elements * width / rate * (_SHORT_ROWS if sizes[k] * width < 128 else 1)
+        reading += (
+            elements * width / rate * (_SHORT_ROWS if sizes[k] * width < 128 and not _has_whole_rows(operand) else 1)
+        )
 
     columns = sum(shape.size(x.rows.axis) * shape.size(x.columns.axis) for x in shape.matmuls) / 128
     columns += any(x.rows.scaling for x in shape.matmuls)  # scales need some too

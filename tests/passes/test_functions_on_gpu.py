@@ -1,4 +1,4 @@
-"""NVIDIA's `tanh` rests on the chip's own power and reciprocal, so its error can be tried only there."""
+"""NVIDIA's functions rest on the chip's own power and reciprocal, so their errors can be tried only there."""
 
 import pytest
 import torch
@@ -14,6 +14,69 @@ def mapped(x, y, *, name):
         y[i] = getattr(tw, name)(x[i])
 
 
+@tw.kernel
+def softened(x, y):
+    """Each row of x has a zero, and nothing greater."""
+    for i in tw.grid(x.shape[0]):
+        y[i, :] = tw.exp(x[i, :] - x[i, :].max(1, keepdims=True))
+
+
+@tw.kernel
+def after_sums(zeros, x, divisors, y, *, divides):
+    for i in tw.grid(x.shape[0]):
+        sums = zeros[i, :] @ zeros[:64, :].T + x[i, :]
+        y[i, :] = sums / divisors[i][:, None] if divides else tw.exp2(sums)
+
+
+def apply(name, x, y, divisors=None):
+    """Where the compiler has a shorter way to a function."""
+    x, y = x.view(-1, 64), y.view(-1, 64)
+    if name == "exp":
+        return softened, [x, y], {}
+    zeros = torch.zeros(x.shape, dtype=torch.bfloat16, device=x.device)
+    return after_sums, [zeros, x, x[:, 0].contiguous() if divisors is None else divisors, y], {"divides": name == "div"}
+
+
+def is_within_four_ulp(y, exact):
+    is_near = (y.double() - exact).abs() <= 4 * (exact.abs() * 2**-23).clamp(min=2**-149)
+    return torch.where(exact.isnan(), y.isnan(), (is_near & exact.isfinite()) | (y == exact.float()))
+
+
+@pytest.mark.parametrize(("name", "helper"), [("exp", "falling_exp"), ("exp2", "flushed_exp2"), ("div", "shared_div")])
+def test_the_shorter_ways_are_taken(name, helper):
+    kernel, arguments, constants = apply(name, *(torch.empty(CHUNK, device="meta") for _ in range(2)))
+    assert f"def {helper}(" in kernel.source("sm_90a", *arguments, **constants)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["exp", "exp2"])
+def test_a_squared_root_is_within_four_ulp_for_every_fp32(name):
+    for first in range(-(2**31), 0 if name == "exp" else 2**31, CHUNK):
+        for column in 0, 1:
+            x = torch.arange(first, first + CHUNK, device="cuda").int().view(torch.float32)
+            x[column::64] = 0
+            kernel, arguments, constants = apply(name, x, y := torch.full_like(x, 3))
+            kernel(*arguments, **constants)
+            is_right = is_within_four_ulp(y, getattr(torch, name)(x.double())) & ((x != 0) | (y == 1))
+            assert is_right.all(), x[~is_right][:8].tolist()
+
+
+@pytest.mark.gpu
+def test_a_shared_division_rounds_correctly_unless_it_is_tiny():
+    torch.manual_seed(0)
+    ends = torch.tensor([0.0, 1, -1, 3, 2**-149, 2**127, torch.inf, -torch.inf, torch.nan], device="cuda")
+    for _ in range(16):
+        x, divisors = (
+            torch.randint(-(2**31), 2**31, (n,), device="cuda").int().view(torch.float32) for n in (CHUNK, CHUNK // 64)
+        )
+        x.view(-1, 64)[:, : len(ends)], divisors[: len(ends)] = ends, ends
+        kernel, arguments, constants = apply("div", x, y := torch.full_like(x, 3), divisors)
+        kernel(*arguments, **constants)
+        exact = (x.view(-1, 64).double() / divisors[:, None]).flatten()
+        is_tiny = (x.abs() < 2**-100) | (exact.abs() < 2**-100)
+        assert is_within_four_ulp(y, exact).all() and ((y == exact.float()) | is_tiny | exact.isnan()).all()
+
+
 def test_the_cases_build():
     x, y = (torch.empty(CHUNK, device="meta") for _ in range(2))
     assembly = mapped._plan("sm_90a", [x, y], {"name": "tanh"})[1].compile().assembly
@@ -27,7 +90,6 @@ def test_it_is_within_four_ulp_for_every_fp32(name):
         x = torch.arange(first, first + CHUNK, device="cuda").int().view(torch.float32)
         mapped(x, y := torch.full_like(x, 3), name=name)
         exact = getattr(torch, name)(x.double())
-        is_near = (y.double() - exact).abs() <= 4 * (exact.abs() * 2**-23).clamp(min=2**-149)
-        is_right = ((is_near & exact.isfinite()) | (y == exact.float())) & (y.signbit() == exact.signbit())
+        is_right = is_within_four_ulp(y, exact) & (y.signbit() == exact.signbit())
         is_right = torch.where(x.isnan(), y.isnan(), is_right & ((x != 0) | (y == exact)))
         assert is_right.all(), x[~is_right][:8].tolist()

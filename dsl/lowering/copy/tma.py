@@ -10,6 +10,7 @@ from tilewright.core.index import (
     TRUE,
     ZERO,
     Expr,
+    Var,
     equal,
     every,
     expr,
@@ -20,7 +21,7 @@ from tilewright.core.index import (
     not_negative,
     select,
 )
-from tilewright.core.layouts import LANE, REG
+from tilewright.core.layouts import LANE, volume
 from tilewright.ir.hardware import Box, Staging
 from tilewright.ir.launch import LOAD
 from tilewright.ir.ops import Access, Store
@@ -67,10 +68,12 @@ def _gather(thread: Thread, load: AsyncLoad, starts: dict[int, Array], destinati
     assert load.box.positions
     (axis, _, run), box, layout, write = load.gathered, load.box, load.box.positions, thread.write
     tensor_map, atoms = _tensor_map(thread, load, box, run), first_atoms(thread, load, box)
-    with write.unrolled(axis.size // run, "run") as number:
-        at, corner = {axis: number * run}, write.array("corner", I32, len(starts))
+    lanes, lane = volume(layout.of(LANE)), Var("run", high=volume(layout.of(LANE)) - 1)
+    # Unrolled, the copies would need more registers than a loading warp has.
+    with write.unrolled(layout.registers) as register, write.loop(lane, ZERO, expr(lanes)):
+        number, corner = register * lanes + lane, write.array("corner", I32, len(starts))
         for i, (d, own) in enumerate(starts.items()):
-            write.do("shuffle", own[layout.index(REG, at)], layout.index(LANE, at), out=corner[i], type=I32)
+            write.do("shuffle", own[register], lane, out=corner[i], type=I32)
             atoms[d] = corner[i]
         x, *rest = _coordinates(load, box, atoms)
         with write.elect(), write.unrolled(box.panels, "panel") as panel:

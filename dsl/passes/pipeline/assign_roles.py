@@ -35,6 +35,7 @@ from tilewright.targets.model import WARP_GROUP
 
 _MOST_THREADS = 1024
 _COMFORTABLE = 160  # registers. With fewer, the estimate leaves too little margin
+_MARGIN = 16  # by which the estimate may be short
 _BESIDE_ACCUMULATOR = 26  # registers that ptxas wants beside those of one instruction
 
 
@@ -88,9 +89,13 @@ def _traded_registers(target: Target, launch: Launch) -> tuple[int, int]:
     """What a computing thread and a loading one have, if the loading group gives up all that it can."""
     groups = launch.warps // WARP_GROUP
     pool = target.register_limit((launch.warps + WARP_GROUP) * launch.neighbours) * (groups + 1)
-    # One lane's copies need few registers, and matmuls that feed each other can use every one.
-    is_lean = all(role.is_one_lane for role in launch.roles[1:]) and any(map(is_chain, launch.body.find(Loop)))
-    computing = (pool - (24 if is_lean else 32 if launch.neighbours == 1 else 40)) // groups // 8 * 8
+    # One lane's copies need few registers, and matmuls that feed each other can use every one. Gathers need more.
+    if all(role.is_one_lane or not role.loads for role in launch.roles):
+        spared = [24 if len(launch.roles) == 2 and any(map(is_chain, launch.body.find(Loop))) else 32]
+    else:
+        spared = [56, 40]
+    options = [(pool - count) // groups // 8 * 8 for count in spared]
+    computing = next((count for count in options if launch.registers + _MARGIN <= count), options[-1])
     return computing, (pool - computing * groups) // 8 * 8
 
 

@@ -163,6 +163,9 @@ def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, foll
             packed_along = [entry.axis for d, entry in enumerate(codes.index) if codes.plane.atom.along(d)]
             if packed_along == [k] or (decoder.element.bits == 8 and operand.is_contiguous(k)):
                 return in_lane_runs(longest, decoder.order)
+    # Where the other operand is put in order only once, bytes that are widened may as well be read whole.
+    if k.whole and not one.b and any(x.result.dtype.bits < one.dtypes[0].bits and x.contiguous_axis is k for x in raw):
+        return in_lane_runs(k.size, Layout()) if columns.axis and columns.axis.whole else None
     bits = min([one.dtypes[0].bits, *(load.result.dtype.bits for load in raw if load.contiguous_axis is k)])
     return in_lane_runs(min([_WIDEST_BITS // bits, *runs]), Layout()) if one.b else None
 
