@@ -76,10 +76,10 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         expand_slices,
         divide_by_constants,
         share_divisors,
-        square_powers,
         promote_scales,
         expand_rounding,
         simplify,  # an operand of two matmuls is masked once
+        square_powers,
         mask_edges,  # before any operand is decoded or moved to a pre-pass, which then masks it too
         simplify,
         sum_in_threads,

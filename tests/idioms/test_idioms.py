@@ -1,16 +1,14 @@
 """Today's kernels, written the obvious way: in the interpreter, on each target's simulator, and on a GPU."""
 
-import warnings
-
 import pytest
 
-from tests.idioms import calls, composed
+from tests.idioms import calls, composed, variants
 from tests.support.calls import WAYS
 from tests.support.devices import to_device
 from tilewright.runtime.toolchains import compile_sources
 from tilewright.targets import TARGETS
 
-CALLS = calls.CALLS | composed.CALLS
+CALLS = calls.CALLS | composed.CALLS | variants.CALLS
 # What every target has its own code for runs in every way. The rest take turns, since their code is the same for all.
 EVERYWHERE = (
     "window",
@@ -39,9 +37,7 @@ def test_the_interpreter_is_right(name):
 
 @pytest.mark.parametrize(("name", "way"), RUNS)
 def test_the_lowered_code_is_right(name, way):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No tile fits the matrix unit")
-        CALLS[name]().run(way)
+    CALLS[name]().run(way)
 
 
 @pytest.mark.parametrize("arch", TARGETS)

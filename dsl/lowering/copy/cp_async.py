@@ -7,7 +7,7 @@ from tilewright.core.dtypes import BOOL, I64
 from tilewright.core.index import ZERO, Expr, call, every, less, minimum, not_negative, select, wide
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import BIT, LANE, REG
-from tilewright.ir.launch import LOAD
+from tilewright.ir.launch import LOAD, MULTIPLY
 from tilewright.ir.planned_ops import AsyncLoad, Mma, readers_of
 from tilewright.ir.thread import Array
 from tilewright.lowering import mbarriers
@@ -28,6 +28,8 @@ def wait(thread: Thread, channel: list[AsyncLoad], slot: Expr, later_issues: int
         mbarriers.wait(thread, channel[0].ring, side)
     if any(isinstance(op, Mma) for load in channel for op in readers_of(load.result, thread.users)):
         thread.write.do("fence_async")
+        if MULTIPLY in thread.consuming(channel[0].ring):
+            thread.write.do("tcgen05_fence", after=True)
 
 
 def _row_offsets(thread: Thread, load: AsyncLoad) -> Array:

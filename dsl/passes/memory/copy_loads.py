@@ -25,7 +25,7 @@ from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Bind, Elementwise, Gathered, Load, Loop, Pick, Reduction, Relabel, Source, Store
 from tilewright.ir.planned_ops import AsyncLoad, First, LocalLoad, Mma, View
 from tilewright.ir.rewrite import Builder, Rewriter, copy_ops, remove_dead
-from tilewright.ir.tile import Axis, Op, Value, joined_axes
+from tilewright.ir.tile import Axis, Block, Op, Value, joined_axes
 from tilewright.ir.tiling import Tiling, parted, parts, steps_of
 from tilewright.passes.plan import Plan
 from tilewright.targets.engines import LARGEST_BOX
@@ -39,15 +39,20 @@ def copy_loads(launch: Launch, plan: Plan) -> None:
     if not (wanted := {load: _Uses() for load in streamed} | _wanted(launch, plan, edit.definitions)):
         return
     blocked, recipe_of = _blocked_loads(launch, launch.body.ops[0] if streamed else None), recipes(launch)
+    boxes, stand_ins = dict[Load, Box | str](), dict[Load, Load]()
+    engines = [plan.target.engine] if streamed else plan.target.engines
+    for block in launch.body.blocks():
+        for load in (op for op in block.own(Load) if op in wanted):
+            stand_ins[load] = _with_gathering(load, [op for x in load.positions if x.axes for op in recipe_of(x)])
+            boxes[load] = blocked.get(load) or _box(stand_ins[load], wanted[load], engines, launch, plan.target)
+        boxes |= dict.fromkeys(_crowded_out(block, boxes, wanted, plan), "so many stages of it wouldn't fit")
     copies: dict[Load, AsyncLoad] = {}
-    for load in [op for block in launch.body.blocks() for op in block.own(Load) if op in wanted]:
-        recipe = [op for x in load.positions if x.axes for op in recipe_of(x)]
-        own, engines = _with_gathering(load, recipe), [plan.target.engine] if streamed else plan.target.engines
-        box = blocked.get(load) or _box(own, wanted[load], engines, launch, plan.target)
+    for load, box in boxes.items():
         if isinstance(box, str):
             is_slow = not streamed and (bool(wanted[load]) or len(load.result.axes) > 1)
             plan.note(load, f"the threads load {load.plane} themselves, unpipelined: {box}", slow=is_slow)
             continue
+        own, recipe = stand_ins[load], [op for x in load.positions if x.axes for op in recipe_of(x)]
         copy = AsyncLoad(load.tensor, load.index, load.plane, box, load.order, load.window, gathered=own.gathered)
         tile = Value(load.plane.dtype, load.result.axes, load.plane.name, box.layout)
         earlier = (x for other, x in copies.items() if other.positions == load.positions and wanted[other])
@@ -78,6 +83,16 @@ def _wanted(launch: Launch, plan: Plan, definitions: dict[Value, Op]) -> dict[Op
         loads = (op for op in body.own(Load) if op.result.axes and op not in indexing)
         others += [op for op in loads if body.own(Mma) and not op.plane.is_global_scale]
     return {op: _Uses() for op in others} | wanted
+
+
+def _crowded_out(block: Block, boxes: dict[Load, Box | str], wanted: dict[Op, _Uses], plan: Plan) -> list[Load]:
+    """Where a loop's tiles don't fit the schedule's stages, the loads that threads can best make themselves."""
+    own = {op: box for op in block.own(Load) if isinstance(box := boxes.get(op), Box)}
+    # Of one plane's tiles, all but the largest may be views.
+    largest = {op.plane: box.layout.nbytes for op, box in sorted(own.items(), key=lambda x: x[1].layout.nbytes)}
+    if block.own(Loop) or sum(largest.values()) * (plan.schedule.stages or 1) <= plan.target.shared_bytes:
+        return []
+    return [op for op, box in own.items() if not wanted[op] or box.engine.warps or box.positions]
 
 
 def _with_gathering(load: Load, recipe: list[Op]) -> Load:
