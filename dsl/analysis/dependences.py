@@ -1,5 +1,6 @@
 """Which of a block's operations need which, within one pass through it."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from tilewright.core.dtypes import F32
@@ -35,11 +36,19 @@ def matmul_sums(body: Block) -> set[Value]:
     return found
 
 
-def first_to_use(value: Value, block: Block, users: Mapping[Value, list[Op | Block]]) -> Op | None:
+def first_to_use(value: Value, block: Block, users: Mapping[Value, list[Op | Block]], threads: int) -> Op | None:
     """The first matmul or store to shared memory of a block that can't start until all of `value` is there."""
     own = [op for op in block.ops if op in users[value]]
-    found = [first_to_use(op.result, block, users) if isinstance(op, Elementwise) else op for op in own]
-    return min((op for op in found if isinstance(op, Mma | LocalStore)), key=block.ops.index, default=None)
+    found = [first_to_use(op.result, block, users, threads) if isinstance(op, Elementwise) else op for op in own]
+    users_of_all = (
+        op for op in found if isinstance(op, Mma) or (isinstance(op, LocalStore) and _all_store(op, threads))
+    )
+    return min(users_of_all, key=block.ops.index, default=None)
+
+
+def _all_store(op: LocalStore, threads: int) -> bool:
+    """Of threads that hold the same elements, only one stores them."""
+    return math.prod(digit.extent for digit in op.operands[0].register_layout.threads.digits) == threads
 
 
 class Dependences:

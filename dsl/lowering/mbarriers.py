@@ -162,11 +162,10 @@ def outlive_arrivals(thread: Thread) -> None:
     """An arrival from the matrix unit or another block lands late, and must find the block still there.
 
     So the producer waits for every slot to come back. A sync_cluster would not do: being relaxed, it can overtake them.
-    What the computing warps store comes back before the accumulator that it goes into, which they have waited for.
     """
     for ring in thread.launch.all_rings:
         lands_late = MULTIPLY in ring.consumers or _sharing_blocks(thread.launch, ring) > 1
-        if lands_late and ring.producer != COMPUTE and _fills(thread.role, ring):
+        if lands_late and _fills(thread.role, ring):
             with thread.write.loop(Var("last"), ZERO, expr(ring.stages)):
                 wait(thread, ring, ring.producer)
                 advance(thread, ring, ring.producer)

@@ -184,7 +184,8 @@ def _add_preparing(work: Work, side: _Side, shape: Shape, target: Target) -> Non
     if not all(_is_copied(load, operand, size, target) for load in operand.loads):
         work.waiting_cycles += rates.load_cycles + elements / rates.decoded_elements
     if not one.reads_shared and not operand.loads and not matmul.follows_rows:
-        work.waiting_cycles += rates.handoff_cycles + decoding  # an accumulator changes layout to be summed by columns
+        changing = rates.handoff_cycles + decoding + 4 * nbytes / rates.shared_bytes * bool(matmul.chain)
+        work.waiting_cycles += changing  # an accumulator changes layout to be summed by columns
     for load in operand.loads[:1] if not one.reads_shared else ():
         if load.contiguous_axis is not matmul.k and not target.reads_transposed(bits := load.result.dtype.bits):
             if target.transposes_in_registers(bits, target.engine):

@@ -38,7 +38,7 @@ def test_tiles_that_no_row_needs_are_skipped():
 def test_a_loop_with_bounds_loads_ahead(make, arch):
     body = make().plan(arch).launches[-1].body
     assert not [op for op in body.find(Load) if len(op.result.axes) == 2 and op.tensor.name != "q"]
-    assert sum(bool(op.window) for op in body.find(AsyncLoad)) == 1
+    assert len({op.plane for op in body.find(AsyncLoad) if op.window}) == 1
 
 
 @pytest.mark.parametrize("arch", ARCHES)

@@ -26,6 +26,6 @@ def test_one_switch_prints_the_ir_after_every_pass(monkeypatch, capsys):
     tw.kernel(kernels.matmul.__wrapped__).source("sm_90a", *calls.matmul(64, 64, 64).arguments)
     printed = capsys.readouterr().err
     assert re.search(r"# matmul_kernel, lowered\n(.*\n)+ +for k from 0 to (.*\n)+ +acc.* = wgmma\(", printed)
-    assert re.findall(r"# matmul_kernel, after (\w+)", printed) == [
+    assert re.findall(r"# matmul_kernel(?:, compute)?, after (\w+)", printed) == [
         step.__name__ for steps in PASSES.values() for step in steps
     ]

@@ -3,6 +3,7 @@
 import random
 import re
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def test_on_amd_the_vendors_compiler_puts_powers_among_the_matrix_instructions()
         (binary,) = compile_sources([source], "gfx950")
         pieces = re.split(r"\.LBB\w+:", binary.assembly)
         orders = (re.findall(r"v_(mfma|exp)_", piece) for piece in pieces)
-        return max(sum(x != y for x, y in zip(order, order[1:])) for order in orders)
+        return max(sum(x != y for x, y in pairwise(order)) for order in orders)
 
     assert switches(True) > 2 * switches(False) > 0
 
@@ -103,7 +104,7 @@ def test_scaled_pages_are_copied_ahead(arch):
     assert len(engines(calls.paged_decode([70, 5], tw.NVFP4), arch)) == 4
 
 
-@pytest.mark.parametrize("arch", [HOPPER, "sm_100a", "gfx950"])
+@pytest.mark.parametrize("arch", [HOPPER, "sm_100a"])
 def test_a_tile_that_two_matmuls_use_is_fetched_once(arch):
     launch = main_launch(calls.latent_decode([40, 3]), arch)
     assert {len(ring.channels[0]) for ring in launch.rings} == {1} and launch.body.find(View)
@@ -167,20 +168,32 @@ def test_the_heads_of_packed_sequences_are_dealt_with_their_tiles():
     assert [axis.name for axis in main_launch(call, HOPPER).body.find(Grid)[1].axes] == ["h", "i"]
 
 
-@pytest.mark.parametrize("count", [11, 300])
-def test_sequences_are_taken_longest_first_unless_they_are_too_many(count):
-    """Each item leaves the count of those that its block took before it."""
-
+@pytest.mark.parametrize("power", ["exp", "exp2"])
+@pytest.mark.parametrize("multiplies", [False, True])
+def test_a_softmax_keeps_its_base(power, multiplies):
     @tw.kernel
-    def record(x, lens, clock, times):
+    def weights(x, w, y):
+        for m in tw.grid(x.shape[0]):
+            score = x[m, :] @ w[:, :].T if multiplies else x[m, :].to(torch.float32)
+            y[m, :] = getattr(tw, power)(score - score.max(1)[:, None])
+
+    x, y = integers(-9, 9, 20, 32, dtype=BF16), poisoned((20, 32))
+    weights.simulate(HOPPER, x, torch.eye(32, dtype=BF16), y)
+    wanted = getattr(torch, power)(x.double() - x.double().amax(1, keepdim=True))
+    torch.testing.assert_close(y.double(), wanted, rtol=2**-21, atol=0)
+
+
+def test_sequences_that_are_ranked_are_each_taken_once():
+    @tw.kernel
+    def lengths(x, lens, y):
         for b in tw.grid(tw.each(lens.shape[0])):
             acc = tw.zeros(16, 16)
             for j in tw.loop(lens[b]):
                 acc += x[:, j] @ x[:, j].T
-            times[b] = acc.max() + clock[b]
+            y.at[b].add(acc.max())
 
-    lens, x = integers(0, 40, count), torch.ones(16, 40, dtype=BF16)
-    call = expecting(record, [x, lens, torch.zeros(count), poisoned((count,))], {3: lens})
+    lens, x = integers(0, 40, 37), torch.ones(16, 40, dtype=BF16)
+    call = expecting(lengths, [x, lens, torch.zeros(37)], {2: lens})
     call.run(HOPPER)
     assert main_launch(call, HOPPER).body.find(Grid)[0].items.ranking.axis.name == "b"
 

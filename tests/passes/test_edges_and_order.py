@@ -7,6 +7,8 @@ import tilewright as tw
 from tests.support.calls import BF16, F32, WAYS, Call, attention, draw, expect, same
 from tests.support.operands import poisoned
 from tests.support.quantizing import round_trip
+from tilewright.ir.ops import Loop, Reduce
+from tilewright.ir.planned_ops import Mask
 from tilewright.targets import TARGETS
 
 TILES = {"m": 128, "n": 32, "k": 32}
@@ -60,8 +62,9 @@ def test_a_load_follows_the_store_before_it_and_precedes_the_one_after(way):
 def test_only_the_tile_at_the_edge_is_masked(arch, keys):
     call = attention(1, 20, keys, 64)
     call.run(arch, j=64)
-    full, edge = call.source(arch, j=64).split("The tile at the edge")
-    assert "j_first" not in full and "j_first" in edge  # the coordinates that a mask compares
+    (loop,) = call.plan(arch, j=64).launches[-1].roles[0].body.find(Loop)
+    masked = [bool(block.find(Mask)) for block in loop.blocks if block.find(Reduce)]
+    assert True in masked and False in masked
 
 
 @tw.kernel

@@ -13,7 +13,7 @@ from tests.support.calls import BF16, F16, F32, TRANSPOSED, WAYS
 from tests.support.integer_calls import EACH, I8, INT4, INT8, U8, UINT4, UINT8, product
 from tests.support.operands import INTEGER_CODES, NIBBLES, VIEWS
 from tilewright.core.formats import DTYPES
-from tilewright.ir.planned_ops import Mma
+from tilewright.ir.planned_ops import Keep, Mma
 from tilewright.targets import TARGETS
 
 ENDS = [3, 3, 20]
@@ -92,7 +92,7 @@ def test_few_rows_decode_their_weights_by_words_and_with_no_workspace(arch):
 
 def test_global_scales_by_row_apply_once_after_the_loop():
     call = calls.matmul(128, 128, 256, BF16, tw.NVFP4, b={"global_scale": torch.rand(128, 1)})
-    assert all(mma.is_overlapped for mma in matmuls(call, "sm_90a", swap=True, prepass=("a",)))
+    assert call.plan("sm_90a", swap=True, prepass=("a",)).launches[-1].body.find(Keep)  # the matmuls run on
 
 
 @pytest.mark.parametrize("seed", range(12))

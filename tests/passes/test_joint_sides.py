@@ -12,7 +12,7 @@ from tests.support.operands import poisoned
 from tilewright.core.index import expr
 from tilewright.core.layouts import LANE, REG, Digit, Layout
 from tilewright.ir.ops import Load, Loop, Store
-from tilewright.ir.planned_ops import AsyncLoad, Mma, TmemLoad
+from tilewright.ir.planned_ops import AsyncLoad, Await, Mma, TmemLoad
 from tilewright.ir.tile import Axis
 from tilewright.ir.tiling import Joint, joined, parted
 from tilewright.targets import TARGETS
@@ -58,7 +58,7 @@ def test_a_layout_is_cut_at_the_edges_of_the_parts():
 def test_it_is_right_and_uses_the_matrix_unit(name, way):
     (call := CALLS[name]()).run(way)
     if way in TARGETS:
-        assert len(found(call, way, Mma)) == (2 if "heads" in name else 1)
+        assert len({op.tiling.k for op in found(call, way, Mma)}) == (2 if "heads" in name else 1)
 
 
 @every_target
@@ -120,7 +120,8 @@ def test_no_block_of_a_default_cluster_lies_past_the_image(arch, size):
 
 
 def test_the_matrix_unit_runs_on_from_one_tap_to_the_next():
-    assert [bool(loop.drains) for loop in found(large_image(), "sm_90a", Loop)] == [True, False]
+    taps, _ = found(large_image(), "sm_90a", Loop)
+    assert {op.pending for op in taps.blocks[0].find(Await)} == {1}
     taps, _ = found(large_image(), "sm_100a", Loop)
     assert not taps.blocks[0].find(TmemLoad)
 

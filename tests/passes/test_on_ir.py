@@ -1,5 +1,7 @@
 """Each pass alone: the IR before it and after it. `support.ir` says how that is spelled."""
 
+import re
+
 import torch
 
 import tilewright as tw
@@ -182,9 +184,9 @@ def test_a_split_loop_ends_in_a_sum_over_the_cluster():
 def test_an_instruction_that_reads_shared_memory_takes_the_copies():
     diff = """
       acc'' = loop(k, 0.0) with acc
-    -   acc' = mma(load(a), load(b), acc)
-    +   a = async_load(a)
-    +   b = async_load(b)
+        a = async_load(a)
+        b = async_load(b)
+    -   acc' = mma(local_load(a), local_load(b), acc)
     +   acc' = mma(a, b, acc)
         yield acc'
       store(c, acc'')
@@ -192,7 +194,7 @@ def test_an_instruction_that_reads_shared_memory_takes_the_copies():
     check(passes.place_operands, matmul, (NARROW, NARROW, WIDE), HOPPER, diff, **TILES)
 
 
-def test_one_that_reads_registers_has_them_loaded():
+def test_a_matmuls_loads_become_copies():
     diff = """
       acc'' = loop(k, 0.0) with acc
     -   acc' = mma(load(a), load(b), acc)
@@ -202,7 +204,7 @@ def test_one_that_reads_registers_has_them_loaded():
         yield acc'
       store(c, acc'')
     """
-    check(passes.place_operands, matmul, (NARROW, NARROW, WIDE), "gfx950", diff, **TILES)
+    check(passes.copy_loads, matmul, (NARROW, NARROW, WIDE), "gfx950", diff, **TILES)
 
 
 def test_threads_meet_once_after_a_loop_that_folds():
@@ -211,7 +213,7 @@ def test_threads_meet_once_after_a_loop_that_folds():
         acc' = add(acc, reduce(k, load(x)))
         yield acc'
     - store(y, acc'')
-    + acc''' = cross_thread_reduce(acc'')
+    + acc''' = cross_thread_reduce(acc'', meets_before)
     + store(y, acc''')
     """
     check(passes.split_reductions, row_sums, (WIDE, VECTOR), HOPPER, diff, m=4, k=128)
@@ -222,7 +224,7 @@ def test_threads_meet_only_once_for_a_maximum_that_the_grid_folds():
       a = async_load(a)
       b = async_load(b)
       release()
-    - store(top, cross_thread_reduce(reduce(whole64, reduce(whole128, mma(a, b)))), 0)
+    - store(top, cross_thread_reduce(reduce(whole64, reduce(whole128, mma(a, b))), meets_before), 0)
     + tally(reduce(whole64, reduce(whole128, mma(a, b))))
     """
     check(passes.gather_merges, largest, (meta(64, 32), meta(128, 32), VECTOR), HOPPER, diff)
@@ -249,6 +251,7 @@ def test_an_accumulator_stays_in_tensor_memory_through_its_loop():
     - store(c, acc'')
     +   tmem_mma(a, b)
     + commit()
+    + receive()
     + acc = tmem_load()
     + release()
     + store(c, acc)
@@ -261,13 +264,15 @@ def test_a_matmul_is_left_running_and_its_slot_is_released_later():
       acc'' = loop(k, 0.0) with acc
         a = async_load(a)
         b = async_load(b)
-    -   acc' = mma(a, b, acc)
-    +   acc' = mma(a, b, acc, overlapped)
-    +   release(deferred)
+        acc' = mma(a, b, acc)
+    +   release()
         yield acc'
       store(c, acc'')
     """
     check(passes.form_rings, matmul, (NARROW, NARROW, WIDE), HOPPER, diff, **TILES)
+    _, after, _ = around(passes.defer_releases, matmul, (NARROW, NARROW, WIDE), HOPPER, **TILES)
+    steps = re.findall(r"\b(mma|await|keep|release_kept|release|store)\(", after)
+    assert steps == ["mma", "await", "release_kept", "keep", "await", "release_kept", "store"]
 
 
 def test_what_one_store_needs_is_fused_into_it():
@@ -300,7 +305,7 @@ def test_each_role_keeps_only_its_own_operations():
     *_, plan = around(passes.assign_roles, matmul, (NARROW, NARROW, WIDE), "sm_100a", **TILES)
     kinds = {role.name: {op.name for op in role.body.walk()} - {"grid", "loop"} for role in plan.launches[-1].roles}
     assert kinds == {
-        "compute": {"commit", "tmem_load", "release", "store"},
+        "compute": {"receive", "tmem_load", "release", "store"},
         "load a and b": {"async_load"},
         "multiply": {"acquire", "async_load", "tmem_mma", "release", "commit"},
     }

@@ -27,7 +27,7 @@ def defer_releases(launch: Launch, plan: Plan) -> None:
     for loop in launch.body.find(Loop) if plan.schedule.stages != 1 else ():
         (body,), edit = loop.blocks, Rewriter(launch.body)
         if body.own(Release) and _may_run_on(loop, edit):
-            _defer(nest_around(loop, launch.body), edit)
+            _defer(nest_around(loop, launch.body), edit, launch.warps * plan.target.lanes)
 
 
 def _may_run_on(loop: Loop, edit: Rewriter) -> bool:
@@ -43,7 +43,7 @@ def _may_run_on(loop: Loop, edit: Rewriter) -> bool:
     return bool(mmas) and all(map(is_undisturbed, mmas))
 
 
-def _defer(nest: list[Loop], edit: Rewriter) -> None:
+def _defer(nest: list[Loop], edit: Rewriter, threads: int) -> None:
     (body,), outermost = nest[0].blocks, nest[-1]
     first, sums = body.own(Mma)[0], [i for i, fold in enumerate(find_folds(nest[0])) if fold and fold.mmas]
     if first.cuts > 1:  # the slots are free as soon as its first subtile has been issued
@@ -60,7 +60,7 @@ def _defer(nest: list[Loop], edit: Rewriter) -> None:
             loads = [
                 op for op in body.find(LocalLoad) if getattr(edit.definitions[op.operands[0]], "ring", None) is ring
             ]
-            needs_fence = not all(first_to_use(op.result, body, edit.users) for op in loads)
+            needs_fence = not all(first_to_use(op.result, body, edit.users, threads) for op in loads)
             edit.erase(release)
             final = Builder(body.ops, release.location).add(Keep(ring, release.side, needs_fence), [], replace(token))
             start = before.add(Constant(NO_SLOT), [], replace(token))

@@ -31,7 +31,7 @@ from tilewright.passes.plan import Plan
 def form_rings(launch: Launch, plan: Plan) -> None:
     if not launch.body.find(AsyncLoad):
         return
-    edit = Rewriter(launch.body)
+    edit, threads = Rewriter(launch.body), launch.warps * plan.target.lanes
 
     def visit(block: Block, busy: list[Ring], looped: bool) -> None:
         busy = list(busy)
@@ -62,7 +62,7 @@ def form_rings(launch: Launch, plan: Plan) -> None:
             own = {op for op in _readers(channel, edit) if _side(op) == side}
             block = edit.parents[channel[0]]
             # An arrival can overtake a load from the slot, unless its value has been used or a fence stands between.
-            uses = [first_to_use(op.result, block, edit.users) for op in own if isinstance(op, LocalLoad)]
+            uses = [first_to_use(op.result, block, edit.users, threads) for op in own if isinstance(op, LocalLoad)]
             needs_fence = bool(uses) and not (all(uses) and block in chains)
             own.update(() if needs_fence else filter(None, uses))
             last = ([op for op in block.ops if own.intersection(op.walk())] or channel)[-1]

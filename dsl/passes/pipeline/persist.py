@@ -50,9 +50,11 @@ def _sink_axes(outer: Grid, inner: Grid) -> None:
 def _is_common(load: AsyncLoad, clustered: Axis, blocks: int) -> bool:
     """Whether the whole cluster wants this tile, and each block can copy an equal share of its rows to all."""
     box, axes = load.box, load.dimensions
+    if len(load.index) < 2 or load.gathered or box.engine.warps:
+        return False
     share = box.layout.dense_bytes // box.panels // blocks
     is_even = box.atoms[outermost(load, box)] % blocks == 0 and share % (8 * box.layout.swizzle) == 0
-    return is_even and clustered not in axes.values() and not (load.gathered or box.engine.warps)
+    return is_even and clustered not in axes.values()
 
 
 def _shares_operands(clustered: Axis, launch: Launch) -> bool:

@@ -28,7 +28,7 @@ from tilewright.ir.ops import (
 )
 from tilewright.ir.planned_ops import Decode, Mask
 from tilewright.ir.rewrite import Builder, Rewriter
-from tilewright.ir.tile import Op, Value
+from tilewright.ir.tile import Axis, Op, Value
 from tilewright.passes.plan import Plan
 
 
@@ -74,9 +74,16 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
         is_neutral = repr(float(filler.value)) == repr(float(total.neutral))
         return is_neutral and any(isinstance(definitions.get(x.operands[0]), Index) for x in stops)
 
+    def factors(value: Value, axis: Axis) -> list[Load]:
+        """The loads that can be cleared. If they are only factors, that lets them be copied, and the mask stays."""
+        source = edit.definitions.get(value)
+        parts = source.operands if isinstance(source, Cast) or is_map(source, "mul") else []
+        found = clearable_loads(value, axis, edit, plan.target)
+        return found or [load for x in parts if axis in x.axes for load in factors(x, axis)]
+
     for op in filter(_has_edge, launch.body.find(Reduction)):
         operands = op.operands if op in multiplied else []
-        for load in [load for x in operands for load in clearable_loads(x, op.axis, edit, plan.target)]:
+        for load in [load for x in operands for load in factors(x, op.axis)]:
             if overhangs(load, op.axis):
                 load.window = Window(op.axis, op.axis.start, op.axis.stop)
         ignores_zero = op.function == "add" or isinstance(op, BlockMax)

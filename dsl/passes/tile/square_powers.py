@@ -31,7 +31,8 @@ def square_powers(launch: Launch, plan: Plan) -> None:
                 root = build.map(Intrinsic("exp2", "flushed_exp2"), _halved(x, edit, build))
                 build.map("mul", root, root)
         elif (
-            is_map(source, "sub")
+            op.function == "exp"
+            and is_map(source, "sub")
             and plan.target.has_shortcuts
             and _is_at_least(source.operands[1], source.operands[0], edit)
         ):
