@@ -38,6 +38,11 @@ def estimate_registers(launch: Launch, target: Target) -> int:
     return total
 
 
+def headroom(launch: Launch) -> int:
+    """A loop with a softmax spills if its estimate comes closer than this to what the launch gives each thread."""
+    return 12 * any(map(is_chain, launch.body.find(Loop)))
+
+
 def fused_inputs(op: Op, definitions: dict[Value, Op]) -> tuple[set[Value], set[Value]]:
     """The held values that `op` needs, and the fused ones that it computes from them."""
     held, fused, pending = set[Value](), set[Value](), list(op.operands)

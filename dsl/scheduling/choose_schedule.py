@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from tilewright.analysis.axes import axes_in
+from tilewright.analysis.registers import headroom
 from tilewright.core.errors import Location, ScheduleError
 from tilewright.core.index import Var, evaluate
 from tilewright.core.integers import cdiv, power_of_two, round_up
@@ -134,7 +135,7 @@ def try_schedule(
     stages = max((ring.stages - ring.is_doubled for ring in main.rings), default=None)
     # Equal schedules must print alike, or their sources would differ.
     tiles = {x.name: schedule.tiles[x.name] for x in summarize_kernel(program, target).axes if x.name in schedule.tiles}
-    available = main.roles[0].registers or target.register_limit(main.threads // target.lanes)
+    available = main.roles[0].registers or target.register_limit(main.threads // target.lanes) - headroom(main)
     return main.registers / available, replace(schedule, tiles=tiles, stages=stages)
 
 

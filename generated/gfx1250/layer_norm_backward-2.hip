@@ -294,7 +294,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
                 total[i] = total[i] + other[0];
             }
         }
-        sync_block();
         int partials = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -325,7 +324,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
                 total_2[i] = total_2[i] + other[0];
             }
         }
-        sync_block();
         int partials_2 = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {

@@ -49,19 +49,19 @@ DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     result = bit_cast<float>(words);
 }
 
+DEVICE void store_shared_4_f32(char *lds, int address, const float *words) {
+    using Chunk = Vector<float, 1>;
+    Chunk chunk;
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
+    *(SHARED Chunk *)(lds + address) = chunk;
+}
+
 // A workgroup fence would also wait for every copy in flight.
 DEVICE void sync_block() {
     asm volatile("" ::: "memory");
     __builtin_amdgcn_s_waitcnt(0xC07F);  // lgkmcnt(0)
     __builtin_amdgcn_s_barrier();
     asm volatile("" ::: "memory");
-}
-
-DEVICE void store_shared_4_f32(char *lds, int address, const float *words) {
-    using Chunk = Vector<float, 1>;
-    Chunk chunk;
-    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
-    *(SHARED Chunk *)(lds + address) = chunk;
 }
 
 DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
@@ -222,7 +222,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
                 total[i] = total[i] + other[0];
             }
         }
-        sync_block();
         int partials = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -253,7 +252,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
                 total_2[i] = total_2[i] + other[0];
             }
         }
-        sync_block();
         int partials_2 = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {

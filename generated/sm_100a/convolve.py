@@ -282,8 +282,8 @@ def convolve_kernel(
                         m_shift = number_9
                         k_iterations = x_shape3 >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 45056 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 45056)
                             tma_load_4_2(

@@ -281,8 +281,8 @@ def grouped_matmul_kernel(
                         m0 = m_start + 16 * row
                         k_iterations = x_shape1 >> 7
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 18432 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 18432)
                             tma_load_2_1(slot, map_address(x_map), barrier, 128 * k, m0)

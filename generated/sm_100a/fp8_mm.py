@@ -341,8 +341,8 @@ def matmul_kernel(
                     m0 = 128 * row
                     k_iterations = (a_shape1 + 63) >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 33792 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 528)
                         tma_load_2_1(slot + 32768, map_address(a_scales_map), barrier, m0, k >> 1)
@@ -372,8 +372,8 @@ def matmul_kernel(
                         m0 = 128 * row
                         k_iterations = (a_shape1 + 63) >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 33792 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 32768)
                             tma_load_2_1(slot, map_address(a_f16_map), barrier, 64 * k, m0)

@@ -302,8 +302,8 @@ def matmul_kernel(
                 m0 = 16 * row
                 k_iterations = a_shape1 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 16384 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 16384)
                     for panel in range_constexpr(2):
@@ -481,6 +481,10 @@ def matmul_kernel(
         sync_warp()
         with cute.arch.elect_one():
             tma_store_2(map_address(c_map), staging, n0 + 32 * (warp & 3) + 16 * (warp >> 2), m0 + 8 * rank)
+        for last in cutlass.range(2, unroll=1):
+            mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
         tma_store_wait_0()
         sync_warps_256()
         if warp == 2:

@@ -57,12 +57,12 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def sync_block():
-    ptx("bar.sync 0;")
-
-
 def store_shared_4_f32(address, words):
     ptx("st.shared.b32 [$0], $1;", address, *words)
+
+
+def sync_block():
+    ptx("bar.sync 0;")
 
 
 def load_shared_4_f32(address):
@@ -209,7 +209,6 @@ def layer_norm_backward_kernel(
                 other = [None] * 1
                 other[0] = shuffle_xor_f32(total[i], 1 << step)
                 total[i] = total[i] + other[0]
-        sync_block()
         partials = shared + 4 * warp
         for i in range_constexpr(2):
             store_shared_4_f32(partials + 32 * i, total[i : i + 1])
@@ -227,7 +226,6 @@ def layer_norm_backward_kernel(
                 other = [None] * 1
                 other[0] = shuffle_xor_f32(total_2[i], 1 << step)
                 total_2[i] = total_2[i] + other[0]
-        sync_block()
         partials_2 = shared + 4 * warp
         for i in range_constexpr(2):
             store_shared_4_f32(partials_2 + 32 * i + 64, total_2[i : i + 1])

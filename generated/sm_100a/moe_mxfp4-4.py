@@ -378,8 +378,8 @@ def up_kernel(
                         m0 = m_start + 32 * row + 16 * rank
                         k_iterations = rows_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 37888 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 37120)
                             tma_load_2_1(slot, map_address(rows_map), barrier, 128 * k, m0)
@@ -731,6 +731,14 @@ def up_kernel(
                     )
                 next_item = item_2 + ((processors + 1) >> 1)
             next_item = next_item - items
+        for last in cutlass.range(2, unroll=1):
+            mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+        for last in cutlass.range(2, unroll=1):
+            mbarrier_wait(operand_empty_2 + 8 * operand_stage_2, operand_phase_2 ^ 1)
+            operand_phase_2 = select_i32(operand_stage_2 == 1, operand_phase_2 ^ 1, operand_phase_2)
+            operand_stage_2 = select_i32(operand_stage_2 == 1, 0, operand_stage_2 + 1)
         sync_warps_256()
         if warp == 2:
             tcgen05_fence_after()

@@ -109,6 +109,19 @@ def select_i32(condition, x, y):
     return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
+def copy_async_8(destination, address, valid, active):
+    text = "{ .reg .b32 n; selp.b32 n, 8, 0, $2; @$3 cp.async.ca.shared.global [$0], [$1], 8, n; }"
+    ptx(text, destination, address, valid, active)
+
+
+def copy_arrive(barrier):
+    ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+
+def copy_wait_0():
+    ptx("cp.async.commit_group; cp.async.wait_group 0;")
+
+
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
@@ -126,12 +139,8 @@ def tcgen05_commit_1(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
-def load_shared_16_i32(address):
-    return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Int32] * 4)
-
-
-def load_shared_1_i32(address):
-    return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
+def load_shared_8_i32(address):
+    return ptx("ld.shared.v2.b32 {$0, $1}, [$2];", address, outputs=[Int32] * 2)
 
 
 def fence_async():
@@ -142,17 +151,20 @@ def mbarrier_arrive(barrier):
     ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
 
 
+def load_shared_16_i32(address):
+    return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Int32] * 4)
+
+
+def load_shared_1_i32(address):
+    return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
+
+
 def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
 
 
 def store_shared_4_i32(address, words):
     ptx("st.shared.b32 [$0], $1;", address, *words)
-
-
-def load_global_8_i32(address, valid):
-    zeros = [Int32(0)] * 2
-    return ptx("@$3 ld.global.v2.b32 {$0, $1}, [$2];", address, valid, updates=zeros)
 
 
 def tma_store_wait_0():
@@ -216,6 +228,7 @@ def grouped_by_rows_kernel(
     a_map: cute.CopyAtom,
     b_map: cute.CopyAtom,
     b_scales_map: cute.CopyAtom,
+    a_shape0: Int32,
     a_shape1: Int32,
     a_scales: Int64,
     a_scales_stride0: Int64,
@@ -228,21 +241,24 @@ def grouped_by_rows_kernel(
     processors: Int32,
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
-    ptx("", a_shape1, a_scales, a_scales_stride0, ends_shape0, ends, c_shape0)
-    ptx("", c_shape1, c, c_stride0, processors)
+    ptx("", a_shape0, a_shape1, a_scales, a_scales_stride0, ends_shape0, ends)
+    ptx("", c_shape0, c_shape1, c, c_stride0, processors)
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     # From byte 0, 4 slots of 36864 bytes: a at 0, b at 2048, b_scales at 34816.
-    # From byte 163840, 1 slots of 35840 bytes: a tile at 0, a tile at 32768, a tile at 34816.
+    # From byte 147456, 4 slots of 1024 bytes: a_scales at 0.
+    # From byte 167936, 1 slots of 35840 bytes: a tile at 0, a tile at 32768, a tile at 34816.
     # From column 0 of tensor memory, 2 slots of 32 columns.
-    full = shared + 199680
+    full = shared + 203776
     empty = full + 32
-    acc_full = shared + 199744
+    full_2 = shared + 203840
+    empty_2 = full_2 + 32
+    acc_full = shared + 203904
     acc_empty = acc_full + 16
-    operand_full = shared + 199776
+    operand_full = shared + 203936
     operand_empty = operand_full + 8
     if warp == 1:
         with cute.arch.elect_one():
@@ -255,6 +271,9 @@ def grouped_by_rows_kernel(
             for i in range_constexpr(4):
                 mbarrier_init(full + 8 * i, 1)
                 mbarrier_init(empty + 8 * i, 9)
+            for i in range_constexpr(4):
+                mbarrier_init(full_2 + 8 * i, 64)
+                mbarrier_init(empty_2 + 8 * i, 8)
             for i in range_constexpr(2):
                 mbarrier_init(acc_full + 8 * i, 1)
                 mbarrier_init(acc_empty + 8 * i, 8)
@@ -262,11 +281,11 @@ def grouped_by_rows_kernel(
             mbarrier_init(operand_empty, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_128(shared + 199792)
+        tmem_alloc_128(shared + 203952)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 199792)
+    word = load_shared_4_i32(shared + 203952)
     tensor_memory = word[0]
     if 8 <= warp:
         # Warp 8: load a and b.
@@ -307,8 +326,8 @@ def grouped_by_rows_kernel(
                         m0 = m_start + 16 * row
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 36864 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 36864)
                             tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
@@ -331,16 +350,12 @@ def grouped_by_rows_kernel(
                     phase = select_i32(stage == 3, phase ^ 1, phase)
                     stage = select_i32(stage == 3, 0, stage + 1)
         else:
-            # Warp 9: multiply.
-            if warp == 9:
+            # Warps 9 and 10: load a.
+            if (warp == 9) | (warp == 10):
+                own_warp = warp - 9
                 wait_for_predecessor()
-                release_successor()
                 stage = Int32(0)
                 phase = Int32(0)
-                acc_stage = Int32(0)
-                acc_phase = Int32(0)
-                operand_stage = Int32(0)
-                operand_phase = Int32(0)
                 g_tiles = ends_shape0
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
@@ -364,63 +379,122 @@ def grouped_by_rows_kernel(
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
-                        tcgen05_fence_after()
-                        adds = Int32(0)
+                        band = 128 * floordiv_plain(item_2, 128 * n_tiles)
+                        height = cutlass.min(m_tiles - band, 128)
+                        within = item_2 - band * n_tiles
+                        column = floordiv_plain(within, height)
+                        row = band + within - column * height
+                        m0 = m_start + 16 * row
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(full + 8 * stage, phase)
-                            tcgen05_fence_after()
-                            slot = shared + 36864 * stage
-                            mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
-                            tcgen05_fence_after()
-                            operands = shared + 35840 * operand_stage + 163840
-                            acc_at = tensor_memory + 32 * acc_stage
-                            with cute.arch.elect_one():
-                                chunks = Int64(((operands >> 4) + 2048) & 16383)
-                                for step in range_constexpr(2):
-                                    for i in range_constexpr(2):
-                                        tmem_copy(
-                                            tensor_memory + 8 * step + 4 * i + 64,
-                                            chunks + 32 * step + 64 * i + 0x400800010000,
-                                        )
-                                chunks_2 = Int64(((operands >> 4) + 2176) & 16383)
-                                for step in range_constexpr(2):
-                                    tmem_copy(tensor_memory + 4 * step + 80, chunks_2 + 32 * step + 0x400800010000)
-                                tile_descriptor = Int64((operands >> 4) & 16383)
-                                a_descriptor = Int64((slot >> 4) & 16383)
-                                for step in range_constexpr(4):
-                                    for i in range_constexpr(2):
-                                        tcgen05_mma_mxf4_32(
-                                            acc_at + 16 * i,
-                                            tile_descriptor + 2 * step + 1024 * i + 0x4000404000010000,
-                                            a_descriptor + 2 * step + 0x4000404000010000,
-                                            1073741856 * (step % 2) + 0x8840480,
-                                            0 < (adds + step),
-                                            tensor_memory + 4 * i + 8 * (step // 2) + 64,
-                                            tensor_memory + 4 * (step // 2) + 80,
-                                        )
-                            adds = Int32(1)
-                            with cute.arch.elect_one():
-                                tcgen05_commit_1(empty + 8 * stage)
+                            slot = shared + 1024 * stage + 147456
+                            mbarrier_wait(empty_2 + 8 * stage, phase ^ 1)
+                            a_scales_corner = a_scales + Int64(m0) * a_scales_stride0 + Int64(8 * k)
+                            copy_async_8(
+                                slot + 64 * own_warp + 8 * cutlass.min(lane, 7),
+                                a_scales_corner + Int64(8 * own_warp + cutlass.min(lane, 7)) * a_scales_stride0,
+                                (m0 + 8 * own_warp + cutlass.min(lane, 7)) < a_shape0,
+                                lane < 8,
+                            )
+                            copy_arrive(full_2 + 8 * stage)
                             phase = select_i32(stage == 3, phase ^ 1, phase)
                             stage = select_i32(stage == 3, 0, stage + 1)
-                            with cute.arch.elect_one():
-                                tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                            operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                            operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
-                        with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                         next_item = item_2 + processors
                     next_item = next_item - items
+                copy_wait_0()
+            else:
+                # Warp 11: multiply.
+                if warp == 11:
+                    wait_for_predecessor()
+                    release_successor()
+                    stage = Int32(0)
+                    phase = Int32(0)
+                    acc_stage = Int32(0)
+                    acc_phase = Int32(0)
+                    operand_stage = Int32(0)
+                    operand_phase = Int32(0)
+                    g_tiles = ends_shape0
+                    next_item = block
+                    for item in cutlass.range(g_tiles, unroll=1):
+                        g = item
+                        ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
+                        number = ends_tile[0]
+                        number_2 = g - Int32(1)
+                        ends_tile_2 = load_global_4_i32(
+                            ends + 4 * Int64(number_2),
+                            (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        )
+                        number_3 = ends_tile_2[0]
+                        number_4 = cutlass.max(number_3, Int32(0))
+                        number_5 = cutlass.min(number_4, c_shape0)
+                        number_6 = cutlass.max(number, number_5)
+                        number_7 = cutlass.min(number_6, c_shape0)
+                        m_start = number_5
+                        m_stop = number_7
+                        m_tiles = (m_stop - m_start + 15) >> 4
+                        n_tiles = c_shape1 >> 8
+                        first_item = next_item
+                        items = m_tiles * n_tiles
+                        for item_2 in cutlass.range(first_item, items, processors, unroll=1):
+                            mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
+                            tcgen05_fence_after()
+                            adds = Int32(0)
+                            k_iterations = a_shape1 >> 8
+                            for k in cutlass.range(k_iterations, unroll=1):
+                                mbarrier_wait(full + 8 * stage, phase)
+                                tcgen05_fence_after()
+                                slot = shared + 36864 * stage
+                                mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
+                                tcgen05_fence_after()
+                                operands = shared + 35840 * operand_stage + 167936
+                                acc_at = tensor_memory + 32 * acc_stage
+                                with cute.arch.elect_one():
+                                    chunks = Int64(((operands >> 4) + 2048) & 16383)
+                                    for step in range_constexpr(2):
+                                        for i in range_constexpr(2):
+                                            tmem_copy(
+                                                tensor_memory + 8 * step + 4 * i + 64,
+                                                chunks + 32 * step + 64 * i + 0x400800010000,
+                                            )
+                                    chunks_2 = Int64(((operands >> 4) + 2176) & 16383)
+                                    for step in range_constexpr(2):
+                                        tmem_copy(tensor_memory + 4 * step + 80, chunks_2 + 32 * step + 0x400800010000)
+                                    tile_descriptor = Int64((operands >> 4) & 16383)
+                                    a_descriptor = Int64((slot >> 4) & 16383)
+                                    for step in range_constexpr(4):
+                                        for i in range_constexpr(2):
+                                            tcgen05_mma_mxf4_32(
+                                                acc_at + 16 * i,
+                                                tile_descriptor + 2 * step + 1024 * i + 0x4000404000010000,
+                                                a_descriptor + 2 * step + 0x4000404000010000,
+                                                1073741856 * (step % 2) + 0x8840480,
+                                                0 < (adds + step),
+                                                tensor_memory + 4 * i + 8 * (step // 2) + 64,
+                                                tensor_memory + 4 * (step // 2) + 80,
+                                            )
+                                adds = Int32(1)
+                                with cute.arch.elect_one():
+                                    tcgen05_commit_1(empty + 8 * stage)
+                                phase = select_i32(stage == 3, phase ^ 1, phase)
+                                stage = select_i32(stage == 3, 0, stage + 1)
+                                with cute.arch.elect_one():
+                                    tcgen05_commit_1(operand_empty + 8 * operand_stage)
+                                operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
+                                operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+                            with cute.arch.elect_one():
+                                tcgen05_commit_1(acc_full + 8 * acc_stage)
+                            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
+                            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                            next_item = item_2 + processors
+                        next_item = next_item - items
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+        stage_2 = Int32(0)
+        phase_2 = Int32(0)
         acc_stage = Int32(0)
         acc_phase = Int32(0)
         operand_stage = Int32(0)
@@ -459,6 +533,13 @@ def grouped_by_rows_kernel(
                 for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + 36864 * stage
+                    mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                    slot_2 = shared + 1024 * stage_2 + 147456
+                    a_scales_tile = load_shared_8_i32(slot_2 + 8 * (lane & 15))
+                    fence_async()
+                    mbarrier_arrive(empty_2 + 8 * stage_2)
+                    phase_2 = select_i32(stage_2 == 3, phase_2 ^ 1, phase_2)
+                    stage_2 = select_i32(stage_2 == 3, 0, stage_2 + 1)
                     b_tile = [None] * 32
                     row_2 = slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 16384 * ((warp >> 1) & 1)
                     for i in range_constexpr(8):
@@ -472,7 +553,7 @@ def grouped_by_rows_kernel(
                     phase = select_i32(stage == 3, phase ^ 1, phase)
                     stage = select_i32(stage == 3, 0, stage + 1)
                     mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                    operands = shared + 35840 * operand_stage + 163840
+                    operands = shared + 35840 * operand_stage + 167936
                     row_4 = operands + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
                     for subtile in range_constexpr(8):
                         store_shared_16_i32(row_4 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
@@ -483,10 +564,6 @@ def grouped_by_rows_kernel(
                     for i in range_constexpr(2):
                         store_shared_4_i32(row_5 + 512 * i + 32768, tile_out[i : i + 1])
                     if warp == 0:
-                        a_scales_tile = load_global_8_i32(
-                            a_scales + Int64(m0 + (lane & 15)) * Int32(a_scales_stride0) + Int64(8 * k),
-                            0 < (m_stop - m0 - (lane & 15)),
-                        )
                         row_6 = operands + 16 * (lane & 15)
                         for i_2 in range_constexpr(2):
                             store_shared_4_i32(row_6 + 512 * i_2 + 34816, a_scales_tile[i_2 : i_2 + 1])
@@ -497,7 +574,7 @@ def grouped_by_rows_kernel(
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 if (m0 + 15) < m_stop:
-                    staging = shared + 2048 * warp + 147456
+                    staging = shared + 2048 * warp + 151552
                     tma_store_wait_0()
                     lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                     row_2 = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
@@ -547,6 +624,10 @@ def grouped_by_rows_kernel(
                 acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
                 next_item = item_2 + processors
             next_item = next_item - items
+        for last in cutlass.range(1, unroll=1):
+            mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+            operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
+            operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
         tma_store_wait_0()
         sync_warps_256()
         if warp == 2:
@@ -606,12 +687,12 @@ def grouped_by_rows(
         b_scales, cutlass.Uint32, (64 * (b_shape2 >> 8), (b_shape1 + 31) >> 5, b_shape0), (b_scales_stride1, b_scales_stride0,), box=(64, 8, 1), swizzle=16
     )
     grouped_by_rows_kernel(
-        c_map, a_map, b_map, b_scales_map, a_shape1, a_scales, a_scales_stride0, ends_shape0, ends, c_shape0,
-        c_shape1, c, c_stride0, processors
+        c_map, a_map, b_map, b_scales_map, a_shape0, a_shape1, a_scales, a_scales_stride0, ends_shape0, ends,
+        c_shape0, c_shape1, c, c_stride0, processors
     ).launch(
         grid=(processors, 1, 1),
-        block=(320, 1, 1),
-        smem=199796,
+        block=(384, 1, 1),
+        smem=203956,
         min_blocks_per_mp=1,
         use_pdl=True,
     )

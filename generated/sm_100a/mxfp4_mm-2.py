@@ -265,8 +265,8 @@ def matmul_kernel(
                     m0 = 16 * row
                     k_iterations = a_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 20480 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 19712)
                         tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
@@ -427,6 +427,10 @@ def matmul_kernel(
             mbarrier_arrive(acc_empty + 8 * acc_stage)
             acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
             acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+        for last in cutlass.range(2, unroll=1):
+            mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
+            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
+            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
         tma_store_wait_0()
         sync_warps_256()
         if warp == 2:

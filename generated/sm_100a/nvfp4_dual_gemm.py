@@ -277,8 +277,8 @@ def gated_matmul_kernel(
                     batch = plane
                     k_iterations = a_shape2 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 38912 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 38912)
                         tma_load_3_2(slot + 8192 * rank, map_address(a_map), barrier, 128 * k, m0 + 64 * rank, batch)

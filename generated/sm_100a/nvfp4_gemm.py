@@ -256,8 +256,8 @@ def matmul_kernel(
                 batch = plane
                 k_iterations = a_shape2 >> 8
                 for k in cutlass.range((k_iterations * rank) >> 2, (k_iterations * (rank + 1)) >> 2, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 55296 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 55296)
                     tma_load_3_1(slot, map_address(a_map), barrier, 128 * k, m0, batch)

@@ -342,8 +342,8 @@ def matmul_each_kernel(
                         m0 = 128 * row
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 55296 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 55296)
                             tma_load_2_1(

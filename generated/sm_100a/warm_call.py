@@ -231,8 +231,8 @@ def matmul_kernel(
                     m0 = 128 * row
                     k_iterations = a_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 18432 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 18432)
                         tma_load_2_1(slot, map_address(a_map), barrier, 64 * k, m0)

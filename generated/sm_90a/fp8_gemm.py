@@ -236,8 +236,8 @@ def scaled_matmul_kernel(
                     m0 = 256 * row + 128 * rank
                     k_iterations = a_shape1 >> 7
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 49152 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 49152)
                         tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)

@@ -275,8 +275,8 @@ def matmul_kernel(
                 m0 = 16 * row
                 k_iterations = a_shape1 >> 8
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 28672 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 28672)
                     for panel in range_constexpr(4):

@@ -145,6 +145,10 @@ def load_shared_1_i32(address):
     return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
 
 
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
+
+
 def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
@@ -178,10 +182,6 @@ def wgmma_16_bf16_bf16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
-
-
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -424,8 +424,8 @@ def up_kernel(
                         n0 = 64 * column
                         k_iterations = rows_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 25600 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 17408)
                             for panel in range_constexpr(2):
@@ -496,8 +496,8 @@ def up_kernel(
                         m0 = m_start + 16 * row
                         k_iterations = rows_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 25600 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 8192)
                             for panel in range_constexpr(4):
@@ -518,7 +518,6 @@ def up_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        previous = Int32(-1)
         e_tiles = ends_shape0
         next_item = block
         for item in cutlass.range(e_tiles, unroll=1):
@@ -551,6 +550,7 @@ def up_kernel(
                 m0 = m_start + 16 * row
                 left = [Float32(0.0)] * 8
                 right = [Float32(0.0)] * 8
+                kept = [Int32(-1)] * 1
                 k_iterations = rows_shape1 >> 8
                 for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
@@ -565,25 +565,35 @@ def up_kernel(
                     row_3 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * (lane >> 2)
                     for i in range_constexpr(16):
                         w_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i // 2) + 2 * (i % 2) + 16384)
+                    wgmma_wait_1()
+                    common = [None] * 16
+                    for i in range_constexpr(16):
+                        common[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]) * widen_e8m0(w_scales_tile[2 * (i % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile[2 * (i % 2) + 4 * (i // 8)]))
+                    wgmma_fence()
                     rows_bf16_descriptor = Int64((slot >> 4) & 16383)
-                    for subtile in range_constexpr(4):
-                        n_fragments = [None] * 16
+                    for step in range_constexpr(4):
+                        left = wgmma_16_bf16_bf16_a_registers(
+                            left,
+                            common[4 * step : 4 * step + 4],
+                            rows_bf16_descriptor + 2 * step + 0x4000004000010000,
+                        )
+                    wgmma_commit()
+                    wgmma_wait_1()
+                    mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+                    rows_bf16_descriptor_2 = Int64((slot >> 4) & 16383)
+                    for subtile in range_constexpr(3):
+                        wgmma_wait_1()
+                        common_2 = [None] * 16
                         for i in range_constexpr(16):
-                            n_fragments[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(w_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
+                            common_2[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8) + 16]) * widen_e8m0(w_scales_tile[(subtile + 1) // 2 + 2 * (i % 2) + 8 * ((subtile + 1) % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8) + 16] >> 4) * widen_e8m0(w_scales_tile[(subtile + 1) // 2 + 2 * (i % 2) + 8 * ((subtile + 1) % 2) + 4 * (i // 8)]))
                         wgmma_fence()
                         for step in range_constexpr(4):
                             left = wgmma_16_bf16_bf16_a_registers(
                                 left,
-                                n_fragments[4 * step : 4 * step + 4],
-                                rows_bf16_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
+                                common_2[4 * step : 4 * step + 4],
+                                rows_bf16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010080,
                             )
                         wgmma_commit()
-                        wgmma_wait_1()
-                        if Boolean(subtile == 0):
-                            mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-                    previous = stage
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
                     w_tile_2 = [None] * 64
                     row_4 = slot + 16 * (lane >> 2) + 1024 * warp + (lane & 3)
                     for i in range_constexpr(64):
@@ -594,8 +604,9 @@ def up_kernel(
                     row_5 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * (lane >> 2)
                     for i in range_constexpr(16):
                         w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_5 + 32 * (i // 2) + 2 * (i % 2) + 25088)
-                    rows_bf16_descriptor_2 = Int64((slot >> 4) & 16383)
+                    rows_bf16_descriptor_3 = Int64((slot >> 4) & 16383)
                     for subtile in range_constexpr(4):
+                        wgmma_wait_1()
                         n_fragments = [None] * 16
                         for i in range_constexpr(16):
                             n_fragments[i] = pack_bf16(widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
@@ -604,15 +615,17 @@ def up_kernel(
                             right = wgmma_16_bf16_bf16_a_registers(
                                 right,
                                 n_fragments[4 * step : 4 * step + 4],
-                                rows_bf16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010000,
+                                rows_bf16_descriptor_3 + 2 * step + 128 * subtile + 0x4000004000010000,
                             )
                         wgmma_commit()
-                        wgmma_wait_1()
+                    in_use = stage
+                    phase = select_i32(stage == 7, phase ^ 1, phase)
+                    stage = select_i32(stage == 7, 0, stage + 1)
+                    kept[0] = in_use
                 wgmma_wait_0()
                 left = pin(left)
                 right = pin(right)
-                mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-                previous = Int32(-1)
+                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
                 tile = [None] * 8
                 for i in range_constexpr(8):
                     tile[i] = (left[i] * sigmoid_f32(left[i])) * right[i]

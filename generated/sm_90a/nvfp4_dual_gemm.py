@@ -142,6 +142,10 @@ def load_shared_2_i32(address):
     return ptx("ld.shared.u16 $0, [$1];", address, outputs=[Int32] * 1)
 
 
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
+
+
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
@@ -154,10 +158,6 @@ def wgmma_128_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
-
-
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -347,8 +347,8 @@ def gated_matmul_kernel(
                 batch = plane
                 k_iterations = a_shape2 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 51200 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 18432)
                     tma_load_3_1(slot + 32768, map_address(b1_map), barrier, 64 * k, n0, batch)
@@ -374,8 +374,8 @@ def gated_matmul_kernel(
                 batch = plane
                 k_iterations = a_shape2 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 51200 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 32768)
                     for panel in range_constexpr(2):
@@ -396,7 +396,6 @@ def gated_matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        previous = Int32(-1)
         m_tiles = (c_shape1 + 127) >> 7
         n_tiles = c_shape2 >> 7
         item = block >> 1
@@ -409,6 +408,7 @@ def gated_matmul_kernel(
         batch = plane
         gate = [Float32(0.0)] * 64
         up = [Float32(0.0)] * 64
+        kept = [Int32(-1)] * 1
         k_iterations = a_shape2 >> 7
         for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
             mbarrier_wait(full + 8 * stage, phase)
@@ -421,34 +421,46 @@ def gated_matmul_kernel(
             row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
             for i in range_constexpr(2):
                 b1_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 49152)
+            wgmma_wait_1()
+            scales = [None] * 2
+            for i in range_constexpr(2):
+                scales[i] = spread_scale_ue4m3_f16(b1_scales_tile[i])
+            decoded = [None] * 16
+            for i in range_constexpr(4):
+                decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b1_tile[i // 2 + 4 * (i % 2)], scales[i % 2])
+            n_fragments = [None] * 16
+            for i in range_constexpr(16):
+                n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+            wgmma_fence()
             a_f16_descriptor = Int64((slot >> 4) & 16383)
-            for subtile in range_constexpr(2):
-                scales = [None] * 2
-                for i in range_constexpr(2):
-                    scales[i] = spread_scale_ue4m3_f16(b1_scales_tile[i] >> (8 * subtile))
-                decoded = [None] * 16
-                for i in range_constexpr(4):
-                    decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                        b1_tile[2 * subtile + i // 2 + 4 * (i % 2)],
-                        scales[i % 2],
-                    )
-                n_fragments = [None] * 16
-                for i in range_constexpr(16):
-                    n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
-                wgmma_fence()
-                for step in range_constexpr(4):
-                    gate = wgmma_128_f16_f16_a_registers(
-                        gate,
-                        n_fragments[4 * step : 4 * step + 4],
-                        a_f16_descriptor + 2 * step + 1024 * subtile + 0x4000004000010000,
-                    )
-                wgmma_commit()
-                wgmma_wait_1()
-                if Boolean(subtile == 0):
-                    mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-            previous = stage
-            phase = select_i32(stage == 3, phase ^ 1, phase)
-            stage = select_i32(stage == 3, 0, stage + 1)
+            for step in range_constexpr(4):
+                gate = wgmma_128_f16_f16_a_registers(
+                    gate,
+                    n_fragments[4 * step : 4 * step + 4],
+                    a_f16_descriptor + 2 * step + 0x4000004000010000,
+                )
+            wgmma_commit()
+            wgmma_wait_1()
+            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+            wgmma_wait_1()
+            scales_2 = [None] * 2
+            for i in range_constexpr(2):
+                scales_2[i] = spread_scale_ue4m3_f16(b1_scales_tile[i] >> 8)
+            decoded_2 = [None] * 16
+            for i in range_constexpr(4):
+                decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b1_tile[i // 2 + 4 * (i % 2) + 2], scales_2[i % 2])
+            n_fragments_2 = [None] * 16
+            for i in range_constexpr(16):
+                n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+            wgmma_fence()
+            a_f16_descriptor_2 = Int64((slot >> 4) & 16383)
+            for step in range_constexpr(4):
+                gate = wgmma_128_f16_f16_a_registers(
+                    gate,
+                    n_fragments_2[4 * step : 4 * step + 4],
+                    a_f16_descriptor_2 + 2 * step + 0x4000004000010400,
+                )
+            wgmma_commit()
             b2_tile = [None] * 8
             row_4 = slot + 1024 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
             for i in range_constexpr(2):
@@ -457,34 +469,37 @@ def gated_matmul_kernel(
             row_5 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
             for i in range_constexpr(2):
                 b2_scales_tile[i : i + 1] = load_shared_2_i32(row_5 + 128 * i + 50176)
-            a_f16_descriptor_2 = Int64((slot >> 4) & 16383)
+            a_f16_descriptor_3 = Int64((slot >> 4) & 16383)
             for subtile in range_constexpr(2):
-                scales = [None] * 2
+                wgmma_wait_1()
+                scales_3 = [None] * 2
                 for i in range_constexpr(2):
-                    scales[i] = spread_scale_ue4m3_f16(b2_scales_tile[i] >> (8 * subtile))
-                decoded = [None] * 16
+                    scales_3[i] = spread_scale_ue4m3_f16(b2_scales_tile[i] >> (8 * subtile))
+                decoded_3 = [None] * 16
                 for i in range_constexpr(4):
-                    decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
+                    decoded_3[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
                         b2_tile[2 * subtile + i // 2 + 4 * (i % 2)],
-                        scales[i % 2],
+                        scales_3[i % 2],
                     )
-                n_fragments = [None] * 16
+                n_fragments_3 = [None] * 16
                 for i in range_constexpr(16):
-                    n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                    n_fragments_3[i] = decoded_3[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
                 wgmma_fence()
                 for step in range_constexpr(4):
                     up = wgmma_128_f16_f16_a_registers(
                         up,
-                        n_fragments[4 * step : 4 * step + 4],
-                        a_f16_descriptor_2 + 2 * step + 1024 * subtile + 0x4000004000010000,
+                        n_fragments_3[4 * step : 4 * step + 4],
+                        a_f16_descriptor_3 + 2 * step + 1024 * subtile + 0x4000004000010000,
                     )
                 wgmma_commit()
-                wgmma_wait_1()
+            in_use = stage
+            phase = select_i32(stage == 3, phase ^ 1, phase)
+            stage = select_i32(stage == 3, 0, stage + 1)
+            kept[0] = in_use
         wgmma_wait_0()
         gate = pin(gate)
         up = pin(up)
-        mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-        previous = Int32(-1)
+        mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
         mailbox = shared + 16 * thread
         if warp == 0:
             with cute.arch.elect_one():

@@ -106,6 +106,10 @@ def sync_block():
     ptx("bar.sync 0;")
 
 
+def set_registers_40():
+    ptx("setmaxnreg.dec.sync.aligned.u32 40;")
+
+
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -126,12 +130,20 @@ def select_i32(condition, x, y):
     return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
+def set_registers_232_increase():
+    ptx("setmaxnreg.inc.sync.aligned.u32 232;")
+
+
 def load_shared_16_i32(address):
     return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Int32] * 4)
 
 
 def load_shared_2_i32(address):
     return ptx("ld.shared.u16 $0, [$1];", address, outputs=[Int32] * 1)
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def wgmma_fence():
@@ -146,10 +158,6 @@ def wgmma_128_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
-
-
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -312,6 +320,7 @@ def matmul_kernel(
             mbarrier_publish()
     sync_block()
     if 8 <= warp:
+        set_registers_40()
         # Warp 8: load b.
         if warp == 8:
             with cute.arch.elect_one():
@@ -327,8 +336,8 @@ def matmul_kernel(
                 batch = plane
                 k_iterations = a_shape2 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 41984 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 9216)
                     tma_load_3_1(slot + 32768, map_address(b_map), barrier, 64 * k, n0, batch)
@@ -352,8 +361,8 @@ def matmul_kernel(
                 batch = plane
                 k_iterations = a_shape2 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     slot = shared + 41984 * stage
+                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
                     mbarrier_expect(barrier, 32768)
                     for panel in range_constexpr(2):
@@ -369,11 +378,11 @@ def matmul_kernel(
                     stage = select_i32(stage == 4, 0, stage + 1)
     else:
         # Warps 0 to 7: compute.
+        set_registers_232_increase()
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        previous = Int32(-1)
         m_tiles = (c_shape1 + 127) >> 7
         n_tiles = c_shape2 >> 7
         item = block >> 1
@@ -385,6 +394,7 @@ def matmul_kernel(
         m0 = 128 * row
         batch = plane
         acc = [Float32(0.0)] * 64
+        kept = [Int32(-1)] * 1
         k_iterations = a_shape2 >> 7
         for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
             mbarrier_wait(full + 8 * stage, phase)
@@ -397,38 +407,53 @@ def matmul_kernel(
             row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
             for i in range_constexpr(2):
                 b_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 40960)
+            wgmma_wait_1()
+            scales = [None] * 2
+            for i in range_constexpr(2):
+                scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i])
+            decoded = [None] * 16
+            for i in range_constexpr(4):
+                decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i // 2 + 4 * (i % 2)], scales[i % 2])
+            n_fragments = [None] * 16
+            for i in range_constexpr(16):
+                n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+            wgmma_fence()
             a_f16_descriptor = Int64((slot >> 4) & 16383)
-            for subtile in range_constexpr(2):
-                scales = [None] * 2
-                for i in range_constexpr(2):
-                    scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * subtile))
-                decoded = [None] * 16
-                for i in range_constexpr(4):
-                    decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                        b_tile[2 * subtile + i // 2 + 4 * (i % 2)],
-                        scales[i % 2],
-                    )
-                n_fragments = [None] * 16
-                for i in range_constexpr(16):
-                    n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
-                wgmma_fence()
-                for step in range_constexpr(4):
-                    acc = wgmma_128_f16_f16_a_registers(
-                        acc,
-                        n_fragments[4 * step : 4 * step + 4],
-                        a_f16_descriptor + 2 * step + 1024 * subtile + 0x4000004000010000,
-                    )
-                wgmma_commit()
-                wgmma_wait_1()
-                if Boolean(subtile == 0):
-                    mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-            previous = stage
+            for step in range_constexpr(4):
+                acc = wgmma_128_f16_f16_a_registers(
+                    acc,
+                    n_fragments[4 * step : 4 * step + 4],
+                    a_f16_descriptor + 2 * step + 0x4000004000010000,
+                )
+            wgmma_commit()
+            wgmma_wait_1()
+            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+            wgmma_wait_1()
+            scales_2 = [None] * 2
+            for i in range_constexpr(2):
+                scales_2[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> 8)
+            decoded_2 = [None] * 16
+            for i in range_constexpr(4):
+                decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i // 2 + 4 * (i % 2) + 2], scales_2[i % 2])
+            n_fragments_2 = [None] * 16
+            for i in range_constexpr(16):
+                n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+            wgmma_fence()
+            a_f16_descriptor_2 = Int64((slot >> 4) & 16383)
+            for step in range_constexpr(4):
+                acc = wgmma_128_f16_f16_a_registers(
+                    acc,
+                    n_fragments_2[4 * step : 4 * step + 4],
+                    a_f16_descriptor_2 + 2 * step + 0x4000004000010400,
+                )
+            wgmma_commit()
+            in_use = stage
             phase = select_i32(stage == 4, phase ^ 1, phase)
             stage = select_i32(stage == 4, 0, stage + 1)
+            kept[0] = in_use
         wgmma_wait_0()
         acc = pin(acc)
-        mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-        previous = Int32(-1)
+        mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
         mailbox = shared + 16 * thread
         if warp == 0:
             with cute.arch.elect_one():
@@ -532,7 +557,7 @@ def matmul(
         c_map, b_map, b_scales_map, a_f16_map, a_shape2, c_shape1, c_shape2
     ).launch(
         grid=(2 * ((c_shape0 * ((c_shape1 + 127) >> 7)) * (c_shape2 >> 7)), 1, 1),
-        block=(320, 1, 1),
+        block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=210008,
         min_blocks_per_mp=1,

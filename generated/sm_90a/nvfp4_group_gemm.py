@@ -138,6 +138,10 @@ def load_shared_4_i32(address):
     return ptx("ld.shared.b32 $0, [$1];", address, outputs=[Int32] * 1)
 
 
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
+
+
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
@@ -150,10 +154,6 @@ def wgmma_64_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
-
-
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -476,8 +476,8 @@ def matmul_each_kernel(
                         n0 = 128 * column
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 51200 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 18432)
                             tma_load_2_1(
@@ -525,8 +525,8 @@ def matmul_each_kernel(
                         m0 = 64 * row
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             slot = shared + 51200 * stage
+                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, 32768)
                             for panel in range_constexpr(4):
@@ -547,7 +547,6 @@ def matmul_each_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        previous = Int32(-1)
         g_tiles = Int32(8)
         next_item = block
         for item in cutlass.range(g_tiles, unroll=1):
@@ -568,6 +567,7 @@ def matmul_each_kernel(
                 n0 = 128 * column
                 m0 = 64 * row
                 acc = [Float32(0.0)] * 32
+                kept = [Int32(-1)] * 1
                 k_iterations = a_shape1 >> 8
                 for k in cutlass.range(k_iterations, unroll=1):
                     mbarrier_wait(full + 8 * stage, phase)
@@ -582,38 +582,57 @@ def matmul_each_kernel(
                     row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * (lane & 3) + 4 * (warp >> 1)
                     for i in range_constexpr(2):
                         b_scales_tile[i : i + 1] = load_shared_4_i32(row_3 + 128 * i + 49152)
+                    wgmma_wait_1()
+                    scales = [None] * 2
+                    for i in range_constexpr(2):
+                        scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i])
+                    decoded = [None] * 16
+                    for i in range_constexpr(4):
+                        decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i // 2 + 8 * (i % 2)], scales[i % 2])
+                    n_fragments = [None] * 16
+                    for i in range_constexpr(16):
+                        n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                    wgmma_fence()
                     a_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
-                    for subtile in range_constexpr(4):
-                        scales = [None] * 2
+                    for step in range_constexpr(4):
+                        acc = wgmma_64_f16_f16_a_registers(
+                            acc,
+                            n_fragments[4 * step : 4 * step + 4],
+                            a_f16_descriptor + 2 * step + 0x4000004000010000,
+                        )
+                    wgmma_commit()
+                    wgmma_wait_1()
+                    mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+                    a_f16_descriptor_2 = Int64(((slot >> 4) + 1024) & 16383)
+                    for subtile in range_constexpr(3):
+                        wgmma_wait_1()
+                        scales_2 = [None] * 2
                         for i in range_constexpr(2):
-                            scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * subtile))
-                        decoded = [None] * 16
+                            scales_2[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * subtile + 8))
+                        decoded_2 = [None] * 16
                         for i in range_constexpr(4):
-                            decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                                b_tile[2 * subtile + i // 2 + 8 * (i % 2)],
-                                scales[i % 2],
+                            decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
+                                b_tile[2 * subtile + i // 2 + 8 * (i % 2) + 2],
+                                scales_2[i % 2],
                             )
-                        n_fragments = [None] * 16
+                        n_fragments_2 = [None] * 16
                         for i in range_constexpr(16):
-                            n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                            n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
                         wgmma_fence()
                         for step in range_constexpr(4):
                             acc = wgmma_64_f16_f16_a_registers(
                                 acc,
-                                n_fragments[4 * step : 4 * step + 4],
-                                a_f16_descriptor + 2 * step + 512 * subtile + 0x4000004000010000,
+                                n_fragments_2[4 * step : 4 * step + 4],
+                                a_f16_descriptor_2 + 2 * step + 512 * subtile + 0x4000004000010200,
                             )
                         wgmma_commit()
-                        wgmma_wait_1()
-                        if Boolean(subtile == 0):
-                            mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-                    previous = stage
+                    in_use = stage
                     phase = select_i32(stage == 3, phase ^ 1, phase)
                     stage = select_i32(stage == 3, 0, stage + 1)
+                    kept[0] = in_use
                 wgmma_wait_0()
                 acc = pin(acc)
-                mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-                previous = Int32(-1)
+                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
                 staging = shared + 2048 * warp + 204800
                 tma_store_wait_0()
                 c_out = [None] * 16

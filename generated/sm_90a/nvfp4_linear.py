@@ -109,6 +109,10 @@ def load_shared_8_i32(address):
     return ptx("ld.shared.v2.b32 {$0, $1}, [$2];", address, outputs=[Int32] * 2)
 
 
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
+
+
 def spread_scale_ue4m3_f16(bits):
     """The ue4m3 in the low byte, as f16 in both halves of a word."""
     text = """{
@@ -150,10 +154,6 @@ def wgmma_16_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
-
-
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -299,8 +299,8 @@ def matmul_kernel(
                     n0 = 64 * column
                     k_iterations = (a_shape1 + 511) >> 9
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 34816 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 18432)
                         for panel in range_constexpr(2):
@@ -325,8 +325,8 @@ def matmul_kernel(
                     m0 = 16 * row
                     k_iterations = (a_shape1 + 511) >> 9
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 34816 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 16384)
                         for panel in range_constexpr(8):
@@ -345,7 +345,6 @@ def matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        previous = Int32(-1)
         m_tiles = (c_shape0 + 15) >> 4
         n_tiles = c_shape1 >> 6
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
@@ -359,6 +358,7 @@ def matmul_kernel(
             b_global_scale_tile = load_global_4_f32(b_global_scale, True)
             number = b_global_scale_tile[0]
             acc = [Float32(0.0)] * 8
+            kept = [Int32(-1)] * 1
             k_iterations = (a_shape1 + 511) >> 9
             for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
@@ -373,38 +373,59 @@ def matmul_kernel(
                 row_3 = slot + 512 * warp + 32 * (lane >> 2) + 16 * (((lane >> 1) & 1) ^ (lane >> 4)) + 8 * (lane & 1)
                 for i in range_constexpr(2):
                     b_scales_tile[2 * i : 2 * i + 2] = load_shared_8_i32(row_3 + 256 * i + 32768)
+                wgmma_wait_1()
+                scales = [None] * 2
+                for i in range_constexpr(2):
+                    scales[i] = spread_scale_ue4m3_f16(b_scales_tile[2 * i])
+                decoded = [None] * 16
+                for i in range_constexpr(4):
+                    decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i // 2 + 16 * (i % 2)], scales[i % 2])
+                n_fragments = [None] * 16
+                for i in range_constexpr(16):
+                    n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                wgmma_fence()
                 a_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
-                for subtile in range_constexpr(8):
-                    scales = [None] * 2
+                for step in range_constexpr(4):
+                    acc = wgmma_16_f16_f16_a_registers(
+                        acc,
+                        n_fragments[4 * step : 4 * step + 4],
+                        a_f16_descriptor + 2 * step + 0x4000004000010000,
+                    )
+                wgmma_commit()
+                wgmma_wait_1()
+                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+                a_f16_descriptor_2 = Int64(((slot >> 4) + 1024) & 16383)
+                for subtile in range_constexpr(7):
+                    wgmma_wait_1()
+                    scales_2 = [None] * 2
                     for i in range_constexpr(2):
-                        scales[i] = spread_scale_ue4m3_f16(b_scales_tile[2 * i + subtile // 4] >> (8 * (subtile % 4)))
-                    decoded = [None] * 16
-                    for i in range_constexpr(4):
-                        decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                            b_tile[2 * subtile + i // 2 + 16 * (i % 2)],
-                            scales[i % 2],
+                        scales_2[i] = spread_scale_ue4m3_f16(
+                            b_scales_tile[2 * i + (subtile + 1) // 4] >> (8 * ((subtile + 1) % 4)),
                         )
-                    n_fragments = [None] * 16
+                    decoded_2 = [None] * 16
+                    for i in range_constexpr(4):
+                        decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
+                            b_tile[2 * subtile + i // 2 + 16 * (i % 2) + 2],
+                            scales_2[i % 2],
+                        )
+                    n_fragments_2 = [None] * 16
                     for i in range_constexpr(16):
-                        n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                        n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
                     wgmma_fence()
                     for step in range_constexpr(4):
                         acc = wgmma_16_f16_f16_a_registers(
                             acc,
-                            n_fragments[4 * step : 4 * step + 4],
-                            a_f16_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
+                            n_fragments_2[4 * step : 4 * step + 4],
+                            a_f16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010080,
                         )
                     wgmma_commit()
-                    wgmma_wait_1()
-                    if Boolean(subtile == 0):
-                        mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-                previous = stage
+                in_use = stage
                 phase = select_i32(stage == 4, phase ^ 1, phase)
                 stage = select_i32(stage == 4, 0, stage + 1)
+                kept[0] = in_use
             wgmma_wait_0()
             acc = pin(acc)
-            mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-            previous = Int32(-1)
+            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
             number_2 = Int32(0) < a_shape1
             number_3 = select_f32(number_2, number, Float32(0.0))
             staging = shared + 2048 * warp + 174080

@@ -202,8 +202,8 @@ def matmul_kernel(
                     m0 = 64 * row
                     k_iterations = a_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         slot = shared + 10240 * stage
+                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         mbarrier_expect(barrier, 10240)
                         tma_load_2_1(slot, map_address(a_map), barrier, 64 * k, m0)
@@ -216,7 +216,6 @@ def matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
-        previous = Int32(-1)
         m_tiles = (c_shape0 + 63) >> 6
         n_tiles = c_shape1 >> 4
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
@@ -228,6 +227,7 @@ def matmul_kernel(
             n0 = 16 * column
             m0 = 64 * row
             acc = [Float32(0.0)] * 8
+            kept = [Int32(-1)] * 1
             k_iterations = a_shape1 >> 6
             for k in cutlass.range(k_iterations, unroll=1):
                 mbarrier_wait(full + 8 * stage, phase)
@@ -243,14 +243,14 @@ def matmul_kernel(
                     )
                 wgmma_commit()
                 wgmma_wait_1()
-                mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-                previous = stage
+                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+                in_use = stage
                 phase = select_i32(stage == 7, phase ^ 1, phase)
                 stage = select_i32(stage == 7, 0, stage + 1)
+                kept[0] = in_use
             wgmma_wait_0()
             acc = pin(acc)
-            mbarrier_arrive_if_1(empty + 8 * previous, lane, 0 <= previous)
-            previous = Int32(-1)
+            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
             staging = shared + 2048 * warp + 81920
             tma_store_wait_0()
             c_out = [None] * 4

@@ -45,7 +45,7 @@ ATTENTION = {
     "packed attention": partial(
         attending.attention, [300, 0, 1, 530], heads=(4, 2), depths=(128, 128), padding=5, causal=True, grads="o lse"
     ),
-    "paged nvfp4": partial(attending.paged, [0, 1, 700, 333], heads=(8, 2), depths=(64, 64), cache=tw.NVFP4),
+    "paged nvfp4": partial(attending.paged, [0, 1, 700, 333], heads=(8, 2), depths=(128, 128), cache=tw.NVFP4),
     "latent": partial(attending.paged, [0, 1, 700, 333], heads=(16, 1), depths=(192, 128), page=64, latent=3),
 }
 CASES = {

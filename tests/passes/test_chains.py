@@ -3,7 +3,7 @@
 import random
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import groupby
 
 import pytest
 import torch
@@ -56,15 +56,12 @@ def test_on_blackwell_the_next_scores_are_issued_before_the_last_probabilities_a
     assert len({op.ring for op in block.own(Receive)}) == 2
 
 
-def test_on_amd_the_vendors_compiler_puts_powers_among_the_matrix_instructions():
-    def switches(overlap):
-        source = calls.windowed_attention(600, 400).source("gfx950", i=128, j=64, overlap=overlap)
-        (binary,) = compile_sources([source], "gfx950")
-        pieces = re.split(r"\.LBB\w+:", binary.assembly)
-        orders = (re.findall(r"v_(mfma|exp)_", piece) for piece in pieces)
-        return max(sum(x != y for x, y in pairwise(order)) for order in orders)
-
-    assert switches(True) > 2 * switches(False) > 0
+@pytest.mark.parametrize(("overlap", "wanted"), [(True, ["mfma", "exp"]), (False, ["mfma", "exp", "mfma"])])
+def test_on_amd_both_matmuls_are_issued_before_the_softmax(overlap, wanted):
+    source = calls.windowed_attention(600, 400).source("gfx950", i=128, j=64, overlap=overlap)
+    (binary,) = compile_sources([source], "gfx950")
+    orders = [re.findall(r"v_(mfma|exp)_", piece) for piece in re.split(r"\.LBB\w+:", binary.assembly)]
+    assert wanted in [[name for name, _ in groupby(order)] for order in orders if order.count("mfma") == 32]
 
 
 @pytest.mark.parametrize("arch", TARGETS)

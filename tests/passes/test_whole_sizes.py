@@ -51,7 +51,9 @@ def whole_tiles(call, arch, **constraints):
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("depth", [96, 192])
 def test_attention_multiplies_no_padding(depth, arch):
-    assert whole_tiles(calls.windowed_attention(70, 50, depth), arch) == {depth}
+    """With so few queries Blackwell would rather give its 128 rows to the depth."""
+    constraints = {"swap": False} if arch == "sm_100a" else {}
+    assert whole_tiles(calls.windowed_attention(70, 50, depth), arch, **constraints) == {depth}
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.known_ahead import known_ahead, scalars_known_ahead
-from tilewright.analysis.registers import estimate_registers, fused_inputs
+from tilewright.analysis.registers import estimate_registers, fused_inputs, headroom
 from tilewright.ir.hardware import CopyEngine
 from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Role
 from tilewright.ir.ops import Bind, Loop, Pick
@@ -56,7 +56,7 @@ def assign_roles(launch: Launch, plan: Plan) -> None:
     if (
         launch.warps * blocks > WARP_GROUP
         and launch.warps < warps <= launch.warps + WARP_GROUP
-        and max(launch.registers, _COMFORTABLE) > target.register_limit(warps * blocks)
+        and max(launch.registers + headroom(launch), _COMFORTABLE) > target.register_limit(warps * blocks)
     ):
         compute.registers, launch.roles[1].registers = _traded_registers(target, launch)
         warps = launch.warps + WARP_GROUP
