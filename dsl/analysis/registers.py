@@ -39,8 +39,11 @@ def estimate_registers(launch: Launch, target: Target) -> int:
 
 
 def headroom(launch: Launch) -> int:
-    """A loop with a softmax spills if its estimate comes closer than this to what the launch gives each thread."""
-    return 12 * any(map(is_chain, launch.body.find(Loop)))
+    """A loop with a softmax spills if its estimate comes closer than this to what the launch gives each thread.
+
+    Where the threads that copy also multiply, the vendor's compiler loads the operands of several matmuls early.
+    """
+    return (12 if launch.is_specialized else 64) * any(map(is_chain, launch.body.find(Loop)))
 
 
 def fused_inputs(op: Op, definitions: dict[Value, Op]) -> tuple[set[Value], set[Value]]:

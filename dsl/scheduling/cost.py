@@ -32,6 +32,7 @@ _IN_STEP = 0.3  # more of it, where no second group of warps is at another point
 _BESIDE_ANOTHER = 0.55  # what a second block leaves of that
 _ISSUED_LANES = 128  # a cycle
 _SUMS_SHARE, _CRAMPED = 0.82, 4  # of a thread's registers that sums can have, and the price of more
+_WITH_OPERANDS = 1.5  # times as many, where the operands pass through registers too
 _CHAIN_CYCLES = 250  # of latency in each iteration
 _RESERVED_BYTES = 32 * 1024  # of shared memory, for stores
 
@@ -184,7 +185,8 @@ def _add_preparing(work: Work, side: _Side, shape: Shape, target: Target) -> Non
     if not all(_is_copied(load, operand, size, target) for load in operand.loads):
         work.waiting_cycles += rates.load_cycles + elements / rates.decoded_elements
     if not one.reads_shared and not operand.loads and not matmul.follows_rows:
-        changing = rates.handoff_cycles + decoding + 4 * nbytes / rates.shared_bytes * bool(matmul.chain)
+        work.meets |= bool(matmul.chain)
+        changing = rates.handoff_cycles + decoding + elements / rates.permuted_elements * bool(matmul.chain)
         work.waiting_cycles += changing  # an accumulator changes layout to be summed by columns
     for load in operand.loads[:1] if not one.reads_shared else ():
         if load.contiguous_axis is not matmul.k and not target.reads_transposed(bits := load.result.dtype.bits):
@@ -251,6 +253,7 @@ def crowding(target: Target, shape: Shape) -> float:
     # Tensor memory holds a sum only until the threads need it. A skewed loop also holds half of a first result.
     held = sum(sums[-4:]) + shape.overlap * shape.size(chained[0].rows.axis) * shape.size(chained[0].columns.axis) / 2
     share = held / (shape.warps * target.lanes) / target.register_limit(shape.warps) / _SUMS_SHARE
+    share *= 1 if target.specializes_warps else _WITH_OPERANDS
     return 1 if share <= 1 else _CRAMPED * share
 
 
