@@ -108,6 +108,13 @@ def test_a_tile_that_two_matmuls_use_is_fetched_once(arch):
     assert [ring.channels[0][0].plane.name for ring in launch.rings if ring.looped] == ["cache"]
 
 
+@pytest.mark.parametrize(("depth", "blocks"), [(128, 2), (256, 1)])
+def test_two_blocks_share_a_multiprocessor_only_if_each_can_issue_its_instructions(depth, blocks):
+    call, schedule = calls.windowed_attention(70, 50, depth), {"i": 64, "j": 32, "warps": 4, "swap": False}
+    assert main_launch(call, HOPPER, **schedule).neighbours == blocks
+    compile_sources([call.source(HOPPER, **schedule)], HOPPER)
+
+
 def test_a_wide_accumulator_is_split_between_groups_of_warps():
     arguments = (
         meta(64, 128, 576),

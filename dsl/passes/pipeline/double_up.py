@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from tilewright.analysis.dependences import is_chain
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Loop
-from tilewright.ir.planned_ops import LocalStore
+from tilewright.ir.planned_ops import LocalStore, Mma
 from tilewright.ir.tile import Op
 from tilewright.passes.plan import Plan
+
+_WIDEST = 96  # registers for one instruction's sums, of the 128 that a thread then starts with
 
 
 def double_up(launch: Launch, plan: Plan) -> None:
@@ -19,7 +21,8 @@ def double_up(launch: Launch, plan: Plan) -> None:
     rings = sum(max(map(_nbytes, ring.channels)) * (plan.schedule.stages or 2) ** ring.looped for ring in launch.rings)
     nbytes = rings + _nbytes(launch.body.find(LocalStore))
     is_chained = any(map(is_chain, launch.body.find(Loop)))
-    launch.resident = 2 if is_chained and plan.target.fits_twice(launch.warps, nbytes) else 1
+    is_narrow = all(op.tiling.instruction.acc.registers <= _WIDEST for op in launch.body.find(Mma))
+    launch.resident = 2 if is_chained and is_narrow and plan.target.fits_twice(launch.warps, nbytes) else 1
 
 
 def _nbytes(ops: Sequence[Op]) -> int:
