@@ -10,7 +10,7 @@ from tilewright.core.integers import cdiv
 from tilewright.core.layouts import Layout
 from tilewright.ir.launch import SUBTILE_REGISTERS, Launch
 from tilewright.ir.ops import Constant, Load, Loop
-from tilewright.ir.planned_ops import LocalLoad, LocalStore, Mma, Tallied, TmemLoad
+from tilewright.ir.planned_ops import Await, LocalLoad, LocalStore, Mma, Tallied, TmemLoad
 from tilewright.ir.tile import Block, Op, Value
 from tilewright.targets.model import Target
 
@@ -88,7 +88,8 @@ class _Liveness:
         running = {x for op in block.own(Mma) if op.is_asynchronous for x in op.multiplied}
         refills = {value: x for x, value in zip(block.parameters, block.yields, strict=False) if x in running}
         peak = self.words(live)
-        for op in (op for op in reversed(block.ops) if not op.is_fused):
+        # A wait for the matmul before the last names sums that the last has taken over.
+        for op in (x for x in reversed(block.ops) if not (x.is_fused or (isinstance(x, Await) and not x.is_read))):
             held, fused = fused_inputs(op, self.definitions)
             after = self.words(live.union(op.results))
             live.difference_update(op.results)

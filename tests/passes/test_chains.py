@@ -11,6 +11,7 @@ import torch
 import tilewright as tw
 from tests.idioms import calls, variants
 from tests.idioms.calls import I32, expecting, integers
+from tests.support import kernels
 from tests.support.calls import BF16, Call
 from tests.support.ir import meta
 from tests.support.operands import poisoned
@@ -113,6 +114,12 @@ def test_two_blocks_share_a_multiprocessor_only_if_each_can_issue_its_instructio
     call, schedule = calls.windowed_attention(70, 50, depth), {"i": 64, "j": 32, "warps": 4, "swap": False}
     assert main_launch(call, HOPPER, **schedule).neighbours == blocks
     compile_sources([call.source(HOPPER, **schedule)], HOPPER)
+
+
+def test_sums_that_run_on_are_held_once():
+    call = Call(kernels.matmul, [meta(4096, 4096) for _ in range(3)], None)
+    assert 128 < main_launch(call, HOPPER, m=128, n=256, k=64, warps=8).registers < 232
+    assert call.plan(HOPPER).schedule.tiles == {"m": 128, "n": 256, "k": 64}
 
 
 def test_a_wide_accumulator_is_split_between_groups_of_warps():

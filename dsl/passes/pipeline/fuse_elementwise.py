@@ -23,7 +23,8 @@ def fuse_elementwise(launch: Launch, plan: Plan) -> None:
     chains = [loop.blocks[0] for loop in launch.body.find(Loop) if is_chain(loop)]
     products = {x for body in chains for x in followers(body, {x for op in body.own(Mma) for x in op.results})}
     for block in launch.body.blocks():
-        _fuse(block, edit.definitions, edit.users, products & {x for op in block.own(Mma) for x in op.multiplied})
+        rounded = products & {x for op in block.own(Mma) for x in op.multiplied}
+        _fuse(block, edit, rounded, is_crowded=bool(block.own(Mma)))
     for mma in launch.body.find(Mma):
         source = edit.definitions.get(value := mma.operands[0])
         if isinstance(source, Cast) and value in products and value.dtype.bits == 8:
@@ -39,11 +40,11 @@ def fuse_elementwise(launch: Launch, plan: Plan) -> None:
             edit.insert_after(later[-1], release)
 
 
-def _is_trivial(op: Op, definitions: dict[Value, Op]) -> bool:
-    """Whether it costs less than the registers that would hold it: a position, a sign, or a test for an edge."""
-    if is_map(op, "and"):
-        return all(isinstance(definitions.get(operand), InRange) for operand in op.operands)
-    return isinstance(op, Index | InRange) or is_map(op, "abs", "neg")
+def _is_trivial(op: Op, definitions: dict[Value, Op], *, is_crowded: bool) -> bool:
+    """Whether it costs less than the registers that would hold it: a position, a sign, or among matmuls a mask."""
+    tests = map(definitions.get, op.operands) if is_map(op, "and") else [op]
+    is_test = all(isinstance(test, InRange) for test in tests)
+    return isinstance(op, Index) or is_map(op, "abs", "neg") or (is_test and is_crowded)
 
 
 def _turns_bytes(load: Load, store: Store) -> bool:
@@ -52,11 +53,9 @@ def _turns_bytes(load: Load, store: Store) -> bool:
     return are_bytes and load.contiguous_axis not in (None, store.contiguous_axis)
 
 
-def _fuse(
-    block: Block, definitions: dict[Value, Op], users: dict[Value, list[Op | Block]], rounded: set[Value]
-) -> None:
+def _fuse(block: Block, edit: Rewriter, rounded: set[Value], *, is_crowded: bool) -> None:
     """`rounded` operands come from another matmul's result, and take fewer registers than that did."""
-    roots, depths = dict[Op | Block, Op | None](), dict[Op | Block, int]()
+    users, roots, depths = edit.users, dict[Op | Block, Op | None](), dict[Op | Block, int]()
     places, next_write = {op: at for at, op in enumerate(block.ops)}, len(block.ops)
     for op in reversed(block.ops):
         if any(isinstance(inner, Store | Barrier) for inner in op.walk()):
@@ -66,7 +65,8 @@ def _fuse(
         if not op.gives_subtiles or not op.result.axes:
             continue
         root, *others = {roots.get(user) for user in users[op.result]}
-        if _is_trivial(op, definitions) and (others or not root) and all(x in roots for x in users[op.result]):
+        is_trivial = _is_trivial(op, edit.definitions, is_crowded=is_crowded)
+        if is_trivial and (others or not root) and all(x in roots for x in users[op.result]):
             op.is_fused, roots[op] = True, None  # into each user, so nothing dearer is fused into it
             continue
         if root is None or others or (isinstance(root, Mma) and (op.result in root.added[:1] or op.result in rounded)):
