@@ -93,17 +93,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         for (int i = 0; i < 2; ++i) {
             own[i] = part_lse_tile[i] * 1.4426950216293335f;
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        bool common[2];
+        bool tile[2];
         int s_first = 2 * s;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common[i] = (s_first + i) < parts_shape0;
+            tile[i] = (s_first + i) < parts_shape0;
         }
+        float total_2[1];
+        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], common[i] ? own[i] : __builtin_nanf(""));
+            total_2[0] = __builtin_fmaxf(total_2[0], tile[i] ? own[i] : __builtin_nanf(""));
         }
         float new_top[1];
         new_top[0] = __builtin_fmaxf(top[0], total_2[0]);
@@ -126,20 +126,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
                 (i < s_left_2) & (0 < whole512_left));
         }
         float total_3[4] = {};
-        int common_2[2];
-        int s_first_2 = 2 * s;
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_2[i] = s_first_2 + i;
-        }
-        bool common_3[2];
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_3[i] = common_2[i] < parts_shape0;
-        }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_3[i % 4] = total_3[i % 4] + (common_3[i / 4] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
+            total_3[i % 4] = total_3[i % 4] + (tile[i / 4] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
         }
         float acc_2[4];
         #pragma unroll
@@ -147,15 +136,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
             acc_2[i] = (acc[i] * decay[0]) + total_3[i];
         }
         float total_4[1] = {};
-        bool common_4[2];
-        int s_first_3 = 2 * s;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_4[i] = (s_first_3 + i) < parts_shape0;
-        }
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            total_4[0] = total_4[0] + (common_4[i] ? weight[i] : 0.0f);
+            total_4[0] = total_4[0] + (tile[i] ? weight[i] : 0.0f);
         }
         float total_5[1];
         total_5[0] = (total[0] * decay[0]) + total_4[0];

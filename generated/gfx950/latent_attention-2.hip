@@ -90,22 +90,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         for (int i = 0; i < 4; ++i) {
             own[i] = part_lse_tile[i] * 1.4426950216293335f;
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[2];
+        bool tile[2];
         int s_first = 2 * s;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common[i] = s_first + i;
+            tile[i] = (s_first + i) < parts_shape0;
         }
-        bool common_2[2];
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_2[i] = common[i] < parts_shape0;
-        }
+        float total_2[2];
+        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i % 2] = __builtin_fmaxf(total_2[i % 2], common_2[i / 2] ? own[i] : __builtin_nanf(""));
+            total_2[i % 2] = __builtin_fmaxf(total_2[i % 2], tile[i / 2] ? own[i] : __builtin_nanf(""));
         }
         float new_top[2];
         #pragma unroll
@@ -135,20 +130,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
                 (((i / 2) < s_left_2) & ((i % 2) < m_left)) & (0 < whole512_left));
         }
         float total_3[8] = {};
-        int common_3[2];
-        int s_first_2 = 2 * s;
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_3[i] = s_first_2 + i;
-        }
-        bool common_4[2];
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_4[i] = common_3[i] < parts_shape0;
-        }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[i % 8] = total_3[i % 8] + (common_4[i / 8] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
+            total_3[i % 8] = total_3[i % 8] + (tile[i / 8] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
         }
         float acc_2[8];
         #pragma unroll
@@ -156,20 +140,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
             acc_2[i] = (acc[i] * decay[i / 4]) + total_3[i];
         }
         float total_4[2] = {};
-        int common_5[2];
-        int s_first_3 = 2 * s;
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_5[i] = s_first_3 + i;
-        }
-        bool common_6[2];
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            common_6[i] = common_5[i] < parts_shape0;
-        }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i % 2] = total_4[i % 2] + (common_6[i / 2] ? weight[i] : 0.0f);
+            total_4[i % 2] = total_4[i % 2] + (tile[i / 2] ? weight[i] : 0.0f);
         }
         float total_5[2];
         #pragma unroll

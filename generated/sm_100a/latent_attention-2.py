@@ -127,16 +127,13 @@ def join_kernel(
             )
         for i in range_constexpr(4):
             own[i] = part_lse_tile[i] * Float32(1.4426950216293335)
-        total_2 = [Float32(float("nan"))] * 2
-        common = [None] * 2
+        tile = [None] * 2
         s_first = 2 * s
         for i in range_constexpr(2):
-            common[i] = s_first + i
-        common_2 = [None] * 2
-        for i in range_constexpr(2):
-            common_2[i] = common[i] < parts_shape0
+            tile[i] = (s_first + i) < parts_shape0
+        total_2 = [Float32(float("nan"))] * 2
         for i in range_constexpr(4):
-            total_2[i % 2] = max_f32(total_2[i % 2], select_f32(common_2[i // 2], own[i], Float32(float("nan"))))
+            total_2[i % 2] = max_f32(total_2[i % 2], select_f32(tile[i // 2], own[i], Float32(float("nan"))))
         new_top = [None] * 2
         for i in range_constexpr(2):
             new_top[i] = max_f32(top[i], total_2[i])
@@ -157,28 +154,14 @@ def join_kernel(
                 (((i // 2) < s_left_2) & ((i % 2) < m_left)) & (0 < whole512_left),
             )
         total_3 = [Float32(0.0)] * 8
-        common_3 = [None] * 2
-        s_first_2 = 2 * s
-        for i in range_constexpr(2):
-            common_3[i] = s_first_2 + i
-        common_4 = [None] * 2
-        for i in range_constexpr(2):
-            common_4[i] = common_3[i] < parts_shape0
         for i in range_constexpr(16):
-            total_3[i % 8] = total_3[i % 8] + select_f32(common_4[i // 8], weight[i // 4] * parts_tile[i], Float32(0.0))
+            total_3[i % 8] = total_3[i % 8] + select_f32(tile[i // 8], weight[i // 4] * parts_tile[i], Float32(0.0))
         acc_2 = [None] * 8
         for i in range_constexpr(8):
             acc_2[i] = (acc[i] * decay[i // 4]) + total_3[i]
         total_4 = [Float32(0.0)] * 2
-        common_5 = [None] * 2
-        s_first_3 = 2 * s
-        for i in range_constexpr(2):
-            common_5[i] = s_first_3 + i
-        common_6 = [None] * 2
-        for i in range_constexpr(2):
-            common_6[i] = common_5[i] < parts_shape0
         for i in range_constexpr(4):
-            total_4[i % 2] = total_4[i % 2] + select_f32(common_6[i // 2], weight[i], Float32(0.0))
+            total_4[i % 2] = total_4[i % 2] + select_f32(tile[i // 2], weight[i], Float32(0.0))
         total_5 = [None] * 2
         for i in range_constexpr(2):
             total_5[i] = (total[i] * decay[i]) + total_4[i]

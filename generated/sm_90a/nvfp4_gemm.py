@@ -106,10 +106,6 @@ def sync_block():
     ptx("bar.sync 0;")
 
 
-def set_registers_40():
-    ptx("setmaxnreg.dec.sync.aligned.u32 40;")
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -128,10 +124,6 @@ def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
 
 def select_i32(condition, x, y):
     return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
-def set_registers_232_increase():
-    ptx("setmaxnreg.inc.sync.aligned.u32 232;")
 
 
 def load_shared_16_i32(address):
@@ -320,7 +312,6 @@ def matmul_kernel(
             mbarrier_publish()
     sync_block()
     if 8 <= warp:
-        set_registers_40()
         # Warp 8: load b.
         if warp == 8:
             with cute.arch.elect_one():
@@ -378,7 +369,6 @@ def matmul_kernel(
                     stage = select_i32(stage == 4, 0, stage + 1)
     else:
         # Warps 0 to 7: compute.
-        set_registers_232_increase()
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
@@ -557,7 +547,7 @@ def matmul(
         c_map, b_map, b_scales_map, a_f16_map, a_shape2, c_shape1, c_shape2
     ).launch(
         grid=(2 * ((c_shape0 * ((c_shape1 + 127) >> 7)) * (c_shape2 >> 7)), 1, 1),
-        block=(384, 1, 1),
+        block=(320, 1, 1),
         cluster=(2, 1, 1),
         smem=210008,
         min_blocks_per_mp=1,
