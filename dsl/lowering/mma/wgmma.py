@@ -20,9 +20,9 @@ def multiply(thread: Thread, op: Mma) -> None:
         _multiply_blocks(thread, op, acc)
     elif op.is_asynchronous:
         with write.unrolled(len(op.subtiles), "subtile") as subtile:
-            if op.cuts > 1:  # so that only two subtiles take registers
-                write.do("wgmma_wait", pending=1)
             _issuer(thread, op, op.subtiles.start + subtile, op.cuts)(acc.array.span(), ZERO, not op.added)
+            if op.subtiles.stop == op.cuts > 1:  # so that only two take registers. A leading part has its own `Await`
+                write.do("wgmma_wait", pending=1)
     else:
         short, steps = write.array("short_sum", F32, one.acc.registers), op.tiling.count(op.tiling.k)
         longest = one.longest_sum // one.k if one.longest_sum else steps
