@@ -145,10 +145,6 @@ def load_shared_1_i32(address):
     return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
@@ -182,6 +178,10 @@ def wgmma_16_bf16_bf16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -565,7 +565,6 @@ def up_kernel(
                     row_3 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * (lane >> 2)
                     for i in range_constexpr(16):
                         w_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i // 2) + 2 * (i % 2) + 16384)
-                    wgmma_wait_1()
                     common = [None] * 16
                     for i in range_constexpr(16):
                         common[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]) * widen_e8m0(w_scales_tile[2 * (i % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile[2 * (i % 2) + 4 * (i // 8)]))
@@ -582,7 +581,6 @@ def up_kernel(
                     mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
                     rows_bf16_descriptor_2 = Int64((slot >> 4) & 16383)
                     for subtile in range_constexpr(3):
-                        wgmma_wait_1()
                         common_2 = [None] * 16
                         for i in range_constexpr(16):
                             common_2[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8) + 16]) * widen_e8m0(w_scales_tile[(subtile + 1) // 2 + 2 * (i % 2) + 8 * ((subtile + 1) % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8) + 16] >> 4) * widen_e8m0(w_scales_tile[(subtile + 1) // 2 + 2 * (i % 2) + 8 * ((subtile + 1) % 2) + 4 * (i // 8)]))
@@ -594,6 +592,7 @@ def up_kernel(
                                 rows_bf16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010080,
                             )
                         wgmma_commit()
+                        wgmma_wait_1()
                     w_tile_2 = [None] * 64
                     row_4 = slot + 16 * (lane >> 2) + 1024 * warp + (lane & 3)
                     for i in range_constexpr(64):
@@ -606,7 +605,6 @@ def up_kernel(
                         w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_5 + 32 * (i // 2) + 2 * (i % 2) + 25088)
                     rows_bf16_descriptor_3 = Int64((slot >> 4) & 16383)
                     for subtile in range_constexpr(4):
-                        wgmma_wait_1()
                         n_fragments = [None] * 16
                         for i in range_constexpr(16):
                             n_fragments[i] = pack_bf16(widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
@@ -618,6 +616,7 @@ def up_kernel(
                                 rows_bf16_descriptor_3 + 2 * step + 128 * subtile + 0x4000004000010000,
                             )
                         wgmma_commit()
+                        wgmma_wait_1()
                     in_use = stage
                     phase = select_i32(stage == 7, phase ^ 1, phase)
                     stage = select_i32(stage == 7, 0, stage + 1)

@@ -153,10 +153,6 @@ def load_shared_1_i32(address):
     return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
@@ -190,6 +186,10 @@ def wgmma_16_bf16_bf16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -492,7 +492,6 @@ def grouped_by_rows_kernel(
                     row_3 = slot + 1024 * (warp >> 2) + 256 * ((warp >> 1) & 1) + (warp & 1) + 2 * (k & 1) + 4 * (lane >> 2)
                     for i in range_constexpr(16):
                         b_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i % 8) + 512 * (i // 8) + 20480)
-                    wgmma_wait_1()
                     common = [None] * 32
                     for i in range_constexpr(32):
                         common[i] = pack_bf16(widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 8 * (i // 16) + 32 * ((i // 4) % 2)]) * widen_e8m0(b_scales_tile[i % 2 + 2 * (i // 16) + 8 * ((i // 4) % 2)]), widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 8 * (i // 16) + 32 * ((i // 4) % 2)] >> 4) * widen_e8m0(b_scales_tile[i % 2 + 2 * (i // 16) + 8 * ((i // 4) % 2)]))
@@ -508,7 +507,6 @@ def grouped_by_rows_kernel(
                     wgmma_commit()
                     wgmma_wait_1()
                     mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-                    wgmma_wait_1()
                     common_2 = [None] * 32
                     for i in range_constexpr(32):
                         common_2[i] = pack_bf16(widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 8 * (i // 16) + 32 * ((i // 4) % 2) + 16]) * widen_e8m0(b_scales_tile[i % 2 + 2 * (i // 16) + 8 * ((i // 4) % 2) + 4]), widen_e2m1(b_tile[2 * ((i // 8) % 2) + (i // 2) % 2 + 4 * (i % 2) + 8 * (i // 16) + 32 * ((i // 4) % 2) + 16] >> 4) * widen_e8m0(b_scales_tile[i % 2 + 2 * (i // 16) + 8 * ((i // 4) % 2) + 4]))
@@ -522,6 +520,7 @@ def grouped_by_rows_kernel(
                                 a_bf16_descriptor_2 + 2 * step + 0x4000004000010080,
                             )
                     wgmma_commit()
+                    wgmma_wait_1()
                     in_use = stage
                     phase = select_i32(stage == 7, phase ^ 1, phase)
                     stage = select_i32(stage == 7, 0, stage + 1)

@@ -143,10 +143,6 @@ def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
@@ -180,6 +176,10 @@ def wgmma_16_bf16_bf16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def wgmma_wait_0():
@@ -345,7 +345,6 @@ def matmul_kernel(
                 sync_warps_128()
                 tile_descriptor = Int64(((shared >> 4) + 6144) & 16383)
                 for subtile in range_constexpr(4):
-                    wgmma_wait_1()
                     n_fragments = [None] * 16
                     for i in range_constexpr(16):
                         n_fragments[i] = pack_bf16(widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(b_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(b_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
@@ -357,6 +356,7 @@ def matmul_kernel(
                             tile_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
                         )
                     wgmma_commit()
+                    wgmma_wait_1()
                 wgmma_wait_0()
                 acc = pin(acc)
             staging = shared + 2048 * warp + 90112

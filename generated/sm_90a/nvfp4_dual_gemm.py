@@ -142,10 +142,6 @@ def load_shared_2_i32(address):
     return ptx("ld.shared.u16 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
@@ -158,6 +154,10 @@ def wgmma_128_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -421,7 +421,6 @@ def gated_matmul_kernel(
             row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
             for i in range_constexpr(2):
                 b1_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 49152)
-            wgmma_wait_1()
             scales = [None] * 2
             for i in range_constexpr(2):
                 scales[i] = spread_scale_ue4m3_f16(b1_scales_tile[i])
@@ -442,7 +441,6 @@ def gated_matmul_kernel(
             wgmma_commit()
             wgmma_wait_1()
             mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-            wgmma_wait_1()
             scales_2 = [None] * 2
             for i in range_constexpr(2):
                 scales_2[i] = spread_scale_ue4m3_f16(b1_scales_tile[i] >> 8)
@@ -461,6 +459,7 @@ def gated_matmul_kernel(
                     a_f16_descriptor_2 + 2 * step + 0x4000004000010400,
                 )
             wgmma_commit()
+            wgmma_wait_1()
             b2_tile = [None] * 8
             row_4 = slot + 1024 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
             for i in range_constexpr(2):
@@ -471,7 +470,6 @@ def gated_matmul_kernel(
                 b2_scales_tile[i : i + 1] = load_shared_2_i32(row_5 + 128 * i + 50176)
             a_f16_descriptor_3 = Int64((slot >> 4) & 16383)
             for subtile in range_constexpr(2):
-                wgmma_wait_1()
                 scales_3 = [None] * 2
                 for i in range_constexpr(2):
                     scales_3[i] = spread_scale_ue4m3_f16(b2_scales_tile[i] >> (8 * subtile))
@@ -492,6 +490,7 @@ def gated_matmul_kernel(
                         a_f16_descriptor_3 + 2 * step + 1024 * subtile + 0x4000004000010000,
                     )
                 wgmma_commit()
+                wgmma_wait_1()
             in_use = stage
             phase = select_i32(stage == 3, phase ^ 1, phase)
             stage = select_i32(stage == 3, 0, stage + 1)

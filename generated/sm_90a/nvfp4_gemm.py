@@ -134,10 +134,6 @@ def load_shared_2_i32(address):
     return ptx("ld.shared.u16 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
@@ -150,6 +146,10 @@ def wgmma_128_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -397,7 +397,6 @@ def matmul_kernel(
             row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
             for i in range_constexpr(2):
                 b_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 40960)
-            wgmma_wait_1()
             scales = [None] * 2
             for i in range_constexpr(2):
                 scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i])
@@ -418,7 +417,6 @@ def matmul_kernel(
             wgmma_commit()
             wgmma_wait_1()
             mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-            wgmma_wait_1()
             scales_2 = [None] * 2
             for i in range_constexpr(2):
                 scales_2[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> 8)
@@ -437,6 +435,7 @@ def matmul_kernel(
                     a_f16_descriptor_2 + 2 * step + 0x4000004000010400,
                 )
             wgmma_commit()
+            wgmma_wait_1()
             in_use = stage
             phase = select_i32(stage == 4, phase ^ 1, phase)
             stage = select_i32(stage == 4, 0, stage + 1)

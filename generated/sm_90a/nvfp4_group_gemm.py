@@ -138,10 +138,6 @@ def load_shared_4_i32(address):
     return ptx("ld.shared.b32 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
@@ -154,6 +150,10 @@ def wgmma_64_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -582,7 +582,6 @@ def matmul_each_kernel(
                     row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * (lane & 3) + 4 * (warp >> 1)
                     for i in range_constexpr(2):
                         b_scales_tile[i : i + 1] = load_shared_4_i32(row_3 + 128 * i + 49152)
-                    wgmma_wait_1()
                     scales = [None] * 2
                     for i in range_constexpr(2):
                         scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i])
@@ -605,7 +604,6 @@ def matmul_each_kernel(
                     mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
                     a_f16_descriptor_2 = Int64(((slot >> 4) + 1024) & 16383)
                     for subtile in range_constexpr(3):
-                        wgmma_wait_1()
                         scales_2 = [None] * 2
                         for i in range_constexpr(2):
                             scales_2[i] = spread_scale_ue4m3_f16(b_scales_tile[i] >> (8 * subtile + 8))
@@ -626,6 +624,7 @@ def matmul_each_kernel(
                                 a_f16_descriptor_2 + 2 * step + 512 * subtile + 0x4000004000010200,
                             )
                         wgmma_commit()
+                        wgmma_wait_1()
                     in_use = stage
                     phase = select_i32(stage == 3, phase ^ 1, phase)
                     stage = select_i32(stage == 3, 0, stage + 1)

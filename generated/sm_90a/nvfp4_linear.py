@@ -109,10 +109,6 @@ def load_shared_8_i32(address):
     return ptx("ld.shared.v2.b32 {$0, $1}, [$2];", address, outputs=[Int32] * 2)
 
 
-def wgmma_wait_1():
-    ptx("wgmma.wait_group.sync.aligned 1;")
-
-
 def spread_scale_ue4m3_f16(bits):
     """The ue4m3 in the low byte, as f16 in both halves of a word."""
     text = """{
@@ -154,6 +150,10 @@ def wgmma_16_f16_f16_a_registers(acc, a, b):
 
 def wgmma_commit():
     ptx("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait_1():
+    ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def mbarrier_arrive_if_1(barrier, lane, condition):
@@ -373,7 +373,6 @@ def matmul_kernel(
                 row_3 = slot + 512 * warp + 32 * (lane >> 2) + 16 * (((lane >> 1) & 1) ^ (lane >> 4)) + 8 * (lane & 1)
                 for i in range_constexpr(2):
                     b_scales_tile[2 * i : 2 * i + 2] = load_shared_8_i32(row_3 + 256 * i + 32768)
-                wgmma_wait_1()
                 scales = [None] * 2
                 for i in range_constexpr(2):
                     scales[i] = spread_scale_ue4m3_f16(b_scales_tile[2 * i])
@@ -396,7 +395,6 @@ def matmul_kernel(
                 mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
                 a_f16_descriptor_2 = Int64(((slot >> 4) + 1024) & 16383)
                 for subtile in range_constexpr(7):
-                    wgmma_wait_1()
                     scales_2 = [None] * 2
                     for i in range_constexpr(2):
                         scales_2[i] = spread_scale_ue4m3_f16(
@@ -419,6 +417,7 @@ def matmul_kernel(
                             a_f16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010080,
                         )
                     wgmma_commit()
+                    wgmma_wait_1()
                 in_use = stage
                 phase = select_i32(stage == 4, phase ^ 1, phase)
                 stage = select_i32(stage == 4, 0, stage + 1)
