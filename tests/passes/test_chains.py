@@ -59,10 +59,10 @@ def test_on_blackwell_the_next_scores_are_issued_before_the_last_probabilities_a
 
 @pytest.mark.parametrize(("overlap", "wanted"), [(True, ["mfma", "exp"]), (False, ["mfma", "exp", "mfma"])])
 def test_on_amd_both_matmuls_are_issued_before_the_softmax(overlap, wanted):
-    source = calls.windowed_attention(600, 400).source("gfx950", i=128, j=64, overlap=overlap)
+    source = calls.windowed_attention(600, 400).source("gfx950", i=128, j=64, warps=8, swap=True, overlap=overlap)
     (binary,) = compile_sources([source], "gfx950")
     orders = [re.findall(r"v_(mfma|exp)_", piece) for piece in re.split(r"\.LBB\w+:", binary.assembly)]
-    assert wanted in [[name for name, _ in groupby(order)] for order in orders if order.count("mfma") == 32]
+    assert wanted in [[name for name, _ in groupby(order)] for order in orders if order.count("mfma") == 16]
 
 
 @pytest.mark.parametrize("arch", TARGETS)

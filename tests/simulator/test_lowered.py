@@ -79,7 +79,7 @@ FAULTS = {
     "too many arrivals": ("cluster", "mbarrier_init", LAST, operand(1, lambda arrivals: arrivals + 1), Kind.HANG),
     "wgmma wait count": ("tma", "wgmma_wait", FIRST, one_more_pending, Kind.EARLY_RELEASE),
     "last wgmma wait count": ("tma", "wgmma_wait", LAST, one_more_pending, Kind.REGISTERS_IN_FLIGHT),
-    "operand refilled in flight": ("nvfp4", "wgmma_wait", FIRST, drop, Kind.REGISTERS_IN_FLIGHT),
+    "operand refilled in flight": ("nvfp4", "wgmma_wait", slice(1, 2), drop, Kind.REGISTERS_IN_FLIGHT),
     "copy wait count": ("lds", "copy_wait", FIRST, one_more_pending, Kind.RACE),
     "last copy wait count": ("lds", "copy_wait", LAST, one_more_pending, Kind.EXIT_IN_FLIGHT),
     "store wait count": ("tma", "tma_store_wait", ALL, one_more_pending, Kind.RACE),
