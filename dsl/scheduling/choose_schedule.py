@@ -18,6 +18,7 @@ from tilewright.core.index import Var, evaluate
 from tilewright.core.integers import cdiv, power_of_two, round_up
 from tilewright.core.schedule import WORDS, Schedule
 from tilewright.ir.ops import Dot, Grid, Pick
+from tilewright.ir.planned_ops import Mma, TmemMma
 from tilewright.ir.program import Program
 from tilewright.ir.tile import Axis, Block
 from tilewright.ir.tiling import parts
@@ -29,6 +30,7 @@ from tilewright.targets import Target
 
 Assumption = Callable[[KernelSummary, dict[Axis, int]], dict[Axis, int]]
 
+_SKIPPING = 1.001  # a chain with a matmul that no instruction fits counts as just too large, so that others are tried
 _FRUGAL = Schedule(stages=1, cluster=1, split_k=1)  # copies don't run ahead, and each block works alone
 _USE_A_LOOP = "Use a `tw.loop` or the grid in place of the `:`."
 _MOST_TRIALS = 40
@@ -136,7 +138,9 @@ def try_schedule(
     # Equal schedules must print alike, or their sources would differ.
     tiles = {x.name: schedule.tiles[x.name] for x in summarize_kernel(program, target).axes if x.name in schedule.tiles}
     available = main.roles[0].registers or target.register_limit(main.threads // target.lanes) - headroom(main)
-    return main.registers / available, replace(schedule, tiles=tiles, stages=stages)
+    chained = sum(bool(x.chain) for x in summarize_kernel(program, target).oriented[False])
+    least = _SKIPPING * (len(main.body.find(Mma, TmemMma)) < chained)
+    return max(main.registers / available, least), replace(schedule, tiles=tiles, stages=stages)
 
 
 def _check(constraints: Schedule, summary: KernelSummary, location: Location) -> None:

@@ -51,8 +51,8 @@ def whole_tiles(call, arch, **constraints):
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("depth", [96, 192])
 def test_attention_multiplies_no_padding(depth, arch):
-    """With so few queries Blackwell would rather give its 128 rows to the depth."""
-    constraints = {"swap": False} if arch == "sm_100a" else {}
+    """With so few queries, two chips would rather share the depth among their warps, in 128 rows."""
+    constraints = {"swap": False} if arch in ("sm_100a", "gfx942") else {}
     assert whole_tiles(calls.windowed_attention(70, 50, depth), arch, **constraints) == {depth}
 
 
