@@ -20,6 +20,10 @@ def is_chain(loop: Loop) -> bool:
     return False
 
 
+def find_chains(body: Block) -> list[Loop]:
+    return [loop for loop in body.find(Loop) if is_chain(loop)]
+
+
 def matmul_sums(body: Block) -> set[Value]:
     """Matmuls' results, and what they are scaled, added up and carried to."""
     found = {op.result for op in body.find(Dot) if op.result.dtype == F32}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
-from tilewright.analysis.dependences import is_chain
+from tilewright.analysis.dependences import find_chains
 from tilewright.analysis.vectors import global_order, local_width
 from tilewright.core.dtypes import elements_a_word
 from tilewright.core.integers import cdiv
@@ -24,7 +24,7 @@ _ADDRESSES = 48  # the most for one load
 def estimate_registers(launch: Launch, target: Target) -> int:
     body, threads = launch.body, launch.warps * target.lanes
     looped = {op for loop in body.find(Loop) for op in loop.walk()}
-    chained = {op for loop in body.find(Loop) if is_chain(loop) for op in loop.walk()}
+    chained = {op for loop in find_chains(body) for op in loop.walk()}
     total = _BOOKKEEPING + _Liveness(body, target, chained).peak(body, set())
     total += sum(op.result.register_layout.registers for op in body.own(Tallied))
     total += _LOCAL_STORES * any(op.feeds_mma and op not in chained for op in body.find(LocalStore))
@@ -43,7 +43,7 @@ def headroom(launch: Launch) -> int:
 
     Where the threads that copy also multiply, the vendor's compiler loads the operands of several matmuls early.
     """
-    return (12 if launch.is_specialized else 64) * any(map(is_chain, launch.body.find(Loop)))
+    return (12 if launch.is_specialized else 64) * bool(find_chains(launch.body))
 
 
 def fused_inputs(op: Op, definitions: dict[Value, Op]) -> tuple[set[Value], set[Value]]:

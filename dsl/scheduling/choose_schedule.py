@@ -135,10 +135,11 @@ def try_schedule(
     except ScheduleError as error:
         return error.with_traceback(None)
     stages = max((ring.stages - ring.is_doubled for ring in main.rings), default=None)
+    summary = summarize_kernel(program, target)
     # Equal schedules must print alike, or their sources would differ.
-    tiles = {x.name: schedule.tiles[x.name] for x in summarize_kernel(program, target).axes if x.name in schedule.tiles}
+    tiles = {x.name: schedule.tiles[x.name] for x in summary.axes if x.name in schedule.tiles}
     available = main.roles[0].registers or target.register_limit(main.threads // target.lanes) - headroom(main)
-    chained = sum(bool(x.chain) for x in summarize_kernel(program, target).oriented[False])
+    chained = sum(bool(x.chain) for x in summary.oriented[False])
     least = _SKIPPING * (len(main.body.find(Mma, TmemMma)) < chained)
     return max(main.registers / available, least), replace(schedule, tiles=tiles, stages=stages)
 

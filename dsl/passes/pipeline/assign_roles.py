@@ -8,7 +8,7 @@ on the kernel's own results, the first computing warp issues them all.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.analysis.dependences import is_chain
+from tilewright.analysis.dependences import find_chains
 from tilewright.analysis.known_ahead import known_ahead, scalars_known_ahead
 from tilewright.analysis.registers import estimate_registers, fused_inputs, headroom
 from tilewright.ir.hardware import CopyEngine
@@ -91,7 +91,7 @@ def _traded_registers(target: Target, launch: Launch) -> tuple[int, int]:
     pool = target.register_limit((launch.warps + WARP_GROUP) * launch.neighbours) * (groups + 1)
     # One lane's copies need few registers, and matmuls that feed each other can use every one. Gathers need more.
     if all(role.is_one_lane or not role.loads for role in launch.roles):
-        spared = [24 if len(launch.roles) == 2 and any(map(is_chain, launch.body.find(Loop))) else 32]
+        spared = [24 if len(launch.roles) == 2 and find_chains(launch.body) else 32]
     else:
         spared = [56, 40]
     options = [(pool - count) // groups // 8 * 8 for count in spared]

@@ -5,9 +5,8 @@ Such a group spends most of its time waiting: for a matmul, a shuffle or a barri
 
 from collections.abc import Sequence
 
-from tilewright.analysis.dependences import is_chain
+from tilewright.analysis.dependences import find_chains
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Loop
 from tilewright.ir.planned_ops import LocalStore, Mma
 from tilewright.ir.tile import Op
 from tilewright.passes.plan import Plan
@@ -20,7 +19,7 @@ def double_up(launch: Launch, plan: Plan) -> None:
         return
     rings = sum(max(map(_nbytes, ring.channels)) * (plan.schedule.stages or 2) ** ring.looped for ring in launch.rings)
     nbytes = rings + _nbytes(launch.body.find(LocalStore))
-    is_chained = any(map(is_chain, launch.body.find(Loop)))
+    is_chained = bool(find_chains(launch.body))
     is_narrow = all(op.tiling.instruction.acc.registers <= _WIDEST for op in launch.body.find(Mma))
     launch.resident = 2 if is_chained and is_narrow and plan.target.fits_twice(launch.warps, nbytes) else 1
 

@@ -7,7 +7,7 @@ those of sibling loops, share a ring, so the copies run on from one loop into th
 
 import itertools
 
-from tilewright.analysis.dependences import first_to_use, is_chain
+from tilewright.analysis.dependences import find_chains, first_to_use
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
 from tilewright.ir.ops import Bind, Loop, Pick
@@ -52,7 +52,7 @@ def form_rings(launch: Launch, plan: Plan) -> None:
                 visit(inner, busy, looped or isinstance(op, Loop))
 
     visit(launch.body, [], False)
-    chains = [loop.blocks[0] for loop in launch.body.find(Loop) if is_chain(loop)]  # which can't spare a fence's time
+    chains = [loop.blocks[0] for loop in find_chains(launch.body)]  # which can't spare a fence's time
     for ring in launch.rings:
         sides = {
             _side(user) for channel in ring.channels for load in channel for user in readers_of(load.result, edit.users)

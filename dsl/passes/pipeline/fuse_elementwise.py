@@ -6,10 +6,10 @@ asks for one subtile at a time: an epilogue loads, computes and stores 32 elemen
 """
 
 from tilewright.analysis.default_layouts import followers
-from tilewright.analysis.dependences import is_chain
+from tilewright.analysis.dependences import find_chains
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Cast, Index, InRange, Load, Loop, Reduction, Store, is_map
+from tilewright.ir.ops import Cast, Index, InRange, Load, Reduction, Store, is_map
 from tilewright.ir.planned_ops import Barrier, DotCodes, Mma, Release, TmemLoad
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tile import Block, Op, Value
@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 64  # of operations that are fused into one, since lowering rec
 
 def fuse_elementwise(launch: Launch, plan: Plan) -> None:
     edit = Rewriter(launch.body)
-    chains = [loop.blocks[0] for loop in launch.body.find(Loop) if is_chain(loop)]
+    chains = [loop.blocks[0] for loop in find_chains(launch.body)]
     products = {x for body in chains for x in followers(body, {x for op in body.own(Mma) for x in op.results})}
     for block in launch.body.blocks():
         rounded = products & {x for op in block.own(Mma) for x in op.multiplied}

@@ -4,10 +4,10 @@ The matmuls that need no other's result start first, so that the later of them r
 the results are rounded, which frees their registers, before the remaining matmuls start.
 """
 
-from tilewright.analysis.dependences import Dependences, is_chain
+from tilewright.analysis.dependences import Dependences, find_chains
 from tilewright.core.dtypes import F32
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Bind, Cast, Load, Loop, Pick
+from tilewright.ir.ops import Bind, Cast, Load, Pick
 from tilewright.ir.planned_ops import Barrier, Mma, Stage
 from tilewright.ir.tile import Op
 from tilewright.passes.plan import Plan
@@ -15,7 +15,7 @@ from tilewright.passes.plan import Plan
 
 def hoist_matmuls(launch: Launch, plan: Plan) -> None:
     stored = launch.stored()
-    for loop in filter(is_chain, launch.body.find(Loop)):
+    for loop in find_chains(launch.body):
         (body,), graph = loop.blocks, Dependences(loop.blocks[0])
         is_rigid = any(op.blocks or isinstance(op, Stage | Pick | Barrier) for op in body.ops)
         if is_rigid or not all(op.is_repeatable(stored) for op in body.own(Load)):
