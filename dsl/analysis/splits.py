@@ -1,15 +1,35 @@
 """Which of a kernel's loops several blocks can share, and whether a cluster can add up their parts."""
 
+import math
+
+from tilewright.analysis.axes import segments_along
 from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.folds import find_folds
 from tilewright.analysis.joins import find_joins
 from tilewright.core.dtypes import F32, I32
 from tilewright.core.integers import power_of_two
-from tilewright.ir.ops import Access, Bind, Branch, Dot, Elementwise, Grid, Load, Loop, Pick, Scan, Source, Store
+from tilewright.ir.launch import Launch
+from tilewright.ir.ops import (
+    Access,
+    Bind,
+    Branch,
+    Dot,
+    Elementwise,
+    Grid,
+    Load,
+    Loop,
+    Pick,
+    Scan,
+    Source,
+    Store,
+    is_zero,
+)
 from tilewright.ir.tile import Block, Op, joined_axes
 from tilewright.targets.model import Target
 
 MOST_PARTS = 1024  # which one tile of the next launch holds
+_JOINING_THREADS, _THREAD_ELEMENTS = 128, 32
+_LEAST_ROW = 16  # elements of a joined tile along its last axis
 
 
 def outer_loops(body: Block) -> list[Loop]:
@@ -82,3 +102,30 @@ def summing_loop(body: Block) -> Loop | None:
         and all(op in late_loads and op.same_elements(written[op.tensor.storage]) for op in reread)
     )
     return loop if legal else None
+
+
+def streamed_loop(body: Block) -> Loop | None:
+    """It sums matmuls from zero, over the same range for every tile."""
+    loop, definitions = summing_loop(body), body.definitions()
+    if not loop or outer_loops(body) != [loop] or body.find(Bind) or not can_split(loop, body):
+        return None
+    is_fixed = not any(axis.bounds for axis in (loop.axis, *body.ops[0].named_axes))
+    return loop if is_fixed and all(is_zero(definitions.get(start)) for start in loop.operands) else None
+
+
+def fit_joining_tiles(launch: Launch, target: Target) -> None:
+    """A launch that only joins parts has too little work for a matmul's few, large tiles."""
+    (grid,), cut = launch.body.find(Grid), segments_along(launch.body.walk())
+    shapes = {value.axes for value in launch.body.definitions()}
+    rank = max(len(op.accessed_axes) for op in launch.body.find(Access))
+    last = {op.contiguous_axis for op in launch.body.find(Access) if len(op.accessed_axes) == rank}
+
+    def largest() -> int:
+        return max(math.prod(axis.size for axis in shape) for shape in shapes)
+
+    for axis in sorted((axis for axis in grid.axes if not axis.each and axis not in cut), key=last.__contains__):
+        axis.size = power_of_two(axis.size)
+        while largest() > _JOINING_THREADS * _THREAD_ELEMENTS and axis.size > (_LEAST_ROW if axis in last else 1):
+            axis.size //= 2
+    threads = max(_JOINING_THREADS, power_of_two(largest() // _THREAD_ELEMENTS))
+    launch.warps = min(threads // target.lanes, target.warps[-1])

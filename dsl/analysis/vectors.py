@@ -96,13 +96,15 @@ def local_width(load: LocalLoad, target: Target) -> int:
 
 
 def global_order(access: Access, layout: Layout) -> tuple[Layout, int]:
-    """`in_memory_order` for a load or a store. An access lies wholly inside every edge, or wholly outside."""
+    """`in_memory_order` for a load or a store. Unless guarded, an access never straddles an edge."""
     plane, axes = access.plane, access.dimensions
     gathered = joined_axes(access.positions)
 
     def fits(digit: Digit, nbytes: int) -> bool:
         if nbytes == 1 and isinstance(access, Store):  # a pair of codes, which no edge of a store parts
             return True
+        if access.is_guarded:
+            return digit.axis is access.contiguous_axis
         d, axis = next((d, axis) for d, axis in axes.items() if axis is digit.axis)
         edges = plane.shape[d], axis.start, access.index[d].offset or ZERO, expr(axis.size)
         is_own_edge = axis.bounds or access.index[d].offset is not None

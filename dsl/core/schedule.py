@@ -21,12 +21,14 @@ class Schedule:
     engine: str | None = None
     pair: bool | None = None
     overlap: bool | None = None
+    realign: bool | None = None
+    stream_k: int | None = None
 
     @classmethod
     def parse(cls, choices: Mapping[str, object], location: Location | None) -> Self:
         """The schedule that an author's keywords spell."""
         for name, value in choices.items():
-            if name in ("swap", "pair", "overlap"):
+            if name in ("swap", "pair", "overlap", "realign"):
                 legal, wanted = isinstance(value, bool), "True or False"
             elif name == "engine":
                 legal, wanted = isinstance(value, str), 'a name, such as "plain"'

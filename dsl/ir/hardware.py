@@ -96,6 +96,11 @@ class Decoder(NamedTuple):
     dtype: DType
     gain: float
     order: Layout
+    reduced_gain: float | None = None  # that of `decode_reduced`, if the chip has that shorter sequence
+
+    @property
+    def reduced(self) -> Decoder:
+        return self._replace(gain=self.reduced_gain or self.gain)
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tilewright.core.index import TRUE, Expr, Var, ceil_div, select
 from tilewright.ir.hardware import CopyEngine
 from tilewright.ir.ops import Store
+from tilewright.ir.streams import Stream
 from tilewright.ir.thread import PROCESSORS
 from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.ir.tiling import Tiling
@@ -151,6 +152,7 @@ class Launch:
     is_specialized: bool = False  # its pipeline has warps with roles of their own, and not rotated loops
     cluster: int = 1  # blocks that share operands
     split_k: int = 1  # blocks of a cluster that share a sum
+    stream: Stream | None = None  # under stream-K, whose work items the grid's first axis counts
     is_prepass: bool = False
     pair: bool = False  # the cluster's two blocks multiply as one
     persistent: bool = False

@@ -19,5 +19,6 @@ TABLE = {
     "dot_codes": "word <- word, word, words; element, total. Adds the codes' dot product. See `CodeDot`",
     "decode": "words <- word, word; element, dtype, scale. Of codes and their scale. See `hardware.Decoder`",
     "spread_zero": "word <- word; element, dtype. A zero point, in the form that `center` takes",
+    "decode_reduced": "words <- word, word; element, dtype, scale. The same, with the decoder's reduced gain",
     "center": "words <- word, word; element, dtype. Integer codes less their zero point, as `decode` orders them",
 }

@@ -86,6 +86,7 @@ class Access(Op):
     index: tuple[Subscript, ...]
     plane: Plane
     gathered: Gathered | None = field(default=None, kw_only=True)  # if a copy engine follows its positions
+    is_guarded: bool = field(default=False, kw_only=True)  # wide only where a thread finds that aligned and in range
 
     @property
     def positions(self) -> list[Value]:
@@ -165,6 +166,7 @@ class Loop(AlongAxis):
     interior: tuple[Expr, Expr] | None = None  # the range that all of those bounds include
     split: int = 1  # blocks of a cluster that share the iterations
     part: Axis | None = None  # or the grid's axis whose work items do
+    piece: tuple[Expr, Expr] | None = None  # or the first and last of the iterations that stream-K gives this item
     pieces: Pieces | None = None  # once it is expanded: the iterations that each of its several blocks takes
 
     def is_well_typed(self) -> bool:

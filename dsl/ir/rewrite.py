@@ -10,6 +10,7 @@ from tilewright.core.errors import Location
 from tilewright.core.index import Expr
 from tilewright.ir.functions import FUNCTIONS
 from tilewright.ir.ops import Cast, Constant, Grid, Index, Loop, Map, Reduce, Scalar
+from tilewright.ir.planned_ops import Origin
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value, joined_axes
 
 
@@ -36,6 +37,10 @@ class Builder:
 
     def index(self, axis: Axis) -> Value:
         return self.add(Index(axis), [], Value(I32, () if axis.each else (axis,)))
+
+    def origin(self, axis: Axis) -> Value:
+        """The coordinate at which the current tile starts."""
+        return self.index(axis) if axis.each else self.add(Origin(axis), [], Value(I32))
 
     def map(self, function: str | Map, *operands: Value | float) -> Value:
         """A Python int is an i32, and a float an f32."""

@@ -63,7 +63,8 @@ def _decode_words(thread: Thread, op: Decode, subtile: Subtile, codes: Held, sca
             write.do("spread_scale", bits, out=spread[i], scale=decoder.scale, dtype=decoder.dtype)
     values = thread.registers(value, subtile.layout, value.name or "decoded")
     words = count // values.per_word
-    name, extra = ("center", {}) if decoder.scale == I32 else ("decode", {"scale": decoder.scale})
+    name = "decode_reduced" if decoder.gain == decoder.reduced_gain else "decode"
+    name, extra = ("center", {}) if decoder.scale == I32 else (name, {"scale": decoder.scale})
     attrs = {"element": codes.dtype, "dtype": values.dtype, **extra}
     with write.unrolled(subtile.count // count) as i:
         at = subtile.at(i * count)

@@ -1,7 +1,8 @@
 """Lowers the loads and stores that threads make themselves: as wide as alignment allows, and masked at the edges."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from tilewright.analysis.vectors import global_order
@@ -92,15 +93,59 @@ def load(
     array = write.array(op.result.name or f"{op.plane}_tile", register_type(dtype), subtile.count // per_word)
     nbytes = max(1, width * dtype.bits // 8)
     once = nbytes == 16 and not is_shared and _is_read_once(thread, op)
+    is_guarded = op.is_guarded and width > 1
+
+    def locate(register: Expr) -> tuple[Expr, Expr, Expr]:
+        at = moved(subtile.at(register), thread.own(layout))
+        place, valid = coordinates_of(thread, op, at, [x.element(subtile.at(register)) for x in positions])
+        return *address_of(thread, op.plane, place), every(valid, only(at))
+
     with write.unrolled(subtile.count // width) as i:
-        at, words = subtile.at(i * width), array.span(i * (width // per_word), width // per_word)
-        place, valid = coordinates_of(thread, op, moved(at, thread.own(layout)), [x.element(at) for x in positions])
-        address, bit = address_of(thread, op.plane, place)
-        valid = every(valid, only(moved(at, thread.own(layout))))
+        (address, bit, valid), words = locate(i * width), array.span(i * (width // per_word), width // per_word)
+        if is_guarded:
+            valid = every(valid, _guard(thread, op, subtile, i * width, width))
         write.do("load_global", address, valid, out=words, nbytes=nbytes, type=array.type, once=once)
         if bit != ZERO:
             write.assign(array[i], call("shr", I32, array[i], bit))
-    return Held(dtype, array, layout, per_word)
+    held = Held(dtype, array, layout, per_word)
+    if not is_guarded:
+        return held
+    # This comes after all of the wide loads, so that no branch stands between those.
+    with write.unrolled(subtile.count // width) as i, _unless_all_pass(thread, op, subtile, i * width, width):
+        is_whole = write.let("is_whole", _guard(thread, op, subtile, i * width, width))
+        run, elements = Subtile.cut(layout, width, i), write.array("elements", array.type, width)
+        with write.unrolled(width, "e") as e:
+            address, _, valid = locate(i * width + e)
+            valid, out = every(valid, call("not", BOOL, is_whole)), elements.span(e, 1)
+            write.do("load_global", address, valid, out=out, nbytes=dtype.bits // 8, type=array.type, once=False)
+        singles = thread.hold(Held(dtype, elements, run.layout), Subtile(run.layout), "singles").array
+        with write.unrolled(singles.count, "j") as j:
+            word = array[i * singles.count + j]
+            write.assign(word, call("select", array.type, is_whole, word, singles[j]))
+    return held
+
+
+def _guard(
+    thread: Thread, op: Access, subtile: Subtile, register: Expr, width: int, lanes: tuple[Expr, Expr] | None = None
+) -> Expr:
+    """Whether a run starts at an aligned address and lies within its row: the thread's, or those of all `lanes`."""
+    place, rows, ends = thread.place, [ZERO] * len(op.positions), []
+    for lane, step in zip(lanes or (place.lane, place.lane), (0, width - 1), strict=True):
+        own = subtile.layout.coordinates(lane=lane, warp=place.warp, cta=place.rank)
+        ends.append(coordinates_of(thread, op, moved(subtile.at(register + step), own), rows))
+    (coordinates, has_first), (_, has_last) = ends
+    if op.plane.alignment == 16 and op.index[op.plane.inner].offset is None:
+        return every(has_first, has_last)
+    address = index.narrow(address_of(thread, op.plane, coordinates)[0])
+    return every(has_first, has_last, index.equal(call("and", I32, address, width * op.plane.atom_bytes - 1), 0))
+
+
+def _unless_all_pass(
+    thread: Thread, op: Access, subtile: Subtile, register: Expr, width: int
+) -> AbstractContextManager[None]:
+    """A branch for the whole warp. Its runs are all aligned alike, since they lie in one row or in aligned rows."""
+    lanes = ZERO, index.expr(thread.target.lanes - 1)
+    return thread.write.when(call("not", BOOL, _guard(thread, op, subtile, register, width, lanes)))
 
 
 def prefetch(thread: Thread, op: Load, is_wanted: Expr) -> None:
@@ -111,13 +156,15 @@ def prefetch(thread: Thread, op: Load, is_wanted: Expr) -> None:
 
 
 class Piece(NamedTuple):
-    """One access of a store. `masks` has the store's own for each element, if it has one."""
+    """One access of a store. If it has a mask or a guard, `masks` says which of the elements are stored."""
 
     coordinates: list[Expr]
     valid: Expr
     words: Span
     nbytes: int
     masks: list[Expr]
+    is_whole: Expr  # all of them are
+    fallback: Callable[[], AbstractContextManager[None]]  # opens the block that stores them one by one
 
 
 def _traded(thread: Thread, op: Store, layout: Layout, width: int) -> Layout | None:
@@ -168,37 +215,36 @@ def stored_pieces(thread: Thread, op: Store, widest: int = 16) -> Iterator[Piece
             masks = [
                 write.let("is_kept", others[-1].element(subtile.at(i * width + e))) for e in range(width * op.is_masked)
             ]
-            yield Piece(found, every(valid, is_owner), span, width * dtype.bits // 8, masks)
+            is_whole = every(*masks)
+            fallback: Callable[[], AbstractContextManager[None]] = nullcontext
+            if op.is_guarded and width > 1:
+                rows, run = (
+                    [x.element(at) for x in others],
+                    (thread, op, Subtile(layout, subtile.start), i * width, width),
+                )
+                places = (moved(subtile.at(i * width + e), thread.own(layout)) for e in range(width))
+                inside = [coordinates_of(thread, op, place, rows)[1] for place in places]
+                is_whole = every(is_whole, valid, _guard(*run))
+                valid, masks = TRUE, [every(own, *masks[e : e + 1]) for e, own in enumerate(inside)]
+                fallback = fallback if op.is_masked else partial(_unless_all_pass, *run)
+            yield Piece(found, every(valid, is_owner), span, width * dtype.bits // 8, masks, is_whole, fallback)
 
 
 def store(thread: Thread, op: Store) -> None:
-    """Where a mask leaves only some elements of an access, they are stored one by one."""
-    write, dtype = thread.write, op.plane.dtype
-    with stored_pieces(thread, op) as (coordinates, valid, words, nbytes, masks):
-        (address, _), is_whole = address_of(thread, op.plane, coordinates), write.let("is_whole", every(*masks))
+    """Where a mask or a guard leaves only some elements of an access, they are stored one by one."""
+    write, dtype, per_word = thread.write, op.plane.dtype, elements_a_word(op.plane.dtype)
+    with stored_pieces(thread, op) as (coordinates, valid, words, nbytes, masks, is_whole, fallback):
+        (address, _), is_whole = address_of(thread, op.plane, coordinates), write.let("is_whole", is_whole)
         write.do("store_global", address, words, every(valid, is_whole), nbytes=nbytes, type=words.type)
-        if len(masks) > 1 and is_whole != TRUE:
-            is_partial, per_word = (
-                write.let("is_partial", every(valid, call("not", BOOL, is_whole))),
-                elements_a_word(dtype),
-            )
+        if len(masks) < 2 or is_whole == TRUE:
+            return
+        with fallback():
+            is_partial = write.let("is_partial", every(valid, call("not", BOOL, is_whole)))
             for e, mask in enumerate(masks):
-                word = words.array[words.start + e // per_word]
-                element = write.array(
-                    "element",
-                    words.type,
-                    1,
-                    call("shr", I32, word, e % per_word * dtype.bits) if e % per_word else word,
-                )
-                place = address + e * dtype.bits // 8
-                write.do(
-                    "store_global",
-                    place,
-                    element.span(),
-                    every(is_partial, mask),
-                    nbytes=dtype.bits // 8,
-                    type=word.type,
-                )
+                word, shift = words.array[words.start + e // per_word], e % per_word * dtype.bits
+                element = write.array("element", words.type, 1, call("shr", I32, word, shift) if shift else word)
+                place, is_kept = address + e * dtype.bits // 8, every(is_partial, mask)
+                write.do("store_global", place, element.span(), is_kept, nbytes=dtype.bits // 8, type=word.type)
 
 
 def barrier(thread: Thread, op: Op) -> None:

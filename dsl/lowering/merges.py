@@ -28,7 +28,7 @@ def _to_global(thread: Thread, op: Store) -> None:
     is_wide = op.merge == "add" and dtype.is_float and widest > 4 and not op.is_masked
     # Beside a matrix unit, a small tile's merge isn't worth the aligned registers that a wide one takes.
     is_wide &= not thread.has_mma or len(op.accessed_axes) == thread.most_stored_axes
-    with stored_pieces(thread, op, widest if is_wide else 0) as (coordinates, valid, words, nbytes, masks):
+    with stored_pieces(thread, op, widest if is_wide else 0) as (coordinates, valid, words, nbytes, masks, *_):
         address, _ = address_of(thread, op.plane, coordinates)
         if nbytes * 8 > dtype.bits:
             thread.write.do("add_global", address, words, valid, nbytes=nbytes, type=dtype)
@@ -45,7 +45,7 @@ def merge(thread: Thread, op: Store) -> None:
     write, dtype = thread.write, total_type(op.plane.dtype)
     with (
         write.when(less(0, thread.tables[op.plane])),
-        stored_pieces(thread, op, 0) as (coordinates, valid, words, _, masks),
+        stored_pieces(thread, op, 0) as (coordinates, valid, words, _, masks, *_),
     ):
         value: Expr = words.array[words.start]
         value = value if dtype == op.plane.dtype else call(f"widen_{op.plane.dtype}", F32, value)

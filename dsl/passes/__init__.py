@@ -23,6 +23,7 @@ from tilewright.passes.loops.loop_long_axes import loop_long_axes
 from tilewright.passes.loops.resolve_bounds import resolve_bounds
 from tilewright.passes.loops.split_k import split_k
 from tilewright.passes.loops.split_loops import split_loops
+from tilewright.passes.loops.stream_k import stream_k
 from tilewright.passes.memory.allocate import allocate
 from tilewright.passes.memory.choose_swizzles import choose_swizzles
 from tilewright.passes.memory.clear_edges import clear_edges
@@ -32,6 +33,7 @@ from tilewright.passes.memory.gather_merges import gather_merges
 from tilewright.passes.memory.insert_barriers import insert_barriers
 from tilewright.passes.memory.park_operands import park_operands
 from tilewright.passes.memory.place_operands import place_operands
+from tilewright.passes.memory.realign_rows import realign_rows
 from tilewright.passes.memory.report_narrow import report_narrow
 from tilewright.passes.memory.stage_stores import stage_stores
 from tilewright.passes.pipeline.assign_roles import assign_roles
@@ -88,9 +90,11 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         promote_scales,
         expand_rounding,
         simplify,  # an operand of two matmuls is masked once
+        stream_k,
         split_loops,
         square_powers,
         mask_edges,  # before any operand is decoded or moved to a pre-pass, which then masks it too
+        realign_rows,
         simplify,
         sum_in_threads,
         select_mma,

@@ -27,6 +27,7 @@ _RAGGED_SIZES = (8, 24, 48, 80, 96, 160)  # for a group's rows, since a second t
 _MOST_WARPS, _LATENCY_WARPS = 12, 16  # for a matmul; and for one by a small matrix, or by a few tokens of each expert
 _MOST_SPLITS, _FEW_ROWS = 128, 128
 _CLUSTERED_TRIALS = 16
+_STREAMED_PIECES, _STREAMED_WAVES = 8, 6  # the most, of a tile and of a grid. Stream-K's order is hard on the cache
 _MOST_PARTS = 8
 _ROW_BITS = 512
 _LEAST_TERMS = 2**13  # of one matmul in a batch, for it to be worth an item of its own
@@ -54,7 +55,9 @@ def candidates(
 
     matmuls = summary.oriented[False]
     in_cluster = (constraints.split_k or 1) > 1 and summary.sums_in_cluster(1, constraints.split_k or 1)
-    wants_matrix = constraints.stages or constraints.prepass or constraints.swap or in_cluster
+    wants_matrix = (
+        constraints.stages or constraints.prepass or constraints.swap or in_cluster or (constraints.stream_k or 1) > 1
+    )
     if not matmuls or (not wants_matrix and all(map(suits_threads, matmuls))):
         return vector_candidates(summary, constraints, extents)
     return _for_matmuls(summary, constraints, extents, fitted)
@@ -89,13 +92,15 @@ def _for_matmuls(
         Grouping(constraints.cluster or 1 + bool(constraints.pair), constraints.split_k or 1),
     )
     for _, shape, swap, grouping in timed:
-        is_summed = grouping.split > given.split and summary.sums_in_cluster(*grouping)
-        if (is_summed or grouping.cluster > given.cluster) and next(trials) >= _CLUSTERED_TRIALS:
+        cluster, split, streamed = grouping
+        is_summed = split > given.split and not streamed and summary.sums_in_cluster(cluster, split)
+        if (is_summed or cluster > given.cluster) and next(trials) >= _CLUSTERED_TRIALS:
             continue
-        choices = shape.warps, constraints.stages, *grouping, swap, shape.prepass
+        choices = shape.warps, constraints.stages, cluster, split, swap, shape.prepass
         overlap = shape.overlap if any(x.chain for x in shape.matmuls) else None
         schedule = Schedule(dict(shape.tiles), *choices, constraints.engine, constraints.pair, overlap)
-        if constraints.pair is None and grouping.cluster == 2 and not constraints.cluster and may_pair(target, shape):
+        schedule = replace(schedule, stream_k=streamed)
+        if constraints.pair is None and cluster == 2 and not constraints.cluster and may_pair(target, shape):
             yield replace(schedule, pair=True)
         yield schedule
 
@@ -106,6 +111,9 @@ def _groupings(
     """Splits are those that a cluster can add, and those that fill the chip once, twice or three times."""
     target, given = summary.target, 2 if constraints.pair else constraints.cluster
     clusters = [given] if given else [1, 2][: target.max_cluster]
+    streamed = Grouping(clusters[0], constraints.split_k or _STREAMED_PIECES, constraints.stream_k or target.processors)
+    if (constraints.stream_k or 1) > 1:
+        return [streamed]
     if constraints.split_k:
         is_apart = not summary.sums_in_cluster(1, constraints.split_k) or constraints.split_k == 1
         return [Grouping(cluster, constraints.split_k) for cluster in (clusters if is_apart else clusters[:1])]
@@ -115,7 +123,10 @@ def _groupings(
     filling = {min(waves * target.processors // items, count // 2, _MOST_SPLITS) for waves in (1, 2, 3)}
     found = [Grouping(clusters[0], split) for split in splits[1:]]
     found += [Grouping(cluster, split) for split in (1, *sorted(filling - {0, 1})) for cluster in clusters]
-    return sorted(set(found), key=lambda own: (own.split, own.cluster))
+    is_uneven = target.processors // _STREAMED_PIECES < items < _STREAMED_WAVES * target.processors
+    if is_uneven and constraints.stream_k is None and clusters[0] == 1 and summary.can_stream:
+        found.append(streamed)
+    return sorted(set(found), key=lambda own: (own.streamed or 0, own.split, own.cluster))
 
 
 def _prepasses(

@@ -121,7 +121,7 @@ def ranked(
 
 def _tiling(schedule: Schedule) -> Schedule:
     """What decides its registers."""
-    return replace(schedule, stages=None, cluster=None, split_k=None, pair=None)
+    return replace(schedule, stages=None, cluster=None, split_k=None, pair=None, stream_k=None)
 
 
 def _first_that_fits(
@@ -179,8 +179,9 @@ def _check(constraints: Schedule, summary: KernelSummary, location: Location) ->
     if not fits_cluster(target, cluster):
         remedy = f"Use a power of two up to {target.max_cluster}." if target.max_cluster > 1 else "It has no clusters."
         raise ScheduleError(f"{target.name} can't run cluster={cluster}.", remedy, location)
-    if split > MOST_PARTS:
-        raise ScheduleError(f"The schedule has split_k={split}.", f"Use at most {MOST_PARTS}.", location)
+    for word, blocks in ("split_k", split), ("stream_k", constraints.stream_k or 1):
+        if blocks > MOST_PARTS:
+            raise ScheduleError(f"The schedule has {word}={blocks}.", f"Use at most {MOST_PARTS}.", location)
     if constraints.pair and (not target.tensor_columns or (constraints.cluster or 2) != 2):
         remedy = "Leave out cluster: a pair is a cluster." if target.tensor_columns else "Leave it out."
         raise ScheduleError(f"{target.name} can't run this schedule with pair=True.", remedy, location)

@@ -91,10 +91,11 @@ class Work:
 
 
 class Grouping(NamedTuple):
-    """How many blocks share an operand, and how many a loop."""
+    """How many blocks share an operand, and how many a loop: at most, if `streamed` blocks share the last wave."""
 
     cluster: int
     split: int
+    streamed: int | None = None
 
 
 class Estimate(NamedTuple):
@@ -356,7 +357,8 @@ def estimates(
     shares = [next((size for size in own if size > 1), 1) for own in common]
     joined = 4 * sum(math.prod(map(shape.size, value.axes)) for value in summary.joined)  # bytes, of one item
     found = []
-    for cluster, split in groupings:
+    for cluster, parts_of_loop, streamed in groupings:
+        split = 1 if streamed else parts_of_loop
         together, apart = (split, 1) if summary.sums_in_cluster(cluster, split) else (1, split)
         ending = rates.item_cycles + (stored / 16 / together if apart == 1 else joined / _PARTS_BYTES)
         exchanging = rates.cluster_cycles * math.log2(together) + joined * (1 - 1 / together) / _EXCHANGED_BYTES
@@ -373,6 +375,14 @@ def estimates(
         resident = (target.processors if blocks <= 2 else target.processors * 10 // 11) // blocks
         joining = (rates.launch_cycles + clusters * cluster * joined / rate) * (apart > 1 and joined > 0)
         computing = (cdiv(clusters, resident) - 1) * (item - hidden) + item + rates.cluster_cycles * (cluster > 1) / 2
+        if streamed:
+            waves, left = divmod(clusters, streamed)
+            share, pieces = (
+                max(left / streamed, 1 / max(parts_of_loop - 1, 1)),
+                min(streamed + left, left * parts_of_loop),
+            )
+            computing = waves * (item - hidden) + share * looping + 2 * (rates.item_cycles + joined / _PARTS_BYTES)
+            joining = rates.launch_cycles + pieces * joined / rate
         computing *= _HOPELESS if any(count % cluster for count in shares) else 1
         # Memory idles while the last items finish, unless they are the only ones; and while a cluster adds.
         found.append(Estimate(prepasses, joining, computing, reading + (item if clusters > resident else exchanging)))
@@ -381,7 +391,8 @@ def estimates(
 
 def describe_cost(summary: KernelSummary, schedule: Schedule, extents: Mapping[Axis, int]) -> list[str]:
     """The model's terms for a schedule of matmuls, for `explain`."""
-    matmuls, grouping = summary.oriented[bool(schedule.swap)], Grouping(schedule.cluster or 1, schedule.split_k or 1)
+    matmuls = summary.oriented[bool(schedule.swap)]
+    grouping = Grouping(schedule.cluster or 1, schedule.split_k or 1, schedule.stream_k)
     shape = Shape(
         matmuls,
         tuple(schedule.tiles.items()),

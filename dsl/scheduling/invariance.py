@@ -82,7 +82,7 @@ def _weakened(known: TensorClass, tensor: torch.Tensor | Scaled) -> TensorClass:
 def choose_invariant(
     program: Program, target: Target, constraints: Schedule, sizes: Mapping[Var, int], location: Location
 ) -> Schedule:
-    unsplit = replace(constraints, split_k=constraints.split_k or 1)
+    unsplit = replace(constraints, split_k=constraints.split_k or 1, realign=bool(constraints.realign))
     if not program.body.find(Dot) and not _sums_in_threads(program.body):
         return choose_schedule(program, target, unsplit if program.body.find(Loop) else constraints, sizes, location)
 

@@ -9,7 +9,7 @@ from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides
 from tilewright.analysis.operands import Operand
-from tilewright.analysis.splits import can_split, fits_cluster, outer_loops, summing_loop
+from tilewright.analysis.splits import can_split, fits_cluster, outer_loops, streamed_loop, summing_loop
 from tilewright.analysis.whole_sizes import whole_sizes
 from tilewright.core.schedule import Schedule
 from tilewright.ir.launch import Launch
@@ -95,6 +95,11 @@ class KernelSummary:
     def joined(self) -> list[Value]:
         """What those loops carry."""
         return [x for loop in outer_loops(self.launch.body) if self.split_axes for x in loop.results]
+
+    @cached_property
+    def can_stream(self) -> bool:
+        """Whether stream-K can deal its loop to persistent blocks, one to a multiprocessor."""
+        return self.target.specializes_warps and bool(streamed_loop(self.launch.body))
 
     def sums_in_cluster(self, cluster: int, split: int) -> bool:
         return cluster == 1 and fits_cluster(self.target, split) and self._has_summing_loop

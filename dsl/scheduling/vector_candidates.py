@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tilewright.analysis.odd_rows import find_shifts, odd_accesses
 from tilewright.core.integers import cdiv, power_of_two
 from tilewright.core.schedule import Schedule
 from tilewright.ir.ops import Access, Dot, Loop, Sort, Store
@@ -27,6 +28,7 @@ _BUSY_THREADS = 1024  # likewise
 _SHORT_LOOP = 2  # iterations of the largest block, which take no longer than one more launch does
 _MOST_PARTS, _SPLIT_WARPS = 256, 8
 _MERGED_ROW = 128  # elements of a tile's row, where its columns are merged
+_REALIGNED_ROW = 1024  # elements, from which one row keeps a block busy
 _WIDE = 64  # elements along a contiguous axis
 
 
@@ -100,7 +102,7 @@ class _Growth:
 
 
 def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int]) -> Iterator[Schedule]:
-    growth = _Growth(summary, constraints, extents, summary.grid)
+    growth = _Growth(summary, _for_odd_rows(summary, constraints, extents), extents, summary.grid)
     schedules = list(_unsplit(growth))
     is_idle = growth.threads(schedules[0]) < _BUSY_THREADS / 2
     while growth.threads(schedules[0]) < _BUSY_THREADS / 2 and (larger := _larger_block(growth, schedules[0])):
@@ -109,6 +111,19 @@ def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Ma
     if constraints.split_k is None and is_idle and is_long and summary.split_axes:
         yield from _split(growth, max(summary.split_axes, key=extents.__getitem__))
     yield from schedules
+
+
+def _for_odd_rows(summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int]) -> Schedule:
+    """Long rows at odd addresses get a tile each, so that it can start where the row is aligned."""
+    body, target = summary.launch.body, summary.target
+    odd, shifts = odd_accesses(body, target), find_shifts(body, target)
+    shifts = [shift for shift in shifts if extents[shift.axis] >= _REALIGNED_ROW]
+    if not (shifts or any(op.plane.alignment == 16 for op in odd)):
+        return replace(constraints, realign=True if odd and constraints.realign else None)
+    if constraints.realign is False:
+        return constraints
+    rows = {axis.name: 1 for shift in shifts for axis in shift.rows}
+    return replace(constraints, tiles=rows | dict(constraints.tiles), realign=True)
 
 
 def _split(growth: _Growth, axis: Axis) -> Iterator[Schedule]:
@@ -153,8 +168,8 @@ def _unsplit(growth: _Growth) -> Iterator[Schedule]:
     is_square = len({*growth.inner, *(axis.name for axis in summary.segments)}) > 1
     # So it does where long rows are merged with each other, since a tile of one row would merge every element.
     merges = [op for op in summary.accesses if isinstance(op, Store) and op.merge and op.accessed_axes]
-    gathers = [op for op in merges if not {*summary.grid} <= {*op.named_axes}]
-    merged = {x for op in gathers for x in op.named_axes if x.name in growth.inner and extents[x] > _MERGED_ROW}
+    across_rows = [op for op in merges if not {*summary.grid} <= {*op.named_axes}]
+    merged = {x for op in across_rows for x in op.named_axes if x.name in growth.inner and extents[x] > _MERGED_ROW}
     first = growth if is_square else replace(growth, extents={**extents, **dict.fromkeys(merged, _MERGED_ROW)})
     is_square |= bool(merged)
     is_packed = len({op.contiguous_axis for op in growth.accesses if op.plane.dtype.bits < 8}) > 1
@@ -163,7 +178,7 @@ def _unsplit(growth: _Growth) -> Iterator[Schedule]:
     while share >= _LEAST_SHARE:
         # A loop that one iteration can cover leaves its row in the nearest caches, for a second loop to read again.
         # Larger blocks also merge less often.
-        threads = _THREADS * (2 if gathers or (looped and extents[looped] > _THREADS * share) else 1)
+        threads = _THREADS * (2 if across_rows or (looped and extents[looped] > _THREADS * share) else 1)
         threads = max(threads, power_of_two(growth.largest(growth.least) // share))
         warps = constraints.warps or min(threads // target.lanes, target.warps[-1])
         tiles, names = growth.least, list(reversed(growth.free))

@@ -40,15 +40,27 @@ def _code_shifts(decoder: Decoder) -> Array:
 
 @instruction()
 def decode(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DType, scale: DType) -> Array:
-    target, spread, wanted = warp.launch.target, warp.each(spread), (element, scale, dtype)
-    if not (decoder := target.decoder(*wanted)):
-        raise Fault(Kind.MALFORMED, "no decoder takes {} with {} scales to {}".format(*wanted))
+    if not (decoder := warp.launch.target.decoder(element, scale, dtype)):
+        raise Fault(Kind.MALFORMED, f"no decoder takes {element} with {scale} scales to {dtype}")
+    return _decoded(warp, word, spread, decoder)
+
+
+def _decoded(warp: Warp, word: Value, spread: Value, decoder: Decoder) -> Array:
+    target, spread, (element, scale, dtype) = warp.launch.target, warp.each(spread), decoder[:3]
     if scale != BOOL and (spread & ~0xFF != _mark(target, scale, dtype)).any():
         raise Fault(Kind.MALFORMED, f"its scale didn't come from a spread_scale of {scale} for {dtype}")
     codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
     factors = 1 if scale == BOOL else code_values(scale).take(spread & 0xFF)[:, None]
     values = code_values(element).take(codes) * decoder.gain * factors
     return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
+
+
+@instruction()
+def decode_reduced(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DType, scale: DType) -> Array:
+    decoder = warp.launch.target.decoder(element, scale, dtype)
+    if not (decoder and decoder.reduced_gain):
+        raise Fault(Kind.MALFORMED, f"no decoder of {element} with {scale} scales to {dtype} has a reduced gain")
+    return _decoded(warp, word, spread, decoder.reduced)
 
 
 def _centering(target: Target, element: DType, dtype: DType) -> tuple[Decoder, int]:

@@ -44,7 +44,8 @@ PAIR_DECODERS = tuple(
 )
 SHIFTING_DECODERS = (
     Decoder(E2M1, UE4M3, F16, 2.0**-14, HALF_A_WORD_APART),
-    *(Decoder(E2M1, scale, BF16, 1.0, HALF_A_WORD_APART) for scale in (UE4M3, E8M0)),
+    Decoder(E2M1, UE4M3, BF16, 1.0, HALF_A_WORD_APART, reduced_gain=2.0**-8),
+    Decoder(E2M1, E8M0, BF16, 1.0, HALF_A_WORD_APART),
     *(in_order(element, E8M0, BF16) for element in (E4M3, E5M2)),
     *INTEGER_DECODERS,
     *PAIR_DECODERS,

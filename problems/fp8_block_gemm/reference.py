@@ -39,4 +39,10 @@ def _peer(data: Data) -> torch.Tensor:
     return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=c.dtype)
 
 
-PEERS = {"torch._scaled_mm": (generate_input, _peer)}
+def _deepgemm(data: Data) -> None:
+    import deep_gemm  # type: ignore[import-not-found]
+
+    deep_gemm.fp8_gemm_nt(data[:2], data[2:4], data[4], compiled_dims="nk")
+
+
+PEERS = {"DeepGEMM": (generate_input, _deepgemm), "torch._scaled_mm": (generate_input, _peer)}

@@ -15,13 +15,12 @@ from typing import Any
 
 import torch
 
+from tilewright.problems import _experts
 from tilewright.problems import _mxfp4 as mxfp4
 from tilewright.problems._casts import FP4, Device
 from tilewright.problems._peers import plain_read
 
 Data = tuple[Any, ...]
-
-_CHUNK = 2**27  # weights that are drawn at once: all of them in fp32 would take tens of gigabytes
 
 
 def generate_input(
@@ -37,12 +36,9 @@ def generate_input(
     if dhidden % 256 or dexpert % 256:
         raise ValueError("dhidden and dexpert must be multiples of 256: the leaderboard leaves padding unspecified.")
     torch.manual_seed(seed)
-    x, router = (torch.randn(rows, dhidden, dtype=torch.bfloat16, device=device) for rows in (bs, nroutedexperts))
-    weights, experts = (x @ (router * dhidden**-0.5).T).softmax(1).topk(nexpertspertoken, sorted=False)
-    total = nroutedexperts + nsharedexperts
-    shared = torch.arange(nroutedexperts, total, device=device).expand(bs, -1)
-    up, up_scales = _matrices(total, 2 * dexpert, dhidden, device)
-    down, down_scales = _matrices(total, dhidden, dexpert, device)
+    x, weights, experts = _experts.routed(bs, dhidden, nroutedexperts, nexpertspertoken, nsharedexperts, device)
+    up, up_scales = _experts.matrices(nroutedexperts + nsharedexperts, 2 * dexpert, dhidden, device)
+    down, down_scales = _experts.matrices(len(up), dhidden, dexpert, device)
     config = {
         "d_hidden": dhidden,
         "d_expert": dexpert,
@@ -60,18 +56,10 @@ def generate_input(
         *(scales.view(mxfp4.E8M0) for scales in (up_scales, down_scales)),
         *map(mxfp4.shuffle_codes, (up, down)),
         *map(mxfp4.shuffle_scales, (up_scales, down_scales)),
-        torch.cat([weights, torch.ones_like(shared)], 1).float(),
-        torch.cat([experts, shared], 1).int(),
+        weights,
+        experts,
         config,
     )
-
-
-def _matrices(count: int, rows: int, k: int, device: Device) -> tuple[torch.Tensor, torch.Tensor]:
-    codes, scales = (torch.empty(count * rows, k // x, dtype=torch.uint8, device=device) for x in (2, mxfp4.BLOCK))
-    for some_codes, some_scales in zip(codes.split(_CHUNK // k), scales.split(_CHUNK // k)):
-        values = torch.randn(len(some_codes), k, dtype=torch.bfloat16, device=device).mul_(k**-0.5)
-        some_codes[:], some_scales[:] = mxfp4.quantize(values, threshold=1.5)
-    return codes.view(count, rows, -1), scales
 
 
 def outputs(data: Data) -> list[torch.Tensor]:
@@ -93,13 +81,7 @@ def ref_kernel(data: Data) -> torch.Tensor:
 def work(
     dhidden: int, dexpert: int, nroutedexperts: int, nexpertspertoken: int, nsharedexperts: int, bs: int, seed: int
 ) -> dict[str, Any]:
-    """Counts the weights of as many experts as random tokens choose on average."""
-    chosen = nsharedexperts + nroutedexperts * (1 - (1 - nexpertspertoken / nroutedexperts) ** bs)
-    return {
-        "bytes": round(chosen * mxfp4.operand_bytes(3 * dexpert, dhidden)) + 4 * bs * dhidden,
-        "flops": 6 * bs * (nexpertspertoken + nsharedexperts) * dhidden * dexpert,
-        "operands": "mxfp4",
-    }
+    return _experts.work(bs, dhidden, dexpert, nroutedexperts, nexpertspertoken, nsharedexperts) | {"operands": "mxfp4"}
 
 
 PEERS = plain_read(lambda **case: work(**case)["bytes"])

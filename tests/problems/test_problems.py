@@ -17,7 +17,7 @@ from tilewright.problems import _mxfp4 as mxfp4
 from tilewright.problems import _nvfp4 as nvfp4
 
 PROBLEMS = {problem.name: problem for problem in find_problems([])}
-PEERS_THAT_NEED_A_GPU = "humming", "flex_attention", "FlashInfer in bf16", "FlashMLA"
+PEERS_THAT_NEED_A_GPU = "humming", "triton_kernels", "flex_attention", "FlashInfer in bf16", "FlashMLA"
 every_problem = pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 
 
@@ -65,11 +65,12 @@ def test_every_benchmark_is_recorded_and_has_honest_bytes_and_a_peer(problem):
             held += data.x.nbytes
         if problem.name == "mxfp4_mm":  # b comes in three forms
             held -= data[1].nbytes + data[2].nbytes
-        if problem.name == "moe_mxfp4":  # the weights come in two forms, and some experts have no token
-            config = data[-1]
-            held = (held - sum(x.nbytes for x in data[1:5])) * (0.48 if config["bs"] < 32 < len(data[1]) - 1 else 1)
+        if problem.name == "moe_mxfp4":  # the weights come in two forms
+            held -= sum(x.nbytes for x in data[1:5])
+        if problem.name.startswith("moe") and len(data[0]) < 32 < len(next(x for x in data if x.ndim == 3)) - 1:
+            held *= 0.48  # some experts have no token
         assert 0.8 * held < problem.work(case).bytes <= held  # the leaderboards hold every scale twice
-        makers = [make for name, (make, _) in problem.peers.items() if name not in PEERS_THAT_NEED_A_GPU]
+        makers = [make for name, (make, _) in problem.peers.items() if not name.startswith(PEERS_THAT_NEED_A_GPU)]
         assert not makers or tensors([make(**case.arguments, device="meta") for make in makers])
 
 

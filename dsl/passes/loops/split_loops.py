@@ -10,10 +10,9 @@ in turn. One that carries nothing needs no further launch.
 
 import math
 
-from tilewright.analysis.axes import segments_along
 from tilewright.analysis.joins import Chosen, Extremum, Folded, Join, Weighted, find_joins
 from tilewright.analysis.matmuls import find_matmuls
-from tilewright.analysis.splits import can_split, fits_cluster, outer_loops, summing_loop
+from tilewright.analysis.splits import can_split, fit_joining_tiles, fits_cluster, outer_loops, summing_loop
 from tilewright.core.dtypes import BOOL, I32, DType
 from tilewright.core.index import expr
 from tilewright.core.integers import power_of_two
@@ -25,9 +24,6 @@ from tilewright.ir.rewrite import Builder, Rewriter, clone, remove_dead
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 from tilewright.passes.plan import Plan
-
-_JOINING_THREADS, _THREAD_ELEMENTS = 128, 32
-_LEAST_ROW = 16  # elements of a joined tile along its last axis
 
 
 def split_loops(launch: Launch, plan: Plan) -> None:
@@ -48,7 +44,7 @@ def split_loops(launch: Launch, plan: Plan) -> None:
     if loops := _splittable(launch):
         _split_stores(loops, parts, launch, plan)
     elif not launch.body.find(Dot, Loop, Origin):
-        _fit_tiles(launch, plan)
+        fit_joining_tiles(launch, plan.target)
 
 
 def _splittable(launch: Launch) -> list[Loop]:
@@ -75,7 +71,7 @@ def _are_first(axes: list[Axis], build: Builder) -> Value | None:
     """Whether this is the first tile along all of those."""
     test = None
     for axis in axes:
-        own = build.map("eq", build.index(axis) if axis.each else build.add(Origin(axis), [], Value(I32)), 0)
+        own = build.map("eq", build.origin(axis), 0)
         test = build.map("and", test, own) if test else own
     return test
 
@@ -184,21 +180,3 @@ def _joined(joins: list[Join], starts: list[Value], parts: list[Value], every: A
 
 def _decay(join: Weighted, old: Value, new: Value, build: Builder) -> Value:
     return build.map(join.power, build.scale(build.map("sub", old, new), filter(None, [join.factor])))
-
-
-def _fit_tiles(launch: Launch, plan: Plan) -> None:
-    """A launch that only joins parts has too little work for a matmul's few, large tiles."""
-    (grid,), cut = launch.body.find(Grid), segments_along(launch.body.walk())
-    shapes = {value.axes for value in launch.body.definitions()}
-    rank = max(len(op.accessed_axes) for op in launch.body.find(Access))
-    last = {op.contiguous_axis for op in launch.body.find(Access) if len(op.accessed_axes) == rank}
-
-    def largest() -> int:
-        return max(math.prod(axis.size for axis in shape) for shape in shapes)
-
-    for axis in sorted((axis for axis in grid.axes if not axis.each and axis not in cut), key=last.__contains__):
-        axis.size = power_of_two(axis.size)
-        while largest() > _JOINING_THREADS * _THREAD_ELEMENTS and axis.size > (_LEAST_ROW if axis in last else 1):
-            axis.size //= 2
-    threads = max(_JOINING_THREADS, power_of_two(largest() // _THREAD_ELEMENTS))
-    launch.warps = min(threads // plan.target.lanes, plan.target.warps[-1])

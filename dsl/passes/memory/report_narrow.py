@@ -24,6 +24,8 @@ def report_narrow(launch: Launch, plan: Plan) -> None:
 
 def _why_narrow(access: Access) -> str | None:
     plane = access.plane
+    if access.is_guarded:
+        return None
     if not access.contiguous_axis:
         return "no axis of the tile is contiguous"
     if plane.alignment < 16:

@@ -137,7 +137,8 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
         steps.append((Var(name, low=0), value))
         return steps[-1][0]
 
-    item = rest = Var("item")
+    item = Var("item")
+    rest: Expr = item
     tiles: dict[Axis, Expr] = {}
     banded = len(tiled) == 2 and axes[-2:] == tuple(tiled) and bool(grid.blocks[0].find(Mma))
     sizes = {axis: Var(f"{axis}_tiles") for axis in axes}
@@ -147,7 +148,10 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
     is_alone = launch.persistent and launch.is_specialized and grid is launch.body.ops[0] and innermost
     # Where a tile's own rows make its loop long or short, that matters more. So do the operands that tiles share.
     ranking = find_ranking(grid, launch) if is_alone and len(tiled) < 2 and (not uneven or uneven[0].each) else None
-    if uneven := (ranking.axis, -1) if ranking else uneven:
+    if launch.stream:
+        pieces, ranking = outer.pop(0), None
+        count, total, tiles[pieces], rest = counts[pieces], sizes[pieces], item, launch.stream.piece(item, define).tile
+    elif uneven := (ranking.axis, -1) if ranking else uneven:
         outer.remove(uneven[0])
         planes = math.prod((sizes[axis] for axis in outer), start=expr(1))
         rest, longest = _longest_first(

@@ -14,6 +14,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.default_layouts import packed_axis
+from tilewright.analysis.dependences import find_chains
 from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides, tile_matmul
 from tilewright.analysis.operands import LONGEST_EXACT_SUM, Operand, before_rounding, plain_decoder
 from tilewright.analysis.tables import WHOLE
@@ -39,6 +41,7 @@ def select_mma(launch: Launch, plan: Plan) -> None:
         _check_prepass([operand for pair in oriented.values() for operand in pair], plan)
     summed, edit = summed_sides(oriented.values(), launch), Rewriter(launch.body)
     sides = [(rows.axis, columns.axis) for rows, columns in oriented.values()]
+    chained = {op for loop in find_chains(launch.body) for op in loop.walk()}
     for matmul, (rows, columns) in oriented.items():
         if rows.dtype.is_float and not matmul.op.result.dtype.is_float and matmul.k.size > LONGEST_EXACT_SUM:
             fact = f"{plan.target.name} multiplies integers as fp16, which is exact for {LONGEST_EXACT_SUM} terms."
@@ -46,7 +49,7 @@ def select_mma(launch: Launch, plan: Plan) -> None:
         tiling = tile_matmul(matmul, rows, columns, launch.warps, summed, plan.target, plan.location)
         tiling = replace(tiling, order=_order(matmul, rows, columns, tiling, (rows.axis, matmul.k) in sides, plan))
         with edit.replacing(matmul.op) as build:
-            total, gain = _multiply(matmul, rows, columns, tiling, build, plan)
+            total, gain = _multiply(matmul, rows, columns, tiling, build, plan, may_gain=matmul.op not in chained)
             build.scale(build.cast(total, matmul.op.result.dtype), matmul.factors, gain)
     if oriented:
         _use_decoders(launch, plan.target)
@@ -103,9 +106,9 @@ def _check_prepass(operands: list[Operand], plan: Plan) -> None:
 
 
 def _multiply(
-    matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, build: Builder, plan: Plan
+    matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, build: Builder, plan: Plan, *, may_gain: bool
 ) -> tuple[Value, float]:
-    """A chain of `Mma`s, and how many times too large their sum is."""
+    """A chain of `Mma`s, and how many times too large their sum is. If it `may_gain`, that costs next to nothing."""
     in_registers, scales = _in_registers(rows, columns, tiling), matmul.op.operands[2:]
     plan.note(matmul.op, str(tiling))
     acc = Value(tiling.instruction.acc_dtype, matmul.op.result.axes)
@@ -116,6 +119,8 @@ def _multiply(
     sides, gain = [], 1.0
     for operand in rows, columns:
         decoder = operand.decoder(plan.target)
+        if decoder and may_gain and operand.planes and not operand.is_prepared(plan.schedule.prepass):
+            decoder = decoder.reduced
         gain *= decoder.gain if decoder else 1
         terms = _as_terms(operand, decoder, build)
         if len(terms) > 1:
@@ -168,8 +173,7 @@ def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, foll
             codes, longest = operand.loads[0], _WIDEST_BITS // decoder.element.bits if one.b else k.size
             if one.b and plan.target.engine.fixes_swizzle:  # which parts two rows only if lanes are 32 bytes apart
                 longest = 2 * _WIDEST_BITS // decoder.dtype.bits
-            packed_along = [entry.axis for d, entry in enumerate(codes.index) if codes.plane.atom.along(d)]
-            if packed_along == [k] or (decoder.element.bits == 8 and operand.is_contiguous(k)):
+            if packed_axis(codes) is k or (decoder.element.bits == 8 and operand.is_contiguous(k)):
                 return in_lane_runs(longest, decoder.order)
     # Where the other operand is put in order only once, bytes that are widened may as well be read whole.
     if k.whole and not one.b and any(x.result.dtype.bits < one.dtypes[0].bits and x.contiguous_axis is k for x in raw):
