@@ -167,6 +167,7 @@ class Loop(AlongAxis):
     split: int = 1  # blocks of a cluster that share the iterations
     part: Axis | None = None  # or the grid's axis whose work items do
     piece: tuple[Expr, Expr] | None = None  # or the first and last of the iterations that stream-K gives this item
+    is_reversed: bool = False  # it takes its tiles from the last to the first
     pieces: Pieces | None = None  # once it is expanded: the iterations that each of its several blocks takes
 
     def is_well_typed(self) -> bool:

@@ -238,7 +238,7 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
 
     def move_to(iteration: Expr, ahead: Expr | int) -> Expr:
         tile = iteration + ahead if expr(ahead).low >= 0 else maximum(iteration + ahead, first)
-        thread.origins[axis] = axis.start + tile * axis.size
+        thread.origins[axis] = axis.start + (maximum(last - 1 - tile, 0) if op.is_reversed else tile) * axis.size
         return less(tile, last)
 
     rotation = Rotation(thread, op, move_to)

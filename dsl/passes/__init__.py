@@ -21,6 +21,7 @@ from tilewright.passes.loops.carry_scans import carry_scans
 from tilewright.passes.loops.deal_iterations import deal_iterations
 from tilewright.passes.loops.loop_long_axes import loop_long_axes
 from tilewright.passes.loops.resolve_bounds import resolve_bounds
+from tilewright.passes.loops.reverse_passes import reverse_passes
 from tilewright.passes.loops.split_k import split_k
 from tilewright.passes.loops.split_loops import split_loops
 from tilewright.passes.loops.stream_k import stream_k
@@ -92,6 +93,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         simplify,  # an operand of two matmuls is masked once
         stream_k,
         split_loops,
+        reverse_passes,
         square_powers,
         mask_edges,  # before any operand is decoded or moved to a pre-pass, which then masks it too
         realign_rows,

@@ -17,6 +17,7 @@ _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", "f32": "FLOAT32", "f16": "FLO
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 # Blackwell's bit 85 of a tensor map promises that many bytes after its base. Some drivers set it from the extents
 # alone, and where rows overlap, loads then fault now and then. NVIDIA's notes on driver 595.71.05 say to clear it.
+_LONG_ROW_BYTES = 1024
 _BLACKWELL, _PROMISE_BIT, _PROMISED_BYTES = ("sm_10", "sm_11", "sm_12"), 85, 128 * 1024
 
 
@@ -111,6 +112,8 @@ class _Geometry:
         self.rank = len(extents)
         reach_bytes = extents[0] * element_bytes + sum((x - 1) * y for x, y in zip(extents[1:], strides))
         self.clears_promise = blackwell and reach_bytes < _PROMISED_BYTES
+        # Long rows stream up to 7% faster by the larger fetch. Beside a short one lies another block's data.
+        fetched_bytes = 256 if extents[0] * element_bytes >= _LONG_ROW_BYTES else 128
         self.rest = (
             [_driver().cuuint64_t(extent) for extent in extents],
             # One dimension has no stride, but an empty list would reach the driver as a null pointer.
@@ -119,7 +122,7 @@ class _Geometry:
             [_driver().cuuint32_t(1)] * len(box),
             _driver().CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(_driver().CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle]}"),
-            _driver().CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(_driver().CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetched_bytes}B"),
             _driver().CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which fills with zeros
         )
 

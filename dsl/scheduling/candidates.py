@@ -27,7 +27,11 @@ _RAGGED_SIZES = (8, 24, 48, 80, 96, 160)  # for a group's rows, since a second t
 _MOST_WARPS, _LATENCY_WARPS = 12, 16  # for a matmul; and for one by a small matrix, or by a few tokens of each expert
 _MOST_SPLITS, _FEW_ROWS = 128, 128
 _CLUSTERED_TRIALS = 16
-_STREAMED_PIECES, _STREAMED_WAVES = 8, 6  # the most, of a tile and of a grid. Stream-K's order is hard on the cache
+_MOST_PIECES, _STREAMED_WAVES = 16, 6  # of a tile and of a grid under stream-K, which takes no bands for the cache
+_FITTED_WAVES, _FITTED_PRICE = (
+    4,
+    1.04,
+)  # up to which a tile's width is fitted to the waves; and for its build of its own
 _MOST_PARTS = 8
 _ROW_BITS = 512
 _LEAST_TERMS = 2**13  # of one matmul in a batch, for it to be worth an item of its own
@@ -84,6 +88,8 @@ def _for_matmuls(
                 factor = (
                     crowding(target, shape) * price * (_LATENCY_WARPS / shape.warps) ** (_LATENCY * is_latency_bound)
                 )
+                width = shape.size(matmuls[0].columns.axis)
+                factor *= _FITTED_PRICE if width > _SIZES[3] and width % 64 and summary.can_stream else 1
                 timed += [(time.total * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]
     timed.sort(key=lambda entry: entry[0])
     # What keeps a cluster from working often does so for every tile, so the other schedules must stay within reach.
@@ -111,21 +117,27 @@ def _groupings(
     """Splits are those that a cluster can add, and those that fill the chip once, twice or three times."""
     target, given = summary.target, 2 if constraints.pair else constraints.cluster
     clusters = [given] if given else [1, 2][: target.max_cluster]
-    streamed = Grouping(clusters[0], constraints.split_k or _STREAMED_PIECES, constraints.stream_k or target.processors)
+    items = math.prod(cdiv(extents[axis], shape.size(axis)) for axis in summary.grid)
+    count = max((cdiv(extents[axis], shape.size(axis)) for axis in summary.split_axes), default=0)
+
+    def filling(tiles: int) -> list[int]:
+        return sorted(
+            {min(waves * target.processors // tiles, count // 2, _MOST_SPLITS) for waves in (1, 2, 3)} - {0, 1}
+        )
+
+    wave = constraints.stream_k or target.processors
+    left_over = [constraints.split_k] if constraints.split_k else filling(max(items % wave, cdiv(wave, _MOST_PIECES)))
+    streamed = [Grouping(clusters[0], split, wave) for split in left_over or [1]]
     if (constraints.stream_k or 1) > 1:
-        return [streamed]
+        return streamed
     if constraints.split_k:
         is_apart = not summary.sums_in_cluster(1, constraints.split_k) or constraints.split_k == 1
         return [Grouping(cluster, constraints.split_k) for cluster in (clusters if is_apart else clusters[:1])]
     splits = [split for split in (1, 2, 4, 8) if split == 1 or summary.sums_in_cluster(clusters[0], split)]
-    items = math.prod(cdiv(extents[axis], shape.size(axis)) for axis in summary.grid)
-    count = max((cdiv(extents[axis], shape.size(axis)) for axis in summary.split_axes), default=0)
-    filling = {min(waves * target.processors // items, count // 2, _MOST_SPLITS) for waves in (1, 2, 3)}
     found = [Grouping(clusters[0], split) for split in splits[1:]]
-    found += [Grouping(cluster, split) for split in (1, *sorted(filling - {0, 1})) for cluster in clusters]
-    is_uneven = target.processors // _STREAMED_PIECES < items < _STREAMED_WAVES * target.processors
-    if is_uneven and constraints.stream_k is None and clusters[0] == 1 and summary.can_stream:
-        found.append(streamed)
+    found += [Grouping(cluster, split) for split in (1, *filling(items)) for cluster in clusters]
+    may_stream = constraints.stream_k is None and clusters[0] == 1 and summary.can_stream
+    found += streamed if may_stream and wave < items < _STREAMED_WAVES * wave else []
     return sorted(set(found), key=lambda own: (own.streamed or 0, own.split, own.cluster))
 
 
@@ -204,7 +216,12 @@ def _shapes(
     others = {axis.name: max(64, summary.segments.get(axis, 1)) for axis in summary.axes if axis.is_scheduled}
     others |= {axis.name: 1 for matmul in matmuls for axis in matmul.batch if axis.is_scheduled}
     width = math.prod(extents[axis] for axis in parts(columns[0]))
-    shares = (cdiv(width, count) for count in range(1, _MOST_PARTS) if fitted)
+    shares = [cdiv(width, count) for count in range(1, _MOST_PARTS) if fitted]
+    if least.reads_shared and not fitted and summary.can_stream:  # as many columns of tiles as fill whole waves
+        height = math.prod(extents[axis] for axis in summary.grid if axis not in parts(columns[0]))
+        counts = (waves * target.processors // cdiv(height, _SIZES[3]) for waves in range(1, _FITTED_WAVES + 1))
+        shares = [round_up(cdiv(width, count), 2 * least.columns) for count in counts if count]
+        shares = [share for share in shares if share > _SIZES[3]]
     is_ragged = any(axis.group and axis in summary.grid for axis in parts(columns[0]))
     widths = {
         *_SIZES,

@@ -91,7 +91,7 @@ class Work:
 
 
 class Grouping(NamedTuple):
-    """How many blocks share an operand, and how many a loop: at most, if `streamed` blocks share the last wave."""
+    """How many blocks share an operand, and how many a loop: only after the whole waves of `streamed`, if given."""
 
     cluster: int
     split: int
@@ -376,13 +376,10 @@ def estimates(
         joining = (rates.launch_cycles + clusters * cluster * joined / rate) * (apart > 1 and joined > 0)
         computing = (cdiv(clusters, resident) - 1) * (item - hidden) + item + rates.cluster_cycles * (cluster > 1) / 2
         if streamed:
-            waves, left = divmod(clusters, streamed)
-            share, pieces = (
-                max(left / streamed, 1 / max(parts_of_loop - 1, 1)),
-                min(streamed + left, left * parts_of_loop),
-            )
-            computing = waves * (item - hidden) + share * looping + 2 * (rates.item_cycles + joined / _PARTS_BYTES)
-            joining = rates.launch_cycles + pieces * joined / rate
+            waves, pieces = clusters // streamed, clusters % streamed * parts_of_loop
+            piece = looping / parts_of_loop + rates.item_cycles + joined / _PARTS_BYTES
+            computing = waves * (item - hidden) + cdiv(pieces, resident) * piece
+            joining = rates.launch_cycles + 2 * pieces * joined / rate
         computing *= _HOPELESS if any(count % cluster for count in shares) else 1
         # Memory idles while the last items finish, unless they are the only ones; and while a cluster adds.
         found.append(Estimate(prepasses, joining, computing, reading + (item if clusters > resident else exchanging)))

@@ -1,4 +1,4 @@
-"""Stream-K: whole waves go as they are, and all blocks share the iterations of the tiles that are left over."""
+"""Stream-K: whole waves go as they are, and the tiles that are left over are cut along K."""
 
 import random
 
@@ -12,25 +12,15 @@ from tilewright.core.index import evaluate, expr
 from tilewright.ir.streams import Stream
 
 
-def numbers(exprs):
-    return [evaluate(x, {}) for x in exprs]
-
-
-def test_every_iteration_is_dealt_once_and_found_in_its_slot():
+def test_each_whole_tile_and_each_part_of_the_others_is_one_item():
     draw = random.Random(1)
     for _ in range(150):
-        tiles, count, most = draw.randint(1, 30), draw.choice([0, 1, 2, 7, 33, 100]), draw.randint(2, 9)
-        stream = Stream(expr(tiles), expr(count), draw.randint(1, 12), most)
-        whole, items = numbers([stream.whole_tiles, stream.items])
-        pieces = [numbers(stream.piece(expr(item), lambda _, x: x)) for item in range(items)]
-        dealt = [(tile, i) for tile, _, first, last, _ in pieces for i in range(first, last)]
-        assert sorted(dealt) == [(tile, i) for tile in range(tiles) for i in range(count)]
-        assert [tile for tile, is_whole, *_ in pieces if is_whole] == list(range(whole))
-        stored = [(slot, tile) for tile, is_whole, first, last, slot in pieces if not is_whole and first < last]
-        ranges = {tile: numbers(stream.slots(expr(tile), lambda _, x: x)) for tile in range(whole, tiles)}
-        assert sorted(stored) == [(slot, tile) for tile, (low, high) in ranges.items() for slot in range(low, high + 1)]
-        assert len(dict(stored)) == len(stored)
-        assert all(high - low < most and high < 2 * stream.blocks for low, high in ranges.values())
+        tiles, blocks, parts = draw.randint(0, 30), draw.randint(1, 12), draw.randint(1, 9)
+        stream, whole = Stream(expr(tiles), blocks, parts), tiles - tiles % blocks
+        pieces = (stream.piece(expr(item), lambda _, x: x) for item in range(evaluate(stream.items, {})))
+        wanted = [(True, tile, 0) for tile in range(whole)]
+        wanted += [(False, tile, part) for part in range(parts) for tile in range(whole, tiles)]
+        assert [tuple(evaluate(x, {}) for x in piece) for piece in pieces] == wanted
 
 
 CALLS = {
@@ -45,7 +35,7 @@ CALLS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", CALLS)
 def test_streamed_sums_match_the_reference(name, way):
-    CALLS[name]().run(way, stream_k=5)
+    CALLS[name]().run(way, stream_k=5, split_k=3)
 
 
 def test_it_is_chosen_for_a_long_loop_just_past_a_wave_and_never_under_batch_invariance():
@@ -53,10 +43,10 @@ def test_it_is_chosen_for_a_long_loop_just_past_a_wave_and_never_under_batch_inv
         a, b, c = (torch.empty(*shape, dtype=BF16, device="meta") for shape in ((m, k), (n, k), (m, n)))
         return kernels.matmul._plan("sm_90a", (a, b, c), {})[1].plan.schedule
 
-    assert schedule(1792, 2816, 32768).stream_k
+    assert schedule(4352, 2048, 32768).stream_k
     assert not schedule(4096, 4096, 4096).stream_k
     with tw.set_batch_invariant(True):
-        assert not schedule(1792, 2816, 32768).stream_k
+        assert not schedule(4352, 2048, 32768).stream_k
 
 
 def test_a_loop_that_it_cannot_share_is_refused():
