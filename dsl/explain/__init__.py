@@ -1,4 +1,4 @@
-"""The text of `Kernel.explain`: what the compiler chose for one call, and what that costs."""
+"""The text of `Kernel.explain`: how long one call should take, what the compiler chose, and what that costs."""
 
 import os
 import textwrap
@@ -12,6 +12,7 @@ from tilewright.emit.names import identifier
 from tilewright.explain import report
 from tilewright.explain.drawing import draw
 from tilewright.explain.slow_paths import slow_paths
+from tilewright.explain.verdict import verdict
 from tilewright.ir import thread
 from tilewright.ir.launch import Launch
 from tilewright.ir.thread import Function, Module
@@ -43,17 +44,19 @@ def explain(
 ) -> Explanation:
     """`binary` is None where there is no compiler. `origin` says where the schedule came from."""
     entries = binary.entries if binary else [None] * len(module.functions)
+    slow = [*slow_paths(plan, values, binary)]
     sections = {
+        "Verdict": verdict(plan, values, costs, slow),
         f"Schedule ({origin})": [str(module.schedule)],
         "Choices": plan.told(slow=False),
-        "Cost model (of one multiprocessor; it ranks schedules, and predicts no time)": costs,
+        "Cost model (of one multiprocessor; the terms by which schedules are ranked)": costs,
         "Launches": [_launch(*own, values) for own in zip(plan.launches, module.functions, entries)],
         "Workspaces": [f"{w.pointer.name}: {evaluate(w.nbytes, values):,} bytes" for w in module.workspaces],
         "Bank conflicts (of one warp, in one iteration of each loop)": [
             f"{location}: {found.passes} extra passes through shared memory, in {found.accesses} of its accesses"
             for location, found in survey(module).items()
         ],
-        "Slow paths": [*slow_paths(plan, values, binary)],
+        "Slow paths": slow,
     }
     compiler = f"built by {binary.compiler}" if binary else "not built, since its compiler is not installed"
     parts = [_section(title, lines or ["none"]) for title, lines in sections.items()]

@@ -22,6 +22,7 @@ TARGET = Target(
     templates=("rdna4", "software"),
     lanes=32,
     processors=32,
+    gigahertz=2.97,
     shared_bytes=64 * 1024,  # for a block. The multiprocessor has twice that
     registers=4 * 32 * 1536,
     thread_registers=256,

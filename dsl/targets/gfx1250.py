@@ -26,6 +26,7 @@ TARGET = Target(
     templates=("gfx1250",),
     lanes=32,
     processors=256,
+    gigahertz=2.4,
     shared_bytes=320 * 1024,
     registers=4 * 32 * 1024,
     thread_registers=1024,

@@ -17,6 +17,7 @@ TARGET = Target(
     templates=("gfx942", "cdna", "software"),
     lanes=64,
     processors=304,
+    gigahertz=2.1,
     shared_bytes=64 * 1024,
     registers=4 * 64 * 512,
     thread_registers=256,  # as many again can hold only accumulators

@@ -28,6 +28,7 @@ TARGET = replace(
     name="gfx950",
     templates=("gfx950", "cdna"),
     processors=256,
+    gigahertz=2.4,
     shared_bytes=160 * 1024,
     instructions=(
         *(_mfma(dtype, dtype, 32) for dtype in (F16, BF16)),

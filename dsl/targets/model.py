@@ -102,6 +102,7 @@ class Target:
     templates: tuple[str, ...]  # there, whose macros come before the common ones
     lanes: int
     processors: int  # of the flagship part. Schedules are ranked for it, so that a build never depends on a device
+    gigahertz: float  # the clock behind that part's published peak rates, by which `explain` turns cycles into time
     shared_bytes: int
     registers: int  # 32-bit, in a multiprocessor
     thread_registers: int

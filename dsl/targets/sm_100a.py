@@ -34,6 +34,7 @@ TARGET = replace(
     name="sm_100a",
     templates=("sm_100a", "blackwell"),
     processors=148,
+    gigahertz=1.86,
     warps=(1, 2, 4, 8, 16, 32),
     instructions=tuple(
         _tcgen05(a, b, columns, warps, scaling)

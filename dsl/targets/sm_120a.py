@@ -12,6 +12,7 @@ TARGET = replace(
     name="sm_120a",
     templates=("sm_120a", "blackwell"),
     processors=170,
+    gigahertz=2.41,
     shared_bytes=99 * 1024,
     instructions=(
         *ADA_INSTRUCTIONS,  # nothing says that its sums of plain FP8 have more bits than Ada's

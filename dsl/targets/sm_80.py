@@ -11,6 +11,7 @@ TARGET = Target(
     templates=("sm_80", "ampere", "sm_8x"),
     lanes=32,
     processors=108,
+    gigahertz=1.41,
     shared_bytes=163 * 1024,
     registers=65536,
     thread_registers=255,

@@ -10,6 +10,7 @@ TARGET = replace(
     name="sm_86",
     templates=("ampere", "sm_8x"),
     processors=84,
+    gigahertz=1.86,
     shared_bytes=99 * 1024,
     rates=sm_80.TARGET.rates._replace(multiply_adds=512, cache_bytes=24, memory_bytes=5),
     compares_pairs=(F16, BF16),

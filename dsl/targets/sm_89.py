@@ -10,6 +10,7 @@ TARGET = replace(
     name="sm_89",
     templates=("sm_8x",),
     processors=142,
+    gigahertz=2.52,
     instructions=ADA_INSTRUCTIONS,
     rates=sm_86.TARGET.rates._replace(cache_bytes=16, memory_bytes=2.5),
 )

@@ -34,6 +34,7 @@ TARGET = Target(
     templates=("sm_90a",),
     lanes=32,
     processors=132,
+    gigahertz=1.83,
     shared_bytes=227 * 1024,
     registers=65536,
     thread_registers=255,
