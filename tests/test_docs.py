@@ -24,13 +24,13 @@ def blocks(page):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in RUN_ELSEWHERE])
 def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
-    """Reference pages take the README's names for granted. The tutorial takes nothing."""
+    """Reference pages take the README's names for granted. The tutorial and the recipes take nothing."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     (tmp_path / "page.py").write_text("\n\n".join(blocks(page)), encoding="utf-8")
     given = {"torch": torch, "tw": tw, "matmul": tw.kernel(matmul), **dict(zip("abc", operands(64, 64, 64)))}
     try:
-        runpy.run_path(str(tmp_path / "page.py"), {} if page == "tutorial.md" else given)
+        runpy.run_path(str(tmp_path / "page.py"), {} if page in ("tutorial.md", "recipes.md") else given)
     finally:
         tw.set_batch_invariant(False)
 
