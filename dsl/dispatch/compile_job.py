@@ -38,7 +38,7 @@ from tilewright.runtime.memos import Memos
 from tilewright.runtime.toolchains import MissingCompiler, compile_module
 from tilewright.scheduling import invariance, tuned_schedules
 from tilewright.scheduling.choose_schedule import choose_schedule, rough_extents
-from tilewright.scheduling.cost import describe_cost
+from tilewright.scheduling.cost import Costs, find_costs
 from tilewright.scheduling.summary import summarize_kernel
 from tilewright.targets import Target
 
@@ -221,9 +221,9 @@ class CompileJob:
         key = id(self.program), self.target.name, schedule
         return self.lowered.setdefault(key, Lowered(self.program, self.target, schedule, self.declared))
 
-    def costs(self, schedule: Schedule) -> list[str]:
+    def costs(self, schedule: Schedule) -> Costs | None:
         summary = summarize_kernel(self.program, narrowed(self.part, schedule, self.location))
-        return describe_cost(summary, schedule, rough_extents(summary.launch.body, self.sizes))
+        return find_costs(summary, schedule, rough_extents(summary.launch.body, self.sizes))
 
     def recipe(self, lowered: Lowered) -> Recipe:
         self.check(lowered)

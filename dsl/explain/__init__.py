@@ -18,6 +18,7 @@ from tilewright.ir.launch import Launch
 from tilewright.ir.thread import Function, Module
 from tilewright.passes.plan import Plan
 from tilewright.runtime.binary import Binary, EntryPoint
+from tilewright.scheduling.cost import Costs
 from tilewright.simulator.survey import survey
 
 
@@ -40,7 +41,7 @@ class Explanation(str):
 
 
 def explain(
-    plan: Plan, module: Module, values: Mapping[Var, Any], binary: Binary | None, origin: str, costs: list[str]
+    plan: Plan, module: Module, values: Mapping[Var, Any], binary: Binary | None, origin: str, costs: Costs | None
 ) -> Explanation:
     """`binary` is None where there is no compiler. `origin` says where the schedule came from."""
     entries = binary.entries if binary else [None] * len(module.functions)
@@ -49,7 +50,7 @@ def explain(
         "Verdict": verdict(plan, values, costs, slow),
         f"Schedule ({origin})": [str(module.schedule)],
         "Choices": plan.told(slow=False),
-        "Cost model (of one multiprocessor; the terms by which schedules are ranked)": costs,
+        "Cost model (of one multiprocessor; the terms by which schedules are ranked)": costs.lines() if costs else [],
         "Launches": [_launch(*own, values) for own in zip(plan.launches, module.functions, entries)],
         "Workspaces": [f"{w.pointer.name}: {evaluate(w.nbytes, values):,} bytes" for w in module.workspaces],
         "Bank conflicts (of one warp, in one iteration of each loop)": [

@@ -14,6 +14,7 @@ from tilewright.explain.demands import Demands, find_demands, main_block
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Grid, Load, Loop
 from tilewright.passes.plan import Plan
+from tilewright.scheduling.cost import Costs
 
 _ISSUED_LANES = 128  # a cycle, in one multiprocessor
 _OWN_MEMORY_BYTES = 3  # times its share of the memory's rate, that one multiprocessor can move while others idle
@@ -39,7 +40,7 @@ class LaunchTime(NamedTuple):
     demands: Demands
 
 
-def estimate_launches(plan: Plan, values: Mapping[Var, Any], costs: list[str]) -> list[LaunchTime]:
+def estimate_launches(plan: Plan, values: Mapping[Var, Any], costs: Costs | None) -> list[LaunchTime]:
     """One for each launch that has any work."""
     narrow = {note.plane for note in plan.notes if note.is_slow and "in pieces" in note.text}
     target, rates, times = plan.target, plan.target.rates, []

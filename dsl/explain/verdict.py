@@ -12,6 +12,7 @@ from tilewright.explain.estimate import Bound, LaunchTime, estimate_launches
 from tilewright.ir.ops import Access, Load, Loop, Map, Store
 from tilewright.ir.planned_ops import AsyncLoad, Decode, Mma, SortKeys
 from tilewright.passes.plan import Plan
+from tilewright.scheduling.cost import Costs
 
 _TIMED = {"sm_90a": "an H100"}  # the targets whose estimates have been compared with measurements, and on what
 _LARGE_SHARE = 0.25  # of the time, for pre-passes
@@ -26,6 +27,7 @@ _SERIOUS = {
     "unpipelined: no axis": _PAD,
     "unpipelined: it is gathered along its contiguous": "Transpose it in memory, so that whole rows are gathered.",
     "in pieces of under 16 bytes": _PAD,
+    "is decoded an element at a time": "Quantize it in blocks along K, or name it in the schedule's prepass.",
     "an element at a time": "Make it contiguous along K, or name it in the schedule's prepass.",
     "merges into": "Schedule smaller tiles or fewer stages, to leave room in shared memory.",
 }
@@ -46,7 +48,7 @@ _CHEAPER = {
 }
 
 
-def verdict(plan: Plan, values: Mapping[Var, Any], costs: list[str], slow_paths: list[str]) -> list[str]:
+def verdict(plan: Plan, values: Mapping[Var, Any], costs: Costs | None, slow_paths: list[str]) -> list[str]:
     if not (times := estimate_launches(plan, values, costs)):
         return ["Time: none, since the grid is empty."]
     longest = max(times, key=lambda time: time.microseconds)

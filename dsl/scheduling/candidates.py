@@ -16,10 +16,11 @@ from tilewright.ir.hardware import ROWS
 from tilewright.ir.ops import Store
 from tilewright.ir.tile import Axis
 from tilewright.ir.tiling import Joint, parts
-from tilewright.scheduling.cost import Grouping, Shape, crowding, estimates, least_k, likely_longest, may_pair
+from tilewright.scheduling.cost import Grouping, crowding, estimates, likely_longest
 from tilewright.scheduling.joint_tiles import joint_tiles
 from tilewright.scheduling.summary import KernelSummary, OrientedMatmul
 from tilewright.scheduling.vector_candidates import vector_candidates
+from tilewright.scheduling.work import Shape, least_k, may_pair
 from tilewright.targets import Target
 
 _SIZES = (16, 32, 64, 128, 192, 256)

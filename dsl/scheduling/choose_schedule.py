@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from tilewright.analysis.axes import axes_in
+from tilewright.analysis.matmuls import kind_of
 from tilewright.analysis.registers import headroom
 from tilewright.analysis.splits import MOST_PARTS, fits_cluster
 from tilewright.analysis.tables import gathered_extent, table_rows
@@ -29,6 +30,7 @@ from tilewright.passes import plan_kernel
 from tilewright.passes.plan import narrowed
 from tilewright.scheduling.candidates import candidates
 from tilewright.scheduling.summary import KernelSummary, summarize_kernel
+from tilewright.scheduling.work import least_k
 from tilewright.targets import Target
 
 Assumption = Callable[[KernelSummary, dict[Axis, int]], dict[Axis, int]]
@@ -72,16 +74,20 @@ def choose_schedule(
     except ScheduleError:
         if not constraints.choices.items() <= _FRUGAL.choices.items():
             raise
-    with suppress(ScheduleError):
-        return best(_FRUGAL)
-    try:
-        return best(_FRUGAL, partial(sorted, key=lambda schedule: math.prod(schedule.tiles.values())))
-    except ScheduleError as error:
-        refusal = error
     summary = summarize_kernel(program, target)
-    with suppress(ScheduleError):
-        if ks := [x.k.name for x in summary.matmuls if x.is_matrix and x.k.is_scheduled]:
-            return best(replace(_FRUGAL, tiles=dict.fromkeys(ks, target.instructions[0].k)))
+    shortest = {x.k.name: least_k(target, kind_of(x.left, x.right)) for x in summary.matmuls if x.is_matrix}
+    shortest = {x.name: shortest[x.name] for x in summary.axes if x.is_scheduled and x.name in shortest}
+    by_size, refusals = partial(sorted, key=lambda schedule: math.prod(schedule.tiles.values())), []
+    for attempt in (
+        partial(best, _FRUGAL),
+        partial(best, _FRUGAL, by_size),
+        partial(best, replace(_FRUGAL, tiles=shortest)),
+    ):
+        try:
+            return attempt()
+        except ScheduleError as error:
+            refusals.append(error)
+    refusal = refusals[1]  # of the smallest tiles
     with suppress(ScheduleError):
         if rows := _single_rows(summary):
             schedule = best(Schedule(rows))

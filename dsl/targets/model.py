@@ -73,7 +73,7 @@ MOST_BLOCKS = 2**31 - 1  # along a launch's first dimension, which is the only o
 
 
 class Rates(NamedTuple):
-    """Rough speeds, in cycles of one multiprocessor. They rank schedules and predict no time."""
+    """Rough speeds, in cycles of one multiprocessor. They rank schedules, and give `explain` its estimate."""
 
     multiply_adds: int  # of 16-bit operands, a cycle
     cache_bytes: float  # from the last cache, a cycle

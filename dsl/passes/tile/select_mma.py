@@ -118,10 +118,13 @@ def _multiply(
 
     sides, gain = [], 1.0
     for operand in rows, columns:
-        decoder = operand.decoder(plan.target)
-        if decoder and may_gain and operand.planes and not operand.is_prepared(plan.schedule.prepass):
+        decoder, is_prepared = operand.decoder(plan.target), operand.is_prepared(plan.schedule.prepass)
+        if decoder and may_gain and operand.planes and not is_prepared:
             decoder = decoder.reduced
         gain *= decoder.gain if decoder else 1
+        if decoder and not is_prepared and packed_axis(operand.loads[0]) not in (None, matmul.k):
+            text = f"{operand.loads[0].plane} is decoded an element at a time: its codes are packed across {matmul.k}"
+            plan.note(matmul.op, text, slow=True)
         terms = _as_terms(operand, decoder, build)
         if len(terms) > 1:
             text = f"no 16-bit type holds both operands, so one of {operand.value.dtype} is a sum of {len(terms)} bf16"
