@@ -129,7 +129,7 @@ def nvfp4(*shape):
     ("kernel", "args", "bound", "advice"),
     [
         (double, (meta(8, 64), meta(8, 64)), "the fixed time", "too small"),
-        (double, (meta(8192, 8191), meta(8192, 8191)), "", r"py:\d+: x is accessed in pieces.* pad them"),
+        (double, (meta(2**18, 255), meta(2**18, 255)), "", r"py:\d+: x is accessed in pieces.* pad them"),
         (powers, (meta(4096, 4096), meta(4096, 4096)), "the threads'", r"test_verdict.py:\d+ has 9\d%.*tw.exp2"),
         (
             idioms.recurrence,

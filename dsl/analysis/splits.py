@@ -33,18 +33,21 @@ _LEAST_ROW = 16  # elements of a joined tile along its last axis
 
 
 def outer_loops(body: Block) -> list[Loop]:
-    """Those of a lone grid, unless some loop has bounds for each row."""
-    grid, *inner = body.find(Grid)
+    """Those of the innermost grid, unless some loop has bounds for each row, or there are lists."""
     has_bounds = any(loop.rows or loop.outer for loop in body.find(Loop))
-    return [] if inner or has_bounds or any(isinstance(op, Pick) for op in body.walk()) else grid.blocks[0].own(Loop)
+    return [] if has_bounds or body.find(Pick) else body.find(Grid)[-1].blocks[0].own(Loop)
 
 
 def can_split(loop: Loop, body: Block) -> bool:
     """Whether an outer loop's parts can run in any order, and all before whatever else the kernel stores."""
-    (block,), inside = body.ops[0].blocks, set(loop.walk())
+    (block,), inside = body.find(Grid)[-1].blocks, set(loop.walk())
     if any(op.axis is loop.axis for op in body.find(Scan)) or find_joins(loop, body.definitions()) is None:
         return False
-    if any(axis.parent for axis in joined_axes(loop.results)):
+    # A workspace would need all of such a range's extent for each index that chooses one.
+    if any(
+        axis.parent or (axis.bounds and not axis.group and len(body.find(Grid)) > 1)
+        for axis in joined_axes(loop.results)
+    ):
         return False
     # One that carries nothing ends its launch, and so shares that with all the rest.
     around = Block(block.ops[: block.ops.index(loop) + 1] if loop.results else block.ops).find(Access)
@@ -115,7 +118,7 @@ def streamed_loop(body: Block) -> Loop | None:
 
 def fit_joining_tiles(launch: Launch, target: Target) -> None:
     """A launch that only joins parts has too little work for a matmul's few, large tiles."""
-    (grid,), cut = launch.body.find(Grid), segments_along(launch.body.walk())
+    (*_, grid), cut = launch.body.find(Grid), segments_along(launch.body.walk())
     shapes = {value.axes for value in launch.body.definitions()}
     rank = max(len(op.accessed_axes) for op in launch.body.find(Access))
     last = {op.contiguous_axis for op in launch.body.find(Access) if len(op.accessed_axes) == rank}

@@ -40,6 +40,7 @@ _FRUGAL = Schedule(stages=1, cluster=1, split_k=1)  # copies don't run ahead, an
 _USE_A_LOOP = "Use a `tw.loop` or the grid in place of the `:`."
 _MOST_TRIALS = 56
 _AFTER_SPILLING = 0.96
+_SPARSE = 3  # rows to a group, under which many groups have none
 _OPEN_EXTENT = 1024  # a guess, for a loop whose extent only the kernel knows
 _LEAST_STEP, _GROUP_STEP, _KEPT_BITS = 16, 2, 6
 
@@ -204,6 +205,10 @@ def rough_extents(body: Block, sizes: Mapping[Var, int]) -> dict[Axis, int]:
             values[var] = sum(evaluate(extent, sizes) for extent in extents) // len(extents)
     found = {axis: max(1, evaluate(axis.extent, values)) for axis in axes_in(body)}
     grid = {axis for op in body.find(Grid) for axis in op.axes}
+    for axis in (axis for axis in grid if axis.group and found[axis] < _SPARSE * found[axis.group[0]]):
+        assert axis.group
+        count = found[axis.group[0]]  # of which a router leaves some empty
+        found[axis.group[0]] = math.ceil(-count * math.expm1(-found[axis] / count))
     groups = math.prod(found[axis] for axis in body.ops[0].named_axes if axis.each)
     found |= {
         axis: cdiv(extent, groups) for axis, extent in found.items() if axis.group or (axis.bounds and axis in grid)

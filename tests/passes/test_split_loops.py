@@ -8,11 +8,11 @@ import torch
 import tilewright as tw
 from tests.idioms import kernels
 from tests.idioms.calls import normal
-from tests.support import folding
+from tests.support import calls, folding
 from tests.support.calls import BF16, WAYS, Call
 from tests.support.devices import to_device
 from tests.support.folding import CALLS
-from tests.support.kernels import matmul
+from tests.support.kernels import grouped_matmul, matmul
 from tests.support.operands import poisoned
 from tests.support.targets import TESTED
 from tilewright.targets import TARGETS
@@ -37,6 +37,36 @@ def test_the_joined_parts_are_right(name, way, parts):
     call, constraints = CALLS[name](), TILES.get(name, {}) | {"split_k": parts}
     assert call.plan(way.split()[0], **constraints).workspaces
     call.run(way, **constraints)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_ragged_grid_is_split(way):
+    call = calls.grouped_matmul([0, 3, 3, 90, 95], 72, 328)
+    assert call.plan(way.split()[0], split_k=3).workspaces
+    call.run(way, split_k=3)
+
+
+@tw.kernel
+def group_statistics(x, ends, sums, tops):
+    for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), x.shape[1]):
+        total, top = tw.zeros(m, n), tw.full(n, value=-math.inf)
+        for k in tw.loop(x.shape[2]):
+            total, top = total + x[m, n, k].sum(2), tw.maximum(top, x[0, n, k].max(1) + g.index)
+        sums[m, n] = total
+        tops.at[g, n].max(top)
+
+
+def test_what_a_group_carries_without_its_rows_is_kept_for_each_group():
+    x, ends = torch.randint(-9, 9, (40, 5, 100)).float(), torch.tensor([7, 30, 40], dtype=torch.int32)
+    sums, tops = poisoned((40, 5)), torch.full((3, 5), -99.0)
+    group_statistics._with_schedule("sm_90a", m=8, k=16, split_k=3).simulate("sm_90a", x, ends, sums, tops)
+    assert torch.equal(sums, x.sum(2)) and torch.equal(tops, x[0].amax(1) + torch.arange(3)[:, None])
+
+
+def test_a_few_tokens_of_many_experts_fill_the_chip():
+    weights, scales = meta(256, 512, 7168), meta(256, 512, dtype=torch.float32)
+    arguments = meta(4, 7168), meta(4, dtype=torch.float32), weights, scales, meta(256, dtype=torch.int32), meta(4, 512)
+    assert grouped_matmul._plan("sm_90a", arguments, {})[1].plan.schedule.split_k > 1
 
 
 def test_blocks_that_share_a_loop_may_share_an_operand_too():
@@ -87,7 +117,7 @@ def test_a_loop_that_only_looks_like_a_fold_is_not_split(form, monkeypatch):
     monkeypatch.setattr("tilewright.dispatch.kernel.check_trace", lambda *_: None)  # most depend on their tiles
     monkeypatch.setattr("tilewright.dispatch.kernel.check_call", lambda *_: {})
     call = Call(unjoinable, [meta(4, 2**20), meta(4), meta(4)], None, {"form": form})
-    with pytest.raises(tw.Error, match="split_k=3 needs one grid"):
+    with pytest.raises(tw.Error, match="split_k=3 needs a loop"):
         call.plan("sm_90a", split_k=3)
     assert not call.plan("sm_90a").workspaces
 

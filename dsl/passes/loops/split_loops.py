@@ -34,8 +34,8 @@ def split_loops(launch: Launch, plan: Plan) -> None:
         return
     if not _splittable(launch):
         raise plan.refuse(
-            f"split_k={parts} needs one grid, with a loop in it whose carried values only gather sums, extremes or a "
-            "softmax, and whose iterations store apart. No loop may have bounds for each row.",
+            f"split_k={parts} needs a loop whose carried values only gather sums, extremes or a softmax, and whose "
+            "iterations store apart. No loop may have bounds for each row, and no argument be a list.",
             "Use split_k=1.",
         )
     launch.split_k = 1
@@ -71,15 +71,14 @@ def _are_first(axes: list[Axis], build: Builder) -> Value | None:
     """Whether this is the first tile along all of those."""
     test = None
     for axis in axes:
-        own = build.map("eq", build.origin(axis), 0)
+        own = build.map("eq", build.origin(axis), build.scalar(axis.start) if axis.bounds else 0)
         test = build.map("and", test, own) if test else own
     return test
 
 
 def _split_stores(loops: list[Loop], parts: int, launch: Launch, plan: Plan) -> None:
     """The first part also makes the stores outside those loops."""
-    (grid,) = launch.body.find(Grid)
-    part = _deal(loops, parts, grid, plan)
+    part = _deal(loops, parts, launch.body.find(Grid)[-1], plan)
     inside, edit = {op for loop in loops for op in loop.walk()}, Rewriter(launch.body)
     for store in (op for op in launch.body.find(Store) if op not in inside):
         with edit.before(store) as build:
@@ -89,8 +88,8 @@ def _split_stores(loops: list[Loop], parts: int, launch: Launch, plan: Plan) -> 
 
 def _split_fold(loop: Loop, parts: int, launch: Launch, plan: Plan) -> Launch:
     """Leaves the loop in this launch, and returns a new one that has the rest."""
-    (grid,), rest = launch.body.find(Grid), clone(launch.body)
-    (block,), (later,) = grid.blocks, rest.find(Grid)
+    grid, rest = launch.body.find(Grid)[-1], clone(launch.body)
+    (block,), later = grid.blocks, rest.find(Grid)[-1]
     twin = later.blocks[0].ops[at := block.ops.index(loop)]
     joins = find_joins(loop, launch.body.definitions())
     assert joins
@@ -98,7 +97,8 @@ def _split_fold(loop: Loop, parts: int, launch: Launch, plan: Plan) -> Launch:
     twin_joins = find_joins(twin, rest.definitions())
     assert twin_joins
 
-    inner, own_axes = {op.contiguous_axis for op in launch.body.find(Access)}, grid.axes
+    inner = {op.contiguous_axis for op in launch.body.find(Access)}
+    own_axes, later_axes = ([x for op in body.find(Grid) for x in op.axes] for body in (launch.body, rest))
     del block.ops[at + 1 :]
     Rewriter(launch.body).erase(*Block(block.ops[:at]).find(Store))
     _start_afresh(loop, joins, Rewriter(launch.body))
@@ -106,13 +106,14 @@ def _split_fold(loop: Loop, parts: int, launch: Launch, plan: Plan) -> Launch:
     every, loaded = Axis("parts", expr(parts), whole=True, size=power_of_two(parts)), list[Value]()
     with (edit := Rewriter(rest)).before(twin) as build:
         for value, other in zip(loop.results, twin.results, strict=True):
-            names = dict(zip((*own_axes, *value.axes), (*later.axes, *other.axes), strict=True))
-            axes = [*(x for x in own_axes if x.each), *sorted(value.axes, key=inner.__contains__)]
+            names = dict(zip((*own_axes, *value.axes), (*later_axes, *other.axes), strict=True))
+            groups = {x.group[0] for x in value.axes if x.group}  # which their rows tell apart already
+            axes = [*(x for x in own_axes if x.each and x not in groups), *sorted(value.axes, key=inner.__contains__)]
             dtype = I32 if value.dtype == BOOL else value.dtype
             workspace = plan.workspace(f"{value.name or 'sum'}_parts", dtype, [x.extent for x in (part, *axes)])
             stores = Builder([], loop.location)
             stores.effect(Store(*_indexed(workspace, [part, *axes])), [stores.cast(value, dtype)])
-            _only_if(_are_first([x for x in own_axes if x not in axes], after), stores.ops, after)
+            _only_if(_are_first([x for x in own_axes if x not in (*axes, *groups)], after), stores.ops, after)
             tile = Value(dtype, (every, *(names[x] for x in axes if not x.each)), value.name)
             loaded.append(build.add(Load(*_indexed(workspace, [every, *map(names.__getitem__, axes)])), [], tile))
         joined = _joined(twin_joins, twin.operands, loaded, every, build)
