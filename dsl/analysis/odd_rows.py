@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tilewright.analysis.axes import segments_along
 from tilewright.analysis.vectors import WIDEST_BITS
 from tilewright.core.index import Expr, divides
 from tilewright.ir.ops import Access, Dot, Elementwise, Grid, Index, Load, Loop, Pick, Reduce, Source, Store
@@ -24,12 +25,12 @@ class Shift(NamedTuple):
 
     @property
     def rows(self) -> list[Axis]:
-        """Those that must have tiles of one."""
+        """The leader's other axes, which must have tiles of one, since each row has its own shift."""
         return [axis for axis in self.leader.accessed_axes if axis is not self.axis]
 
 
 def odd_accesses(body: Block, target: Target) -> list[Access]:
-    """Those along such rows, where the threads move all the data."""
+    """The loads and stores along such rows, in a kernel whose threads move all the data themselves."""
     if body.find(Dot) or target.engine.stores_for == "block":
         return []
     plain = (op for op in body.find(Load, Store) if _is_plain(op))
@@ -50,8 +51,8 @@ def _is_plain(access: Access) -> bool:
 
 def find_shifts(body: Block, target: Target) -> list[Shift]:
     """The largest access along an axis leads, and a store before a load, since narrow stores cost more."""
-    odd, found = odd_accesses(body, target), []
-    for axis in dict.fromkeys(op.contiguous_axis for op in odd if not body.find(Pick)):
+    odd, found = [] if body.find(Pick) else odd_accesses(body, target), []
+    for axis in dict.fromkeys(op.contiguous_axis for op in odd):
         assert axis
         along = [op for op in body.find(Load, Store) if op.contiguous_axis is axis]
         leader = max(along, key=lambda op: (len(op.named_axes), isinstance(op, Store), op in odd))
@@ -59,7 +60,16 @@ def find_shifts(body: Block, target: Target) -> list[Shift]:
         is_direct = all(entry.axis and entry.offset is None for entry in leader.index)
         if leader in odd and leader.plane.alignment < 16 and is_direct and _can_move(axis, leader, scope, body):
             found.append(Shift(axis, leader, scope))
-    return found
+    return [shift for shift in found if not _needs_several_rows(shift, body)]
+
+
+def _needs_several_rows(shift: Shift, body: Block) -> bool:
+    """Whether tiles of one row would cut a segment, or leave a transpose or a sum of rows an element at a time."""
+    rows = {axis for axis in shift.rows if not axis.each}
+    along = [op for op in body.find(Access) if shift.axis in op.named_axes]
+    is_transposed = any(op.contiguous_axis in rows for op in along)
+    merges_rows = any(isinstance(op, Store) and op.merge and not rows <= {*op.accessed_axes} for op in along)
+    return is_transposed or merges_rows or not rows.isdisjoint(segments_along(body.walk()))
 
 
 def _can_move(axis: Axis, leader: Access, scope: Op, body: Block) -> bool:

@@ -39,3 +39,34 @@ def test_equal_rows_get_equal_bits_under_batch_invariance():
     with tw.set_batch_invariant(True):
         odd_rows.cross_entropy.simulate("sm_90a", x, torch.zeros(8, dtype=torch.int64), loss, gradient)
     assert (loss == loss[0]).all() and (gradient == gradient[0]).all()
+
+
+@tw.kernel
+def transpose(x, y):
+    for m, n in tw.grid(*x.shape):
+        y[n, m] = x[m, n].T
+
+
+@tw.kernel
+def column_sums(x, y):
+    for m, n in tw.grid(*x.shape):
+        y.at[n].add(x[m, n].sum(0))
+
+
+@pytest.mark.parametrize(("kernel", "result"), [(transpose, (4097, 4099)), (column_sums, (4097,))])
+def test_a_kernel_that_works_across_rows_keeps_tiles_of_several(kernel, result):
+    arguments = torch.empty(4099, 4097, device="meta"), torch.empty(result, device="meta")
+    assert min(kernel._plan("sm_90a", arguments, {})[1].plan.schedule.tiles.values()) >= 8
+
+
+def test_rows_may_be_cut_into_segments():
+    @tw.kernel
+    def below_the_best_of_four(x, y):
+        for m in tw.grid(x.shape[0]):
+            sums = x[m, :].sum(1).reshape(-1, 4)
+            y[m] = (sums - sums.max(1)[:, None]).reshape(m)
+
+    x, y = torch.randint(99, (8, 1027), generator=torch.Generator().manual_seed(0)).float(), torch.full((8,), 7.0)
+    below_the_best_of_four.simulate("sm_90a", x, y)
+    sums = x.sum(1).view(2, 4)
+    assert torch.equal(y, (sums - sums.amax(1, keepdim=True)).flatten())
