@@ -166,7 +166,7 @@ class Loop(AlongAxis):
     interior: tuple[Expr, Expr] | None = None  # the range that all of those bounds include
     split: int = 1  # blocks of a cluster that share the iterations
     part: Axis | None = None  # or the grid's axis whose work items do
-    piece: tuple[Expr, Expr] | None = None  # or the first and last of the iterations that stream-K gives this item
+    share: tuple[Expr, Expr] | None = None  # or where stream-K starts and stops this item's iterations
     is_reversed: bool = False  # it takes its tiles from the last to the first
     pieces: Pieces | None = None  # once it is expanded: the iterations that each of its several blocks takes
 
@@ -458,9 +458,8 @@ class Sort(AlongAxis, gone_by=Phase.TILED):
     def is_well_typed(self) -> bool:
         (source,) = self.operands
         axes = [*(axis for axis in source.axes if axis is not self.axis), self.new]
-        return self.axis in source.axes and alike(
-            self.results, [Value(I32 if self.gives_positions else source.dtype, (*axes,))]
-        )
+        wanted = Value(I32 if self.gives_positions else source.dtype, (*axes,))
+        return self.axis in source.axes and alike(self.results, [wanted])
 
 
 def constant_on(axis: Axis, length: int) -> dict[Axis, int]:

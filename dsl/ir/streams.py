@@ -14,16 +14,18 @@ from tilewright.ir.tile import Axis
 Define = Callable[[str, Expr], Expr]  # gives a value a name
 
 
-class Piece(NamedTuple):
+class StreamItem(NamedTuple):
+    """What one work item computes: a whole tile, or one part of a cut tile's sum."""
+
     is_whole: Expr
     tile: Expr  # counted with the grid's last axis fastest
-    part: Expr
+    part: Expr  # 0 of a whole tile
 
 
 class Stream(NamedTuple):
-    tiles: Expr
+    tiles: Expr  # in the grid
     blocks: int  # in a wave
-    parts: int
+    parts: int  # of each tile that is cut
 
     @classmethod
     def of(cls, grid: tuple[Axis, ...], blocks: int, parts: int) -> Self:
@@ -41,7 +43,7 @@ class Stream(NamedTuple):
     def items(self) -> Expr:
         return self.whole_tiles + self.cut_tiles * self.parts
 
-    def piece(self, item: Expr, define: Define) -> Piece:
+    def locate(self, item: Expr, define: Define) -> StreamItem:
         whole, cut = define("whole_tiles", self.whole_tiles), define("cut_tiles", maximum(self.cut_tiles, 1))
         part = define("part", maximum(item - whole, 0) // cut)
-        return Piece(less(item, whole), define("tile", item - part * cut), part)
+        return StreamItem(less(item, whole), define("tile", item - part * cut), part)

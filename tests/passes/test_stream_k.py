@@ -17,7 +17,7 @@ def test_each_whole_tile_and_each_part_of_the_others_is_one_item():
     for _ in range(150):
         tiles, blocks, parts = draw.randint(0, 30), draw.randint(1, 12), draw.randint(1, 9)
         stream, whole = Stream(expr(tiles), blocks, parts), tiles - tiles % blocks
-        pieces = (stream.piece(expr(item), lambda _, x: x) for item in range(evaluate(stream.items, {})))
+        pieces = (stream.locate(expr(item), lambda _, x: x) for item in range(evaluate(stream.items, {})))
         wanted = [(True, tile, 0) for tile in range(whole)]
         wanted += [(False, tile, part) for part in range(parts) for tile in range(whole, tiles)]
         assert [tuple(evaluate(x, {}) for x in piece) for piece in pieces] == wanted

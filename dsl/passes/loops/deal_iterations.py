@@ -1,4 +1,4 @@
-"""Gives each part of a split loop its range: an equal share of the tiles, or else a piece of stream-K's.
+"""Gives each part of a split loop its range: an equal share of the tiles, or else the one that `stream_k` chose.
 
 That comes late, so that masks and pre-passes are those of the whole loop.
 """
@@ -14,7 +14,7 @@ from tilewright.passes.plan import Plan
 
 def deal_iterations(launch: Launch, plan: Plan) -> None:
     for loop in launch.body.find(Loop):
-        if ends := _equal_share(loop, loop.part, launch) if loop.part else loop.piece:
+        if ends := _equal_share(loop, loop.part, launch) if loop.part else loop.share:
             axis, (first, last) = loop.axis, ends
             axis.bounds = axis.start + first * axis.size, minimum(axis.start + last * axis.size, axis.stop)
 

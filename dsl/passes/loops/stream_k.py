@@ -69,11 +69,11 @@ def _leave_parts(loop: Loop, body: Block, stream: Stream, sums: list[_Parts]) ->
     (grid,) = body.find(Grid)
     (block,), item = grid.blocks, Axis("item", stream.items, each=True)
     before, stores, after = (Builder([], loop.location) for _ in range(3))
-    is_whole, tile, part = stream.piece(_bind(before, "item", before.index(item)), partial(_bind, before))
+    is_whole, tile, part = stream.locate(_bind(before, "item", before.index(item)), partial(_bind, before))
     count = ceil_div(loop.axis.extent, loop.axis.size)
     share = _bind(before, "share", select(is_whole, count, ceil_div(count, stream.parts)))
     first = _bind(before, f"{loop.axis}_first", minimum(part * share, count))
-    loop.piece = first, _bind(before, f"{loop.axis}_last", minimum(first + share, count))
+    loop.share = first, _bind(before, f"{loop.axis}_last", minimum(first + share, count))
     corners: dict[Axis, Expr] = {x: _bind(before, f"{x}_start", before.origin(x), x.size) for x in grid.axes}
     for value, parts in zip(loop.results, sums, strict=True):
         store = Store(parts.workspace, parts.subscripts(None, value.axes, corners), parts.workspace.data)

@@ -123,10 +123,9 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
         sizes_along = {axis: axis.size for axis in tiled} | {x: side.size for side in sides for x in parts(side)}
         options = (axis for axis in sorted(tiled, key=sizes_along.__getitem__) if _shares_operands(axis, launch))
         if not (clustered := next(options, None)):
-            fact = (
-                f"cluster={launch.cluster} needs an axis of every store, whose tiles share all bounds and an operand."
-            )
-            raise plan.refuse(fact, "Leave out pair." if launch.pair else "Use cluster=1.")
+            need = "an axis of every store, whose tiles share all bounds and an operand"
+            remedy = "Leave out pair." if launch.pair else "Use cluster=1."
+            raise plan.refuse(f"cluster={launch.cluster} needs {need}.", remedy)
         for load in launch.body.find(AsyncLoad) if not launch.pair else ():
             load.multicast = launch.cluster if _is_common(load, clustered, launch.cluster) else 1
     spans = {axis: axis.size * (launch.cluster if axis is clustered else 1) for axis in axes}
@@ -149,8 +148,9 @@ def _items(grid: Grid, launch: Launch, plan: Plan, *, innermost: bool) -> WorkIt
     # Where a tile's own rows make its loop long or short, that matters more. So do the operands that tiles share.
     ranking = find_ranking(grid, launch) if is_alone and len(tiled) < 2 and (not uneven or uneven[0].each) else None
     if launch.stream:
-        pieces, ranking = outer.pop(0), None
-        count, total, tiles[pieces], rest = counts[pieces], sizes[pieces], item, launch.stream.piece(item, define).tile
+        items_axis, ranking = outer.pop(0), None  # it alone counts the items, and each says which tile it has
+        count, total, tiles[items_axis] = counts[items_axis], sizes[items_axis], item
+        rest = launch.stream.locate(item, define).tile
     elif uneven := (ranking.axis, -1) if ranking else uneven:
         outer.remove(uneven[0])
         planes = math.prod((sizes[axis] for axis in outer), start=expr(1))
