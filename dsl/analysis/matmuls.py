@@ -245,8 +245,7 @@ def fit_instruction(
             if spare or rows % (down * instruction.rows) or columns % (across * instruction.columns):
                 continue
             if _keeps_parts(instruction, ROWS, heights, down) and _keeps_parts(instruction, COLUMNS, widths, across):
-                # Elements that a group reads for each step along K. A shared operand is read again
-                # by every instruction.
+                # Elements that a group reads for each step along K. Every instruction reads a shared operand again.
                 again = rows // down // instruction.rows if instruction.reads_shared else 1
                 traffic = rows // down + columns // across * again
                 price = (down * summed[0] + across * summed[1], traffic, -instruction.columns, -instruction.k)

@@ -114,6 +114,5 @@ def passing_bytes(op: Gather | PrefixSum | SortKeys, threads: int) -> int:
         return exchanged_registers(op, threads) * threads * 8
     layout = op.operands[0].register_layout
     first = next(digit.weight for digit in layout.along(op.axis) if digit.unit == WARP)
-    return (
-        volume(x for x in layout.digits if x.axis is not op.axis or x.weight >= first) * op.operands[0].dtype.bits // 8
-    )
+    totals = volume(x for x in layout.digits if x.axis is not op.axis or x.weight >= first)
+    return totals * op.operands[0].dtype.bits // 8

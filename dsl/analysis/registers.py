@@ -71,10 +71,8 @@ class _Liveness:
         if not isinstance(value.layout, Layout) or not (value.axes or value.dtype.is_float):  # a warp shares integers
             return 0
         count, packed = value.layout.coarsen(value.constancy).registers, elements_a_word(value.dtype)
-        if (
-            isinstance(op := self.definitions.get(value), LocalLoad)
-            and (width := local_width(op, self.target)) < packed
-        ):
+        op = self.definitions.get(value)
+        if isinstance(op, LocalLoad) and (width := local_width(op, self.target)) < packed:
             # A word holds only what one access brings, and so many accesses need addresses of their own.
             return cdiv(count, width) + min(_ADDRESSES, count // width // 2)
         if isinstance(op, LocalLoad) and value in self.spread:
@@ -111,10 +109,7 @@ class _Liveness:
                 passing += tiling.acc.registers * (op.scale_blocks if unit.is_asynchronous else bool(op.scale_blocks))
                 peak = max(peak, max(after, self.words(live.union(op.results[adds:]))) + passing)
             else:
-                peak = max(
-                    peak,
-                    max(after, self.words(live))
-                    + min(self.words(fused), _FEW if op in self.chained else SUBTILE_REGISTERS),
-                )
+                passing = min(self.words(fused), _FEW if op in self.chained else SUBTILE_REGISTERS)
+                peak = max(peak, max(after, self.words(live)) + passing)
             live.update(refills[x] for x in op.results if x in refills)
         return peak

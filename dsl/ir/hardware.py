@@ -153,9 +153,7 @@ class CopyEngine(ABC):
     longest_row: ClassVar[float] = math.inf  # elements, of a workspace that it can read
     fixes_swizzle: ClassVar[bool] = False
     passes_registers: ClassVar[bool] = False
-    issues_late: ClassVar[bool] = (
-        False  # a rotated loop's copies, once its first operands are on their way to registers
-    )
+    issues_late: ClassVar[bool] = False  # in a rotated loop: after the first operands are asked into registers
     gathers: ClassVar[bool] = False
     clips_rows: ClassVar[bool] = True  # that it gathers, one by one, so that those outside a window are zero
     warps: ClassVar[int] = 0  # that drive it with all their lanes, where warps have roles

@@ -21,6 +21,7 @@ LOAD, MULTIPLY, COMPUTE = "load", "multiply", "compute"  # the sides of a ring
 MOST_RANKED = 256  # indices of an axis. More stay in their own order
 REGISTER_MARGIN = 16  # by which an estimate may fall short
 MOST_GROUPS, MOST_LISTED = 768, 256  # of a nested grid whose items a block lists, and of those. More are walked
+BUSY_WARPS = 8  # of a block whose rings may take all of shared memory. A smaller one leaves half for a second block
 _ALL_AT_ONCE = 2**20  # blocks
 SUBTILE_REGISTERS = 32  # of a fused tile, that a thread computes at once
 

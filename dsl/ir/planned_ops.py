@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import field
+from typing import ClassVar
 
 from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
 from tilewright.core.layouts import WARP, Layout
@@ -248,6 +249,8 @@ class ClearEdge(Op, has_effect=True):
     window: Window
     side: str  # that reads it first
 
+    chunk_bytes: ClassVar[int] = 16  # that a thread clears at once, which a swizzle must keep together
+
     def is_well_typed(self) -> bool:
         return not self.results and self.operands[0].is_shared and alike(self.operands[1:], [Value(BOOL)])
 
@@ -345,9 +348,9 @@ class TmemLoad(RingOp, gives_subtiles=True):
 def copy_behind(tile: Value, definitions: Mapping[Value, Op]) -> AsyncLoad | None:
     """The load that copied a tile, or the one that it is a view of."""
     op = definitions.get(tile)
-    return (
-        copy_behind(op.operands[0], definitions) if isinstance(op, View) else op if isinstance(op, AsyncLoad) else None
-    )
+    if isinstance(op, View):
+        return copy_behind(op.operands[0], definitions)
+    return op if isinstance(op, AsyncLoad) else None
 
 
 def readers_of(tile: Value, users: Mapping[Value, list[Op | Block]]) -> list[Op]:

@@ -19,21 +19,9 @@ from tilewright.targets.model import Target
 
 __all__ = ["FLAGSHIPS", "TARGETS", "Target", "find_target"]
 
-_CHIPS = (
-    sm_80,
-    sm_86,
-    sm_89,
-    sm_90a,
-    sm_100a,
-    sm_103a,
-    sm_120a,
-    gfx942,
-    gfx950,
-    gfx1250,
-    gfx1200,
-    gfx1201,
-)
-TARGETS: dict[str, Target] = {chip.TARGET.name: chip.TARGET for chip in _CHIPS}
+_NVIDIA = sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_103a, sm_120a
+_AMD = gfx942, gfx950, gfx1250, gfx1200, gfx1201
+TARGETS: dict[str, Target] = {chip.TARGET.name: chip.TARGET for chip in (*_NVIDIA, *_AMD)}
 FLAGSHIPS = "sm_90a", "sm_100a", "gfx942", "gfx950", "gfx1250"  # for which a command works if it is given no target
 
 

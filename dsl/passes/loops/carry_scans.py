@@ -18,9 +18,8 @@ def carry_scans(launch: Launch, plan: Plan) -> None:
         return
     edit, loops = Rewriter(launch.body), {op.axis: op for op in launch.body.find(Loop)}
     for scan in scans:
-        edit.insert_before(
-            scan, op := PrefixSum(scan.axis, operands=scan.operands[:], results=scan.results, location=scan.location)
-        )
+        op = PrefixSum(scan.axis, operands=scan.operands[:], results=scan.results, location=scan.location)
+        edit.insert_before(scan, op)
         edit.erase(scan)
         if loop := loops.get(scan.axis):
             (body,), axes = loop.blocks, tuple(axis for axis in scan.result.axes if axis is not scan.axis)

@@ -11,7 +11,7 @@ from tilewright.analysis.moves import passing_bytes
 from tilewright.core.dtypes import total_type
 from tilewright.core.integers import cdiv, round_up
 from tilewright.core.layouts import WARP, volume
-from tilewright.ir.launch import MOST_GROUPS, MOST_LISTED, MOST_RANKED, Launch, Region, Ring
+from tilewright.ir.launch import BUSY_WARPS, MOST_GROUPS, MOST_LISTED, MOST_RANKED, Launch, Region, Ring
 from tilewright.ir.ops import Gather, Grid, Store
 from tilewright.ir.planned_ops import (
     AsyncLoad,
@@ -29,7 +29,6 @@ from tilewright.passes.plan import Plan
 
 _ALIGNMENT, _BARRIER_BYTES = 1024, 8
 _RESERVED_BYTES = 1024  # that the driver takes for each further block
-_BUSY_WARPS = 8
 _AMPLE_STAGES = 4
 
 
@@ -61,17 +60,13 @@ def allocate(launch: Launch, plan: Plan) -> None:
             store.staging = None
             del memory.shared[store]
             plan.note(store, f"{store.plane} is stored straight from registers: shared memory is full", slow=True)
-    if (
-        launch.is_specialized
-        and stages >= _AMPLE_STAGES
-        and fits(fewest)
-        and memory.staging_buffers > 1
-        and not fits(_AMPLE_STAGES)
-    ):
-        memory.staging_buffers = 1  # if that buys the last of them
-        memory.staging_buffers += not fits(_AMPLE_STAGES)
+    may_give_up_buffer = launch.is_specialized and memory.staging_buffers > 1 and fits(fewest)
+    if may_give_up_buffer and stages >= _AMPLE_STAGES and not fits(_AMPLE_STAGES):
+        memory.staging_buffers = 1
+        if not fits(_AMPLE_STAGES):  # the second buffer is worth more than anything short of ample stages
+            memory.staging_buffers = 2
     # Where no warp only loads, a small block needs a second beside it, to multiply while it waits.
-    room = target.shared_bytes // (1 if launch.is_specialized or launch.warps >= _BUSY_WARPS else 2)
+    room = target.shared_bytes // (1 if launch.is_specialized or launch.warps >= BUSY_WARPS else 2)
     room = room if launch.neighbours == 1 else (room - _RESERVED_BYTES) // 2
     room = room if fits(fewest, room) else target.shared_bytes
     while stages > fewest and not fits(stages, room):

@@ -47,8 +47,8 @@ def choose_swizzles(launch: Launch, plan: Plan) -> None:
             others = (replace(best, padded_every=every) for every in paddings(load, box))
             best = min([best, *others], key=partial(_conflicts, accesses))
         else:
-            is_cleared = any(isinstance(op, ClearEdge) for op in users[load.result])  # 16 bytes at a time
-            least = max([16 if is_cleared else _WORD, *(access.nbytes for access in accesses)])
+            is_cleared = any(isinstance(op, ClearEdge) for op in users[load.result])
+            least = max([ClearEdge.chunk_bytes if is_cleared else _WORD, *(access.nbytes for access in accesses)])
             best = _swizzled(best, accesses, least if box.held else max(least, box.chunk_bytes))
             if box.engine.passes_registers and not box.held and least < box.chunk_bytes:
                 lanes, row_bytes = target.served_together(least, is_load=False)

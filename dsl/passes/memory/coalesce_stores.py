@@ -24,9 +24,8 @@ _BANK_BYTES, _LARGEST_BYTES = 128, 2**15
 
 
 def coalesce_stores(launch: Launch, plan: Plan) -> None:
-    stores = [
-        op for op in launch.body.find(Store) if _pays(op, plan.target.rates) or _is_sparse(op, launch, plan.target)
-    ]
+    target = plan.target
+    stores = [op for op in launch.body.find(Store) if _pays(op, target.rates) or _is_sparse(op, launch, target)]
     if not stores or launch.body.find(Mma):  # warps that multiply can't afford to wait for each other
         return
     edit = Rewriter(launch.body)
@@ -36,10 +35,8 @@ def coalesce_stores(launch: Launch, plan: Plan) -> None:
         axes = sorted(value.axes, key=lambda axis: axis is not store.contiguous_axis)
         digits = packed((whole(axis).cut(constancy[axis])[1] for axis in axes), BIT, value.dtype.bits)
         shared = SharedLayout(Layout(digits), volume(digits) * value.dtype.bits // 8, padded_every=_BANK_BYTES)
-        guide = None if store.merge and _width(store, plan.target) == 1 else store
-        store.layout = coalesced(
-            store.accessed_axes if guide else (*axes[::-1],), guide, plan.target.lanes, launch.warps
-        )
+        guide = None if store.merge and _width(store, target) == 1 else store
+        store.layout = coalesced(store.accessed_axes if guide else (*axes[::-1],), guide, target.lanes, launch.warps)
         name = "scales" if store.plane is store.tensor.scales else value.name
         with edit.before(store) as build:
             tile = build.add(LocalStore(), [value], Value(value.dtype, value.axes, name, shared, constancy))
@@ -65,26 +62,19 @@ def _is_sparse(store: Store, launch: Launch, target: Target) -> bool:
     if not (is_whole and is_direct and (is_largest or store in launch.body.ops)):
         return False
     lanes, nbytes = store.layout.of(LANE), math.prod(axis.size for axis in axes) * plane.atom_bytes
-    if (
-        not lanes
-        or lanes[0].axis is not store.contiguous_axis
-        or nbytes > min(_LARGEST_BYTES, target.shared_bytes // 4)
-    ):
+    fits = nbytes <= min(_LARGEST_BYTES, target.shared_bytes // 4)
+    if not (fits and lanes and lanes[0].axis is store.contiguous_axis):
         return False
     gap, is_narrow = lanes[0].weight // (width := _width(store, target)), width * plane.dtype.bits < WIDEST_BITS
     return gap >= 2 if store.merge else gap >= 4 and is_narrow
 
 
 def _pays(store: Store, rates: Rates) -> bool:
+    """Whether each warp would write only a few bytes of every row of a matrix, as it does of a tile's scales."""
     plane, along, constancy = store.plane, store.contiguous_axis, store.constancy
     is_matrix = len(constancy) == 2 and set(constancy) == set(store.operands[0].axes) and len(store.operands) == 1
-    if (
-        plane.atom.digits
-        or store.merge
-        or not is_matrix
-        or not along
-        or constancy[along] < math.prod(constancy.values())
-    ):
+    is_plain = is_matrix and not (plane.atom.digits or store.merge)
+    if not (is_plain and along) or constancy[along] < math.prod(constancy.values()):
         return False
     span = next((digit.weight for digit in store.layout.along(along) if digit.unit == WARP), along.size)
     is_narrow = 0 < span // constancy[along] * plane.atom_bytes <= rates.narrow_store_bytes

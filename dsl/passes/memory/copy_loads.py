@@ -123,11 +123,8 @@ def _view(whole: AsyncLoad, part: AsyncLoad, tile: Value, build: Builder) -> boo
     d, box = whole.plane.inner, whole.box
     if part.plane is not whole.plane or any(x != y for i, (x, y) in enumerate(zip(whole.index, part.index)) if i != d):
         return False
-    (outer, inner), offsets = (
-        (x.dimensions[d] for x in (whole, part)),
-        [x.index[d].offset or ZERO for x in (whole, part)],
-    )
-    start = known(offsets[1] - offsets[0])
+    outer, inner = whole.dimensions[d], part.dimensions[d]
+    start = known((part.index[d].offset or ZERO) - (whole.index[d].offset or ZERO))
     is_inside = outer.whole and inner.whole and start is not None and 0 <= start <= outer.extent.low - inner.size
     if not (whole.index[d] == part.index[d] or (is_inside and inner.extent.low == inner.size)):
         return False

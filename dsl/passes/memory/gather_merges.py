@@ -18,7 +18,7 @@ from tilewright.analysis.registers import estimate_registers
 from tilewright.core.dtypes import total_type
 from tilewright.core.index import ZERO, known, less, minimum
 from tilewright.core.integers import power_of_two, round_up
-from tilewright.ir.launch import REGISTER_MARGIN, Launch
+from tilewright.ir.launch import BUSY_WARPS, REGISTER_MARGIN, Launch
 from tilewright.ir.ops import Constant, Grid, Store
 from tilewright.ir.planned_ops import CrossThreadReduce, Mma, Tallied, Tally
 from tilewright.ir.rewrite import Builder, Rewriter
@@ -28,7 +28,6 @@ from tilewright.passes.plan import Plan
 
 _MOST_REGISTERS = 96  # of a thread, for all its tallies
 _BUSY_THREADS = 1024  # on a multiprocessor
-_BUSY_WARPS = 8  # of a block whose rings take all of shared memory. A smaller one takes half
 _TABLE_BYTES, _TABLES_SHARE = 16 * 1024, 0.75  # the most for one, and for all as a share of shared memory
 
 
@@ -69,7 +68,7 @@ def gather_merges(launch: Launch, plan: Plan) -> None:
     if persists:  # blocks that had to wait for their turn would only add merges
         fitting = min(_BUSY_THREADS, target.registers // estimate_registers(launch, target)) // threads
         fitting = min(fitting, target.shared_bytes // (sum(tables.values()) or 1))
-        fitting = min(fitting, 1 + (launch.warps < _BUSY_WARPS)) if has_mma and launch.all_rings else fitting
+        fitting = min(fitting, 1 + (launch.warps < BUSY_WARPS)) if has_mma and launch.all_rings else fitting
         launch.resident = min(launch.resident, power_of_two(fitting + 1) // 2 or 1)
 
 

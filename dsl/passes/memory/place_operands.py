@@ -77,9 +77,8 @@ def _store(
     block = next(block for block in launch.body.blocks() if mma in block.ops)
     sources = Block((graph := Dependences(block)).before(filter(None, [graph.definitions.get(value)])))
     name = value.name or " and ".join(dict.fromkeys(op.tensor.name for op in sources.find(Access) if op.result.axes))
-    text = (
-        f"the threads put the {'scales of' if position > 1 else 'operand'} {name or 'of this matmul'} in shared memory"
-    )
+    what = "scales of" if position > 1 else "operand"
+    text = f"the threads put the {what} {name or 'of this matmul'} in shared memory"
     plan.note(mma, text + ", and wait for each other" * (not tiling.instruction.uses_tensor_memory), slow=slow)
     return build.add(LocalStore(feeds_mma=True, layout=held), [value], replace(value, layout=layout))
 

@@ -32,9 +32,8 @@ def _why_narrow(access: Access) -> str | None:
         return "its address or a stride is no multiple of 16 bytes"
     if not divides(16, plane.atoms[plane.inner] * plane.atom_bytes):
         return "its rows are no multiple of 16 bytes long"
-    is_odd = not divides(
-        16 * plane.granules[plane.inner], (access.index[plane.inner].offset or ZERO) * plane.atom_bytes
-    )
+    offset = access.index[plane.inner].offset or ZERO
+    is_odd = not divides(16 * plane.granules[plane.inner], offset * plane.atom_bytes)
     if is_odd and isinstance(access, Store) and not access.staging:
         return "it is stored at an offset that is no multiple of 16 bytes"
     return None

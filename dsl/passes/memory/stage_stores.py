@@ -26,11 +26,8 @@ def stage_stores(launch: Launch, plan: Plan) -> None:
     for store in (op for op in launch.body.find(Store) if engine.stores_for and not op.is_masked):
         is_matmul = has_core_matrices(store.layout) and volume(store.layout.of(WARP)) == launch.warps
         dtype = store.plane.dtype
-        is_worth = (
-            store.merge == "add" and dtype in (F32, F16, BF16) and is_large(store, merges=True)
-            if store.merge
-            else dtype.bits == 16
-        )
+        is_large_sum = store.merge == "add" and dtype in (F32, F16, BF16) and is_large(store, merges=True)
+        is_worth = is_large_sum if store.merge else dtype.bits == 16
         if engine.stores_for == "warp" and is_matmul and is_worth and not store.tensor.scales:
             staging = engine.obstacle(store) or _by_warps(store, launch, target)
         elif engine.stores_for == "block" and is_large(store, any_rank=bool(launch.body.find(Mma))):

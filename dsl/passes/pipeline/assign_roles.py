@@ -76,12 +76,11 @@ def _loading_roles(engine: CopyEngine, launch: Launch, plan: Plan) -> Iterator[R
     if late and launch.pair:  # only the first block arrives, so in the second a role with no copy could be lapped
         late = loads
     early = [op for op in loads if op not in late]
+    follows_prepass = (position := plan.launches.index(launch)) > 0 and plan.launches[position - 1].is_prepass
     for own in filter(None, (early, late)):
         names = " and ".join(dict.fromkeys(op.tensor.name for op in own))
         role = Role(f"load {names}", _project(launch, LOAD, engine), engine.warps or 1, (LOAD,), own)
-        role.early = (
-            own is early and (before := plan.launches.index(launch)) > 0 and plan.launches[before - 1].is_prepass
-        )
+        role.early = own is early and follows_prepass
         role.is_one_lane = not (engine.warps or any(op.gathered for op in loads))
         yield role
 

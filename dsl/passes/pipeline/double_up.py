@@ -17,6 +17,7 @@ _WIDEST = 96  # registers for one instruction's sums, of the 128 that a thread t
 def double_up(launch: Launch, plan: Plan) -> None:
     if not (launch.is_specialized and launch.all_rings):
         return
+    # A ring's slot holds its largest channel. `allocate` adds more stages if half of shared memory has room for them.
     rings = sum(max(map(_nbytes, ring.channels)) * (plan.schedule.stages or 2) ** ring.looped for ring in launch.rings)
     nbytes = rings + _nbytes(launch.body.find(LocalStore))
     is_chained = bool(find_chains(launch.body))

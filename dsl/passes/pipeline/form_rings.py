@@ -54,9 +54,8 @@ def form_rings(launch: Launch, plan: Plan) -> None:
     visit(launch.body, [], False)
     chains = [loop.blocks[0] for loop in find_chains(launch.body)]  # which can't spare a fence's time
     for ring in launch.rings:
-        sides = {
-            _side(user) for channel in ring.channels for load in channel for user in readers_of(load.result, edit.users)
-        }
+        loads = itertools.chain(*ring.channels)
+        sides = {_side(user) for load in loads for user in readers_of(load.result, edit.users)}
         ring.consumers = tuple(side for side in (COMPUTE, MULTIPLY) if side in sides)
         for channel, side in itertools.product(ring.channels, ring.consumers) if launch.is_specialized else ():
             own = {op for op in _readers(channel, edit) if _side(op) == side}

@@ -12,10 +12,8 @@ _LEAST_COLUMNS = 32
 def pair_blocks(launch: Launch, plan: Plan) -> None:
     if not launch.pair:
         return
-    matmuls, loads = (
-        launch.body.find(Mma),
-        {op.result: op for op in launch.body.find(AsyncLoad) if not (op.gathered or op.box.engine.warps)},
-    )
+    matmuls = launch.body.find(Mma)
+    loads = {op.result: op for op in launch.body.find(AsyncLoad) if not (op.gathered or op.box.engine.warps)}
     halved = {op.operands[1]: op.tiling for op in matmuls}
     others = {value for op in matmuls for i, value in enumerate(op.operands) if i != 1}
     is_copied = loads.keys() >= {*halved, *others} and all(ring.consumers == (MULTIPLY,) for ring in launch.rings)

@@ -100,9 +100,8 @@ def _sum_apart(loop: Loop, position: int, terms: list[_Term], edit: Rewriter) ->
     with edit.before(loop) as before, edit.after(loop) as after:
         for function, factors in dict.fromkeys((term.step.function, term.factors) for term in terms):
             running, final = replace(result), replace(result)
-            edit.set_operands(
-                loop, [*loop.operands, before.constant(neutral("add", result.dtype), result.dtype, result.axes)]
-            )
+            zero = before.constant(neutral("add", result.dtype), result.dtype, result.axes)
+            edit.set_operands(loop, [*loop.operands, zero])
             body.parameters.append(running)
             for term in (term for term in terms if (term.step.function, term.factors) == (function, factors)):
                 with edit.before(term.step) as step:
@@ -140,20 +139,14 @@ def _fuse(add: Op, definitions: dict[Value, Op], edit: Rewriter) -> None:
         while link and isinstance(op := source(link[0]), Mma):
             chain, link = [op, *chain], op.added
         starts_at_zero = bool(link) and is_zero(definitions.get(link[0])) and not factors
-        if (
-            not chain
-            or (link and not starts_at_zero)
-            or not set(other.axes) == set(product.axes) == set(add.result.axes)
-        ):
+        is_alike = set(other.axes) == set(product.axes) == set(add.result.axes)
+        if not (chain and is_alike) or (link and not starts_at_zero):
             continue
         if factors and not chain[0].tiling.instruction.longest_sum:
             continue
         # A short sum that one instruction holds meets a rescaled accumulator in a single multiply-add.
-        tiling = chain[0].tiling
-        is_short = (
-            tiling.k.size <= (tiling.instruction.longest_sum or 0)
-            and tiling.acc.registers == tiling.instruction.acc.registers
-        )
+        tiling, one = chain[0].tiling, chain[0].tiling.instruction
+        is_short = tiling.k.size <= (one.longest_sum or 0) and tiling.acc.registers == one.acc.registers
         if is_short and not factors and is_map(source(other), "mul") and not _holds_sum(other, definitions):
             continue
         with edit.before(add) as build:

@@ -30,12 +30,11 @@ def divide_by_constants(launch: Launch, plan: Plan) -> None:
 def _divide(x: Value, divisor: int, function: str, build: Builder) -> Value:
     width, size = x.dtype.bits, abs(divisor)
 
+    def wrapped(number: int) -> Value:
+        return build.constant((number + 2 ** (width - 1)) % 2**width - 2 ** (width - 1), x.dtype)
+
     def compute(function: str, *operands: Value | int) -> Value:
-        wrapped = (
-            y if isinstance(y, Value) else build.constant((y + 2 ** (width - 1)) % 2**width - 2 ** (width - 1), x.dtype)
-            for y in operands
-        )
-        return build.map(function, *wrapped)
+        return build.map(function, *(y if isinstance(y, Value) else wrapped(y) for y in operands))
 
     def quotient() -> Value:
         if size == 1 << (length := (size - 1).bit_length()):
@@ -45,11 +44,9 @@ def _divide(x: Value, divisor: int, function: str, build: Builder) -> Value:
         return compute("xor", compute("shr", high, length - 1), sign)
 
     def remainder() -> Value:
-        return (
-            compute("and", x, size - 1)
-            if size == power_of_two(size)
-            else compute("sub", x, compute("mul", quotient(), size))
-        )
+        if size == power_of_two(size):
+            return compute("and", x, size - 1)
+        return compute("sub", x, compute("mul", quotient(), size))
 
     if divisor > 0:
         return quotient() if function == "floordiv" else remainder()

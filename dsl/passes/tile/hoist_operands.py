@@ -18,13 +18,10 @@ def hoist_operands(launch: Launch, plan: Plan) -> None:
         (body,), graph, edit = loop.blocks, Dependences(loop.blocks[0]), Rewriter(launch.body)
         if body.find(Bind, Pick):
             continue
-        varying = graph.after(
-            [*body.parameters, *(x for op in body.ops if _varies(op, loop, stored) for x in op.results)]
-        )
+        varying = {op for op in body.ops if _varies(op, loop, stored)}
+        varying |= graph.after([*body.parameters, *(x for op in varying for x in op.results)])
         operands = (x for op in body.own(Mma) if op.tiling.instruction.reads_shared for x in op.multiplied)
-        fixed = [
-            op for op in map(graph.definitions.get, operands) if op and not (op in varying or _varies(op, loop, stored))
-        ]
+        fixed = [op for op in map(graph.definitions.get, operands) if op and op not in varying]
         edit.erase(*(ops := graph.before(fixed)))
         edit.insert_before(loop, *ops)
 

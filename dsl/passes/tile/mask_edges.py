@@ -91,13 +91,8 @@ def mask_edges(launch: Launch, plan: Plan) -> None:
         for value in dict.fromkeys(unknown):
             # Other matmuls may as well take the masked tile, so that it is rounded and held only once.
             users, source = list(edit.users[value]), edit.definitions.get(value)
-            is_common = (
-                source
-                and len(users) > 1
-                and all(isinstance(x, Dot) for x in users)
-                and isinstance(source, Cast)
-                and op.axis in value.axes
-            )
+            is_only_multiplied = len(users) > 1 and all(isinstance(x, Dot) for x in users)
+            is_common = is_only_multiplied and isinstance(source, Cast) and op.axis in value.axes
             with edit.after(source) if source and is_common else edit.before(op) as build:
                 masked = _masked(value, op, build, edit.definitions)
             masks[masked] = value
@@ -109,11 +104,7 @@ def _masked(value: Value, total: Reduction, build: Builder, definitions: dict[Va
     op, axis, source = definitions.get(value), total.axis, value
     if isinstance(op, Cast) and value.dtype.is_float and op.operands[0].dtype == F32 and axis in op.operands[0].axes:
         source = op.operands[0]
-    widened = (
-        build.cast(source, F32)
-        if value.dtype.is_float
-        else build.cast(value, MEMORY_TYPES.get(value.dtype, value.dtype))
-    )
+    widened = build.cast(source, F32 if value.dtype.is_float else MEMORY_TYPES.get(value.dtype, value.dtype))
     inside = build.map(InRange(edge=axis), build.index(axis), build.scalar(axis.stop))
     filler = total.neutral
     if axis.extent == ZERO and math.isnan(filler):

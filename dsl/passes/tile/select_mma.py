@@ -19,6 +19,7 @@ from tilewright.analysis.dependences import find_chains
 from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides, tile_matmul
 from tilewright.analysis.operands import LONGEST_EXACT_SUM, Operand, before_rounding, plain_decoder
 from tilewright.analysis.tables import WHOLE
+from tilewright.analysis.vectors import WIDEST_BITS
 from tilewright.core.dtypes import BF16, BOOL, E8M0, F16, F32, DType
 from tilewright.core.layouts import LANE, REG, Digit, Layout, packed, take, volume
 from tilewright.ir.hardware import Decoder, K
@@ -31,7 +32,6 @@ from tilewright.ir.tiling import POSITION, Tiling
 from tilewright.passes.plan import Plan
 from tilewright.targets import Target
 
-_WIDEST_BITS = 128
 _LARGEST_BF16 = 3.3895313892515355e38
 
 
@@ -173,9 +173,9 @@ def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, foll
         return in_lane_runs(one.acc.of(REG)[0].extent, Layout())
     for operand in (x for x in in_registers if not x.is_prepared(plan.schedule.prepass)):
         if decoder := operand.decoder(plan.target):
-            codes, longest = operand.loads[0], _WIDEST_BITS // decoder.element.bits if one.b else k.size
+            codes, longest = operand.loads[0], WIDEST_BITS // decoder.element.bits if one.b else k.size
             if one.b and plan.target.engine.fixes_swizzle:  # which parts two rows only if lanes are 32 bytes apart
-                longest = 2 * _WIDEST_BITS // decoder.dtype.bits
+                longest = 2 * WIDEST_BITS // decoder.dtype.bits
             if packed_axis(codes) is k or (decoder.element.bits == 8 and operand.is_contiguous(k)):
                 return in_lane_runs(longest, decoder.order)
     # Where the other operand is put in order only once, bytes that are widened may as well be read whole.
@@ -183,7 +183,7 @@ def _order(matmul: Matmul, rows: Operand, columns: Operand, tiling: Tiling, foll
         return in_lane_runs(k.size, Layout()) if columns.axis and columns.axis.whole else None
     bits = min([one.dtypes[0].bits, *(load.result.dtype.bits for load in raw if load.contiguous_axis is k)])
     is_spread = plan.target.loads_matrices and bits == one.dtypes[0].bits  # one load gives each lane its share
-    return in_lane_runs(min([_WIDEST_BITS // bits, *runs]), Layout()) if one.b and not is_spread else None
+    return in_lane_runs(min([WIDEST_BITS // bits, *runs]), Layout()) if one.b and not is_spread else None
 
 
 def _in_lane_runs(tiling: Tiling, block: int, longest: int, word: Layout) -> Layout | None:
@@ -209,7 +209,7 @@ def _in_pieces(tiling: Tiling, bits: int) -> Layout | None:
 
     Otherwise they would meet in the banks.
     """
-    k, layout, piece = tiling.k, tiling.operands[0], _WIDEST_BITS // bits
+    k, layout, piece = tiling.k, tiling.operands[0], WIDEST_BITS // bits
     assert layout
     (lanes, *others) = [digit for digit in layout.along(k) if digit.unit == LANE]
     if others or lanes.weight <= piece:

@@ -42,9 +42,8 @@ def _pad_for_warps(launch: Launch, plan: Plan) -> None:
 
 def _trim(launch: Launch, plan: Plan) -> None:
     """Takes from whole axes the padding that these warps' instructions can do without."""
-    if (
-        launch.split_k > 1 and summing_loop(launch.body)
-    ) or launch.cluster > 2:  # the blocks take shares that are powers of two
+    # The blocks of these clusters take shares that are powers of two.
+    if launch.cluster > 2 or (launch.split_k > 1 and summing_loop(launch.body)):
         return
     least = {axis: size for axis, size in whole_sizes(launch, plan.target).items() if size != power_of_two(size)}
     for size in dict.fromkeys(least.values()):

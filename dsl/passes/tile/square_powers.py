@@ -44,9 +44,8 @@ def _is_at_least(top: Value, x: Value, edit: Rewriter) -> bool:
     op = edit.definitions.get(top)
     if is_map(op, "select"):
         test = edit.definitions.get(op.operands[0])
-        if (
-            top is not x and is_map(test, "eq") and test.operands[0] is op.operands[2]
-        ):  # such as `where(top == -inf, 0, top)`
+        # Such as `where(top == -inf, 0, top)`.
+        if top is not x and is_map(test, "eq") and test.operands[0] is op.operands[2]:
             least = edit.definitions.get(test.operands[1])
             return isinstance(least, Constant) and least.value == -math.inf and _is_at_least(op.operands[2], x, edit)
         tests = map(edit.definitions.get, test.operands) if is_map(test, "and") else [test]
