@@ -7,7 +7,7 @@ import re
 import tilewright as tw
 
 MOST_STEPS = 400  # tiles times warps, since the simulator takes its time over each
-_WORDS = ("prepass", "pair", "cluster", "split_k", "stages", "warps", "engine", "swap", "overlap")
+_WORDS = "stream_k", "prepass", "pair", "cluster", "split_k", "stages", "warps", "engine", "swap", "overlap", "realign"
 
 
 def _draw_plain(rng, draft, target):
@@ -48,6 +48,13 @@ def _count_steps(draft, constraints):
     return tiles * constraints.get("warps", 4) * (1 if draft.frame == "plain" else draft.groups)
 
 
+def _with_realigned_rows(rng, draft, constraints):
+    """Tiles of one row, which the compiler itself chooses only for rows that are longer than any drawn."""
+    tiles = {axis: 1 if axis == "m" else rng.choice((32, 48, 64, 256)) for axis in draft.tiles}
+    wanted = constraints | tiles | {"warps": rng.choice((1, 1, 2)), "realign": True}
+    return wanted if _count_steps(draft, wanted) <= MOST_STEPS else constraints
+
+
 def draw_constraints(draft, target):
     """Some are empty on purpose, since the compiler's own schedule is the one that most calls get."""
     rng, constraints = random.Random(f"{draft.seed} {target.name}"), {}
@@ -61,6 +68,10 @@ def draw_constraints(draft, target):
         constraints["split_k"] = rng.choice((2, 3, 5))
     if draft.has_matrices and rng.random() < 0.2:
         constraints["overlap"] = rng.random() < 0.5
+    if draft.has_matrices and "k" in draft.tiles and "cluster" not in constraints and rng.random() < 0.2:
+        constraints["stream_k"] = rng.choice((2, 3, 7))
+    if not (draft.has_matrices or draft.aligned) and rng.random() < 0.4:
+        constraints = _with_realigned_rows(rng, draft, constraints)
     return constraints | {
         axis: constraints[axis] + -constraints[axis] % run for axis, run in draft.runs.items() if axis in constraints
     }
