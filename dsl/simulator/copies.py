@@ -34,6 +34,7 @@ class TensorMap:
         self.strides = strides = [evaluate(stride, values) for stride in source.strides]
         self.box = list(source.box)
         row = self.box[0] * self.element_bytes
+        fills_swizzle = self.span in (32, 64, 128) and row == self.span
         rules = {
             "have 1 to 5 dimensions": 1 <= len(self.box) == len(self.extents) == len(self.strides) + 1 <= 5,
             "have elements of 1, 2, 4 or 8 bytes": self.element_bytes in (1, 2, 4, 8),
@@ -42,8 +43,7 @@ class TensorMap:
             "have extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in self.extents),
             "have box extents from 1 to 256": all(1 <= extent <= 256 for extent in self.box),
             "have a box whose rows are a multiple of 16 bytes": row % 16 == 0,
-            "have no swizzle, or one of 32, 64 or 128 bytes that the box's rows fill": self.span == 16
-            or (self.span in (32, 64, 128) and row == self.span),
+            "have no swizzle, or one of 32, 64 or 128 bytes that the box's rows fill": self.span == 16 or fills_swizzle,
         }
         for rule, holds in rules.items():
             if not holds:

@@ -32,10 +32,14 @@ def spread_scale(warp: Warp, bits: Value, *, scale: DType, dtype: DType) -> Arra
 
 @cache
 def _code_shifts(decoder: Decoder) -> Array:
-    bits = decoder.element.bits
-    return np.array(
-        [evaluate(decoder.order.coordinates(reg=i)[K], {}) * bits for i in range(volume(decoder.order.digits))]
-    )
+    places = [evaluate(decoder.order.coordinates(reg=i)[K], {}) for i in range(volume(decoder.order.digits))]
+    return np.array([place * decoder.element.bits for place in places])
+
+
+def _unscaled(warp: Warp, word: Value, decoder: Decoder) -> Array:
+    """The values of each lane's codes, in the decoder's order."""
+    codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << decoder.element.bits) - 1
+    return np.asarray(code_values(decoder.element).take(codes))
 
 
 @instruction()
@@ -46,12 +50,11 @@ def decode(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DTy
 
 
 def _decoded(warp: Warp, word: Value, spread: Value, decoder: Decoder) -> Array:
-    target, spread, (element, scale, dtype) = warp.launch.target, warp.each(spread), decoder[:3]
+    target, spread, scale, dtype = warp.launch.target, warp.each(spread), decoder.scale, decoder.dtype
     if scale != BOOL and (spread & ~0xFF != _mark(target, scale, dtype)).any():
         raise Fault(Kind.MALFORMED, f"its scale didn't come from a spread_scale of {scale} for {dtype}")
-    codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
     factors = 1 if scale == BOOL else code_values(scale).take(spread & 0xFF)[:, None]
-    values = code_values(element).take(codes) * decoder.gain * factors
+    values = _unscaled(warp, word, decoder) * decoder.gain * factors
     return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
 
 
@@ -80,8 +83,7 @@ def center(warp: Warp, word: Value, spread: Value, *, element: DType, dtype: DTy
     (decoder, mark), spread = _centering(warp.launch.target, element, dtype), warp.each(spread)
     if (spread & ~0xFFFF != mark).any():
         raise Fault(Kind.MALFORMED, f"its zero point didn't come from a spread_zero of {element} for {dtype}")
-    codes = warp.each(word)[:, None] >> _code_shifts(decoder) & (1 << element.bits) - 1
-    values = code_values(element).take(codes) - spread.astype(np.int16)[:, None]
+    values = _unscaled(warp, word, decoder) - spread.astype(np.int16)[:, None]
     return np.asarray(values.astype(NARROW_TYPES[dtype]).view(np.int32).T)
 
 
