@@ -24,8 +24,14 @@ def slow_paths(kernel, arch, *arguments):
     ],
 )
 def test_a_narrow_access_is_named_with_its_cause(arch, x, reason):
-    assert f"x is accessed in pieces of under 16 bytes: {reason}" in slow_paths(kernels.copy, arch, x, meta(*x.shape))
-    assert not slow_paths(kernels.copy, arch, meta(64, 128), meta(64, 128))
+    copy = kernels.copy._with_schedule(arch, realign=False)
+    assert f"x is accessed in pieces of under 16 bytes: {reason}" in slow_paths(copy, arch, x, meta(*x.shape))
+    assert not slow_paths(copy, arch, meta(64, 128), meta(64, 128))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
+def test_a_guarded_access_is_not_called_narrow(arch):
+    assert not slow_paths(kernels.copy, arch, meta(64, 128)[:, :126], meta(64, 128)[:, :126])
 
 
 def test_a_pre_pass_that_an_odd_stride_forces_is_a_slow_path():
