@@ -18,7 +18,8 @@ from tilewright.dispatch.kernel import Kernel
 from tilewright.dispatch.tuning import search
 from tilewright.explain import Explanation
 from tilewright.language.memory import Merges
-from tilewright.language.tiles import Sorted, Tile, TileVariable
+from tilewright.language.tiles import Sorted, Tile
+from tilewright.language.variables import TileVariable
 from tilewright.runtime import build, cache
 from tilewright.runtime.binary import Binary, EntryPoint
 from tilewright.scheduling import tuned_schedules

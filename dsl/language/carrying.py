@@ -17,7 +17,7 @@ from tilewright.language.dims import Dim, Dims, Edge, axes_of, broadcast, spread
 from tilewright.language.recorder import RowBounds
 from tilewright.language.state.captures import is_atom, same
 from tilewright.language.state.watch import watching
-from tilewright.language.tiles import Size, Tile, TileVariable, apply, as_value, constant, dims_of, dtype_of
+from tilewright.language.tiles import Size, Tile, apply, as_value, constant, dims_of, dtype_of
 from tilewright.language.values import bounds
 
 
@@ -84,8 +84,7 @@ def for_each_row(rows: RowBounds, before: Any, after: Any) -> Any:
     """What an iteration with bounds for each row leaves of a value. What it changes, it changes only in some rows."""
     changed = {}
     for position, (old, new) in enumerate(zip(leaves(before), leaves(after))):
-        is_number = isinstance(new, Tile | Real) and not (isinstance(new, TileVariable) and not new._axis.each)
-        if is_number and not _same(old, new):
+        if _is_number(new) and not _same(old, new):
             value = as_value(new, dtype_of(new))
             if (dims := bounds.carried_by_rows(rows, value, dims_of(new))) != dims_of(new):
                 changed[position] = Tile(spread(value, dims), dims)
@@ -100,6 +99,10 @@ def _is_from(edge: Edge, chunk: Edge) -> bool:
     )
 
 
+def _is_number(leaf: object) -> bool:
+    return not leaf._is_range if isinstance(leaf, Tile) else isinstance(leaf, Real)
+
+
 def _same(x: object, y: object) -> bool:
     if isinstance(x, Size) and isinstance(y, Size):
         return x._expr == y._expr
@@ -108,7 +111,7 @@ def _same(x: object, y: object) -> bool:
 
 def _form(x: object, y: object) -> Form:
     for leaf in x, y:
-        if not isinstance(leaf, Tile | Real) or (isinstance(leaf, TileVariable) and not leaf._axis.each):
+        if not _is_number(leaf):
             raise LanguageError(f"It changes from {x!r} to {y!r}, and only tiles and numbers can.")
     one, other = dtype_of(x), dtype_of(y)
     return Form(one if one == other else tiles.promoted(one, other), broadcast(dims_of(x), dims_of(y)))

@@ -27,8 +27,9 @@ from tilewright.language.rewrite import PREFIX, Obstacle, Site, Target, star_in
 from tilewright.language.state import reads
 from tilewright.language.state.captures import MISSING, names_in, same, shared_with
 from tilewright.language.state.watch import changed, watching
-from tilewright.language.tiles import Chunk, Size, Tile, TileVariable, as_value
+from tilewright.language.tiles import Size, Tile, as_value
 from tilewright.language.values.bounds import kept
+from tilewright.language.variables import Chunk, TileVariable
 
 _MAX_TRACES = 32  # forms only grow, but a body that adds a dimension on every iteration would grow for ever
 _NESTED_BRANCHES = 8  # of an `elif` chain. Any more become a balanced tree, since the passes recurse on nesting

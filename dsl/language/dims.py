@@ -160,3 +160,20 @@ def spread(value: Value, dims: Dims) -> Value:
     """`value` with all the axes of `dims`, which include its own."""
     axes = axes_of(dims)
     return value if len(value.axes) == len(axes) else build().add(Cast(), [value], Value(value.dtype, axes))
+
+
+def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
+    """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
+    if edge.start:
+        return None
+    segments, parent = edge.segments, edge.segments and edge.segments.parent
+    if segments and parent:
+        if segments not in axes or index.divides(segments.segment, edge.length or parent.stop - parent.start):
+            return None
+        inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
+        return relabel(inside, (parent,), (segments, axis))
+    assert edge.length
+    inside = build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
+    if edge.resumes:
+        return build().map("or", inside, build().map("le", build().scalar(edge.resumes), build().index(axis)))
+    return inside

@@ -26,6 +26,7 @@ from tilewright.language.dims import (
     axes_of,
     broadcast,
     distinct,
+    inside_edge,
     length_of,
     mismatch,
     same,
@@ -35,19 +36,9 @@ from tilewright.language.dims import (
 from tilewright.language.recorder import ListItem, build, current, refusal, refuse
 from tilewright.language.scaled_access import ScaledAccess
 from tilewright.language.specialise import TensorClass, common_class, declare
-from tilewright.language.tiles import (
-    Chunk,
-    Flag,
-    Size,
-    Tile,
-    TileVariable,
-    apply,
-    as_value,
-    bind_scalar,
-    dims_of,
-    promoted,
-)
+from tilewright.language.tiles import Flag, Size, Tile, apply, as_value, dims_of, promoted
 from tilewright.language.values import bounds, whole_axes
+from tilewright.language.variables import Chunk, TileVariable, bind_scalar
 
 _Index = tuple[tuple[Subscript, ...], list[Value]]  # subscripts, and the positions for those with no axis
 
@@ -176,7 +167,7 @@ class Tensor:
             known = given._edges if isinstance(given, Chunk) and given._offset is None else ()
             position, offset = None if entry.axis else next(remaining), entry.offset or index.ZERO
             axes = [entry.axis] if entry.axis else position.axes if position else ()
-            own = [tiles.inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
+            own = [inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
             for mask in filter(None, [*own, *masks * (d == masked)]):
                 position = position or build().map("add", build().index(axes[0]), build().scalar(offset))
                 position = build().map("select", mask, position, as_value(-1, position.dtype))

@@ -10,7 +10,8 @@ from tilewright.ir.rewrite import clone
 from tilewright.ir.tile import Axis, Block, Value
 from tilewright.language.carrying import leaves, map_leaves
 from tilewright.language.recorder import build
-from tilewright.language.tiles import Tile, TileVariable
+from tilewright.language.tiles import Tile
+from tilewright.language.variables import TileVariable
 
 
 @dataclass(eq=False)
@@ -51,7 +52,7 @@ def print_tiles(*objects: object, **options: Any) -> None:
 
 
 def _defer(leaf: object) -> object:
-    if isinstance(leaf, TileVariable) and not leaf._axis.each:
+    if isinstance(leaf, TileVariable) and leaf._is_range:
         return _Later(None, (leaf._live_axis,))
     return _Later(leaf._value, tuple(dim.axis for dim in leaf._dims)) if isinstance(leaf, Tile) else leaf
 

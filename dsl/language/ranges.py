@@ -19,20 +19,9 @@ from tilewright.ir.tile import Axis, joined_axes
 from tilewright.language.dims import Dim, Edge, axes_of, spell
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import RowBounds, current, refusal, refuse
-from tilewright.language.tiles import (
-    Chunk,
-    Size,
-    Tile,
-    TileVariable,
-    apply,
-    as_size,
-    as_value,
-    bind_scalar,
-    dims_of,
-    dtype_of,
-    multiple_of,
-)
+from tilewright.language.tiles import Size, Tile, apply, as_size, as_value, dims_of, dtype_of, multiple_of
 from tilewright.language.values import bounds
+from tilewright.language.variables import Chunk, TileVariable, bind_scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +90,7 @@ def loop(extent: Tile | int | Range, *, start: Tile | int | None = None, stop: T
 
 
 def _rows_of(bound: object, name: str) -> tuple[Axis, ...]:
-    if isinstance(bound, TileVariable) and not bound._axis.each:
+    if isinstance(bound, TileVariable) and bound._is_range:
         refuse(f"The {name} of this tw.loop is {bound._name}, a range of positions.", f"Use {bound._name}.index.")
     if not isinstance(bound, Tile | Integral) or isinstance(bound, bool) or dtype_of(bound) not in (I32, I64):
         remedy = "Give an integer, as from lens[b] or i.index + 1. Convert a float with .to(torch.int32)."

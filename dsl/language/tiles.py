@@ -1,7 +1,7 @@
 """The values that a kernel computes with while it is traced. Each operation on one appends to the tile IR.
 
 A `Tile` is an IR value and the order in which the author sees its axes. A `Size` is an integer that the host can
-compute, and a `TileVariable` is what a grid or loop yields; both become tiles when arithmetic needs them to.
+compute, which becomes a tile when arithmetic needs it to.
 """
 
 from __future__ import annotations
@@ -19,23 +19,20 @@ import torch
 from tilewright.core import index
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, I32, I64, MEMORY_TYPES, U32, DType
 from tilewright.core.formats import DTYPES, PLAIN, TORCH_DTYPES, Format, one_of
-from tilewright.core.index import Expr, Var
+from tilewright.core.index import Expr
 from tilewright.core.locations import public
 from tilewright.ir.functions import FUNCTIONS
-from tilewright.ir.ops import Bind
-from tilewright.ir.tensors import MAX_EXTENT
 from tilewright.ir.tile import Axis, Value
 from tilewright.language import rearranging, reductions
 from tilewright.language.dims import (
     Dim,
     Dims,
-    Edge,
     Shaped,
     axes_of,
     broadcast,
     conform,
+    inside_edge,
     position_in,
-    relabel,
     spell,
     with_either_keyword,
 )
@@ -57,13 +54,12 @@ class Tile:
     _expr: Expr | None = None  # its value, if it is an integer that the host can compute
     _zero_past_edge = False  # as a load is
     _operand: Value | None = None  # the same elements in the form that `@` takes best
-    _stored: DType | None = (
-        None  # of the tensor that it was loaded from, or of the memory type that it was converted to
-    )
+    _stored: DType | None = None  # of the tensor that it came from, or the memory type that it was converted to
     _first: Tile | int | None = None  # if it is `tw.arange` plus that integer scalar, which indexes as a slice does
     _goes_on = False  # past a chunk's edge, as its running sums do: so its last element is theirs
     _counts = False  # it is computed from `tw.arange`
     _multiple = 1  # a power of two that is known to divide it
+    _is_range = False  # it is a `TileVariable` of many positions, and so no number
     __array_ufunc__ = None  # makes NumPy's scalars defer to our operators
 
     def __init__(self, value: Value, dims: Dims = ()) -> None:
@@ -176,7 +172,7 @@ class Tile:
         entries, at, tile = list(key) if isinstance(key, tuple) else [key], 0, self._view(self._dims)
         spare = len(self._dims) - sum(entry is not None and entry is not Ellipsis for entry in entries)
         for entry in entries:
-            if spare < 0 or (isinstance(entry, TileVariable) and not entry._axis.each) or not rearranging.is_key(entry):
+            if spare < 0 or (isinstance(entry, Tile) and entry._is_range) or not rearranging.is_key(entry):
                 fact = f"{self._value.name or 'This'} is a tile of {spell(self._dims)}, not a tensor."
                 refuse(fact, "Index it with None and `:`, and along a whole axis with a slice or integer positions.")
             rank = len(tile._dims)
@@ -197,6 +193,9 @@ class Tile:
         """The same, but a chunk's edges stay: a slice or a join can move those."""
         axis, edges = self._dims[at]
         return self._shaped(None if axis and axis.whole and not any(edge.segments for edge in edges) else at)
+
+    def _as_dim(self) -> Dim:
+        return _whole_dim(self)
 
     def _moved(self, moved: Shaped) -> Tile:
         """A tile of this one's elements."""
@@ -333,78 +332,6 @@ class Flag(Tile):
         return build().map("ne", self._held, constant(0, I32))
 
 
-class TileVariable(Tile):
-    """One tile of an extent. That of a `tw.each` is also a scalar."""
-
-    def __init__(self, axis: Axis) -> None:
-        super().__init__(build().index(axis))
-        self._axis, self._name = axis, axis.name
-        self._offset: Expr | None = index.ZERO if axis.open else None  # no call can check an open extent
-
-    @property
-    def _value(self) -> Value:
-        if not self._axis.each:
-            remedy = f"Use {self._name}.index for the positions, or {self._name}.offset(shift) to move the tile."
-            refuse(f"{self._name} is a range of positions, not a number.", remedy)
-        return self.index._value
-
-    @property
-    def _live_axis(self) -> Axis:
-        if self._scope not in current().scopes:
-            refuse(f"This uses {self._name} after the end of its loop.", "Move it into the loop.")
-        return self._axis
-
-    @property
-    def index(self) -> Tile:
-        """The positions in this tile, as integers."""
-        axis = self._live_axis
-        positions = Tile(self._held) if axis.each else Tile(build().index(axis), (Dim(axis),))
-        positions._scope = self._scope if axis.each else positions._scope
-        return positions if self._offset is None else apply("add", positions, Size(self._offset))
-
-    @public
-    def offset(self, by: object) -> TileVariable:
-        """This tile, moved along a longer axis. It keeps its own edge."""
-        if dims_of(by) or dtype_of(by) not in (I32, I64):
-            remedy = f"Gather with {self._name}.index + shift." if dims_of(by) else "Convert it with .to(torch.int32)."
-            refuse(f"An offset is an integer scalar, and this is {by!r}.", remedy)
-        moved, shift, earlier = self._copy(), as_size(by), self._offset or index.ZERO
-        if shift is not None and current().is_on_host(earlier):
-            moved._offset = current().guard(shift + earlier)
-        else:
-            total = by if earlier == index.ZERO else apply("add", Tile(as_value(by, I64)), Size(earlier))
-            moved._offset = bind_scalar(f"{self._name}_shift", total, low=-MAX_EXTENT)
-        return moved
-
-    def _copy(self) -> TileVariable:
-        return TileVariable(self._live_axis)
-
-    def __repr__(self) -> str:
-        return f"<tile variable {self._name}>"
-
-
-class Chunk(TileVariable):
-    """The tile that `tw.chunks` yields: a whole axis, placed at `start` in an extent, that may end early."""
-
-    def __init__(self, name: str, axis: Axis, start: Expr, edges: tuple[Edge, ...], extent: Expr | None) -> None:
-        super().__init__(axis)
-        self._name, self._start, self._edges, self._extent = name, start, edges, extent
-        self._offset = index.ZERO if extent is None else None
-
-    @property
-    def index(self) -> Tile:
-        within = Tile(build().index(self._live_axis), (Dim(self._axis, self._dim_edges),))
-        positions = within + Tile(build().scalar(self._start))
-        return positions if self._offset is None else apply("add", positions, Size(self._offset))
-
-    @property
-    def _dim_edges(self) -> tuple[Edge, ...]:
-        return *self._edges, Edge(start=self._start)
-
-    def _copy(self) -> TileVariable:
-        return Chunk(self._name, self._live_axis, self._start, self._edges, self._extent)
-
-
 def is_colon(entry: object) -> bool:
     return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
 
@@ -420,9 +347,8 @@ def pinned(number: object, name: str) -> int:
 
 
 def pinned_slice(key: slice) -> slice:
-    return slice(
-        *(x if x is None else pinned(x, "The end or step of a slice") for x in (key.start, key.stop, key.step))
-    )
+    parts = key.start, key.stop, key.step
+    return slice(*(x if x is None else pinned(x, "The end or step of a slice") for x in parts))
 
 
 def as_size(operand: object) -> Expr | None:
@@ -435,19 +361,6 @@ def multiple_of(operand: object) -> int:
     size = as_size(operand)
     own = size.multiple if size is not None else operand._multiple if isinstance(operand, Tile) else 1
     return math.gcd(own, _MOST_ALIGNED)
-
-
-def bind_scalar(
-    name: str, number: object, low: int = 0, chunk: tuple[Axis, int] | None = None, multiple: int = 0
-) -> Var:
-    """A variable for an integer scalar, for ranges and offsets. An int64 is clamped to the range of extents."""
-    multiple, is_signed = multiple or multiple_of(number), low < 0
-    if dtype_of(number) == I64:
-        number = apply("min", apply("max", number, low), MAX_EXTENT)
-    var = Var(name, I32, -(2**31) * is_signed, 2**31 - 1 if is_signed else MAX_EXTENT, multiple)
-    build().effect(Bind(var, chunk), [as_value(number, I32)])
-    current().bound.add(var)
-    return var
 
 
 def dims_of(operand: object) -> Dims:
@@ -569,29 +482,12 @@ def fill_past_edge(tile: Tile, axes: Sequence[Axis], filler: float) -> Tile:
     return tile
 
 
-def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
-    """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
-    if edge.start:
-        return None
-    segments, parent = edge.segments, edge.segments and edge.segments.parent
-    if segments and parent:
-        if segments not in axes or index.divides(segments.segment, edge.length or parent.stop - parent.start):
-            return None
-        inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
-        return relabel(inside, (parent,), (segments, axis))
-    assert edge.length
-    inside = build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
-    if edge.resumes:
-        return build().map("or", inside, build().map("le", build().scalar(edge.resumes), build().index(axis)))
-    return inside
-
-
 def as_dim(size: object) -> Dim:
     """The dimension that an argument of `tw.zeros` or `reshape` stands for."""
-    if isinstance(size, Chunk):
-        return Dim(size._live_axis, size._dim_edges)
-    if isinstance(size, TileVariable) and not size._axis.each:
-        return Dim(size._live_axis)
+    return size._as_dim() if isinstance(size, Tile) else _whole_dim(size)
+
+
+def _whole_dim(size: object) -> Dim:
     if isinstance(size, int) and size == 1:
         return Dim()
     if isinstance(size, tuple | list):
