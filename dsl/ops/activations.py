@@ -72,6 +72,11 @@ def find_activation(name: str | None) -> tuple[Function, Function]:
     return ACTIVATIONS[name]
 
 
+def check_limit(limit: float | None) -> None:
+    if limit is not None and not limit > 0:
+        refuse(f"limit is {limit}.", "Pass a positive number, or None to clamp nothing.")
+
+
 def clamped(left: Tile, right: Tile, limit: float | None) -> tuple[Tile, Tile]:
     """The halves of a gate, as clamped SwiGLU has them if there is a limit."""
     if limit is None:

@@ -13,7 +13,7 @@ from tilewright.core.formats import FP8, UNSIGNED, WHOLE, one_of
 from tilewright.core.locations import public
 from tilewright.core.shuffles import ROW_MAJOR
 from tilewright.ops import cast_kernels as kernels
-from tilewright.ops.activations import Fusion, find_activation
+from tilewright.ops.activations import Fusion, check_limit, find_activation
 from tilewright.ops.custom import custom_op, describe, is_eager, refuse, without_e8m0
 from tilewright.scaled import _assemble, _global_scales, _scale_counts
 
@@ -70,9 +70,8 @@ def quantize(
     if axes not in _AXES:
         refuse(f"axis is {axis!r}.", "Name one of the last two dimensions, or both.")
     if zeros is not None and (not isinstance(zeros, int) or isinstance(zeros, bool)):
-        refuse(
-            f"zeros is {describe(zeros)}.", "Pass an int, or leave it out: unsigned codes then get one for each block."
-        )
+        remedy = "Pass an int, or leave it out: unsigned codes then get one for each block."
+        refuse(f"zeros is {describe(zeros)}.", remedy)
     if global_scale is not None:
         global_scale = _given_scale(global_scale, x, format, amax)
     options = layout, padded, transpose, activation, gated, limit, grad, hadamard, amax, seed, running_amax, dbias
@@ -189,10 +188,12 @@ def _cast(
     merged = None if running_amax is None else running_amax.view(1), column_sums
     if per_row:  # rows and columns each take a launch, since no tile holds both whole
         if (q := results.get(_ROWS)) and q.scales.numel():
-            kernels.cast_rows(x, grad, q.data, q.scales, *merged, fusion=fusion)
+            scales = q.scales[..., : shape[-2], :1] if padded else q.scales
+            kernels.cast_rows(x, grad, q.data, scales, *merged, fusion=fusion)
         if (q := results.get(_COLUMNS)) and q.scales.numel():
             grad_t = None if grad is None else grad.mT
-            kernels.cast_rows(x.mT, grad_t, q.data.mT, q.scales.mT, merged[0], None, fusion=fusion)
+            scales = q.scales[..., :1, : shape[-1]] if padded else q.scales
+            kernels.cast_rows(x.mT, grad_t, q.data.mT, scales.mT, merged[0], None, fusion=fusion)
     elif per_tensor:
         scale, codes = x.new_empty(1, dtype=torch.float32), {d: result.data for d, result in results.items()}
         corners = [q.scales[..., :1, :1].view(-1) for q in results.values()]  # the first scale of each matrix
@@ -274,6 +275,7 @@ def _fusion(
         return _UNFUSED, x.shape
     if limit is not None and not gated:
         refuse("limit clamps the halves of a gated activation.", "Pass gated=True, or leave it out.")
+    check_limit(limit)
     if gated and x.shape[-1] % 2:
         refuse(f"A gate is half of a row, but x has {x.shape[-1]} columns.", "Pass an even number.")
     forward = (*x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1])

@@ -45,6 +45,11 @@ def describe(value: object) -> str:
     return repr(value) if isinstance(value, Scaled) else f"a {type(value).__name__}"
 
 
+def check_integers(name: str, x: torch.Tensor, rank: int, meaning: str) -> None:
+    if not isinstance(x, torch.Tensor) or x.dtype not in (torch.int32, torch.int64) or x.ndim != rank:
+        refuse(f"{name} is {describe(x)}.", f"Pass int32 or int64 of shape {meaning}.")
+
+
 def without_e8m0(scales: torch.Tensor) -> torch.Tensor:
     """Inductor fails on an operator that writes to an argument, if it takes or gives any e8m0."""
     return scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales

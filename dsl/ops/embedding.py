@@ -3,7 +3,7 @@
 import torch
 
 import tilewright as tw
-from tilewright.ops.custom import custom_op, refuse
+from tilewright.ops.custom import check_integers, custom_op, describe, refuse
 
 
 @tw.kernel
@@ -32,8 +32,11 @@ def embedding_bag(
     """The sum or mean of rows `ids[ends[i - 1]:ends[i]]` of `table`, for each bag i. A row out of range is zeros."""
     if mode not in ("sum", "mean"):
         refuse(f"There is no mode {mode!r}.", 'Use "sum" or "mean".')
-    if len(table.shape) != 2 or ends.ndim != 1:
-        refuse(f"table has shape {tuple(table.shape)}, and ends {tuple(ends.shape)}.", "Pass a matrix and a vector.")
+    if not isinstance(table, torch.Tensor | tw.Scaled) or len(table.shape) != 2:
+        refuse(f"table is {describe(table)}.", "Pass a matrix.")
+    if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or ids.ndim != 1:
+        refuse(f"ids is {describe(ids)}.", "Pass one vector of integers, with the bags end to end.")
+    check_integers("ends", ends, 1, "(bags,)")
     y = ids.new_empty((ends.shape[0], table.shape[1]), dtype=out_dtype)
     sum_bags(table, ids, ends, weights, y, mean=mode == "mean")
     return y

@@ -6,18 +6,20 @@ A pair is a token and one of its experts. `up` gathers the tokens of the sorted 
 gathers each token's results. No float is summed by an atomic, so a call repeats its bits.
 
 Scales of little range need a global scale, which depends on every element. So then `measure` runs before x is
-quantized, and `up` measures its results and leaves them in fp32, for `convert` to quantize.
+quantized, and `up` measures its results and leaves them in fp32, for `convert` to quantize. A scale for each whole
+row also waits for results in fp32.
 """
 
 import math
+from typing import TypeGuard
 
 import torch
 
 import tilewright as tw
 from tilewright.core.formats import FP8, amax_range
-from tilewright.ops.activations import Function, Tile, clamped, find_activation
-from tilewright.ops.cast_kernels import convert
-from tilewright.ops.casts import FLOATS
+from tilewright.ops.activations import Function, Fusion, Tile, check_limit, clamped, find_activation
+from tilewright.ops.cast_kernels import cast_rows, convert
+from tilewright.ops.casts import FLOATS, FP8_PER_ROW, FP8_PER_TENSOR
 from tilewright.ops.custom import custom_op, describe, refuse
 from tilewright.ops.scaled_products import grouped_by_rows
 
@@ -100,6 +102,19 @@ def combine(
         ).sum(1)
 
 
+def _is_by_row(x: torch.Tensor | tw.Scaled) -> TypeGuard[tw.Scaled]:
+    """Whether it is FP8 with a scale for each whole row, which no store of a tile can find."""
+    form = x.format if isinstance(x, tw.Scaled) else None
+    return form is not None and form.element in FP8 and form == FP8_PER_ROW.replace(element=form.element)
+
+
+def _quantize(source: torch.Tensor, target: torch.Tensor | tw.Scaled) -> None:
+    if _is_by_row(target):
+        cast_rows(source, None, target.data, target.scales, None, None, fusion=Fusion())
+    else:
+        convert(source, target)
+
+
 @custom_op("tilewright::moe")
 def moe(
     x: torch.Tensor,
@@ -136,8 +151,9 @@ def moe(
     for name, bias, extents in ("up_bias", up_bias, (shape[0], 2 * shape[2])), ("down_bias", down_bias, (shape[0], k)):
         if bias is not None and not (isinstance(bias, torch.Tensor) and bias.dtype in FLOATS and bias.shape == extents):
             refuse(f"{name} is {describe(bias)}.", f"Pass fp32, fp16 or bf16 of shape {extents}.")
-    if limit is not None and not limit > 0:
-        refuse(f"limit is {limit}.", "Pass a positive number.")
+    check_limit(limit)
+    if format is not None and (not isinstance(format, tw.Format) or format.block == FP8_PER_TENSOR.block):
+        refuse(f"The format is {format!r}.", "Pass a tw.Format with blocks, such as tw.MXFP8, or tw.ops.FP8_PER_ROW.")
     halves = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(shape[2]), slice(shape[2], None))
     w, odd = (w_up[:, halves[0]], w_up[:, halves[1]]) if interleaved else (w_up, None)
     biases = None if up_bias is None else [up_bias[:, half] for half in halves]
@@ -161,11 +177,12 @@ def moe(
         measure(x, places, x_top, share=share)
     rows = x if format is None else activations(tokens, k, x_top)
     if rows is not x:
-        convert(x, rows)
-    exact = hidden if hidden_top is None else x.new_zeros(hidden.shape, dtype=torch.float32)
+        _quantize(x, rows)
+    is_direct = hidden_top is None and not _is_by_row(hidden)
+    exact = hidden if is_direct else x.new_zeros(hidden.shape, dtype=torch.float32)
     up(rows, sorted_tokens, w, odd, biases, ends, exact, hidden_top, act=act, limit=limit, share=share)
     if exact is not hidden:
-        convert(exact, hidden)
+        _quantize(exact, hidden)
     grouped_by_rows(hidden, w_down, None, None, ends, results)
     chosen = None if down_bias is None else experts.reshape(tokens, top_k)
     combine(results, places, weights.reshape(tokens, top_k), chosen, down_bias, y.view(tokens, k))

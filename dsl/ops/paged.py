@@ -14,14 +14,13 @@ from tilewright.core.formats import FP8
 from tilewright.core.locations import public
 from tilewright.dispatch.parts import run_for_part
 from tilewright.ops.activations import Tile
-from tilewright.ops.custom import custom_op, describe, refuse
+from tilewright.ops.custom import check_integers, custom_op, describe, refuse
 from tilewright.ops.softmax import (
     HALVES,
     LOG2_E,
     attend,
     by_head,
     check_heads,
-    check_integers,
     checked_scale,
     checked_window,
     finish,
@@ -148,10 +147,11 @@ def _check(
     if not isinstance(q, torch.Tensor) or q.dtype not in HALVES or q.ndim != 3:
         refuse(f"q is {describe(q)}.", "Pass bf16 or fp16 of shape (batch, heads, depth).")
     if (values is None) == (value_depth is None):
-        fact = (
-            "Neither values nor value_depth is given." if values is None else "Both values and value_depth are given."
+        fact = "Neither values nor value_depth is" if values is None else "Both values and value_depth are"
+        refuse(
+            f"{fact} given.",
+            "Give values or, for a latent cache, None and how many of the keys' columns are the value.",
         )
-        refuse(fact, "Give values or, for a latent cache, None and how many of the keys' columns are the value.")
     for name, x in [("keys", keys)] if values is None else [("keys", keys), ("values", values)]:
         if not isinstance(x, tw.Scaled) and (not isinstance(x, torch.Tensor) or x.dtype not in (q.dtype, *FP8)):
             refuse(f"{name} is {describe(x)}.", f"Pass {q.dtype}, as q is, or FP8 or a tw.Scaled.")

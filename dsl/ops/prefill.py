@@ -6,8 +6,8 @@ import torch
 
 from tilewright.core.locations import public
 from tilewright.ops import attention_kernels as kernels
-from tilewright.ops.custom import custom_op, describe, refuse
-from tilewright.ops.softmax import HALVES, by_head, check_heads, check_integers, checked_scale, checked_window
+from tilewright.ops.custom import check_integers, custom_op, describe, refuse
+from tilewright.ops.softmax import HALVES, by_head, check_heads, checked_scale, checked_window
 
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _Pair = tuple[torch.Tensor, torch.Tensor]

@@ -72,7 +72,7 @@ def gemm(
             if isinstance(factor, torch.Tensor):
                 factors.append(factor.view(1))
             elif factor is not None:
-                alpha *= factor
+                alpha = alpha * factor
             ranges *= 1 if x._amax is None else amax_range(x.format)
             x = _assemble((x.data, x.scales, several, None, None, x.zeros), x._description)
             x = _decoded(name, x) if route == "workspace" else x

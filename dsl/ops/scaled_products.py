@@ -13,7 +13,7 @@ from tilewright.core.formats import FP8
 from tilewright.core.locations import public
 from tilewright.ops import recipes
 from tilewright.ops.activations import storable
-from tilewright.ops.custom import custom_op, describe, is_eager, refuse
+from tilewright.ops.custom import check_integers, custom_op, describe, is_eager, refuse
 from tilewright.ops.recipes import Scaling
 
 _RESULTS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
@@ -230,6 +230,8 @@ def _multiply(
     a: torch.Tensor, b: torch.Tensor, scaling_a: Scaling, scaling_b: Scaling, bias: torch.Tensor | None, c: torch.Tensor
 ) -> None:
     _check_pair(a, b, scaling_a[0], scaling_b[0])
+    if bias is not None and not isinstance(bias, torch.Tensor):
+        refuse(f"bias is {describe(bias)}.", "Pass a tensor with an element for each column of b.")
     if bias is not None and bias.numel() != b.shape[1]:
         refuse(f"bias has {bias.numel()} elements, but b has {b.shape[1]} columns.", "Pass one for each column.")
     (left, a_scale), (right, b_scale) = recipes.operand("a", a, scaling_a), recipes.operand("b", b.T, scaling_b)
@@ -254,8 +256,8 @@ def _grouped_matmul(
     if (offs is None) != (a.ndim == b.ndim == 3):
         fact = f"a has {a.ndim} dimensions, b has {b.ndim}, and offs is {'missing' if offs is None else 'given'}."
         refuse(fact, "Pass offs if and only if an operand has two dimensions.")
-    if offs is not None and (offs.ndim != 1 or offs.dtype not in (torch.int32, torch.int64)):
-        refuse(f"offs is {describe(offs)}.", "Pass a vector of int32, with the end of each group.")
+    if offs is not None:
+        check_integers("offs", offs, 1, "(groups,), with the end of each")
     groups, is_by_k = (a if offs is None else offs).shape[0], a.ndim == b.ndim == 2
     left, a_scale = recipes.grouped_operand("a", a, (scale_a, global_a, layout_a), offs, groups, is_by_k)
     right, b_scale = recipes.grouped_operand("b", b.mT, (scale_b, global_b, layout_b), offs, groups, is_by_k)

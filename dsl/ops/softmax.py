@@ -56,11 +56,6 @@ def by_head(name: str, scales: torch.Tensor | None, heads: int) -> torch.Tensor 
     return scales.reshape(-1).expand(heads)
 
 
-def check_integers(name: str, x: torch.Tensor, rank: int, meaning: str) -> None:
-    if not isinstance(x, torch.Tensor) or x.dtype not in (torch.int32, torch.int64) or x.ndim != rank:
-        refuse(f"{name} is {describe(x)}.", f"Pass int32 or int64 of shape {meaning}.")
-
-
 def check_heads(heads: int, key_heads: int) -> None:
     if heads % key_heads if key_heads else heads:
         refuse(f"q has {heads} heads, and the keys have {key_heads}.", "Give q a multiple of the keys' heads.")

@@ -55,6 +55,12 @@ def test_padded_scales_of_65_by_96():
         assert torch.equal(dequantize(q), quantizing.values(q))
 
 
+@every_format
+@pytest.mark.parametrize("transpose", [False, True])
+def test_any_formats_scales_can_be_padded(form, transpose):
+    casts.cast((2, 34, 70), form, axis=BOTH, padded=True, transpose=transpose).run()
+
+
 @pytest.mark.parametrize("layout", ["128x4", "32x8"])
 @pytest.mark.parametrize("form", [tw.MXFP8, tw.NVFP4], ids=["mxfp8", "nvfp4"])
 def test_shuffled_scales(form, layout):
@@ -135,6 +141,7 @@ X = torch.ones(32, 64, dtype=BF16)
         (X, tw.MXFP8, {"activation": "swish"}, "'swish'"),
         (X, tw.MXFP8, {"gated": True}, "activation is None"),
         (X, tw.MXFP8, {"activation": "silu", "limit": 7.0}, "gated=True"),
+        (X, tw.MXFP8, {"activation": "silu", "gated": True, "limit": 0.0}, "positive"),
         (X[:, :63], tw.MXFP8, {"activation": "silu", "gated": True}, "63 columns"),
         (X, tw.MXFP8, {"activation": "silu", "gated": True, "grad": X}, r"grad is .* \(32, 64\)"),
         (X[:, :48], tw.MXFP8, {"activation": "silu", "gated": True, "grad": X[:, :24]}, "blocks of 32"),

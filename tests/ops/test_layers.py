@@ -13,6 +13,13 @@ def test_embedding_bag(kind, options):
     products.embedding_bag(50, 72, [0, 3, 3, 4, 140], kind, **options).run()
 
 
+@pytest.mark.parametrize("change", [{"table": [[1.0]]}, {"ids": torch.ones(3)}, {"ends": [1, 3]}], ids=min)
+def test_embedding_bag_names_a_bad_argument(change):
+    arguments = {"table": torch.ones(4, 8), "ids": torch.arange(3), "ends": torch.tensor([1, 3])}
+    with pytest.raises(tw.ArgumentError, match=f"{min(change)} is "):
+        tw.ops.embedding_bag(**arguments | change)
+
+
 @pytest.mark.parametrize("form", [None, tw.MXFP4], ids=["bf16", "mxfp4"])
 def test_moe_over_several_chunks_of_pairs(form):
     products.moe((2, 101, 64), 5, 96, 3, form).run()
@@ -54,6 +61,19 @@ def test_an_expert_out_of_range_adds_nothing_whatever_its_weight(weight):
     y = tw.ops.moe(x, w_up, w_down, experts, weights.masked_fill(absent, weight))
     assert torch.equal(y, tw.ops.moe(x, w_up, w_down, experts, weights.masked_fill(absent, 0)))
     assert y.any(1).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
+def test_moe_finds_a_scale_for_each_whole_row(arch):
+    call = products.moe((20, 64), 2, 32, 2, tw.Format(E4M3, F32, block=(1, 64)))  # as long as any row
+    call.kwargs["format"] = tw.ops.FP8_PER_ROW
+    call.simulate(arch)
+
+
+@pytest.mark.parametrize("form", ["nvfp4", tw.ops.FP8_PER_TENSOR], ids=["a name", "per tensor"])
+def test_moe_refuses_a_format_that_it_cannot_make(form):
+    with pytest.raises(tw.ArgumentError, match="The format is"):
+        tw.ops.moe(*products.moe((4, 64), 2, 32, 2).args, format=form)
 
 
 def test_moe_of_no_tokens_and_of_misshapen_weights():

@@ -172,6 +172,7 @@ def test_the_grouped_calls_are_what_torch_takes_and_gives(split):
         ({3: torch.ones(512).to(E4M3)}, "one dtype"),
         ({2: torch.ones(8, 4).to(E4M3), 3: torch.ones(512).to(E4M3)}, "128x4"),
         ({4: torch.ones(8)}, "bias has 8 elements"),
+        ({4: 1.0}, "bias is a float"),
         ({5: torch.ones(())}, "scale_result is given"),
         ({6: torch.int32}, "The result can't be"),
     ],
@@ -209,11 +210,20 @@ def test_what_scaled_mm_refuses_with_recipes(scaling, changes, message):
     assert caught.value.location.file == __file__
 
 
+def test_gemm_leaves_an_alpha_that_it_refuses_as_it_was():
+    a, alpha = tw.ops.quantize(torch.ones(8, 32), tw.MXFP8), torch.tensor(3.0)
+    a = tw.Scaled(a.data, a.scales, tw.MXFP8, global_scale=2.0)
+    with pytest.raises(tw.ArgumentError, match="alpha is a Tensor"):
+        tw.ops.gemm(a, a, torch.empty(8, 8), alpha=alpha)
+    assert alpha == 3
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
         (E4M3, {4: None}, "offs is missing"),
         (E4M3, {4: torch.ones(2)}, "offs is torch.float32"),
+        (E4M3, {4: [3, 8]}, "offs is a list"),
         (E4M3, {4: torch.ones(3).int()}, "2 matrices, but there are 3 groups"),
         (E4M3, {2: torch.ones(8, 1)}, "scale_a has shape"),
         (E4M3, {5: torch.ones(16)}, "no bias"),
