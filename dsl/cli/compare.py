@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tilewright.cli.problem import Problem
-from tilewright.cli.relocation import relocated
-from tilewright.cli.task import Case, Tolerance
+from tilewright.cli.relocation import relocated, tensors_in
+from tilewright.cli.task import Case, ProblemError, Tolerance
 from tilewright.core.errors import Error
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -36,7 +36,7 @@ def check(problem: Problem, case: Case, device: torch.device) -> None:
 def make_judge(problem: Problem, data: Any, device: torch.device) -> Callable[[object], None]:
     """What checks a result for `data`. Make it first: then a kernel that damages its inputs can't change the answer."""
     if (theirs := problem.check_implementation) is None:
-        tolerance, want = problem.tolerance, _cloned(problem.ref_kernel(data))
+        tolerance, want = problem.tolerance, _reference_result(problem, data)
         return lambda got: compare(got, want, tolerance)
     original = _cloned(data)
 
@@ -49,6 +49,20 @@ def make_judge(problem: Problem, data: Any, device: torch.device) -> Callable[[o
             raise WrongResult(str(message))
 
     return judge
+
+
+def _reference_result(problem: Problem, data: Any) -> Any:
+    """If the reference left its answer in an input, a kernel that did nothing would pass."""
+    outputs = {x.untyped_storage() for x in problem.outputs(data)}
+    inputs = {name: x for name, x in tensors_in(data) if x.layout == torch.strided and not x.is_inference()}
+    versions = {name: x._version for name, x in inputs.items() if x.untyped_storage() not in outputs}
+    want = problem.ref_kernel(data)
+    for name in (name for name, version in versions.items() if inputs[name]._version != version):
+        remedy = "Compute on a clone, or list it in `outputs` if the kernel only overwrites it."
+        raise ProblemError(f"`ref_kernel` writes to {name}, which the kernel is given next.", remedy)
+    if isinstance(want, Mapping) or not all(isinstance(x, torch.Tensor) for x in tree_leaves(want)):
+        raise ProblemError(f"`ref_kernel` returned {_describe(want):.200}.", "Return a tensor, or a list of them.")
+    return _cloned(want)
 
 
 def poison_outputs(problem: Problem, data: Any) -> None:

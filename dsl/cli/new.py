@@ -46,12 +46,12 @@ def _example() -> dict[str, bytes]:
 
 
 def _adopted(problem: Problem, folder: Path) -> dict[str, bytes]:
-    """A kernel.py; and for another `folder`, the task and all that its reference may import."""
+    """A kernel.py; and for another `folder`, the task and all that its reference may import or open."""
     files = {"kernel.py": _first_kernel(problem).encode()}
     if folder.resolve() == problem.folder.resolve():
         return files
-    modules = {f"{name}.py": path.read_bytes() for name, path in problem.neighbours.items()}
-    return {"task.yml": with_files_beside(problem.folder / "task.yml"), **modules, **files}
+    copies = {name: path.read_bytes() for name, path in problem.files.items()}
+    return {**copies, "task.yml": with_files_beside(problem.folder / "task.yml"), **files}
 
 
 def _first_kernel(problem: Problem) -> str:

@@ -90,7 +90,9 @@ class Problem:
     def outputs(self, data: Any) -> list[torch.Tensor]:
         if self.check_implementation and not hasattr(self._reference, "outputs"):
             return []
-        return list(_function(self._reference, "outputs", "data")(data))
+        if (outputs := _function(self._reference, "outputs", "data")(data)) is None:
+            raise ProblemError("`outputs` returned None.", "Return the tensors that the kernel overwrites, or [].")
+        return list(outputs)
 
     def ref_kernel(self, data: Any) -> Any:
         return _function(self._reference, "ref_kernel", "data")(data)
@@ -148,11 +150,16 @@ class Problem:
         return load(self._file("reference.py"), self.neighbours)
 
     @cached_property
+    def files(self) -> dict[str, Path]:
+        """Its Python files and those that its task lists, by the names that they would have side by side."""
+        listed = {Path(name).name: self.folder / source for name, source in self.task.files.items()}
+        beside = {path.name: path for path in self.folder.glob("*.py")}
+        return {name: path.resolve() for name, path in (beside | listed).items() if path.is_file()}
+
+    @cached_property
     def neighbours(self) -> dict[str, Path]:
         """The modules that the problem's files may import."""
-        listed = {Path(name).stem: self.folder / source for name, source in self.task.files.items()}
-        beside = {path.stem: path for path in self.folder.glob("*.py")}
-        return {name: path.resolve() for name, path in (beside | listed).items() if path.is_file()}
+        return {name.removesuffix(".py"): path for name, path in self.files.items() if name.endswith(".py")}
 
     def _file(self, name: str) -> Path:
         if not (self.folder / name).is_file():

@@ -56,6 +56,24 @@ def test_a_wrong_kernel_fails_each_case(folder, edit, run, adapter, message):
     assert "0 passed in the interpreter, on the CPU; 2 failed." in output
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("return (data[0].double() @", "return (data[0].relu_().double() @", "`ref_kernel` writes to data[0]"),
+        ("return (data[0].double() @", "(data[0].double() @", "`ref_kernel` returned None"),
+        ("return [data[2]]", "[data[2]]", "`outputs` returned None"),
+    ],
+)
+def test_a_reference_that_cannot_judge_is_refused(folder, edit, run, old, new, message):
+    edit("reference.py", old, new)
+    assert run("test", folder, code=1).count(message) == 2
+
+
+def test_a_reference_may_write_to_the_outputs(folder, edit, run):
+    edit("reference.py", "return (data[0].double() @", "return data[2].copy_(data[0].double() @")
+    assert "2 passed" in run("test", folder)
+
+
 def test_a_case_that_is_left_out_is_no_pass(folder, edit, run):
     edit("task.yml", SMALL, LARGE)
     output = run("test", folder)

@@ -116,6 +116,15 @@ def test_new_starts_a_copy_that_stands_alone_or_adds_to_the_folder(upstream, run
     assert "2 passed" in run("test", "mine")
 
 
+def test_a_listed_file_that_is_no_module_hides_none_and_is_copied_as_it_is(upstream, run):
+    (upstream / "utils.json").write_text("[1]")
+    listed = '  - {"name": "utils.json", "source": "utils.json"}\ndescription:'
+    (upstream / "task.yml").write_text(TASK.replace("description:", listed))
+    run("new", "mine", "--from", upstream)
+    assert Path("mine/utils.json").read_text() == "[1]"
+    assert Path("mine/utils.py").read_text() == Path("set/shared.py").read_text()
+
+
 def test_new_writes_nothing_for_a_folder_that_cannot_work(upstream, run):
     run("new", code=2)
     assert "absent has no task.yml" in run("new", "mine", "--from", "absent", code=1)
