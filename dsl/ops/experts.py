@@ -179,9 +179,10 @@ def moe(
     if rows is not x:
         _quantize(x, rows)
     is_direct = hidden_top is None and not _is_by_row(hidden)
-    exact = hidden if is_direct else x.new_zeros(hidden.shape, dtype=torch.float32)
-    up(rows, sorted_tokens, w, odd, biases, ends, exact, hidden_top, act=act, limit=limit, share=share)
-    if exact is not hidden:
+    exact = None if is_direct else x.new_zeros(hidden.shape, dtype=torch.float32)
+    target = hidden if exact is None else exact
+    up(rows, sorted_tokens, w, odd, biases, ends, target, hidden_top, act=act, limit=limit, share=share)
+    if exact is not None:
         _quantize(exact, hidden)
     grouped_by_rows(hidden, w_down, None, None, ends, results)
     chosen = None if down_bias is None else experts.reshape(tokens, top_k)
