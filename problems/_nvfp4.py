@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.problems._casts import MAGNITUDES
+
 Device = torch.device | str
 Draw = Callable[[tuple[int, ...], Device], torch.Tensor]
 
 BLOCK = 16
-MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Operand(NamedTuple):

@@ -45,9 +45,8 @@ def _survey(program: Program) -> _Survey:
     for op in filter(_passes_on, every):
         if not isinstance(op, ops.Index) and not op.result.axes and host.issuperset(op.operands):
             host.add(op.result)
-            if shaped.intersection(op.operands) or (
-                isinstance(op, ops.Scalar) and shapes.intersection(variables(op.expr))
-            ):
+            reads_shape = isinstance(op, ops.Scalar) and shapes.intersection(variables(op.expr))
+            if reads_shape or shaped.intersection(op.operands):
                 shaped.add(op.result)
         is_sum = ops.is_map(op, "add", "sub")
         if shaped.intersection(op.operands) or (is_sum and exact.intersection(op.operands)):
@@ -77,9 +76,8 @@ def refuse_overflow(program: Program, values: Mapping[Var, Any]) -> dict[Var, ra
     if failure := _first_failure(survey, values, own):
         raise failure
     for bits in range(31, max((abs(low).bit_length() for low, _ in own.values()), default=31) - 1, -1):
-        for wide in (
-            {var: (-(2**bits) * (low < 0 or both), 2**bits - 1) for var, (low, _) in own.items()} for both in (1, 0)
-        ):
+        for is_signed in True, False:
+            wide = {var: (-(2**bits) * (low < 0 or is_signed), 2**bits - 1) for var, (low, _) in own.items()}
             if not _first_failure(survey, values, wide):
                 return {var: range(low, high + 1) for var, (low, high) in wide.items()}
     return {var: range(low, low + 1) for var, (low, _) in own.items()}

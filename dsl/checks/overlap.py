@@ -150,9 +150,8 @@ class _Judge:
             dimensions = [_dimension(access, axis) for access in (first, second)]
             if axis is first.picker is second.picker and self.numbers[first.plane] == self.numbers[second.plane]:
                 continue
-            if self.value(axis.extent) in (0, 1) or (
-                dimensions == [None] * 2 and (first is second or axis not in self.grid)
-            ):
+            is_unindexed = dimensions == [None] * 2 and (first is second or axis not in self.grid)
+            if self.value(axis.extent) in (0, 1) or is_unindexed:
                 continue
             if any(_meet(*pair) for pair in self.apart(first, second, boxes, *dimensions)):
                 return axis

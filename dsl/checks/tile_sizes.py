@@ -153,7 +153,7 @@ def _refusal(
                 cause, carried = doubts.values[result][axis], (parameter, final)
     op, (fact, remedy) = cause.culprit or cause.source, _explain(cause, axis)
     if isinstance(op, Loop) and carried:
-        (fact, remedy), op = _explain_carried(op, *carried), body.definitions().get(carried[1], op)
+        (fact, remedy), op = _explain_carried(op, carried[0]), body.definitions().get(carried[1], op)
     fact += f", so what {store.location} stores to {store.tensor} depends on the size of {axis}'s tiles."
     return LanguageError(fact, f"{remedy} {_IF_MEANT}", op.location)
 
@@ -175,7 +175,7 @@ def _explain(cause: Dependence, axis: Axis) -> tuple[str, str]:
     return f"This takes effect once for every tile of {axis}", f"Reduce over {axis} first, or do it only once."
 
 
-def _explain_carried(loop: Loop, parameter: Value, final: Value) -> tuple[str, str]:
+def _explain_carried(loop: Loop, parameter: Value) -> tuple[str, str]:
     name, axis = parameter.name, loop.axis
     if not loop.blocks[0].users()[parameter]:
         return f"{name} keeps only what the last tile of {axis} gives", f"Fold every tile into it, as in {name} += ..."

@@ -12,8 +12,8 @@ from tilewright.cli.problem import Problem
 from tilewright.cli.relocation import relocated, tensors_in
 from tilewright.cli.task import Case, ProblemError, Tolerance
 from tilewright.core.errors import Error
+from tilewright.core.formats import INTEGERS_BY_BYTES
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
 
@@ -101,7 +101,7 @@ def _describe(value: object) -> str:
 def _poison(tensor: torch.Tensor) -> None:
     """Sets every bit, which is NaN in the floating-point types that have one. In fnuz, NaN is the top bit alone."""
     is_fnuz = tensor.dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-    tensor.view(_INTEGERS[tensor.element_size()]).fill_(-128 if is_fnuz else -1)
+    tensor.view(INTEGERS_BY_BYTES[tensor.element_size()]).fill_(-128 if is_fnuz else -1)
 
 
 class _PoisonedAllocations(TorchFunctionMode):
@@ -111,6 +111,6 @@ class _PoisonedAllocations(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _ALLOCATORS and result.element_size() in _INTEGERS:
+        if func in _ALLOCATORS and result.element_size() in INTEGERS_BY_BYTES:
             _poison(result)
         return result

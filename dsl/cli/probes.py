@@ -54,9 +54,8 @@ class _Operand(NamedTuple):
             data = codes.to(element)
         if self.scale is None:
             return data, values.double()
-        scales = (
-            torch.rand(rows, k // self.block).add(0.25).to(TORCH_DTYPES[E4M3 if self.scale == UE4M3 else self.scale])
-        )
+        scale = TORCH_DTYPES[E4M3 if self.scale == UE4M3 else self.scale]
+        scales = torch.rand(rows, k // self.block).add(0.25).to(scale)
         zeros = None if self.element.is_float or is_signed(self.element) else 1 << self.element.bits - 1
         scaled = tw.Scaled(data, scales, tw.Format(element, scales.dtype, (1, self.block)), zeros=zeros)
         return scaled, (values.double() - (zeros or 0)) * scales.double().repeat_interleave(self.block, 1)

@@ -7,7 +7,6 @@ import contextlib
 import getpass
 import importlib.metadata
 import itertools
-import json
 import math
 import os
 import platform
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from tilewright.cli.console import Failures, say, working_on
+from tilewright.cli.console import Failures, save_json, say, working_on
 from tilewright.cli.evaluate import Record
 from tilewright.cli.probes import Probe, list_probes
 from tilewright.core.errors import Error
@@ -47,11 +46,7 @@ def write_report(worker: Worker, failures: Failures) -> None:
     """The file is saved after each kernel, so it outlasts one that takes the machine down."""
     path = _new_file()
     report: Record = {"format": FORMAT, "versions": _versions(), "gpus": []}
-
-    def save() -> None:
-        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-
-    save()
+    save_json(path, report)
     for index in range(worker.call(_count_gpus)):
         try:
             gpu = worker.call(_describe, index)
@@ -66,11 +61,11 @@ def write_report(worker: Worker, failures: Failures) -> None:
             for name, probe in list_probes(TARGETS[gpu["target"]]).items():
                 kernel: Record = {"name": name, "status": "started"}
                 gpu.setdefault("kernels", []).append(kernel)
-                save()
+                save_json(path, report)
                 with working_on(name):
                     kernel |= _try(probe, torch.device("cuda", index), worker)
                 (say if kernel["status"] == "pass" else failures.add)(f"{kernel['status']:6}cuda:{index} {name}")
-        save()
+        save_json(path, report)
     ran = "" if report["gpus"] else " Torch finds no GPU, so no kernel ran."
     say(f"Wrote {path}.{ran}")
 

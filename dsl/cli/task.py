@@ -86,9 +86,8 @@ def with_files_beside(path: Path) -> bytes:
     for file in task["files"] if isinstance(task.get("files"), list) else ():
         if (path.parent / str(file.get("source"))).is_file():
             file["source"] = Path(file["name"]).name
-    return yaml.dump(
-        task, None, _Dumper, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True
-    ).encode()
+    text = yaml.dump(task, None, _Dumper, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True)
+    return text.encode()
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ DTYPES = {
     torch.float4_e2m1fn_x2: dtypes.E2M1,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()} | {dtypes.BOOL: torch.bool}
+INTEGERS_BY_BYTES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # to view any tensor's bits
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, *FP8)
 PLAIN = (

@@ -33,7 +33,7 @@ from tilewright.explain import Explanation, explain
 from tilewright.interpret import interpret
 from tilewright.ir.program import Program
 from tilewright.ir.thread import Module, TensorMap
-from tilewright.language.binding import Parameters, parameters_of
+from tilewright.language.binding import Parameters, location_of, parameters_of
 from tilewright.language.state.guards import Holds
 from tilewright.language.state.watch import Watch
 from tilewright.runtime.build import Build, describe_build
@@ -93,7 +93,7 @@ class Kernel:
             fact = f"tw.kernel was given a {type(function).__name__}."
             raise LanguageError(fact, "Put @tw.kernel directly above a def.", author_line())
         functools.update_wrapper(self, function)
-        self._location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+        self._location = location_of(function)
         self._rules: dict[str, list[_Rule]] = {}
         self._traces: list[_Trace] = []  # the latest used first
         self._lowered: dict[tuple[int, str, Schedule], Lowered] = {}

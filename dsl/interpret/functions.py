@@ -10,7 +10,7 @@ from tilewright.core.dtypes import BF16, DType
 from tilewright.interpret.memory import NUMPY_TYPES, Array, rounded
 
 
-def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def _in_fp64(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float64)).astype(x.dtype)
 
 
@@ -28,19 +28,31 @@ NUMPY_FUNCTIONS: dict[str, Any] = {
     "mul": np.multiply,
     "neg": np.negative,
     "abs": np.abs,
-}
-NUMPY_FUNCTIONS |= {"div": np.divide, "floordiv": np.floor_divide, "mod": np.mod}
-NUMPY_FUNCTIONS |= {"min": np.fmin, "max": np.fmax, "max_nan": np.maximum, "select": np.where}
-NUMPY_FUNCTIONS |= {"exp": _rounded(np.exp), "log": _rounded(np.log), "tanh": _rounded(np.tanh), "sqrt": np.sqrt}
-NUMPY_FUNCTIONS |= {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
-NUMPY_FUNCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
-NUMPY_FUNCTIONS |= {name: _rounded(getattr(np, name)) for name in ("exp2", "log2", "sin", "cos")}
-NUMPY_FUNCTIONS |= {"floor": np.floor, "ceil": np.ceil, "round": np.rint}
-NUMPY_FUNCTIONS |= {"erf": _rounded(lambda x: torch.special.erf(torch.from_numpy(np.array(x))).numpy())}
-NUMPY_FUNCTIONS |= {"shl": np.left_shift, "shr": np.right_shift}
-NUMPY_FUNCTIONS |= {
-    "sigmoid": _rounded(lambda x: 1 / (1 + np.exp(-x))),
-    "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "sqrt": np.sqrt,
+    "min": np.fmin,
+    "max": np.fmax,
+    "max_nan": np.maximum,
+    "select": np.where,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    **{name: _in_fp64(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh")},
+    "erf": _in_fp64(lambda x: torch.special.erf(torch.from_numpy(np.array(x))).numpy()),
+    "sigmoid": _in_fp64(lambda x: 1 / (1 + np.exp(-x))),
+    "rsqrt": _in_fp64(lambda x: 1 / np.sqrt(x)),
     "if_finite": lambda x, y: x + y * np.float32(-0.0),
     "mulhi": high_product,
     "bits": lambda x: x.view(np.int32),

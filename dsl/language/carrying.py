@@ -92,11 +92,9 @@ def for_each_row(rows: RowBounds, before: Any, after: Any) -> Any:
 
 
 def _is_from(edge: Edge, chunk: Edge) -> bool:
-    return (
-        edge.start is chunk.start
-        if chunk.start
-        else chunk.length in variables(edge.length or ZERO, edge.resumes or ZERO)
-    )
+    if chunk.start:
+        return edge.start is chunk.start
+    return chunk.length in variables(edge.length or ZERO, edge.resumes or ZERO)
 
 
 def _is_number(leaf: object) -> bool:

@@ -49,9 +49,8 @@ def axes_of(dims: Sequence[Dim]) -> tuple[Axis, ...]:
 
 
 def spell(dims: Sequence[Dim]) -> str:
-    return (
-        f"[{', '.join(str(axis if length_of(axis) is None else length_of(axis)) if axis else '1' for axis, _ in dims)}]"
-    )
+    extents = (str(axis if length_of(axis) is None else length_of(axis)) if axis else "1" for axis, _ in dims)
+    return f"[{', '.join(extents)}]"
 
 
 def length_of(axis: Axis | None) -> int | None:

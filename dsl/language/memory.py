@@ -188,11 +188,8 @@ class Tensor:
         if d is None or len(entries) != len(self._tensor.shape) or not _is_slice(entries[d]):
             return None
         positions = self._slice(d, entries[d])
-        if (
-            positions.step not in (2, 4)
-            or len(positions) < 2
-            or not all(isinstance(x, slice) for x in entries[d + 1 :])
-        ):
+        are_slices = all(isinstance(x, slice) for x in entries[d + 1 :])
+        if positions.step not in (2, 4) or len(positions) < 2 or not are_slices:
             return None
         first = positions.start // positions.step * positions.step
         entries[d] = range(first, first + len(positions) * positions.step)
@@ -287,13 +284,9 @@ def _pin_page_sizes(positions: list[Value]) -> None:
     for load in (op for x in positions if x.axes for op in recorder.sources(x) if isinstance(op, Load)):
         for op in (op for x in load.positions if x.axes for op in recorder.sources(x) if is_map(op, "floordiv")):
             size, _ = recorder.find(op.operands[1])
-            if (
-                op.result.axes
-                and isinstance(size, Scalar)
-                and isinstance(size.expr, Var)
-                and size.expr in recorder.values
-            ):
-                recorder.constants[size.expr] = recorder.values[size.expr]
+            var = size.expr if isinstance(size, Scalar) else None
+            if op.result.axes and isinstance(var, Var) and var in recorder.values:
+                recorder.constants[var] = recorder.values[var]
 
 
 def _counted_axis(entry: object, gathers: list[Tile], joint: Dims | None) -> Axis | None:

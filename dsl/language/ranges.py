@@ -98,9 +98,8 @@ def _rows_of(bound: object, name: str) -> tuple[Axis, ...]:
     axes = axes_of(dims_of(bound))
     if len(axes) > 1 or not all(axis.is_scheduled for axis in axes):
         fact = f"The {name} of this tw.loop is a tile of {spell(dims_of(bound))}, which isn't one variable's axis."
-        refuse(
-            fact, "Bound it by the widest that a whole axis needs, such as n.max(), and mask that axis with tw.where."
-        )
+        remedy = "Bound it by the widest that a whole axis needs, such as n.max(), and mask that axis with tw.where."
+        refuse(fact, remedy)
     return axes
 
 
@@ -120,9 +119,8 @@ def _bounded(over: Range, start: Tile | int | None, stop: Tile | int | None) -> 
     first, last = over._bounds or (None, Size(over._extent))
     own = dict[str, Tile]()
     for name, bound in given.items():
-        clamped = apply(
-            "min", apply("max", bound, 0 if first is None else first), MAX_EXTENT if name == "start" else last
-        )
+        least, most = 0 if first is None else first, MAX_EXTENT if name == "start" else last
+        clamped = apply("min", apply("max", bound, least), most)
         own[name] = Tile(as_value(clamped, I32), tuple(map(Dim, axes_of(clamped._dims))))
         own[name]._multiple = multiple_of(clamped)
     first = _extreme(own["start"], "min") if "start" in own else first
@@ -151,9 +149,8 @@ def begin_loop(axis: Axis, over: Range) -> tuple[Loop, RowBounds | None]:
     start, stop = (None if tile is None else tile._value for tile in (starts, stops))
     (rows,) = joined_axes(filter(None, (start, stop)))
     ends = bind_bounds(f"{axis}_outer", outer) or (index.ZERO, outer._extent)
-    return Loop(axis, rows, (axis.start if starts is None else ends[0], ends[1]), (first, last)), RowBounds(
-        axis, rows, start, stop
-    )
+    op = Loop(axis, rows, (axis.start if starts is None else ends[0], ends[1]), (first, last))
+    return op, RowBounds(axis, rows, start, stop)
 
 
 @public

@@ -37,19 +37,14 @@ from tilewright.language.values import whole_axes
 def sort(tile: tiles.Tile, dim: object, count: int | None, is_descending: object) -> tiles.Sorted:
     if not isinstance(is_descending, bool):
         refuse(f"The order of a sort can't be {is_descending!r}.", "Give True or False, from a keyword-only parameter.")
-    at, dtype = (
-        position_in(tile._dims, dim),
-        tile._dtype if tile._dtype.bits >= 16 else tiles.promoted(tile._dtype, I32),
-    )
+    at = position_in(tile._dims, dim)
+    dtype = tile._dtype if tile._dtype.bits >= 16 else tiles.promoted(tile._dtype, I32)
     last = -math.inf if is_descending and dtype.is_float else neutral("max" if is_descending else "min", dtype)
     source = tiles.Tile(tiles.as_value(tile, dtype), tile._dims)._shaped(at, last)
-    values, indices = (
-        whole_axes.stretching(x, at) if count else x
-        for x in whole_axes.first_in_order(source, at, count, is_descending)
-    )
-    return tiles.Sorted(
-        tile._moved(Shaped(tiles.as_value(tiles.Tile(*values), tile._dtype), values.dims)), tiles.Tile(*indices)
-    )
+    results = whole_axes.first_in_order(source, at, count, is_descending)
+    values, indices = (whole_axes.stretching(x, at) if count else x for x in results)
+    restored = Shaped(tiles.as_value(tiles.Tile(*values), tile._dtype), values.dims)
+    return tiles.Sorted(tile._moved(restored), tiles.Tile(*indices))
 
 
 def is_key(entry: object) -> bool:

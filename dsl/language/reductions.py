@@ -115,10 +115,8 @@ def dot(a: tiles.Tile, b: object) -> tiles.Tile:
     batch, (summed, *rest) = joint[: len(batch)], joint[len(batch) :]
     rows, columns = tuple(rest[len(columns) :]), tuple(rest[: len(columns)])
     first, second = _operand(a, -1, b, is_integer), _operand(b, -1 - len(columns), a, is_integer)
-    first, second = (
-        conform(first, a._dims, (*batch, *rows, summed)),
-        conform(second, b._dims, (*batch, summed, *columns)),
-    )
+    first = conform(first, a._dims, (*batch, *rows, summed))
+    second = conform(second, b._dims, (*batch, summed, *columns))
     dims = batch + rows + columns
     assert summed.axis
     total = build().add(Dot(summed.axis), [first, second], Value(I32 if is_integer else F32, axes_of(dims)))

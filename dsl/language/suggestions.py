@@ -72,9 +72,8 @@ def missing_attribute(error: AttributeError) -> tuple[str, str] | None:
     """The fact and the remedy, if it is one of the language's objects that lacks the attribute."""
     owner, name = error.obj, error.name or ""
     if isinstance(owner, Tile):
-        return f"A tile has no .{name}.", _instead(
-            name, f"It has .{', .'.join(x for x in vars(Tile) if x[0] != '_')}. {_FUNCTIONS}"
-        )
+        members = ", ".join(f".{x}" for x in vars(Tile) if x[0] != "_")
+        return f"A tile has no .{name}.", _instead(name, f"It has {members}. {_FUNCTIONS}")
     if isinstance(owner, Tensor):
         remedy = "It has .shape, .dtype and .at. Load a tile with x[m, n], and store one with y[m, n] = tile."
         return f"In a kernel, tensor {owner._label} has no .{name}.", remedy

@@ -11,6 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright.core.formats import FP8
+from tilewright.core.integers import cdiv
 from tilewright.core.locations import public
 from tilewright.dispatch.parts import run_for_part
 from tilewright.ops.activations import Tile
@@ -179,7 +180,7 @@ def count_parts(items: int, keys: int, processors: int) -> int:
     """The fewest that keep the chip busy, for `items` work items of up to `keys` keys."""
     if invariance.is_on or not isinstance(items * keys, int):  # symbolic shapes launch nothing, and need no guards
         return 1
-    parts, most = 1, -(-keys // (2 * KEYS)) if items < processors else 1
+    parts, most = 1, cdiv(keys, 2 * KEYS) if items < processors else 1
     while parts < most and items * parts < _BUSY * processors * math.ceil(items * parts / processors):
         parts += 1
     return parts
@@ -203,7 +204,7 @@ def _paged_attention(
     o, lse = q.new_empty(batches, heads, depth), q.new_empty((batches, heads), dtype=torch.float32)
     if not lse.numel():
         return o, lse
-    blocks, room = -(-heads // LATENT_HEADS) if values is None else keys.shape[2], table.shape[1] * keys.shape[1]
+    blocks, room = cdiv(heads, LATENT_HEADS) if values is None else keys.shape[2], table.shape[1] * keys.shape[1]
 
     def run(processors: int) -> None:
         parts = count_parts(batches * blocks, torch.sym_min(room, window) if window else room, processors)

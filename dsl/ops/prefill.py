@@ -143,22 +143,8 @@ def backward(
     lse2, delta, dq_sums = lse.new_empty(lse.shape), lse.new_empty(lse.shape), lse.new_empty(q.shape)
     sums = (lse.new_zeros(k.shape), lse.new_zeros(v.shape)) if is_shared else (dk, dv)
     kernels.prepare_backward(o, lse, grad, grad_lse, lse2, delta, dq_sums)
-    kernels.backward(
-        q,
-        k,
-        v,
-        grad,
-        lse2,
-        delta,
-        dq_sums,
-        *sums,
-        starts,
-        key_starts,
-        scale,
-        window,
-        causal=causal,
-        is_shared=is_shared,
-    )
+    tensors = q, k, v, grad, lse2, delta, dq_sums, *sums
+    kernels.backward(*tensors, starts, key_starts, scale, window, causal=causal, is_shared=is_shared)
     kernels.round_sums(dq_sums, dq, scale)
     for summed, result in zip(sums, (dk, dv)):
         if is_shared:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import ArgumentError, Error
+from tilewright.core.formats import INTEGERS_BY_BYTES
 from tilewright.dispatch.compile_job import CompileJob
 from tilewright.dispatch.tuning.copies import Copies
 from tilewright.interpret import interpret
@@ -28,7 +29,6 @@ Reference = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]  # and
 _REPLAYS = 7
 # Of a result's root mean square: what another order of accumulation may cost, and the same if parts are rounded first.
 _REORDERED, _ROUNDED_EARLY = 2.0**-8, 2.0**-4
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Subject(ABC):
@@ -157,7 +157,7 @@ def _rounds_early(program: Program) -> bool:
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """Its elements as integers, each once."""
     shape = [min(extent, 1) if stride == 0 else extent for extent, stride in zip(tensor.shape, tensor.stride())]
-    return tensor.view(_INTEGERS[tensor.itemsize]).as_strided(shape, tensor.stride())
+    return tensor.view(INTEGERS_BY_BYTES[tensor.itemsize]).as_strided(shape, tensor.stride())
 
 
 def _values(tensor: torch.Tensor, dtype: DType) -> Any:

@@ -48,7 +48,8 @@ _OUTPUT = re.compile(
     r"|_?warnings\.\w+|traceback\.print_\w+|time\.sleep|pdb\.set_trace"
 )
 _CHANGES = re.compile(
-    r"(pop|set|del|heap|insort|append|extend|put|manual_seed|use_|enable_|disable_|register)\w*|\w*[^_]_|i(add|sub|mul|truediv|or|concat)|update|clear|insert|remove"
+    r"(pop|set|del|heap|insort|append|extend|put|manual_seed|use_|enable_|disable_|register)\w*"
+    r"|\w*[^_]_|i(add|sub|mul|truediv|or|concat)|update|clear|insert|remove"
     r"|discard|rotate|move_to_end|fill|copyto|shuffle|seed|reset|send|write|train|eval|step"
 )
 

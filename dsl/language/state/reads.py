@@ -73,7 +73,10 @@ def truth(value: Any) -> Any:
     if type(value) in _COLLECTIONS and not is_live:
         return value
     if any(_member(value, name) is not MISSING for name in ("__bool__", "__len__")):
-        _apply(bool, value) if is_live else used(value)
+        if is_live:
+            _apply(bool, value)
+        else:
+            used(value)
     return value
 
 
@@ -124,7 +127,9 @@ def iterate(value: Any) -> Any:
         return value
     source = watch.live(value)
     if kind in CONTAINERS or (not source and getattr(kind, "__iter__", None) is tuple.__iter__):
-        return (source and watch.open(value), value)[1]
+        if source:
+            watch.open(value)
+        return value
     if is_iterator(value) or (source and hasattr(kind, "__next__")):
         watch.advance(value)
         return _steps(value) if source else value

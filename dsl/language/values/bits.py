@@ -31,12 +31,10 @@ def bits_of(x: Value) -> Value:
 def from_bits(bits: Value, dtype: DType) -> Value:
     """The element of `dtype` in an integer's low bits."""
     bits = bits if dtype == I64 else build().cast(bits, I32)
+    if dtype == F32:
+        return build().map("from_bits", bits)
     if dtype.is_float:
-        return (
-            build().map("from_bits", bits)
-            if dtype == F32
-            else build().add(Reinterpret(), [bits], Value(dtype, bits.axes))
-        )
+        return build().add(Reinterpret(), [bits], Value(dtype, bits.axes))
     return build().cast(bits, dtype)
 
 

@@ -41,11 +41,8 @@ def _meets(bounds: RowBounds, first: Value, last: Value) -> Value:
     """Whether a row's bounds include any of the positions from `first` to `last`."""
     compute, edge = build().map, bounds.axis
     if first is not last and bounds.start and bounds.stop:
-        return compute(
-            InRange("lt", edge=edge),
-            compute("max", bounds.start, first),
-            compute("min", bounds.stop, compute("add", last, 1)),
-        )
+        start, stop = compute("max", bounds.start, first), compute("min", bounds.stop, compute("add", last, 1))
+        return compute(InRange("lt", edge=edge), start, stop)
     tests = [compute(InRange("le", edge=edge), bounds.start, last)] if bounds.start else []
     tests += [compute(InRange("lt", edge=edge), first, bounds.stop)] if bounds.stop else []
     return compute("and", *tests) if len(tests) > 1 else tests[0]
@@ -79,11 +76,8 @@ def masked(value: Value, dims: Dims, along: Sequence[Dim], filler: float) -> Val
     """`value` with `filler` for the pairs outside the bounds that a reduction `along` those dimensions crosses."""
     for bounds in open_bounds():
         pair, own = {bounds.rows, bounds.axis}, set(map(_uncut, dims))
-        if (
-            pair.isdisjoint(map(_uncut, along))
-            or bounds.rows not in own
-            or not (bounds.axis in own or bounds.axis.each)
-        ):
+        has_pairs = bounds.rows in own and (bounds.axis in own or bounds.axis.each)
+        if not has_pairs or pair.isdisjoint(map(_uncut, along)):
             continue
         mask = _pairs_inside(bounds)
         for segments in (axis for axis in axes_of(dims) if axis.parent in pair):
@@ -132,9 +126,9 @@ def _is_sum_over(rows: Axis, value: Value) -> bool:
     """Whether it is that, times any scalars."""
     op = current().find(value)[0]
     if isinstance(op, Reduce | Dot):
-        return op.function == "add" and (
-            op.axis is rows or (len(op.operands) == 1 and _is_sum_over(rows, op.operands[0]))
-        )
+        if op.function != "add":
+            return False
+        return op.axis is rows or (len(op.operands) == 1 and _is_sum_over(rows, op.operands[0]))
     is_scaled = is_map(op, "mul", "div") and not op.operands[1].axes
     return op is not None and (is_scaled or isinstance(op, Cast | Relabel)) and _is_sum_over(rows, op.operands[0])
 
@@ -162,10 +156,8 @@ def kept(bounds: RowBounds, old: Value, new: Value) -> Value:
             own = kept(bounds, old, running)
             return new if own is running else build().map(op.function, own, term)
         if op.function == "mul" and running is old:
-            return build().map(
-                "mul", old, build().map("select", _rows_inside(bounds), term, build().constant(1, old.dtype))
-            )
+            factor = build().map("select", _rows_inside(bounds), term, build().constant(1, old.dtype))
+            return build().map("mul", old, factor)
     dtype = total_type(old.dtype)
-    return build().cast(
-        build().map("select", _rows_inside(bounds), *(build().cast(x, dtype) for x in (new, old))), old.dtype
-    )
+    chosen = build().map("select", _rows_inside(bounds), *(build().cast(x, dtype) for x in (new, old)))
+    return build().cast(chosen, old.dtype)

@@ -216,7 +216,6 @@ def first_in_order(tile: Shaped, at: int, count: int | None, is_descending: bool
     dims, found = _with(tile.dims, at, new), []
     for gives_positions in False, True:
         result = Value(I32 if gives_positions else tile.value.dtype, axes_of(dims))
-        found.append(
-            Shaped(build().add(Sort(axis, new.axis, is_descending, gives_positions), [tile.value], result), dims)
-        )
+        op = Sort(axis, new.axis, is_descending, gives_positions)
+        found.append(Shaped(build().add(op, [tile.value], result), dims))
     return found
