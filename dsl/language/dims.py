@@ -49,9 +49,8 @@ def axes_of(dims: Sequence[Dim]) -> tuple[Axis, ...]:
 
 
 def spell(dims: Sequence[Dim]) -> str:
-    return (
-        f"[{', '.join(str(axis if length_of(axis) is None else length_of(axis)) if axis else '1' for axis, _ in dims)}]"
-    )
+    extents = (str(axis if length_of(axis) is None else length_of(axis)) if axis else "1" for axis, _ in dims)
+    return f"[{', '.join(extents)}]"
 
 
 def length_of(axis: Axis | None) -> int | None:
@@ -160,3 +159,20 @@ def spread(value: Value, dims: Dims) -> Value:
     """`value` with all the axes of `dims`, which include its own."""
     axes = axes_of(dims)
     return value if len(value.axes) == len(axes) else build().add(Cast(), [value], Value(value.dtype, axes))
+
+
+def inside_edge(axis: Axis, edge: Edge, axes: Sequence[Axis]) -> Value | None:
+    """Which elements of a tile of `axes` lie before an edge of `axis`. None if all do."""
+    if edge.start:
+        return None
+    segments, parent = edge.segments, edge.segments and edge.segments.parent
+    if segments and parent:
+        if segments not in axes or index.divides(segments.segment, edge.length or parent.stop - parent.start):
+            return None
+        inside = build().map("lt", build().index(parent), build().scalar(edge.length or parent.stop))
+        return relabel(inside, (parent,), (segments, axis))
+    assert edge.length
+    inside = build().map("lt", build().index(axis), build().scalar(index.ceil_div(edge.length, axis.segment)))
+    if edge.resumes:
+        return build().map("or", inside, build().map("le", build().scalar(edge.resumes), build().index(axis)))
+    return inside

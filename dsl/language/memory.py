@@ -26,6 +26,7 @@ from tilewright.language.dims import (
     axes_of,
     broadcast,
     distinct,
+    inside_edge,
     length_of,
     mismatch,
     same,
@@ -35,19 +36,9 @@ from tilewright.language.dims import (
 from tilewright.language.recorder import ListItem, build, current, refusal, refuse
 from tilewright.language.scaled_access import ScaledAccess
 from tilewright.language.specialise import TensorClass, common_class, declare
-from tilewright.language.tiles import (
-    Chunk,
-    Flag,
-    Size,
-    Tile,
-    TileVariable,
-    apply,
-    as_value,
-    bind_scalar,
-    dims_of,
-    promoted,
-)
+from tilewright.language.tiles import Flag, Size, Tile, apply, as_value, dims_of, promoted
 from tilewright.language.values import bounds, whole_axes
+from tilewright.language.variables import Chunk, TileVariable, bind_scalar
 
 _Index = tuple[tuple[Subscript, ...], list[Value]]  # subscripts, and the positions for those with no axis
 
@@ -176,7 +167,7 @@ class Tensor:
             known = given._edges if isinstance(given, Chunk) and given._offset is None else ()
             position, offset = None if entry.axis else next(remaining), entry.offset or index.ZERO
             axes = [entry.axis] if entry.axis else position.axes if position else ()
-            own = [tiles.inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
+            own = [inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
             for mask in filter(None, [*own, *masks * (d == masked)]):
                 position = position or build().map("add", build().index(axes[0]), build().scalar(offset))
                 position = build().map("select", mask, position, as_value(-1, position.dtype))
@@ -197,11 +188,8 @@ class Tensor:
         if d is None or len(entries) != len(self._tensor.shape) or not _is_slice(entries[d]):
             return None
         positions = self._slice(d, entries[d])
-        if (
-            positions.step not in (2, 4)
-            or len(positions) < 2
-            or not all(isinstance(x, slice) for x in entries[d + 1 :])
-        ):
+        are_slices = all(isinstance(x, slice) for x in entries[d + 1 :])
+        if positions.step not in (2, 4) or len(positions) < 2 or not are_slices:
             return None
         first = positions.start // positions.step * positions.step
         entries[d] = range(first, first + len(positions) * positions.step)
@@ -296,13 +284,9 @@ def _pin_page_sizes(positions: list[Value]) -> None:
     for load in (op for x in positions if x.axes for op in recorder.sources(x) if isinstance(op, Load)):
         for op in (op for x in load.positions if x.axes for op in recorder.sources(x) if is_map(op, "floordiv")):
             size, _ = recorder.find(op.operands[1])
-            if (
-                op.result.axes
-                and isinstance(size, Scalar)
-                and isinstance(size.expr, Var)
-                and size.expr in recorder.values
-            ):
-                recorder.constants[size.expr] = recorder.values[size.expr]
+            var = size.expr if isinstance(size, Scalar) else None
+            if op.result.axes and isinstance(var, Var) and var in recorder.values:
+                recorder.constants[var] = recorder.values[var]
 
 
 def _counted_axis(entry: object, gathers: list[Tile], joint: Dims | None) -> Axis | None:

@@ -19,20 +19,9 @@ from tilewright.ir.tile import Axis, joined_axes
 from tilewright.language.dims import Dim, Edge, axes_of, spell
 from tilewright.language.memory import Tensor
 from tilewright.language.recorder import RowBounds, current, refusal, refuse
-from tilewright.language.tiles import (
-    Chunk,
-    Size,
-    Tile,
-    TileVariable,
-    apply,
-    as_size,
-    as_value,
-    bind_scalar,
-    dims_of,
-    dtype_of,
-    multiple_of,
-)
+from tilewright.language.tiles import Size, Tile, apply, as_size, as_value, dims_of, dtype_of, multiple_of
 from tilewright.language.values import bounds
+from tilewright.language.variables import Chunk, TileVariable, bind_scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +90,7 @@ def loop(extent: Tile | int | Range, *, start: Tile | int | None = None, stop: T
 
 
 def _rows_of(bound: object, name: str) -> tuple[Axis, ...]:
-    if isinstance(bound, TileVariable) and not bound._axis.each:
+    if isinstance(bound, TileVariable) and bound._is_range:
         refuse(f"The {name} of this tw.loop is {bound._name}, a range of positions.", f"Use {bound._name}.index.")
     if not isinstance(bound, Tile | Integral) or isinstance(bound, bool) or dtype_of(bound) not in (I32, I64):
         remedy = "Give an integer, as from lens[b] or i.index + 1. Convert a float with .to(torch.int32)."
@@ -109,9 +98,8 @@ def _rows_of(bound: object, name: str) -> tuple[Axis, ...]:
     axes = axes_of(dims_of(bound))
     if len(axes) > 1 or not all(axis.is_scheduled for axis in axes):
         fact = f"The {name} of this tw.loop is a tile of {spell(dims_of(bound))}, which isn't one variable's axis."
-        refuse(
-            fact, "Bound it by the widest that a whole axis needs, such as n.max(), and mask that axis with tw.where."
-        )
+        remedy = "Bound it by the widest that a whole axis needs, such as n.max(), and mask that axis with tw.where."
+        refuse(fact, remedy)
     return axes
 
 
@@ -131,9 +119,8 @@ def _bounded(over: Range, start: Tile | int | None, stop: Tile | int | None) -> 
     first, last = over._bounds or (None, Size(over._extent))
     own = dict[str, Tile]()
     for name, bound in given.items():
-        clamped = apply(
-            "min", apply("max", bound, 0 if first is None else first), MAX_EXTENT if name == "start" else last
-        )
+        least, most = 0 if first is None else first, MAX_EXTENT if name == "start" else last
+        clamped = apply("min", apply("max", bound, least), most)
         own[name] = Tile(as_value(clamped, I32), tuple(map(Dim, axes_of(clamped._dims))))
         own[name]._multiple = multiple_of(clamped)
     first = _extreme(own["start"], "min") if "start" in own else first
@@ -162,9 +149,8 @@ def begin_loop(axis: Axis, over: Range) -> tuple[Loop, RowBounds | None]:
     start, stop = (None if tile is None else tile._value for tile in (starts, stops))
     (rows,) = joined_axes(filter(None, (start, stop)))
     ends = bind_bounds(f"{axis}_outer", outer) or (index.ZERO, outer._extent)
-    return Loop(axis, rows, (axis.start if starts is None else ends[0], ends[1]), (first, last)), RowBounds(
-        axis, rows, start, stop
-    )
+    op = Loop(axis, rows, (axis.start if starts is None else ends[0], ends[1]), (first, last))
+    return op, RowBounds(axis, rows, start, stop)
 
 
 @public

@@ -6,8 +6,8 @@ import torch
 
 from tilewright.core.locations import public
 from tilewright.ops import attention_kernels as kernels
-from tilewright.ops.custom import custom_op, describe, refuse
-from tilewright.ops.softmax import HALVES, by_head, check_heads, check_integers, checked_scale, checked_window
+from tilewright.ops.custom import check_integers, custom_op, describe, refuse
+from tilewright.ops.softmax import HALVES, by_head, check_heads, checked_scale, checked_window
 
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -143,22 +143,8 @@ def backward(
     lse2, delta, dq_sums = lse.new_empty(lse.shape), lse.new_empty(lse.shape), lse.new_empty(q.shape)
     sums = (lse.new_zeros(k.shape), lse.new_zeros(v.shape)) if is_shared else (dk, dv)
     kernels.prepare_backward(o, lse, grad, grad_lse, lse2, delta, dq_sums)
-    kernels.backward(
-        q,
-        k,
-        v,
-        grad,
-        lse2,
-        delta,
-        dq_sums,
-        *sums,
-        starts,
-        key_starts,
-        scale,
-        window,
-        causal=causal,
-        is_shared=is_shared,
-    )
+    tensors = q, k, v, grad, lse2, delta, dq_sums, *sums
+    kernels.backward(*tensors, starts, key_starts, scale, window, causal=causal, is_shared=is_shared)
     kernels.round_sums(dq_sums, dq, scale)
     for summed, result in zip(sums, (dk, dv)):
         if is_shared:
