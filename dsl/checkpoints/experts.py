@@ -90,6 +90,7 @@ def _stacked(sources: Sequence[Source], count: int, read: Callable[[Source], Lay
     layers = [read(source) for source in sources]
     first, rows = layers[0].weight, sources[0].n
     for source, layer in zip(sources, layers):
+        source.check_no_bias()
         if layer.order is not None or layer.weight._key != first._key:
             source.unsupported("reordered inputs, or another format than its fellows", "experts that are all alike")
     form, weights = first.format, [layer.weight for layer in layers]

@@ -41,6 +41,15 @@ class Source(NamedTuple):
     n: int
     k: int
 
+    @property
+    def stored_name(self) -> str:
+        return self.tensors.stored_name(self.name)
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Settings may call it what the checkpoint's tensors do, or what the model does."""
+        return self.stored_name, self.name
+
     def has(self, part: str) -> bool:
         return f"{self.name}.{part}" in self.tensors
 
@@ -52,6 +61,12 @@ class Source(NamedTuple):
 
     def scales(self, part: str, dtypes: tuple[torch.dtype, ...], block: tuple[int, int]) -> torch.Tensor:
         return self.take(part, dtypes, cdiv(self.n, block[0]), cdiv(self.k, block[1]))
+
+    def check_no_bias(self) -> None:
+        """AutoGPTQ writes zeros for none."""
+        if self.has("bias") and self.take("bias", FLOATS, self.n).any():
+            fact = f"The model has no place for the checkpoint's {self.stored_name}.bias."
+            refuse(fact, "Pass the model that it is for.")
 
     def block(self, extents: Any) -> tuple[int, int]:
         """From the checkpoint's settings."""
@@ -66,7 +81,7 @@ class Source(NamedTuple):
         return extent // codes
 
     def unsupported(self, what: str, supported: str) -> NoReturn:
-        refuse(f"{self.name} has {what}, which can't be loaded.", f"Use a checkpoint with {supported}.")
+        refuse(f"{self.stored_name} has {what}, which can't be loaded.", f"Use a checkpoint with {supported}.")
 
 
 def find_reader(folder: Path) -> Callable[[Source], Layer]:
@@ -74,7 +89,8 @@ def find_reader(folder: Path) -> Callable[[Source], Layer]:
     settings = read_json(folder / "config.json").get("quantization_config") or {}
     if not settings and (folder / "hf_quant_config.json").exists():
         settings = {"quant_method": "modelopt", **read_json(folder / "hf_quant_config.json")}
-    if (method := settings.get("quant_method")) not in _READERS:
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if not isinstance(method, str) or method not in _READERS:
         fact = f"The quant_method in {folder / 'config.json'} is {method!r}."
         refuse(fact, f"Pass a checkpoint of {one_of(_READERS)}. For one that isn't quantized, use tw.ops.convert.")
     return functools.partial(_READERS[method], settings)
@@ -85,7 +101,7 @@ def _modelopt(settings: Settings, source: Source) -> Layer:
     algorithm = settings.get("quant_algo")
     if algorithm == "MIXED_PRECISION":
         layers = settings.get("quantized_layers", {})
-        owners = [name for name in layers if f"{source.name}.".startswith(f"{name}.")]
+        owners = [owner for owner in layers for name in source.names if f"{name}.".startswith(f"{owner}.")]
         algorithm = layers[max(owners, key=len)].get("quant_algo") if owners else None
     match algorithm:
         case "NVFP4":
@@ -104,11 +120,13 @@ def _modelopt(settings: Settings, source: Source) -> Layer:
     return source.unsupported(f"the quant_algo {algorithm}", "NVFP4, FP8 or MXFP8")
 
 
-def _deepseek(settings: Settings, source: Source) -> Layer:
+def _plain_fp8(settings: Settings, source: Source) -> Layer:
+    """DeepSeek's, or AutoFP8's, which has other names for the same scales."""
+    is_auto = source.has("weight_scale")
     block = source.block(settings.get("weight_block_size") or [WHOLE, WHOLE])
-    weight = _fp8(source, "weight_scale_inv", block, (*FLOATS, E8M0, *BYTES))
+    weight = _fp8(source, "weight_scale" if is_auto else "weight_scale_inv", block, (*FLOATS, E8M0, *BYTES))
     if settings.get("activation_scheme") == "static":
-        return Layer(weight, FP8_PER_TENSOR, source.number("activation_scale"))
+        return Layer(weight, FP8_PER_TENSOR, source.number("input_scale" if is_auto else "activation_scale"))
     scale = E8M0 if settings.get("scale_fmt") == "ue8m0" and block[1] != WHOLE else torch.float32
     return Layer(weight, tw.Format(E4M3, scale, (1, block[1])))
 
@@ -154,8 +172,8 @@ def _group_of(settings: Settings, source: Source) -> Settings:
     if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         source.unsupported("transforms or a sparse format", "neither")
     groups = {target: x for x in settings.get("config_groups", {}).values() for target in x.get("targets", ())}
-    patterns = sorted(x for x in groups if x.startswith("re:") and re.match(x.removeprefix("re:"), source.name))
-    for target in source.name, *patterns, "Linear":
+    patterns = sorted(x for x in groups for name in source.names if x.startswith("re:") and re.match(x[3:], name))
+    for target in *source.names, *patterns, "Linear":
         if target in groups:
             return dict(groups[target])
     return source.unsupported("quantized tensors but no entry in config_groups", "settings for each quantized layer")
@@ -186,7 +204,7 @@ def _compressed_integers(
         return tw.Scaled(source.take("weight", (torch.int8,), n, k), scales, tw.Format(torch.int8, scales.dtype, block))
     words = source.take("weight_packed", WORDS, n, source.words(k, 32 // bits))
     if (shape := source.take("weight_shape", (torch.int32, torch.int64), 2).tolist()) != [n, k]:
-        refuse(f"The checkpoint's {source.name}.weight_shape is {shape}.", f"The model needs {[n, k]}.")
+        refuse(f"The checkpoint's {source.stored_name}.weight_shape is {shape}.", f"The model needs {[n, k]}.")
     if is_symmetric:
         return _integers(words.view(torch.uint8), bits, scales, 1 << bits - 1, block, order)
     points = source.take("weight_zero_point", WORDS, cdiv(n, 32 // bits), scales.shape[1])
@@ -234,7 +252,8 @@ def _order(source: Source, part: str, size: int) -> torch.Tensor | None:
     given = source.take(part, (torch.int32, torch.int64), source.k).long()
     (groups, order), usual = given.sort(stable=True), torch.arange(source.k, device=given.device) // size
     if not torch.equal(groups, usual):
-        refuse(f"The checkpoint's {source.name}.{part} has groups of other sizes.", f"Each must have {size} inputs.")
+        fact = f"The checkpoint's {source.stored_name}.{part} has groups of other sizes."
+        refuse(fact, f"Each must have {size} inputs.")
     return None if torch.equal(given, usual) else order
 
 
@@ -282,7 +301,7 @@ def _pairs(codes: torch.Tensor) -> torch.Tensor:
 _READERS = {
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
-    "fp8": _deepseek,
+    "fp8": _plain_fp8,
     "gptq": _gptq,
     "awq": _awq,
     "mxfp4": _gpt_oss,

@@ -27,6 +27,7 @@ class Tensors:
         names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
         self.device = device
         self._left: dict[str, tuple[Any, str]] = {}
+        self._stored: dict[str, str] = {}  # the checkpoint's name for each module that has tensors
         for name in sorted(names):
             try:
                 file = safetensors.safe_open(folder / name, "pt")
@@ -36,6 +37,10 @@ class Tensors:
                 if (own := rename(key)) in self._left:
                     refuse(f"The checkpoint has {key} twice, once in {name}.", "Keep one of them.")
                 self._left[own] = file, key
+                self._stored[own.rpartition(".")[0]] = key.rpartition(".")[0]
+
+    def stored_name(self, module: str) -> str:
+        return self._stored.get(module, module)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -50,7 +55,9 @@ class Tensors:
     def take(self, name: str, dtypes: Sequence[torch.dtype], *shape: int) -> torch.Tensor:
         """On the device, in `shape`. Writers differ over dimensions of 1, so those may be missing or added."""
         if name not in self:
-            refuse(f"The checkpoint has no tensor {name}.", "Pass a whole checkpoint, and the model that it is for.")
+            module, dot, part = name.rpartition(".")
+            fact = f"The checkpoint has no tensor {self.stored_name(module)}{dot}{part}."
+            refuse(fact, "Pass a whole checkpoint, and the model that it is for.")
         file, key = self._left.pop(name)
         tensor: torch.Tensor = file.get_tensor(key)
         if tensor.dtype not in dtypes or [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:

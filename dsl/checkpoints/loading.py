@@ -64,22 +64,24 @@ def load(
     state = _plain_state(model, tensors, modules, given)
     tensors.check_none_left(re.compile("|".join((*_SPARE, *(model._keys_to_ignore_on_load_unexpected or ())))).search)
 
-    _compute_buffers(model, device)
+    _reset(model, device)
     for name, module in modules.items():
         model.set_submodule(name, module.train(model.get_submodule(name).training))
-    for name, tensor in state.items():
-        owner, _, key = name.rpartition(".")
-        setattr(model.get_submodule(owner), key, tensor)
+    _assign(model, state)
     return model.to(device)
 
 
 def _empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    vars(config).pop("quantization_config", None)  # the model will hold our layers, and not that library's
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype or config.dtype, trust_remote_code=False
-        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        vars(config).pop("quantization_config", None)  # the model will hold our layers, and not that library's
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=dtype or config.dtype, trust_remote_code=False
+            )
+    except ValueError as error:
+        reason = str(error).partition("\n")[0]
+        refuse(f"transformers makes no causal language model from {folder}. {reason}", "Make the model, and pass it.")
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model.eval()
@@ -89,24 +91,28 @@ def _renaming(model: Any) -> Callable[[str], str]:
     """transformers knows where a model's names have moved since its checkpoints were written."""
     steps = conversion_mapping.get_model_conversion_mapping(model)
     steps, state = [step for step in steps if isinstance(step, core_model_loading.WeightRenaming)], model.state_dict()
-    return lambda key: core_model_loading.rename_source_key(key, steps, [], model.base_model_prefix, state)[0]
+    roots, prefix = {name.partition(".")[0] for name in state}, f"{model.base_model_prefix}."
+
+    def rename(key: str) -> str:
+        name: str = core_model_loading.rename_source_key(key, steps, [], model.base_model_prefix, state)[0]
+        # It adds or drops a base model's prefix only for the model's own tensors, and so not for scales.
+        return next((x for x in (name, name.removeprefix(prefix), prefix + name) if x.partition(".")[0] in roots), name)
+
+    return rename
 
 
 def _linear(source: Source, old: torch.nn.Linear, layer: Layer, quantize_inputs: bool) -> torch.nn.Module:
     if type(old).forward is not torch.nn.Linear.forward:
         refuse(f"{source.name} is a {type(old).__name__}, with a forward of its own.", "Leave that layer unquantized.")
-    bias = None
-    if old.bias is not None:
-        bias = torch.nn.Parameter(source.take("bias", FLOATS, source.n).to(old.bias.dtype), old.bias.requires_grad)
-    elif source.has("bias") and source.take("bias", FLOATS, source.n).any():  # AutoGPTQ writes zeros for none
-        refuse(f"The model has no place for the checkpoint's {source.name}.bias.", "Pass the model that it is for.")
-    if not quantize_inputs:
-        return tw.ops.QuantizedLinear(layer.weight, bias, order=layer.order)
-    if isinstance(layer.inputs, str):
-        refuse(f"The inputs of {source.name} can't be quantized to {layer.inputs}.", "Leave out quantize_inputs.")
-    return tw.ops.QuantizedLinear(
-        layer.weight, bias, inputs=layer.inputs, input_scale=layer.input_scale, order=layer.order
-    )
+    bias = old.bias
+    if bias is None:
+        source.check_no_bias()
+    else:
+        bias = torch.nn.Parameter(source.take("bias", FLOATS, source.n).to(bias.dtype), bias.requires_grad)
+    inputs, scale = (layer.inputs, layer.input_scale) if quantize_inputs else (None, None)
+    if isinstance(inputs, str):
+        refuse(f"The inputs of {source.name} can't be quantized to {inputs}.", "Leave out quantize_inputs.")
+    return tw.ops.QuantizedLinear(layer.weight, bias, inputs=inputs, input_scale=scale, order=layer.order)
 
 
 def _plain_state(
@@ -134,10 +140,22 @@ def _plain_state(
     return state
 
 
-def _compute_buffers(model: Any, device: torch.device) -> None:
-    """No checkpoint has the rotary frequencies and the like, and nor has a model that was made on the meta device."""
-    if empty := {name: x for name, x in model.named_buffers(remove_duplicate=False) if x.is_meta}:
-        for name, buffer in empty.items():
-            owner, _, key = name.rpartition(".")
-            setattr(model.get_submodule(owner), key, torch.empty_like(buffer, device=device))
-        model.initialize_weights()
+def _reset(model: Any, device: torch.device) -> None:
+    """Lets go of the model's state, and computes the buffers that no checkpoint has, such as the rotary frequencies.
+
+    Those may hold anything, as after `to_empty`. transformers computes them only while it initializes all the weights,
+    which takes no time on the meta device.
+    """
+    saved = model.state_dict().keys()
+    computed = {name: x for name, x in model.named_buffers(remove_duplicate=False) if name not in saved}
+    model.to("meta")
+    _assign(model, {k: torch.empty_like(x, device=device) if x.is_meta else x.clone() for k, x in computed.items()})
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
+
+
+def _assign(model: Any, tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        owner, _, key = name.rpartition(".")
+        setattr(model.get_submodule(owner), key, tensor)

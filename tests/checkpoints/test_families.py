@@ -32,6 +32,10 @@ FAMILIES = {
     "modelopt mxfp8": modelopt("MXFP8", (1, 32), E8M0, lambda x: x.view(torch.uint8)),
     "deepseek": DEEPSEEK,
     "deepseek e8m0": (DEEPSEEK[0] | {"scale_fmt": "ue8m0"}, fp8("weight_scale_inv", (128, 128), E8M0)),
+    "autofp8": (
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        fp8("weight_scale", (ALL, ALL), shape=torch.squeeze, input_scale=0.02),
+    ),
     "gptq": (GPTQ, writers.gptq()),
     "gptq reordered": (GPTQ | {"desc_act": True, "group_size": 64}, writers.gptq(size=64, shuffles=True)),
     "gptq v2 int8": (
@@ -65,6 +69,7 @@ MIXTURES = {
     "deepseek": ("deepseek_v3", DEEPSEEK_V3, DEEPSEEK),
     "nvfp4": ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 48}, NVFP4),
     "awq": ("mixtral", {"num_local_experts": 3}, AWQ),
+    "gptq": ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2}, FAMILIES["gptq"]),
 }
 
 
@@ -74,6 +79,26 @@ def test_a_mixture_of_experts(mixture, tmp_path):
     theirs = writers.write(small(kind, **options), tmp_path, *family)
     assert_same_logits(ours := load(tmp_path), theirs)
     assert isinstance(ours.model.layers[0].mlp.experts, tw.ops.ScaledModule)
+
+
+MOVED = "model.layers.0.block_sparse_moe"  # as Mixtral's checkpoints call what its model calls mlp
+
+
+def test_settings_and_errors_use_the_checkpoints_own_names(tmp_path):
+    layers = {name: {"quant_algo": "NVFP4"} for name in (MOVED, "model.layers.0.self_attn")}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    theirs = writers.write(small("mixtral", num_local_experts=2), tmp_path, settings, NVFP4[1])
+    assert_same_logits(load(tmp_path), theirs)
+    edit(tmp_path, lambda tensors: tensors.pop(f"{MOVED}.experts.1.w2.weight_scale"))
+    with pytest.raises(tw.ArgumentError, match=f"no tensor {MOVED}.experts.1.w2.weight_scale"):
+        load(tmp_path)
+
+
+def test_a_target_may_use_the_checkpoints_own_name(tmp_path):
+    groups = {"group_0": scheme("FP8_DYNAMIC", ["re:.*block_sparse_moe", "re:.*self_attn"]).model_dump(mode="json")}
+    family = {"quant_method": "compressed-tensors", "config_groups": groups}, fp8("weight_scale", (1, ALL))
+    theirs = writers.write(small("mixtral", num_local_experts=2), tmp_path, *family)
+    assert_same_logits(load(tmp_path), theirs)
 
 
 def test_gpt_oss(tmp_path):
@@ -158,6 +183,19 @@ def test_shards_old_settings_ties_and_a_model_of_ones_own(tmp_path):
         load(tmp_path, ours)
 
 
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_an_emptied_model_gets_its_rotary_frequencies_again(device, tmp_path):
+    theirs, ours = writers.write(small(), tmp_path, *NVFP4), small()
+    ours.model.rotary_emb.inv_freq.zero_()
+    assert_same_logits(load(tmp_path, ours.to(device)), theirs)
+
+
+def test_a_base_model_takes_a_causal_models_checkpoint(tmp_path):
+    theirs = writers.write(small(tie_word_embeddings=True), tmp_path, *NVFP4)
+    ours = load(tmp_path, transformers.AutoModel.from_config(theirs.config).eval())
+    torch.testing.assert_close(ours(IDS).last_hidden_state, theirs.model(IDS).last_hidden_state)
+
+
 def test_gradients_reach_the_first_layer(tmp_path):
     theirs = writers.write(small(), tmp_path, *NVFP4)
     got, want = (
@@ -207,4 +245,10 @@ def test_a_bad_folder_is_refused(tmp_path):
         load(tmp_path / "plain")
     (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-9])
     with pytest.raises(tw.ArgumentError, match=r"model\.safetensors can't be read"):
+        load(tmp_path)
+    edit(tmp_path, lambda config: config.update(model_type="t5"), "config.json")
+    with pytest.raises(tw.ArgumentError, match="makes no causal language model"):
+        load(tmp_path)
+    edit(tmp_path, lambda config: config.update(quantization_config="gptq"), "config.json")
+    with pytest.raises(tw.ArgumentError, match="quant_method"):
         load(tmp_path)
