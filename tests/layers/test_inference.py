@@ -1,10 +1,12 @@
 """QuantizedLinear against fp64 sums of independently decoded weights, and as a module of torch's."""
 
 import copy
+import io
 
 import pytest
 import safetensors.torch
 import torch
+from torch.nn.utils import prune
 
 import tilewright as tw
 from tests.ops import casts
@@ -113,6 +115,15 @@ def test_it_is_compiled_and_exported_for_any_number_of_tokens():
         assert torch.equal(program(x), layer(x))
 
 
+@pytest.mark.parametrize("to", [tw.NVFP4, "mxfp8"])
+def test_an_exported_layer_is_saved_and_loaded(to):
+    model, file = tw.ops.convert(torch.nn.Sequential(torch.nn.Linear(32, 16)), to), io.BytesIO()
+    program = torch.export.export(model, (torch.ones(5, 32),), dynamic_shapes=[{0: torch.export.Dim("tokens")}])
+    torch.export.save(program, file)
+    x = torch.randn(9, 32)
+    assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), model(x))
+
+
 def test_autocast_and_no_tokens():
     (layer, _), x = layer_of("int4"), torch.randn(3, 104)
     with torch.autocast("cpu", BF16):
@@ -174,3 +185,9 @@ def test_a_refused_conversion_changes_nothing(to, options, match):
     with pytest.raises(tw.ArgumentError, match=match):
         tw.ops.convert(model, to, **options)
     assert list(model.modules()) == before
+
+
+def test_a_weight_that_a_hook_computes_is_not_trained():
+    prune.l1_unstructured((model := model_of())[2][1], "weight", 0.5)
+    with pytest.raises(tw.ArgumentError, match=r"2\.1 can't be converted\. Its weight is computed by a hook"):
+        tw.ops.convert(model, "fp8_row")

@@ -55,6 +55,8 @@ def _converted(layer: torch.nn.Linear, to: tw.Format | Recipe, inputs: tw.Format
         refuse("Its weight is a DTensor.", "Convert the model before you shard it.")
     if isinstance(to, tw.Format):
         return QuantizedLinear(quantize(layer.weight.detach(), to), layer.bias, inputs=inputs)
+    if not isinstance(layer.weight, torch.nn.Parameter):
+        refuse("Its weight is computed by a hook, as after pruning.", "Make the weight a parameter again.")
     result = Linear(layer.in_features, layer.out_features, device="meta", recipe=to)
     result.weight, result.bias = layer.weight, layer.bias
     return result

@@ -154,6 +154,12 @@ def multiply(a: torch.Tensor | tw.Scaled, b: tw.Scaled, bias: torch.Tensor | Non
     if isinstance(a, tw.Scaled) and _has_row_scales(a) and _has_row_scales(b):
         (left, of_left), (right, of_right) = [(q.data.view(q.format.element), q.scales[:, :1]) for q in (a, b)]
         return scaled_mm(left, right.T, of_left, of_right.T, bias, out_dtype=dtype)
+    return _product(a, b, bias, dtype)
+
+
+@custom_op("tilewright::product")
+def _product(a: torch.Tensor | tw.Scaled, b: tw.Scaled, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """It writes to no argument, as `gemm` does, since torch can't load an exported program in which one is written."""
     c = b.data.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
     gemm(a, b, c, bias=bias)
     return c

@@ -1,13 +1,4 @@
-"""What a training layer quantizes its three tensors to. The names follow Transformer Engine's defaults.
-
-| name       | is its                                         |
-| ---------- | ---------------------------------------------- |
-| fp8_tensor | Float8CurrentScaling                           |
-| fp8_row    | none: it is torchao's rowwise, with any scales |
-| fp8_block  | Float8BlockScaling, with its powers of two     |
-| mxfp8      | MXFP8BlockScaling                              |
-| nvfp4      | NVFP4BlockScaling                              |
-"""
+"""What a training layer quantizes its three tensors to. docs/layers.md says whose definition each recipe follows."""
 
 import dataclasses
 import types
