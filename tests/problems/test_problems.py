@@ -123,6 +123,15 @@ def test_nvfp4_adapters_take_any_codes_fractional_scales_ragged_shapes_and_batch
     check(problem, Case(arguments, case.place), torch.device("cpu"))
 
 
+@pytest.mark.parametrize("size", [0, 1, 8192, 8193, 3 * 8192 + 5, 40000])
+def test_sort_v2_orders_any_floats(size):
+    x = torch.randn(size, generator=torch.Generator().manual_seed(size))
+    for i, value in enumerate([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1e-45, -1.5]):
+        x[i + 1 :: 23] = value
+    got = PROBLEMS["sort_v2"].custom_kernel((x, torch.empty(size)))
+    torch.testing.assert_close(got, x.sort().values, rtol=0, atol=0, equal_nan=True)
+
+
 def test_fp8_mm_has_the_leaderboards_strides():
     problem = PROBLEMS["fp8_mm"]
     assert layouts(problem.generate_input(problem.task.tests[3], "meta")) == [
