@@ -6,7 +6,7 @@ import torch
 
 import tilewright as tw
 
-RUN, CHUNK = 8192, 2048  # the elements that a block sorts at first, and those that it merges
+RUN, CHUNK = 8192, 4096  # the elements that a block sorts at first, and those that it merges
 GREATEST = 2**31 - 1  # the key of NaN, and of all that lies past the end
 
 
@@ -64,6 +64,12 @@ def merge(keys: tw.Tensor, cuts: tw.Tensor, y: tw.Tensor, run: int) -> None:
         for bit in range(bits):
             chunk = chunk.sort(bit).values
         y[c * CHUNK + places] = stored_in(y, chunk)
+
+
+# With 32 keys in each thread, most comparisons are between its own registers.
+for arch in "sm_80", "sm_89", "sm_90a", "sm_100a":
+    sort_runs.schedule(arch, warps=8)
+    merge.schedule(arch, warps=4)
 
 
 def custom_kernel(data: tuple[torch.Tensor, ...]) -> torch.Tensor:
