@@ -5,7 +5,7 @@ Use stages=4 or a smaller tile.
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
 PLEASE_REPORT = "This is a fault in tilewright. Please report it with the kernel."
@@ -17,6 +17,7 @@ class Location:
 
     file: str
     line: int
+    text: str = field(default="", compare=False, repr=False)  # as it read when it ran, if its source can be found
 
     def __str__(self) -> str:
         # A notebook's cell has a file name that its user never sees. IPython 8 and later know the cell's number.

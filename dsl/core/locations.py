@@ -40,7 +40,8 @@ def author_line(skips: Callable[[str | None], bool] = is_library) -> Location:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and skips(frame.f_globals.get("__name__")):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return Location(file, line, linecache.getline(file, line).strip())
 
 
 def user_line() -> Location:

@@ -6,6 +6,25 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from tilewright.ir.thread import Instruction
+
+# How a helper's name shows a number: by its attribute, or else by instruction and attribute. Any other stands alone.
+_SHOWN = {"n": "n{}", "k": "k{}", "rank": "{}d", "count": "x{}", "block": "block{}", "columns": "{}_columns"}
+_SHOWN |= {"rows": "{}_rows", "interval": "padded{}", "bits": "b{}", "threads": "{}_threads", "blocks": "{}_blocks"}
+_SHOWN |= {"first": "after{}", "reads": "{}_reads", "multiplies": "{}_multiplies"}
+_SHOWN |= {"tma_load blocks": "multicast{}", "set_registers count": "{}"}
+
+
+def helper_name(step: Instruction) -> str:
+    """One for each variant of an instruction: `wgmma_n128_f16_a_registers`, `tma_load_2d_multicast2`."""
+    usual = {"blocks": 1, "interval": 0, "b_dtype": step.attrs.get("dtype")}
+    words = (
+        key if value is True else _SHOWN.get(f"{step.name} {key}", _SHOWN.get(key, "{}")).format(value)
+        for key, value in step.attrs.items()
+        if value is not False and (key not in usual or value != usual[key])
+    )
+    return "_".join([step.name, *words])
+
 
 def identifier(hint: str) -> str:
     """ASCII letters, digits and single underscores, starting with a letter."""

@@ -1,4 +1,7 @@
-"""Joins the generated sources of several variants, so that a file holds once what they have in common."""
+"""Joins the generated sources of several variants, so that a file holds once what they have in common.
+
+They quote none of the author's lines: the file doesn't hold the kernels that those come from, and its size is limited.
+"""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -38,7 +41,7 @@ class Linked:
 def link(modules: list[Module]) -> Linked:
     linked, entries = Linked([], [], {}, set()), dict[tuple[str, ...], LinkedKernel]()
     for module in modules:
-        parts = walk_module(module)
+        parts = walk_module(module, quotes=False)
         parameters = parts[1].parameters
         # A HIP source states its launches in comments, so they too are part of this key.
         if (key := (str(spell_module(module, *parts)), *(name for name, _ in parameters))) not in entries:
@@ -51,11 +54,12 @@ def _add(linked: Linked, module: Module) -> LinkedKernel:
     suffix = f"_{len(linked.entries) + 1}"
     functions = [replace(function, name=identifier(function.name) + suffix) for function in module.functions]
     own = replace(module, name=identifier(module.name) + suffix, functions=functions)
-    kernels, host, helpers = walk_module(own)
+    kernels, host, helpers = walk_module(own, suffix, quotes=False)
     for name, text in helpers.items():
         if linked.helpers.setdefault(name, text) != text:
             raise CompilerBug(f"Two variants define {name} differently.", "Please report it.")
     file, names = spell_module(own, kernels, host, helpers), [kernel.name for kernel in kernels]
-    linked.names.update([host.name, *names, *helpers, *file.names.split()])
+    routines = [name for kernel in kernels for name in kernel.routines]
+    linked.names.update([host.name, *names, *routines, *helpers, *file.names.split()])
     linked.entries.append(LinkedKernel(host.name, own, [var for _, var in host.parameters], names, [*helpers], file))
     return linked.entries[-1]

@@ -25,6 +25,8 @@ CALLS = {
     "flushed_exp2": "(x): as exp2, with zero for a subnormal result",
     "falling_exp": "(x): as exp, if x isn't positive",
     "pick_bytes": "(low, high, selector): each hex digit of the selector, from 0 to 7, picks one of the words' bytes",
+    "choose": "(position, *options): the option at that position; or the first, if there is none",
+    "descriptor": "(address, offset=0): the address field of a matrix descriptor, as i64. offset is a constant",
     "thread_index": "(): within the block",
     "block_index": "(): within the grid, which has one dimension. A cluster's blocks are consecutive",
     "shared_base": "(): the address of the block's shared memory, a multiple of 1024",

@@ -62,6 +62,8 @@ def print_statements(body: list[thread.Statement], indent: str = "") -> str:
             case thread.Instruction(name, outputs, inputs, attrs):
                 words = [*map(str, inputs), *(f"{key}={value}" for key, value in attrs.items())]
                 return "".join(f"{x} = " for x in outputs) + f"{name}({', '.join(words)})  # {statement.location}"
+            case thread.Apply(routine, arguments, targets):
+                return f"{', '.join(map(str, targets))} = {routine.name}({', '.join(map(str, arguments))})"
             case thread.For(var, start, stop, step, _, unrolled):
                 return f"{'unrolled' if unrolled else 'for'} {var} from {start} to {stop} by {step}"
             case thread.If(condition):

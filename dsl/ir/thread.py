@@ -3,7 +3,8 @@
 Statements act on mutable scalars and register arrays. Loops over registers stay rolled and are marked `unrolled`;
 only their variables may index an array. Types narrower than 32 bits travel packed in i32 words, first element
 lowest. Global addresses are i64 and shared ones i32. There is no early exit, and every variable is declared in a
-scope that encloses its uses, so that both back ends can print a program as it stands.
+scope that encloses its uses, so that both back ends can print a program as it stands. A statement's `location` is the
+author's line that it serves.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from tilewright.core.dtypes import I64, DType
 from tilewright.core.errors import Location
 from tilewright.core.index import Expr, Var, expr
 from tilewright.core.schedule import Schedule
+
+NOWHERE = Location("", 0)
 
 
 @dataclass(eq=False, repr=False)
@@ -57,6 +60,14 @@ class Span(Expr):
         return f"{self.array}[{self.start} :+ {self.count}]"
 
 
+class Constant(Var):
+    """A number with a name. It is declared as a variable is, and never assigned."""
+
+    def __init__(self, name: str, value: int, remark: str = "") -> None:
+        super().__init__(name, expr(value).type, value, value, abs(value))
+        self.remark = remark
+
+
 class TensorMap(Var):
     """A parameter that describes memory to TMA. Dimensions go from the innermost out.
 
@@ -86,23 +97,47 @@ class Declare:
 
     target: Var | Array
     value: Expr | None = None
+    location: Location = NOWHERE
 
 
 @dataclass(eq=False)
 class Assign:
     target: Var | Element
     value: Expr
+    location: Location = NOWHERE
 
 
 @dataclass(eq=False)
 class Instruction:
-    """One of `instructions.INSTRUCTIONS`. `location` is the author's line that it serves."""
+    """One of `instructions.INSTRUCTIONS`."""
 
     name: str
     outputs: tuple[Expr, ...]
     inputs: tuple[Expr, ...]
     attrs: dict[str, Any]
     location: Location
+
+
+@dataclass(eq=False)
+class Routine:
+    """Scalar arithmetic that is printed once, as a function. `results` are among the variables that it declares."""
+
+    name: str
+    purpose: str
+    parameters: list[Var]
+    body: list[Statement]
+    results: list[Var]
+
+
+@dataclass(eq=False)
+class Apply:
+    """Gives a routine's results to `targets`, which it either `declares` or assigns."""
+
+    routine: Routine
+    arguments: tuple[Expr, ...]
+    targets: tuple[Var, ...]
+    declares: bool
+    location: Location = NOWHERE
 
 
 @dataclass(eq=False)
@@ -113,6 +148,7 @@ class For:
     step: Expr
     body: list[Statement]
     unrolled: bool = False
+    location: Location = NOWHERE
 
 
 @dataclass(eq=False)
@@ -122,6 +158,7 @@ class If:
     condition: Expr
     body: list[Statement]
     otherwise: list[Statement] = field(default_factory=list)
+    location: Location = NOWHERE
 
 
 @dataclass(eq=False)
@@ -129,6 +166,7 @@ class Elect:
     """One lane of the warp, always the same one, runs the body."""
 
     body: list[Statement]
+    location: Location = NOWHERE
 
 
 @dataclass(eq=False)
@@ -136,7 +174,7 @@ class Comment:
     text: str
 
 
-Statement = Declare | Assign | Instruction | For | If | Elect | Comment
+Statement = Declare | Assign | Instruction | Apply | For | If | Elect | Comment
 
 
 def bodies(statement: Statement) -> list[list[Statement]]:
@@ -162,6 +200,8 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return target, value
         case Instruction(_, outputs, inputs):
             return *outputs, *inputs
+        case Apply(_, arguments, targets, declares):
+            return arguments if declares else (*targets, *arguments)
         case For(_, start, stop, step):
             return start, stop, step
         case If(condition):

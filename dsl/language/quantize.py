@@ -40,6 +40,12 @@ def compute(function: str, *operands: Value | float) -> Value:
     return build().map(function, *operands)
 
 
+def _named(name: str, value: Value) -> Value:
+    """For the generated source. A named tile is given registers of its own, so only those that need them have names."""
+    value.name = value.name or name
+    return value
+
+
 def reciprocal(number: float) -> float:
     return float(np.float32(1) / np.float32(number))
 
@@ -73,7 +79,7 @@ def quantize(
         size, witness = compute("min", compute("add", above, below), FLT_MAX), compute("max_nan", above, below)
     else:
         has_nan = element.is_float and element != E2M1
-        top = _block_max(compute("abs", x), block, "max" if has_nan else "max_nan")
+        top = _named("block_max", _block_max(compute("abs", x), block, "max" if has_nan else "max_nan"))
         size = compute("max", top, 0.0)  # zero in place of NaN
         witness = size if has_nan else top  # not finite if the block's scale must be NaN
     steps = 0 if element.is_float else reach(element, zero)
@@ -85,7 +91,7 @@ def quantize(
         scales = factors = compute("if_finite", compute("div", 1.0, multiplier), witness)
     else:
         scales, factors, multiplier = _rounded_scales(size, witness, form, limits, global_scale, amax)
-    scaled = compute("mul", x, multiplier)
+    scaled = compute("mul", x, _named("multiplier", multiplier))
     if not element.is_float:
         zeros = _zero_points(below, multiplier, element) if below else build().constant(float(zero or 0))
         return Quantized(_integer_codes(scaled, zeros, noise, element), scales, factors, zeros)
@@ -130,7 +136,7 @@ def _power_of_two_scales(size: Value, witness: Value, limits: Range, rule: str) 
             bits = compute("add", bits, 2 ** (_MANTISSA_BITS - limits.mantissa_bits - 1))
         top_exponent = math.floor(math.log2(limits.largest))
         exponent = compute("max", compute("sub", compute("shr", bits, _MANTISSA_BITS), top_exponent), 0)
-    field = compute("shl", exponent, _MANTISSA_BITS)
+    field = _named("exponent_field", compute("shl", exponent, _MANTISSA_BITS))
     fields = field, compute("sub", 254 << _MANTISSA_BITS, field)
     factors, multiplier = (compute("from_bits", compute("max", x, _LEAST_SCALE_BITS)) for x in fields)
     scales, factors = (compute("if_finite", x, witness) for x in (compute("from_bits", field), factors))
@@ -139,8 +145,9 @@ def _power_of_two_scales(size: Value, witness: Value, limits: Range, rule: str) 
 
 def _stretch(largest: float, amax: Value) -> Value:
     """The finite factor that takes `amax` to `largest`, or 1 if it is zero or infinite."""
-    factor = compute("min", compute("div", largest, amax), FLT_MAX)
-    return compute("select", compute("or", compute("eq", amax, 0.0), compute("eq", factor, 0.0)), 1.0, factor)
+    factor = _named("stretch", compute("min", compute("div", largest, _named("amax", amax)), FLT_MAX))
+    is_extreme = _named("is_extreme", compute("or", compute("eq", amax, 0.0), compute("eq", factor, 0.0)))
+    return compute("select", is_extreme, 1.0, factor)
 
 
 def _rounded_scales(
@@ -149,10 +156,10 @@ def _rounded_scales(
     """`decode` is the global scale, unless `amax` gives that."""
     encode = None
     if amax:
-        encode = _stretch(amax_range(form), amax)
-        decode = compute("div", 1.0, encode)
+        encode = _named("encode", _stretch(amax_range(form), amax))
+        decode = _named("global_scale", compute("div", 1.0, encode))
     elif decode:
-        encode = compute("min", compute("div", 1.0, decode), FLT_MAX)
+        encode = _named("encode", compute("min", compute("div", 1.0, decode), FLT_MAX))
     scale, share = scale_dtype(form), reciprocal(limits.largest)
     wanted = compute("mul", size, compute("mul", encode, share) if encode else share)
     if scale.bits > 8:  # only casts to FP8 saturate

@@ -8,6 +8,7 @@ from tilewright.ir.ops import Cast, Reduce, Reduction, is_map
 from tilewright.ir.planned_ops import CrossThreadReduce, Mask
 from tilewright.ir.thread import Array
 from tilewright.ir.tile import Op, Value
+from tilewright.lowering.mbarriers import mailbox_barrier
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile, moved
 
@@ -19,7 +20,7 @@ def _kept(op: Reduction) -> Layout:
 def reduce(thread: Thread, op: Reduction) -> None:
     """Within each thread."""
     (value,), layout, write, start = op.operands, _kept(op), thread.write, Const(op.neutral, op.result.dtype)
-    held = thread.tiles[op.result] = thread.registers(op.result, layout, op.result.name or "total", start)
+    held = thread.tiles[op.result] = thread.registers(op.result, layout, thread.name(op.result), start)
     # A maximum needs one element of those that are equal, and a sum one of each segment.
     constancy = {op.axis: op.segment} if isinstance(op, Reduce) and op.function == "add" else value.constancy
 
@@ -81,7 +82,7 @@ def _largest_in_pairs(thread: Thread, narrow: Value, layout: Layout, totals: Hel
 def cross_thread_reduce(thread: Thread, op: CrossThreadReduce) -> None:
     """Across lanes, then across warps. All that hold a result get the same bits."""
     source, layout, dtype, write = op.source, op.kept, op.result.dtype, thread.write
-    held = thread.tiles[op.result] = thread.take_over(op.operands[0], op, layout, op.result.name or "total")
+    held = thread.tiles[op.result] = thread.take_over(op.operands[0], op, layout, thread.name(op.result))
     totals = held.array
 
     def include(index: Expr, other: Expr) -> None:
@@ -124,7 +125,7 @@ def _as_floats(tile: Tile) -> Tile:
 def cluster_reduce(thread: Thread, op: Op) -> None:
     """Each block keeps its share of every sum, and sends the other shares to their owners' idle rings."""
     place, write, blocks = thread.place, thread.write, thread.launch.split_k
-    barrier, threads = place.shared + thread.launch.memory.barriers[op], thread.launch.warps * thread.target.lanes
+    barrier, threads = mailbox_barrier(write, place, thread.launch, op), thread.launch.warps * thread.target.lanes
     mailbox = write.let("mailbox", thread.address(op) + 16 * place.index)
     with write.when(equal(place.warp, 0)), write.elect():
         write.do("mbarrier_expect", barrier, thread.launch.memory.shared[op].size)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from tilewright.analysis.default_layouts import relabelled
@@ -18,7 +17,6 @@ from tilewright.core.index import (
     Expr,
     Var,
     call,
-    equal,
     expr,
     less,
     maximum,
@@ -27,9 +25,8 @@ from tilewright.core.index import (
 )
 from tilewright.ir import ops, planned_ops
 from tilewright.ir.launch import LOAD, REGISTER_MARGIN, SUBTILE_REGISTERS, Launch, Piece
-from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.thread import If
-from tilewright.ir.tile import Block, Op, Value
+from tilewright.ir.tile import Axis, Block, Op, Value
 from tilewright.lowering import (
     collectives,
     decoding,
@@ -39,6 +36,7 @@ from tilewright.lowering import (
     mbarriers,
     merges,
     moves,
+    picks,
     scans,
     shared_memory,
     shifted_loads,
@@ -47,8 +45,8 @@ from tilewright.lowering import (
 from tilewright.lowering.copy import STORERS, loader_of
 from tilewright.lowering.listing import look_up
 from tilewright.lowering.mma import sync, tcgen05, wgmma
-from tilewright.lowering.ranking import ranked
-from tilewright.lowering.rings import advance, channel_of, is_inside, receive, slot, view
+from tilewright.lowering.ranking import look_up_rank, ranked_axis
+from tilewright.lowering.rings import advance, channel_of, is_inside, name_slot, receive, slot, view
 from tilewright.lowering.rotation import Rotation
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile
@@ -58,9 +56,9 @@ from tilewright.targets.model import WARP_GROUP
 def lower_block(thread: Thread, block: Block) -> None:
     place = thread.place
     for op in block.ops:
-        thread.write.location = op.location
         if not op.is_fused:
-            STATEMENTS.get(type(op), _compute_whole)(thread, op)
+            with thread.write.at(op.location):
+                STATEMENTS.get(type(op), _compute_whole)(thread, op)
         if isinstance(op, ops.Loop) and op.results and _is_cramped(thread.launch) and is_chain(op):
             # Or else ptxas computes the addresses of what follows before the first item, and spills them.
             lane = Var.like("lane", place.lane)
@@ -76,7 +74,7 @@ def _is_cramped(launch: Launch) -> bool:
 
 def _compute_whole(thread: Thread, op: Op) -> None:
     value, layout = op.result, op.result.register_layout.coarsen(op.result.constancy)
-    name, whole = value.name or ("tile" if value.axes else "number"), Subtile(layout)
+    name, whole = thread.name(value), Subtile(layout)
     if isinstance(op, planned_ops.LocalLoad):
         thread.tiles[value] = thread.compute(op, Subtile(value.register_layout), [])
     elif isinstance(op, ops.Constant | ops.Scalar) or (isinstance(op, ops.Load | planned_ops.TmemLoad) and value.axes):
@@ -94,7 +92,7 @@ def _compute_whole(thread: Thread, op: Op) -> None:
 
 def _relabel(thread: Thread, op: ops.Relabel) -> None:
     (value,), layout = op.operands, op.operands[0].register_layout
-    held = thread.hold(thread.tiles[value], Subtile(layout), op.result.name or "tile")
+    held = thread.hold(thread.tiles[value], Subtile(layout), thread.name(op.result))
     thread.tiles[op.result] = replace(held, layout=relabelled(layout, op.old, op.new))
 
 
@@ -102,49 +100,35 @@ def _bind(thread: Thread, op: ops.Bind) -> None:
     thread.write.bind(op.var, thread.scalar(op.operands[0]))
 
 
-def _pick(thread: Thread, op: ops.Pick) -> None:
-    tensor, position = op.tensor, thread.write.let("position", thread.scalar(op.operands[0]))
-    fields = zip(*map(_fields, (tensor, *tensor.items)), strict=True)
-    for var, options in {own: items for own, *items in fields if isinstance(own, Var)}.items():
-        if var in thread.picked:  # a workspace has the extents of the items that it serves
-            continue
-        thread.picked[var] = position
-        thread.write.declare(var, _choice(position, list(enumerate(options))))
-    thread.picked |= dict.fromkeys(_planes(tensor), position)
-
-
-def _choice(position: Expr, options: list[tuple[int, Expr]]) -> Expr:
-    """Long lists are halved, since whatever reads an expression recurses into it."""
-    if (half := len(options) // 2) > 8:
-        halves = _choice(position, options[:half]), _choice(position, options[half:])
-        return select(less(position, options[half][0]), *halves)
-    return reduce(lambda x, item: select(equal(position, item[0]), item[1], x), options[1:], options[0][1])
-
-
-def _planes(tensor: Tensor) -> list[Plane]:
-    return [plane for plane in tensor.parts if isinstance(plane, Plane)]
-
-
-def _fields(tensor: Tensor) -> list[Expr]:
-    numbers = [part for part in tensor.parts if isinstance(part, Var)]
-    return [*tensor.shape, *numbers, *(x for plane in _planes(tensor) for x in (plane.pointer, *plane.strides))]
-
-
 def _move_to(thread: Thread, op: ops.Grid, item: Expr) -> Expr:
     """Sets the origins of that work item, and returns whether there is one."""
-    items, write = op.items, thread.write
-    values: dict[Var, Expr] = {items.item: write.let("later", item)}
-    for var, value in items.steps:
-        values[var] = write.declare(Var.like(var.name, var), substitute(value, values))
-    for axis, tile in items.tiles.items():
-        tile = ranked(thread, op, axis, substitute(tile, values))
-        first = axis.start + tile * axis.size
-        if axis is items.clustered:
-            thread.periods[axis] = axis.size * thread.launch.cluster
-            first = axis.start + tile * thread.periods[axis] + thread.place.rank * axis.size
-        origin = Var(axis.name if axis.each else f"{axis}0", multiple=first.multiple or 1)
-        thread.origins[axis] = write.declare(origin, first)
-    return less(values[items.item], items.total)
+    items, write, ranked = op.items, thread.write, ranked_axis(thread, op)
+    item = write.let("item", item)
+    values, found = {items.item: item}, dict[Axis, Var]()
+    with write.routine("tile_origin", "Where the tiles of a work item start.") as results:
+        for var, value in items.steps:
+            values[var] = write.declare(Var.like(var.name, var), substitute(value, values))
+        for axis, tile in items.tiles.items():
+            tile = substitute(tile, values)
+            if axis is ranked:
+                found[axis] = write.declare(Var(f"{axis}_ranked"), tile)
+            else:
+                found[axis] = _start(thread, op, axis, tile)
+        results += [found[axis] for axis in op.axes]
+    if ranked:
+        look_up_rank(thread, op, found[ranked])
+        _start(thread, op, ranked, found[ranked])
+    return less(item, items.total)
+
+
+def _start(thread: Thread, op: ops.Grid, axis: Axis, tile: Expr) -> Var:
+    """Sets the origin of one of a grid's axes."""
+    first = axis.start + tile * axis.size
+    if axis is op.items.clustered:
+        thread.periods[axis] = axis.size * thread.launch.cluster
+        first = axis.start + tile * thread.periods[axis] + thread.place.rank * axis.size
+    origin = thread.origins[axis] = Var(axis.name if axis.each else f"{axis}0", multiple=first.multiple or 1)
+    return thread.write.declare(origin, first)
 
 
 def lower_scalars(thread: Thread, outer: ops.Grid, item: Expr) -> None:
@@ -208,9 +192,13 @@ def _grid(thread: Thread, op: ops.Grid) -> None:
         rotation.end()
 
 
-def _carried(thread: Thread, value: Value) -> Held:
+def _carried(thread: Thread, value: Value, name: str) -> Held:
     zero = FALSE if value.dtype == BOOL else Const(0.0 if value.dtype == F32 else 0, register_type(value.dtype))
-    return thread.registers(value, value.register_layout, value.name or "carried", zero)
+    return thread.registers(value, value.register_layout, name, zero)
+
+
+def _carried_name(thread: Thread, loop: Op, position: int) -> str:
+    return loop.blocks[0].parameters[position].name or thread.name(loop.blocks[0].yields[position])
 
 
 def _yield(thread: Thread, block: Block, targets: list[Held]) -> None:
@@ -230,7 +218,7 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
     axis, write, carried = op.axis, thread.write, []
     for i, (initial, result) in enumerate(zip(op.operands, op.results, strict=True)):
         parameters = [block.parameters[i] for block in op.blocks]
-        carried.append(thread.take_over(initial, op, result.register_layout, parameters[0].name or "carried"))
+        carried.append(thread.take_over(initial, op, result.register_layout, _carried_name(thread, op, i)))
         thread.tiles |= dict.fromkeys([result, *parameters], carried[-1])
     first, last = thread.iterations(axis, op.split, op.pieces.count if op.pieces else None)
     for var, value in op.pieces.steps if op.pieces else ():
@@ -262,12 +250,14 @@ def _stage(thread: Thread, op: planned_ops.Stage) -> None:
 
 
 def _unset(thread: Thread, op: planned_ops.Unset) -> None:
-    thread.tiles[op.result] = _carried(thread, op.result)
+    loops = (user for user in thread.users[op.result] if isinstance(user, ops.Loop))
+    name = next((_carried_name(thread, loop, loop.operands.index(op.result)) for loop in loops), "carried")
+    thread.tiles[op.result] = _carried(thread, op.result, name)
 
 
 def _branch(thread: Thread, op: Op) -> None:
-    results = [_carried(thread, result) for result in op.results]
-    branch = If(thread.scalar(op.operands[0]), [])
+    results = [_carried(thread, result, thread.name(result)) for result in op.results]
+    branch = If(thread.scalar(op.operands[0]), [], location=op.location)
     for block, body in zip(op.blocks, (branch.body, branch.otherwise), strict=True):
         with thread.write.into(body):
             lower_block(thread, block)
@@ -286,7 +276,7 @@ def _async_load(thread: Thread, op: planned_ops.AsyncLoad) -> None:
         loader_of(channel).wait(thread, channel, place, 0)
         receive(thread, channel, place)
     elif channel:
-        place = thread.write.let("slot", slot(thread, ring, thread.cursors[ring, LOAD].stage))
+        place = name_slot(thread, ring, slot(thread, ring, thread.cursors[ring, LOAD].stage))
         loader_of(channel).issue(thread, channel, place, lambda load: TRUE)
         advance(thread, ring, LOAD)
 
@@ -333,7 +323,7 @@ STATEMENTS: dict[type[Op], Callable[[Thread, Any], None]] = {
     planned_ops.Unset: _unset,
     ops.Branch: _branch,
     ops.Bind: _bind,
-    ops.Pick: _pick,
+    ops.Pick: picks.pick,
     ops.Relabel: _relabel,
     ops.Slice: moves.take_slice,
     ops.Gather: moves.gather,

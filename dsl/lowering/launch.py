@@ -8,7 +8,8 @@ from functools import partial, reduce
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.errors import ArgumentError
 from tilewright.core.index import TRUE, Call, Expr, Var, call, equal, every, expr, minimum
-from tilewright.ir.launch import COMPUTE, Launch, Role
+from tilewright.ir.launch import COMPUTE, Launch, Ring, Role
+from tilewright.ir.naming import value_name
 from tilewright.ir.ops import Grid, Store
 from tilewright.ir.planned_ops import ClusterReduce, Mma
 from tilewright.ir.thread import PROCESSORS, Function, Statement, TensorMap
@@ -20,20 +21,20 @@ from tilewright.lowering.mma import tcgen05
 from tilewright.lowering.ranking import rank
 from tilewright.lowering.rings import open_ring
 from tilewright.lowering.state import Place, Thread
-from tilewright.lowering.writer import Writer, prune
+from tilewright.lowering.writer import Writer, inline_routines, prune
 from tilewright.passes.plan import Plan
 
 
 def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Function:
     grid = launch.body.ops[0]
-    write, maps = Writer(grid.location), dict[object, TensorMap]()
+    # What lies outside the grid comes from none of the author's text, so none is quoted for it.
+    write, maps = Writer(replace(grid.location, text="")), dict[object, TensorMap]()
+    _describe_rings(write, launch)
     place = _locate(write, launch, plan.target.lanes)
     place.listed = None if launch.memory.listing is None else Var("listed", low=-1)
-    _describe_rings(write, launch)
     if launch.is_specialized:
         mbarriers.name_barriers(write, place, launch)
     programs = [_lower_role(Thread(launch, x, plan.target, place, write, COMPUTATIONS, maps)) for x in launch.roles]
-    write.location = grid.location
     if launch.is_specialized:
         _start(write, place, launch, list(maps.values()), plan.target.lanes)
     assert isinstance(grid, Grid)
@@ -46,7 +47,9 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
         write.do("sync_cluster")
         tcgen05.free_memory(write, place, launch)
 
-    used = set(prune(write.body))
+    body = [*write.constants, *write.body]
+    inline_routines(body)
+    used = set(prune(body))
     parameters = [var for var in (*maps.values(), *parameters, PROCESSORS) if var in used]
     nbytes = sum(128 if isinstance(var, TensorMap) else 8 for var in parameters)
     if nbytes > plan.target.parameter_bytes:
@@ -57,7 +60,7 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
     return Function(
         name=launch.name,
         parameters=parameters,
-        body=write.body,
+        body=body,
         blocks=_clusters(launch) * launch.blocks_together,
         threads=launch.threads,
         shared_bytes=launch.memory.shared_bytes,
@@ -68,17 +71,21 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
 
 
 def _describe_rings(write: Writer, launch: Launch) -> None:
-    place = launch.memory.shared.__getitem__
+    place, makers = launch.memory.shared.__getitem__, launch.body.definitions()
     for ring in launch.all_rings:
         contents = (
-            [f"{x.result.name or 'a tile'} at {place(x).start}" for x in sorted(ops, key=place)]
+            [f"{value_name(x.result, makers)} at {place(x).start}" for x in sorted(ops, key=place)]
             for ops in ring.contents
         )
         for tiles in dict.fromkeys(map(", ".join, contents)):
-            write.comment(f"From byte {place(ring).start}, {ring.stages} slots of {ring.slot_size} bytes: {tiles}.")
+            write.comment(f"From byte {place(ring).start} of shared memory, {_slots(ring)} bytes: {tiles}.")
     for ring in (ring for ring in launch.handoffs if ring.accumulators):
         first = launch.memory.tensor[ring].start
-        write.comment(f"From column {first} of tensor memory, {ring.stages} slots of {ring.slot_size} columns.")
+        write.comment(f"From column {first} of tensor memory, {_slots(ring)} columns.")
+
+
+def _slots(ring: Ring) -> str:
+    return f"{ring.stages} slot{'s' * (ring.stages > 1)} of {ring.slot_size}"
 
 
 def _clusters(launch: Launch) -> Expr:
@@ -147,7 +154,7 @@ def _start(write: Writer, place: Place, launch: Launch, maps: list[TensorMap], l
     with write.when(_is_warp(place, 0)), write.elect():
         mbarriers.initialise(write, place, launch, lanes)
         for op in totals:
-            write.do("mbarrier_init", place.shared + launch.memory.barriers[op], 1)
+            write.do("mbarrier_init", mbarriers.mailbox_barrier(write, place, launch, op), 1)
         write.do("mbarrier_publish")
     if launch.cluster > 1:
         write.do("sync_cluster")

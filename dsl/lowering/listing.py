@@ -18,7 +18,7 @@ _GROUPS, _LONGEST = 2**10, 2**21  # a word of the list holds a group's number, a
 
 
 def _count_at(thread: Thread, group: Expr) -> Expr:
-    return thread.place.shared + (thread.launch.memory.listing or 0) + 4 * group
+    return thread.place.shared + thread.write.constant("item_list", thread.launch.memory.listing or 0) + 4 * group
 
 
 def _entry_at(thread: Thread, number: Expr) -> Expr:

@@ -9,8 +9,10 @@ from contextlib import nullcontext
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.index import TRUE, ZERO, Expr, Var, call, equal, expr, select
 from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Launch, Ring, Role
+from tilewright.ir.naming import ring_prefix
 from tilewright.ir.planned_ops import NO_SLOT, Acquire, Commit, Keep, Receive, Release, ReleaseKept, Turn
-from tilewright.lowering.rings import PREFIXES, advance, slot
+from tilewright.ir.tile import Op
+from tilewright.lowering.rings import advance, name_slot, slot
 from tilewright.lowering.state import Place, Thread
 from tilewright.lowering.tiles import InShared, Lazy
 from tilewright.lowering.writer import Writer
@@ -26,8 +28,17 @@ def _empty(place: Place, ring: Ring, stage: Expr) -> Expr:
 
 def name_barriers(write: Writer, place: Place, launch: Launch) -> None:
     for ring in launch.all_rings:
-        first = write.let(f"{PREFIXES[ring.producer]}full", place.shared + launch.memory.barriers[ring])
-        place.barriers[ring] = first, write.let(f"{PREFIXES[ring.producer]}empty", first + 8 * ring.stages)
+        name = ring_prefix(launch, ring)
+        first = write.let(f"{name}full", place.shared + write.constant(f"{name}barriers", launch.memory.barriers[ring]))
+        place.barriers[ring] = (
+            first,
+            write.let(f"{name}empty", first + 8 * write.constant(f"{name}stages", ring.stages)),
+        )
+
+
+def mailbox_barrier(write: Writer, place: Place, launch: Launch, op: Op) -> Expr:
+    """That which counts the bytes that the cluster's other blocks send to a `ClusterReduce`."""
+    return place.shared + write.constant("mailbox_barrier", launch.memory.barriers[op])
 
 
 def _sharing_blocks(launch: Launch, ring: Ring) -> int:
@@ -51,7 +62,7 @@ def initialise(write: Writer, place: Place, launch: Launch, lanes: int) -> None:
             write.do("mbarrier_init", full(place, ring, stage), arrivals[ring.producer])
             write.do("mbarrier_init", _empty(place, ring, stage), releases)
     for group in range(launch.turns):
-        write.do("mbarrier_init", _turn_barrier(place, launch, expr(group)), launch.warps // launch.turns)
+        write.do("mbarrier_init", _turn_barrier(write, place, launch, expr(group)), launch.warps // launch.turns)
 
 
 def wait(thread: Thread, ring: Ring, side: str) -> None:
@@ -85,7 +96,7 @@ def _arrive(thread: Thread, ring: Ring, side: str, stage: Expr) -> None:
 
 def _find_stores(thread: Thread, ring: Ring, side: str) -> None:
     if ring.stores:
-        base = thread.write.let("operands", slot(thread, ring, thread.cursors[ring, side].stage))
+        base = name_slot(thread, ring, slot(thread, ring, thread.cursors[ring, side].stage))
         for op in ring.stores:
             thread.in_shared[op.result] = InShared(base + thread.offset(op), op.result.shared_layout)
 
@@ -137,8 +148,8 @@ def _group(place: Place, launch: Launch) -> Expr:
     return place.warp // (launch.warps // launch.turns)
 
 
-def _turn_barrier(place: Place, launch: Launch, group: Expr) -> Expr:
-    return place.shared + launch.memory.turn_barriers + 8 * group
+def _turn_barrier(write: Writer, place: Place, launch: Launch, group: Expr) -> Expr:
+    return place.shared + write.constant("turn_barriers", launch.memory.turn_barriers) + 8 * group
 
 
 def open_turns(thread: Thread) -> None:
@@ -152,10 +163,10 @@ def turn(thread: Thread, op: Turn) -> None:
     place, launch, write, group = thread.place, thread.launch, thread.write, _group(thread.place, thread.launch)
     assert thread.turn
     if op.passes:
-        write.do("mbarrier_arrive", _turn_barrier(place, launch, (group + 1) % launch.turns))
+        write.do("mbarrier_arrive", _turn_barrier(write, place, launch, (group + 1) % launch.turns))
         write.assign(thread.turn, call("xor", I32, thread.turn, 1))
     else:
-        write.do("mbarrier_wait", _turn_barrier(place, launch, group), thread.turn)
+        write.do("mbarrier_wait", _turn_barrier(write, place, launch, group), thread.turn)
 
 
 def outlive_arrivals(thread: Thread) -> None:
@@ -166,6 +177,7 @@ def outlive_arrivals(thread: Thread) -> None:
     for ring in thread.launch.all_rings:
         lands_late = MULTIPLY in ring.consumers or _sharing_blocks(thread.launch, ring) > 1
         if lands_late and _fills(thread.role, ring):
-            with thread.write.loop(Var("last"), ZERO, expr(ring.stages)):
+            thread.write.comment("The block must outlive the arrivals that are still on their way to it.")
+            with thread.write.loop(Var("last"), ZERO, thread.ring_constant(ring, "stages", ring.stages)):
                 wait(thread, ring, ring.producer)
                 advance(thread, ring, ring.producer)

@@ -18,7 +18,8 @@ def _count(thread: Thread, grid: Grid, ranking: Ranking) -> Expr:
 
 
 def _table(thread: Thread, number: int, index: Expr) -> Expr:
-    return thread.place.shared + (thread.launch.memory.ranks or 0) + 4 * (number * MOST_RANKED + index)
+    tables = thread.write.constant("rank_tables", thread.launch.memory.ranks or 0)
+    return thread.place.shared + tables + 4 * (number * MOST_RANKED + index)
 
 
 def read_word(thread: Thread, name: str, address: Expr) -> Expr:
@@ -63,12 +64,12 @@ def rank(thread: Thread, grid: Grid, lower_block: Callable[[Thread, Block], None
         write_word(thread, _table(thread, 1, place), index)
 
 
-def ranked(thread: Thread, grid: Grid, axis: Axis, place: Expr) -> Expr:
-    """The tile of an axis that has that place in the grid's order."""
-    ranking, write = grid.items.ranking, thread.write
-    if not ranking or ranking.axis is not axis or thread.launch.memory.ranks is None:
-        return place
-    tile = write.declare(Var(f"{axis}_ranked"), place)
-    with write.when(less(0, _count(thread, grid, ranking))):
-        write.assign(tile, read_word(thread, "index", _table(thread, 1, tile)))
-    return tile
+def ranked_axis(thread: Thread, grid: Grid) -> Axis | None:
+    return grid.items.ranking.axis if grid.items.ranking and thread.launch.memory.ranks is not None else None
+
+
+def look_up_rank(thread: Thread, grid: Grid, tile: Var) -> None:
+    """Changes it from a place in the grid's order to the tile that has that place."""
+    assert grid.items.ranking
+    with thread.write.when(less(0, _count(thread, grid, grid.items.ranking))):
+        thread.write.assign(tile, read_word(thread, "index", _table(thread, 1, tile)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tilewright.core.dtypes import I32
+from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.index import (
     TRUE,
     ZERO,
@@ -21,31 +21,53 @@ from tilewright.core.index import (
     wide,
 )
 from tilewright.ir.hardware import Box
-from tilewright.ir.launch import COMPUTE, LOAD, MULTIPLY, Ring
+from tilewright.ir.launch import Ring
+from tilewright.ir.naming import ring_prefix
 from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad, View
+from tilewright.ir.thread import Declare, Routine, Statement
 from tilewright.lowering.state import Cursor, Thread
 from tilewright.lowering.tiles import InShared, Subtile, moved, plain
 
 Aim = Callable[[AsyncLoad], Expr]  # moves the origins to the tile that a load is to copy, and says if there is one
-PREFIXES = {LOAD: "", COMPUTE: "operand_", MULTIPLY: "acc_"}  # of the variables of a ring, by its producer
+
+
+def _advancing() -> Routine:
+    stage, phase, stages, wraps = Var("stage"), Var("phase"), Var("stages"), Var("wraps", BOOL)
+    next_stage, next_phase = Var("next_stage"), Var("next_phase")
+    body: list[Statement] = [
+        Declare(wraps, equal(stage, stages - 1)),
+        Declare(next_phase, select(wraps, call("xor", I32, phase, 1), phase)),
+        Declare(next_stage, select(wraps, 0, stage + 1)),
+    ]
+    purpose = "Moves to a ring's next slot. The phase flips on each lap."
+    return Routine("advance", purpose, [phase, stage, stages], body, [next_phase, next_stage])
+
+
+_ADVANCE = _advancing()
 
 
 def open_ring(thread: Thread, ring: Ring, side: str) -> None:
-    name, declare = PREFIXES[ring.producer], thread.write.declare
-    stage, phase = declare(Var(f"{name}stage", high=ring.stages - 1), 0), declare(Var(f"{name}phase", high=1), 0)
-    thread.cursors[ring, side] = Cursor(stage, phase)
+    name, declare = ring_prefix(thread.launch, ring), thread.write.declare
+    stage = declare(Var(f"{name}stage", high=ring.stages - 1), 0)
+    thread.cursors[ring, side] = Cursor(stage, declare(Var(f"{name}phase", high=1), 0))
 
 
 def advance(thread: Thread, ring: Ring, side: str) -> None:
-    cursor = thread.cursors[ring, side]
-    wraps = equal(cursor.stage, ring.stages - 1)
-    thread.write.assign(cursor.phase, select(wraps, call("xor", I32, cursor.phase, 1), cursor.phase))
-    thread.write.assign(cursor.stage, select(wraps, 0, cursor.stage + 1))
+    stage, phase = thread.cursors[ring, side]
+    thread.write.apply(_ADVANCE, phase, stage, thread.ring_constant(ring, "stages", ring.stages), to=(phase, stage))
+
+
+def slot_bytes(thread: Thread, ring: Ring) -> Expr:
+    return thread.ring_constant(ring, "slot_bytes", ring.slot_size)
 
 
 def slot(thread: Thread, ring: Ring, stage: Expr) -> Expr:
-    return thread.address(ring) + stage * ring.slot_size
+    return thread.address(ring) + stage * slot_bytes(thread, ring)
+
+
+def name_slot(thread: Thread, ring: Ring, address: Expr) -> Expr:
+    return thread.write.let(f"{ring_prefix(thread.launch, ring)}slot", address)
 
 
 def channel_of(load: AsyncLoad) -> list[AsyncLoad]:
@@ -124,7 +146,7 @@ def view(thread: Thread, op: View) -> None:
 
 def receive(thread: Thread, channel: list[AsyncLoad], slot: Expr) -> None:
     """Makes the channel's tiles those in a slot."""
-    base = thread.write.let("slot", slot)
+    base = name_slot(thread, channel[0].ring, slot)
     for load in channel:
         firsts, units = first_coordinates(thread, load), _units(load, load.box)
         shift = {axis: firsts[d] % units[d] for d, axis in load.dimensions.items()}

@@ -14,7 +14,7 @@ from tilewright.ir.planned_ops import AsyncLoad, LocalLoad, Mma
 from tilewright.ir.thread import count_instructions
 from tilewright.ir.tile import Block, Op, joined_axes
 from tilewright.lowering.copy import loader_of, through_registers
-from tilewright.lowering.rings import channel_of
+from tilewright.lowering.rings import channel_of, name_slot, slot_bytes
 from tilewright.lowering.state import Thread
 
 _ROWS_AHEAD = 3  # of instructions whose operands are read first, where there is no first subtile of K
@@ -43,7 +43,8 @@ class Rotation:
             is_wanted, thread.origins = aims[load.lag]
             return is_wanted
 
-        loader_of(channel).issue(thread, channel, thread.address(channel[0].ring) + place, aim)
+        with thread.write.at(channel[0].location):
+            loader_of(channel).issue(thread, channel, thread.address(channel[0].ring) + place, aim)
         thread.origins = origins
 
     def begin(self, first: Expr) -> None:
@@ -51,14 +52,14 @@ class Rotation:
         for channel in self._channels:
             ring = channel[0].ring
             last = (ring.stages - 1) * ring.slot_size
-            starts = {"current": 0, "free": last}
+            starts = {"current": ZERO, "free": (ring.stages - 1) * slot_bytes(self._thread, ring)}
             self._places.append([write.declare(Var(x, high=last, multiple=ring.slot_size), starts[x]) for x in starts])
             if channel[0].box.engine.passes_registers:
                 through_registers.declare(self._thread, channel)
                 self._request(channel, first, 0, ZERO)
             elif ring.stages > 1:
                 with write.unrolled(ring.stages - 1, "ahead") as count:
-                    self._request(channel, first, count, count * ring.slot_size)
+                    self._request(channel, first, count, count * slot_bytes(self._thread, ring))
 
     def start(self, iteration: Expr, body: Block) -> None:
         thread = self._thread
@@ -79,9 +80,10 @@ class Rotation:
             elif ring.stages > 1 and not is_held:
                 self._request(channel, iteration, ring.stages - 1, free)
             thread.write.assign(free, current)
-            thread.slots[ring] = thread.write.let("slot", thread.address(ring) + free)
-            following = select(equal(free, free.high), 0, free + ring.slot_size)
-            thread.write.assign(current, free.high - free if ring.stages == 2 else following)
+            thread.slots[ring] = name_slot(thread, ring, thread.address(ring) + free)
+            size = slot_bytes(thread, ring)
+            following = select(equal(free, (ring.stages - 1) * size), 0, free + size)
+            thread.write.assign(current, size - free if ring.stages == 2 else following)
 
     def finish(self, body: Block) -> None:
         """Ends an iteration. One that only reads operands and multiplies them is told to do both at once."""

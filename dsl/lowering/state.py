@@ -12,6 +12,7 @@ from tilewright.core.dtypes import elements_a_word, register_type
 from tilewright.core.index import TRUE, ZERO, Expr, Var, ceil_div, equal, maximum, minimum, narrow, wide
 from tilewright.core.layouts import REG, Coordinates, Layout, take, volume
 from tilewright.ir.launch import COMPUTE, SUBTILE_REGISTERS, Launch, Ring, Role, TmemAccumulator
+from tilewright.ir.naming import place_name, ring_prefix, value_name
 from tilewright.ir.ops import Constant, Grid, Store
 from tilewright.ir.planned_ops import Await, Mma
 from tilewright.ir.tensors import Plane
@@ -46,6 +47,14 @@ class Cursor(NamedTuple):
     phase: Var
 
 
+class Choice(NamedTuple):
+    """Of a list's item."""
+
+    position: Expr
+    declare: Callable[[str, Expr], Var]  # where it was made
+    made: dict[tuple[Expr, ...], Expr]  # by their options
+
+
 @dataclass
 class Thread:
     launch: Launch
@@ -61,7 +70,7 @@ class Thread:
     iteration: dict[Axis, Expr] = field(default_factory=dict)
     slots: dict[Ring, Expr] = field(default_factory=dict)  # the address of a rotated loop's current one
     periods: dict[Axis, int] = field(default_factory=dict)  # where more than one tile's span: that of a cluster's
-    picked: dict[Plane | Var, Expr] = field(default_factory=dict)
+    picked: dict[Plane | Var, Choice] = field(default_factory=dict)
     cursors: dict[tuple[Ring, str], Cursor] = field(default_factory=dict)
     adds: dict[TmemAccumulator, Var] = field(default_factory=dict)  # 0 until a matmul has written them
     in_flight: dict[Op, Held] = field(default_factory=dict)  # the registers that a load passes through
@@ -82,10 +91,18 @@ class Thread:
         whole = self.launch.body
         self.grid_axes = {axis for grid in whole.find(Grid) for axis in grid.axes}
         self.most_stored_axes = max((len(op.accessed_axes) for op in whole.find(Store)), default=-1)
+        self._makers = whole.definitions() | self.definitions  # with those of other roles
         self.has_mma = bool(whole.find(Mma))
 
-    def offset(self, owner: Ring | Op) -> int:
-        return self.launch.memory.shared[owner].start
+    def name(self, value: Value) -> str:
+        return value_name(value, self._makers)
+
+    def offset(self, owner: Ring | Op) -> Expr:
+        name = place_name(self.launch, owner, self._makers)
+        return self.write.constant(name, self.launch.memory.shared[owner].start)
+
+    def ring_constant(self, ring: Ring, name: str, value: int) -> Expr:
+        return self.write.constant(ring_prefix(self.launch, ring) + name, value)
 
     def address(self, owner: Ring | Op) -> Expr:
         return self.place.shared + self.offset(owner)
@@ -156,17 +173,16 @@ class Thread:
             tile = self.compute(op, own, [visit(x) for x in op.operands if not x.is_shared])
             is_reused = len(self.users[value]) > 1 or own.count < subtile.count
             if (value.name or is_reused) and not isinstance(tile, Held):
-                tile = self.hold(tile, own, value.name or "common")
+                with self.write.at(op.location):
+                    tile = self.hold(tile, own, self.name(value))
             found[value] = tile
             return tile
 
         return [visit(value) for value in values]
 
     def compute(self, op: Op, subtile: Subtile, operands: list[Tile]) -> Tile:
-        outer, self.write.location = self.write.location, op.location
-        tile = self.computations[type(op)](self, op, subtile, operands)
-        self.write.location = outer
-        return tile
+        with self.write.at(op.location):
+            return self.computations[type(op)](self, op, subtile, operands)
 
     def registers(self, value: Value | Tile, layout: Layout, name: str, initial: Expr | None = None) -> Held:
         """New registers for a tile."""
@@ -203,5 +219,6 @@ class Thread:
         if is_last_use and isinstance(tile, Held) and tile.layout == layout:
             return tile
         if (op := self.definitions.get(value)) and isinstance(op, Constant) and value.dtype.bits >= 32:
-            return self.registers(value, layout, name, tile.element({}))
+            with self.write.at(op.location):
+                return self.registers(value, layout, name, tile.element({}))
         return self.hold(tile, Subtile(layout), name)

@@ -1,7 +1,9 @@
 """What a vendor's compiler makes of one source file, and what every toolchain offers."""
 
+import hashlib
 import importlib
 import io
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tilewright.core.errors import TargetError
+from tilewright.emit.quotes import without_quotes
 
 TIMEOUT_SECONDS = 300  # for one source, which takes a second or two
 
@@ -42,6 +45,12 @@ class Toolchain(Protocol):
 
     def compile_sources(self, sources: Sequence[str], arch: str) -> Iterator[Binary]:
         """One binary for each source, until one fails."""
+
+
+def source_stem(source: str) -> str:
+    """`KERNEL-HASH`: its file's name in a binary's line information, which is the same on every machine."""
+    header = re.match(r"(?:#|//) (\w{1,80}) for ", source, re.ASCII)
+    return f"{header[1] if header else 'kernel'}-{hashlib.sha256(without_quotes(source).encode()).hexdigest()[:8]}"
 
 
 def open_elf(code: bytes) -> Any:

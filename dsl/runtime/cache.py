@@ -21,6 +21,7 @@ from typing import Any
 
 import msgpack
 
+from tilewright.emit.quotes import without_quotes
 from tilewright.runtime.binary import Binary, EntryPoint
 
 FORMAT = 1  # part of the key, so releases that store entries differently can share a folder
@@ -35,7 +36,7 @@ def folder() -> Path:
 
 
 def locate(source: str, arch: str, options: Sequence[str]) -> Path:
-    key = hashlib.sha256(msgpack.packb([FORMAT, arch, options, source])).hexdigest()
+    key = hashlib.sha256(msgpack.packb([FORMAT, arch, options, without_quotes(source)])).hexdigest()
     return folder() / arch / f"{key[:40]}.xz"
 
 

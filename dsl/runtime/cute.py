@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tilewright.runtime.binary import Binary, EntryPoint, failure, open_elf, run
+from tilewright.runtime.binary import Binary, EntryPoint, failure, open_elf, run, source_stem
 
 NAME, EXTRA = "CuTe DSL", "cuda"
 WORKER = Path(__file__).with_name("cute_worker.py")
@@ -38,7 +38,7 @@ def compile_sources(sources: Sequence[str], arch: str) -> Iterator[Binary]:
         folders = [Path(scratch, str(number)) for number in range(len(sources))]
         for folder, source in zip(folders, sources):
             folder.mkdir()
-            (folder / "kernel.py").write_text(source, encoding="utf-8")
+            (folder / f"{source_stem(source)}.py").write_text(source, encoding="utf-8")
         # Without -P, this package's modules would shadow the compiler's.
         command = [sys.executable, "-P", str(WORKER), " ".join(options(arch)), *(folder.name for folder in folders)]
         complaint = run(command, Path(scratch), len(sources), env)

@@ -1,35 +1,75 @@
-"""Run as a script, in a process of its own: `cute_worker.py OPTIONS FOLDER...` compiles each FOLDER/kernel.py.
+"""Run as a script, in a process of its own: `cute_worker.py OPTIONS FOLDER...` compiles the Python file in each FOLDER.
 
 It leaves kernel.cubin, kernel.ptx and, last, entries.txt. It imports neither torch nor tilewright, which take seconds.
+The binary has line information, which names that file without its folder.
 """
 
-import importlib.util
+import contextlib
+import dis
+import functools
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
 
 from cutlass import cute
+from cutlass._mlir import ir
+from cutlass.cutlass_dsl import dsl_user_op
+
+_callers: list[FrameType] = []  # of the helpers that are running, outermost first
 
 
-def compile_folder(folder: Path, options: str) -> None:
+def _at_callers_line(helper: Callable[..., Any]) -> Callable[..., Any]:
+    """Many lines share a helper, so all that it does is counted on the kernel's line that calls it."""
+
+    @functools.wraps(helper)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _callers.append(sys._getframe(1))
+        try:
+            with ir.Location.file(_callers[0].f_code.co_filename, _callers[0].f_lineno, 0):
+                return helper(*args, **kwargs)
+        finally:
+            _callers.pop()
+
+    return call
+
+
+def _line_of(frame: FrameType) -> inspect.Traceback:
+    """CuTe DSL 4.9 would also search a table for each operation's column, which takes a third of a large build."""
+    line, code = frame.f_lineno, frame.f_code
+    return inspect.Traceback(code.co_filename, line, code.co_name, None, None, positions=dis.Positions(line))
+
+
+def compile_folder(options: str) -> None:
     # CuTe DSL reads a function's text from its file, so the source can't be executed as a string.
-    spec = importlib.util.spec_from_file_location("kernel", folder / "kernel.py")
-    assert spec and spec.loader
-    module = sys.modules["kernel"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    (path,) = Path().glob("*.py")
+    module = sys.modules["kernel"] = ModuleType("kernel")
+    module.__file__ = path.name
+    exec(compile(path.read_bytes(), path.name, "exec"), vars(module))
+    for name, value in list(vars(module).items()):
+        if inspect.isfunction(value) and value.__module__ == "kernel" and not hasattr(value, "_dsl_cls"):
+            setattr(module, name, _at_callers_line(value))
     # In 4.5, which the leaderboards' runners have, nothing tells a kernel from the host function that follows it.
     decorated = [value for value in vars(module).values() if hasattr(value, "_dsl_cls")]
     host = [value for value in decorated if getattr(value, "_decorator_kind", "jit") == "jit"][-1]
     scalars = [parameter.annotation(0) for parameter in inspect.signature(host, eval_str=True).parameters.values()]
-    # The options are split at spaces, so the folder is given by its name within the working directory.
-    compiled = cute.compile(host, *scalars, options=f"{options} --keep-cubin --keep-ptx --dump-dir {folder}")
-    (folder / "kernel.cubin").write_bytes(compiled.__cubin__)
-    (folder / "kernel.ptx").write_text(compiled.__ptx__, encoding="utf-8")
-    (folder / "entries.txt").write_text("\n".join(compiled.kernel_info), encoding="utf-8")
+    options += " --generate-line-info --keep-cubin --keep-ptx --dump-dir ."
+    compiled = cute.compile(host, *scalars, options=options)
+    Path("kernel.cubin").write_bytes(compiled.__cubin__)
+    Path("kernel.ptx").write_text(compiled.__ptx__, encoding="utf-8")
+    Path("entries.txt").write_text("\n".join(compiled.kernel_info), encoding="utf-8")
 
 
 if __name__ == "__main__":
+    # CuTe DSL's own operations take the line of the nearest frame outside it, and no setting changes that.
+    operations = vars(sys.modules[dsl_user_op.__module__])
+    nearest = operations["_find_user_frame"]
+    operations["_find_user_frame"] = lambda start: _callers[0] if _callers else nearest(start)
+    operations["_fast_frameinfo"] = _line_of
     for name in sys.argv[2:]:
-        compile_folder(Path(name), sys.argv[1])
+        with contextlib.chdir(name):
+            compile_folder(sys.argv[1])
     os._exit(0)  # tearing the compiler down takes a noticeable part of a build

@@ -68,8 +68,8 @@ def _dump(value: object, known: list[Var]) -> bytes:
             return positions.get(id(item))
 
         def reducer_override(self, item: Any) -> Any:
-            if isinstance(item, Location):  # generated text never shows a folder
-                return str, (str(item),)
+            if isinstance(item, Location):  # generated text quotes its line, and never shows a folder
+                return str, (f"{item}: {item.text}",)
             if isinstance(item, Var):  # its key is its address
                 return _variable, (type(item), {name: x for name, x in vars(item).items() if name != "_key"})
             return (Sum, (item.terms, item.constant)) if isinstance(item, Sum) else NotImplemented

@@ -112,6 +112,12 @@ def _larger(dtype: DType, function: Callable[[Value, Value], Value], x: Value, y
     return _pack(dtype, *sizes) | (x ^ y) & 0x80008000
 
 
+def _choose(position: Value, chosen: Value, *others: Value) -> Value:
+    for number, other in enumerate(others, 1):
+        chosen = _select(position == number, other, chosen)
+    return chosen
+
+
 def _pick_bytes(low: Value, high: Value, selector: Value) -> Value:
     picks = (selector >> 4 * i & 7 for i in range(4))
     return sum((_select(pick > 3, high, low) >> pick % 4 * 8 & 255) << 8 * i for i, pick in enumerate(picks))
@@ -134,6 +140,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floordiv": partial(_dividing, operator.floordiv),
     "mod": partial(_dividing, operator.mod),
     "select": _select,
+    "choose": _choose,
+    "descriptor": lambda address, offset=0: (address + offset) % 2**18 // 16,
     **{name: _rounded(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt")},
     "floor": np.floor,
     "ceil": np.ceil,

@@ -208,6 +208,8 @@ class _Writer:
                 self.assign(target, self.converted(target, value), self.loads(value))
             case thread.Instruction():
                 self.instruction(statement)
+            case thread.Apply():
+                self.apply(statement)
             case thread.For():
                 self.loop(statement)
             case thread.If(condition, body, otherwise):
@@ -221,6 +223,17 @@ class _Writer:
                 self.outside = None
             case thread.Elect():
                 raise Fault(Kind.MALFORMED, "an election needs the whole warp, and this one lies within another")
+
+    def apply(self, site: thread.Apply) -> None:
+        """The routine's body runs in place, on copies of the arguments."""
+        routine, outer = site.routine, dict(self.scope)
+        copies, results = ([Var.like(x.name, x) for x in xs] for xs in (routine.parameters, routine.results))
+        entering = map(thread.Declare, [*copies, *routine.parameters], [*site.arguments, *copies])
+        for step in (*entering, *routine.body, *map(thread.Declare, results, routine.results)):
+            self.statement(step)
+        self.scope = outer | {result: self.scope[result] for result in results}
+        for target, result in zip(site.targets, results, strict=True):
+            self.statement((thread.Declare if site.declares else thread.Assign)(target, result))
 
     def loop(self, loop: thread.For) -> None:
         iterations = self.call(_iterations, "warp", *map(self.value, (loop.start, loop.stop, loop.step)))

@@ -1,8 +1,12 @@
+import runpy
+import warnings
+
 import pytest
 import torch
 
 import tilewright as tw
 from tests.runtime.kernels import scaling
+from tests.runtime.lines import places_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:scale is built from your edit")
 
@@ -29,6 +33,33 @@ def test_an_edit_is_built_in_place_of_its_own_source_alone(arch, folder, monkeyp
     assert path.read_bytes() == edit and len(list(path.parent.iterdir())) == 2
     monkeypatch.delenv("TILEWRIGHT_EDITS")
     assert build(2.5, arch) == original
+
+
+def test_an_edit_outlives_a_move_of_its_kernel_within_its_file(folder, tmp_path):
+    def built(above):
+        path = tmp_path / f"{len(above)}.py"
+        path.write_text(f"{above}def scale(x, y):\n for i in tw.grid(*x.shape):\n  y[i] = x[i] * 2.5")
+        kernel = tw.kernel(runpy.run_path(str(path), {"tw": tw})["scale"])
+        return kernel.build("gfx950", torch.empty(64), torch.empty(64)).launches[0].binary
+
+    original = built("")
+    with warnings.catch_warnings(action="error"):
+        assert built("\n") == original
+    (path,) = folder.glob("*/*")
+    path.write_text(path.read_text().replace("2.5f", "3.5f"))
+    assert original != built("\n\n") == build(3.5)
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_folder_holds_the_file_that_line_information_names(is_edited, folder):
+    binary = build(2.5, "sm_90a")
+    if is_edited:
+        (path,) = folder.glob("*/*")
+        path.write_text(path.read_text().replace("# ---- Kernels ----", "# Mine.\n" * 7))
+        binary = build(2.5, "sm_90a")
+    ((name, line),) = places_of(binary, "FMUL")
+    (found,) = folder.rglob(name)
+    assert "* Float32(2.5)" in found.read_text().splitlines()[line - 1]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import nullcontext
-from functools import reduce
 
 from tilewright.analysis.boxes import box_order, outermost
 from tilewright.core.dtypes import I32
@@ -24,11 +23,12 @@ from tilewright.core.index import (
 from tilewright.core.layouts import LANE, volume
 from tilewright.ir.hardware import Box, Staging
 from tilewright.ir.launch import LOAD
+from tilewright.ir.naming import ring_prefix
 from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.tensors import Plane
 from tilewright.ir.thread import Array, TensorMap
-from tilewright.lowering import mbarriers, shared_memory
+from tilewright.lowering import mbarriers, picks, shared_memory
 from tilewright.lowering.rings import Aim, first_atoms, first_coordinates, gathered_rows
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, moved
@@ -40,10 +40,13 @@ def issue(thread: Thread, channel: list[AsyncLoad], slot: Expr, aim: Aim) -> Non
     own = [load for load in channel if load in thread.role.loads]
     runs = {load: _runs(thread, load) for load in own if load.gathered}
     mbarriers.wait(thread, ring, LOAD)
-    full = write.let("barrier", mbarriers.full(thread.place, ring, thread.cursors[ring, LOAD].stage))
+    full = mbarriers.full(thread.place, ring, thread.cursors[ring, LOAD].stage)
+    full = write.let(f"{ring_prefix(thread.launch, ring)}barrier", full)
     with nullcontext() if thread.role.is_one_lane else write.elect():
         with write.when(equal(thread.place.rank, 0) if pair else TRUE):  # which counts the bytes of both
-            write.do("mbarrier_expect", full, sum(load.box.layout.nbytes for load in own) * (1 + pair))
+            nbytes = sum(load.box.layout.nbytes for load in own) * (1 + pair)
+            name = "slot_bytes" if nbytes == ring.slot_size else "expected_bytes"
+            write.do("mbarrier_expect", full, thread.ring_constant(ring, name, nbytes))
         for load in (load for load in own if not load.gathered):
             _load(thread, load, slot + thread.offset(load), full)
     for load, starts in runs.items():
@@ -103,8 +106,7 @@ def _tensor_map(thread: Thread, access: Access, box: Box, piece: int) -> Expr:
 
     if not plane.items:
         return describe(plane)
-    first, *others = map(describe, plane.items)
-    return reduce(lambda x, item: select(equal(thread.picked[plane], item[0]), item[1], x), enumerate(others, 1), first)
+    return picks.choose(thread.picked[plane], f"{plane}_map", tuple(map(describe, plane.items)))
 
 
 def _coordinates(access: Access, box: Box, atoms: list[Expr]) -> list[Expr]:

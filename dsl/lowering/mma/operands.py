@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.core.index import ZERO, Expr, expr, wide
+from tilewright.core.dtypes import I64
+from tilewright.core.index import ZERO, Call, Expr, expr, linear, terms_of
 from tilewright.core.layouts import BIT, Layout, volume
 from tilewright.ir.planned_ops import Mma
+from tilewright.ir.thread import Constant
 from tilewright.ir.tile import Axis, Value
 from tilewright.ir.tiling import Tiling, joined
 from tilewright.lowering.state import Thread
@@ -20,6 +22,13 @@ Fragments = Callable[[Expr, Expr], Expr]
 
 def is_transposed(thread: Thread, value: Value, tiling: Tiling) -> bool:
     return value in thread.in_shared and thread.in_shared[value].layout.bits.of(BIT)[0].axis is not tiling.k
+
+
+def address_field(address: Expr) -> Expr:
+    """A descriptor's lowest bits."""
+    terms, number = terms_of(address)
+    offset = linear([(term, c) for term, c in terms.items() if isinstance(term, Constant)], number)
+    return Call("descriptor", (address,) if offset == ZERO else (address - offset, offset), I64, 0, 2**14 - 1)
 
 
 def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis) -> Fragments:
@@ -41,21 +50,22 @@ def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis) -> Frag
         leading, stride = sixteenths(span // 16 * width, 0), sixteenths(0, 8)
     fields = leading.low << 16 | stride.low << 32 | _SWIZZLE_MODES[span] << 62
     fields |= TENSOR_MEMORY_FORM * tiling.instruction.uses_tensor_memory
-    # In a cluster, the top byte of a shared address is the block's rank.
-    start = wide(tile.address % 2**18 // 16) + (fields - (fields >> 63 << 64))
+    name = f"{'mn' if is_transposed(thread, value, tiling) else 'k'}_major_{span}"
+    remark = f"swizzle {span if span > 16 else 'none'}, leading offset {16 * leading.low}, stride {16 * stride.low}"
+    start = address_field(tile.address) + thread.write.constant(name, fields - (fields >> 63 << 64), remark)
     corner = tiling.groups.coordinates(warp=thread.place.warp)
 
     def describe(step: Expr, i: Expr) -> Expr:
         at = moved(corner, {axis: i * tiling.repeats[axis].weight})
         offset = sixteenths(at.get(axis, ZERO), step * tiling.instruction.k)
-        return thread.write.hoist(f"{value.name or 'tile'}_descriptor", start + offset)
+        return thread.write.hoist(f"{thread.name(value)}_descriptor", start + offset)
 
     return describe
 
 
 def accumulator(thread: Thread, op: Mma, initial: Expr | None) -> Held:
     """The registers of its result: those that it adds to, or else new ones."""
-    name, layout, old = op.result.name or "product", op.tiling.acc, op.added
+    name, layout, old = thread.name(op.result), op.tiling.acc, op.added
     own = thread.take_over(old[0], op, layout, name) if old else thread.registers(op.result, layout, name, initial)
     thread.tiles[op.result] = own
     return own

@@ -5,27 +5,28 @@ An address there is `lane << 16 | column`. One lane issues an instruction for th
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from tilewright.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, I8, I32, U8
-from tilewright.core.index import TRUE, ZERO, Expr, call, expr, less, wide
+from tilewright.core.index import TRUE, ZERO, Expr, call, expr, less
 from tilewright.core.layouts import REG, Digit
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch
 from tilewright.ir.planned_ops import TmemLoad, TmemMma
 from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, joined, parted, steps_of
-from tilewright.lowering.mma.operands import TENSOR_MEMORY_FORM, descriptor, is_transposed
+from tilewright.lowering.mma.operands import TENSOR_MEMORY_FORM, address_field, descriptor, is_transposed
 from tilewright.lowering.state import Place, Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile, moved
 from tilewright.lowering.writer import Writer
 
 _OWNER = 2  # the warp that takes the memory; the two before it have barriers and tensor maps to see to
 _TYPE_CODES = {F16: 0, BF16: 1, E4M3: 0, E5M2: 1, E2M1: 1, U8: 0, I8: 1}
-_CHUNK_FIELDS = TENSOR_MEMORY_FORM | 8 << 32 | 1 << 16  # 32 rows of 16 bytes, unswizzled
+_CHUNK_FIELDS = TENSOR_MEMORY_FORM | 8 << 32 | 1 << 16
 _MOST_REPEATS = 32  # of one load
 
 
 def take_memory(write: Writer, place: Place, launch: Launch) -> None:
     """It ends with the block's threads meeting."""
-    base = place.shared + launch.memory.tensor_base
+    base = place.shared + write.constant("tensor_base", launch.memory.tensor_base)
     with write.when(call("eq", BOOL, place.warp, _OWNER)):
         write.do("tmem_alloc", base, columns=launch.memory.tensor_columns, pair=launch.pair)
     write.do("tcgen05_fence", after=False)
@@ -44,40 +45,50 @@ def free_memory(write: Writer, place: Place, launch: Launch) -> None:
 
 
 def _first_column(thread: Thread, op: TmemMma | TmemLoad, side: str) -> Expr:
-    ring = op.ring
-    slot = thread.launch.memory.tensor[ring].start + thread.cursors[ring, side].stage * ring.slot_size
+    ring, constant = op.ring, partial(thread.ring_constant, op.ring)
+    start = constant("column", thread.launch.memory.tensor[ring].start)
+    slot = start + thread.cursors[ring, side].stage * constant("slot_columns", ring.slot_size)
     return thread.write.let("acc_at", thread.place.tensor_memory + slot + op.accumulator.column)
 
 
-def _instruction(thread: Thread, op: TmemMma) -> tuple[int, str]:
+def _instruction(thread: Thread, op: TmemMma) -> tuple[Expr, str]:
     """The instruction descriptor, without its scales' ids; and its kind."""
     tiling, (a, b) = op.tiling, op.operands[:2]
     one, bits = tiling.instruction, a.dtype.bits
+    rows = one.rows * (1 + thread.launch.pair)
     fields = _TYPE_CODES[a.dtype] << 7 | _TYPE_CODES[b.dtype] << 10
     fields |= is_transposed(thread, a, tiling) << 15 | is_transposed(thread, b, tiling) << 16
-    fields |= one.columns // 8 << 17 | one.rows * (1 + thread.launch.pair) // 16 << 24
+    fields |= one.columns // 8 << 17 | rows // 16 << 24
     if one.acc_dtype == I32:
-        return fields | 2 << 4, "i8"
-    if not one.scaling:
-        return fields | 1 << 4, "f16" if bits == 16 else "f8f6f4"
-    is_mx = one.scaling.dtype == E8M0
-    return fields | is_mx << 23, "mxf8f6f4" if bits == 8 else "mxf4" if is_mx else "mxf4nvf4"
+        fields, kind = fields | 2 << 4, "i8"
+    elif not one.scaling:
+        fields, kind = fields | 1 << 4, "f16" if bits == 16 else "f8f6f4"
+    else:
+        is_mx = one.scaling.dtype == E8M0
+        fields, kind = fields | is_mx << 23, "mxf8f6f4" if bits == 8 else "mxf4" if is_mx else "mxf4nvf4"
+    name, remark = f"mma_{rows}x{one.columns}x{one.k}", f"the instruction descriptor: {a.dtype} by {b.dtype}"
+    return thread.write.constant(name, fields, remark), kind
 
 
 def _scales(thread: Thread, op: TmemMma, side: int) -> Expr:
-    return thread.place.tensor_memory + thread.launch.memory.tensor[op.operands[2 + side]].start
+    scales = op.operands[2 + side]
+    column = thread.write.constant(f"{thread.name(scales)}_column", thread.launch.memory.tensor[scales].start)
+    return thread.place.tensor_memory + column
 
 
 def _copy_scales(thread: Thread, op: TmemMma, side: int) -> None:
     """The chunks for one step along K must be neighbours."""
     tiling, tile, write = op.tiling, thread.in_shared[op.operands[2 + side]], thread.write
     across, along = tiling.scale_chunks(axis := tiling.side(side))
-    start = wide(tile.address % 2**18 // 16) + _CHUNK_FIELDS
+    start = address_field(tile.address) + write.constant(
+        "scale_chunk", _CHUNK_FIELDS, "32 rows of 16 bytes, unswizzled"
+    )
     layout = replace(tile.layout, bits=joined(tile.layout.bits, axis))
+    name = f"{thread.name(op.operands[2 + side])}_descriptor"
     with write.unrolled(along, "step") as step, write.unrolled(across) as i:
         at = {axis: i * CHUNK_ROWS, tiling.k: step * (CHUNK_SCALES * tiling.scale_block)}
         to = _scales(thread, op, side) + 4 * (step * across + i)
-        write.do("tmem_copy", to, write.hoist("chunks", start + layout.offset(at) // 16), pair=thread.launch.pair)
+        write.do("tmem_copy", to, write.hoist(name, start + layout.offset(at) // 16), pair=thread.launch.pair)
 
 
 def multiply(thread: Thread, op: TmemMma) -> None:
