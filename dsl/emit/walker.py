@@ -172,7 +172,8 @@ class Walker:
                 attrs = {key: value.name if isinstance(value, DType) else value for key, value in attrs.items()}
                 name, output = self.helper(name, helper_name(statement), **attrs), outputs and self.text(outputs[0])
                 return syntax.invoke(name, output, self.texts(inputs), bool(set(outputs) & set(inputs)))
-            case ir.Apply(routine, arguments, targets, declares):
+            case ir.Apply(routine, arguments, targets):
+                declares = statement.declares
                 results = [(give(x, x.name) if declares else self.names[x], x.type.name) for x in targets]
                 return syntax.apply(self.names[self.spellings[routine]], self.texts(arguments), results, declares)
             case ir.For(var) if syntax.arrays_are_values and (found := elementwise(statement)):

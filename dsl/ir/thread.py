@@ -124,20 +124,23 @@ class Routine:
 
     name: str
     purpose: str
-    parameters: list[Var]
+    parameters: tuple[Var, ...]
     body: list[Statement]
-    results: list[Var]
+    results: tuple[Var, ...]
 
 
 @dataclass(eq=False)
 class Apply:
-    """Gives a routine's results to `targets`, which it either `declares` or assigns."""
+    """Runs a routine. Its results are assigned to `targets`; or, if they are the targets, declared here."""
 
     routine: Routine
     arguments: tuple[Expr, ...]
     targets: tuple[Var, ...]
-    declares: bool
     location: Location = NOWHERE
+
+    @property
+    def declares(self) -> bool:
+        return self.targets == self.routine.results
 
 
 @dataclass(eq=False)
@@ -200,8 +203,8 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return target, value
         case Instruction(_, outputs, inputs):
             return *outputs, *inputs
-        case Apply(_, arguments, targets, declares):
-            return arguments if declares else (*targets, *arguments)
+        case Apply(_, arguments, targets):
+            return arguments if statement.declares else (*targets, *arguments)
         case For(_, start, stop, step):
             return start, stop, step
         case If(condition):

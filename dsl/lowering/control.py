@@ -52,6 +52,9 @@ from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile
 from tilewright.targets.model import WARP_GROUP
 
+_ORIGINS = "tile_origin", "Where the tiles of a work item start."
+_PLACES = "tile_place", "A work item's place along each axis. One of them counts from the longest loop down."
+
 
 def lower_block(thread: Thread, block: Block) -> None:
     place = thread.place
@@ -105,19 +108,17 @@ def _move_to(thread: Thread, op: ops.Grid, item: Expr) -> Expr:
     items, write, ranked = op.items, thread.write, ranked_axis(thread, op)
     item = write.let("item", item)
     values, found = {items.item: item}, dict[Axis, Var]()
-    with write.routine("tile_origin", "Where the tiles of a work item start.") as results:
+    with write.routine(*(_PLACES if ranked else _ORIGINS)) as results:
         for var, value in items.steps:
             values[var] = write.declare(Var.like(var.name, var), substitute(value, values))
         for axis, tile in items.tiles.items():
             tile = substitute(tile, values)
-            if axis is ranked:
-                found[axis] = write.declare(Var(f"{axis}_ranked"), tile)
-            else:
-                found[axis] = _start(thread, op, axis, tile)
+            found[axis] = write.declare(Var(f"{axis}_place"), tile) if ranked else _start(thread, op, axis, tile)
         results += [found[axis] for axis in op.axes]
     if ranked:
         look_up_rank(thread, op, found[ranked])
-        _start(thread, op, ranked, found[ranked])
+        for axis, place in found.items():
+            _start(thread, op, axis, place)
     return less(item, items.total)
 
 

@@ -30,10 +30,8 @@ def name_barriers(write: Writer, place: Place, launch: Launch) -> None:
     for ring in launch.all_rings:
         name = ring_prefix(launch, ring)
         first = write.let(f"{name}full", place.shared + write.constant(f"{name}barriers", launch.memory.barriers[ring]))
-        place.barriers[ring] = (
-            first,
-            write.let(f"{name}empty", first + 8 * write.constant(f"{name}stages", ring.stages)),
-        )
+        stages = write.constant(f"{name}stages", ring.stages)
+        place.barriers[ring] = first, write.let(f"{name}empty", first + 8 * stages)
 
 
 def mailbox_barrier(write: Writer, place: Place, launch: Launch, op: Op) -> Expr:

@@ -41,7 +41,7 @@ def _advancing() -> Routine:
         Declare(next_stage, select(wraps, 0, stage + 1)),
     ]
     purpose = "Moves to a ring's next slot. The phase flips on each lap."
-    return Routine("advance", purpose, [phase, stage, stages], body, [next_phase, next_stage])
+    return Routine("advance", purpose, (phase, stage, stages), body, (next_phase, next_stage))
 
 
 _ADVANCE = _advancing()

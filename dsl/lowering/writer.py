@@ -101,7 +101,7 @@ class Writer:
         check_signature(step)
 
     def apply(self, routine: Routine, *arguments: Expr, to: tuple[Var, ...]) -> None:
-        self.body.append(Apply(routine, arguments, to, False, self.location))
+        self.body.append(Apply(routine, arguments, to, self.location))
 
     @contextmanager
     def routine(self, name: str, purpose: str) -> Iterator[list[Var]]:
@@ -110,9 +110,9 @@ class Writer:
         with self.into(body):
             yield results
         own = {var for statement in body for var in _defined(statement)}
-        parameters = [x for x in variables(*(x for step in body for x in expressions(step))) if x not in own]
-        routine = Routine(name, purpose, parameters, body, results)
-        self.body.append(Apply(routine, (*parameters,), (*results,), True, self.location))
+        parameters = tuple(x for x in variables(*(x for step in body for x in expressions(step))) if x not in own)
+        routine = Routine(name, purpose, parameters, body, tuple(results))
+        self.body.append(Apply(routine, parameters, routine.results, self.location))
         self._scopes[-1].declared.update(results)
 
     def is_static(self, value: Expr) -> bool:

@@ -4,10 +4,11 @@ It leaves kernel.cubin, kernel.ptx and, last, entries.txt. It imports neither to
 The binary has line information, which names that file without its folder.
 """
 
-import contextlib
 import dis
 import functools
 import inspect
+import io
+import linecache
 import os
 import sys
 from collections.abc import Callable
@@ -43,12 +44,14 @@ def _line_of(frame: FrameType) -> inspect.Traceback:
     return inspect.Traceback(code.co_filename, line, code.co_name, None, None, positions=dis.Positions(line))
 
 
-def compile_folder(options: str) -> None:
-    # CuTe DSL reads a function's text from its file, so the source can't be executed as a string.
-    (path,) = Path().glob("*.py")
+def compile_folder(folder: Path, options: str) -> None:
+    (path,) = folder.glob("*.py")
+    text = path.read_text(encoding="utf-8")
+    # CuTe DSL must find the text by that name. ptxas must not, or it would put the file's time and size in the binary.
+    linecache.cache[path.name] = len(text), None, io.StringIO(text).readlines(), path.name
     module = sys.modules["kernel"] = ModuleType("kernel")
     module.__file__ = path.name
-    exec(compile(path.read_bytes(), path.name, "exec"), vars(module))
+    exec(compile(text, path.name, "exec"), vars(module))
     for name, value in list(vars(module).items()):
         if inspect.isfunction(value) and value.__module__ == "kernel" and not hasattr(value, "_dsl_cls"):
             setattr(module, name, _at_callers_line(value))
@@ -56,11 +59,12 @@ def compile_folder(options: str) -> None:
     decorated = [value for value in vars(module).values() if hasattr(value, "_dsl_cls")]
     host = [value for value in decorated if getattr(value, "_decorator_kind", "jit") == "jit"][-1]
     scalars = [parameter.annotation(0) for parameter in inspect.signature(host, eval_str=True).parameters.values()]
-    options += " --generate-line-info --keep-cubin --keep-ptx --dump-dir ."
+    # The options are split at spaces, so the folder is given by its name within the working directory.
+    options += f" --generate-line-info --keep-cubin --keep-ptx --dump-dir {folder}"
     compiled = cute.compile(host, *scalars, options=options)
-    Path("kernel.cubin").write_bytes(compiled.__cubin__)
-    Path("kernel.ptx").write_text(compiled.__ptx__, encoding="utf-8")
-    Path("entries.txt").write_text("\n".join(compiled.kernel_info), encoding="utf-8")
+    (folder / "kernel.cubin").write_bytes(compiled.__cubin__)
+    (folder / "kernel.ptx").write_text(compiled.__ptx__, encoding="utf-8")
+    (folder / "entries.txt").write_text("\n".join(compiled.kernel_info), encoding="utf-8")
 
 
 if __name__ == "__main__":
@@ -70,6 +74,5 @@ if __name__ == "__main__":
     operations["_find_user_frame"] = lambda start: _callers[0] if _callers else nearest(start)
     operations["_fast_frameinfo"] = _line_of
     for name in sys.argv[2:]:
-        with contextlib.chdir(name):
-            compile_folder(sys.argv[1])
+        compile_folder(Path(name), sys.argv[1])
     os._exit(0)  # tearing the compiler down takes a noticeable part of a build

@@ -225,15 +225,15 @@ class _Writer:
                 raise Fault(Kind.MALFORMED, "an election needs the whole warp, and this one lies within another")
 
     def apply(self, site: thread.Apply) -> None:
-        """The routine's body runs in place, on copies of the arguments."""
-        routine, outer = site.routine, dict(self.scope)
-        copies, results = ([Var.like(x.name, x) for x in xs] for xs in (routine.parameters, routine.results))
-        entering = map(thread.Declare, [*copies, *routine.parameters], [*site.arguments, *copies])
-        for step in (*entering, *routine.body, *map(thread.Declare, results, routine.results)):
+        """The routine's body runs in place."""
+        for parameter, argument in zip(site.routine.parameters, site.arguments, strict=True):
+            if parameter is not argument:
+                self.statement(thread.Declare(parameter, argument))
+        for step in site.routine.body:
             self.statement(step)
-        self.scope = outer | {result: self.scope[result] for result in results}
-        for target, result in zip(site.targets, results, strict=True):
-            self.statement((thread.Declare if site.declares else thread.Assign)(target, result))
+        for target, result in zip(site.targets, site.routine.results, strict=True):
+            if target is not result:
+                self.statement(thread.Assign(target, result))
 
     def loop(self, loop: thread.For) -> None:
         iterations = self.call(_iterations, "warp", *map(self.value, (loop.start, loop.stop, loop.step)))
