@@ -21,16 +21,18 @@ _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|(?<=\w)<[\w ,]*>')  # a string, or a t
 
 
 def fold(text: str, mark: str) -> str:
-    """`mark` starts a comment. Lines within triple quotes stay as they are."""
+    """`mark` starts a comment. Within triple quotes, which hold PTX, a line breaks only after a semicolon."""
     lines, is_in_string = list[str](), False
     for line in text.split("\n"):
         code = line.lstrip()
         indent = line.removesuffix(code)
         if code.startswith(mark) and not is_in_string:
             lines += [line] if _fits(code, indent) else _comment(code.removeprefix(mark), indent + mark)
-        elif '"""' in code or is_in_string or _fits(code, indent):
+        elif '"""' in code or _fits(code, indent):
             lines.append(line)
             is_in_string ^= code.count('"""') % 2 == 1
+        elif is_in_string:
+            lines += [indent + row for row in _filled(re.split(r"(?<=;) +", code), indent)]
         else:
             if (end := _blank_literals(code).find(f"  {mark} ")) > 0:
                 lines += _comment(code[end:].lstrip().removeprefix(mark), indent + mark)
@@ -97,9 +99,13 @@ def _expression(code: str, indent: str) -> list[str]:
         return _opened(code, indent)
     cuts = [found.start() for found in re.finditer(pattern, outermost)]
     pieces = [code[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(code)], strict=True)]
-    shares_lines = pattern != _COMMA or max(map(len, pieces)) <= _SHORT
+    rows = _filled(pieces, indent) if pattern != _COMMA or max(map(len, pieces)) <= _SHORT else pieces
+    return [line for row in rows for line in _expression(row, indent)]
+
+
+def _filled(pieces: list[str], indent: str) -> list[str]:
     rows = pieces[:1]
     for piece in pieces[1:]:
         joined = f"{rows[-1]} {piece}"
-        rows[-1:] = [joined] if shares_lines and _fits(joined, indent) else [rows[-1], piece]
-    return [line for row in rows for line in _expression(row, indent)]
+        rows[-1:] = [joined] if _fits(joined, indent) else [rows[-1], piece]
+    return rows

@@ -48,6 +48,7 @@ def lower_to_threads(launch: Launch, plan: Plan, parameters: list[Var]) -> Funct
         tcgen05.free_memory(write, place, launch)
 
     body = [*write.constants, *write.body]
+    prune(body)  # so that only the uses that are needed count
     inline_routines(body)
     used = set(prune(body))
     parameters = [var for var in (*maps.values(), *parameters, PROCESSORS) if var in used]

@@ -68,7 +68,7 @@ def test_fp4_gathered_by_int64_positions_compiles(arch):
     assert gather.build(arch, x, meta(32, dtype=torch.int64), meta(8, 32)).launches
 
 
-@pytest.mark.parametrize("arch", TESTED)
+@pytest.mark.parametrize("arch", [*dict.fromkeys([*TESTED, "sm_80"])])  # which converts formats in software
 @pytest.mark.parametrize("name", NAMES)
 def test_no_line_passes_120_columns(name, arch):
     assert [line for line in CALLS[name]().source(arch).splitlines() if len(line) > 120] == []

@@ -48,9 +48,11 @@ def test_a_long_string_keeps_its_value(statement):
     assert max(map(len, folded.splitlines())) <= WIDTH
 
 
-def test_lines_within_triple_quotes_stay():
-    text = f'# Quotes in a comment: """\ntext = """\n{"add(a, b) + " * 20}\n# {"word " * 40}\n"""'
-    assert fold(text, "#") == text
+def test_ptx_within_triple_quotes_breaks_only_between_its_instructions():
+    text = '# Quotes in a comment: """\ntext = """{\n' + "add.s32 a, (b + c), 1; " * 20 + '\n}"""'
+    lines = fold(text, "#").splitlines()
+    assert " ".join(lines).split() == text.split()
+    assert all(line.strip().endswith(";") and len(line) <= WIDTH for line in lines[2:-1])
 
 
 def test_cpp_declarations_that_share_a_line_get_no_brackets():

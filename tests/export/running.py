@@ -92,7 +92,7 @@ def on_hip_cpu(submission, arch, *, processors=PROCESSOR_COUNT, runs=True):
     def load_inline(name, cpp_sources, cuda_sources, **options):
         module.builds.append((name, cuda_sources, options))
         kernels = re.findall(
-            r'^extern "C" __attribute__.* void (\w+)\((.*?)\)',
+            r'^extern "C" KERNEL.* void (\w+)\((.*?)\)',
             cuda_sources.replace("\n    ", " ").replace("\n)", ")"),
             re.MULTILINE,
         )
