@@ -208,6 +208,8 @@ class _Writer:
                 self.assign(target, self.converted(target, value), self.loads(value))
             case thread.Instruction():
                 self.instruction(statement)
+            case thread.Apply():
+                self.apply(statement)
             case thread.For():
                 self.loop(statement)
             case thread.If(condition, body, otherwise):
@@ -221,6 +223,17 @@ class _Writer:
                 self.outside = None
             case thread.Elect():
                 raise Fault(Kind.MALFORMED, "an election needs the whole warp, and this one lies within another")
+
+    def apply(self, site: thread.Apply) -> None:
+        """The routine's body runs in place."""
+        for parameter, argument in zip(site.routine.parameters, site.arguments, strict=True):
+            if parameter is not argument:
+                self.statement(thread.Declare(parameter, argument))
+        for step in site.routine.body:
+            self.statement(step)
+        for target, result in zip(site.targets, site.routine.results, strict=True):
+            if target is not result:
+                self.statement(thread.Assign(target, result))
 
     def loop(self, loop: thread.For) -> None:
         iterations = self.call(_iterations, "warp", *map(self.value, (loop.start, loop.stop, loop.step)))
