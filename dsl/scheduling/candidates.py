@@ -119,7 +119,7 @@ def _groupings(
     target, given = summary.target, 2 if constraints.pair else constraints.cluster
     clusters = [given] if given else [1, 2][: target.max_cluster]
     items = math.prod(cdiv(extents[axis], shape.size(axis)) for axis in summary.grid)
-    count = max((cdiv(extents[axis], shape.size(axis)) for axis in summary.split_axes), default=0)
+    count = max((cdiv(extents[axis], shape.size(axis)) for axis in summary.worth_splitting(extents)), default=0)
 
     def filling(tiles: int) -> list[int]:
         return sorted(

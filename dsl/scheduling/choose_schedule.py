@@ -205,10 +205,9 @@ def rough_extents(body: Block, sizes: Mapping[Var, int]) -> dict[Axis, int]:
             values[var] = sum(evaluate(extent, sizes) for extent in extents) // len(extents)
     found = {axis: max(1, evaluate(axis.extent, values)) for axis in axes_in(body)}
     grid = {axis for op in body.find(Grid) for axis in op.axes}
-    for axis in (axis for axis in grid if axis.group and found[axis] < _SPARSE * found[axis.group[0]]):
-        assert axis.group
-        count = found[axis.group[0]]  # of which a router leaves some empty
-        found[axis.group[0]] = math.ceil(-count * math.expm1(-found[axis] / count))
+    for axis in grid if body.find(Dot) else ():
+        if axis.group and found[axis] < _SPARSE * (count := found[axis.group[0]]):  # a router leaves some empty
+            found[axis.group[0]] = math.ceil(-count * math.expm1(-found[axis] / count))
     groups = math.prod(found[axis] for axis in body.ops[0].named_axes if axis.each)
     found |= {
         axis: cdiv(extent, groups) for axis, extent in found.items() if axis.group or (axis.bounds and axis in grid)

@@ -1,6 +1,7 @@
 """What is known of a kernel before any size is. Schedules are drawn up from this."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -29,6 +30,7 @@ from tilewright.targets import Target
 # What a thread issues for an element, where that isn't one instruction. Selects are masks, which most tiles skip.
 _INSTRUCTIONS = {"exp2": 2, "exp": 6, "div": 6, "select": 0, "cast": 0, "store": 3}
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "sigmoid", "erf", "log", "log2", "sin", "cos", "sqrt"), 14)
+_FEW_GROUPS = 16
 _STAND_IN_SIZE = 32  # no longer than the blocks whose scales are promoted or native
 
 
@@ -90,6 +92,11 @@ class KernelSummary:
         """Those of its outer loops, if `split_k` would share all of them."""
         loops = outer_loops(body := self.launch.body)
         return [loop.axis for loop in loops] if all(can_split(loop, body) for loop in loops) else []
+
+    def worth_splitting(self, extents: Mapping[Axis, int]) -> list[Axis]:
+        """Ragged groups may overlap, so a workspace has every row once for each. That suits only a few small ones."""
+        groups = [extents[axis.group[0]] for axis in self.grid if axis.group]
+        return [] if groups and (self.matmuls or max(groups) > _FEW_GROUPS) else self.split_axes
 
     @cached_property
     def joined(self) -> list[Value]:

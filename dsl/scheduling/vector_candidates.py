@@ -108,8 +108,8 @@ def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Ma
     while growth.threads(schedules[0]) < _BUSY_THREADS / 2 and (larger := _larger_block(growth, schedules[0])):
         schedules.insert(0, larger)
     is_long = growth.iterations(schedules[0].tiles) > _SHORT_LOOP
-    if constraints.split_k is None and is_idle and is_long and summary.split_axes:
-        yield from _split(growth, max(summary.split_axes, key=extents.__getitem__))
+    if constraints.split_k is None and is_idle and is_long and (axes := summary.worth_splitting(extents)):
+        yield from _split(growth, max(axes, key=extents.__getitem__))
     yield from schedules
 
 

@@ -24,7 +24,9 @@ def outputs(data: Data) -> list[torch.Tensor]:
 
 
 def ref_kernel(data: Data) -> torch.Tensor:
-    return torch.conv2d(data[0].double(), data[1].double())
+    """In fp32, as the board has it."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        return torch.conv2d(data[0], data[1])
 
 
 def work(size: int, kernelsize: int, channels: int, batch: int, seed: int) -> dict[str, int]:
@@ -32,9 +34,4 @@ def work(size: int, kernelsize: int, channels: int, batch: int, seed: int) -> di
     return {"bytes": 4 * (x + w + y), "flops": 2 * y * w // channels}
 
 
-def _in_fp32(data: Data) -> torch.Tensor:
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return torch.conv2d(data[0], data[1])
-
-
-PEERS = {"cuDNN": (generate_input, _in_fp32)}
+PEERS = {"cuDNN": (generate_input, ref_kernel)}

@@ -63,10 +63,26 @@ def test_what_a_group_carries_without_its_rows_is_kept_for_each_group():
     assert torch.equal(sums, x.sum(2)) and torch.equal(tops, x[0].amax(1) + torch.arange(3)[:, None])
 
 
-def test_a_few_tokens_of_many_experts_fill_the_chip():
+@tw.kernel
+def weighted_sums(x, ends, y):
+    for g, m in tw.grid(tw.ragged(x.shape[0], ends)):
+        total = tw.zeros(m)
+        for k in tw.loop(x.shape[1]):
+            total += x[m, k].sum(1) * (g.index + 1)
+        y.at[m].add(total)
+
+
+def test_groups_that_overlap_keep_their_parts_apart():
+    x, ends, y = torch.randint(-9, 9, (6, 16384)).float(), torch.tensor([4, 2, 6], dtype=torch.int32), torch.zeros(6)
+    assert weighted_sums._plan("sm_90a", (x, ends, y), {})[1].plan.workspaces
+    weighted_sums.simulate("sm_90a", x, ends, y)
+    assert torch.equal(y, x.sum(1) * torch.tensor([1, 1, 4, 4, 3, 3]))
+
+
+def test_many_groups_get_no_workspace_by_default():
     weights, scales = meta(256, 512, 7168), meta(256, 512, dtype=torch.float32)
     arguments = meta(4, 7168), meta(4, dtype=torch.float32), weights, scales, meta(256, dtype=torch.int32), meta(4, 512)
-    assert grouped_matmul._plan("sm_90a", arguments, {})[1].plan.schedule.split_k > 1
+    assert not grouped_matmul._plan("sm_90a", arguments, {})[1].plan.workspaces
 
 
 def test_blocks_that_share_a_loop_may_share_an_operand_too():

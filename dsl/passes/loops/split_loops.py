@@ -107,13 +107,12 @@ def _split_fold(loop: Loop, parts: int, launch: Launch, plan: Plan) -> Launch:
     with (edit := Rewriter(rest)).before(twin) as build:
         for value, other in zip(loop.results, twin.results, strict=True):
             names = dict(zip((*own_axes, *value.axes), (*later_axes, *other.axes), strict=True))
-            groups = {x.group[0] for x in value.axes if x.group}  # which their rows tell apart already
-            axes = [*(x for x in own_axes if x.each and x not in groups), *sorted(value.axes, key=inner.__contains__)]
+            axes = [*(x for x in own_axes if x.each), *sorted(value.axes, key=inner.__contains__)]
             dtype = I32 if value.dtype == BOOL else value.dtype
             workspace = plan.workspace(f"{value.name or 'sum'}_parts", dtype, [x.extent for x in (part, *axes)])
             stores = Builder([], loop.location)
             stores.effect(Store(*_indexed(workspace, [part, *axes])), [stores.cast(value, dtype)])
-            _only_if(_are_first([x for x in own_axes if x not in (*axes, *groups)], after), stores.ops, after)
+            _only_if(_are_first([x for x in own_axes if x not in axes], after), stores.ops, after)
             tile = Value(dtype, (every, *(names[x] for x in axes if not x.each)), value.name)
             loaded.append(build.add(Load(*_indexed(workspace, [every, *map(names.__getitem__, axes)])), [], tile))
         joined = _joined(twin_joins, twin.operands, loaded, every, build)
