@@ -15,6 +15,7 @@ from tilewright.runtime.binary import Binary, EntryPoint, failure, open_elf, run
 NAME, EXTRA = "CuTe DSL", "cuda"
 WORKER = Path(__file__).with_name("cute_worker.py")
 _FAMILIES = {"sm_120a": "sm_120f"}  # which has every instruction that we use, and loads on sm_121 too
+_ONE_BLOCK = "--ptxas-options=--minnctapersm=1"
 
 # Records of a cubin's .nv.info section: the form that has a payload, and two attributes of a function.
 _SIZED, _REGISTERS, _FRAME_BYTES = 4, 0x2F, 0x11
@@ -32,6 +33,18 @@ def options(arch: str) -> tuple[str, ...]:
 
 
 def compile_sources(sources: Sequence[str], arch: str) -> Iterator[Binary]:
+    """Unless it is told how many blocks to fit, ptxas may spill to fit one more. It is then asked for just one."""
+    for source, binary in zip(sources, _compile(sources, options(arch)), strict=True):
+        if _spilled(binary) and ".minnctapersm" not in binary.assembly:
+            binary = min(binary, *_compile([source], (*options(arch), _ONE_BLOCK)), key=_spilled)
+        yield binary
+
+
+def _spilled(binary: Binary) -> int:
+    return sum(entry.spilled_bytes for entry in binary.entries)
+
+
+def _compile(sources: Sequence[str], flags: Sequence[str]) -> Iterator[Binary]:
     # CuTe DSL's own variables would change the binary behind the cache's back.
     env = {name: value for name, value in os.environ.items() if not name.startswith("CUTE_DSL_")}
     with tempfile.TemporaryDirectory(prefix="tilewright-") as scratch:
@@ -40,7 +53,7 @@ def compile_sources(sources: Sequence[str], arch: str) -> Iterator[Binary]:
             folder.mkdir()
             (folder / f"{source_stem(source)}.py").write_text(source, encoding="utf-8")
         # Without -P, this package's modules would shadow the compiler's.
-        command = [sys.executable, "-P", str(WORKER), " ".join(options(arch)), *(folder.name for folder in folders)]
+        command = [sys.executable, "-P", str(WORKER), " ".join(flags), *(folder.name for folder in folders)]
         complaint = run(command, Path(scratch), len(sources), env)
         for folder, source in zip(folders, sources):
             if not (folder / "entries.txt").exists():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilewright.cli.calls import record
+from tilewright.cli.calls import diverted, record
 from tilewright.cli.compare import check
 from tilewright.cli.problem import find_problems
 from tilewright.cli.task import Case
@@ -180,7 +180,23 @@ def test_moe_has_the_leaderboards_twelve_items_and_its_rule_for_weights():
     assert [mxfp4.quantize(amaxes, x)[1].flatten().tolist() for x in (1.5, 1.75)] == [[127, 128, 128], [127, 127, 128]]
 
 
-@pytest.mark.parametrize(("name", "arch"), [("fp8_block_gemm", "sm_100a"), ("nvfp4_dual_gemm", "gfx1250")])
+@pytest.mark.parametrize(
+    ("name", "arch"), [("fp8_block_gemm", "sm_100a"), ("nvfp4_dual_gemm", "gfx1250"), ("attention_backward", "gfx942")]
+)
 def test_the_builds_that_are_shortest_of_registers_do_not_spill(name, arch):
-    (call,) = record(PROBLEMS[name], PROBLEMS[name].first_case)
-    assert not any(launch.spilled_bytes for launch in call.build(arch).launches)
+    calls = record(PROBLEMS[name], PROBLEMS[name].first_case)
+    assert not any(launch.spilled_bytes for call in calls for launch in call.build(arch).launches)
+
+
+def test_ptxas_does_not_spill_for_the_sake_of_another_block():
+    (call,) = record(PROBLEMS["attention"], PROBLEMS["attention"].task.tests[0])
+    assert not any(launch.spilled_bytes for launch in call.build("sm_90a").launches)
+
+
+@pytest.mark.parametrize("length", [300, 40000])
+def test_a_softmax_may_start_with_masked_elements(length):
+    x, y = torch.randn(2, length).bfloat16(), torch.empty(2, length).bfloat16()
+    x[0, :-3] = -torch.inf
+    with diverted(lambda call: call.simulate("sm_90a")):
+        PROBLEMS["softmax"].custom_kernel((x, y))
+    torch.testing.assert_close(y, x.softmax(1))
