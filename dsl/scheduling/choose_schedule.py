@@ -58,6 +58,7 @@ def choose_schedule(
     """The first candidate that fits its registers, or else the one that comes nearest.
 
     After one has `spilled`, it is another that needs no more than that; and after several, fewer than the last.
+    If no other is legal, it is that one again.
 
     If none can be met and the constraints don't forbid it, speed is given up a step at a time.
     """
@@ -73,6 +74,8 @@ def choose_schedule(
     try:
         return best(constraints)
     except ScheduleError:
+        if spilled:
+            return spilled[-1]
         if not constraints.choices.items() <= _FRUGAL.choices.items():
             raise
     summary = summarize_kernel(program, target)

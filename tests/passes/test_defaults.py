@@ -58,6 +58,16 @@ def test_a_default_that_spills_gives_way_to_one_that_needs_fewer_registers(spill
     )
 
 
+def test_a_schedule_that_spills_is_kept_if_the_constraints_leave_no_other(spilling):
+    kernel = kernels.matmul._with_schedule("sm_89", m=16, n=48, k=128)
+    arguments = product(4096, 4096, 4096)
+    while (
+        schedule := replace(kernel._plan("sm_89", arguments, {}, recalls=True)[1].schedule, stages=None)
+    ) not in spilling:
+        spilling.append(schedule)
+    assert "keeps 16 bytes in memory" in kernel.explain("sm_89", *arguments)
+
+
 def test_an_idle_chip_and_a_large_workspace_are_slow_paths(spilling):
     idle = kernels.matmul._with_schedule("sm_90a", m=128, n=128, split_k=1, cluster=1)
     assert "the grid over m, n has 4 blocks of work, which keep 3% of 132" in slow_paths(idle, product(256, 256, 2**16))
