@@ -24,17 +24,17 @@ from tilewright.scheduling.work import Shape, least_k, may_pair
 from tilewright.targets import Target
 
 _SIZES = (16, 32, 64, 128, 192, 256)
-_RAGGED_SIZES = (8, 24, 48, 80, 96, 160)  # for a group's rows, since a second tile reads its weights again
+_RAGGED_SIZES = (8, 24, 48, 80, 96, 144, 160)  # for a group's rows, since a second tile reads its weights again
+_TOKEN_SIZES = (48, 96)  # for the tokens that meet weights as those are decoded
 _MOST_WARPS, _LATENCY_WARPS = 12, 16  # for a matmul; and for one by a small matrix, or by a few tokens of each expert
 _MOST_SPLITS, _FEW_ROWS = 128, 128
 _CLUSTERED_TRIALS = 16
 _MOST_PIECES, _STREAMED_WAVES = 16, 6  # of a tile and of a grid under stream-K, which takes no bands for the cache
-_FITTED_WAVES, _FITTED_PRICE = (
-    4,
-    1.04,
-)  # up to which a tile's width is fitted to the waves; and for its build of its own
+_FITTED_WAVES = 4  # up to which a tile's width is fitted to the waves
+_FITTED_PRICE = 1.04  # for the build that such a width costs
 _MOST_PARTS = 8
 _ROW_BITS = 512
+_PROMOTED_K = 128  # up to which a tile grows to a scale block, so that its sums are scaled less often
 _LEAST_TERMS = 2**13  # of one matmul in a batch, for it to be worth an item of its own
 _NARROW_STORES = 1.02  # the price of the orientation in which a thread's results aren't neighbours in memory
 _LATENCY = 0.3  # the power by which the time of a matmul by a small matrix falls with its warps, on an H100
@@ -212,7 +212,8 @@ def _shapes(
     if promoted := {matmul: matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block}:
         # A tile of integer codes may have several blocks, where threads hold the sums.
         spans = not target.tensor_columns and all(x.left.is_centered or x.right.is_centered for x in promoted)
-        ks = tuple(sorted({math.gcd(ks[0], *promoted.values()), *((64, *ks) if spans else ())}))
+        longest = math.gcd(max(ks[0], _PROMOTED_K), *promoted.values())
+        ks = tuple(sorted({math.gcd(ks[0], longest), longest, *((64, *ks) if spans else ())}))
 
     others = {axis.name: max(64, summary.segments.get(axis, 1)) for axis in summary.axes if axis.is_scheduled}
     others |= {axis.name: 1 for matmul in matmuls for axis in matmul.batch if axis.is_scheduled}
@@ -227,14 +228,16 @@ def _shapes(
     widths = {
         *_SIZES,
         *_RAGGED_SIZES * is_ragged,
+        *_TOKEN_SIZES * bool(least.reads_shared and matmuls[0].rows.decoder(target)),
         *(round_up(share, least.columns) for share in shares if _SIZES[1] < share <= _SIZES[-1]),
     }
     # An axis that is the columns of one matmul and the rows of a later one needn't be as long as the other rows.
     both = [axis for axis in rows if axis in columns and axis != rows[0]]
     step = math.lcm(least.columns, least.rows if both else 1)
     sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), step)
-    found = itertools.product(*sizes, options([axis for axis in rows if axis not in both], _SIZES, least.rows))
     is_streaming = is_ragged and width <= _FEW_ROWS // 2 and matmuls[0].rows.decoder(target)
+    heights = (*_SIZES, 2 * _SIZES[-1]) if is_streaming and least.reads_shared else _SIZES
+    found = itertools.product(*sizes, options([axis for axis in rows if axis not in both], heights, least.rows))
     most_warps = _LATENCY_WARPS if is_streaming or any(x.is_by_small_matrix for x in matmuls) else _MOST_WARPS
     is_constrained = any(x.name in constraints.tiles for axis in (*rows, *columns) for x in parts(axis))
     overlaps = (

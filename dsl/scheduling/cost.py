@@ -16,10 +16,10 @@ from tilewright.scheduling.work import Shape, Work, bytes_an_element, is_gathere
 from tilewright.targets.model import Target
 
 _OVERLAP = 0.1  # the share of computing or of reading memory that doesn't hide behind the other
-_DECODE_OVERLAP, _LONE_DECODE_OVERLAP = 0.4, 0.7  # the same for decoding, beside a second group of warps and alone
-_SHORT_RING, _SHORT_ROWS = 1.35, 1.5  # the slowdowns of two stages, and of reading memory in under 128 bytes
+_DECODE_OVERLAP, _LONE_DECODE_OVERLAP = 0.45, 0.7  # the same for decoding, beside a second group of warps and alone
+_SHORT_RING, _SHORT_ROWS = 1.45, 1.5  # the slowdowns of two stages, and of reading memory in under 128 bytes
 _HOPELESS = 100  # the price of a ring that won't fit. It is finite, so that such a constraint still gets its error
-_CROWDED, _HIDING = 1.05, 0.96  # the time with over eight warps; and where they hide each other's waits for a matmul
+_CROWDED, _HIDING = 1.13, 0.96  # the time with over eight warps; and where they hide each other's waits for a matmul
 _CHAIN_OVERLAP = {True: 0.35, False: 0.6}  # as `_DECODE_OVERLAP`, for the work between matmuls, by `overlap`
 _IN_STEP = 0.3  # more of it, where no second group of warps is at another point
 _BESIDE_ANOTHER = 0.55  # what a second block leaves of that
@@ -27,7 +27,10 @@ _PLENTY = 1.5  # blocks for each multiprocessor, from which on they are taken to
 _SUMS_SHARE, _CRAMPED = 0.82, 4  # of a thread's registers that sums can have, and the price of more
 _WITH_OPERANDS = 1.5  # times as many, where the operands pass through registers too
 _ROUTED_SPREAD = 1.25  # times a Poisson count's deviation
-_PARTS_BYTES, _EXCHANGED_BYTES = 24, 32  # a cycle, that threads store to a split loop's workspace, or to their cluster
+_FAVOURITE = 2.5  # times the mean rows, that one of many groups is taken to have
+_PREPASS_LAUNCH = 0.65  # of a launch's cycles, since what follows it starts meanwhile
+_JOINING_SLOWDOWN = 1.25  # of reading a split loop's parts, against other reads of memory
+_PARTS_BYTES, _EXCHANGED_BYTES = 9, 12  # a cycle, that threads store to a split loop's workspace, or to their cluster
 _RESERVED_BYTES = 32 * 1024  # of shared memory, for stores
 
 
@@ -115,12 +118,15 @@ def likely_longest(axis: Axis, extent: int) -> float:
     return extent + 3 * _ROUTED_SPREAD * math.sqrt(extent) * bool(axis.group)
 
 
-def _likely_tiles(axis: Axis, extent: int, size: int) -> float:
-    """`extent` is the mean of a ragged axis's groups, which are taken to vary as the tokens that a router deals do."""
+def _likely_tiles(axis: Axis, extents: Mapping[Axis, int], size: int) -> float:
+    """A ragged axis's extent is the mean of its groups, which are taken to vary as a router's tokens do."""
+    extent = extents[axis]
     if not axis.group:
         return cdiv(extent, size)
     rows = NormalDist(extent, _ROUTED_SPREAD * math.sqrt(extent))
-    return 1 + sum(1 - rows.cdf(edge + 0.5) for edge in range(size, int(likely_longest(axis, extent)) + 1, size))
+    usual = 1 + sum(1 - rows.cdf(edge + 0.5) for edge in range(size, int(likely_longest(axis, extent)) + 1, size))
+    groups = extents[axis.group[0]]
+    return usual + max(0, math.ceil(_FAVOURITE * extent / size) - usual) / groups * (groups >= _FAVOURITE**2)
 
 
 def _tiles(shape: Shape, extents: Mapping[Axis, int]) -> dict[Axis, int]:
@@ -156,7 +162,7 @@ def estimates(
         if operand.table and operand.is_tabled(shape.prepass):
             elements = extents[operand.table.rows] * extents[k]
         if operand.is_prepared(shape.prepass):
-            prepasses += operand.terms * (rates.launch_cycles + elements * (width + 2) / rate)
+            prepasses += operand.terms * (_PREPASS_LAUNCH * rates.launch_cycles + elements * (width + 2) / rate)
             width = operand.terms * operand.dtype.bits / 8
         reading += (
             elements * width / rate * (_SHORT_ROWS if sizes[k] * width < 128 and not _has_whole_rows(operand) else 1)
@@ -170,7 +176,7 @@ def estimates(
     ]
     shares = [next((size for size in own if size > 1), 1) for own in common]
     joined = 4 * sum(math.prod(map(shape.size, value.axes)) for value in summary.joined)  # bytes, of one item
-    found = []
+    found, rereading = [], _JOINING_SLOWDOWN * joined / rate
     for cluster, parts_of_loop, streamed in groupings:
         split = 1 if streamed else parts_of_loop
         together, apart = (split, 1) if summary.sums_in_cluster(cluster, split) else (1, split)
@@ -178,7 +184,7 @@ def estimates(
         exchanging = rates.cluster_cycles * math.log2(together) + joined * (1 - 1 / together) / _EXCHANGED_BYTES
         ending += exchanging
         spans = {axis: sizes[axis] * (cluster if axis is clustered else 1) for axis in grid}
-        clusters = apart * math.ceil(math.prod(_likely_tiles(axis, extents[axis], spans[axis]) for axis in grid))
+        clusters = apart * math.ceil(math.prod(_likely_tiles(axis, extents, spans[axis]) for axis in grid))
         by_loop = _iteration_cycles(target, shape, _Company(cluster > 1, clusters >= _PLENTY * target.processors))
         counts = {x: [cdiv(tiles[axis], 1 if at else split) for at, axis in enumerate(x)] for x in by_loop}
         looping = sum(math.prod(counts[x]) * cycles for x, cycles in by_loop.items())
@@ -187,13 +193,13 @@ def estimates(
         # Clusters must fit within groups of multiprocessors, and the larger ones leave some over.
         blocks = cluster * together
         resident = (target.processors if blocks <= 2 else target.processors * 10 // 11) // blocks
-        joining = (rates.launch_cycles + clusters * cluster * joined / rate) * (apart > 1 and joined > 0)
+        joining = (rates.launch_cycles + clusters * cluster * rereading) * (apart > 1 and joined > 0)
         computing = (cdiv(clusters, resident) - 1) * (item - hidden) + item + rates.cluster_cycles * (cluster > 1) / 2
         if streamed:
             waves, pieces = clusters // streamed, clusters % streamed * parts_of_loop
             piece = looping / parts_of_loop + rates.item_cycles + joined / _PARTS_BYTES
             computing = waves * (item - hidden) + cdiv(pieces, resident) * piece
-            joining = rates.launch_cycles + 2 * pieces * joined / rate
+            joining = rates.launch_cycles + 2 * pieces * rereading
         computing *= _HOPELESS if any(count % cluster for count in shares) else 1
         # Memory idles while the last items finish, unless they are the only ones; and while a cluster adds.
         found.append(Estimate(prepasses, joining, computing, reading + (item if clusters > resident else exchanging)))

@@ -125,7 +125,7 @@ class KernelSummary:
             around, pair = [loop for loop, inside in loops if matmul.op in inside], sides[matmul]
             follows_rows = any(matmul.k in parts(rows.axis) for rows, _ in sides.values())
             chain = chains[around[-1]] if around else None
-            resident = tuple(x for x in pair if chain and self._is_resident(x, around[-1]))
+            resident = tuple(x for x in pair if around and self._is_resident(x, around[-1]))
             axes, summed = tuple(loop.axis for loop in around), summed_sides([pair], self.launch)
             return OrientedMatmul(*pair, matmul.k, matmul.batch, axes, summed, follows_rows, resident, chain)
 

@@ -20,11 +20,15 @@ from tilewright.scheduling.summary import Chain, OrientedMatmul
 from tilewright.targets.model import Target
 
 _GENERIC_DECODE = 4  # times as slow as a target's decoder
-_LONE_DECODE = 1.15  # times as slow, for a group's few tokens, where each scheduler's one warp waits for every result
+_LONE_DECODE = 1.22  # times as slow, for a group's few tokens, where each scheduler's one warp waits for every result
 _DECODED_SECOND = 1.05  # times as slow, for mma.sync's second operand
 _TRANSPOSING = 4  # instructions for each word of an operand that isn't contiguous along K
 _ISSUED_LANES = 128  # a cycle
-_CHAIN_CYCLES = 250  # of latency in each iteration
+_CHAIN_CYCLES = 420  # of latency in each iteration
+_RESULT_INSTRUCTIONS = 3  # for each element of a product that one iteration finishes
+_NARROW_SCALES_CYCLES = 250  # an iteration, where their rows are too short or odd for the main copy engine
+_PERMUTING_CYCLES = 240  # for the warps to meet, once they have put a plain operand in another order
+_WIDE_SHORT_SUM, _CUT_SHORT_SUMS = 128, 1.3  # columns; and the slowdown of several narrower ones side by side
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,10 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
         (one, down, across), terms = found, min(6, left.terms * right.terms)
         itemsize, common = max(left.dtype.bits, right.dtype.bits) / 8, 0.0
         matrix = rows * columns * k * terms * itemsize / 2 / rates.multiply_adds / min(1, shape.warps / 4)
-        work.matrix_cycles += matrix
+        is_cut = one.longest_sum and one.columns < min(columns // across, _WIDE_SHORT_SUM)
+        work.matrix_cycles += matrix * (_CUT_SHORT_SUMS if is_cut else 1)
+        if not matmul.chain and matmul.loops and matmul.k is not matmul.loops[-1]:
+            work.arithmetic_cycles += rows * columns * _RESULT_INSTRUCTIONS / _ISSUED_LANES
         if one.longest_sum:
             work.arithmetic_cycles, work.has_short_sums = work.arithmetic_cycles + rows * columns / 128, True
             work.waiting_cycles += rates.short_sum_cycles * (1 if shape.warps > one.warps else 3)
@@ -179,8 +186,11 @@ def _add_preparing(work: Work, side: _Side, shape: Shape, target: Target) -> Non
     decoding *= _LONE_DECODE if is_lone and not matmul.chain else 1
     decoding *= _DECODED_SECOND if target.streams_operands and operand is matmul.columns else 1
     work.arithmetic_cycles += decoding * (1 if space is Space.SHARED else readers)
-    if not all(_is_copied(load, operand, size, target) for load in operand.loads):
-        work.waiting_cycles += rates.load_cycles + elements / rates.decoded_elements
+    if uncopied := [load for load in operand.loads if not _is_copied(load, operand, size, target)]:
+        are_scales = all(x.plane is x.tensor.scales and x.plane.alignment >= 4 for x in uncopied)
+        is_ahead = are_scales and any(engine.warps for engine in target.engines)
+        waiting = rates.load_cycles + elements / rates.decoded_elements
+        work.waiting_cycles += _NARROW_SCALES_CYCLES if is_ahead else waiting
     if not one.reads_shared and not operand.loads and matmul.follows_rows != (one.acc.of(REG)[0].axis == ROWS):
         work.meets |= bool(matmul.chain)
         changing = rates.handoff_cycles + decoding + elements / rates.permuted_elements * bool(matmul.chain)
@@ -194,7 +204,8 @@ def _add_preparing(work: Work, side: _Side, shape: Shape, target: Target) -> Non
                 work.shared_bytes += elements * readers * 4
     is_permuted = one.a and matmul.rows.decoder(target) and not matmul.rows.is_prepared(shape.prepass)
     if space is Space.SHARED and (is_permuted or not operand.is_plain):
-        storing = elements / rates.permuted_elements if operand.is_plain else rates.handoff_cycles + decoding
+        permuting = _PERMUTING_CYCLES + elements / rates.permuted_elements
+        storing = permuting if operand.is_plain else rates.handoff_cycles + decoding
         work.waiting_cycles += rates.handoff_cycles / 4 if one.uses_tensor_memory else storing
         work.shared_bytes += 2 * nbytes * bool(matmul.chain)
         work.shared_bytes += nbytes * one.uses_tensor_memory

@@ -85,12 +85,12 @@ class Rates(NamedTuple):
     cluster_cycles: int  # for the blocks of a cluster to meet and add their accumulators
     # The rest were fitted on Hopper, and stand for any chip that has no figures of its own.
     exposed: float = 0.1  # the share of a unit's time that doesn't hide behind the busiest one's
-    iteration_cycles: int = 24
+    iteration_cycles: int = 36
     barrier_cycles: int = 0  # that a rotated loop loses in each iteration, unless another block runs meanwhile
     load_cycles: int = 1200  # for a load that threads wait for
     handoff_cycles: int = 300  # for threads to pass a tile through shared memory
-    short_sum_cycles: int = 60
-    permuted_elements: int = 20  # a cycle, that threads put back in shared memory in another order
+    short_sum_cycles: int = 36
+    permuted_elements: int = 12  # a cycle, that threads put back in shared memory in another order
     narrow_store_bytes: int = 8  # of a row, from one warp, that take the last cache as long as a whole sector would
     store_elements: int = 64  # of a row, that a warp computes in the time of one such store
 

@@ -41,16 +41,16 @@ TARGET = Target(
     warps=(1, 2, 4, 8, 12, 16, 32),
     instructions=_INSTRUCTIONS,
     decoders=SHIFTING_DECODERS,
-    # Fitted to timings of matmuls on an H100 and an H200.
+    # Fitted to timings of the built-in problems on an H100.
     rates=Rates(
         multiply_adds=2048,
         cache_bytes=56,
         memory_bytes=12,
         shared_bytes=128,
         decoded_elements=28,
-        item_cycles=1500,
+        item_cycles=1600,
         launch_cycles=5000,
-        cluster_cycles=2800,
+        cluster_cycles=1700,
     ),
     engines=(TMA, CP_ASYNC),
     parameter_bytes=32764,

@@ -15,6 +15,8 @@ from tests.support.folding import CALLS
 from tests.support.kernels import grouped_matmul, matmul
 from tests.support.operands import poisoned
 from tests.support.targets import TESTED
+from tilewright.ir.ops import Loop
+from tilewright.ir.planned_ops import CrossThreadReduce
 from tilewright.targets import TARGETS
 
 # Short tiles, so that most parts have some, and with seven parts some have none.
@@ -83,6 +85,26 @@ def test_many_groups_get_no_workspace_by_default():
     weights, scales = meta(256, 512, 7168), meta(256, 512, dtype=torch.float32)
     arguments = meta(4, 7168), meta(4, dtype=torch.float32), weights, scales, meta(256, dtype=torch.int32), meta(4, 512)
     assert not grouped_matmul._plan("sm_90a", arguments, {})[1].plan.workspaces
+
+
+@tw.kernel
+def column_range(x, floor, y):
+    for n in tw.grid(x.shape[1]):
+        low, top = tw.full(n, value=math.inf), floor[n]
+        for m in tw.loop(x.shape[0]):
+            low, top = tw.minimum(x[m, n].min(0), low), tw.maximum(top, x[m, n].max(0))
+        y[n] = top - low
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
+def test_threads_keep_their_own_extremes_until_the_loop_ends(arch):
+    x, floor, y = normal(301, 40), normal(40, seed=1) + 2, poisoned((40,))
+    x[7:200, 3] = math.nan
+    kernel = column_range._with_schedule(arch, m=32, n=32, warps=4, split_k=1)
+    (loop,) = kernel._plan(arch, (x, floor, y), {})[1].plan.main.body.find(Loop)
+    assert not loop.blocks[0].find(CrossThreadReduce)
+    kernel.simulate(arch, x, floor, y)
+    assert torch.equal(y, x.nan_to_num(-9).amax(0).maximum(floor) - x.nan_to_num(9).amin(0))
 
 
 def test_blocks_that_share_a_loop_may_share_an_operand_too():

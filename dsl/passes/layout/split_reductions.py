@@ -2,12 +2,13 @@
 
     total = total + cross_thread_reduce(reduce(x))  in a loop    becomes    total = total + reduce(x)
 
-with cross_thread_reduce(total) after it, also where `total` is scaled in each iteration. Until then, threads that seem
-to hold copies hold their own parts of the sum.
+with cross_thread_reduce(total) after it. That also holds where `total` is scaled in each iteration, and for a maximum
+or a minimum that the loop doesn't look at. Until then, threads that seem to hold copies hold their own parts of it.
 """
 
 from dataclasses import replace
 
+from tilewright.analysis.folds import find_folds
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Loop, Reduction, is_map, is_zero
 from tilewright.ir.planned_ops import CrossThreadReduce, Mask
@@ -26,8 +27,11 @@ def split_reductions(launch: Launch, plan: Plan) -> None:
         _absorb(meeting, edit)
     remove_dead(launch.body)
     for loop in [op for block in reversed(launch.body.blocks()) for op in block.own(Loop)]:
-        for position in range(len(loop.results)):
-            _sink(loop, position, _term(loop, position, edit), edit)
+        for position, fold in enumerate(find_folds(loop)):
+            if fold and fold.function in ("max", "min") and len(fold.steps) == 1:
+                _sink(loop, position, fold.steps[0].term, fold.function, edit)
+            elif is_zero(edit.definitions.get(loop.operands[position])):
+                _sink(loop, position, _term(loop, position, edit), "add", edit)
 
 
 def _split(op: Reduction) -> list[Op]:
@@ -65,12 +69,12 @@ def _term(loop: Loop, position: int, edit: Rewriter) -> Value | None:
     return term if edit.users[final] == [body] else None
 
 
-def _sink(loop: Loop, position: int, term: Value | None, edit: Rewriter) -> None:
+def _sink(loop: Loop, position: int, term: Value | None, function: str, edit: Rewriter) -> None:
     op, total = term and edit.definitions.get(term), loop.results[position]
-    if not isinstance(op, CrossThreadReduce) or op.function != "add" or edit.parents[op] is not loop.blocks[0]:
+    if not isinstance(op, CrossThreadReduce) or op.function != function or edit.parents[op] is not loop.blocks[0]:
         return
-    starts_at_zero = is_zero(edit.definitions.get(loop.operands[position]))
-    if starts_at_zero and len(edit.users[op.result]) == 1 and set(op.result.axes) == set(total.axes):
+    is_alike = set(op.result.axes) == set(total.axes) and (function == "add" or op.result.constancy == total.constancy)
+    if is_alike and len(edit.users[op.result]) == 1:
         edit.replace_uses(op.result, op.operands[0])
         edit.erase(op)
         loop.results[position] = replace(total)
