@@ -36,7 +36,7 @@ from tilewright.targets import Target
 Assumption = Callable[[KernelSummary, dict[Axis, int]], dict[Axis, int]]
 
 _SKIPPING = 1.001  # a chain with a matmul that no instruction fits counts as just too large, so that others are tried
-_FRUGAL = Schedule(stages=1, cluster=1, split_k=1)  # copies don't run ahead, and each block works alone
+_FRUGAL = Schedule(stages=1, cluster=1, split_k=1, realign=False)  # copies don't run ahead; a block works alone
 _USE_A_LOOP = "Use a `tw.loop` or the grid in place of the `:`."
 _MOST_TRIALS = 56  # and as many again for each schedule that has spilled
 _AFTER_SPILLING = 0.96
@@ -94,7 +94,7 @@ def choose_schedule(
     refusal = refusals[1]  # of the smallest tiles
     with suppress(ScheduleError):
         if rows := _single_rows(summary):
-            schedule = best(Schedule(rows))
+            schedule = best(Schedule(rows, split_k=constraints.split_k, realign=constraints.realign))
             text = f"No tile fits the matrix unit, so {Schedule(rows)} skips it, which is far slower. {refusal.fact}"
             warnings.warn_explicit(f"{text}\n{_USE_A_LOOP}", UserWarning, location.file, location.line)
             return schedule

@@ -115,13 +115,13 @@ def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Ma
 
 def _for_odd_rows(summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int]) -> Schedule:
     """Long rows at odd addresses get a tile each, so that it can start where the row is aligned."""
+    if constraints.realign is False:
+        return constraints
     body, target = summary.launch.body, summary.target
     odd, shifts = odd_accesses(body, target), find_shifts(body, target)
     shifts = [shift for shift in shifts if extents[shift.axis] >= _REALIGNED_ROW]
     if not (shifts or any(op.plane.alignment == 16 for op in odd)):
         return replace(constraints, realign=True if odd and constraints.realign else None)
-    if constraints.realign is False:
-        return constraints
     rows = {axis.name: 1 for shift in shifts for axis in shift.rows}
     return replace(constraints, tiles=rows | dict(constraints.tiles), realign=True)
 

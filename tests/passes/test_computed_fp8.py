@@ -167,7 +167,7 @@ def test_a_cache_is_rounded_just_as_its_author_wrote(name, arch):
 @pytest.mark.parametrize("name", CACHES)
 def test_a_decoder_takes_the_first_step_both_ways(name, arch):
     call, constraints = cached(name), {"prepass": (), "swap": False}
-    assert len({step.location for step in steps(call, arch, **constraints) if step.name == "decode"}) == 2
+    assert len({step.location for step in steps(call, arch, **constraints) if step.name.startswith("decode")}) == 2
     assert not re.search(r"widen_e\dm\d\(", call.source(arch, **constraints))
 
 

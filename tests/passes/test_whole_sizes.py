@@ -52,8 +52,8 @@ def whole_tiles(call, arch, **constraints):
 @pytest.mark.parametrize("arch", TESTED)
 @pytest.mark.parametrize("depth", [96, 192])
 def test_attention_multiplies_no_padding(depth, arch):
-    """With so few queries, two chips would rather share the depth among their warps, in 128 rows."""
-    constraints = {"swap": False} if arch in ("sm_100a", "gfx942") else {}
+    """With so few queries, some chips would rather share the depth among their warps, in 128 rows."""
+    constraints = {"swap": False} if arch in ("sm_100a", "gfx942", "gfx950") else {}
     assert whole_tiles(calls.windowed_attention(70, 50, depth), arch, **constraints) == {depth}
 
 
