@@ -3,15 +3,16 @@
 // Schedule: i=128, j=192, warps=4, stages=3, cluster=1, split_k=1, swap=True, prepass=('v',), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_v: (2 * (q_shape0 * v_shape1)) * ((k_shape2 + 63) / 64) workgroups of 128
-//   forward_kernel: (q_shape0 * q_shape1) * ((q_shape2 + 127) / 128) workgroups of 128
-// v_bf16 is a workspace of ((256 * long(8 * ((k_shape2 + 7) / 8))) * v_shape1) * q_shape0 bytes.
+//   prepare_v: 2 * (q_shape0 * v_shape1) * ((k_shape2 + 63) / 64) workgroups of 128
+//   forward_kernel: q_shape0 * q_shape1 * ((q_shape2 + 127) / 128) workgroups of 128
+// v_bf16 is a workspace of 256 * long(8 * ((k_shape2 + 7) / 8)) * v_shape1 * q_shape0 bytes.
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -63,7 +64,9 @@ DEVICE void sync_block() {
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 64 rows by 72 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_72_64(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_72_columns_64_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 72u << 16),
@@ -85,11 +88,15 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 // A box of 192 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_128_192_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_192_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -107,7 +114,9 @@ DEVICE long mul_i64(long x, long y) { return (unsigned long)x * y; }
 
 // A box of 128 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_64_128_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_128_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -133,7 +142,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -164,7 +173,9 @@ DEVICE int pack_bf16(float low, float high) {
 }
 
 // A box of 128 rows by 136 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_136_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_136_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 136u << 16),
@@ -187,15 +198,8 @@ DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_v(
-    int k_shape2,
-    int v_shape1,
-    int v_shape2,
-    long v,
-    long v_stride0,
-    long v_stride1,
-    long v_stride2,
-    long v_bf16
+extern "C" KERNEL(128) void prepare_v(
+    int k_shape2, int v_shape1, int v_shape2, long v, long v_stride0, long v_stride1, long v_stride2, long v_bf16
 ) {
     __attribute__((shared, aligned(1024))) char lds[9216];
     int shared = 0;
@@ -204,6 +208,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     int buffer = 0;
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     int h_group_tiles = v_shape1;
     int whole128_tiles = 2;
     int j_tiles = (k_shape2 + 63) >> 6;
@@ -219,18 +225,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int h_group = h_group_tile;
     int b = rest_3;
     int staging = shared + 9216 * buffer;
+
+    // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, total, acc)
     int v_tile[16];
     int v_left = v_shape1 - h_group;
     int j_left = v_shape2 - j0 - 8 * (lane & 7);
-    long v_at = v + long(b) * int(v_stride0) + long(h_group) * int(v_stride1) + long(j0 + 8 * (lane & 7)) * int(v_stride2) + 2 * long(whole1280 + 4 * (lane >> 3) + 16 * warp);
+    long v_at = (
+        v + long(b) * int(v_stride0) + long(h_group) * int(v_stride1) + long(j0 + 8 * (lane & 7)) * int(v_stride2)
+        + 2 * long(whole1280 + 4 * (lane >> 3) + 16 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_8_i32(&v_tile[2 * i], v_at + long(i) * int(v_stride2), (0 < v_left) & (i < j_left));
+        load_global_8_i32(&v_tile[2 * i], v_at + long(i) * int(v_stride2), (v_left > 0) & (i < j_left));
     }
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     int v_bf16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        v_bf16_out[i] = pick_bytes(v_tile[4 * (i % 4) + i / 8], v_tile[4 * (i % 4) + i / 8 + 2], 8738 * ((i / 4) % 2) + 21520);
+        v_bf16_out[i] = pick_bytes(
+            v_tile[4 * (i % 4) + i / 8], v_tile[4 * (i % 4) + i / 8 + 2], 8738 * (i / 4 % 2) + 21520
+        );
     }
     int row = staging + 16 * (lane & 7) + 576 * (lane >> 3) + 2304 * warp;
     #pragma unroll
@@ -243,12 +258,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     sync_block();
     if (warp == 3) {
         int height = max_i32(128 - whole1280, 0);
-        tdm_store_2_72_64(
-            lds, staging,
-            v_bf16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + long(h_group) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + long(whole1280) * (2 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
+        tdm_store_2_72_columns_64_rows(
+            lds,
+            staging,
+            v_bf16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+            + long(h_group) * (256 * long(8 * ((k_shape2 + 7) >> 3)))
+            + long(whole1280) * (2 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
             min_i32(max_i32(8 * ((k_shape2 + 7) >> 3) - j0, 0), 64),
             height,
-            long(8 * ((k_shape2 + 7) >> 3)));
+            long(8 * ((k_shape2 + 7) >> 3))
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 3) {
@@ -256,42 +275,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void forward_kernel(
-    int q_shape1,
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int k_shape1,
-    int k_shape2,
-    int k_shape3,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    int v_shape1,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    float scale,
-    long v_bf16
+extern "C" KERNEL(128) void forward_kernel(
+    int q_shape1, int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int k_shape1,
+    int k_shape2, int k_shape3, long k, long k_stride0, long k_stride1, long k_stride2, int v_shape1, int o_shape2,
+    int o_shape3, long o, long o_stride0, long o_stride1, long o_stride2, long lse, long lse_stride0, long lse_stride1,
+    float scale, long v_bf16
 ) {
     __attribute__((shared, aligned(1024))) char lds[313344];
+    constexpr int SLOT_BYTES = 104448;
+    constexpr int V_BF16_IN_SLOT = 52224;
+
+    // From byte 0 of shared memory, 3 slots of 104448 bytes: k at 0, v_bf16 at 52224.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 104448 bytes: k at 0, v_bf16 at 52224.
     int buffer = 0;
+
+    // > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
     int h_tiles = q_shape1;
     int i_tiles = (q_shape2 + 127) >> 7;
     int item = block;
@@ -302,82 +304,127 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
     int i0 = 128 * i_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
     int query[64];
     int i_left = q_shape2 - i0 - (lane & 15) - 32 * warp;
     int whole128_left = q_shape3 - 8 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 32 * warp) * int(q_stride2) + 2 * long(8 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 32 * warp) * int(q_stride2)
+        + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
         load_global_16_i32(
             &query[4 * i],
             q_at + long(16 * (i / 8)) * int(q_stride2) + 32 * (i % 8),
-            ((16 * (i / 8)) < i_left) & ((16 * (i % 8)) < whole128_left));
+            (16 * (i / 8) < i_left) & (16 * (i % 8) < whole128_left)
+        );
     }
     int shared_2 = floordiv_i32(h, q_shape1 / k_shape1);
+
+    // > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
     float factor = scale * 1.4426950216293335f;
-    float number = factor * 0.5f;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     float decay[2] = {};
-    int carried[96] = {};
+    int p_bf16[96] = {};
+
+    // > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.shape[3])
     float top[2];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[2] = {};
     float acc[128] = {};
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     int j_iterations = (k_shape2 + 191) / 192;
     int j_full = max_i32(min_i32(k_shape2, k_shape2) / 192, 1);
     int current = 0;
-    int free = 208896;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = ((ahead < j_iterations) & ((ahead < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 192 * ahead, 0) : 0;
-            tdm_load_2_128_192_256(
-                lds, shared + 104448 * ahead,
+            int height = (
+                ((ahead < j_iterations) & ((ahead < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 192 * ahead, 0) : 0
+            );
+            tdm_load_2_128_columns_192_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(192 * ahead) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = ((0 < j_iterations) & ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? 128 : 0;
+            int height = (
+                ((j_iterations > 0) & ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? 128 : 0
+            );
             #pragma unroll
             for (int panel = 0; panel < 3; ++panel) {
-                tdm_load_2_64_128_256(
-                    lds, shared + 104448 * ahead + 17408 * panel + 52224,
-                    v_bf16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 128 * panel,
+                tdm_load_2_64_columns_128_rows_padded256(
+                    lds,
+                    shared + ahead * SLOT_BYTES + 17408 * panel + V_BF16_IN_SLOT,
+                    v_bf16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+                    + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 128 * panel,
                     max_i32(8 * ((k_shape2 + 7) >> 3) - 64 * panel, 0),
                     height,
-                    long(8 * ((k_shape2 + 7) >> 3)));
+                    long(8 * ((k_shape2 + 7) >> 3))
+                );
             }
         }
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         tdm_wait_1();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = ((2 < j_iterations) & ((2 < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 384, 0) : 0;
-            tdm_load_2_128_192_256(
-                lds, shared + free,
+            int height = (
+                ((j_iterations > 2) & ((j_iterations > 2) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 384, 0) : 0
+            );
+            tdm_load_2_128_columns_192_rows_padded256(
+                lds,
+                shared + free,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + 384 * k_stride2,
                 k_shape3,
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = ((1 < j_iterations) & ((1 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? 128 : 0;
+            int height = (
+                ((j_iterations > 1) & ((j_iterations > 1) & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? 128 : 0
+            );
             #pragma unroll
             for (int panel = 0; panel < 3; ++panel) {
-                tdm_load_2_64_128_256(
-                    lds, shared + free + 17408 * panel + 52224,
-                    v_bf16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 128 * panel + 384,
+                tdm_load_2_64_columns_128_rows_padded256(
+                    lds,
+                    shared + free + 17408 * panel + V_BF16_IN_SLOT,
+                    v_bf16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+                    + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 128 * panel + 384,
                     max_i32(8 * ((k_shape2 + 7) >> 3) - 64 * panel - 192, 0),
                     height,
-                    long(8 * ((k_shape2 + 7) >> 3)));
+                    long(8 * ((k_shape2 + 7) >> 3))
+                );
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 208896) ? 0 : (free + 104448);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[384];
         int row = slot + 16 * (lane >> 4) + 272 * (lane & 15);
         #pragma unroll
@@ -399,109 +446,136 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
             }
             #pragma unroll
             for (int i = 0; i < 24; ++i) {
-                wmma_32_bf16_bf16(&score[8 * i], &j_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
+                wmma_k32_bf16(&score[8 * i], &j_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
             }
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[2];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         int j_first = 8 * (lane >> 4);
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[16];
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 8) % 2] = __builtin_fmaxf(total_2[(i / 8) % 2], common_2[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf(""));
+                score_max[i / 8 % 2] = __builtin_fmaxf(
+                    score_max[i / 8 % 2], j_inside[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], score_max[i], 16 << 0);
+            score_max[i] = __builtin_fmaxf(score_max[i], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[2];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = score_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile[192];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[192];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         int j_first_2 = 8 * (lane >> 4);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[16];
+            // > softmax.py:20: peak = score.max(1) * scale
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
-            float common_3[2];
+
+            // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            float new_top_scaled[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_3[i] = new_top[i] * 0.5f;
+                new_top_scaled[i] = new_top[i] * 0.5f;
             }
-            float common_4[32];
+            float score_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = __builtin_amdgcn_exp2f((score[32 * subtile + i] * number) - common_3[(i / 8) % 2]);
+                score_exp2[i] = __builtin_amdgcn_exp2f(
+                    score[32 * subtile + i] * factor_scaled - new_top_scaled[i / 8 % 2]
+                );
             }
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = common_4[i] * common_4[i];
+                p[i] = score_exp2[i] * score_exp2[i];
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile[32 * subtile + i] = common_2[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
+                p_masked[32 * subtile + i] = j_inside[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
             }
         }
-        float total_3[2] = {};
+        float p_sum[2] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 8) % 2] = total_3[(i / 8) % 2] + tile[32 * subtile + i];
+                p_sum[i / 8 % 2] = p_sum[i / 8 % 2] + p_masked[32 * subtile + i];
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
-        int tile_2[96];
+        int p_bf16_2[96];
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1]);
+            p_bf16_2[i] = pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]);
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -509,38 +583,58 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         }
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            carried[i] = tile_2[i];
+            p_bf16[i] = p_bf16_2[i];
         }
     }
+
     // The tiles that need no mask.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
+    for (int j = 1; j < j_full; ++j) {
         tdm_wait_1();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = (((j + 2) < j_iterations) & (((j + 2) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 192 * j - 384, 0) : 0;
-            tdm_load_2_128_192_256(
-                lds, shared + free,
+            int height = (
+                ((j + 2 < j_iterations) & ((j + 2 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 192 * j - 384, 0) : 0
+            );
+            tdm_load_2_128_columns_192_rows_padded256(
+                lds,
+                shared + free,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(192 * j + 384) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = (((j + 1) < j_iterations) & (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? 128 : 0;
+            int height = (
+                ((j + 1 < j_iterations) & ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? 128
+                : 0
+            );
             #pragma unroll
             for (int panel = 0; panel < 3; ++panel) {
-                tdm_load_2_64_128_256(
-                    lds, shared + free + 17408 * panel + 52224,
-                    v_bf16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(192 * j + 192) + 128 * panel,
+                tdm_load_2_64_columns_128_rows_padded256(
+                    lds,
+                    shared + free + 17408 * panel + V_BF16_IN_SLOT,
+                    v_bf16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+                    + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(192 * j + 192)
+                    + 128 * panel,
                     max_i32(8 * ((k_shape2 + 7) >> 3) - 192 * j - 64 * panel - 192, 0),
                     height,
-                    long(8 * ((k_shape2 + 7) >> 3)));
+                    long(8 * ((k_shape2 + 7) >> 3))
+                );
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 208896) ? 0 : (free + 104448);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[384];
         int row = slot + 16 * (lane >> 4) + 272 * (lane & 15);
         #pragma unroll
@@ -562,19 +656,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
             }
             #pragma unroll
             for (int i = 0; i < 24; ++i) {
-                wmma_32_bf16_bf16(&score[8 * i], &j_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
+                wmma_k32_bf16(&score[8 * i], &j_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
             }
         }
-        float tile[128];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[128];
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            tile[i] = acc[i] * decay[(i / 8) % 2];
+            acc_scaled[i] = acc[i] * decay[i / 8 % 2];
         }
         int v_bf16_tile[384];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            load_shared_16_i32(lds, &v_bf16_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4) + 52224);
+            load_shared_16_i32(lds, &v_bf16_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4) + V_BF16_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
@@ -586,95 +682,114 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
             int i_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                i_fragments[i] = carried[i % 4 + 4 * (i / 8) + 16 * subtile + 8 * ((i / 4) % 2)];
+                i_fragments[i] = p_bf16[i % 4 + 4 * (i / 8) + 16 * subtile + 8 * (i / 4 % 2)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                wmma_32_bf16_bf16(&tile[8 * i], &whole128_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
+                wmma_k32_bf16(&acc_scaled[8 * i], &whole128_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
             }
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[2];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 8) % 2] = __builtin_fmaxf(total_2[(i / 8) % 2], score[32 * subtile + i]);
+                score_max[i / 8 % 2] = __builtin_fmaxf(score_max[i / 8 % 2], score[32 * subtile + i]);
             }
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], score_max[i], 16 << 0);
+            score_max[i] = __builtin_fmaxf(score_max[i], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[2];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = score_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[192];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[192];
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            float common[2];
+            // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            float new_top_scaled[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common[i] = new_top[i] * 0.5f;
+                new_top_scaled[i] = new_top[i] * 0.5f;
             }
-            float common_2[32];
+            float score_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = __builtin_amdgcn_exp2f((score[32 * subtile + i] * number) - common[(i / 8) % 2]);
+                score_exp2[i] = __builtin_amdgcn_exp2f(
+                    score[32 * subtile + i] * factor_scaled - new_top_scaled[i / 8 % 2]
+                );
             }
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = common_2[i] * common_2[i];
+                p[i] = score_exp2[i] * score_exp2[i];
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile_2[32 * subtile + i] = p[i];
+                p_f32[32 * subtile + i] = p[i];
             }
         }
-        float total_3[2] = {};
+        float p_sum[2] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 8) % 2] = total_3[(i / 8) % 2] + tile_2[32 * subtile + i];
+                p_sum[i / 8 % 2] = p_sum[i / 8 % 2] + p_f32[32 * subtile + i];
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
-        int tile_3[96];
+        int p_bf16_2[96];
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1]);
+            p_bf16_2[i] = pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]);
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -682,38 +797,58 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         }
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            carried[i] = tile_3[i];
+            p_bf16[i] = p_bf16_2[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
+    for (int j = j_full; j < j_iterations; ++j) {
         tdm_wait_1();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = (((j + 2) < j_iterations) & (((j + 2) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 192 * j - 384, 0) : 0;
-            tdm_load_2_128_192_256(
-                lds, shared + free,
+            int height = (
+                ((j + 2 < j_iterations) & ((j + 2 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 192 * j - 384, 0) : 0
+            );
+            tdm_load_2_128_columns_192_rows_padded256(
+                lds,
+                shared + free,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(192 * j + 384) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = (((j + 1) < j_iterations) & (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? 128 : 0;
+            int height = (
+                ((j + 1 < j_iterations) & ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? 128
+                : 0
+            );
             #pragma unroll
             for (int panel = 0; panel < 3; ++panel) {
-                tdm_load_2_64_128_256(
-                    lds, shared + free + 17408 * panel + 52224,
-                    v_bf16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(192 * j + 192) + 128 * panel,
+                tdm_load_2_64_columns_128_rows_padded256(
+                    lds,
+                    shared + free + 17408 * panel + V_BF16_IN_SLOT,
+                    v_bf16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+                    + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(192 * j + 192)
+                    + 128 * panel,
                     max_i32(8 * ((k_shape2 + 7) >> 3) - 192 * j - 64 * panel - 192, 0),
                     height,
-                    long(8 * ((k_shape2 + 7) >> 3)));
+                    long(8 * ((k_shape2 + 7) >> 3))
+                );
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 208896) ? 0 : (free + 104448);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[384];
         int row = slot + 16 * (lane >> 4) + 272 * (lane & 15);
         #pragma unroll
@@ -735,19 +870,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
             }
             #pragma unroll
             for (int i = 0; i < 24; ++i) {
-                wmma_32_bf16_bf16(&score[8 * i], &j_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
+                wmma_k32_bf16(&score[8 * i], &j_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
             }
         }
-        float tile[128];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[128];
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            tile[i] = acc[i] * decay[(i / 8) % 2];
+            acc_scaled[i] = acc[i] * decay[i / 8 % 2];
         }
         int v_bf16_tile[384];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            load_shared_16_i32(lds, &v_bf16_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4) + 52224);
+            load_shared_16_i32(lds, &v_bf16_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4) + V_BF16_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
@@ -759,117 +896,144 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
             int i_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                i_fragments[i] = carried[i % 4 + 4 * (i / 8) + 16 * subtile + 8 * ((i / 4) % 2)];
+                i_fragments[i] = p_bf16[i % 4 + 4 * (i / 8) + 16 * subtile + 8 * (i / 4 % 2)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                wmma_32_bf16_bf16(&tile[8 * i], &whole128_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
+                wmma_k32_bf16(&acc_scaled[8 * i], &whole128_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
             }
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[2];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         int j_first = 192 * j + 8 * (lane >> 4);
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[16];
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 8) % 2] = __builtin_fmaxf(total_2[(i / 8) % 2], common_2[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf(""));
+                score_max[i / 8 % 2] = __builtin_fmaxf(
+                    score_max[i / 8 % 2], j_inside[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], score_max[i], 16 << 0);
+            score_max[i] = __builtin_fmaxf(score_max[i], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[2];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = score_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[192];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[192];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         int j_first_2 = 192 * j + 8 * (lane >> 4);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[16];
+            // > softmax.py:20: peak = score.max(1) * scale
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
-            float common_3[2];
+
+            // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            float new_top_scaled[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_3[i] = new_top[i] * 0.5f;
+                new_top_scaled[i] = new_top[i] * 0.5f;
             }
-            float common_4[32];
+            float score_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = __builtin_amdgcn_exp2f((score[32 * subtile + i] * number) - common_3[(i / 8) % 2]);
+                score_exp2[i] = __builtin_amdgcn_exp2f(
+                    score[32 * subtile + i] * factor_scaled - new_top_scaled[i / 8 % 2]
+                );
             }
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = common_4[i] * common_4[i];
+                p[i] = score_exp2[i] * score_exp2[i];
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile_2[32 * subtile + i] = common_2[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
+                p_masked[32 * subtile + i] = j_inside[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
             }
         }
-        float total_3[2] = {};
+        float p_sum[2] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 8) % 2] = total_3[(i / 8) % 2] + tile_2[32 * subtile + i];
+                p_sum[i / 8 % 2] = p_sum[i / 8 % 2] + p_masked[32 * subtile + i];
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
-        int tile_3[96];
+        int p_bf16_2[96];
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1]);
+            p_bf16_2[i] = pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]);
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -877,47 +1041,65 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         }
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            carried[i] = tile_3[i];
+            p_bf16[i] = p_bf16_2[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         tdm_wait_1();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = (false & (false & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 192 * j_iterations - 384, 0) : 0;
-            tdm_load_2_128_192_256(
-                lds, shared + free,
-                k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(192 * j_iterations + 384) * k_stride2,
+            int height = (
+                (false & (false & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 192 * j_iterations - 384, 0) : 0
+            );
+            tdm_load_2_128_columns_192_rows_padded256(
+                lds,
+                shared + free,
+                k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1)
+                + long(192 * j_iterations + 384) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = (false & (false & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? 128 : 0;
+            int height = (false & (false & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? 128 : 0;
             #pragma unroll
             for (int panel = 0; panel < 3; ++panel) {
-                tdm_load_2_64_128_256(
-                    lds, shared + free + 17408 * panel + 52224,
-                    v_bf16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(192 * j_iterations + 192) + 128 * panel,
+                tdm_load_2_64_columns_128_rows_padded256(
+                    lds,
+                    shared + free + 17408 * panel + V_BF16_IN_SLOT,
+                    v_bf16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+                    + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3)))
+                    + 2 * long(192 * j_iterations + 192) + 128 * panel,
                     max_i32(8 * ((k_shape2 + 7) >> 3) - 192 * j_iterations - 64 * panel - 192, 0),
                     height,
-                    long(8 * ((k_shape2 + 7) >> 3)));
+                    long(8 * ((k_shape2 + 7) >> 3))
+                );
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 208896) ? 0 : (free + 104448);
-        float tile[128];
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[128];
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            tile[i] = acc[i] * decay[(i / 8) % 2];
+            acc_scaled[i] = acc[i] * decay[i / 8 % 2];
         }
         int v_bf16_tile[384];
         int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 96; ++i) {
-            load_shared_16_i32(lds, &v_bf16_tile[4 * i], row + 32 * (i % 4) + 2176 * (i / 4) + 52224);
+            load_shared_16_i32(lds, &v_bf16_tile[4 * i], row + 32 * (i % 4) + 2176 * (i / 4) + V_BF16_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
@@ -929,40 +1111,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
             int i_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                i_fragments[i] = carried[i % 4 + 4 * (i / 8) + 16 * subtile + 8 * ((i / 4) % 2)];
+                i_fragments[i] = p_bf16[i % 4 + 4 * (i / 8) + 16 * subtile + 8 * (i / 4 % 2)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                wmma_32_bf16_bf16(&tile[8 * i], &whole128_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
+                wmma_k32_bf16(&acc_scaled[8 * i], &whole128_fragments[8 * (i / 2)], &i_fragments[8 * (i % 2)]);
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     tdm_wait_0();
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         float other[1];
         shuffle_xor_f32(other[0], total[i], 16 << 0);
         total[i] = total[i] + other[0];
     }
+
+    // > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale, shared))
     int staging = shared + 34816 * buffer;
     int row = staging + 16 * (lane >> 4) + 272 * (lane & 15) + 8704 * warp;
     #pragma unroll
     for (int subtile = 0; subtile < 4; ++subtile) {
-        bool common[1];
-        common[0] = total[subtile / 2] == 0.0f;
-        float common_2[1];
-        common_2[0] = 1.0f / total[subtile / 2];
-        float common_3[1];
-        common_3[0] = common[0] ? 0.0f : common_2[0];
+        // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) *  ...
+        bool total_test[1];
+        total_test[0] = total[subtile / 2] == 0.0f;
+        float total_quotient[1];
+        total_quotient[0] = 1.0f / total[subtile / 2];
+        float total_chosen[1];
+        total_chosen[0] = total_test[0] ? 0.0f : total_quotient[0];
+
+        // > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale, sha ...
         int o_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            o_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4)] * common_3[0], acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4) + 1] * common_3[0]);
+            o_out[i] = pack_bf16(
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4)] * total_chosen[0],
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4) + 1] * total_chosen[0]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -975,21 +1169,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
     sync_block();
     if (warp == 3) {
         int height = max_i32(o_shape2 - i0, 0);
-        tdm_store_2_136_128(
-            lds, staging,
+        tdm_store_2_136_columns_128_rows(
+            lds,
+            staging,
             o + long(b) * o_stride0 + long(h) * o_stride1 + long(i0) * o_stride2,
             min_i32(o_shape3, 128),
             height,
-            o_stride2 >> 1);
+            o_stride2 >> 1
+        );
     }
     buffer = buffer ^ 1;
-    bool is_owner = (lane - (lane & 15)) == 0;
+    bool is_owner = lane - (lane & 15) == 0;
     float lse_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         lse_out[i] = (top[i] + __builtin_log2f(total[i])) * 0.6931471824645996f;
     }
-    long lse_at = lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane & 15) + 32 * warp);
+    long lse_at = (
+        lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane & 15) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         store_global_4_f32(lse_at + 64 * i, &lse_out[i], is_owner);

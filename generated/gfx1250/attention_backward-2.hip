@@ -3,25 +3,26 @@
 // Schedule: j=128, i=64, warps=4, stages=2, cluster=1, split_k=1, swap=False, prepass=('grad', 'q', 'k'), overlap=False
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_k: min_i32((q_shape0 * q_shape1) * ((k_shape2 + 15) / 16), 8 * processors) workgroups of 128
-//   prepare_q: min_i32((q_shape0 * q_shape1) * ((q_shape2 + 15) / 16), 8 * processors) workgroups of 128
-//   prepare_grad: min_i32((q_shape0 * q_shape1) * ((q_shape2 + 15) / 16), 8 * processors) workgroups of 128
-//   prepare_grad_2: min_i32((2 * (q_shape0 * q_shape1)) * ((q_shape2 + 63) / 64), 8 * processors) workgroups of 128
-//   prepare_q_2: min_i32((2 * (q_shape0 * q_shape1)) * ((q_shape2 + 63) / 64), 8 * processors) workgroups of 128
-//   prepare_k_2: min_i32((2 * (q_shape0 * q_shape1)) * ((k_shape2 + 63) / 64), 8 * processors) workgroups of 128
-//   backward_kernel: (q_shape0 * q_shape1) * ((k_shape2 + 127) / 128) workgroups of 128
-// k_bf16 is a workspace of ((256 * long(k_shape2)) * q_shape1) * q_shape0 bytes.
-// q_bf16 is a workspace of ((256 * long(q_shape2)) * q_shape1) * q_shape0 bytes.
-// grad_bf16 is a workspace of ((256 * long(q_shape2)) * q_shape1) * q_shape0 bytes.
-// grad_bf16_2 is a workspace of ((256 * long(8 * ((q_shape2 + 7) / 8))) * q_shape1) * q_shape0 bytes.
-// q_bf16_2 is a workspace of ((256 * long(8 * ((q_shape2 + 7) / 8))) * q_shape1) * q_shape0 bytes.
-// k_bf16_2 is a workspace of ((256 * long(8 * ((k_shape2 + 7) / 8))) * q_shape1) * q_shape0 bytes.
+//   prepare_k: min_i32(q_shape0 * q_shape1 * ((k_shape2 + 15) / 16), 8 * processors) workgroups of 128
+//   prepare_q: min_i32(q_shape0 * q_shape1 * ((q_shape2 + 15) / 16), 8 * processors) workgroups of 128
+//   prepare_grad: min_i32(q_shape0 * q_shape1 * ((q_shape2 + 15) / 16), 8 * processors) workgroups of 128
+//   prepare_grad_2: min_i32(2 * (q_shape0 * q_shape1) * ((q_shape2 + 63) / 64), 8 * processors) workgroups of 128
+//   prepare_q_2: min_i32(2 * (q_shape0 * q_shape1) * ((q_shape2 + 63) / 64), 8 * processors) workgroups of 128
+//   prepare_k_2: min_i32(2 * (q_shape0 * q_shape1) * ((k_shape2 + 63) / 64), 8 * processors) workgroups of 128
+//   backward_kernel: q_shape0 * q_shape1 * ((k_shape2 + 127) / 128) workgroups of 128
+// k_bf16 is a workspace of 256 * long(k_shape2) * q_shape1 * q_shape0 bytes.
+// q_bf16 is a workspace of 256 * long(q_shape2) * q_shape1 * q_shape0 bytes.
+// grad_bf16 is a workspace of 256 * long(q_shape2) * q_shape1 * q_shape0 bytes.
+// grad_bf16_2 is a workspace of 256 * long(8 * ((q_shape2 + 7) / 8)) * q_shape1 * q_shape0 bytes.
+// q_bf16_2 is a workspace of 256 * long(8 * ((q_shape2 + 7) / 8)) * q_shape1 * q_shape0 bytes.
+// k_bf16_2 is a workspace of 256 * long(8 * ((k_shape2 + 7) / 8)) * q_shape1 * q_shape0 bytes.
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -37,7 +38,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 16 rows by 256 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 512.
-DEVICE void tdm_load_2_256_16_512(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_256_columns_16_rows_padded512(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07910000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 256u << 16),
@@ -84,7 +87,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 16 rows by 264 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_264_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_264_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 264u << 16),
@@ -100,7 +105,9 @@ DEVICE void tdm_store_2_264_16(char *lds, int shared, long address, unsigned wid
 
 // A box of 64 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 1024.
-DEVICE void tdm_load_2_64_64_1024(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_64_rows_padded1024(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07D10000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -121,7 +128,9 @@ DEVICE void load_shared_2_i32(char *lds, int *words, int address) {
 }
 
 // A box of 64 rows by 72 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_72_64(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_72_columns_64_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 72u << 16),
@@ -145,7 +154,9 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
 
 // A box of 128 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_128_128_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_128_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -161,7 +172,9 @@ DEVICE void tdm_load_2_128_128_256(char *lds, int shared, long address, unsigned
 
 // A box of 128 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_64_128_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_128_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -177,7 +190,9 @@ DEVICE void tdm_load_2_64_128_256(char *lds, int shared, long address, unsigned 
 
 // A box of 64 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_128_64_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_64_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -191,7 +206,7 @@ DEVICE void tdm_load_2_128_64_256(char *lds, int shared, long address, unsigned 
 #endif
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -225,7 +240,9 @@ DEVICE void merge_global_add_f32(long address, float value, bool valid) {
 }
 
 // A box of 128 rows by 136 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_136_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_136_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 136u << 16),
@@ -241,95 +258,116 @@ DEVICE void tdm_store_2_136_128(char *lds, int shared, long address, unsigned wi
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_k(
-    int q_shape0,
-    int q_shape1,
-    int k_shape2,
-    int k_shape3,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    long k_bf16,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(
+    int block, int whole128_tiles, int j_tiles, int h_tiles, int &b, int &h, int &j0, int &whole1280
 ) {
-    __attribute__((shared, aligned(1024))) char lds[36864];
-    int shared = 0;
-    int thread = __builtin_amdgcn_workitem_id_x();
-    int lane = thread & 31;
-    int block = __builtin_amdgcn_workgroup_id_x();
-    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 9216 bytes: k at 0.
-    int buffer = 0;
-    int b_tiles = q_shape0;
-    int h_tiles = q_shape1;
-    int j_tiles = (k_shape2 + 15) >> 4;
-    int whole128_tiles = 1;
-    int current = 0;
-    int free = 9216;
     int rest = block / whole128_tiles;
     int whole128_tile = block - rest * whole128_tiles;
     int rest_2 = rest / j_tiles;
     int j_tile = rest - rest_2 * j_tiles;
     int rest_3 = rest_2 / h_tiles;
     int h_tile = rest_2 - rest_3 * h_tiles;
-    int whole1280 = 256 * whole128_tile;
-    int j0 = 16 * j_tile;
-    int h = h_tile;
-    int b = rest_3;
+    whole1280 = 256 * whole128_tile;
+    j0 = 16 * j_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+// Where the tiles of a work item start.
+DEVICE void tile_origin_2(
+    int item, int whole128_tiles, int j_tiles, int h_tiles, int &b, int &h, int &j0, int &whole1280
+) {
+    int rest = item / whole128_tiles;
+    int whole128_tile = item - rest * whole128_tiles;
+    int rest_2 = rest / j_tiles;
+    int j_tile = rest - rest_2 * j_tiles;
+    int rest_3 = rest_2 / h_tiles;
+    int h_tile = rest_2 - rest_3 * h_tiles;
+    whole1280 = 256 * whole128_tile;
+    j0 = 16 * j_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+extern "C" KERNEL(128) void prepare_k(
+    int q_shape0, int q_shape1, int k_shape2, int k_shape3, long k, long k_stride0, long k_stride1, long k_stride2,
+    long k_bf16, int processors
+) {
+    __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int K_BF16_STAGING = 18432;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 2 slots of 9216 bytes: k at 0.
+    int shared = 0;
+    int thread = __builtin_amdgcn_workitem_id_x();
+    int lane = thread & 31;
+    int block = __builtin_amdgcn_workgroup_id_x();
+    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+    int buffer = 0;
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+    int b_tiles = q_shape0;
+    int h_tiles = q_shape1;
+    int j_tiles = (k_shape2 + 15) >> 4;
+    int whole128_tiles = 1;
+    int current = 0;
+    int free = SLOT_BYTES;
+    int b, h, j0, whole1280;
+    tile_origin(block, whole128_tiles, j_tiles, h_tiles, b, h, j0, whole1280);
+
+    // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
     if (warp == 0) {
-        int height = (block < (((b_tiles * h_tiles) * j_tiles) * whole128_tiles)) ? max_i32(k_shape2 - j0, 0) : 0;
-        tdm_load_2_256_16_512(
-            lds, shared,
+        int height = (block < b_tiles * h_tiles * j_tiles * whole128_tiles) ? max_i32(k_shape2 - j0, 0) : 0;
+        tdm_load_2_256_columns_16_rows_padded512(
+            lds,
+            shared,
             k + long(b) * k_stride0 + long(h) * k_stride1 + long(j0) * k_stride2 + 2 * long(whole1280),
             max_i32(k_shape3 - whole1280, 0),
             height,
-            k_stride2 >> 1);
+            k_stride2 >> 1
+        );
     }
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
     #pragma nounroll
-    for (int item = block; item < (((b_tiles * h_tiles) * j_tiles) * whole128_tiles); item += 8 * processors) {
-        int rest_4 = item / whole128_tiles;
-        int whole128_tile_2 = item - rest_4 * whole128_tiles;
-        int rest_5 = rest_4 / j_tiles;
-        int j_tile_2 = rest_4 - rest_5 * j_tiles;
-        int rest_6 = rest_5 / h_tiles;
-        int h_tile_2 = rest_5 - rest_6 * h_tiles;
-        int whole1280_2 = 256 * whole128_tile_2;
-        int j0_2 = 16 * j_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_6;
+    for (int item = block; item < b_tiles * h_tiles * j_tiles * whole128_tiles; item += 8 * processors) {
+        int b_2, h_2, j0_2, whole1280_2;
+        tile_origin_2(item, whole128_tiles, j_tiles, h_tiles, b_2, h_2, j0_2, whole1280_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_7 = later / whole128_tiles;
-        int whole128_tile_3 = later - rest_7 * whole128_tiles;
-        int rest_8 = rest_7 / j_tiles;
-        int j_tile_3 = rest_7 - rest_8 * j_tiles;
-        int rest_9 = rest_8 / h_tiles;
-        int h_tile_3 = rest_8 - rest_9 * h_tiles;
-        int whole1280_3 = 256 * whole128_tile_3;
-        int j0_3 = 16 * j_tile_3;
-        int h_3 = h_tile_3;
-        int b_3 = rest_9;
+        int item_2 = item + 8 * processors;
+        int b_3, h_3, j0_3, whole1280_3;
+        tile_origin_2(item_2, whole128_tiles, j_tiles, h_tiles, b_3, h_3, j0_3, whole1280_3);
+
+        // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
         if (warp == 0) {
-            int height = (later < (((b_tiles * h_tiles) * j_tiles) * whole128_tiles)) ? max_i32(k_shape2 - j0_3, 0) : 0;
-            tdm_load_2_256_16_512(
-                lds, shared + free,
+            int height = (item_2 < b_tiles * h_tiles * j_tiles * whole128_tiles) ? max_i32(k_shape2 - j0_3, 0) : 0;
+            tdm_load_2_256_columns_16_rows_padded512(
+                lds,
+                shared + free,
                 k + long(b_3) * k_stride0 + long(h_3) * k_stride1 + long(j0_3) * k_stride2 + 2 * long(whole1280_3),
                 max_i32(k_shape3 - whole1280_3, 0),
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         free = current;
         int slot = shared + free;
-        current = 9216 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
         int key[16];
         int row = slot + 16 * lane + 528 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &key[4 * i], row + 2112 * i);
         }
-        int staging = shared + 9216 * buffer + 18432;
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+        int staging = shared + 9216 * buffer + K_BF16_STAGING;
         int row_2 = staging + 16 * lane + 528 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -341,12 +379,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(k_shape2 - j0_2, 0);
-            tdm_store_2_264_16(
-                lds, staging,
-                k_bf16 + long(b_2) * ((256 * long(k_shape2)) * q_shape1) + long(h_2) * (256 * long(k_shape2)) + 256 * long(j0_2) + 2 * long(whole1280_2),
+            tdm_store_2_264_columns_16_rows(
+                lds,
+                staging,
+                k_bf16 + long(b_2) * (256 * long(k_shape2) * q_shape1) + long(h_2) * (256 * long(k_shape2))
+                + 256 * long(j0_2) + 2 * long(whole1280_2),
                 max_i32(128 - whole1280_2, 0),
                 height,
-                128);
+                128
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -357,95 +398,116 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_q(
-    int q_shape0,
-    int q_shape1,
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    long q_bf16,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin_3(
+    int block, int whole128_tiles, int i_tiles, int h_tiles, int &b, int &h, int &i0, int &whole1280
 ) {
-    __attribute__((shared, aligned(1024))) char lds[36864];
-    int shared = 0;
-    int thread = __builtin_amdgcn_workitem_id_x();
-    int lane = thread & 31;
-    int block = __builtin_amdgcn_workgroup_id_x();
-    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 9216 bytes: q at 0.
-    int buffer = 0;
-    int b_tiles = q_shape0;
-    int h_tiles = q_shape1;
-    int i_tiles = (q_shape2 + 15) >> 4;
-    int whole128_tiles = 1;
-    int current = 0;
-    int free = 9216;
     int rest = block / whole128_tiles;
     int whole128_tile = block - rest * whole128_tiles;
     int rest_2 = rest / i_tiles;
     int i_tile = rest - rest_2 * i_tiles;
     int rest_3 = rest_2 / h_tiles;
     int h_tile = rest_2 - rest_3 * h_tiles;
-    int whole1280 = 256 * whole128_tile;
-    int i0 = 16 * i_tile;
-    int h = h_tile;
-    int b = rest_3;
+    whole1280 = 256 * whole128_tile;
+    i0 = 16 * i_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+// Where the tiles of a work item start.
+DEVICE void tile_origin_4(
+    int item, int whole128_tiles, int i_tiles, int h_tiles, int &b, int &h, int &i0, int &whole1280
+) {
+    int rest = item / whole128_tiles;
+    int whole128_tile = item - rest * whole128_tiles;
+    int rest_2 = rest / i_tiles;
+    int i_tile = rest - rest_2 * i_tiles;
+    int rest_3 = rest_2 / h_tiles;
+    int h_tile = rest_2 - rest_3 * h_tiles;
+    whole1280 = 256 * whole128_tile;
+    i0 = 16 * i_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+extern "C" KERNEL(128) void prepare_q(
+    int q_shape0, int q_shape1, int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2,
+    long q_bf16, int processors
+) {
+    __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int Q_BF16_STAGING = 18432;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 2 slots of 9216 bytes: q at 0.
+    int shared = 0;
+    int thread = __builtin_amdgcn_workitem_id_x();
+    int lane = thread & 31;
+    int block = __builtin_amdgcn_workgroup_id_x();
+    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+    int buffer = 0;
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+    int b_tiles = q_shape0;
+    int h_tiles = q_shape1;
+    int i_tiles = (q_shape2 + 15) >> 4;
+    int whole128_tiles = 1;
+    int current = 0;
+    int free = SLOT_BYTES;
+    int b, h, i0, whole1280;
+    tile_origin_3(block, whole128_tiles, i_tiles, h_tiles, b, h, i0, whole1280);
+
+    // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
     if (warp == 0) {
-        int height = (block < (((b_tiles * h_tiles) * i_tiles) * whole128_tiles)) ? max_i32(q_shape2 - i0, 0) : 0;
-        tdm_load_2_256_16_512(
-            lds, shared,
+        int height = (block < b_tiles * h_tiles * i_tiles * whole128_tiles) ? max_i32(q_shape2 - i0, 0) : 0;
+        tdm_load_2_256_columns_16_rows_padded512(
+            lds,
+            shared,
             q + long(b) * q_stride0 + long(h) * q_stride1 + long(i0) * q_stride2 + 2 * long(whole1280),
             max_i32(q_shape3 - whole1280, 0),
             height,
-            q_stride2 >> 1);
+            q_stride2 >> 1
+        );
     }
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
     #pragma nounroll
-    for (int item = block; item < (((b_tiles * h_tiles) * i_tiles) * whole128_tiles); item += 8 * processors) {
-        int rest_4 = item / whole128_tiles;
-        int whole128_tile_2 = item - rest_4 * whole128_tiles;
-        int rest_5 = rest_4 / i_tiles;
-        int i_tile_2 = rest_4 - rest_5 * i_tiles;
-        int rest_6 = rest_5 / h_tiles;
-        int h_tile_2 = rest_5 - rest_6 * h_tiles;
-        int whole1280_2 = 256 * whole128_tile_2;
-        int i0_2 = 16 * i_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_6;
+    for (int item = block; item < b_tiles * h_tiles * i_tiles * whole128_tiles; item += 8 * processors) {
+        int b_2, h_2, i0_2, whole1280_2;
+        tile_origin_4(item, whole128_tiles, i_tiles, h_tiles, b_2, h_2, i0_2, whole1280_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_7 = later / whole128_tiles;
-        int whole128_tile_3 = later - rest_7 * whole128_tiles;
-        int rest_8 = rest_7 / i_tiles;
-        int i_tile_3 = rest_7 - rest_8 * i_tiles;
-        int rest_9 = rest_8 / h_tiles;
-        int h_tile_3 = rest_8 - rest_9 * h_tiles;
-        int whole1280_3 = 256 * whole128_tile_3;
-        int i0_3 = 16 * i_tile_3;
-        int h_3 = h_tile_3;
-        int b_3 = rest_9;
+        int item_2 = item + 8 * processors;
+        int b_3, h_3, i0_3, whole1280_3;
+        tile_origin_4(item_2, whole128_tiles, i_tiles, h_tiles, b_3, h_3, i0_3, whole1280_3);
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         if (warp == 0) {
-            int height = (later < (((b_tiles * h_tiles) * i_tiles) * whole128_tiles)) ? max_i32(q_shape2 - i0_3, 0) : 0;
-            tdm_load_2_256_16_512(
-                lds, shared + free,
+            int height = (item_2 < b_tiles * h_tiles * i_tiles * whole128_tiles) ? max_i32(q_shape2 - i0_3, 0) : 0;
+            tdm_load_2_256_columns_16_rows_padded512(
+                lds,
+                shared + free,
                 q + long(b_3) * q_stride0 + long(h_3) * q_stride1 + long(i0_3) * q_stride2 + 2 * long(whole1280_3),
                 max_i32(q_shape3 - whole1280_3, 0),
                 height,
-                q_stride2 >> 1);
+                q_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         free = current;
         int slot = shared + free;
-        current = 9216 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int query[16];
         int row = slot + 16 * lane + 528 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &query[4 * i], row + 2112 * i);
         }
-        int staging = shared + 9216 * buffer + 18432;
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+        int staging = shared + 9216 * buffer + Q_BF16_STAGING;
         int row_2 = staging + 16 * lane + 528 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -457,12 +519,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(q_shape2 - i0_2, 0);
-            tdm_store_2_264_16(
-                lds, staging,
-                q_bf16 + long(b_2) * ((256 * long(q_shape2)) * q_shape1) + long(h_2) * (256 * long(q_shape2)) + 256 * long(i0_2) + 2 * long(whole1280_2),
+            tdm_store_2_264_columns_16_rows(
+                lds,
+                staging,
+                q_bf16 + long(b_2) * (256 * long(q_shape2) * q_shape1) + long(h_2) * (256 * long(q_shape2))
+                + 256 * long(i0_2) + 2 * long(whole1280_2),
                 max_i32(128 - whole1280_2, 0),
                 height,
-                128);
+                128
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -473,96 +538,85 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_grad(
-    int q_shape0,
-    int q_shape1,
-    int q_shape2,
-    int grad_shape2,
-    int grad_shape3,
-    long grad,
-    long grad_stride0,
-    long grad_stride1,
-    long grad_stride2,
-    long grad_bf16,
-    int processors
+extern "C" KERNEL(128) void prepare_grad(
+    int q_shape0, int q_shape1, int q_shape2, int grad_shape2, int grad_shape3, long grad, long grad_stride0,
+    long grad_stride1, long grad_stride2, long grad_bf16, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int GRAD_BF16_STAGING = 18432;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 2 slots of 9216 bytes: grad at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 9216 bytes: grad at 0.
     int buffer = 0;
+
+    // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
     int b_tiles = q_shape0;
     int h_tiles = q_shape1;
     int i_tiles = (q_shape2 + 15) >> 4;
     int whole128_tiles = 1;
     int current = 0;
-    int free = 9216;
-    int rest = block / whole128_tiles;
-    int whole128_tile = block - rest * whole128_tiles;
-    int rest_2 = rest / i_tiles;
-    int i_tile = rest - rest_2 * i_tiles;
-    int rest_3 = rest_2 / h_tiles;
-    int h_tile = rest_2 - rest_3 * h_tiles;
-    int whole1280 = 256 * whole128_tile;
-    int i0 = 16 * i_tile;
-    int h = h_tile;
-    int b = rest_3;
+    int free = SLOT_BYTES;
+    int b, h, i0, whole1280;
+    tile_origin_3(block, whole128_tiles, i_tiles, h_tiles, b, h, i0, whole1280);
+
+    // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
     if (warp == 0) {
-        int height = (block < (((b_tiles * h_tiles) * i_tiles) * whole128_tiles)) ? max_i32(grad_shape2 - i0, 0) : 0;
-        tdm_load_2_256_16_512(
-            lds, shared,
+        int height = (block < b_tiles * h_tiles * i_tiles * whole128_tiles) ? max_i32(grad_shape2 - i0, 0) : 0;
+        tdm_load_2_256_columns_16_rows_padded512(
+            lds,
+            shared,
             grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(i0) * grad_stride2 + 2 * long(whole1280),
             max_i32(grad_shape3 - whole1280, 0),
             height,
-            grad_stride2 >> 1);
+            grad_stride2 >> 1
+        );
     }
+
+    // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
     #pragma nounroll
-    for (int item = block; item < (((b_tiles * h_tiles) * i_tiles) * whole128_tiles); item += 8 * processors) {
-        int rest_4 = item / whole128_tiles;
-        int whole128_tile_2 = item - rest_4 * whole128_tiles;
-        int rest_5 = rest_4 / i_tiles;
-        int i_tile_2 = rest_4 - rest_5 * i_tiles;
-        int rest_6 = rest_5 / h_tiles;
-        int h_tile_2 = rest_5 - rest_6 * h_tiles;
-        int whole1280_2 = 256 * whole128_tile_2;
-        int i0_2 = 16 * i_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_6;
+    for (int item = block; item < b_tiles * h_tiles * i_tiles * whole128_tiles; item += 8 * processors) {
+        int b_2, h_2, i0_2, whole1280_2;
+        tile_origin_4(item, whole128_tiles, i_tiles, h_tiles, b_2, h_2, i0_2, whole1280_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_7 = later / whole128_tiles;
-        int whole128_tile_3 = later - rest_7 * whole128_tiles;
-        int rest_8 = rest_7 / i_tiles;
-        int i_tile_3 = rest_7 - rest_8 * i_tiles;
-        int rest_9 = rest_8 / h_tiles;
-        int h_tile_3 = rest_8 - rest_9 * h_tiles;
-        int whole1280_3 = 256 * whole128_tile_3;
-        int i0_3 = 16 * i_tile_3;
-        int h_3 = h_tile_3;
-        int b_3 = rest_9;
+        int item_2 = item + 8 * processors;
+        int b_3, h_3, i0_3, whole1280_3;
+        tile_origin_4(item_2, whole128_tiles, i_tiles, h_tiles, b_3, h_3, i0_3, whole1280_3);
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         if (warp == 0) {
-            int height = (later < (((b_tiles * h_tiles) * i_tiles) * whole128_tiles)) ? max_i32(grad_shape2 - i0_3, 0) : 0;
-            tdm_load_2_256_16_512(
-                lds, shared + free,
-                grad + long(b_3) * grad_stride0 + long(h_3) * grad_stride1 + long(i0_3) * grad_stride2 + 2 * long(whole1280_3),
+            int height = (item_2 < b_tiles * h_tiles * i_tiles * whole128_tiles) ? max_i32(grad_shape2 - i0_3, 0) : 0;
+            tdm_load_2_256_columns_16_rows_padded512(
+                lds,
+                shared + free,
+                grad + long(b_3) * grad_stride0 + long(h_3) * grad_stride1 + long(i0_3) * grad_stride2
+                + 2 * long(whole1280_3),
                 max_i32(grad_shape3 - whole1280_3, 0),
                 height,
-                grad_stride2 >> 1);
+                grad_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
         free = current;
         int slot = shared + free;
-        current = 9216 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int g[16];
         int row = slot + 16 * lane + 528 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &g[4 * i], row + 2112 * i);
         }
-        int staging = shared + 9216 * buffer + 18432;
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+        int staging = shared + 9216 * buffer + GRAD_BF16_STAGING;
         int row_2 = staging + 16 * lane + 528 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -574,12 +628,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(q_shape2 - i0_2, 0);
-            tdm_store_2_264_16(
-                lds, staging,
-                grad_bf16 + long(b_2) * ((256 * long(q_shape2)) * q_shape1) + long(h_2) * (256 * long(q_shape2)) + 256 * long(i0_2) + 2 * long(whole1280_2),
+            tdm_store_2_264_columns_16_rows(
+                lds,
+                staging,
+                grad_bf16 + long(b_2) * (256 * long(q_shape2) * q_shape1) + long(h_2) * (256 * long(q_shape2))
+                + 256 * long(i0_2) + 2 * long(whole1280_2),
                 max_i32(128 - whole1280_2, 0),
                 height,
-                128);
+                128
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -590,96 +647,117 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_grad_2(
-    int q_shape0,
-    int q_shape1,
-    int q_shape2,
-    int grad_shape2,
-    int grad_shape3,
-    long grad,
-    long grad_stride0,
-    long grad_stride1,
-    long grad_stride2,
-    long grad_bf16,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin_5(
+    int block, int i_tiles, int whole128_tiles, int h_tiles, int &b, int &h, int &whole1280, int &i0
 ) {
-    __attribute__((shared, aligned(1024))) char lds[36864];
-    int shared = 0;
-    int thread = __builtin_amdgcn_workitem_id_x();
-    int lane = thread & 31;
-    int block = __builtin_amdgcn_workgroup_id_x();
-    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 9216 bytes: grad at 0.
-    int buffer = 0;
-    int b_tiles = q_shape0;
-    int h_tiles = q_shape1;
-    int whole128_tiles = 2;
-    int i_tiles = (q_shape2 + 63) >> 6;
-    int current = 0;
-    int free = 9216;
     int rest = block / i_tiles;
     int i_tile = block - rest * i_tiles;
     int rest_2 = rest / whole128_tiles;
     int whole128_tile = rest - rest_2 * whole128_tiles;
     int rest_3 = rest_2 / h_tiles;
     int h_tile = rest_2 - rest_3 * h_tiles;
-    int i0 = 64 * i_tile;
-    int whole1280 = 64 * whole128_tile;
-    int h = h_tile;
-    int b = rest_3;
+    i0 = 64 * i_tile;
+    whole1280 = 64 * whole128_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+// Where the tiles of a work item start.
+DEVICE void tile_origin_6(
+    int item, int i_tiles, int whole128_tiles, int h_tiles, int &b, int &h, int &whole1280, int &i0
+) {
+    int rest = item / i_tiles;
+    int i_tile = item - rest * i_tiles;
+    int rest_2 = rest / whole128_tiles;
+    int whole128_tile = rest - rest_2 * whole128_tiles;
+    int rest_3 = rest_2 / h_tiles;
+    int h_tile = rest_2 - rest_3 * h_tiles;
+    i0 = 64 * i_tile;
+    whole1280 = 64 * whole128_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+extern "C" KERNEL(128) void prepare_grad_2(
+    int q_shape0, int q_shape1, int q_shape2, int grad_shape2, int grad_shape3, long grad, long grad_stride0,
+    long grad_stride1, long grad_stride2, long grad_bf16, int processors
+) {
+    __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int GRAD_BF16_STAGING = 18432;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 2 slots of 9216 bytes: grad at 0.
+    int shared = 0;
+    int thread = __builtin_amdgcn_workitem_id_x();
+    int lane = thread & 31;
+    int block = __builtin_amdgcn_workgroup_id_x();
+    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+    int buffer = 0;
+
+    // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
+    int b_tiles = q_shape0;
+    int h_tiles = q_shape1;
+    int whole128_tiles = 2;
+    int i_tiles = (q_shape2 + 63) >> 6;
+    int current = 0;
+    int free = SLOT_BYTES;
+    int b, h, whole1280, i0;
+    tile_origin_5(block, i_tiles, whole128_tiles, h_tiles, b, h, whole1280, i0);
+
+    // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
     if (warp == 0) {
-        int height = (block < (((b_tiles * h_tiles) * whole128_tiles) * i_tiles)) ? max_i32(grad_shape2 - i0, 0) : 0;
-        tdm_load_2_64_64_1024(
-            lds, shared,
+        int height = (block < b_tiles * h_tiles * whole128_tiles * i_tiles) ? max_i32(grad_shape2 - i0, 0) : 0;
+        tdm_load_2_64_columns_64_rows_padded1024(
+            lds,
+            shared,
             grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(i0) * grad_stride2 + 2 * long(whole1280),
             max_i32(grad_shape3 - whole1280, 0),
             height,
-            grad_stride2 >> 1);
+            grad_stride2 >> 1
+        );
     }
+
+    // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
     #pragma nounroll
-    for (int item = block; item < (((b_tiles * h_tiles) * whole128_tiles) * i_tiles); item += 8 * processors) {
-        int rest_4 = item / i_tiles;
-        int i_tile_2 = item - rest_4 * i_tiles;
-        int rest_5 = rest_4 / whole128_tiles;
-        int whole128_tile_2 = rest_4 - rest_5 * whole128_tiles;
-        int rest_6 = rest_5 / h_tiles;
-        int h_tile_2 = rest_5 - rest_6 * h_tiles;
-        int i0_2 = 64 * i_tile_2;
-        int whole1280_2 = 64 * whole128_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_6;
+    for (int item = block; item < b_tiles * h_tiles * whole128_tiles * i_tiles; item += 8 * processors) {
+        int b_2, h_2, whole1280_2, i0_2;
+        tile_origin_6(item, i_tiles, whole128_tiles, h_tiles, b_2, h_2, whole1280_2, i0_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_7 = later / i_tiles;
-        int i_tile_3 = later - rest_7 * i_tiles;
-        int rest_8 = rest_7 / whole128_tiles;
-        int whole128_tile_3 = rest_7 - rest_8 * whole128_tiles;
-        int rest_9 = rest_8 / h_tiles;
-        int h_tile_3 = rest_8 - rest_9 * h_tiles;
-        int i0_3 = 64 * i_tile_3;
-        int whole1280_3 = 64 * whole128_tile_3;
-        int h_3 = h_tile_3;
-        int b_3 = rest_9;
+        int item_2 = item + 8 * processors;
+        int b_3, h_3, whole1280_3, i0_3;
+        tile_origin_6(item_2, i_tiles, whole128_tiles, h_tiles, b_3, h_3, whole1280_3, i0_3);
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         if (warp == 0) {
-            int height = (later < (((b_tiles * h_tiles) * whole128_tiles) * i_tiles)) ? max_i32(grad_shape2 - i0_3, 0) : 0;
-            tdm_load_2_64_64_1024(
-                lds, shared + free,
-                grad + long(b_3) * grad_stride0 + long(h_3) * grad_stride1 + long(i0_3) * grad_stride2 + 2 * long(whole1280_3),
+            int height = (item_2 < b_tiles * h_tiles * whole128_tiles * i_tiles) ? max_i32(grad_shape2 - i0_3, 0) : 0;
+            tdm_load_2_64_columns_64_rows_padded1024(
+                lds,
+                shared + free,
+                grad + long(b_3) * grad_stride0 + long(h_3) * grad_stride1 + long(i0_3) * grad_stride2
+                + 2 * long(whole1280_3),
                 max_i32(grad_shape3 - whole1280_3, 0),
                 height,
-                grad_stride2 >> 1);
+                grad_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         free = current;
         int slot = shared + free;
-        current = 9216 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int g[32];
         int row = slot + 1040 * (lane & 7) + 2 * (lane >> 3) + 8 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_2_i32(lds, &g[i], row + 32 * i);
         }
-        int staging = shared + 9216 * buffer + 18432;
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
+        int staging = shared + 9216 * buffer + GRAD_BF16_STAGING;
         int grad_bf16_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -696,12 +774,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(128 - whole1280_2, 0);
-            tdm_store_2_72_64(
-                lds, staging,
-                grad_bf16 + long(b_2) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h_2) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + long(whole1280_2) * (2 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(i0_2),
+            tdm_store_2_72_columns_64_rows(
+                lds,
+                staging,
+                grad_bf16 + long(b_2) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+                + long(h_2) * (256 * long(8 * ((q_shape2 + 7) >> 3)))
+                + long(whole1280_2) * (2 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(i0_2),
                 min_i32(max_i32(8 * ((q_shape2 + 7) >> 3) - i0_2, 0), 64),
                 height,
-                long(8 * ((q_shape2 + 7) >> 3)));
+                long(8 * ((q_shape2 + 7) >> 3))
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -712,95 +794,84 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_q_2(
-    int q_shape0,
-    int q_shape1,
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    long q_bf16,
-    int processors
+extern "C" KERNEL(128) void prepare_q_2(
+    int q_shape0, int q_shape1, int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2,
+    long q_bf16, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int Q_BF16_STAGING = 18432;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 2 slots of 9216 bytes: q at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 9216 bytes: q at 0.
     int buffer = 0;
+
+    // > attention_kernels.py:118: dkey += ds @ query
     int b_tiles = q_shape0;
     int h_tiles = q_shape1;
     int whole128_tiles = 2;
     int i_tiles = (q_shape2 + 63) >> 6;
     int current = 0;
-    int free = 9216;
-    int rest = block / i_tiles;
-    int i_tile = block - rest * i_tiles;
-    int rest_2 = rest / whole128_tiles;
-    int whole128_tile = rest - rest_2 * whole128_tiles;
-    int rest_3 = rest_2 / h_tiles;
-    int h_tile = rest_2 - rest_3 * h_tiles;
-    int i0 = 64 * i_tile;
-    int whole1280 = 64 * whole128_tile;
-    int h = h_tile;
-    int b = rest_3;
+    int free = SLOT_BYTES;
+    int b, h, whole1280, i0;
+    tile_origin_5(block, i_tiles, whole128_tiles, h_tiles, b, h, whole1280, i0);
+
+    // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
     if (warp == 0) {
-        int height = (block < (((b_tiles * h_tiles) * whole128_tiles) * i_tiles)) ? max_i32(q_shape2 - i0, 0) : 0;
-        tdm_load_2_64_64_1024(
-            lds, shared,
+        int height = (block < b_tiles * h_tiles * whole128_tiles * i_tiles) ? max_i32(q_shape2 - i0, 0) : 0;
+        tdm_load_2_64_columns_64_rows_padded1024(
+            lds,
+            shared,
             q + long(b) * q_stride0 + long(h) * q_stride1 + long(i0) * q_stride2 + 2 * long(whole1280),
             max_i32(q_shape3 - whole1280, 0),
             height,
-            q_stride2 >> 1);
+            q_stride2 >> 1
+        );
     }
+
+    // > attention_kernels.py:118: dkey += ds @ query
     #pragma nounroll
-    for (int item = block; item < (((b_tiles * h_tiles) * whole128_tiles) * i_tiles); item += 8 * processors) {
-        int rest_4 = item / i_tiles;
-        int i_tile_2 = item - rest_4 * i_tiles;
-        int rest_5 = rest_4 / whole128_tiles;
-        int whole128_tile_2 = rest_4 - rest_5 * whole128_tiles;
-        int rest_6 = rest_5 / h_tiles;
-        int h_tile_2 = rest_5 - rest_6 * h_tiles;
-        int i0_2 = 64 * i_tile_2;
-        int whole1280_2 = 64 * whole128_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_6;
+    for (int item = block; item < b_tiles * h_tiles * whole128_tiles * i_tiles; item += 8 * processors) {
+        int b_2, h_2, whole1280_2, i0_2;
+        tile_origin_6(item, i_tiles, whole128_tiles, h_tiles, b_2, h_2, whole1280_2, i0_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_7 = later / i_tiles;
-        int i_tile_3 = later - rest_7 * i_tiles;
-        int rest_8 = rest_7 / whole128_tiles;
-        int whole128_tile_3 = rest_7 - rest_8 * whole128_tiles;
-        int rest_9 = rest_8 / h_tiles;
-        int h_tile_3 = rest_8 - rest_9 * h_tiles;
-        int i0_3 = 64 * i_tile_3;
-        int whole1280_3 = 64 * whole128_tile_3;
-        int h_3 = h_tile_3;
-        int b_3 = rest_9;
+        int item_2 = item + 8 * processors;
+        int b_3, h_3, whole1280_3, i0_3;
+        tile_origin_6(item_2, i_tiles, whole128_tiles, h_tiles, b_3, h_3, whole1280_3, i0_3);
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         if (warp == 0) {
-            int height = (later < (((b_tiles * h_tiles) * whole128_tiles) * i_tiles)) ? max_i32(q_shape2 - i0_3, 0) : 0;
-            tdm_load_2_64_64_1024(
-                lds, shared + free,
+            int height = (item_2 < b_tiles * h_tiles * whole128_tiles * i_tiles) ? max_i32(q_shape2 - i0_3, 0) : 0;
+            tdm_load_2_64_columns_64_rows_padded1024(
+                lds,
+                shared + free,
                 q + long(b_3) * q_stride0 + long(h_3) * q_stride1 + long(i0_3) * q_stride2 + 2 * long(whole1280_3),
                 max_i32(q_shape3 - whole1280_3, 0),
                 height,
-                q_stride2 >> 1);
+                q_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:118: dkey += ds @ query
         free = current;
         int slot = shared + free;
-        current = 9216 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int query[32];
         int row = slot + 1040 * (lane & 7) + 2 * (lane >> 3) + 8 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_2_i32(lds, &query[i], row + 32 * i);
         }
-        int staging = shared + 9216 * buffer + 18432;
+
+        // > attention_kernels.py:118: dkey += ds @ query
+        int staging = shared + 9216 * buffer + Q_BF16_STAGING;
         int q_bf16_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -817,12 +888,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(128 - whole1280_2, 0);
-            tdm_store_2_72_64(
-                lds, staging,
-                q_bf16 + long(b_2) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h_2) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + long(whole1280_2) * (2 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(i0_2),
+            tdm_store_2_72_columns_64_rows(
+                lds,
+                staging,
+                q_bf16 + long(b_2) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+                + long(h_2) * (256 * long(8 * ((q_shape2 + 7) >> 3)))
+                + long(whole1280_2) * (2 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(i0_2),
                 min_i32(max_i32(8 * ((q_shape2 + 7) >> 3) - i0_2, 0), 64),
                 height,
-                long(8 * ((q_shape2 + 7) >> 3)));
+                long(8 * ((q_shape2 + 7) >> 3))
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -833,95 +908,116 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_k_2(
-    int q_shape0,
-    int q_shape1,
-    int k_shape2,
-    int k_shape3,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    long k_bf16,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin_7(
+    int block, int j_tiles, int whole128_tiles, int h_tiles, int &b, int &h, int &whole1280, int &j0
 ) {
-    __attribute__((shared, aligned(1024))) char lds[36864];
-    int shared = 0;
-    int thread = __builtin_amdgcn_workitem_id_x();
-    int lane = thread & 31;
-    int block = __builtin_amdgcn_workgroup_id_x();
-    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 9216 bytes: k at 0.
-    int buffer = 0;
-    int b_tiles = q_shape0;
-    int h_tiles = q_shape1;
-    int whole128_tiles = 2;
-    int j_tiles = (k_shape2 + 63) >> 6;
-    int current = 0;
-    int free = 9216;
     int rest = block / j_tiles;
     int j_tile = block - rest * j_tiles;
     int rest_2 = rest / whole128_tiles;
     int whole128_tile = rest - rest_2 * whole128_tiles;
     int rest_3 = rest_2 / h_tiles;
     int h_tile = rest_2 - rest_3 * h_tiles;
-    int j0 = 64 * j_tile;
-    int whole1280 = 64 * whole128_tile;
-    int h = h_tile;
-    int b = rest_3;
+    j0 = 64 * j_tile;
+    whole1280 = 64 * whole128_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+// Where the tiles of a work item start.
+DEVICE void tile_origin_8(
+    int item, int j_tiles, int whole128_tiles, int h_tiles, int &b, int &h, int &whole1280, int &j0
+) {
+    int rest = item / j_tiles;
+    int j_tile = item - rest * j_tiles;
+    int rest_2 = rest / whole128_tiles;
+    int whole128_tile = rest - rest_2 * whole128_tiles;
+    int rest_3 = rest_2 / h_tiles;
+    int h_tile = rest_2 - rest_3 * h_tiles;
+    j0 = 64 * j_tile;
+    whole1280 = 64 * whole128_tile;
+    h = h_tile;
+    b = rest_3;
+}
+
+extern "C" KERNEL(128) void prepare_k_2(
+    int q_shape0, int q_shape1, int k_shape2, int k_shape3, long k, long k_stride0, long k_stride1, long k_stride2,
+    long k_bf16, int processors
+) {
+    __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int K_BF16_STAGING = 18432;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 2 slots of 9216 bytes: k at 0.
+    int shared = 0;
+    int thread = __builtin_amdgcn_workitem_id_x();
+    int lane = thread & 31;
+    int block = __builtin_amdgcn_workgroup_id_x();
+    int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+    int buffer = 0;
+
+    // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+    int b_tiles = q_shape0;
+    int h_tiles = q_shape1;
+    int whole128_tiles = 2;
+    int j_tiles = (k_shape2 + 63) >> 6;
+    int current = 0;
+    int free = SLOT_BYTES;
+    int b, h, whole1280, j0;
+    tile_origin_7(block, j_tiles, whole128_tiles, h_tiles, b, h, whole1280, j0);
+
+    // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
     if (warp == 0) {
-        int height = (block < (((b_tiles * h_tiles) * whole128_tiles) * j_tiles)) ? max_i32(k_shape2 - j0, 0) : 0;
-        tdm_load_2_64_64_1024(
-            lds, shared,
+        int height = (block < b_tiles * h_tiles * whole128_tiles * j_tiles) ? max_i32(k_shape2 - j0, 0) : 0;
+        tdm_load_2_64_columns_64_rows_padded1024(
+            lds,
+            shared,
             k + long(b) * k_stride0 + long(h) * k_stride1 + long(j0) * k_stride2 + 2 * long(whole1280),
             max_i32(k_shape3 - whole1280, 0),
             height,
-            k_stride2 >> 1);
+            k_stride2 >> 1
+        );
     }
+
+    // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
     #pragma nounroll
-    for (int item = block; item < (((b_tiles * h_tiles) * whole128_tiles) * j_tiles); item += 8 * processors) {
-        int rest_4 = item / j_tiles;
-        int j_tile_2 = item - rest_4 * j_tiles;
-        int rest_5 = rest_4 / whole128_tiles;
-        int whole128_tile_2 = rest_4 - rest_5 * whole128_tiles;
-        int rest_6 = rest_5 / h_tiles;
-        int h_tile_2 = rest_5 - rest_6 * h_tiles;
-        int j0_2 = 64 * j_tile_2;
-        int whole1280_2 = 64 * whole128_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_6;
+    for (int item = block; item < b_tiles * h_tiles * whole128_tiles * j_tiles; item += 8 * processors) {
+        int b_2, h_2, whole1280_2, j0_2;
+        tile_origin_8(item, j_tiles, whole128_tiles, h_tiles, b_2, h_2, whole1280_2, j0_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_7 = later / j_tiles;
-        int j_tile_3 = later - rest_7 * j_tiles;
-        int rest_8 = rest_7 / whole128_tiles;
-        int whole128_tile_3 = rest_7 - rest_8 * whole128_tiles;
-        int rest_9 = rest_8 / h_tiles;
-        int h_tile_3 = rest_8 - rest_9 * h_tiles;
-        int j0_3 = 64 * j_tile_3;
-        int whole1280_3 = 64 * whole128_tile_3;
-        int h_3 = h_tile_3;
-        int b_3 = rest_9;
+        int item_2 = item + 8 * processors;
+        int b_3, h_3, whole1280_3, j0_3;
+        tile_origin_8(item_2, j_tiles, whole128_tiles, h_tiles, b_3, h_3, whole1280_3, j0_3);
+
+        // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
         if (warp == 0) {
-            int height = (later < (((b_tiles * h_tiles) * whole128_tiles) * j_tiles)) ? max_i32(k_shape2 - j0_3, 0) : 0;
-            tdm_load_2_64_64_1024(
-                lds, shared + free,
+            int height = (item_2 < b_tiles * h_tiles * whole128_tiles * j_tiles) ? max_i32(k_shape2 - j0_3, 0) : 0;
+            tdm_load_2_64_columns_64_rows_padded1024(
+                lds,
+                shared + free,
                 k + long(b_3) * k_stride0 + long(h_3) * k_stride1 + long(j0_3) * k_stride2 + 2 * long(whole1280_3),
                 max_i32(k_shape3 - whole1280_3, 0),
                 height,
-                k_stride2 >> 1);
+                k_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
         free = current;
         int slot = shared + free;
-        current = 9216 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
         int key[32];
         int row = slot + 1040 * (lane & 7) + 2 * (lane >> 3) + 8 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_2_i32(lds, &key[i], row + 32 * i);
         }
-        int staging = shared + 9216 * buffer + 18432;
+
+        // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+        int staging = shared + 9216 * buffer + K_BF16_STAGING;
         int k_bf16_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -938,12 +1034,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(128 - whole1280_2, 0);
-            tdm_store_2_72_64(
-                lds, staging,
-                k_bf16 + long(b_2) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * q_shape1) + long(h_2) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + long(whole1280_2) * (2 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0_2),
+            tdm_store_2_72_columns_64_rows(
+                lds,
+                staging,
+                k_bf16 + long(b_2) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * q_shape1)
+                + long(h_2) * (256 * long(8 * ((k_shape2 + 7) >> 3)))
+                + long(whole1280_2) * (2 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0_2),
                 min_i32(max_i32(8 * ((k_shape2 + 7) >> 3) - j0_2, 0), 64),
                 height,
-                long(8 * ((k_shape2 + 7) >> 3)));
+                long(8 * ((k_shape2 + 7) >> 3))
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -954,56 +1054,33 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void backward_kernel(
-    int q_shape1,
-    int q_shape2,
-    int k_shape2,
-    int v_shape2,
-    int v_shape3,
-    long v,
-    long v_stride0,
-    long v_stride1,
-    long v_stride2,
-    long lse2,
-    long lse2_stride0,
-    long lse2_stride1,
-    long delta,
-    long delta_stride0,
-    long delta_stride1,
-    int dq_shape2,
-    int dq_shape3,
-    long dq,
-    long dq_stride0,
-    long dq_stride1,
-    long dq_stride2,
-    int dk_shape2,
-    int dk_shape3,
-    long dk,
-    long dk_stride0,
-    long dk_stride1,
-    long dk_stride2,
-    int dv_shape2,
-    int dv_shape3,
-    long dv,
-    long dv_stride0,
-    long dv_stride1,
-    long dv_stride2,
-    float scale,
-    long k_bf16,
-    long q_bf16,
-    long grad_bf16,
-    long grad_bf16_2,
-    long q_bf16_2,
-    long k_bf16_2
+extern "C" KERNEL(128) void backward_kernel(
+    int q_shape1, int q_shape2, int k_shape2, int v_shape2, int v_shape3, long v, long v_stride0, long v_stride1,
+    long v_stride2, long lse2, long lse2_stride0, long lse2_stride1, long delta, long delta_stride0, long delta_stride1,
+    int dq_shape2, int dq_shape3, long dq, long dq_stride0, long dq_stride1, long dq_stride2, int dk_shape2,
+    int dk_shape3, long dk, long dk_stride0, long dk_stride1, long dk_stride2, int dv_shape2, int dv_shape3, long dv,
+    long dv_stride0, long dv_stride1, long dv_stride2, float scale, long k_bf16, long q_bf16, long grad_bf16,
+    long grad_bf16_2, long q_bf16_2, long k_bf16_2
 ) {
     __attribute__((shared, aligned(1024))) char lds[294912];
+    constexpr int GRAD_BF16_IN_SLOT = 52224;
+    constexpr int GRAD_BF16_IN_SLOT_2 = 69632;
+    constexpr int K_BF16_IN_SLOT = 104448;
+    constexpr int P_TILE_BUFFER = 0x44000;
+    constexpr int Q_BF16_IN_SLOT = 34816;
+    constexpr int Q_BF16_IN_SLOT_2 = 87040;
+    constexpr int SLOT_BYTES = 139264;
+
+    // From byte 0 of shared memory, 2 slots of 139264 bytes: k_bf16 at 0, q_bf16 at 34816, grad_bf16 at 52224,
+    // grad_bf16 at 69632, q_bf16 at 87040, k_bf16 at 104448.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 139264 bytes: k_bf16 at 0, q_bf16 at 34816, grad_bf16 at 52224, grad_bf16 at 69632, q_bf16 at 87040, k_bf16 at 104448.
     int buffer = 0;
+
+    // > attention_kernels.py:127: for b, h, j in tw.grid(tw.each(batches), tw.each(heads), k.shape[2]):
     int h_tiles = q_shape1;
     int j_tiles = (k_shape2 + 127) >> 7;
     int item = block;
@@ -1014,129 +1091,184 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
     int j0 = 128 * j_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
     int value[128];
     int j_left = v_shape2 - j0 - (lane & 15) - 64 * (warp & 1);
     int whole128_left = v_shape3 - 8 * (lane >> 4);
-    long v_at = v + long(b) * int(v_stride0) + long(h) * int(v_stride1) + long(j0 + (lane & 15) + 64 * (warp & 1)) * int(v_stride2) + 2 * long(8 * (lane >> 4));
+    long v_at = (
+        v + long(b) * int(v_stride0) + long(h) * int(v_stride1)
+        + long(j0 + (lane & 15) + 64 * (warp & 1)) * int(v_stride2) + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
         load_global_16_i32(
             &value[4 * i],
             v_at + long(16 * (i / 8)) * int(v_stride2) + 32 * (i % 8),
-            ((16 * (i / 8)) < j_left) & ((16 * (i % 8)) < whole128_left));
+            (16 * (i / 8) < j_left) & (16 * (i % 8) < whole128_left)
+        );
     }
-    float number = scale * 1.4426950216293335f;
-    float number_2 = number * 0.5f;
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+    float scale_scaled = scale * 1.4426950216293335f;
+    float scale_scaled_2 = scale_scaled * 0.5f;
+
+    // > attention_kernels.py:112: dkey, dvalue = tw.zeros(j, depth), tw.zeros(j, v.shape[3])
     float dvalue[128] = {};
     float dkey[128] = {};
+
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     int i_iterations = (q_shape2 + 63) >> 6;
     int i_full = min_i32(q_shape2, q_shape2) >> 6;
     int current = 0;
-    int free = 139264;
+    int free = SLOT_BYTES;
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
     if (warp == 0) {
-        int height = (0 < i_iterations) ? max_i32(k_shape2 - j0, 0) : 0;
-        tdm_load_2_128_128_256(
-            lds, shared,
-            k_bf16 + long(b) * ((256 * long(k_shape2)) * q_shape1) + long(h) * (256 * long(k_shape2)) + 256 * long(j0),
+        int height = (i_iterations > 0) ? max_i32(k_shape2 - j0, 0) : 0;
+        tdm_load_2_128_columns_128_rows_padded256(
+            lds,
+            shared,
+            k_bf16 + long(b) * (256 * long(k_shape2) * q_shape1) + long(h) * (256 * long(k_shape2)) + 256 * long(j0),
             128,
             height,
-            128);
-        int height_2 = (0 < i_iterations) ? 128 : 0;
-        tdm_load_2_64_128_256(
-            lds, shared + 69632,
-            grad_bf16_2 + long(b) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))),
+            128
+        );
+        int height_2 = (i_iterations > 0) ? 128 : 0;
+        tdm_load_2_64_columns_128_rows_padded256(
+            lds,
+            shared + GRAD_BF16_IN_SLOT_2,
+            grad_bf16_2 + long(b) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+            + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))),
             8 * ((q_shape2 + 7) >> 3),
             height_2,
-            long(8 * ((q_shape2 + 7) >> 3)));
+            long(8 * ((q_shape2 + 7) >> 3))
+        );
     }
     if (warp == 1) {
-        int height = (0 < i_iterations) ? q_shape2 : 0;
-        tdm_load_2_128_64_256(
-            lds, shared + 34816,
-            q_bf16 + long(b) * ((256 * long(q_shape2)) * q_shape1) + long(h) * (256 * long(q_shape2)),
+        int height = (i_iterations > 0) ? q_shape2 : 0;
+        tdm_load_2_128_columns_64_rows_padded256(
+            lds,
+            shared + Q_BF16_IN_SLOT,
+            q_bf16 + long(b) * (256 * long(q_shape2) * q_shape1) + long(h) * (256 * long(q_shape2)),
             128,
             height,
-            128);
-        int height_2 = (0 < i_iterations) ? 128 : 0;
-        tdm_load_2_64_128_256(
-            lds, shared + 87040,
-            q_bf16_2 + long(b) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))),
+            128
+        );
+        int height_2 = (i_iterations > 0) ? 128 : 0;
+        tdm_load_2_64_columns_128_rows_padded256(
+            lds,
+            shared + Q_BF16_IN_SLOT_2,
+            q_bf16_2 + long(b) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+            + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))),
             8 * ((q_shape2 + 7) >> 3),
             height_2,
-            long(8 * ((q_shape2 + 7) >> 3)));
+            long(8 * ((q_shape2 + 7) >> 3))
+        );
     }
     if (warp == 2) {
-        int height = (0 < i_iterations) ? q_shape2 : 0;
-        tdm_load_2_128_64_256(
-            lds, shared + 52224,
-            grad_bf16 + long(b) * ((256 * long(q_shape2)) * q_shape1) + long(h) * (256 * long(q_shape2)),
+        int height = (i_iterations > 0) ? q_shape2 : 0;
+        tdm_load_2_128_columns_64_rows_padded256(
+            lds,
+            shared + GRAD_BF16_IN_SLOT,
+            grad_bf16 + long(b) * (256 * long(q_shape2) * q_shape1) + long(h) * (256 * long(q_shape2)),
             128,
             height,
-            128);
-        int height_2 = (0 < i_iterations) ? 128 : 0;
-        tdm_load_2_128_128_256(
-            lds, shared + 104448,
-            k_bf16_2 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
+            128
+        );
+        int height_2 = (i_iterations > 0) ? 128 : 0;
+        tdm_load_2_128_columns_128_rows_padded256(
+            lds,
+            shared + K_BF16_IN_SLOT,
+            k_bf16_2 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * q_shape1)
+            + long(h) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
             max_i32(8 * ((k_shape2 + 7) >> 3) - j0, 0),
             height_2,
-            long(8 * ((k_shape2 + 7) >> 3)));
+            long(8 * ((k_shape2 + 7) >> 3))
+        );
     }
+
     // The tiles that need no mask.
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     #pragma nounroll
-    for (int i = 0; i < (i_full); i += 1) {
+    for (int i = 0; i < i_full; ++i) {
         tdm_wait_0();
         sync_block();
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         if (warp == 0) {
-            int height = ((i + 1) < i_iterations) ? max_i32(k_shape2 - j0, 0) : 0;
-            tdm_load_2_128_128_256(
-                lds, shared + free,
-                k_bf16 + long(b) * ((256 * long(k_shape2)) * q_shape1) + long(h) * (256 * long(k_shape2)) + 256 * long(j0),
+            int height = (i + 1 < i_iterations) ? max_i32(k_shape2 - j0, 0) : 0;
+            tdm_load_2_128_columns_128_rows_padded256(
+                lds,
+                shared + free,
+                k_bf16 + long(b) * (256 * long(k_shape2) * q_shape1) + long(h) * (256 * long(k_shape2))
+                + 256 * long(j0),
                 128,
                 height,
-                128);
-            int height_2 = ((i + 1) < i_iterations) ? 128 : 0;
-            tdm_load_2_64_128_256(
-                lds, shared + free + 69632,
-                grad_bf16_2 + long(b) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
+                128
+            );
+            int height_2 = (i + 1 < i_iterations) ? 128 : 0;
+            tdm_load_2_64_columns_128_rows_padded256(
+                lds,
+                shared + free + GRAD_BF16_IN_SLOT_2,
+                grad_bf16_2 + long(b) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+                + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
                 max_i32(8 * ((q_shape2 + 7) >> 3) - 64 * i - 64, 0),
                 height_2,
-                long(8 * ((q_shape2 + 7) >> 3)));
+                long(8 * ((q_shape2 + 7) >> 3))
+            );
         }
         if (warp == 1) {
-            int height = ((i + 1) < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
-            tdm_load_2_128_64_256(
-                lds, shared + free + 34816,
-                q_bf16 + long(b) * ((256 * long(q_shape2)) * q_shape1) + long(h) * (256 * long(q_shape2)) + 256 * long(64 * i + 64),
+            int height = (i + 1 < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
+            tdm_load_2_128_columns_64_rows_padded256(
+                lds,
+                shared + free + Q_BF16_IN_SLOT,
+                q_bf16 + long(b) * (256 * long(q_shape2) * q_shape1) + long(h) * (256 * long(q_shape2))
+                + 256 * long(64 * i + 64),
                 128,
                 height,
-                128);
-            int height_2 = ((i + 1) < i_iterations) ? 128 : 0;
-            tdm_load_2_64_128_256(
-                lds, shared + free + 87040,
-                q_bf16_2 + long(b) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
+                128
+            );
+            int height_2 = (i + 1 < i_iterations) ? 128 : 0;
+            tdm_load_2_64_columns_128_rows_padded256(
+                lds,
+                shared + free + Q_BF16_IN_SLOT_2,
+                q_bf16_2 + long(b) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+                + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
                 max_i32(8 * ((q_shape2 + 7) >> 3) - 64 * i - 64, 0),
                 height_2,
-                long(8 * ((q_shape2 + 7) >> 3)));
+                long(8 * ((q_shape2 + 7) >> 3))
+            );
         }
         if (warp == 2) {
-            int height = ((i + 1) < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
-            tdm_load_2_128_64_256(
-                lds, shared + free + 52224,
-                grad_bf16 + long(b) * ((256 * long(q_shape2)) * q_shape1) + long(h) * (256 * long(q_shape2)) + 256 * long(64 * i + 64),
+            int height = (i + 1 < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
+            tdm_load_2_128_columns_64_rows_padded256(
+                lds,
+                shared + free + GRAD_BF16_IN_SLOT,
+                grad_bf16 + long(b) * (256 * long(q_shape2) * q_shape1) + long(h) * (256 * long(q_shape2))
+                + 256 * long(64 * i + 64),
                 128,
                 height,
-                128);
-            int height_2 = ((i + 1) < i_iterations) ? 128 : 0;
-            tdm_load_2_128_128_256(
-                lds, shared + free + 104448,
-                k_bf16_2 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
+                128
+            );
+            int height_2 = (i + 1 < i_iterations) ? 128 : 0;
+            tdm_load_2_128_columns_128_rows_padded256(
+                lds,
+                shared + free + K_BF16_IN_SLOT,
+                k_bf16_2 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * q_shape1)
+                + long(h) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
                 max_i32(8 * ((k_shape2 + 7) >> 3) - j0, 0),
                 height_2,
-                long(8 * ((k_shape2 + 7) >> 3)));
+                long(8 * ((k_shape2 + 7) >> 3))
+            );
         }
+
+        // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
         free = current;
         int slot = shared + free;
-        current = 139264 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         int key[128];
         int row = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * (warp & 1);
         #pragma unroll
@@ -1147,9 +1279,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         int row_2 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 8704 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &query[4 * i_2], row_2 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + 34816);
+            load_shared_16_i32(lds, &query[4 * i_2], row_2 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + Q_BF16_IN_SLOT);
         }
-        float product[64] = {};
+        float key_product[64] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -1164,11 +1296,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 8; ++i_2) {
-                wmma_32_bf16_bf16(&product[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
+                wmma_k32_bf16(&key_product[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
             }
         }
         float p[64];
-        long lse2_at = lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1) + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1));
+        long lse2_at = (
+            lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1)
+            + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             float lse2_tile[2];
@@ -1176,28 +1311,32 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             for (int i_2 = 0; i_2 < 2; ++i_2) {
                 load_global_4_f32(&lse2_tile[i_2], lse2_at + 64 * i_2, true);
             }
-            float common[2];
+            float lse2_scaled[2];
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                common[i_2] = lse2_tile[i_2] * 0.5f;
+                lse2_scaled[i_2] = lse2_tile[i_2] * 0.5f;
             }
-            float common_2[32];
+            float lse2_exp2[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                common_2[i_2] = __builtin_amdgcn_exp2f((product[32 * subtile + i_2] * number_2) - common[(i_2 / 8) % 2]);
+                lse2_exp2[i_2] = __builtin_amdgcn_exp2f(
+                    key_product[32 * subtile + i_2] * scale_scaled_2 - lse2_scaled[i_2 / 8 % 2]
+                );
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                p[32 * subtile + i_2] = common_2[i_2] * common_2[i_2];
+                p[32 * subtile + i_2] = lse2_exp2[i_2] * lse2_exp2[i_2];
             }
         }
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
         int g[64];
         int row_3 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 8704 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &g[4 * i_2], row_3 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + 52224);
+            load_shared_16_i32(lds, &g[4 * i_2], row_3 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + GRAD_BF16_IN_SLOT);
         }
-        float product_2[64] = {};
+        float value_product[64] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -1212,23 +1351,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 8; ++i_2) {
-                wmma_32_bf16_bf16(&product_2[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
+                wmma_k32_bf16(&value_product[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
             }
         }
-        int tile[32];
+        int p_bf16[32];
         int j_first = j0 + 8 * (lane >> 4) + 64 * (warp & 1);
-        long delta_at = delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1));
+        long delta_at = (
+            delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1)
+            + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            int common[16];
+            int j_index[16];
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                common[i_2] = j_first + 32 * subtile + i_2 % 8 + 16 * (i_2 / 8);
+                j_index[i_2] = j_first + 32 * subtile + i_2 % 8 + 16 * (i_2 / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                common_2[i_2] = common[i_2] < k_shape2;
+                j_inside[i_2] = j_index[i_2] < k_shape2;
             }
             float delta_tile[2];
             #pragma unroll
@@ -1237,14 +1379,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                tile[16 * subtile + i_2] = pack_bf16(common_2[2 * (i_2 % 4) + 8 * (i_2 / 8)] ? (p[32 * subtile + 2 * i_2] * (product_2[32 * subtile + 2 * i_2] - delta_tile[(i_2 / 4) % 2])) : 0.0f, common_2[2 * (i_2 % 4) + 8 * (i_2 / 8) + 1] ? (p[32 * subtile + 2 * i_2 + 1] * (product_2[32 * subtile + 2 * i_2 + 1] - delta_tile[(i_2 / 4) % 2])) : 0.0f);
+                p_bf16[16 * subtile + i_2] = pack_bf16(
+                    j_inside[2 * (i_2 % 4) + 8 * (i_2 / 8)]
+                    ? (p[32 * subtile + 2 * i_2] * (value_product[32 * subtile + 2 * i_2] - delta_tile[i_2 / 4 % 2]))
+                    : 0.0f,
+                    j_inside[2 * (i_2 % 4) + 8 * (i_2 / 8) + 1]
+                    ? (
+                        p[32 * subtile + 2 * i_2 + 1]
+                        * (value_product[32 * subtile + 2 * i_2 + 1] - delta_tile[i_2 / 4 % 2])
+                    )
+                    : 0.0f
+                );
             }
         }
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         int g_2[64];
         int row_4 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &g_2[4 * i_2], row_4 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + 69632);
+            load_shared_16_i32(lds, &g_2[4 * i_2], row_4 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + GRAD_BF16_IN_SLOT_2);
         }
         sync_block();
         int row_5 = shared + 1024 * (lane >> 4) + 8192 * (warp & 1) + 2 * (lane & 7);
@@ -1253,13 +1407,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             int tile_out[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                tile_out[i_2] = pack_bf16(p[(i_2 / 2) % 8 + 8 * (i_2 % 2) + 32 * subtile + 16 * (i_2 / 16)], 0.0f);
+                tile_out[i_2] = pack_bf16(p[i_2 / 2 % 8 + 8 * (i_2 % 2) + 32 * subtile + 16 * (i_2 / 16)], 0.0f);
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
                 store_shared_2_i32(
-                    lds, row_5 + 4096 * subtile + 128 * ((i_2 / 2) % 8) + 2048 * (i_2 / 16) + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ ((i_2 / 2) % 8)) + 0x44000,
-                    &tile_out[i_2]);
+                    lds,
+                    row_5 + 4096 * subtile + 128 * (i_2 / 2 % 8) + 2048 * (i_2 / 16)
+                    + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ (i_2 / 2 % 8)) + P_TILE_BUFFER,
+                    &tile_out[i_2]
+                );
             }
         }
         sync_block();
@@ -1268,8 +1425,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
             load_shared_16_i32(
-                lds, &shared_tile[4 * i_2],
-                row_6 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + 0x44000);
+                lds,
+                &shared_tile[4 * i_2],
+                row_6 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
@@ -1285,14 +1444,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                wmma_32_bf16_bf16(&dvalue[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
+                wmma_k32_bf16(&dvalue[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
             }
         }
+
+        // > attention_kernels.py:118: dkey += ds @ query
         int query_2[64];
         int row_7 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &query_2[4 * i_2], row_7 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + 87040);
+            load_shared_16_i32(lds, &query_2[4 * i_2], row_7 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + Q_BF16_IN_SLOT_2);
         }
         sync_block();
         int row_8 = shared + 1024 * (lane >> 4) + 8192 * (warp & 1) + 2 * (lane & 7);
@@ -1301,13 +1462,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             int tile_out[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                tile_out[i_2] = tile[4 * (i_2 % 2) + 16 * subtile + 8 * (i_2 / 16) + (i_2 / 4) % 4] >> (16 * ((i_2 / 2) % 2));
+                tile_out[i_2] = (
+                    p_bf16[4 * (i_2 % 2) + 16 * subtile + 8 * (i_2 / 16) + i_2 / 4 % 4] >> (16 * (i_2 / 2 % 2))
+                );
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
                 store_shared_2_i32(
-                    lds, row_8 + 4096 * subtile + 128 * ((i_2 / 2) % 8) + 2048 * (i_2 / 16) + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ ((i_2 / 2) % 8)) + 0x44000,
-                    &tile_out[i_2]);
+                    lds,
+                    row_8 + 4096 * subtile + 128 * (i_2 / 2 % 8) + 2048 * (i_2 / 16)
+                    + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ (i_2 / 2 % 8)) + P_TILE_BUFFER,
+                    &tile_out[i_2]
+                );
             }
         }
         sync_block();
@@ -1316,8 +1482,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
             load_shared_16_i32(
-                lds, &shared_tile_2[4 * i_2],
-                row_9 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + 0x44000);
+                lds,
+                &shared_tile_2[4 * i_2],
+                row_9 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
@@ -1333,14 +1501,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                wmma_32_bf16_bf16(&dkey[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
+                wmma_k32_bf16(&dkey[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
             }
         }
+
+        // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
         int key_2[128];
         int row_10 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
-            load_shared_16_i32(lds, &key_2[4 * i_2], row_10 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + 104448);
+            load_shared_16_i32(lds, &key_2[4 * i_2], row_10 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + K_BF16_IN_SLOT);
         }
         sync_block();
         int row_11 = shared + 128 * (lane & 15) + 4096 * (warp >> 1) + 8192 * (warp & 1);
@@ -1349,13 +1519,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             int tile_out[16];
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                tile_out[i_2] = tile[i_2 % 4 + 4 * subtile + 8 * (i_2 / 4)];
+                tile_out[i_2] = p_bf16[i_2 % 4 + 4 * subtile + 8 * (i_2 / 4)];
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 4; ++i_2) {
                 store_shared_16_i32(
-                    lds, row_11 + 2048 * subtile + 16 * ((2 * i_2 + (lane >> 4)) ^ (lane & 7)) + 0x44000,
-                    &tile_out[4 * i_2]);
+                    lds,
+                    row_11 + 2048 * subtile + 16 * ((2 * i_2 + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER,
+                    &tile_out[4 * i_2]
+                );
             }
         }
         sync_block();
@@ -1364,10 +1536,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
             load_shared_16_i32(
-                lds, &shared_tile_3[4 * i_2],
-                row_12 + 2048 * ((i_2 / 4) % 2) + 8192 * (i_2 / 8) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + 0x44000);
+                lds,
+                &shared_tile_3[4 * i_2],
+                row_12 + 2048 * (i_2 / 4 % 2) + 8192 * (i_2 / 8) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7))
+                + P_TILE_BUFFER
+            );
         }
-        float product_3[64] = {};
+        float key_product_2[64] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[16];
@@ -1382,84 +1557,115 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 8; ++i_2) {
-                wmma_32_bf16_bf16(&product_3[8 * i_2], &i_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
+                wmma_k32_bf16(&key_product_2[8 * i_2], &i_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
             }
         }
         int i_left = dq_shape2 - 64 * i - 8 * (lane >> 4) - 32 * (warp & 1);
         int whole128_left_2 = dq_shape3 - (lane & 15) - 64 * (warp >> 1);
-        long dq_at = dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1) + long(64 * i + 8 * (lane >> 4) + 32 * (warp & 1)) * int(dq_stride2) + 4 * long((lane & 15) + 64 * (warp >> 1));
+        long dq_at = (
+            dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1)
+            + long(64 * i + 8 * (lane >> 4) + 32 * (warp & 1)) * int(dq_stride2)
+            + 4 * long((lane & 15) + 64 * (warp >> 1))
+        );
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             float dq_out[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                dq_out[i_2] = product_3[i_2 / 4 + 8 * (i_2 % 4) + 32 * subtile];
+                dq_out[i_2] = key_product_2[i_2 / 4 + 8 * (i_2 % 4) + 32 * subtile];
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
                 merge_global_add_f32(
                     dq_at + long(16 * subtile + i_2 / 4) * int(dq_stride2) + 64 * (i_2 % 4),
                     dq_out[i_2],
-                    ((16 * subtile + i_2 / 4) < i_left) & ((16 * (i_2 % 4)) < whole128_left_2));
+                    (16 * subtile + i_2 / 4 < i_left) & (16 * (i_2 % 4) < whole128_left_2)
+                );
             }
         }
     }
+
     // The tile at the edge, if there is one.
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     #pragma nounroll
-    for (int i = i_full; i < (i_iterations); i += 1) {
+    for (int i = i_full; i < i_iterations; ++i) {
         tdm_wait_0();
         sync_block();
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         if (warp == 0) {
-            int height = ((i + 1) < i_iterations) ? max_i32(k_shape2 - j0, 0) : 0;
-            tdm_load_2_128_128_256(
-                lds, shared + free,
-                k_bf16 + long(b) * ((256 * long(k_shape2)) * q_shape1) + long(h) * (256 * long(k_shape2)) + 256 * long(j0),
+            int height = (i + 1 < i_iterations) ? max_i32(k_shape2 - j0, 0) : 0;
+            tdm_load_2_128_columns_128_rows_padded256(
+                lds,
+                shared + free,
+                k_bf16 + long(b) * (256 * long(k_shape2) * q_shape1) + long(h) * (256 * long(k_shape2))
+                + 256 * long(j0),
                 128,
                 height,
-                128);
-            int height_2 = ((i + 1) < i_iterations) ? 128 : 0;
-            tdm_load_2_64_128_256(
-                lds, shared + free + 69632,
-                grad_bf16_2 + long(b) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
+                128
+            );
+            int height_2 = (i + 1 < i_iterations) ? 128 : 0;
+            tdm_load_2_64_columns_128_rows_padded256(
+                lds,
+                shared + free + GRAD_BF16_IN_SLOT_2,
+                grad_bf16_2 + long(b) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+                + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
                 max_i32(8 * ((q_shape2 + 7) >> 3) - 64 * i - 64, 0),
                 height_2,
-                long(8 * ((q_shape2 + 7) >> 3)));
+                long(8 * ((q_shape2 + 7) >> 3))
+            );
         }
         if (warp == 1) {
-            int height = ((i + 1) < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
-            tdm_load_2_128_64_256(
-                lds, shared + free + 34816,
-                q_bf16 + long(b) * ((256 * long(q_shape2)) * q_shape1) + long(h) * (256 * long(q_shape2)) + 256 * long(64 * i + 64),
+            int height = (i + 1 < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
+            tdm_load_2_128_columns_64_rows_padded256(
+                lds,
+                shared + free + Q_BF16_IN_SLOT,
+                q_bf16 + long(b) * (256 * long(q_shape2) * q_shape1) + long(h) * (256 * long(q_shape2))
+                + 256 * long(64 * i + 64),
                 128,
                 height,
-                128);
-            int height_2 = ((i + 1) < i_iterations) ? 128 : 0;
-            tdm_load_2_64_128_256(
-                lds, shared + free + 87040,
-                q_bf16_2 + long(b) * ((256 * long(8 * ((q_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
+                128
+            );
+            int height_2 = (i + 1 < i_iterations) ? 128 : 0;
+            tdm_load_2_64_columns_128_rows_padded256(
+                lds,
+                shared + free + Q_BF16_IN_SLOT_2,
+                q_bf16_2 + long(b) * (256 * long(8 * ((q_shape2 + 7) >> 3)) * q_shape1)
+                + long(h) * (256 * long(8 * ((q_shape2 + 7) >> 3))) + 2 * long(64 * i + 64),
                 max_i32(8 * ((q_shape2 + 7) >> 3) - 64 * i - 64, 0),
                 height_2,
-                long(8 * ((q_shape2 + 7) >> 3)));
+                long(8 * ((q_shape2 + 7) >> 3))
+            );
         }
         if (warp == 2) {
-            int height = ((i + 1) < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
-            tdm_load_2_128_64_256(
-                lds, shared + free + 52224,
-                grad_bf16 + long(b) * ((256 * long(q_shape2)) * q_shape1) + long(h) * (256 * long(q_shape2)) + 256 * long(64 * i + 64),
+            int height = (i + 1 < i_iterations) ? max_i32(q_shape2 - 64 * i - 64, 0) : 0;
+            tdm_load_2_128_columns_64_rows_padded256(
+                lds,
+                shared + free + GRAD_BF16_IN_SLOT,
+                grad_bf16 + long(b) * (256 * long(q_shape2) * q_shape1) + long(h) * (256 * long(q_shape2))
+                + 256 * long(64 * i + 64),
                 128,
                 height,
-                128);
-            int height_2 = ((i + 1) < i_iterations) ? 128 : 0;
-            tdm_load_2_128_128_256(
-                lds, shared + free + 104448,
-                k_bf16_2 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * q_shape1) + long(h) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
+                128
+            );
+            int height_2 = (i + 1 < i_iterations) ? 128 : 0;
+            tdm_load_2_128_columns_128_rows_padded256(
+                lds,
+                shared + free + K_BF16_IN_SLOT,
+                k_bf16_2 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * q_shape1)
+                + long(h) * (256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0),
                 max_i32(8 * ((k_shape2 + 7) >> 3) - j0, 0),
                 height_2,
-                long(8 * ((k_shape2 + 7) >> 3)));
+                long(8 * ((k_shape2 + 7) >> 3))
+            );
         }
+
+        // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
         free = current;
         int slot = shared + free;
-        current = 139264 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         int key[128];
         int row = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * (warp & 1);
         #pragma unroll
@@ -1470,9 +1676,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         int row_2 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 8704 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &query[4 * i_2], row_2 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + 34816);
+            load_shared_16_i32(lds, &query[4 * i_2], row_2 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + Q_BF16_IN_SLOT);
         }
-        float product[64] = {};
+        float key_product[64] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -1487,11 +1693,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 8; ++i_2) {
-                wmma_32_bf16_bf16(&product[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
+                wmma_k32_bf16(&key_product[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
             }
         }
         float p[64];
-        long lse2_at = lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1) + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1));
+        long lse2_at = (
+            lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1)
+            + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             float lse2_tile[2];
@@ -1499,28 +1708,32 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             for (int i_2 = 0; i_2 < 2; ++i_2) {
                 load_global_4_f32(&lse2_tile[i_2], lse2_at + 64 * i_2, true);
             }
-            float common[2];
+            float lse2_scaled[2];
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                common[i_2] = lse2_tile[i_2] * 0.5f;
+                lse2_scaled[i_2] = lse2_tile[i_2] * 0.5f;
             }
-            float common_2[32];
+            float lse2_exp2[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                common_2[i_2] = __builtin_amdgcn_exp2f((product[32 * subtile + i_2] * number_2) - common[(i_2 / 8) % 2]);
+                lse2_exp2[i_2] = __builtin_amdgcn_exp2f(
+                    key_product[32 * subtile + i_2] * scale_scaled_2 - lse2_scaled[i_2 / 8 % 2]
+                );
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                p[32 * subtile + i_2] = common_2[i_2] * common_2[i_2];
+                p[32 * subtile + i_2] = lse2_exp2[i_2] * lse2_exp2[i_2];
             }
         }
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
         int g[64];
         int row_3 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 8704 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &g[4 * i_2], row_3 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + 52224);
+            load_shared_16_i32(lds, &g[4 * i_2], row_3 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + GRAD_BF16_IN_SLOT);
         }
-        float product_2[64] = {};
+        float value_product[64] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -1535,34 +1748,37 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 8; ++i_2) {
-                wmma_32_bf16_bf16(&product_2[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
+                wmma_k32_bf16(&value_product[8 * i_2], &j_fragments[8 * (i_2 / 2)], &i_fragments[8 * (i_2 % 2)]);
             }
         }
-        int tile[32];
+        int p_bf16[32];
         int j_first = j0 + 8 * (lane >> 4) + 64 * (warp & 1);
         int i_first = 64 * i + (lane & 15) + 32 * (warp >> 1);
-        long delta_at = delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1));
+        long delta_at = (
+            delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1)
+            + 4 * long(64 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            int common[16];
+            int j_index[16];
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                common[i_2] = j_first + 32 * subtile + i_2 % 8 + 16 * (i_2 / 8);
+                j_index[i_2] = j_first + 32 * subtile + i_2 % 8 + 16 * (i_2 / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                common_2[i_2] = common[i_2] < k_shape2;
+                j_inside[i_2] = j_index[i_2] < k_shape2;
             }
-            int common_3[2];
+            int i_index[2];
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                common_3[i_2] = i_first + 16 * i_2;
+                i_index[i_2] = i_first + 16 * i_2;
             }
-            bool common_4[2];
+            bool i_inside[2];
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                common_4[i_2] = common_3[i_2] < q_shape2;
+                i_inside[i_2] = i_index[i_2] < q_shape2;
             }
             float delta_tile[2];
             #pragma unroll
@@ -1571,40 +1787,75 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                tile[16 * subtile + i_2] = pack_bf16(common_2[2 * (i_2 % 4) + 8 * (i_2 / 8)] ? (common_4[(i_2 / 4) % 2] ? (p[32 * subtile + 2 * i_2] * (product_2[32 * subtile + 2 * i_2] - delta_tile[(i_2 / 4) % 2])) : 0.0f) : 0.0f, common_2[2 * (i_2 % 4) + 8 * (i_2 / 8) + 1] ? (common_4[(i_2 / 4) % 2] ? (p[32 * subtile + 2 * i_2 + 1] * (product_2[32 * subtile + 2 * i_2 + 1] - delta_tile[(i_2 / 4) % 2])) : 0.0f) : 0.0f);
+                p_bf16[16 * subtile + i_2] = pack_bf16(
+                    j_inside[2 * (i_2 % 4) + 8 * (i_2 / 8)]
+                    ? (
+                        i_inside[i_2 / 4 % 2]
+                        ? (
+                            p[32 * subtile + 2 * i_2]
+                            * (value_product[32 * subtile + 2 * i_2] - delta_tile[i_2 / 4 % 2])
+                        )
+                        : 0.0f
+                    )
+                    : 0.0f,
+                    j_inside[2 * (i_2 % 4) + 8 * (i_2 / 8) + 1]
+                    ? (
+                        i_inside[i_2 / 4 % 2]
+                        ? (
+                            p[32 * subtile + 2 * i_2 + 1]
+                            * (value_product[32 * subtile + 2 * i_2 + 1] - delta_tile[i_2 / 4 % 2])
+                        )
+                        : 0.0f
+                    )
+                    : 0.0f
+                );
             }
         }
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         int g_2[64];
         int row_4 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &g_2[4 * i_2], row_4 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + 69632);
+            load_shared_16_i32(lds, &g_2[4 * i_2], row_4 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + GRAD_BF16_IN_SLOT_2);
         }
         sync_block();
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
         int i_first_2 = 64 * i + (lane & 15) + 32 * (warp >> 1);
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         int row_5 = shared + 1024 * (lane >> 4) + 8192 * (warp & 1) + 2 * (lane & 7);
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            int common[2];
+            // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+            int i_index[2];
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                common[i_2] = i_first_2 + 16 * i_2;
+                i_index[i_2] = i_first_2 + 16 * i_2;
             }
-            bool common_2[2];
+            bool i_inside[2];
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                common_2[i_2] = common[i_2] < q_shape2;
+                i_inside[i_2] = i_index[i_2] < q_shape2;
             }
+
+            // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
             int tile_out[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                tile_out[i_2] = pack_bf16(common_2[i_2 % 2] ? p[(i_2 / 2) % 8 + 8 * (i_2 % 2) + 32 * subtile + 16 * (i_2 / 16)] : 0.0f, 0.0f);
+                tile_out[i_2] = pack_bf16(
+                    i_inside[i_2 % 2] ? p[i_2 / 2 % 8 + 8 * (i_2 % 2) + 32 * subtile + 16 * (i_2 / 16)] : 0.0f, 0.0f
+                );
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
                 store_shared_2_i32(
-                    lds, row_5 + 4096 * subtile + 128 * ((i_2 / 2) % 8) + 2048 * (i_2 / 16) + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ ((i_2 / 2) % 8)) + 0x44000,
-                    &tile_out[i_2]);
+                    lds,
+                    row_5 + 4096 * subtile + 128 * (i_2 / 2 % 8) + 2048 * (i_2 / 16)
+                    + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ (i_2 / 2 % 8)) + P_TILE_BUFFER,
+                    &tile_out[i_2]
+                );
             }
         }
         sync_block();
@@ -1613,8 +1864,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
             load_shared_16_i32(
-                lds, &shared_tile[4 * i_2],
-                row_6 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + 0x44000);
+                lds,
+                &shared_tile[4 * i_2],
+                row_6 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
@@ -1630,14 +1883,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                wmma_32_bf16_bf16(&dvalue[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
+                wmma_k32_bf16(&dvalue[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
             }
         }
+
+        // > attention_kernels.py:118: dkey += ds @ query
         int query_2[64];
         int row_7 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_shared_16_i32(lds, &query_2[4 * i_2], row_7 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + 87040);
+            load_shared_16_i32(lds, &query_2[4 * i_2], row_7 + 32 * (i_2 % 4) + 2176 * (i_2 / 4) + Q_BF16_IN_SLOT_2);
         }
         sync_block();
         int row_8 = shared + 1024 * (lane >> 4) + 8192 * (warp & 1) + 2 * (lane & 7);
@@ -1646,13 +1901,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             int tile_out[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                tile_out[i_2] = tile[4 * (i_2 % 2) + 16 * subtile + 8 * (i_2 / 16) + (i_2 / 4) % 4] >> (16 * ((i_2 / 2) % 2));
+                tile_out[i_2] = (
+                    p_bf16[4 * (i_2 % 2) + 16 * subtile + 8 * (i_2 / 16) + i_2 / 4 % 4] >> (16 * (i_2 / 2 % 2))
+                );
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
                 store_shared_2_i32(
-                    lds, row_8 + 4096 * subtile + 128 * ((i_2 / 2) % 8) + 2048 * (i_2 / 16) + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ ((i_2 / 2) % 8)) + 0x44000,
-                    &tile_out[i_2]);
+                    lds,
+                    row_8 + 4096 * subtile + 128 * (i_2 / 2 % 8) + 2048 * (i_2 / 16)
+                    + 16 * ((2 * (i_2 % 2) + 4 * (warp >> 1) + ((lane >> 3) & 1)) ^ (i_2 / 2 % 8)) + P_TILE_BUFFER,
+                    &tile_out[i_2]
+                );
             }
         }
         sync_block();
@@ -1661,8 +1921,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
             load_shared_16_i32(
-                lds, &shared_tile_2[4 * i_2],
-                row_9 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + 0x44000);
+                lds,
+                &shared_tile_2[4 * i_2],
+                row_9 + 2048 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
@@ -1678,14 +1940,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                wmma_32_bf16_bf16(&dkey[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
+                wmma_k32_bf16(&dkey[8 * i_2], &j_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
             }
         }
+
+        // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
         int key_2[128];
         int row_10 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
-            load_shared_16_i32(lds, &key_2[4 * i_2], row_10 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + 104448);
+            load_shared_16_i32(lds, &key_2[4 * i_2], row_10 + 32 * (i_2 % 8) + 4352 * (i_2 / 8) + K_BF16_IN_SLOT);
         }
         sync_block();
         int row_11 = shared + 128 * (lane & 15) + 4096 * (warp >> 1) + 8192 * (warp & 1);
@@ -1694,13 +1958,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             int tile_out[16];
             #pragma unroll
             for (int i_2 = 0; i_2 < 16; ++i_2) {
-                tile_out[i_2] = tile[i_2 % 4 + 4 * subtile + 8 * (i_2 / 4)];
+                tile_out[i_2] = p_bf16[i_2 % 4 + 4 * subtile + 8 * (i_2 / 4)];
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 4; ++i_2) {
                 store_shared_16_i32(
-                    lds, row_11 + 2048 * subtile + 16 * ((2 * i_2 + (lane >> 4)) ^ (lane & 7)) + 0x44000,
-                    &tile_out[4 * i_2]);
+                    lds,
+                    row_11 + 2048 * subtile + 16 * ((2 * i_2 + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER,
+                    &tile_out[4 * i_2]
+                );
             }
         }
         sync_block();
@@ -1709,10 +1975,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
             load_shared_16_i32(
-                lds, &shared_tile_3[4 * i_2],
-                row_12 + 2048 * ((i_2 / 4) % 2) + 8192 * (i_2 / 8) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7)) + 0x44000);
+                lds,
+                &shared_tile_3[4 * i_2],
+                row_12 + 2048 * (i_2 / 4 % 2) + 8192 * (i_2 / 8) + 16 * ((2 * (i_2 % 4) + (lane >> 4)) ^ (lane & 7))
+                + P_TILE_BUFFER
+            );
         }
-        float product_3[64] = {};
+        float key_product_2[64] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[16];
@@ -1727,30 +1996,39 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 8; ++i_2) {
-                wmma_32_bf16_bf16(&product_3[8 * i_2], &i_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
+                wmma_k32_bf16(&key_product_2[8 * i_2], &i_fragments[8 * (i_2 / 4)], &whole128_fragments[8 * (i_2 % 4)]);
             }
         }
         int i_left = dq_shape2 - 64 * i - 8 * (lane >> 4) - 32 * (warp & 1);
         int whole128_left_2 = dq_shape3 - (lane & 15) - 64 * (warp >> 1);
-        long dq_at = dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1) + long(64 * i + 8 * (lane >> 4) + 32 * (warp & 1)) * int(dq_stride2) + 4 * long((lane & 15) + 64 * (warp >> 1));
+        long dq_at = (
+            dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1)
+            + long(64 * i + 8 * (lane >> 4) + 32 * (warp & 1)) * int(dq_stride2)
+            + 4 * long((lane & 15) + 64 * (warp >> 1))
+        );
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             float dq_out[32];
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
-                dq_out[i_2] = product_3[i_2 / 4 + 8 * (i_2 % 4) + 32 * subtile];
+                dq_out[i_2] = key_product_2[i_2 / 4 + 8 * (i_2 % 4) + 32 * subtile];
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 32; ++i_2) {
                 merge_global_add_f32(
                     dq_at + long(16 * subtile + i_2 / 4) * int(dq_stride2) + 64 * (i_2 % 4),
                     dq_out[i_2],
-                    ((16 * subtile + i_2 / 4) < i_left) & ((16 * (i_2 % 4)) < whole128_left_2));
+                    (16 * subtile + i_2 / 4 < i_left) & (16 * (i_2 % 4) < whole128_left_2)
+                );
             }
         }
     }
+
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     tdm_wait_0();
     sync_block();
+
+    // > attention_kernels.py:124: dk[b, h, j, :], dv[b, h, j, :] = dkey * scale, dvalue
     int staging = shared + 34816 * buffer;
     int row = staging + 128 * (warp >> 1) + 2176 * (lane >> 4) + 17408 * (warp & 1) + 2 * (lane & 15);
     #pragma unroll
@@ -1771,12 +2049,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
     sync_block();
     if (warp == 3) {
         int height = max_i32(dk_shape2 - j0, 0);
-        tdm_store_2_136_128(
-            lds, staging,
+        tdm_store_2_136_columns_128_rows(
+            lds,
+            staging,
             dk + long(b) * dk_stride0 + long(h) * dk_stride1 + long(j0) * dk_stride2,
             min_i32(dk_shape3, 128),
             height,
-            dk_stride2 >> 1);
+            dk_stride2 >> 1
+        );
     }
     buffer = buffer ^ 1;
     int staging_2 = shared + 34816 * buffer;
@@ -1799,12 +2079,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void b
     sync_block();
     if (warp == 3) {
         int height = max_i32(dv_shape2 - j0, 0);
-        tdm_store_2_136_128(
-            lds, staging_2,
+        tdm_store_2_136_columns_128_rows(
+            lds,
+            staging_2,
             dv + long(b) * dv_stride0 + long(h) * dv_stride1 + long(j0) * dv_stride2,
             min_i32(dv_shape3, 128),
             height,
-            dv_stride2 >> 1);
+            dv_stride2 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 3) {

@@ -3,13 +3,14 @@
 // Schedule: i=32, warps=4, stages=3
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   round_sums_kernel: min_i32((y_shape0 * y_shape1) * ((y_shape2 + 31) / 32), 8 * processors) workgroups of 128
+//   round_sums_kernel: min_i32(y_shape0 * y_shape1 * ((y_shape2 + 31) / 32), 8 * processors) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -25,7 +26,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 32 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_4_128_32_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_128_columns_32_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07520000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -82,7 +85,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 32 rows by 136 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_136_32(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_136_columns_32_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 136u << 16),
@@ -100,95 +105,97 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void round_sums_kernel(
-    int sums_shape2,
-    int sums_shape3,
-    long sums,
-    long sums_stride0,
-    long sums_stride1,
-    long sums_stride2,
-    int y_shape0,
-    int y_shape1,
-    int y_shape2,
-    int y_shape3,
-    long y,
-    long y_stride0,
-    long y_stride1,
-    long y_stride2,
-    float scale,
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int i_tiles, int h_tiles, int &b, int &h, int &i0) {
+    int rest = item / i_tiles;
+    int i_tile = item - rest * i_tiles;
+    int rest_2 = rest / h_tiles;
+    int h_tile = rest - rest_2 * h_tiles;
+    i0 = 32 * i_tile;
+    h = h_tile;
+    b = rest_2;
+}
+
+extern "C" KERNEL(128) void round_sums_kernel(
+    int sums_shape2, int sums_shape3, long sums, long sums_stride0, long sums_stride1, long sums_stride2, int y_shape0,
+    int y_shape1, int y_shape2, int y_shape3, long y, long y_stride0, long y_stride1, long y_stride2, float scale,
     int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[70656];
+    constexpr int SLOT_BYTES = 17408;
+    constexpr int Y_STAGING = 52224;
+
+    // From byte 0 of shared memory, 3 slots of 17408 bytes: sums at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 17408 bytes: sums at 0.
     int buffer = 0;
+
+    // > attention_kernels.py:136: for b, h, i in tw.grid(tw.each(y.shape[0]), tw.each(y.shape[1]), y.shape[2]):
     int b_tiles = y_shape0;
     int h_tiles = y_shape1;
     int i_tiles = (y_shape2 + 31) >> 5;
     int current = 0;
-    int free = 34816;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int rest = later / i_tiles;
-        int i_tile = later - rest * i_tiles;
-        int rest_2 = rest / h_tiles;
-        int h_tile = rest - rest_2 * h_tiles;
-        int i0 = 32 * i_tile;
-        int h = h_tile;
-        int b = rest_2;
+        int item = block + 8 * processors * ahead;
+        int b, h, i0;
+        tile_origin(item, i_tiles, h_tiles, b, h, i0);
+
+        // > attention_kernels.py:137: y[b, h, i, :] = sums[b, h, i, :] * scale
         if (warp == 0) {
-            int height = (later < ((b_tiles * h_tiles) * i_tiles)) ? max_i32(sums_shape2 - i0, 0) : 0;
-            tdm_load_4_128_32_256(
-                lds, shared + 17408 * ahead,
+            int height = (item < b_tiles * h_tiles * i_tiles) ? max_i32(sums_shape2 - i0, 0) : 0;
+            tdm_load_4_128_columns_32_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 sums + long(b) * sums_stride0 + long(h) * sums_stride1 + long(i0) * sums_stride2,
                 sums_shape3,
                 height,
-                sums_stride2 >> 2);
+                sums_stride2 >> 2
+            );
         }
     }
+
+    // > attention_kernels.py:136: for b, h, i in tw.grid(tw.each(y.shape[0]), tw.each(y.shape[1]), y.shape[2]):
     #pragma nounroll
-    for (int item = block; item < ((b_tiles * h_tiles) * i_tiles); item += 8 * processors) {
-        int rest = item / i_tiles;
-        int i_tile = item - rest * i_tiles;
-        int rest_2 = rest / h_tiles;
-        int h_tile = rest - rest_2 * h_tiles;
-        int i0 = 32 * i_tile;
-        int h = h_tile;
-        int b = rest_2;
+    for (int item = block; item < b_tiles * h_tiles * i_tiles; item += 8 * processors) {
+        int b, h, i0;
+        tile_origin(item, i_tiles, h_tiles, b, h, i0);
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int rest_3 = later / i_tiles;
-        int i_tile_2 = later - rest_3 * i_tiles;
-        int rest_4 = rest_3 / h_tiles;
-        int h_tile_2 = rest_3 - rest_4 * h_tiles;
-        int i0_2 = 32 * i_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_4;
+        int item_2 = item + 16 * processors;
+        int b_2, h_2, i0_2;
+        tile_origin(item_2, i_tiles, h_tiles, b_2, h_2, i0_2);
+
+        // > attention_kernels.py:137: y[b, h, i, :] = sums[b, h, i, :] * scale
         if (warp == 0) {
-            int height = (later < ((b_tiles * h_tiles) * i_tiles)) ? max_i32(sums_shape2 - i0_2, 0) : 0;
-            tdm_load_4_128_32_256(
-                lds, shared + free,
+            int height = (item_2 < b_tiles * h_tiles * i_tiles) ? max_i32(sums_shape2 - i0_2, 0) : 0;
+            tdm_load_4_128_columns_32_rows_padded256(
+                lds,
+                shared + free,
                 sums + long(b_2) * sums_stride0 + long(h_2) * sums_stride1 + long(i0_2) * sums_stride2,
                 sums_shape3,
                 height,
-                sums_stride2 >> 2);
+                sums_stride2 >> 2
+            );
         }
+
+        // > attention_kernels.py:136: for b, h, i in tw.grid(tw.each(y.shape[0]), tw.each(y.shape[1]), y.shape[2]):
         free = current;
         int slot = shared + free;
-        current = (free == 34816) ? 0 : (free + 17408);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:137: y[b, h, i, :] = sums[b, h, i, :] * scale
         float sums_tile[32];
         int row = slot + 1088 * warp + 32 * lane + 16 * (lane >> 3);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_f32(lds, &sums_tile[4 * i], row + 16 * (i % 2) + 4352 * (i / 2));
         }
-        int staging = shared + 9216 * buffer + 52224;
+        int staging = shared + 9216 * buffer + Y_STAGING;
         int y_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -205,15 +212,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void r
         sync_block();
         if (warp == 3) {
             int height = max_i32(y_shape2 - i0, 0);
-            tdm_store_2_136_32(
-                lds, staging,
+            tdm_store_2_136_columns_32_rows(
+                lds,
+                staging,
                 y + long(b) * y_stride0 + long(h) * y_stride1 + long(i0) * y_stride2,
                 min_i32(y_shape3, 128),
                 height,
-                y_stride2 >> 1);
+                y_stride2 >> 1
+            );
         }
         buffer = buffer ^ 1;
     }
+
+    // > attention_kernels.py:136: for b, h, i in tw.grid(tw.each(y.shape[0]), tw.each(y.shape[1]), y.shape[2]):
     tdm_wait_0();
     sync_block();
     if (warp == 3) {

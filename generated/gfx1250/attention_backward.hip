@@ -3,13 +3,14 @@
 // Schedule: i=32, warps=4, stages=3
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_backward_kernel: min_i32((o_shape0 * o_shape1) * ((o_shape2 + 31) / 32), 8 * processors) workgroups of 128
+//   prepare_backward_kernel: min_i32(o_shape0 * o_shape1 * ((o_shape2 + 31) / 32), 8 * processors) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -25,7 +26,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 32 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_128_32_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_32_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -109,7 +112,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 32 rows by 132 elements, clipped to the height and the width.
-DEVICE void tdm_store_4_132_32(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_4_132_columns_32_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 132u << 16),
@@ -127,120 +132,115 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_backward_kernel(
-    int o_shape0,
-    int o_shape1,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    int grad_shape2,
-    int grad_shape3,
-    long grad,
-    long grad_stride0,
-    long grad_stride1,
-    long grad_stride2,
-    long lse2,
-    long lse2_stride0,
-    long lse2_stride1,
-    long delta,
-    long delta_stride0,
-    long delta_stride1,
-    int dq_shape2,
-    int dq_shape3,
-    long dq,
-    long dq_stride0,
-    long dq_stride1,
-    long dq_stride2,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int i_tiles, int h_tiles, int &b, int &h, int &i0) {
+    int rest = item / i_tiles;
+    int i_tile = item - rest * i_tiles;
+    int rest_2 = rest / h_tiles;
+    int h_tile = rest - rest_2 * h_tiles;
+    i0 = 32 * i_tile;
+    h = h_tile;
+    b = rest_2;
+}
+
+extern "C" KERNEL(128) void prepare_backward_kernel(
+    int o_shape0, int o_shape1, int o_shape2, int o_shape3, long o, long o_stride0, long o_stride1, long o_stride2,
+    long lse, long lse_stride0, long lse_stride1, int grad_shape2, int grad_shape3, long grad, long grad_stride0,
+    long grad_stride1, long grad_stride2, long lse2, long lse2_stride0, long lse2_stride1, long delta,
+    long delta_stride0, long delta_stride1, int dq_shape2, int dq_shape3, long dq, long dq_stride0, long dq_stride1,
+    long dq_stride2, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[87040];
+    constexpr int DQ_STAGING = 52224;
+    constexpr int GRAD_IN_SLOT = 8704;
+    constexpr int SLOT_BYTES = 17408;
+
+    // From byte 0 of shared memory, 3 slots of 17408 bytes: o at 0, grad at 8704.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 17408 bytes: o at 0, grad at 8704.
     int buffer = 0;
+
+    // > attention_kernels.py:81: for b, h, i in tw.grid(tw.each(o.shape[0]), tw.each(o.shape[1]), o.shape[2]):
     int b_tiles = o_shape0;
     int h_tiles = o_shape1;
     int i_tiles = (o_shape2 + 31) >> 5;
     int current = 0;
-    int free = 34816;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int rest = later / i_tiles;
-        int i_tile = later - rest * i_tiles;
-        int rest_2 = rest / h_tiles;
-        int h_tile = rest - rest_2 * h_tiles;
-        int i0 = 32 * i_tile;
-        int h = h_tile;
-        int b = rest_2;
+        int item = block + 8 * processors * ahead;
+        int b, h, i0;
+        tile_origin(item, i_tiles, h_tiles, b, h, i0);
+
+        // > attention_kernels.py:82: mean = (o[b, h, i, :] * grad[b, h, i, :]).sum(1)
         if (warp == 0) {
-            int height = (later < ((b_tiles * h_tiles) * i_tiles)) ? max_i32(o_shape2 - i0, 0) : 0;
-            tdm_load_2_128_32_256(
-                lds, shared + 17408 * ahead,
+            int height = (item < b_tiles * h_tiles * i_tiles) ? max_i32(o_shape2 - i0, 0) : 0;
+            tdm_load_2_128_columns_32_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 o + long(b) * o_stride0 + long(h) * o_stride1 + long(i0) * o_stride2,
                 o_shape3,
                 height,
-                o_stride2 >> 1);
+                o_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = (later < ((b_tiles * h_tiles) * i_tiles)) ? max_i32(grad_shape2 - i0, 0) : 0;
-            tdm_load_2_128_32_256(
-                lds, shared + 17408 * ahead + 8704,
+            int height = (item < b_tiles * h_tiles * i_tiles) ? max_i32(grad_shape2 - i0, 0) : 0;
+            tdm_load_2_128_columns_32_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES + GRAD_IN_SLOT,
                 grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(i0) * grad_stride2,
                 grad_shape3,
                 height,
-                grad_stride2 >> 1);
+                grad_stride2 >> 1
+            );
         }
     }
+
+    // > attention_kernels.py:81: for b, h, i in tw.grid(tw.each(o.shape[0]), tw.each(o.shape[1]), o.shape[2]):
     #pragma nounroll
-    for (int item = block; item < ((b_tiles * h_tiles) * i_tiles); item += 8 * processors) {
-        int rest = item / i_tiles;
-        int i_tile = item - rest * i_tiles;
-        int rest_2 = rest / h_tiles;
-        int h_tile = rest - rest_2 * h_tiles;
-        int i0 = 32 * i_tile;
-        int h = h_tile;
-        int b = rest_2;
+    for (int item = block; item < b_tiles * h_tiles * i_tiles; item += 8 * processors) {
+        int b, h, i0;
+        tile_origin(item, i_tiles, h_tiles, b, h, i0);
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int rest_3 = later / i_tiles;
-        int i_tile_2 = later - rest_3 * i_tiles;
-        int rest_4 = rest_3 / h_tiles;
-        int h_tile_2 = rest_3 - rest_4 * h_tiles;
-        int i0_2 = 32 * i_tile_2;
-        int h_2 = h_tile_2;
-        int b_2 = rest_4;
+        int item_2 = item + 16 * processors;
+        int b_2, h_2, i0_2;
+        tile_origin(item_2, i_tiles, h_tiles, b_2, h_2, i0_2);
+
+        // > attention_kernels.py:82: mean = (o[b, h, i, :] * grad[b, h, i, :]).sum(1)
         if (warp == 0) {
-            int height = (later < ((b_tiles * h_tiles) * i_tiles)) ? max_i32(o_shape2 - i0_2, 0) : 0;
-            tdm_load_2_128_32_256(
-                lds, shared + free,
+            int height = (item_2 < b_tiles * h_tiles * i_tiles) ? max_i32(o_shape2 - i0_2, 0) : 0;
+            tdm_load_2_128_columns_32_rows_padded256(
+                lds,
+                shared + free,
                 o + long(b_2) * o_stride0 + long(h_2) * o_stride1 + long(i0_2) * o_stride2,
                 o_shape3,
                 height,
-                o_stride2 >> 1);
+                o_stride2 >> 1
+            );
         }
         if (warp == 1) {
-            int height = (later < ((b_tiles * h_tiles) * i_tiles)) ? max_i32(grad_shape2 - i0_2, 0) : 0;
-            tdm_load_2_128_32_256(
-                lds, shared + free + 8704,
+            int height = (item_2 < b_tiles * h_tiles * i_tiles) ? max_i32(grad_shape2 - i0_2, 0) : 0;
+            tdm_load_2_128_columns_32_rows_padded256(
+                lds,
+                shared + free + GRAD_IN_SLOT,
                 grad + long(b_2) * grad_stride0 + long(h_2) * grad_stride1 + long(i0_2) * grad_stride2,
                 grad_shape3,
                 height,
-                grad_stride2 >> 1);
+                grad_stride2 >> 1
+            );
         }
+
+        // > attention_kernels.py:81: for b, h, i in tw.grid(tw.each(o.shape[0]), tw.each(o.shape[1]), o.shape[2]):
         free = current;
         int slot = shared + free;
-        current = (free == 34816) ? 0 : (free + 17408);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:82: mean = (o[b, h, i, :] * grad[b, h, i, :]).sum(1)
         int o_tile[16];
         int row = slot + 272 * warp + 8 * lane;
         #pragma unroll
@@ -251,12 +251,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         int row_2 = slot + 272 * warp + 8 * lane;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_8_i32(lds, &grad_tile[2 * i], row_2 + 1088 * i + 8704);
+            load_shared_8_i32(lds, &grad_tile[2 * i], row_2 + 1088 * i + GRAD_IN_SLOT);
         }
         float mean[8] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            mean[i / 4] = mean[i / 4] + (widen_bf16(o_tile[i / 2] >> (16 * (i % 2))) * widen_bf16(grad_tile[i / 2] >> (16 * (i % 2))));
+            mean[i / 4] = (
+                mean[i / 4]
+                + widen_bf16(o_tile[i / 2] >> (16 * (i % 2))) * widen_bf16(grad_tile[i / 2] >> (16 * (i % 2)))
+            );
         }
         #pragma unroll
         for (int step = 0; step < 5; ++step) {
@@ -267,12 +270,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
                 mean[i] = mean[i] + other[0];
             }
         }
+
+        // > attention_kernels.py:83: delta[b, h, i] = mean if grad_lse is None else mean - grad_lse[b, h, i]
         bool is_owner = lane == 0;
         long delta_at = delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(i0 + warp);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_4_f32(delta_at + 16 * i, &mean[i], is_owner);
         }
+
+        // > attention_kernels.py:84: lse2[b, h, i], dq[b, h, i, :] = lse[b, h, i] * LOG2_E, 0
         bool is_owner_2 = lane == 0;
         float lse_tile[8];
         long lse_at = lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + warp);
@@ -290,7 +297,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         for (int i = 0; i < 8; ++i) {
             store_global_4_f32(lse2_at + 16 * i, &lse2_out[i], is_owner_2);
         }
-        int staging = shared + 17408 * buffer + 52224;
+        int staging = shared + 17408 * buffer + DQ_STAGING;
         float dq_out[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -307,15 +314,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(dq_shape2 - i0, 0);
-            tdm_store_4_132_32(
-                lds, staging,
+            tdm_store_4_132_columns_32_rows(
+                lds,
+                staging,
                 dq + long(b) * dq_stride0 + long(h) * dq_stride1 + long(i0) * dq_stride2,
                 min_i32(dq_shape3, 128),
                 height,
-                dq_stride2 >> 2);
+                dq_stride2 >> 2
+            );
         }
         buffer = buffer ^ 1;
     }
+
+    // > attention_kernels.py:81: for b, h, i in tw.grid(tw.each(o.shape[0]), tw.each(o.shape[1]), o.shape[2]):
     tdm_wait_0();
     sync_block();
     if (warp == 3) {

@@ -3,13 +3,14 @@
 // Schedule: h=28, m=8, n=256, k=64, warps=4, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   convolve_kernel: ((x_shape0 * ((y_shape1 + 27) / 28)) * ((y_shape2 + 7) / 8)) * (y_shape3 / 256) workgroups of 128
+//   convolve_kernel: x_shape0 * ((y_shape1 + 27) / 28) * ((y_shape2 + 7) / 8) * (y_shape3 / 256) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -42,7 +43,9 @@ DEVICE void load_buffer_16(int *words, long base, int limit, int offset) {
 
 // A box of 256 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_64_256_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_256_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -88,7 +91,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -105,7 +108,9 @@ DEVICE int pack_bf16(float low, float high) {
 }
 
 // A box of 8 rows by 264 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_264_8(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_264_columns_8_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 264u << 16),
@@ -121,39 +126,26 @@ DEVICE void tdm_store_2_264_8(char *lds, int shared, long address, unsigned widt
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void convolve_kernel(
-    int x_shape1,
-    int x_shape2,
-    int x_shape3,
-    long x,
-    long x_stride0,
-    long x_stride1,
-    long x_stride2,
-    int w_shape0,
-    int w_shape1,
-    int w_shape2,
-    int w_shape3,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    long w_stride2,
-    int y_shape1,
-    int y_shape2,
-    int y_shape3,
-    long y,
-    long y_stride0,
-    long y_stride1,
-    long y_stride2
+extern "C" KERNEL(128) void convolve_kernel(
+    int x_shape1, int x_shape2, int x_shape3, long x, long x_stride0, long x_stride1, long x_stride2, int w_shape0,
+    int w_shape1, int w_shape2, int w_shape3, long w, long w_stride0, long w_stride1, long w_stride2, int y_shape1,
+    int y_shape2, int y_shape3, long y, long y_stride0, long y_stride1, long y_stride2
 ) {
     __attribute__((shared, aligned(1024))) char lds[131072];
+    constexpr int W_RING = 61440;
+    constexpr int W_SLOT_BYTES = 34816;
+    constexpr int X_SLOT_BYTES = 30720;
+
+    // From byte 0 of shared memory, 2 slots of 30720 bytes: x at 0.
+    // From byte 61440 of shared memory, 2 slots of 34816 bytes: w at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 30720 bytes: x at 0.
-    // From byte 61440, 2 slots of 34816 bytes: w at 0.
     int buffer = 0;
+
+    // > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
     int h_tiles = (y_shape1 + 27) / 28;
     int m_tiles = (y_shape2 + 7) >> 3;
     int n_tiles = y_shape3 >> 8;
@@ -171,88 +163,169 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int m0 = 8 * row;
     int h0 = 28 * h_tile;
     int b = rest;
+
+    // > kernel.py:11: acc = tw.zeros(h, m, n)
     float acc[448] = {};
+
+    // > kernel.py:12: for tap in tw.loop(tw.each(9)):
     #pragma nounroll
-    for (int tap = 0; tap < (9); tap += 1) {
-        int number = tap >> int(31);
-        int number_2 = tap ^ number;
-        int number_3 = mulhi_i32(number_2, int(-0x55555555));
-        int number_4 = number_3 >> int(1);
-        int number_5 = number_4 ^ number;
-        int number_6 = sub_i32(number_5, int(1));
-        int h_shift = number_6;
-        int number_7 = mul_i32(number_5, int(3));
-        int number_8 = sub_i32(tap, number_7);
-        int number_9 = sub_i32(number_8, int(1));
-        int m_shift = number_9;
+    for (int tap = 0; tap < 9; ++tap) {
+        // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap % 3, k].T
+        int tap_shifted = tap >> int(31);
+        int tap_xor = tap ^ tap_shifted;
+        int tap_mulhi = mulhi_i32(tap_xor, int(-0x55555555));
+        int tap_shifted_2 = tap_mulhi >> int(1);
+        int tap_xor_2 = tap_shifted_2 ^ tap_shifted;
+        int tap_difference = sub_i32(tap_xor_2, int(1));
+        int h_shift = tap_difference;
+        int tap_scaled = mul_i32(tap_xor_2, int(3));
+        int tap_difference_2 = sub_i32(tap, tap_scaled);
+        int tap_difference_3 = sub_i32(tap_difference_2, int(1));
+        int m_shift = tap_difference_3;
+
+        // > kernel.py:13: for k in tw.loop(x.shape[3]):
         int k_iterations = x_shape3 >> 6;
         int current = 0;
-        int free = 30720;
+        int free = X_SLOT_BYTES;
         int x_next[56];
-        long x_corner = x + long(b) * x_stride0 + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1) + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2);
-        int x_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+
+        // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap % 3, k].T
+        long x_corner = (
+            x + long(b) * x_stride0 + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1)
+            + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2)
+        );
+        int x_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 14; ++i) {
             load_buffer_16(
                 &x_next[4 * i],
                 x_corner,
                 x_limit,
-                (((0 <= (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6))) & ((int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6)) < x_shape1)) & ((0 <= (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7))) & ((int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7)) < x_shape2))) ? ((2 * i + (thread >> 6)) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (
+                    (
+                        (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6) >= 0)
+                        & (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6) < x_shape1)
+                    )
+                    & (
+                        (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) >= 0)
+                        & (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) < x_shape2)
+                    )
+                )
+                ? ((2 * i + (thread >> 6)) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2) + 16 * (thread & 7))
+                : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:13: for k in tw.loop(x.shape[3]):
         int current_2 = 0;
-        int free_2 = 34816;
+        int free_2 = W_SLOT_BYTES;
+
+        // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap % 3, k].T
         if (warp == 0) {
-            int height_2 = (((0 < k_iterations) & ((0 <= number_5) & (number_5 < w_shape1))) & ((0 < k_iterations) & ((0 <= number_8) & (number_8 < w_shape2)))) ? max_i32(w_shape0 - n0, 0) : 0;
-            tdm_load_2_64_256_256(
-                lds, shared + 61440,
-                w + long(n0) * w_stride0 + mul_i64(long(number_5), w_stride1) + mul_i64(long(number_8), w_stride2),
+            int height_2 = (
+                (
+                    ((k_iterations > 0) & ((tap_xor_2 >= 0) & (tap_xor_2 < w_shape1)))
+                    & ((k_iterations > 0) & ((tap_difference_2 >= 0) & (tap_difference_2 < w_shape2)))
+                )
+                ? max_i32(w_shape0 - n0, 0) : 0
+            );
+            tdm_load_2_64_columns_256_rows_padded256(
+                lds,
+                shared + W_RING,
+                w + long(n0) * w_stride0 + mul_i64(long(tap_xor_2), w_stride1)
+                + mul_i64(long(tap_difference_2), w_stride2),
                 w_shape3,
                 height_2,
-                w_stride0 >> 1);
+                w_stride0 >> 1
+            );
         }
+
+        // > kernel.py:13: for k in tw.loop(x.shape[3]):
         #pragma nounroll
-        for (int k = 0; k < (k_iterations); k += 1) {
+        for (int k = 0; k < k_iterations; ++k) {
             int row_2 = shared + current + 16 * thread + 16 * (thread >> 4);
             #pragma unroll
             for (int i = 0; i < 14; ++i) {
                 store_shared_16_i32(lds, row_2 + 2176 * i, &x_next[4 * i]);
             }
-            long x_corner_2 = x + long(b) * x_stride0 + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1) + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2) + 2 * long(64 * k + 64);
-            int x_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+
+            // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap %  ...
+            long x_corner_2 = (
+                x + long(b) * x_stride0
+                + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1)
+                + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2)
+                + 2 * long(64 * k + 64)
+            );
+            int x_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 14; ++i) {
                 load_buffer_16(
                     &x_next[4 * i],
                     x_corner_2,
                     x_limit_2,
-                    (((0 <= (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6))) & ((int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6)) < x_shape1)) & ((0 <= (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7))) & ((int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7)) < x_shape2))) ? ((2 * i + (thread >> 6)) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                    (
+                        (
+                            (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6) >= 0)
+                            & (
+                                int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + 2 * i + (thread >> 6)
+                                < x_shape1
+                            )
+                        )
+                        & (
+                            (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) >= 0)
+                            & (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) < x_shape2)
+                        )
+                    )
+                    ? (
+                        (2 * i + (thread >> 6)) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2)
+                        + 16 * (thread & 7)
+                    )
+                    : 0x7FFFFFF0
+                );
             }
+
+            // > kernel.py:13: for k in tw.loop(x.shape[3]):
             sync_block();
             free = current;
-            int slot = shared + free;
-            current = 30720 - free;
+            int x_slot = shared + free;
+            current = X_SLOT_BYTES - free;
             tdm_wait_0();
             sync_block();
+
+            // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap %  ...
             if (warp == 0) {
-                int height_2 = ((((k + 1) < k_iterations) & ((0 <= number_5) & (number_5 < w_shape1))) & (((k + 1) < k_iterations) & ((0 <= number_8) & (number_8 < w_shape2)))) ? max_i32(w_shape0 - n0, 0) : 0;
-                tdm_load_2_64_256_256(
-                    lds, shared + free_2 + 61440,
-                    w + long(n0) * w_stride0 + mul_i64(long(number_5), w_stride1) + mul_i64(long(number_8), w_stride2) + 2 * long(64 * k + 64),
+                int height_2 = (
+                    (
+                        ((k + 1 < k_iterations) & ((tap_xor_2 >= 0) & (tap_xor_2 < w_shape1)))
+                        & ((k + 1 < k_iterations) & ((tap_difference_2 >= 0) & (tap_difference_2 < w_shape2)))
+                    )
+                    ? max_i32(w_shape0 - n0, 0) : 0
+                );
+                tdm_load_2_64_columns_256_rows_padded256(
+                    lds,
+                    shared + free_2 + W_RING,
+                    w + long(n0) * w_stride0 + mul_i64(long(tap_xor_2), w_stride1)
+                    + mul_i64(long(tap_difference_2), w_stride2) + 2 * long(64 * k + 64),
                     max_i32(w_shape3 - 64 * k - 64, 0),
                     height_2,
-                    w_stride0 >> 1);
+                    w_stride0 >> 1
+                );
             }
+
+            // > kernel.py:13: for k in tw.loop(x.shape[3]):
             free_2 = current_2;
-            int slot_2 = shared + free_2 + 61440;
-            current_2 = 34816 - free_2;
+            int w_slot = shared + free_2 + W_RING;
+            current_2 = W_SLOT_BYTES - free_2;
+
+            // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap %  ...
             int x_tile[112];
-            int row_3 = slot + 16 * (lane >> 4) + 15232 * (warp >> 1) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
+            int row_3 = x_slot + 16 * (lane >> 4) + 15232 * (warp >> 1) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
             #pragma unroll
             for (int i = 0; i < 28; ++i) {
                 load_shared_16_i32(lds, &x_tile[4 * i], row_3 + 32 * (i % 4) + 2176 * (i / 4));
             }
             int w_tile[128];
-            int row_4 = slot_2 + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp & 1) + 16 * ((lane >> 1) & 7);
+            int row_4 = w_slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp & 1) + 16 * ((lane >> 1) & 7);
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
                 load_shared_16_i32(lds, &w_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4));
@@ -271,13 +344,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
                 }
                 #pragma unroll
                 for (int i = 0; i < 56; ++i) {
-                    wmma_32_bf16_bf16(&acc[8 * i], &n_fragments[8 * (i / 7)], &h_x_m_fragments[8 * (i % 7)]);
+                    wmma_k32_bf16(&acc[8 * i], &n_fragments[8 * (i / 7)], &h_x_m_fragments[8 * (i % 7)]);
                 }
             }
         }
+
+        // > kernel.py:13: for k in tw.loop(x.shape[3]):
         tdm_wait_0();
         sync_block();
     }
+
+    // > kernel.py:15: y[b, h, m, n] = acc
     int staging = shared + 118784 * buffer;
     int row_2 = staging + 16 * (lane >> 4) + 256 * (warp & 1) + 59136 * (warp >> 1) + 528 * (lane & 15);
     #pragma unroll
@@ -285,7 +362,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         int y_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            y_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 224 * (subtile % 2) + 56 * (i / 4)], acc[2 * (i % 4) + 8 * (subtile / 2) + 224 * (subtile % 2) + 56 * (i / 4) + 1]);
+            y_out[i] = pack_bf16(
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 224 * (subtile % 2) + 56 * (i / 4)],
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 224 * (subtile % 2) + 56 * (i / 4) + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -299,13 +379,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     if (warp == 3) {
         #pragma unroll
         for (int matrix = 0; matrix < 28; ++matrix) {
-            int height_2 = ((h0 + matrix) < y_shape1) ? max_i32(y_shape2 - m0, 0) : 0;
-            tdm_store_2_264_8(
-                lds, staging + 4224 * matrix,
+            int height_2 = (h0 + matrix < y_shape1) ? max_i32(y_shape2 - m0, 0) : 0;
+            tdm_store_2_264_columns_8_rows(
+                lds,
+                staging + 4224 * matrix,
                 y + long(b) * y_stride0 + long(h0 + matrix) * y_stride1 + long(m0) * y_stride2 + 2 * long(n0),
                 min_i32(max_i32(y_shape3 - n0, 0), 256),
                 height_2,
-                y_stride2 >> 1);
+                y_stride2 >> 1
+            );
         }
     }
     buffer = buffer ^ 1;

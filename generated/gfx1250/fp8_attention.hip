@@ -3,13 +3,14 @@
 // Schedule: i=128, j=256, warps=4, stages=2, cluster=1, split_k=1, swap=True, prepass=(), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   forward_kernel: (q_shape0 * q_shape1) * ((q_shape2 + 127) / 128) workgroups of 128
+//   forward_kernel: q_shape0 * q_shape1 * ((q_shape2 + 127) / 128) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE void load_global_4_f32(float *words, long address, bool valid) {
     using Chunk = Vector<float, 1>;
@@ -41,7 +44,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // A box of 256 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_256_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_256_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -82,9 +87,13 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
-    auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]};
-    auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]};
+DEVICE void wmma_k128_e4m3(float *acc, const int *a, const int *b) {
+    auto x = Vector<int, 16>{
+        a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]
+    };
+    auto y = Vector<int, 16>{
+        b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]
+    };
     Vector<float, 8> sums;
     __builtin_memcpy(&sums, acc, sizeof sums);
 #ifndef FEW_REGISTERS
@@ -112,12 +121,14 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_e4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_8_8(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b8_8(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<int, 2>;
     auto chunk = bit_cast<Vector<int, 2>>(__builtin_amdgcn_ds_load_tr8_b64_v2i32((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
@@ -135,7 +146,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 128 rows by 136 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_136_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_136_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 136u << 16),
@@ -158,55 +171,27 @@ DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void forward_kernel(
-    int q_shape1,
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int k_shape1,
-    int k_shape2,
-    int k_shape3,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    int v_shape1,
-    int v_shape2,
-    int v_shape3,
-    long v,
-    long v_stride0,
-    long v_stride1,
-    long v_stride2,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    long q_scale,
-    long q_scale_stride0,
-    int k_scale_shape0,
-    long k_scale,
-    long k_scale_stride0,
-    int v_scale_shape0,
-    long v_scale,
-    long v_scale_stride0,
-    float scale
+extern "C" KERNEL(128) void forward_kernel(
+    int q_shape1, int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int k_shape1,
+    int k_shape2, int k_shape3, long k, long k_stride0, long k_stride1, long k_stride2, int v_shape1, int v_shape2,
+    int v_shape3, long v, long v_stride0, long v_stride1, long v_stride2, int o_shape2, int o_shape3, long o,
+    long o_stride0, long o_stride1, long o_stride2, long lse, long lse_stride0, long lse_stride1, long q_scale,
+    long q_scale_stride0, int k_scale_shape0, long k_scale, long k_scale_stride0, int v_scale_shape0, long v_scale,
+    long v_scale_stride0, float scale
 ) {
     __attribute__((shared, aligned(1024))) char lds[139264];
+    constexpr int SLOT_BYTES = 69632;
+    constexpr int V_IN_SLOT = 34816;
+
+    // From byte 0 of shared memory, 2 slots of 69632 bytes: k at 0, v at 34816.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 69632 bytes: k at 0, v at 34816.
     int buffer = 0;
+
+    // > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
     int h_tiles = q_shape1;
     int i_tiles = (q_shape2 + 127) >> 7;
     int item = block;
@@ -217,84 +202,123 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
     int i0 = 128 * i_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
     int query[32];
     int i_left = q_shape2 - i0 - (lane & 15) - 32 * warp;
     int whole128_left = q_shape3 - 16 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 32 * warp) * int(q_stride2) + long(16 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 32 * warp) * int(q_stride2)
+        + long(16 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_16_i32(
             &query[4 * i],
             q_at + long(16 * (i / 4)) * int(q_stride2) + 32 * (i % 4),
-            ((16 * (i / 4)) < i_left) & ((32 * (i % 4)) < whole128_left));
+            (16 * (i / 4) < i_left) & (32 * (i % 4) < whole128_left)
+        );
     }
     int shared_2 = floordiv_i32(h, q_shape1 / k_shape1);
-    float number = scale * 1.4426950216293335f;
+
+    // > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
+    float scale_scaled = scale * 1.4426950216293335f;
+
+    // > softmax.py:34: return x if scales is None else x * scales[head]
     float q_scale_tile[1];
     load_global_4_f32(q_scale_tile, q_scale + long(h) * int(q_scale_stride0), true);
-    float number_2 = q_scale_tile[0];
-    float number_3 = number * number_2;
+    float q_scale_value = q_scale_tile[0];
+    float q_scale_scaled = scale_scaled * q_scale_value;
     float k_scale_tile[1];
     load_global_4_f32(
-        k_scale_tile,
-        k_scale + long(shared_2) * int(k_scale_stride0),
-        (0 <= shared_2) & (0 < (k_scale_shape0 - shared_2)));
-    float number_4 = k_scale_tile[0];
-    float factor = number_3 * number_4;
-    float number_5 = factor * 0.5f;
+        k_scale_tile, k_scale + long(shared_2) * int(k_scale_stride0), (shared_2 >= 0) & (k_scale_shape0 - shared_2 > 0)
+    );
+    float k_scale_value = k_scale_tile[0];
+    float factor = q_scale_scaled * k_scale_value;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     float decay[2] = {};
-    int carried[64] = {};
+    int p_e4m3[64] = {};
+
+    // > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.shape[3])
     float top[2];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[2] = {};
     float acc[128] = {};
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     int j_iterations = (k_shape2 + 255) >> 8;
     int j_full = max_i32(min_i32(k_shape2, k_shape2) >> 8, 1);
     int current = 0;
-    int free = 69632;
+    int free = SLOT_BYTES;
+
+    // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
     if (warp == 0) {
-        int height = ((0 < j_iterations) & ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? k_shape2 : 0;
-        tdm_load_1_128_256_256(
-            lds, shared,
-            k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1),
-            k_shape3,
-            height,
-            k_stride2);
+        int height = (
+            ((j_iterations > 0) & ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < k_shape1)))) ? k_shape2 : 0
+        );
+        tdm_load_1_128_columns_256_rows_padded256(
+            lds, shared, k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1), k_shape3, height, k_stride2
+        );
     }
     if (warp == 1) {
-        int height = ((0 < j_iterations) & ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? v_shape2 : 0;
-        tdm_load_1_128_256_256(
-            lds, shared + 34816,
+        int height = (
+            ((j_iterations > 0) & ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? v_shape2 : 0
+        );
+        tdm_load_1_128_columns_256_rows_padded256(
+            lds,
+            shared + V_IN_SLOT,
             v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1),
             v_shape3,
             height,
-            v_stride2);
+            v_stride2
+        );
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         tdm_wait_0();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = ((1 < j_iterations) & ((1 < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 256, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free,
+            int height = (
+                ((j_iterations > 1) & ((j_iterations > 1) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 256, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + 256 * k_stride2,
                 k_shape3,
                 height,
-                k_stride2);
+                k_stride2
+            );
         }
         if (warp == 1) {
-            int height = ((0 < j_iterations) & ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? v_shape2 : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free + 34816,
+            int height = (
+                ((j_iterations > 0) & ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < v_shape1)))) ? v_shape2 : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free + V_IN_SLOT,
                 v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1),
                 v_shape3,
                 height,
-                v_stride2);
+                v_stride2
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = 69632 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[256];
         int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -304,113 +328,145 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         float score[256] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            wmma_128_e4m3_e4m3(&score[8 * i], &k_tile[16 * (i / 2)], &query[16 * (i % 2)]);
+            wmma_k128_e4m3(&score[8 * i], &k_tile[16 * (i / 2)], &query[16 * (i % 2)]);
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[2];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         int j_first = 8 * (lane >> 4);
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
-            int common[16];
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 8) % 2] = __builtin_fmaxf(total_2[(i / 8) % 2], common_2[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf(""));
+                score_max[i / 8 % 2] = __builtin_fmaxf(
+                    score_max[i / 8 % 2], j_inside[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], score_max[i], 16 << 0);
+            score_max[i] = __builtin_fmaxf(score_max[i], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[2];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = score_max[i] * factor;
         }
+
+        // > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
         float peak_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             peak_2[i] = peak[i] - 8.0f;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak_2[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile[256];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[256];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         int j_first_2 = 8 * (lane >> 4);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
-            int common[16];
+            // > softmax.py:20: peak = score.max(1) * scale
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
-            float common_3[2];
+
+            // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            float new_top_scaled[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_3[i] = new_top[i] * 0.5f;
+                new_top_scaled[i] = new_top[i] * 0.5f;
             }
-            float common_4[32];
+            float score_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = __builtin_amdgcn_exp2f((score[32 * subtile + i] * number_5) - common_3[(i / 8) % 2]);
+                score_exp2[i] = __builtin_amdgcn_exp2f(
+                    score[32 * subtile + i] * factor_scaled - new_top_scaled[i / 8 % 2]
+                );
             }
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = common_4[i] * common_4[i];
+                p[i] = score_exp2[i] * score_exp2[i];
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile[32 * subtile + i] = common_2[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
+                p_masked[32 * subtile + i] = j_inside[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
             }
         }
-        float total_3[2] = {};
+        float p_sum[2] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 8) % 2] = total_3[(i / 8) % 2] + tile[32 * subtile + i];
+                p_sum[i / 8 % 2] = p_sum[i / 8 % 2] + p_masked[32 * subtile + i];
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
-        int tile_2[64];
+        int p_e4m3_2[64];
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            tile_2[i] = add_i32(pack_e4m3(tile[4 * i], tile[4 * i + 1]), pack_e4m3(tile[4 * i + 2], tile[4 * i + 3]) << 16);
+            p_e4m3_2[i] = add_i32(
+                pack_e4m3(p_masked[4 * i], p_masked[4 * i + 1]),
+                pack_e4m3(p_masked[4 * i + 2], p_masked[4 * i + 3]) << 16
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -418,35 +474,53 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            carried[i] = tile_2[i];
+            p_e4m3[i] = p_e4m3_2[i];
         }
     }
+
     // The tiles that need no mask.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
+    for (int j = 1; j < j_full; ++j) {
         tdm_wait_0();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = (((j + 1) < j_iterations) & (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 256 * j - 256, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free,
+            int height = (
+                ((j + 1 < j_iterations) & ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 256 * j - 256, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(256 * j + 256) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2);
+                k_stride2
+            );
         }
         if (warp == 1) {
-            int height = ((j < j_iterations) & ((j < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? max_i32(v_shape2 - 256 * j, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free + 34816,
+            int height = (
+                ((j < j_iterations) & ((j < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1))))
+                ? max_i32(v_shape2 - 256 * j, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free + V_IN_SLOT,
                 v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(256 * j) * v_stride2,
                 v_shape3,
                 height,
-                v_stride2);
+                v_stride2
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = 69632 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[256];
         int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -456,120 +530,147 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         float score[256] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            wmma_128_e4m3_e4m3(&score[8 * i], &k_tile[16 * (i / 2)], &query[16 * (i % 2)]);
+            wmma_k128_e4m3(&score[8 * i], &k_tile[16 * (i / 2)], &query[16 * (i % 2)]);
         }
+
+        // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, tota ...
         int v_tile[256];
         int row_2 = slot + 128 * (lane & 3) + 544 * (lane >> 3) + 8 * ((lane >> 2) & 1) + 16 * ((lane >> 1) & 1);
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            load_transposed_8_8(
-                lds, &v_tile[2 * i],
-                row_2 + 16 * ((i / 8) % 8) + 2176 * (i % 8) + 17408 * (i / 64) + 34816);
+            load_transposed_b8_8(
+                lds, &v_tile[2 * i], row_2 + 16 * (i / 8 % 8) + 2176 * (i % 8) + 17408 * (i / 64) + V_IN_SLOT
+            );
         }
-        float tile[128];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[128];
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            tile[i] = acc[i] * decay[(i / 8) % 2];
+            acc_scaled[i] = acc[i] * decay[i / 8 % 2];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = carried[i % 2 + 2 * (i / 16) + 32 * subtile + 4 * ((i / 2) % 8)];
+                i_fragments[i] = p_e4m3[i % 2 + 2 * (i / 16) + 32 * subtile + 4 * (i / 2 % 8)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                wmma_128_e4m3_e4m3(&tile[8 * i], &v_tile[128 * subtile + 16 * (i / 2)], &i_fragments[16 * (i % 2)]);
+                wmma_k128_e4m3(&acc_scaled[8 * i], &v_tile[128 * subtile + 16 * (i / 2)], &i_fragments[16 * (i % 2)]);
             }
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[2];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 8) % 2] = __builtin_fmaxf(total_2[(i / 8) % 2], score[32 * subtile + i]);
+                score_max[i / 8 % 2] = __builtin_fmaxf(score_max[i / 8 % 2], score[32 * subtile + i]);
             }
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], score_max[i], 16 << 0);
+            score_max[i] = __builtin_fmaxf(score_max[i], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[2];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = score_max[i] * factor;
         }
+
+        // > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
         float peak_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             peak_2[i] = peak[i] - 8.0f;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak_2[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[256];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[256];
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
-            float common[2];
+            // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            float new_top_scaled[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common[i] = new_top[i] * 0.5f;
+                new_top_scaled[i] = new_top[i] * 0.5f;
             }
-            float common_2[32];
+            float score_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = __builtin_amdgcn_exp2f((score[32 * subtile + i] * number_5) - common[(i / 8) % 2]);
+                score_exp2[i] = __builtin_amdgcn_exp2f(
+                    score[32 * subtile + i] * factor_scaled - new_top_scaled[i / 8 % 2]
+                );
             }
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = common_2[i] * common_2[i];
+                p[i] = score_exp2[i] * score_exp2[i];
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile_2[32 * subtile + i] = p[i];
+                p_f32[32 * subtile + i] = p[i];
             }
         }
-        float total_3[2] = {};
+        float p_sum[2] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 8) % 2] = total_3[(i / 8) % 2] + tile_2[32 * subtile + i];
+                p_sum[i / 8 % 2] = p_sum[i / 8 % 2] + p_f32[32 * subtile + i];
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
-        int tile_3[64];
+        int p_e4m3_2[64];
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            tile_3[i] = add_i32(pack_e4m3(tile_2[4 * i], tile_2[4 * i + 1]), pack_e4m3(tile_2[4 * i + 2], tile_2[4 * i + 3]) << 16);
+            p_e4m3_2[i] = add_i32(
+                pack_e4m3(p_f32[4 * i], p_f32[4 * i + 1]), pack_e4m3(p_f32[4 * i + 2], p_f32[4 * i + 3]) << 16
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -577,35 +678,53 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            carried[i] = tile_3[i];
+            p_e4m3[i] = p_e4m3_2[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
+    for (int j = j_full; j < j_iterations; ++j) {
         tdm_wait_0();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = (((j + 1) < j_iterations) & (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 256 * j - 256, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free,
+            int height = (
+                ((j + 1 < j_iterations) & ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 256 * j - 256, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free,
                 k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(256 * j + 256) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2);
+                k_stride2
+            );
         }
         if (warp == 1) {
-            int height = ((j < j_iterations) & ((j < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? max_i32(v_shape2 - 256 * j, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free + 34816,
+            int height = (
+                ((j < j_iterations) & ((j < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1))))
+                ? max_i32(v_shape2 - 256 * j, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free + V_IN_SLOT,
                 v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(256 * j) * v_stride2,
                 v_shape3,
                 height,
-                v_stride2);
+                v_stride2
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = 69632 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[256];
         int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -615,142 +734,178 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         float score[256] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            wmma_128_e4m3_e4m3(&score[8 * i], &k_tile[16 * (i / 2)], &query[16 * (i % 2)]);
+            wmma_k128_e4m3(&score[8 * i], &k_tile[16 * (i / 2)], &query[16 * (i % 2)]);
         }
+
+        // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, tota ...
         int v_tile[256];
         int row_2 = slot + 128 * (lane & 3) + 544 * (lane >> 3) + 8 * ((lane >> 2) & 1) + 16 * ((lane >> 1) & 1);
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            load_transposed_8_8(
-                lds, &v_tile[2 * i],
-                row_2 + 16 * ((i / 8) % 8) + 2176 * (i % 8) + 17408 * (i / 64) + 34816);
+            load_transposed_b8_8(
+                lds, &v_tile[2 * i], row_2 + 16 * (i / 8 % 8) + 2176 * (i % 8) + 17408 * (i / 64) + V_IN_SLOT
+            );
         }
-        float tile[128];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[128];
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            tile[i] = acc[i] * decay[(i / 8) % 2];
+            acc_scaled[i] = acc[i] * decay[i / 8 % 2];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = carried[i % 2 + 2 * (i / 16) + 32 * subtile + 4 * ((i / 2) % 8)];
+                i_fragments[i] = p_e4m3[i % 2 + 2 * (i / 16) + 32 * subtile + 4 * (i / 2 % 8)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                wmma_128_e4m3_e4m3(&tile[8 * i], &v_tile[128 * subtile + 16 * (i / 2)], &i_fragments[16 * (i % 2)]);
+                wmma_k128_e4m3(&acc_scaled[8 * i], &v_tile[128 * subtile + 16 * (i / 2)], &i_fragments[16 * (i % 2)]);
             }
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[2];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         int j_first = 256 * j + 8 * (lane >> 4);
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
-            int common[16];
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 8) % 2] = __builtin_fmaxf(total_2[(i / 8) % 2], common_2[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf(""));
+                score_max[i / 8 % 2] = __builtin_fmaxf(
+                    score_max[i / 8 % 2], j_inside[i % 8 + 8 * (i / 16)] ? score[32 * subtile + i] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], score_max[i], 16 << 0);
+            score_max[i] = __builtin_fmaxf(score_max[i], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[2];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = score_max[i] * factor;
         }
+
+        // > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
         float peak_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             peak_2[i] = peak[i] - 8.0f;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak_2[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[256];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[256];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         int j_first_2 = 256 * j + 8 * (lane >> 4);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
-            int common[16];
+            // > softmax.py:20: peak = score.max(1) * scale
+            int j_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
+                j_index[i] = j_first_2 + 32 * subtile + i % 8 + 16 * (i / 8);
             }
-            bool common_2[16];
+            bool j_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < k_shape2;
+                j_inside[i] = j_index[i] < k_shape2;
             }
-            float common_3[2];
+
+            // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            float new_top_scaled[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_3[i] = new_top[i] * 0.5f;
+                new_top_scaled[i] = new_top[i] * 0.5f;
             }
-            float common_4[32];
+            float score_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = __builtin_amdgcn_exp2f((score[32 * subtile + i] * number_5) - common_3[(i / 8) % 2]);
+                score_exp2[i] = __builtin_amdgcn_exp2f(
+                    score[32 * subtile + i] * factor_scaled - new_top_scaled[i / 8 % 2]
+                );
             }
             float p[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                p[i] = common_4[i] * common_4[i];
+                p[i] = score_exp2[i] * score_exp2[i];
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                tile_2[32 * subtile + i] = common_2[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
+                p_masked[32 * subtile + i] = j_inside[i % 8 + 8 * (i / 16)] ? p[i] : 0.0f;
             }
         }
-        float total_3[2] = {};
+        float p_sum[2] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 8) % 2] = total_3[(i / 8) % 2] + tile_2[32 * subtile + i];
+                p_sum[i / 8 % 2] = p_sum[i / 8 % 2] + p_masked[32 * subtile + i];
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
-        int tile_3[64];
+        int p_e4m3_2[64];
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            tile_3[i] = add_i32(pack_e4m3(tile_2[4 * i], tile_2[4 * i + 1]), pack_e4m3(tile_2[4 * i + 2], tile_2[4 * i + 3]) << 16);
+            p_e4m3_2[i] = add_i32(
+                pack_e4m3(p_masked[4 * i], p_masked[4 * i + 1]),
+                pack_e4m3(p_masked[4 * i + 2], p_masked[4 * i + 3]) << 16
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -758,93 +913,127 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            carried[i] = tile_3[i];
+            p_e4m3[i] = p_e4m3_2[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         tdm_wait_0();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         if (warp == 0) {
-            int height = (false & (false & ((0 <= shared_2) & (shared_2 < k_shape1)))) ? max_i32(k_shape2 - 256 * j_iterations - 256, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free,
-                k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(256 * j_iterations + 256) * k_stride2,
+            int height = (
+                (false & (false & ((shared_2 >= 0) & (shared_2 < k_shape1))))
+                ? max_i32(k_shape2 - 256 * j_iterations - 256, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free,
+                k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1)
+                + long(256 * j_iterations + 256) * k_stride2,
                 k_shape3,
                 height,
-                k_stride2);
+                k_stride2
+            );
         }
         if (warp == 1) {
-            int height = (false & (false & ((0 <= shared_2) & (shared_2 < v_shape1)))) ? max_i32(v_shape2 - 256 * j_iterations, 0) : 0;
-            tdm_load_1_128_256_256(
-                lds, shared + free + 34816,
+            int height = (
+                (false & (false & ((shared_2 >= 0) & (shared_2 < v_shape1))))
+                ? max_i32(v_shape2 - 256 * j_iterations, 0) : 0
+            );
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free + V_IN_SLOT,
                 v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(256 * j_iterations) * v_stride2,
                 v_shape3,
                 height,
-                v_stride2);
+                v_stride2
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = 69632 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, tota ...
         int v_tile[256];
         int row = slot + 128 * (lane & 3) + 544 * (lane >> 3) + 8 * ((lane >> 2) & 1) + 16 * ((lane >> 1) & 1);
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            load_transposed_8_8(
-                lds, &v_tile[2 * i],
-                row + 16 * ((i / 8) % 8) + 2176 * (i % 8) + 17408 * (i / 64) + 34816);
+            load_transposed_b8_8(
+                lds, &v_tile[2 * i], row + 16 * (i / 8 % 8) + 2176 * (i % 8) + 17408 * (i / 64) + V_IN_SLOT
+            );
         }
-        float tile[128];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[128];
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            tile[i] = acc[i] * decay[(i / 8) % 2];
+            acc_scaled[i] = acc[i] * decay[i / 8 % 2];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int i_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                i_fragments[i] = carried[i % 2 + 2 * (i / 16) + 32 * subtile + 4 * ((i / 2) % 8)];
+                i_fragments[i] = p_e4m3[i % 2 + 2 * (i / 16) + 32 * subtile + 4 * (i / 2 % 8)];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                wmma_128_e4m3_e4m3(&tile[8 * i], &v_tile[128 * subtile + 16 * (i / 2)], &i_fragments[16 * (i % 2)]);
+                wmma_k128_e4m3(&acc_scaled[8 * i], &v_tile[128 * subtile + 16 * (i / 2)], &i_fragments[16 * (i % 2)]);
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     tdm_wait_0();
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         float other[1];
         shuffle_xor_f32(other[0], total[i], 16 << 0);
         total[i] = total[i] + other[0];
     }
+
+    // > softmax.py:34: return x if scales is None else x * scales[head]
     float v_scale_tile[1];
     load_global_4_f32(
-        v_scale_tile,
-        v_scale + long(shared_2) * int(v_scale_stride0),
-        (0 <= shared_2) & (0 < (v_scale_shape0 - shared_2)));
-    float number_6 = v_scale_tile[0];
-    float number_7 = 1.0f * number_6;
+        v_scale_tile, v_scale + long(shared_2) * int(v_scale_stride0), (shared_2 >= 0) & (v_scale_shape0 - shared_2 > 0)
+    );
+    float v_scale_value = v_scale_tile[0];
+    float v_scale_scaled = 1.0f * v_scale_value;
+
+    // > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale, shared))
     int staging = shared + 34816 * buffer;
     int row = staging + 16 * (lane >> 4) + 272 * (lane & 15) + 8704 * warp;
     #pragma unroll
     for (int subtile = 0; subtile < 4; ++subtile) {
-        bool common[1];
-        common[0] = total[subtile / 2] == 0.0f;
-        float common_2[1];
-        common_2[0] = number_7 / total[subtile / 2];
-        float common_3[1];
-        common_3[0] = common[0] ? 0.0f : common_2[0];
+        // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) *  ...
+        bool total_test[1];
+        total_test[0] = total[subtile / 2] == 0.0f;
+        float total_quotient[1];
+        total_quotient[0] = v_scale_scaled / total[subtile / 2];
+        float total_chosen[1];
+        total_chosen[0] = total_test[0] ? 0.0f : total_quotient[0];
+
+        // > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale, sha ...
         int o_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            o_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4)] * common_3[0], acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4) + 1] * common_3[0]);
+            o_out[i] = pack_bf16(
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4)] * total_chosen[0],
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 64 * (subtile % 2) + 16 * (i / 4) + 1] * total_chosen[0]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -857,21 +1046,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void f
     sync_block();
     if (warp == 3) {
         int height = max_i32(o_shape2 - i0, 0);
-        tdm_store_2_136_128(
-            lds, staging,
+        tdm_store_2_136_columns_128_rows(
+            lds,
+            staging,
             o + long(b) * o_stride0 + long(h) * o_stride1 + long(i0) * o_stride2,
             min_i32(o_shape3, 128),
             height,
-            o_stride2 >> 1);
+            o_stride2 >> 1
+        );
     }
     buffer = buffer ^ 1;
-    bool is_owner = (lane - (lane & 15)) == 0;
+    bool is_owner = lane - (lane & 15) == 0;
     float lse_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         lse_out[i] = (top[i] + __builtin_log2f(total[i])) * 0.6931471824645996f;
     }
-    long lse_at = lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane & 15) + 32 * warp);
+    long lse_at = (
+        lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane & 15) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         store_global_4_f32(lse_at + 64 * i, &lse_out[i], is_owner);

@@ -3,13 +3,14 @@
 // Schedule: m=128, n=256, k=128, warps=4, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 127) / 128) * (c_shape1 / 256) workgroups of 128
+//   matmul_kernel: (c_shape0 + 127) / 128 * (c_shape1 / 256) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 128 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_128_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_128_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -42,7 +45,9 @@ DEVICE void tdm_load_1_128_128_256(char *lds, int shared, long address, unsigned
 }
 
 // A box of 2 rows by 1 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_1_2_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_1_columns_2_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 1u << 16),
@@ -57,7 +62,9 @@ DEVICE void tdm_load_4_1_2_0(char *lds, int shared, long address, unsigned width
 }
 
 // A box of 1 rows by 128 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_128_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_128_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -73,7 +80,9 @@ DEVICE void tdm_load_4_128_1_0(char *lds, int shared, long address, unsigned wid
 
 // A box of 256 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_256_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_256_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -118,9 +127,13 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
-    auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]};
-    auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]};
+DEVICE void wmma_k128_e4m3(float *acc, const int *a, const int *b) {
+    auto x = Vector<int, 16>{
+        a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]
+    };
+    auto y = Vector<int, 16>{
+        b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]
+    };
     Vector<float, 8> sums;
     __builtin_memcpy(&sums, acc, sizeof sums);
 #ifndef FEW_REGISTERS
@@ -148,7 +161,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 128 rows by 264 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_264_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_264_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 264u << 16),
@@ -164,32 +179,26 @@ DEVICE void tdm_store_2_264_128(char *lds, int shared, long address, unsigned wi
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride1,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
+extern "C" KERNEL(128) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride1, int b_shape0,
+    int b_shape1, long b, long b_stride0, long b_scales, long b_scales_stride0, int c_shape0, int c_shape1, long c,
     long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[159744];
+    constexpr int A_SCALES_IN_SLOT = 17408;
+    constexpr int B_IN_SLOT = 17920;
+    constexpr int B_SCALES_IN_SLOT = 52736;
+    constexpr int SLOT_BYTES = 53248;
+
+    // From byte 0 of shared memory, 3 slots of 53248 bytes: a at 0, a_scales at 17408, b at 17920, b_scales at 52736.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 53248 bytes: a at 0, a_scales at 17408, b at 17920, b_scales at 52736.
     int buffer = 0;
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 127) >> 7;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -200,88 +209,117 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int row = band + within - column * height;
     int n0 = 256 * column;
     int m0 = 128 * row;
+
+    // > kernel.py:14: acc = tw.zeros(m, n)
     float acc[256] = {};
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 7;
     int current = 0;
-    int free = 106496;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_128_128_256(
-                lds, shared + 53248 * ahead,
+            tdm_load_1_128_columns_128_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 a + long(m0) * a_stride0 + long(128 * ahead),
                 max_i32(a_shape1 - 128 * ahead, 0),
                 height_2,
-                a_stride0);
+                a_stride0
+            );
             int height_3 = max_i32(((b_shape0 + 127) >> 7) - (n0 >> 7), 0);
-            tdm_load_4_1_2_0(
-                lds, shared + 53248 * ahead + 52736,
+            tdm_load_4_1_columns_2_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + B_SCALES_IN_SLOT,
                 b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long(ahead),
                 max_i32((b_shape1 >> 7) - ahead, 0),
                 height_3,
-                b_scales_stride0 >> 2);
+                b_scales_stride0 >> 2
+            );
         }
         if (warp == 1) {
             int height_2 = max_i32((a_shape1 >> 7) - ahead, 0);
-            tdm_load_4_128_1_0(
-                lds, shared + 53248 * ahead + 17408,
+            tdm_load_4_128_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + A_SCALES_IN_SLOT,
                 a_scales + 4 * long(m0) + long(ahead) * a_scales_stride1,
                 max_i32(a_shape0 - m0, 0),
                 height_2,
-                a_scales_stride1 >> 2);
+                a_scales_stride1 >> 2
+            );
         }
         if (warp == 2) {
             int height_2 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_128_256_256(
-                lds, shared + 53248 * ahead + 17920,
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES + B_IN_SLOT,
                 b + long(n0) * b_stride0 + long(128 * ahead),
                 max_i32(b_shape1 - 128 * ahead, 0),
                 height_2,
-                b_stride0);
+                b_stride0
+            );
         }
     }
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_1();
         sync_block();
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_128_128_256(
-                lds, shared + free,
+            tdm_load_1_128_columns_128_rows_padded256(
+                lds,
+                shared + free,
                 a + long(m0) * a_stride0 + long(128 * k + 256),
                 max_i32(a_shape1 - 128 * k - 256, 0),
                 height_2,
-                a_stride0);
+                a_stride0
+            );
             int height_3 = max_i32(((b_shape0 + 127) >> 7) - (n0 >> 7), 0);
-            tdm_load_4_1_2_0(
-                lds, shared + free + 52736,
+            tdm_load_4_1_columns_2_rows(
+                lds,
+                shared + free + B_SCALES_IN_SLOT,
                 b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long(k + 2),
                 max_i32((b_shape1 >> 7) - k - 2, 0),
                 height_3,
-                b_scales_stride0 >> 2);
+                b_scales_stride0 >> 2
+            );
         }
         if (warp == 1) {
             int height_2 = max_i32((a_shape1 >> 7) - k - 2, 0);
-            tdm_load_4_128_1_0(
-                lds, shared + free + 17408,
+            tdm_load_4_128_columns_1_rows(
+                lds,
+                shared + free + A_SCALES_IN_SLOT,
                 a_scales + 4 * long(m0) + long(k + 2) * a_scales_stride1,
                 max_i32(a_shape0 - m0, 0),
                 height_2,
-                a_scales_stride1 >> 2);
+                a_scales_stride1 >> 2
+            );
         }
         if (warp == 2) {
             int height_2 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_128_256_256(
-                lds, shared + free + 17920,
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free + B_IN_SLOT,
                 b + long(n0) * b_stride0 + long(128 * k + 256),
                 max_i32(b_shape1 - 128 * k - 256, 0),
                 height_2,
-                b_stride0);
+                b_stride0
+            );
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 106496) ? 0 : (free + 53248);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         int a_tile[64];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -292,36 +330,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         int row_3 = slot + 256 * (warp >> 1) + 4 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_4_f32(lds, &a_scales_tile[i], row_3 + 64 * i + 17408);
+            load_shared_4_f32(lds, &a_scales_tile[i], row_3 + 64 * i + A_SCALES_IN_SLOT);
         }
         int b_tile[128];
         int row_4 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp & 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4) + 17920);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4) + B_IN_SLOT);
         }
         float b_scales_tile[1];
-        load_shared_4_f32(lds, b_scales_tile, slot + 4 * (warp & 1) + 52736);
-        float product[256] = {};
+        load_shared_4_f32(lds, b_scales_tile, slot + 4 * (warp & 1) + B_SCALES_IN_SLOT);
+        float b_product[256] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            wmma_128_e4m3_e4m3(&product[8 * i], &b_tile[16 * (i / 4)], &a_tile[16 * (i % 4)]);
+            wmma_k128_e4m3(&b_product[8 * i], &b_tile[16 * (i / 4)], &a_tile[16 * (i % 4)]);
         }
         float acc_2[256];
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
-            float common[1];
-            common[0] = b_scales_tile[0];
-            float common_2[4];
+            float b_scales_tile_2[1];
+            b_scales_tile_2[0] = b_scales_tile[0];
+            float a_scales_tile_2[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = a_scales_tile[i];
+                a_scales_tile_2[i] = a_scales_tile[i];
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                acc_2[i + 32 * subtile] = acc[i + 32 * subtile] + ((product[i + 32 * subtile] * common[0]) * common_2[i / 8]);
+                acc_2[i + 32 * subtile] = (
+                    acc[i + 32 * subtile] + b_product[i + 32 * subtile] * b_scales_tile_2[0] * a_scales_tile_2[i / 8]
+                );
             }
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         #pragma unroll
         for (int i = 0; i < 256; ++i) {
             acc[i] = acc_2[i];
@@ -329,6 +371,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     }
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:17: c[m, n] = acc
     int staging = shared + 67584 * buffer;
     int row_2 = staging + 16 * (lane >> 4) + 256 * (warp & 1) + 528 * (lane & 15) + 33792 * (warp >> 1);
     #pragma unroll
@@ -336,7 +380,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4)], acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4) + 1]);
+            c_out[i] = pack_bf16(
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4)],
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 128 * (subtile % 2) + 32 * (i / 4) + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -349,12 +396,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     sync_block();
     if (warp == 3) {
         int height_2 = max_i32(c_shape0 - m0, 0);
-        tdm_store_2_264_128(
-            lds, staging,
+        tdm_store_2_264_columns_128_rows(
+            lds,
+            staging,
             c + long(m0) * c_stride0 + 2 * long(n0),
             min_i32(max_i32(c_shape1 - n0, 0), 256),
             height_2,
-            c_stride0 >> 1);
+            c_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 3) {

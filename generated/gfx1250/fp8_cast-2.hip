@@ -3,13 +3,14 @@
 // Schedule: m=64, n=128, warps=4, stages=3
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   cast_kernel: min_i32(((x_shape0 + 63) / 64) * (x_shape1 / 128), 8 * processors) workgroups of 128
+//   cast_kernel: min_i32((x_shape0 + 63) / 64 * (x_shape1 / 128), 8 * processors) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -31,7 +32,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 64 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 1024.
-DEVICE void tdm_load_2_128_64_1024(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_64_rows_padded1024(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07D10000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -78,7 +81,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_e4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
@@ -96,7 +101,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 64 rows by 144 elements, clipped to the height and the width.
-DEVICE void tdm_store_1_144_64(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_1_144_columns_64_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 144u << 16),
@@ -125,7 +132,9 @@ DEVICE void store_shared_4_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 128 rows by 80 elements, clipped to the height and the width.
-DEVICE void tdm_store_1_80_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_1_80_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 80u << 16),
@@ -172,132 +181,156 @@ DEVICE void merge_global_max_f32(long address, float value, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int by_row_shape0,
-    int by_row_shape1,
-    long by_row,
-    long by_row_stride0,
-    int by_column_shape0,
-    int by_column_shape1,
-    long by_column,
-    long by_column_stride1,
-    int scale_shape0,
-    long scale,
-    int amax_shape0,
-    long amax,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int &m0, int &n0) {
+    int rest = item / n_tiles;
+    int n_tile = item - rest * n_tiles;
+    n0 = 128 * n_tile;
+    m0 = 64 * rest;
+}
+
+extern "C" KERNEL(128) void cast_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int by_row_shape0, int by_row_shape1, long by_row,
+    long by_row_stride0, int by_column_shape0, int by_column_shape1, long by_column, long by_column_stride1,
+    int scale_shape0, long scale, int amax_shape0, long amax, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[72720];
+    constexpr int AMAX_SO_FAR_MAX_BUFFER = 72704;
+    constexpr int BY_COLUMN_STAGING = 52224;
+    constexpr int BY_ROW_STAGING = 52224;
+    constexpr int SLOT_BYTES = 17408;
+
+    // From byte 0 of shared memory, 3 slots of 17408 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 17408 bytes: x at 0.
     int buffer = 0;
     float amax_so_far[1];
     for (auto &amax_so_far__ : amax_so_far) amax_so_far__ = __builtin_nanf("");
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int m_tiles = (x_shape0 + 63) >> 6;
     int n_tiles = x_shape1 >> 7;
+
+    // > cast_kernels.py:56: v = if_finite(v * scale[0], v)  # FP8 would saturate an infinity
     float scale_tile[1];
-    load_global_4_f32(scale_tile, scale, 0 < scale_shape0);
-    float number = scale_tile[0];
+    load_global_4_f32(scale_tile, scale, scale_shape0 > 0);
+    float scale_value = scale_tile[0];
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int current = 0;
-    int free = 34816;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int rest = later / n_tiles;
-        int n_tile = later - rest * n_tiles;
-        int n0 = 128 * n_tile;
-        int m0 = 64 * rest;
+        int item = block + 8 * processors * ahead;
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
+
+        // > activations.py:102: v = x[*rows, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_128_64_1024(
-                lds, shared + 17408 * ahead,
+            tdm_load_2_128_columns_64_rows_padded1024(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 x + long(m0) * x_stride0 + 2 * long(n0),
                 max_i32(x_shape1 - n0, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
     }
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     #pragma nounroll
-    for (int item = block; item < (m_tiles * n_tiles); item += 8 * processors) {
-        int rest = item / n_tiles;
-        int n_tile = item - rest * n_tiles;
-        int n0 = 128 * n_tile;
-        int m0 = 64 * rest;
+    for (int item = block; item < m_tiles * n_tiles; item += 8 * processors) {
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int rest_2 = later / n_tiles;
-        int n_tile_2 = later - rest_2 * n_tiles;
-        int n0_2 = 128 * n_tile_2;
-        int m0_2 = 64 * rest_2;
+        int item_2 = item + 16 * processors;
+        int m0_2, n0_2;
+        tile_origin(item_2, n_tiles, m0_2, n0_2);
+
+        // > activations.py:102: v = x[*rows, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_128_64_1024(
-                lds, shared + free,
+            tdm_load_2_128_columns_64_rows_padded1024(
+                lds,
+                shared + free,
                 x + long(m0_2) * x_stride0 + 2 * long(n0_2),
                 max_i32(x_shape1 - n0_2, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
+
+        // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
         free = current;
         int slot = shared + free;
-        current = (free == 34816) ? 0 : (free + 17408);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > activations.py:102: v = x[*rows, n]
         int v[32];
         int row = slot + 32 * (lane & 7) + 1040 * (lane >> 3) + 4160 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(lds, &v[4 * i], row + 16 * (i % 2) + 256 * (i / 2));
         }
-        float tile[64];
+
+        // > cast_kernels.py:54: amax.at[0].max(abs(v).max())
+        float v_f32[64];
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            tile[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            v_f32[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
-        float total[4];
-        for (auto &total__ : total) total__ = __builtin_nanf("");
+        float v_max[4];
+        for (auto &v_max__ : v_max) v_max__ = __builtin_nanf("");
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total[2 * subtile + i / 16] = __builtin_fmaxf(total[2 * subtile + i / 16], __builtin_fabsf(tile[32 * subtile + i]));
+                v_max[2 * subtile + i / 16] = __builtin_fmaxf(
+                    v_max[2 * subtile + i / 16], __builtin_fabsf(v_f32[32 * subtile + i])
+                );
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+        float v_max_2[1];
+        for (auto &v_max_2__ : v_max_2) v_max_2__ = __builtin_nanf("");
         int m_first = m0 + 4 * (lane >> 3) + 16 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], ((m_first + i) < x_shape0) ? total[i] : __builtin_nanf(""));
+            v_max_2[0] = __builtin_fmaxf(v_max_2[0], (m_first + i < x_shape0) ? v_max[i] : __builtin_nanf(""));
         }
-        amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], total_2[0]);
-        int tile_2[16];
+        amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], v_max_2[0]);
+
+        // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+        int v_e4m3[16];
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
+            // > activations.py:23: return y - (x - x)
             float v_2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                v_2[i] = (tile[32 * subtile + i] * number) - (tile[32 * subtile + i] - tile[32 * subtile + i]);
+                v_2[i] = v_f32[32 * subtile + i] * scale_value - (v_f32[32 * subtile + i] - v_f32[32 * subtile + i]);
             }
+
+            // > cast_kernels.py:58: by_row[*batch, m, columns] = v
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                tile_2[8 * subtile + i] = add_i32(pack_e4m3(v_2[4 * i], v_2[4 * i + 1]), pack_e4m3(v_2[4 * i + 2], v_2[4 * i + 3]) << 16);
+                v_e4m3[8 * subtile + i] = add_i32(
+                    pack_e4m3(v_2[4 * i], v_2[4 * i + 1]), pack_e4m3(v_2[4 * i + 2], v_2[4 * i + 3]) << 16
+                );
             }
         }
-        int staging = shared + 10240 * buffer + 52224;
+        int staging = shared + 10240 * buffer + BY_ROW_STAGING;
         int row_2 = staging + 16 * (lane & 7) + 576 * (lane >> 3) + 2304 * warp;
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                store_shared_16_i32(lds, row_2 + 288 * subtile + 144 * i, &tile_2[8 * subtile + 4 * i]);
+                store_shared_16_i32(lds, row_2 + 288 * subtile + 144 * i, &v_e4m3[8 * subtile + 4 * i]);
             }
         }
         if (warp == 3) {
@@ -306,22 +339,34 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         sync_block();
         if (warp == 3) {
             int height = max_i32(by_row_shape0 - m0, 0);
-            tdm_store_1_144_64(
-                lds, staging,
+            tdm_store_1_144_columns_64_rows(
+                lds,
+                staging,
                 by_row + long(m0) * by_row_stride0 + long(n0),
                 min_i32(max_i32(by_row_shape1 - n0, 0), 128),
                 height,
-                by_row_stride0);
+                by_row_stride0
+            );
         }
         buffer = buffer ^ 1;
-        int staging_2 = shared + 10240 * buffer + 52224;
+
+        // > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
+        int staging_2 = shared + 10240 * buffer + BY_COLUMN_STAGING;
         int row_3 = staging_2 + 16 * warp + 1280 * (lane & 7) + 4 * (lane >> 3);
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int by_column_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_column_out[i] = pick_bytes(pick_bytes(tile_2[2 * subtile + i / 4], tile_2[2 * subtile + i / 4 + 4], 8738 * ((i / 2) % 2) + 20800), pick_bytes(tile_2[2 * subtile + i / 4 + 8], tile_2[2 * subtile + i / 4 + 12], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
+                by_column_out[i] = pick_bytes(
+                    pick_bytes(
+                        v_e4m3[2 * subtile + i / 4], v_e4m3[2 * subtile + i / 4 + 4], 8738 * (i / 2 % 2) + 20800
+                    ),
+                    pick_bytes(
+                        v_e4m3[2 * subtile + i / 4 + 8], v_e4m3[2 * subtile + i / 4 + 12], 8738 * (i / 2 % 2) + 20800
+                    ),
+                    8738 * (i % 2) + 21520
+                );
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -334,17 +379,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         sync_block();
         if (warp == 3) {
             int height = max_i32(by_column_shape1 - n0, 0);
-            tdm_store_1_80_128(
-                lds, staging_2,
+            tdm_store_1_80_columns_128_rows(
+                lds,
+                staging_2,
                 by_column + long(m0) + long(n0) * by_column_stride1,
                 min_i32(max_i32(by_column_shape0 - m0, 0), 64),
                 height,
-                by_column_stride1);
+                by_column_stride1
+            );
         }
         buffer = buffer ^ 1;
     }
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     tdm_wait_0();
     sync_block();
+
+    // > cast_kernels.py:54: amax.at[0].max(abs(v).max())
     #pragma unroll
     for (int step = 0; step < 3; ++step) {
         float other[1];
@@ -358,17 +409,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], other[0]);
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 4 * warp + 72704, amax_so_far);
+    store_shared_4_f32(lds, shared + 4 * warp + AMAX_SO_FAR_MAX_BUFFER, amax_so_far);
     sync_block();
     amax_so_far[0] = __builtin_nanf("");
     #pragma unroll
     for (int j = 0; j < 4; ++j) {
         float other[1];
-        load_shared_4_f32(lds, other, shared + 4 * j + 72704);
+        load_shared_4_f32(lds, other, shared + 4 * j + AMAX_SO_FAR_MAX_BUFFER);
         amax_so_far[0] = __builtin_fmaxf(amax_so_far[0], other[0]);
     }
     bool is_owner = (lane == 0) & (warp == 0);
-    merge_global_max_f32(amax, amax_so_far[0], (0 < amax_shape0) & is_owner);
+    merge_global_max_f32(amax, amax_so_far[0], (amax_shape0 > 0) & is_owner);
     if (warp == 3) {
         tdm_wait_0();
     }

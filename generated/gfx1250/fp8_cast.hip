@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -51,48 +52,61 @@ DEVICE void sync_block() {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void tensor_scales_kernel(
-    long amax,
-    long scale,
-    int inverses_0_shape0,
-    long inverses_0,
-    int inverses_1_shape0,
-    long inverses_1
+extern "C" KERNEL(32) void tensor_scales_kernel(
+    long amax, long scale, int inverses_0_shape0, long inverses_0, int inverses_1_shape0, long inverses_1
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > cast_kernels.py:114: for i in tw.grid(tw.each(1)):
     int item = block;
     int i = item;
+
+    // > cast_kernels.py:115: scale[i] = factor = multiplier(amax[i], element)
     float amax_tile[1];
     load_global_4_f32(amax_tile, amax + 4 * long(i), true);
-    float number = amax_tile[0];
-    float number_2 = 448.0f / number;
-    float scale_2 = __builtin_fminf(number_2, 3.4028234663852886e+38f);
-    bool number_3 = 0.0f < number;
-    bool number_4 = number <= 3.4028234663852886e+38f;
-    bool number_5 = number_3 & number_4;
-    float factor = number_5 ? scale_2 : 1.0f;
+    float amax_value = amax_tile[0];
+
+    // > cast_kernels.py:30: scale = tw.minimum(torch.finfo(element).max / amax, FLOAT_MAX)
+    float amax_quotient = 448.0f / amax_value;
+    float scale_2 = __builtin_fminf(amax_quotient, 3.4028234663852886e+38f);
+
+    // > cast_kernels.py:31: return tw.where((amax > 0) & (amax <= FLOAT_MAX), scale, 1.0)
+    bool amax_test = amax_value > 0.0f;
+    bool amax_test_2 = amax_value <= 3.4028234663852886e+38f;
+    bool amax_and = amax_test & amax_test_2;
+    float factor = amax_and ? scale_2 : 1.0f;
+
+    // > cast_kernels.py:115: scale[i] = factor = multiplier(amax[i], element)
     bool is_owner = (lane == 0) & (warp == 0);
     float scale_out[1];
     scale_out[0] = factor;
     store_global_4_f32(scale + 4 * long(i), scale_out, is_owner);
-    float number_6 = 1.0f / factor;
+
+    // > cast_kernels.py:118: inverse[j] = 1 / factor
+    float factor_quotient = 1.0f / factor;
+
+    // > cast_kernels.py:117: for j in tw.loop(inverse.shape[0]):
     #pragma nounroll
-    for (int j = 0; j < (inverses_0_shape0); j += 1) {
+    for (int j = 0; j < inverses_0_shape0; ++j) {
+        // > cast_kernels.py:118: inverse[j] = 1 / factor
         bool is_owner_2 = (lane == 0) & (warp == 0);
         float inverses_0_out[1];
-        inverses_0_out[0] = number_6;
+        inverses_0_out[0] = factor_quotient;
         store_global_4_f32(inverses_0 + 4 * long(j), inverses_0_out, is_owner_2);
     }
+
+    // > cast_kernels.py:117: for j in tw.loop(inverse.shape[0]):
     #pragma nounroll
-    for (int j = 0; j < (inverses_1_shape0); j += 1) {
+    for (int j = 0; j < inverses_1_shape0; ++j) {
+        // > cast_kernels.py:118: inverse[j] = 1 / factor
         fence_global();
         sync_block();
         bool is_owner_2 = (lane == 0) & (warp == 0);
         float inverses_1_out[1];
-        inverses_1_out[0] = number_6;
+        inverses_1_out[0] = factor_quotient;
         store_global_4_f32(inverses_1 + 4 * long(j), inverses_1_out, is_owner_2);
     }
 }

@@ -3,13 +3,14 @@
 // Schedule: m=256, n=256, k=128, warps=4, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   scaled_matmul_kernel: ((c_shape0 + 255) / 256) * (c_shape1 / 256) workgroups of 128
+//   scaled_matmul_kernel: (c_shape0 + 255) / 256 * (c_shape1 / 256) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 256 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_256_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_256_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -66,9 +69,13 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
-    auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]};
-    auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]};
+DEVICE void wmma_k128_e4m3(float *acc, const int *a, const int *b) {
+    auto x = Vector<int, 16>{
+        a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]
+    };
+    auto y = Vector<int, 16>{
+        b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]
+    };
     Vector<float, 8> sums;
     __builtin_memcpy(&sums, acc, sizeof sums);
 #ifndef FEW_REGISTERS
@@ -102,7 +109,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 256 rows by 264 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_264_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_264_columns_256_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 264u << 16),
@@ -118,30 +127,23 @@ DEVICE void tdm_store_2_264_256(char *lds, int shared, long address, unsigned wi
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void scaled_matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scale,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_scale,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(128) void scaled_matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scale, int b_shape0, int b_shape1, long b,
+    long b_stride0, long b_scale, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[139264];
+    constexpr int B_IN_SLOT = 34816;
+    constexpr int SLOT_BYTES = 69632;
+
+    // From byte 0 of shared memory, 2 slots of 69632 bytes: a at 0, b at 34816.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 69632 bytes: a at 0, b at 34816.
     int buffer = 0;
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 255) >> 8;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -152,43 +154,63 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
     int row = band + within - column * height;
     int n0 = 256 * column;
     int m0 = 256 * row;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[512] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 7;
     int current = 0;
-    int free = 69632;
+    int free = SLOT_BYTES;
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     if (warp == 0) {
         int height_2 = max_i32(a_shape0 - m0, 0);
-        tdm_load_1_128_256_256(lds, shared, a + long(m0) * a_stride0, a_shape1, height_2, a_stride0);
+        tdm_load_1_128_columns_256_rows_padded256(lds, shared, a + long(m0) * a_stride0, a_shape1, height_2, a_stride0);
     }
     if (warp == 1) {
         int height_2 = max_i32(b_shape0 - n0, 0);
-        tdm_load_1_128_256_256(lds, shared + 34816, b + long(n0) * b_stride0, b_shape1, height_2, b_stride0);
+        tdm_load_1_128_columns_256_rows_padded256(
+            lds, shared + B_IN_SLOT, b + long(n0) * b_stride0, b_shape1, height_2, b_stride0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_0();
         sync_block();
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_128_256_256(
-                lds, shared + free,
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free,
                 a + long(m0) * a_stride0 + long(128 * k + 128),
                 max_i32(a_shape1 - 128 * k - 128, 0),
                 height_2,
-                a_stride0);
+                a_stride0
+            );
         }
         if (warp == 1) {
             int height_2 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_128_256_256(
-                lds, shared + free + 34816,
+            tdm_load_1_128_columns_256_rows_padded256(
+                lds,
+                shared + free + B_IN_SLOT,
                 b + long(n0) * b_stride0 + long(128 * k + 128),
                 max_i32(b_shape1 - 128 * k - 128, 0),
                 height_2,
-                b_stride0);
+                b_stride0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = 69632 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int a_tile[128];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -199,15 +221,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         int row_3 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp & 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * (i % 4) + 2176 * (i / 4) + 34816);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * (i % 4) + 2176 * (i / 4) + B_IN_SLOT);
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            wmma_128_e4m3_e4m3(&acc[8 * i], &b_tile[16 * (i / 8)], &a_tile[16 * (i % 8)]);
+            wmma_k128_e4m3(&acc[8 * i], &b_tile[16 * (i / 8)], &a_tile[16 * (i % 8)]);
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc * a_scale[m][:, None] * b_scale[n][None, :]
     int staging = shared + 135168 * buffer;
     long a_scale_at = a_scale + 4 * long(m0 + (lane & 15) + 128 * (warp >> 1));
     long b_scale_at = b_scale + 4 * long(n0 + 8 * (lane >> 4) + 128 * (warp & 1));
@@ -220,14 +246,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_global_16_f32(
-                &b_scale_tile[4 * i],
-                b_scale_at + 256 * (subtile % 2) + 16 * (i % 2) + 64 * (i / 2),
-                true);
+                &b_scale_tile[4 * i], b_scale_at + 256 * (subtile % 2) + 16 * (i % 2) + 64 * (i / 2), true
+            );
         }
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16((acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4)] * a_scale_tile[0]) * b_scale_tile[2 * i], (acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4) + 1] * a_scale_tile[0]) * b_scale_tile[2 * i + 1]);
+            c_out[i] = pack_bf16(
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4)] * a_scale_tile[0]
+                * b_scale_tile[2 * i],
+                acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4) + 1] * a_scale_tile[0]
+                * b_scale_tile[2 * i + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -240,12 +270,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
     sync_block();
     if (warp == 3) {
         int height_2 = max_i32(c_shape0 - m0, 0);
-        tdm_store_2_264_256(
-            lds, staging,
+        tdm_store_2_264_columns_256_rows(
+            lds,
+            staging,
             c + long(m0) * c_stride0 + 2 * long(n0),
             min_i32(max_i32(c_shape1 - n0, 0), 256),
             height_2,
-            c_stride0 >> 1);
+            c_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 3) {

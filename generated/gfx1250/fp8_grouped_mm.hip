@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -21,9 +22,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -69,11 +70,15 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 // A box of 16 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_16_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_16_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -89,7 +94,9 @@ DEVICE void tdm_load_1_128_16_256(char *lds, int shared, long address, unsigned 
 
 // A box of 64 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_64_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_64_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -115,9 +122,13 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
-    auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]};
-    auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]};
+DEVICE void wmma_k128_e4m3(float *acc, const int *a, const int *b) {
+    auto x = Vector<int, 16>{
+        a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]
+    };
+    auto y = Vector<int, 16>{
+        b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]
+    };
     Vector<float, 8> sums;
     __builtin_memcpy(&sums, acc, sizeof sums);
 #ifndef FEW_REGISTERS
@@ -157,7 +168,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 16 rows by 72 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_72_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_72_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 72u << 16),
@@ -180,57 +193,65 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void grouped_matmul_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long x_scale,
-    int w_shape1,
-    int w_shape2,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    long w_scale,
-    long w_scale_stride0,
-    int ends_shape0,
-    long ends,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 128 * (item / (128 * n_tiles));
+    int height = min_i32(m_tiles - band, 128);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 64 * column;
+    m0 = m_start + 16 * row;
+}
+
+extern "C" KERNEL(128) void grouped_matmul_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, long x_scale, int w_shape1, int w_shape2, long w,
+    long w_stride0, long w_stride1, long w_scale, long w_scale_stride0, int ends_shape0, long ends, int y_shape0,
+    int y_shape1, long y, long y_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[44032];
+    constexpr int ITEM_LIST = 39936;
+    constexpr int SLOT_BYTES = 11264;
+    constexpr int W_IN_SLOT = 2176;
+    constexpr int Y_STAGING = 33792;
+
+    // From byte 0 of shared memory, 3 slots of 11264 bytes: x at 0, w at 2176.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 11264 bytes: x at 0, w at 2176.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 32); first < (ends_shape0); first += 128) {
+        for (int first = mul_i32(warp, 32); first < ends_shape0; first += 128) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int g_tiles = ends_shape0;
             int g = group;
+
+            // > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(g, int(1));
+            int ends_value = ends_tile[0];
+            int g_difference = sub_i32(g, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, x_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, x_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, x_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, x_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, y_shape1 >> 6), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, y_shape1 >> 6), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 5; ++step) {
@@ -239,27 +260,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 39936, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 32) {
+        for (int run = 0; run < ends_shape0; run += 32) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 40060);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 124);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 32); first < (listed); first += 128) {
+        for (int first = mul_i32(warp, 32); first < listed; first += 128) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 32) {
+            for (int run = 0; run < ends_shape0; run += 32) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 40060);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 124);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 32) : group;
@@ -268,14 +289,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             #pragma unroll
             for (int step = 0; step < 5; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (16 >> step) + 39932);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (16 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 43008, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
@@ -283,11 +304,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 43008);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -295,100 +316,122 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
         int g = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(g, int(1));
+        int ends_value = ends_tile[0];
+        int g_difference = sub_i32(g, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, x_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, x_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, x_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, x_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 15) >> 4;
         int n_tiles = y_shape1 >> 6;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 128 * (item_2 / (128 * n_tiles));
-            int height = min_i32(m_tiles - band, 128);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 64 * column;
-            int m0 = m_start + 16 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > kernel.py:13: acc = tw.zeros(m, n)
             float acc[8] = {};
+
+            // > kernel.py:14: for k in tw.loop(x.shape[1]):
             int k_iterations = x_shape1 >> 7;
             int current = 0;
-            int free = 22528;
+            int free = 2 * SLOT_BYTES;
             #pragma unroll
             for (int ahead = 0; ahead < 2; ++ahead) {
+                // > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                 if (warp == 0) {
-                    int height_2 = max_i32(x_shape0 - m0, 0);
-                    tdm_load_1_128_16_256(
-                        lds, shared + 11264 * ahead,
+                    int height = max_i32(x_shape0 - m0, 0);
+                    tdm_load_1_128_columns_16_rows_padded256(
+                        lds,
+                        shared + ahead * SLOT_BYTES,
                         x + long(m0) * x_stride0 + long(128 * ahead),
                         max_i32(x_shape1 - 128 * ahead, 0),
-                        height_2,
-                        x_stride0);
+                        height,
+                        x_stride0
+                    );
                 }
                 if (warp == 1) {
-                    int height_2 = (ahead < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
-                    tdm_load_1_128_64_256(
-                        lds, shared + 11264 * ahead + 2176,
+                    int height = (ahead < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
+                    tdm_load_1_128_columns_64_rows_padded256(
+                        lds,
+                        shared + ahead * SLOT_BYTES + W_IN_SLOT,
                         w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * ahead),
                         max_i32(w_shape2 - 128 * ahead, 0),
-                        height_2,
-                        w_stride1);
+                        height,
+                        w_stride1
+                    );
                 }
             }
+
+            // > kernel.py:14: for k in tw.loop(x.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 tdm_wait_1();
                 sync_block();
+
+                // > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                 if (warp == 0) {
-                    int height_2 = max_i32(x_shape0 - m0, 0);
-                    tdm_load_1_128_16_256(
-                        lds, shared + free,
+                    int height = max_i32(x_shape0 - m0, 0);
+                    tdm_load_1_128_columns_16_rows_padded256(
+                        lds,
+                        shared + free,
                         x + long(m0) * x_stride0 + long(128 * k + 256),
                         max_i32(x_shape1 - 128 * k - 256, 0),
-                        height_2,
-                        x_stride0);
+                        height,
+                        x_stride0
+                    );
                 }
                 if (warp == 1) {
-                    int height_2 = ((k + 2) < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
-                    tdm_load_1_128_64_256(
-                        lds, shared + free + 2176,
+                    int height = (k + 2 < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
+                    tdm_load_1_128_columns_64_rows_padded256(
+                        lds,
+                        shared + free + W_IN_SLOT,
                         w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * k + 256),
                         max_i32(w_shape2 - 128 * k - 256, 0),
-                        height_2,
-                        w_stride1);
+                        height,
+                        w_stride1
+                    );
                 }
+
+                // > kernel.py:14: for k in tw.loop(x.shape[1]):
                 free = current;
                 int slot = shared + free;
-                current = (free == 22528) ? 0 : (free + 11264);
+                current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+                // > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                 int x_tile[16];
-                int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
+                int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    load_shared_16_i32(lds, &x_tile[4 * i], row_2 + 32 * i);
+                    load_shared_16_i32(lds, &x_tile[4 * i], row + 32 * i);
                 }
                 int w_tile[16];
-                int row_3 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 2176 * warp + 16 * ((lane >> 1) & 7);
+                int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 2176 * warp + 16 * ((lane >> 1) & 7);
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    load_shared_16_i32(lds, &w_tile[4 * i], row_3 + 32 * i + 2176);
+                    load_shared_16_i32(lds, &w_tile[4 * i], row_2 + 32 * i + W_IN_SLOT);
                 }
-                wmma_128_e4m3_e4m3(acc, w_tile, x_tile);
+                wmma_k128_e4m3(acc, w_tile, x_tile);
             }
+
+            // > kernel.py:14: for k in tw.loop(x.shape[1]):
             tdm_wait_0();
             sync_block();
-            if ((m0 + 15) < m_stop) {
-                int staging = shared + 3072 * buffer + 33792;
+
+            // > kernel.py:16: y[m, n] = acc * x_scale[m][:, None] * w_scale[g, n][None, :]
+            if (m0 + 15 < m_stop) {
+                int staging = shared + 3072 * buffer + Y_STAGING;
                 float x_scale_tile[1];
-                load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), 0 < (m_stop - m0 - (lane & 15)));
+                load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
                 float w_scale_tile[8];
                 long w_scale_at = w_scale + long(g) * int(w_scale_stride0) + 4 * long(n0 + 8 * (lane >> 4) + 16 * warp);
                 #pragma unroll
@@ -398,7 +441,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 int y_out[4];
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    y_out[i] = pack_bf16((acc[2 * i] * x_scale_tile[0]) * w_scale_tile[2 * i], (acc[2 * i + 1] * x_scale_tile[0]) * w_scale_tile[2 * i + 1]);
+                    y_out[i] = pack_bf16(
+                        acc[2 * i] * x_scale_tile[0] * w_scale_tile[2 * i],
+                        acc[2 * i + 1] * x_scale_tile[0] * w_scale_tile[2 * i + 1]
+                    );
                 }
                 store_shared_16_i32(lds, staging + 16 * (lane >> 4) + 32 * warp + 144 * (lane & 15), y_out);
                 if (warp == 3) {
@@ -406,18 +452,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 }
                 sync_block();
                 if (warp == 3) {
-                    int height_2 = max_i32(y_shape0 - m0, 0);
-                    tdm_store_2_72_16(
-                        lds, staging,
+                    int height = max_i32(y_shape0 - m0, 0);
+                    tdm_store_2_72_columns_16_rows(
+                        lds,
+                        staging,
                         y + long(m0) * y_stride0 + 2 * long(n0),
                         min_i32(max_i32(y_shape1 - n0, 0), 64),
-                        height_2,
-                        y_stride0 >> 1);
+                        height,
+                        y_stride0 >> 1
+                    );
                 }
                 buffer = buffer ^ 1;
             } else {
                 float x_scale_tile[1];
-                load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), 0 < (m_stop - m0 - (lane & 15)));
+                load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
                 float w_scale_tile[8];
                 long w_scale_at = w_scale + long(g) * int(w_scale_stride0) + 4 * long(n0 + 8 * (lane >> 4) + 16 * warp);
                 #pragma unroll
@@ -427,13 +475,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 int y_out[4];
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    y_out[i] = pack_bf16((acc[2 * i] * x_scale_tile[0]) * w_scale_tile[2 * i], (acc[2 * i + 1] * x_scale_tile[0]) * w_scale_tile[2 * i + 1]);
+                    y_out[i] = pack_bf16(
+                        acc[2 * i] * x_scale_tile[0] * w_scale_tile[2 * i],
+                        acc[2 * i + 1] * x_scale_tile[0] * w_scale_tile[2 * i + 1]
+                    );
                 }
                 store_global_16_i32(
                     y + long(m0 + (lane & 15)) * int(y_stride0) + 2 * long(n0 + 8 * (lane >> 4) + 16 * warp),
                     y_out,
-                    0 < (m_stop - m0 - (lane & 15)));
+                    m_stop - m0 - (lane & 15) > 0
+                );
             }
+
+            // > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

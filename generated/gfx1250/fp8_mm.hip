@@ -3,17 +3,18 @@
 // Schedule: m=128, n=192, k=128, warps=4, stages=2, cluster=1, split_k=4, swap=True, prepass=('b',)
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_b: min_i32((c_shape1 / 64) * ((a_shape1 + 63) / 64), 8 * processors) workgroups of 128
-//   matmul_kernel: (4 * ((c_shape0 + 127) / 128)) * ((c_shape1 + 191) / 192) workgroups of 128
-//   join_k: ((c_shape0 + 3) / 4) * (c_shape1 / 256) workgroups of 128
-// acc_parts is a workspace of 4 * ((4 * long(c_shape1)) * c_shape0) bytes.
-// b_f16 is a workspace of (2 * long(8 * ((a_shape1 + 7) / 8))) * c_shape1 bytes.
+//   prepare_b: min_i32(c_shape1 / 64 * ((a_shape1 + 63) / 64), 8 * processors) workgroups of 128
+//   matmul_kernel: 4 * ((c_shape0 + 127) / 128) * ((c_shape1 + 191) / 192) workgroups of 128
+//   join_k: (c_shape0 + 3) / 4 * (c_shape1 / 256) workgroups of 128
+// acc_parts is a workspace of 4 * (4 * long(c_shape1) * c_shape0) bytes.
+// b_f16 is a workspace of 2 * long(8 * ((a_shape1 + 7) / 8)) * c_shape1 bytes.
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -29,7 +30,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 64 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_64_64_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_64_columns_64_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -85,7 +88,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 64 rows by 72 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_72_64(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_72_columns_64_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 72u << 16),
@@ -109,7 +114,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // A box of 128 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_128_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_128_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -124,7 +131,9 @@ DEVICE void tdm_load_1_128_128_256(char *lds, int shared, long address, unsigned
 }
 
 // A box of 1 rows by 128 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_128_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_128_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -140,7 +149,9 @@ DEVICE void tdm_load_4_128_1_0(char *lds, int shared, long address, unsigned wid
 
 // A box of 192 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_128_192_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_192_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -155,7 +166,7 @@ DEVICE void tdm_load_2_128_192_256(char *lds, int shared, long address, unsigned
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_8_8(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b8_8(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<int, 2>;
     auto chunk = bit_cast<Vector<int, 2>>(__builtin_amdgcn_ds_load_tr8_b64_v2i32((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
@@ -173,7 +184,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<_Float16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -199,7 +210,9 @@ DEVICE void store_shared_16_f32(char *lds, int address, const float *words) {
 }
 
 // A box of 128 rows by 68 elements, clipped to the height and the width.
-DEVICE void tdm_store_4_68_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_4_68_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 68u << 16),
@@ -231,7 +244,9 @@ DEVICE void store_shared_8_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 4 rows by 264 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_264_4(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_264_columns_4_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 264u << 16),
@@ -247,77 +262,86 @@ DEVICE void tdm_store_2_264_4(char *lds, int shared, long address, unsigned widt
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_b(
-    int a_shape1,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride1,
-    int c_shape1,
-    long b_f16,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int block, int k_tiles, int &n0, int &k0) {
+    int rest = block / k_tiles;
+    int k_tile = block - rest * k_tiles;
+    k0 = 64 * k_tile;
+    n0 = 64 * rest;
+}
+
+// Where the tiles of a work item start.
+DEVICE void tile_origin_2(int item, int k_tiles, int &n0, int &k0) {
+    int rest = item / k_tiles;
+    int k_tile = item - rest * k_tiles;
+    k0 = 64 * k_tile;
+    n0 = 64 * rest;
+}
+
+extern "C" KERNEL(128) void prepare_b(
+    int a_shape1, int b_shape0, int b_shape1, long b, long b_stride1, int c_shape1, long b_f16, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[28672];
+    constexpr int B_F16_STAGING = 10240;
+    constexpr int SLOT_BYTES = 5120;
+
+    // From byte 0 of shared memory, 2 slots of 5120 bytes: b at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 5120 bytes: b at 0.
     int buffer = 0;
+
+    // > kernel.py:16: acc += a[m, k] @ b[n, k].T
     int n_tiles = c_shape1 >> 6;
     int k_tiles = (a_shape1 + 63) >> 6;
     int current = 0;
-    int free = 5120;
-    int rest = block / k_tiles;
-    int k_tile = block - rest * k_tiles;
-    int k0 = 64 * k_tile;
-    int n0 = 64 * rest;
+    int free = SLOT_BYTES;
+    int n0, k0;
+    tile_origin(block, k_tiles, n0, k0);
     if (warp == 0) {
         int height = max_i32(b_shape1 - k0, 0);
-        tdm_load_1_64_64_256(
-            lds, shared,
-            b + long(n0) + long(k0) * b_stride1,
-            max_i32(b_shape0 - n0, 0),
-            height,
-            b_stride1);
+        tdm_load_1_64_columns_64_rows_padded256(
+            lds, shared, b + long(n0) + long(k0) * b_stride1, max_i32(b_shape0 - n0, 0), height, b_stride1
+        );
     }
     #pragma nounroll
-    for (int item = block; item < (n_tiles * k_tiles); item += 8 * processors) {
-        int rest_2 = item / k_tiles;
-        int k_tile_2 = item - rest_2 * k_tiles;
-        int k0_2 = 64 * k_tile_2;
-        int n0_2 = 64 * rest_2;
+    for (int item = block; item < n_tiles * k_tiles; item += 8 * processors) {
+        int n0_2, k0_2;
+        tile_origin_2(item, k_tiles, n0_2, k0_2);
         tdm_wait_0();
         sync_block();
-        int later = item + 8 * processors;
-        int rest_3 = later / k_tiles;
-        int k_tile_3 = later - rest_3 * k_tiles;
-        int k0_3 = 64 * k_tile_3;
-        int n0_3 = 64 * rest_3;
+        int item_2 = item + 8 * processors;
+        int n0_3, k0_3;
+        tile_origin_2(item_2, k_tiles, n0_3, k0_3);
         if (warp == 0) {
             int height = max_i32(b_shape1 - k0_3, 0);
-            tdm_load_1_64_64_256(
-                lds, shared + free,
+            tdm_load_1_64_columns_64_rows_padded256(
+                lds,
+                shared + free,
                 b + long(n0_3) + long(k0_3) * b_stride1,
                 max_i32(b_shape0 - n0_3, 0),
                 height,
-                b_stride1);
+                b_stride1
+            );
         }
         free = current;
         int slot = shared + free;
-        current = 5120 - free;
+        current = SLOT_BYTES - free;
         int b_tile[32];
         int row = slot + 544 * (lane & 7) + (lane >> 3) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_1_i32(lds, &b_tile[i], row + 16 * i + 16 * (i / 16));
         }
-        int staging = shared + 9216 * buffer + 10240;
+        int staging = shared + 9216 * buffer + B_F16_STAGING;
         int b_f16_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            b_f16_out[i] = pack_f16(widen_e4m3fnuz(b_tile[i / 4 + 8 * (i % 4)]), widen_e4m3fnuz(b_tile[i / 4 + 8 * (i % 4) + 4]));
+            b_f16_out[i] = pack_f16(
+                widen_e4m3fnuz(b_tile[i / 4 + 8 * (i % 4)]), widen_e4m3fnuz(b_tile[i / 4 + 8 * (i % 4) + 4])
+            );
         }
         int row_2 = staging + 576 * warp + 16 * lane + 16 * (lane >> 3);
         #pragma unroll
@@ -330,12 +354,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
         sync_block();
         if (warp == 3) {
             int height = max_i32(c_shape1 - n0_2, 0);
-            tdm_store_2_72_64(
-                lds, staging,
+            tdm_store_2_72_columns_64_rows(
+                lds,
+                staging,
                 b_f16 + long(n0_2) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(k0_2),
                 min_i32(max_i32(8 * ((a_shape1 + 7) >> 3) - k0_2, 0), 64),
                 height,
-                long(8 * ((a_shape1 + 7) >> 3)));
+                long(8 * ((a_shape1 + 7) >> 3))
+            );
         }
         buffer = buffer ^ 1;
     }
@@ -346,29 +372,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride1,
-    long a_scales,
-    long a_scales_stride1,
-    int b_shape0,
-    long b_scales,
-    long b_scales_stride1,
-    int c_shape0,
-    int c_shape1,
-    long acc_parts,
-    long b_f16
+extern "C" KERNEL(128) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride1, long a_scales, long a_scales_stride1, int b_shape0,
+    long b_scales, long b_scales_stride1, int c_shape0, int c_shape1, long acc_parts, long b_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[141312];
+    constexpr int A_SCALES_IN_SLOT = 17408;
+    constexpr int B_F16_IN_SLOT = 17920;
+    constexpr int SLOT_BYTES = 70656;
+
+    // From byte 0 of shared memory, 2 slots of 70656 bytes: a at 0, a_scales at 17408, b_f16 at 17920.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 70656 bytes: a at 0, a_scales at 17408, b_f16 at 17920.
     int buffer = 0;
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 127) >> 7;
     int n_tiles = (c_shape1 + 191) / 192;
     int item = block;
@@ -379,97 +400,119 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int part = longer;
     int n0 = 192 * n_tile;
     int m0 = 128 * rest;
-    int number = mul_i32(part, (((a_shape1 + 127) >> 7) + 3) >> 2);
-    int number_2 = min_i32(number, (a_shape1 + 127) >> 7);
-    int k_first = number_2;
-    int number_3 = sub_i32((a_shape1 + 127) >> 7, number_2);
-    int number_4 = min_i32((((a_shape1 + 127) >> 7) + 3) >> 2, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int k_last = number_5;
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
+    int part_scaled = mul_i32(part, (((a_shape1 + 127) >> 7) + 3) >> 2);
+    int part_min = min_i32(part_scaled, (a_shape1 + 127) >> 7);
+    int k_first = part_min;
+    int part_difference = sub_i32((a_shape1 + 127) >> 7, part_min);
+    int part_min_2 = min_i32((((a_shape1 + 127) >> 7) + 3) >> 2, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int k_last = part_sum;
     float acc[192] = {};
     int k_iterations = ((min_i32(128 * k_last, a_shape1) + 127) >> 7) - k_first;
     int current = 0;
-    int free = 70656;
+    int free = SLOT_BYTES;
+
+    // > kernel.py:16: acc += a[m, k] @ b[n, k].T
     if (warp == 0) {
         int height = max_i32(a_shape1 - 128 * k_first, 0);
-        tdm_load_1_128_128_256(
-            lds, shared,
-            a + long(m0) + long(128 * k_first) * a_stride1,
-            max_i32(a_shape0 - m0, 0),
-            height,
-            a_stride1);
+        tdm_load_1_128_columns_128_rows_padded256(
+            lds, shared, a + long(m0) + long(128 * k_first) * a_stride1, max_i32(a_shape0 - m0, 0), height, a_stride1
+        );
     }
     if (warp == 1) {
         int height = max_i32(((a_shape1 + 127) >> 7) - k_first, 0);
-        tdm_load_4_128_1_0(
-            lds, shared + 17408,
+        tdm_load_4_128_columns_1_rows(
+            lds,
+            shared + A_SCALES_IN_SLOT,
             a_scales + 4 * long(m0) + long(k_first) * a_scales_stride1,
             max_i32(a_shape0 - m0, 0),
             height,
-            a_scales_stride1 >> 2);
+            a_scales_stride1 >> 2
+        );
     }
     if (warp == 2) {
         int height = max_i32(c_shape1 - n0, 0);
-        tdm_load_2_128_192_256(
-            lds, shared + 17920,
+        tdm_load_2_128_columns_192_rows_padded256(
+            lds,
+            shared + B_F16_IN_SLOT,
             b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(128 * k_first),
             max_i32(8 * ((a_shape1 + 7) >> 3) - 128 * k_first, 0),
             height,
-            long(8 * ((a_shape1 + 7) >> 3)));
+            long(8 * ((a_shape1 + 7) >> 3))
+        );
     }
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_0();
         sync_block();
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height = max_i32(a_shape1 - 128 * k_first - 128 * k - 128, 0);
-            tdm_load_1_128_128_256(
-                lds, shared + free,
+            tdm_load_1_128_columns_128_rows_padded256(
+                lds,
+                shared + free,
                 a + long(m0) + long(128 * k_first + 128 * k + 128) * a_stride1,
                 max_i32(a_shape0 - m0, 0),
                 height,
-                a_stride1);
+                a_stride1
+            );
         }
         if (warp == 1) {
             int height = max_i32(((a_shape1 + 127) >> 7) - k_first - k - 1, 0);
-            tdm_load_4_128_1_0(
-                lds, shared + free + 17408,
+            tdm_load_4_128_columns_1_rows(
+                lds,
+                shared + free + A_SCALES_IN_SLOT,
                 a_scales + 4 * long(m0) + long(k_first + k + 1) * a_scales_stride1,
                 max_i32(a_shape0 - m0, 0),
                 height,
-                a_scales_stride1 >> 2);
+                a_scales_stride1 >> 2
+            );
         }
         if (warp == 2) {
             int height = max_i32(c_shape1 - n0, 0);
-            tdm_load_2_128_192_256(
-                lds, shared + free + 17920,
+            tdm_load_2_128_columns_192_rows_padded256(
+                lds,
+                shared + free + B_F16_IN_SLOT,
                 b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(128 * k_first + 128 * k + 128),
                 max_i32(8 * ((a_shape1 + 7) >> 3) - 128 * k_first - 128 * k - 128, 0),
                 height,
-                long(8 * ((a_shape1 + 7) >> 3)));
+                long(8 * ((a_shape1 + 7) >> 3))
+            );
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = 70656 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         int a_tile[64];
-        int row = slot + 64 * (warp >> 1) + 128 * (lane & 3) + 544 * (lane >> 3) + 8 * ((lane >> 2) & 1) + 16 * ((lane >> 1) & 1);
+        int row = (
+            slot + 64 * (warp >> 1) + 128 * (lane & 3) + 544 * (lane >> 3) + 8 * ((lane >> 2) & 1)
+            + 16 * ((lane >> 1) & 1)
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_8_8(lds, &a_tile[2 * i], row + 16 * ((i / 2) % 4) + 2176 * (i % 2) + 4352 * (i / 8));
+            load_transposed_b8_8(lds, &a_tile[2 * i], row + 16 * (i / 2 % 4) + 2176 * (i % 2) + 4352 * (i / 8));
         }
         float a_scales_tile[4];
         int row_2 = slot + 256 * (warp >> 1) + 4 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_4_f32(lds, &a_scales_tile[i], row_2 + 64 * i + 17408);
+            load_shared_4_f32(lds, &a_scales_tile[i], row_2 + 64 * i + A_SCALES_IN_SLOT);
         }
         int b_f16_tile[192];
         int row_3 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 26112 * (warp & 1);
         #pragma unroll
         for (int i = 0; i < 48; ++i) {
-            load_shared_16_i32(lds, &b_f16_tile[4 * i], row_3 + 32 * (i % 8) + 4352 * (i / 8) + 17920);
+            load_shared_16_i32(lds, &b_f16_tile[4 * i], row_3 + 32 * (i % 8) + 4352 * (i / 8) + B_F16_IN_SLOT);
         }
-        float product[192] = {};
+        float b_f16_product[192] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int n_fragments[48];
@@ -480,11 +523,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             int m_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                m_fragments[i] = pack_f16(widen_e4m3fnuz(a_tile[16 * subtile + i / 2] >> (16 * (i % 2))), widen_e4m3fnuz(a_tile[16 * subtile + i / 2] >> (16 * (i % 2) + 8)));
+                m_fragments[i] = pack_f16(
+                    widen_e4m3fnuz(a_tile[16 * subtile + i / 2] >> (16 * (i % 2))),
+                    widen_e4m3fnuz(a_tile[16 * subtile + i / 2] >> (16 * (i % 2) + 8))
+                );
             }
             #pragma unroll
             for (int i = 0; i < 24; ++i) {
-                wmma_32_f16_f16(&product[8 * i], &n_fragments[8 * (i / 4)], &m_fragments[8 * (i % 4)]);
+                wmma_k32_f16(&b_f16_product[8 * i], &n_fragments[8 * (i / 4)], &m_fragments[8 * (i % 4)]);
             }
         }
         float acc_2[192];
@@ -497,19 +543,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             load_global_4_f32(
                 b_scales_tile,
                 b_scales_at + 4 * long(((n0 >> 4) + subtile + 6 * (warp & 1)) >> 3),
-                ((16 * subtile) < n_left) & (0 < k_left));
-            float common[1];
-            common[0] = b_scales_tile[0];
-            float common_2[4];
+                (16 * subtile < n_left) & (k_left > 0)
+            );
+            float b_scales_tile_2[1];
+            b_scales_tile_2[0] = b_scales_tile[0];
+            float a_scales_tile_2[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = a_scales_tile[i];
+                a_scales_tile_2[i] = a_scales_tile[i];
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                acc_2[i + 32 * subtile] = acc[i + 32 * subtile] + ((product[i + 32 * subtile] * common[0]) * common_2[i / 8]);
+                acc_2[i + 32 * subtile] = (
+                    acc[i + 32 * subtile]
+                    + b_f16_product[i + 32 * subtile] * b_scales_tile_2[0] * a_scales_tile_2[i / 8]
+                );
             }
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         #pragma unroll
         for (int i = 0; i < 192; ++i) {
             acc[i] = acc_2[i];
@@ -529,8 +581,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_f32(
-                lds, row + 128 * ((subtile % 3 + 3 * (warp & 1)) & 1) + 16 * (i % 2) + 64 * (i / 2) + 4352 * (subtile / 3) + 34816 * ((subtile % 3 + 3 * (warp & 1)) >> 1),
-                &acc_parts_out[4 * i]);
+                lds,
+                row + 128 * ((subtile % 3 + 3 * (warp & 1)) & 1) + 16 * (i % 2) + 64 * (i / 2) + 4352 * (subtile / 3)
+                + 34816 * ((subtile % 3 + 3 * (warp & 1)) >> 1),
+                &acc_parts_out[4 * i]
+            );
         }
     }
     if (warp == 3) {
@@ -541,12 +596,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         int height = max_i32(c_shape0 - m0, 0);
         #pragma unroll
         for (int panel = 0; panel < 3; ++panel) {
-            tdm_store_4_68_128(
-                lds, staging + 34816 * panel,
-                acc_parts + long(part) * ((4 * long(c_shape1)) * c_shape0) + long(m0) * (4 * long(c_shape1)) + 4 * long(n0) + 256 * panel,
+            tdm_store_4_68_columns_128_rows(
+                lds,
+                staging + 34816 * panel,
+                acc_parts + long(part) * (4 * long(c_shape1) * c_shape0) + long(m0) * (4 * long(c_shape1))
+                + 4 * long(n0) + 256 * panel,
                 min_i32(max_i32(c_shape1 - n0 - 64 * panel, 0), 64),
                 height,
-                long(c_shape1));
+                long(c_shape1)
+            );
         }
     }
     buffer = buffer ^ 1;
@@ -555,13 +613,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_k(
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long acc_parts
-) {
+extern "C" KERNEL(128) void join_k(int c_shape0, int c_shape1, long c, long c_stride0, long acc_parts) {
     __attribute__((shared, aligned(1024))) char lds[3072];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
@@ -569,33 +621,46 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     int buffer = 0;
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int n_tiles = c_shape1 >> 8;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 256 * n_tile;
     int m0 = 4 * rest;
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     float acc[32];
     int m_left = c_shape0 - m0 - (warp >> 1);
-    long acc_parts_at = acc_parts + (m0 + (warp >> 1)) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * lane + 128 * (warp & 1));
+    long acc_parts_at = (
+        acc_parts + (m0 + (warp >> 1)) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * lane + 128 * (warp & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_16_f32_once(
             &acc[4 * i],
-            acc_parts_at + (i / 2) * ((4 * long(c_shape1)) * c_shape0) + (2 * (i % 2)) * (4 * long(c_shape1)),
-            (2 * (i % 2)) < m_left);
+            acc_parts_at + i / 2 * (4 * long(c_shape1) * c_shape0) + 2 * (i % 2) * (4 * long(c_shape1)),
+            2 * (i % 2) < m_left
+        );
     }
-    float total[8] = {};
+    float acc_sum[8] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[i % 8] = total[i % 8] + acc[i];
+        acc_sum[i % 8] = acc_sum[i % 8] + acc[i];
     }
+
+    // > kernel.py:17: c[m, n] = acc
     int staging = shared + 3072 * buffer;
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     float acc_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        acc_2[i] = 0.0f + total[i];
+        acc_2[i] = 0.0f + acc_sum[i];
     }
+
+    // > kernel.py:17: c[m, n] = acc
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -612,12 +677,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     sync_block();
     if (warp == 3) {
         int height = max_i32(c_shape0 - m0, 0);
-        tdm_store_2_264_4(
-            lds, staging,
+        tdm_store_2_264_columns_4_rows(
+            lds,
+            staging,
             c + long(m0) * c_stride0 + 2 * long(n0),
             min_i32(max_i32(c_shape1 - n0, 0), 256),
             height,
-            c_stride0 >> 1);
+            c_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 3) {

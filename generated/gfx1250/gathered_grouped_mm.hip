@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -21,9 +22,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -69,7 +70,9 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 4>;
@@ -79,7 +82,9 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
 
 // A box of 256 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_64_256_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_256_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -112,7 +117,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -137,56 +142,65 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void gathered_grouped_mm_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long tokens,
-    int w_shape1,
-    int w_shape2,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    int ends_shape0,
-    long ends,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 8 * (item / (8 * n_tiles));
+    int height = min_i32(m_tiles - band, 8);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 256 * column;
+    m0 = m_start + 256 * row;
+}
+
+extern "C" KERNEL(128) void gathered_grouped_mm_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, long tokens, int w_shape1, int w_shape2, long w, long w_stride0,
+    long w_stride1, int ends_shape0, long ends, int y_shape0, int y_shape1, long y, long y_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[143360];
+    constexpr int ITEM_LIST = 139264;
+    constexpr int W_RING = 69632;
+    constexpr int W_SLOT_BYTES = 34816;
+    constexpr int X_SLOT_BYTES = 34816;
+
+    // From byte 0 of shared memory, 2 slots of 34816 bytes: x at 0.
+    // From byte 69632 of shared memory, 2 slots of 34816 bytes: w at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 34816 bytes: x at 0.
-    // From byte 69632, 2 slots of 34816 bytes: w at 0.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 32); first < (ends_shape0); first += 128) {
+        for (int first = mul_i32(warp, 32); first < ends_shape0; first += 128) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int e_tiles = ends_shape0;
             int e = group;
+
+            // > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(e), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(e, int(1));
+            int ends_value = ends_tile[0];
+            int e_difference = sub_i32(e, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, y_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, y_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, y_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, y_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32((m_stop - m_start + 255) >> 8, y_shape1 >> 8), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32((m_stop - m_start + 255) >> 8, y_shape1 >> 8), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 5; ++step) {
@@ -195,27 +209,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 139264, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 32) {
+        for (int run = 0; run < ends_shape0; run += 32) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 139388);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 124);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 32); first < (listed); first += 128) {
+        for (int first = mul_i32(warp, 32); first < listed; first += 128) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 32) {
+            for (int run = 0; run < ends_shape0; run += 32) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 139388);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 124);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 32) : group;
@@ -224,25 +238,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             #pragma unroll
             for (int step = 0; step < 5; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (16 >> step) + 139260);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (16 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 142336, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
     int e_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? e_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? e_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 142336);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -250,42 +264,45 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
         int e = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(e), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(e, int(1));
+        int ends_value = ends_tile[0];
+        int e_difference = sub_i32(e, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, y_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, y_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, y_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, y_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 255) >> 8;
         int n_tiles = y_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 8 * (item_2 / (8 * n_tiles));
-            int height = min_i32(m_tiles - band, 8);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 256 * column;
-            int m0 = m_start + 256 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > kernel.py:11: acc = tw.zeros(m, n)
             float acc[512] = {};
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             int k_iterations = x_shape1 >> 6;
             int current = 0;
-            int free = 34816;
+            int free = X_SLOT_BYTES;
             int x_next[64] = {};
-            if (0 < k_iterations) {
+
+            // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+            if (k_iterations > 0) {
                 int tokens_tile[16];
                 int m_left = m_stop - m0 - (lane >> 3) - 4 * warp;
                 long tokens_at = tokens + 4 * long(m0 + (lane >> 3) + 4 * warp);
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, (16 * i) < m_left);
+                    load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, 16 * i < m_left);
                 }
                 int x_2[64];
                 int m_left_2 = m_stop - m0 - (lane >> 3) - 4 * warp;
@@ -295,38 +312,49 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                     load_global_16_i32(
                         &x_2[4 * i],
                         x_at + mul_i32(long(tokens_tile[i]), int(x_stride0)),
-                        ((0 <= tokens_tile[i]) & (tokens_tile[i] < x_shape0)) & ((16 * i) < m_left_2));
+                        ((tokens_tile[i] >= 0) & (tokens_tile[i] < x_shape0)) & (16 * i < m_left_2)
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 64; ++i) {
                     x_next[i] = x_2[i];
                 }
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             int current_2 = 0;
-            int free_2 = 34816;
+            int free_2 = W_SLOT_BYTES;
+
+            // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
             if (warp == 0) {
-                int height_2 = (0 < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
-                tdm_load_2_64_256_256(
-                    lds, shared + 69632,
+                int height = (k_iterations > 0) ? max_i32(w_shape1 - n0, 0) : 0;
+                tdm_load_2_64_columns_256_rows_padded256(
+                    lds,
+                    shared + W_RING,
                     w + long(e) * w_stride0 + long(n0) * w_stride1,
                     w_shape2,
-                    height_2,
-                    w_stride1 >> 1);
+                    height,
+                    w_stride1 >> 1
+                );
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
-                int row_2 = shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4);
+            for (int k = 0; k < k_iterations; ++k) {
+                int row = shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4);
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    store_shared_16_i32(lds, row_2 + 2176 * i, &x_next[4 * i]);
+                    store_shared_16_i32(lds, row + 2176 * i, &x_next[4 * i]);
                 }
-                if ((k + 1) < k_iterations) {
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                if (k + 1 < k_iterations) {
                     int tokens_tile[16];
                     int m_left = m_stop - m0 - (lane >> 3) - 4 * warp;
                     long tokens_at = tokens + 4 * long(m0 + (lane >> 3) + 4 * warp);
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
-                        load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, (16 * i) < m_left);
+                        load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, 16 * i < m_left);
                     }
                     int x_2[64];
                     int m_left_2 = m_stop - m0 - (lane >> 3) - 4 * warp;
@@ -336,42 +364,55 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                         load_global_16_i32(
                             &x_2[4 * i],
                             x_at + mul_i32(long(tokens_tile[i]), int(x_stride0)) + 128,
-                            ((0 <= tokens_tile[i]) & (tokens_tile[i] < x_shape0)) & ((16 * i) < m_left_2));
+                            ((tokens_tile[i] >= 0) & (tokens_tile[i] < x_shape0)) & (16 * i < m_left_2)
+                        );
                     }
                     #pragma unroll
                     for (int i = 0; i < 64; ++i) {
                         x_next[i] = x_2[i];
                     }
                 }
+
+                // > kernel.py:12: for k in tw.loop(x.shape[1]):
                 sync_block();
                 free = current;
-                int slot = shared + free;
-                current = 34816 - free;
+                int x_slot = shared + free;
+                current = X_SLOT_BYTES - free;
                 tdm_wait_0();
                 sync_block();
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
                 if (warp == 0) {
-                    int height_2 = ((k + 1) < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
-                    tdm_load_2_64_256_256(
-                        lds, shared + free_2 + 69632,
+                    int height = (k + 1 < k_iterations) ? max_i32(w_shape1 - n0, 0) : 0;
+                    tdm_load_2_64_columns_256_rows_padded256(
+                        lds,
+                        shared + free_2 + W_RING,
                         w + long(e) * w_stride0 + long(n0) * w_stride1 + 2 * long(64 * k + 64),
                         max_i32(w_shape2 - 64 * k - 64, 0),
-                        height_2,
-                        w_stride1 >> 1);
+                        height,
+                        w_stride1 >> 1
+                    );
                 }
+
+                // > kernel.py:12: for k in tw.loop(x.shape[1]):
                 free_2 = current_2;
-                int slot_2 = shared + free_2 + 69632;
-                current_2 = 34816 - free_2;
+                int w_slot = shared + free_2 + W_RING;
+                current_2 = W_SLOT_BYTES - free_2;
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
                 int x_tile[128];
-                int row_3 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp >> 1) + 16 * ((lane >> 1) & 7);
+                int row_2 = (
+                    x_slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp >> 1) + 16 * ((lane >> 1) & 7)
+                );
                 #pragma unroll
                 for (int i = 0; i < 32; ++i) {
-                    load_shared_16_i32(lds, &x_tile[4 * i], row_3 + 32 * (i % 4) + 2176 * (i / 4));
+                    load_shared_16_i32(lds, &x_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4));
                 }
                 int w_tile[128];
-                int row_4 = slot_2 + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp & 1) + 16 * ((lane >> 1) & 7);
+                int row_3 = w_slot + 16 * (lane >> 4) + 128 * (lane & 15) + 17408 * (warp & 1) + 16 * ((lane >> 1) & 7);
                 #pragma unroll
                 for (int i = 0; i < 32; ++i) {
-                    load_shared_16_i32(lds, &w_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4));
+                    load_shared_16_i32(lds, &w_tile[4 * i], row_3 + 32 * (i % 4) + 2176 * (i / 4));
                 }
                 #pragma unroll
                 for (int subtile = 0; subtile < 2; ++subtile) {
@@ -387,29 +428,42 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                     }
                     #pragma unroll
                     for (int i = 0; i < 64; ++i) {
-                        wmma_32_bf16_bf16(&acc[8 * i], &n_fragments[8 * (i / 8)], &m_fragments[8 * (i % 8)]);
+                        wmma_k32_bf16(&acc[8 * i], &n_fragments[8 * (i / 8)], &m_fragments[8 * (i % 8)]);
                     }
                 }
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             tdm_wait_0();
             sync_block();
+
+            // > kernel.py:14: y[m, n] = acc
             int m_left = m_stop - m0 - (lane & 15) - 128 * (warp >> 1);
-            long y_at = y + long(m0 + (lane & 15) + 128 * (warp >> 1)) * int(y_stride0) + 2 * long(n0 + 8 * (lane >> 4) + 128 * (warp & 1));
+            long y_at = (
+                y + long(m0 + (lane & 15) + 128 * (warp >> 1)) * int(y_stride0)
+                + 2 * long(n0 + 8 * (lane >> 4) + 128 * (warp & 1))
+            );
             #pragma unroll
             for (int subtile = 0; subtile < 16; ++subtile) {
                 int y_out[16];
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    y_out[i] = pack_bf16(acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4)], acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4) + 1]);
+                    y_out[i] = pack_bf16(
+                        acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4)],
+                        acc[2 * (i % 4) + 8 * (subtile / 2) + 256 * (subtile % 2) + 64 * (i / 4) + 1]
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     store_global_16_i32(
                         y_at + long(16 * (subtile / 2)) * int(y_stride0) + 128 * (subtile % 2) + 32 * i,
                         &y_out[4 * i],
-                        (16 * (subtile / 2)) < m_left);
+                        16 * (subtile / 2) < m_left
+                    );
                 }
             }
+
+            // > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

@@ -3,13 +3,15 @@
 // Schedule: n=2048, warps=8
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   histogram_kernel: min_i32((x_shape0 + 2047) / 2048, ((min_i32(counts_shape0, 2049) - 2048) < 1) ? (4 * processors) : 0x100000) workgroups of 256
+//   histogram_kernel: min_i32((x_shape0 + 2047) / 2048, (min_i32(counts_shape0, 2049) - 2048 < 1) ? (4 * processors) :
+//   0x100000) workgroups of 256
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -71,13 +73,7 @@ DEVICE void load_shared_8_i64(char *lds, long *words, int address) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void histogram_kernel(
-    int x_shape0,
-    long x,
-    int counts_shape0,
-    long counts,
-    int processors
-) {
+extern "C" KERNEL(256) void histogram_kernel(int x_shape0, long x, int counts_shape0, long counts, int processors) {
     __attribute__((shared, aligned(1024))) char lds[16384];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
@@ -85,32 +81,41 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     int elements = min_i32(counts_shape0, 2049);
-    int counts_entries = (2048 < elements) ? 0 : elements;
+    int counts_entries = (elements > 2048) ? 0 : elements;
     #pragma nounroll
-    for (int first = 0; first < (counts_entries); first += 256) {
+    for (int first = 0; first < counts_entries; first += 256) {
         int entry = first + thread;
         long word[1];
         word[0] = 0;
         store_shared_8_i64(lds, shared + 8 * entry, word);
     }
     sync_block();
+
+    // > kernel.py:16: for n in tw.grid(x.shape[0]):
     int n_tiles = (x_shape0 + 2047) >> 11;
     #pragma nounroll
-    for (int item = block; item < (n_tiles); item += ((min_i32(counts_shape0, 2049) - 2048) < 1) ? (4 * processors) : 0x100000) {
-        int later = item + (((min_i32(counts_shape0, 2049) - 2048) < 1) ? (4 * processors) : 0x100000);
-        int n0 = 2048 * later;
-        bool is_wanted = later < n_tiles;
+    for (
+        int item = block;
+        item < n_tiles;
+        item += (min_i32(counts_shape0, 2049) - 2048 < 1) ? (4 * processors) : 0x100000
+    ) {
+        int item_2 = item + ((min_i32(counts_shape0, 2049) - 2048 < 1) ? (4 * processors) : 0x100000);
+        int n0 = 2048 * item_2;
+        bool is_wanted = item_2 < n_tiles;
         prefetch_global(
-            x + long(n0 + 16 * lane + 512 * (warp & 3)),
-            (0 < (x_shape0 - n0 - 16 * lane - 512 * (warp & 3))) & is_wanted);
+            x + long(n0 + 16 * lane + 512 * (warp & 3)), (x_shape0 - n0 - 16 * lane - 512 * (warp & 3) > 0) & is_wanted
+        );
         int n0_2 = 2048 * item;
-        if (0 < counts_entries) {
-            bool is_owner = (warp - (warp & 3)) == 0;
+
+        // > kernel.py:17: counts.at[x[n]].add(1)
+        if (counts_entries > 0) {
+            bool is_owner = warp - (warp & 3) == 0;
             int x_tile[4];
             load_global_16_i32(
                 x_tile,
                 x + long(n0_2 + 16 * lane + 512 * (warp & 3)),
-                0 < (x_shape0 - n0_2 - 16 * lane - 512 * (warp & 3)));
+                x_shape0 - n0_2 - 16 * lane - 512 * (warp & 3) > 0
+            );
             long counts_out[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -120,17 +125,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 merge_shared_add_i64(
-                    lds, add_i32(shared, mul_i32((x_tile[i / 4] >> (8 * (i % 4))) & 255, 8)),
+                    lds,
+                    add_i32(shared, mul_i32((x_tile[i / 4] >> (8 * (i % 4))) & 255, 8)),
                     counts_out[i],
-                    (((0 <= ((x_tile[i / 4] >> (8 * (i % 4))) & 255)) & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)) & (i < n_left)) & is_owner);
+                    (
+                        (
+                            (((x_tile[i / 4] >> (8 * (i % 4))) & 255) >= 0)
+                            & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)
+                        )
+                        & (i < n_left)
+                    )
+                    & is_owner
+                );
             }
         } else {
-            bool is_owner = (warp - (warp & 3)) == 0;
+            bool is_owner = warp - (warp & 3) == 0;
             int x_tile[4];
             load_global_16_i32(
                 x_tile,
                 x + long(n0_2 + 16 * lane + 512 * (warp & 3)),
-                0 < (x_shape0 - n0_2 - 16 * lane - 512 * (warp & 3)));
+                x_shape0 - n0_2 - 16 * lane - 512 * (warp & 3) > 0
+            );
             long counts_out[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -142,13 +157,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
                 merge_global_add_i64(
                     counts + 8 * long((x_tile[i / 4] >> (8 * (i % 4))) & 255),
                     counts_out[i],
-                    (((0 <= ((x_tile[i / 4] >> (8 * (i % 4))) & 255)) & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)) & (i < n_left)) & is_owner);
+                    (
+                        (
+                            (((x_tile[i / 4] >> (8 * (i % 4))) & 255) >= 0)
+                            & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)
+                        )
+                        & (i < n_left)
+                    )
+                    & is_owner
+                );
             }
         }
     }
     sync_block();
     #pragma nounroll
-    for (int first = 0; first < (counts_entries); first += 256) {
+    for (int first = 0; first < counts_entries; first += 256) {
         int entry = first + thread;
         long word[1];
         load_shared_8_i64(lds, word, shared + 8 * entry);

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -30,15 +31,17 @@ DEVICE void store_global_16_i64(long address, const long *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void clear_kernel(
-    long counts
-) {
+extern "C" KERNEL(64) void clear_kernel(long counts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > kernel.py:10: for n in tw.grid(counts.shape[0]):
     int item = block;
     int n0 = 64 * item;
+
+    // > kernel.py:11: counts[n] = 0
     bool is_owner = warp == 0;
     long counts_out[2];
     #pragma unroll

@@ -3,13 +3,14 @@
 // Schedule: m=16, n=32, k=256, warps=2, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 32) workgroups of 64
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 32) workgroups of 64
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 16 rows by 256 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 512.
-DEVICE void tdm_load_2_256_16_512(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_256_columns_16_rows_padded512(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07910000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 256u << 16),
@@ -43,7 +46,9 @@ DEVICE void tdm_load_2_256_16_512(char *lds, int shared, long address, unsigned 
 
 // A box of 32 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_32_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_32_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -58,7 +63,9 @@ DEVICE void tdm_load_1_128_32_256(char *lds, int shared, long address, unsigned 
 }
 
 // A box of 32 rows by 2 elements, clipped to the height and the width.
-DEVICE void tdm_load_2_2_32_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_2_columns_32_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 2u << 16),
@@ -73,7 +80,9 @@ DEVICE void tdm_load_2_2_32_0(char *lds, int shared, long address, unsigned widt
 }
 
 // A box of 32 rows by 2 elements, clipped to the height and the width.
-DEVICE void tdm_load_1_2_32_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_2_columns_32_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 2u << 16),
@@ -136,7 +145,7 @@ DEVICE int pick_bytes(int low, int high, int selector) {
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -170,7 +179,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 16 rows by 40 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_40_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_40_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 40u << 16),
@@ -186,32 +197,26 @@ DEVICE void tdm_store_2_40_16(char *lds, int shared, long address, unsigned widt
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    long b_zeros,
-    long b_zeros_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
+extern "C" KERNEL(64) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, int b_shape1, long b, long b_stride0,
+    long b_scales, long b_scales_stride0, long b_zeros, long b_zeros_stride0, int c_shape0, int c_shape1, long c,
     long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[39936];
+    constexpr int B_IN_SLOT = 8448;
+    constexpr int B_SCALES_IN_SLOT = 12800;
+    constexpr int B_ZEROS_IN_SLOT = 12928;
+    constexpr int SLOT_BYTES = 13312;
+
+    // From byte 0 of shared memory, 3 slots of 13312 bytes: a at 0, b at 8448, b_scales at 12800, b_zeros at 12928.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 13312 bytes: a at 0, b at 8448, b_scales at 12800, b_zeros at 12928.
     int buffer = 0;
+
+    // > kernel.py:12: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 5;
     int item = block;
@@ -222,80 +227,109 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int row = band + within - column * height;
     int n0 = 32 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:13: acc = tw.zeros(m, n)
     float acc[8] = {};
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 8;
     int current = 0;
-    int free = 26624;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_2_256_16_512(
-                lds, shared + 13312 * ahead,
+            tdm_load_2_256_columns_16_rows_padded512(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 a + long(m0) * a_stride0 + 2 * long(256 * ahead),
                 max_i32(a_shape1 - 256 * ahead, 0),
                 height_2,
-                a_stride0 >> 1);
+                a_stride0 >> 1
+            );
             int height_3 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_128_32_256(
-                lds, shared + 13312 * ahead + 8448,
+            tdm_load_1_128_columns_32_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES + B_IN_SLOT,
                 b + long(n0) * b_stride0 + long(128 * ahead),
                 max_i32((b_shape1 >> 1) - 128 * ahead, 0),
                 height_3,
-                b_stride0);
+                b_stride0
+            );
             int height_4 = max_i32(b_shape0 - n0, 0);
-            tdm_load_2_2_32_0(
-                lds, shared + 13312 * ahead + 12800,
+            tdm_load_2_2_columns_32_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + B_SCALES_IN_SLOT,
                 b_scales + long(n0) * b_scales_stride0 + 2 * long(2 * ahead),
                 max_i32((b_shape1 >> 7) - 2 * ahead, 0),
                 height_4,
-                b_scales_stride0 >> 1);
+                b_scales_stride0 >> 1
+            );
             int height_5 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_2_32_0(
-                lds, shared + 13312 * ahead + 12928,
+            tdm_load_1_2_columns_32_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + B_ZEROS_IN_SLOT,
                 b_zeros + long(n0) * b_zeros_stride0 + long(2 * ahead),
                 max_i32((b_shape1 >> 7) - 2 * ahead, 0),
                 height_5,
-                b_zeros_stride0);
+                b_zeros_stride0
+            );
         }
     }
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_4();
         sync_block();
+
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_2_256_16_512(
-                lds, shared + free,
+            tdm_load_2_256_columns_16_rows_padded512(
+                lds,
+                shared + free,
                 a + long(m0) * a_stride0 + 2 * long(256 * k + 512),
                 max_i32(a_shape1 - 256 * k - 512, 0),
                 height_2,
-                a_stride0 >> 1);
+                a_stride0 >> 1
+            );
             int height_3 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_128_32_256(
-                lds, shared + free + 8448,
+            tdm_load_1_128_columns_32_rows_padded256(
+                lds,
+                shared + free + B_IN_SLOT,
                 b + long(n0) * b_stride0 + long(128 * k + 256),
                 max_i32((b_shape1 >> 1) - 128 * k - 256, 0),
                 height_3,
-                b_stride0);
+                b_stride0
+            );
             int height_4 = max_i32(b_shape0 - n0, 0);
-            tdm_load_2_2_32_0(
-                lds, shared + free + 12800,
+            tdm_load_2_2_columns_32_rows(
+                lds,
+                shared + free + B_SCALES_IN_SLOT,
                 b_scales + long(n0) * b_scales_stride0 + 2 * long(2 * k + 4),
                 max_i32((b_shape1 >> 7) - 2 * k - 4, 0),
                 height_4,
-                b_scales_stride0 >> 1);
+                b_scales_stride0 >> 1
+            );
             int height_5 = max_i32(b_shape0 - n0, 0);
-            tdm_load_1_2_32_0(
-                lds, shared + free + 12928,
+            tdm_load_1_2_columns_32_rows(
+                lds,
+                shared + free + B_ZEROS_IN_SLOT,
                 b_zeros + long(n0) * b_zeros_stride0 + long(2 * k + 4),
                 max_i32((b_shape1 >> 7) - 2 * k - 4, 0),
                 height_5,
-                b_zeros_stride0);
+                b_zeros_stride0
+            );
         }
+
+        // > kernel.py:14: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 26624) ? 0 : (free + 13312);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         int a_tile[64];
         int row_2 = slot + 64 * (lane >> 4) + 528 * (lane & 15);
         #pragma unroll
@@ -306,25 +340,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         int row_3 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 2176 * warp + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * i + 8448);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * i + B_IN_SLOT);
         }
         int b_scales_tile[8];
         int row_4 = slot + 32 * (lane >> 4) + 64 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_16_i32(lds, &b_scales_tile[4 * i], row_4 + 16 * i + 12800);
+            load_shared_16_i32(lds, &b_scales_tile[4 * i], row_4 + 16 * i + B_SCALES_IN_SLOT);
         }
         int b_zeros_tile[1];
-        load_shared_2_i32(lds, b_zeros_tile, slot + 32 * warp + 2 * (lane & 15) + 12928);
+        load_shared_2_i32(lds, b_zeros_tile, slot + 32 * warp + 2 * (lane & 15) + B_ZEROS_IN_SLOT);
         #pragma unroll
         for (int block_2 = 0; block_2 < 2; ++block_2) {
             float block_sums[8] = {};
             #pragma unroll
             for (int subtile = 0; subtile < 4; ++subtile) {
-                int common[1];
-                common[0] = (b_zeros_tile[0] >> (8 * block_2)) & 255;
+                int b_zeros_i32[1];
+                b_zeros_i32[0] = (b_zeros_tile[0] >> (8 * block_2)) & 255;
                 int zeros[1];
-                spread_zero_u4_bf16(zeros[0], common[0]);
+                spread_zero_u4_bf16(zeros[0], b_zeros_i32[0]);
                 int decoded[8];
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
@@ -333,18 +367,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
                 int m_fragments[8];
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    m_fragments[i] = pick_bytes(a_tile[4 * (i / 4) + 32 * block_2 + 8 * subtile + (i / 2) % 2], a_tile[4 * (i / 4) + 32 * block_2 + 8 * subtile + (i / 2) % 2 + 2], 8738 * (i % 2) + 21520);
+                    m_fragments[i] = pick_bytes(
+                        a_tile[4 * (i / 4) + 32 * block_2 + 8 * subtile + i / 2 % 2],
+                        a_tile[4 * (i / 4) + 32 * block_2 + 8 * subtile + i / 2 % 2 + 2],
+                        8738 * (i % 2) + 21520
+                    );
                 }
-                wmma_32_bf16_bf16(block_sums, decoded, m_fragments);
+                wmma_k32_bf16(block_sums, decoded, m_fragments);
             }
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                acc[i] = acc[i] + (block_sums[i] * widen_bf16(b_scales_tile[i] >> (16 * block_2)));
+                acc[i] = acc[i] + block_sums[i] * widen_bf16(b_scales_tile[i] >> (16 * block_2));
             }
         }
     }
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:16: c[m, n] = acc
     int staging = shared + 2048 * buffer;
     int c_out[4];
     #pragma unroll
@@ -358,12 +400,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     sync_block();
     if (warp == 1) {
         int height_2 = max_i32(c_shape0 - m0, 0);
-        tdm_store_2_40_16(
-            lds, staging,
+        tdm_store_2_40_columns_16_rows(
+            lds,
+            staging,
             c + long(m0) * c_stride0 + 2 * long(n0),
             min_i32(max_i32(c_shape1 - n0, 0), 32),
             height_2,
-            c_stride0 >> 1);
+            c_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 1) {

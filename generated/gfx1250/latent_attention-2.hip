@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -66,7 +67,9 @@ DEVICE void sync_block() {
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 2 rows by 520 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_520_2(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_520_columns_2_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 520u << 16),
@@ -91,20 +94,9 @@ DEVICE void store_global_8_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_kernel(
-    int parts_shape0,
-    int parts_shape1,
-    int parts_shape2,
-    long parts,
-    long parts_stride0,
-    long parts_stride1,
-    int part_lse_shape0,
-    long part_lse,
-    long part_lse_stride0,
-    int o_shape0,
-    int o_shape1,
-    long o,
-    long o_stride0,
+extern "C" KERNEL(128) void join_kernel(
+    int parts_shape0, int parts_shape1, int parts_shape2, long parts, long parts_stride0, long parts_stride1,
+    int part_lse_shape0, long part_lse, long part_lse_stride0, int o_shape0, int o_shape1, long o, long o_stride0,
     long lse
 ) {
     __attribute__((shared, aligned(1024))) char lds[3072];
@@ -114,15 +106,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
     int buffer = 0;
+
+    // > paged.py:104: for m in tw.grid(o.shape[0]):
     int item = block;
     int m0 = 2 * item;
+
+    // > paged.py:105: top, total, acc = tw.full(m, value=torch.finfo(torch.float32).min), tw.zeros(m), tw.zeros(m,  ...
     float acc[8] = {};
     float top[2];
     for (auto &top__ : top) top__ = (-3.4028234663852886e+38f);
     float total[2] = {};
+
+    // > paged.py:106: for s in tw.loop(parts.shape[0]):
     int s_iterations = (parts_shape0 + 1) >> 1;
     #pragma nounroll
-    for (int s = 0; s < (s_iterations); s += 1) {
+    for (int s = 0; s < s_iterations; ++s) {
+        // > paged.py:107: own = part_lse[s, m] * LOG2_E
         float own[4];
         float part_lse_tile[4];
         int s_left = part_lse_shape0 - 2 * s;
@@ -135,23 +134,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         for (int i = 0; i < 4; ++i) {
             own[i] = part_lse_tile[i] * 1.4426950216293335f;
         }
-        bool tile[2];
+
+        // > paged.py:108: new_top = tw.maximum(top, own.max(0))
+        bool s_inside[2];
         int s_first = 2 * s;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            tile[i] = (s_first + i) < parts_shape0;
+            s_inside[i] = s_first + i < parts_shape0;
         }
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+        float own_max[2];
+        for (auto &own_max__ : own_max) own_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i % 2] = __builtin_fmaxf(total_2[i % 2], tile[i / 2] ? own[i] : __builtin_nanf(""));
+            own_max[i % 2] = __builtin_fmaxf(own_max[i % 2], s_inside[i / 2] ? own[i] : __builtin_nanf(""));
         }
         float new_top[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], own_max[i]);
         }
+
+        // > paged.py:109: weight, decay = tw.exp2(own - new_top[None, :]), tw.exp2(top - new_top)
         float weight[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -162,38 +165,47 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         for (int i = 0; i < 2; ++i) {
             decay[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
+
+        // > paged.py:110: acc = acc * decay[:, None] + (weight[:, :, None] * parts[s, m, :]).sum(0)
         float parts_tile[16];
         int s_left_2 = parts_shape0 - 2 * s;
         int m_left = parts_shape1 - m0;
         int whole512_left = parts_shape2 - 4 * lane - 128 * warp;
-        long parts_at = parts + long(2 * s) * int(parts_stride0) + long(m0) * int(parts_stride1) + 4 * long(4 * lane + 128 * warp);
+        long parts_at = (
+            parts + long(2 * s) * int(parts_stride0) + long(m0) * int(parts_stride1) + 4 * long(4 * lane + 128 * warp)
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_global_16_f32_once(
                 &parts_tile[4 * i],
                 parts_at + long(i / 2) * int(parts_stride0) + long(i % 2) * int(parts_stride1),
-                (((i / 2) < s_left_2) & ((i % 2) < m_left)) & (0 < whole512_left));
+                ((i / 2 < s_left_2) & (i % 2 < m_left)) & (whole512_left > 0)
+            );
         }
-        float total_3[8] = {};
+        float weight_sum[8] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[i % 8] = total_3[i % 8] + (tile[i / 8] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
+            weight_sum[i % 8] = weight_sum[i % 8] + (s_inside[i / 8] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
         }
         float acc_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            acc_2[i] = (acc[i] * decay[i / 4]) + total_3[i];
+            acc_2[i] = acc[i] * decay[i / 4] + weight_sum[i];
         }
-        float total_4[2] = {};
+
+        // > paged.py:111: top, total = new_top, total * decay + weight.sum(0)
+        float weight_sum_2[2] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i % 2] = total_4[i % 2] + (tile[i / 2] ? weight[i] : 0.0f);
+            weight_sum_2[i % 2] = weight_sum_2[i % 2] + (s_inside[i / 2] ? weight[i] : 0.0f);
         }
-        float total_5[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_5[i] = (total[i] * decay[i]) + total_4[i];
+            total_2[i] = total[i] * decay[i] + weight_sum_2[i];
         }
+
+        // > paged.py:106: for s in tw.loop(parts.shape[0]):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             acc[i] = acc_2[i];
@@ -204,29 +216,35 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_5[i];
+            total[i] = total_2[i];
         }
     }
+
+    // > paged.py:112: o[m, :], lse[m] = finish(top, total, acc)
     int staging = shared + 3072 * buffer;
-    bool common[2];
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common[i] = total[i] == 0.0f;
+        total_test[i] = total[i] == 0.0f;
     }
-    float common_2[2];
+    float total_quotient[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common_2[i] = 1.0f / total[i];
+        total_quotient[i] = 1.0f / total[i];
     }
-    float common_3[2];
+    float total_chosen[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common_3[i] = common[i] ? 0.0f : common_2[i];
+        total_chosen[i] = total_test[i] ? 0.0f : total_quotient[i];
     }
+
+    // > paged.py:112: o[m, :], lse[m] = finish(top, total, acc)
     int o_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        o_out[i] = pack_bf16(acc[2 * i] * common_3[i / 2], acc[2 * i + 1] * common_3[i / 2]);
+        o_out[i] = pack_bf16(acc[2 * i] * total_chosen[i / 2], acc[2 * i + 1] * total_chosen[i / 2]);
     }
     int row = staging + 256 * warp + 8 * lane;
     #pragma unroll
@@ -239,7 +257,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     sync_block();
     if (warp == 3) {
         int height = max_i32(o_shape0 - m0, 0);
-        tdm_store_2_520_2(lds, staging, o + long(m0) * o_stride0, min_i32(o_shape1, 512), height, o_stride0 >> 1);
+        tdm_store_2_520_columns_2_rows(
+            lds, staging, o + long(m0) * o_stride0, min_i32(o_shape1, 512), height, o_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     bool is_owner = (lane == 0) & (warp == 0);

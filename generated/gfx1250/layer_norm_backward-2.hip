@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -25,7 +26,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 2 rows by 4096 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 1024.
-DEVICE void tdm_load_2_4096_2_1024(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_4096_columns_2_rows_padded1024(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07D10000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 4096u << 16),
@@ -125,7 +128,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 2 rows by 4104 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_4104_2(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_4104_columns_2_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 4104u << 16),
@@ -154,89 +159,98 @@ DEVICE void merge_global_add_f32(long address, float value, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void layer_norm_backward_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int grad_shape0,
-    int grad_shape1,
-    long grad,
-    long grad_stride0,
-    int weight_shape0,
-    long weight,
-    long mean,
-    long rstd,
-    int dx_shape0,
-    int dx_shape1,
-    long dx,
-    long dx_stride0,
-    int dw_shape0,
-    long dw,
-    int db_shape0,
-    long db,
-    int processors
+extern "C" KERNEL(256) void layer_norm_backward_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int grad_shape0, int grad_shape1, long grad, long grad_stride0,
+    int weight_shape0, long weight, long mean, long rstd, int dx_shape0, int dx_shape1, long dx, long dx_stride0,
+    int dw_shape0, long dw, int db_shape0, long db, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[155648];
+    constexpr int DB_SO_FAR_TILE_BUFFER = 137216;
+    constexpr int DW_SO_FAR_TILE_BUFFER = 137216;
+    constexpr int DX_STAGING = 101376;
+    constexpr int GRAD_IN_SLOT = 16640;
+    constexpr int SCALED_SUM_BUFFER = 136192;
+    constexpr int SCALED_SUM_BUFFER_2 = 136256;
+    constexpr int SLOT_BYTES = 33792;
+
+    // From byte 0 of shared memory, 3 slots of 33792 bytes: x at 0, grad at 16640.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 33792 bytes: x at 0, grad at 16640.
     int buffer = 0;
     float dw_so_far[16] = {};
     float db_so_far[16] = {};
+
+    // > kernel.py:26: for m in tw.grid(x.shape[0]):
     int m_tiles = (x_shape0 + 1) >> 1;
-    float number = float(x_shape1);
+
+    // > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=True) ...
+    float f32 = float(x_shape1);
+
+    // > kernel.py:26: for m in tw.grid(x.shape[0]):
     int current = 0;
-    int free = 67584;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (2 * processors) * ahead;
-        int m0 = 2 * later;
+        int item = block + 2 * processors * ahead;
+        int m0 = 2 * item;
+
+        // > kernel.py:27: normed, g = (x[m, :] - mean[m][:, None]) * rstd[m][:, None], grad[m, :]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_4096_2_1024(
-                lds, shared + 33792 * ahead,
-                x + long(m0) * x_stride0,
-                x_shape1,
-                height,
-                x_stride0 >> 1);
+            tdm_load_2_4096_columns_2_rows_padded1024(
+                lds, shared + ahead * SLOT_BYTES, x + long(m0) * x_stride0, x_shape1, height, x_stride0 >> 1
+            );
         }
         if (warp == 1) {
             int height = max_i32(grad_shape0 - m0, 0);
-            tdm_load_2_4096_2_1024(
-                lds, shared + 33792 * ahead + 16640,
+            tdm_load_2_4096_columns_2_rows_padded1024(
+                lds,
+                shared + ahead * SLOT_BYTES + GRAD_IN_SLOT,
                 grad + long(m0) * grad_stride0,
                 grad_shape1,
                 height,
-                grad_stride0 >> 1);
+                grad_stride0 >> 1
+            );
         }
     }
+
+    // > kernel.py:26: for m in tw.grid(x.shape[0]):
     #pragma nounroll
-    for (int item = block; item < (m_tiles); item += 2 * processors) {
+    for (int item = block; item < m_tiles; item += 2 * processors) {
         int m0 = 2 * item;
         tdm_wait_1();
         sync_block();
-        int later = item + 4 * processors;
-        int m0_2 = 2 * later;
+        int item_2 = item + 4 * processors;
+        int m0_2 = 2 * item_2;
+
+        // > kernel.py:27: normed, g = (x[m, :] - mean[m][:, None]) * rstd[m][:, None], grad[m, :]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_4096_2_1024(lds, shared + free, x + long(m0_2) * x_stride0, x_shape1, height, x_stride0 >> 1);
+            tdm_load_2_4096_columns_2_rows_padded1024(
+                lds, shared + free, x + long(m0_2) * x_stride0, x_shape1, height, x_stride0 >> 1
+            );
         }
         if (warp == 1) {
             int height = max_i32(grad_shape0 - m0_2, 0);
-            tdm_load_2_4096_2_1024(
-                lds, shared + free + 16640,
+            tdm_load_2_4096_columns_2_rows_padded1024(
+                lds,
+                shared + free + GRAD_IN_SLOT,
                 grad + long(m0_2) * grad_stride0,
                 grad_shape1,
                 height,
-                grad_stride0 >> 1);
+                grad_stride0 >> 1
+            );
         }
+
+        // > kernel.py:26: for m in tw.grid(x.shape[0]):
         free = current;
         int slot = shared + free;
-        current = (free == 67584) ? 0 : (free + 33792);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:27: normed, g = (x[m, :] - mean[m][:, None]) * rstd[m][:, None], grad[m, :]
         int x_tile[16];
         int row = slot + 16 * lane + 512 * warp + 16 * (warp >> 1);
         #pragma unroll
@@ -256,12 +270,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         int row_2 = slot + 16 * lane + 512 * warp + 16 * (warp >> 1);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_16_i32(lds, &g[4 * i], row_2 + 4160 * i + 16640);
+            load_shared_16_i32(lds, &g[4 * i], row_2 + 4160 * i + GRAD_IN_SLOT);
         }
-        float tile[32];
+
+        // > kernel.py:28: scaled = g * weight[:]
+        float g_f32[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = widen_bf16(g[i / 2] >> (16 * (i % 2)));
+            g_f32[i] = widen_bf16(g[i / 2] >> (16 * (i % 2)));
         }
         float scaled[32];
         int weight_tile[8];
@@ -269,92 +285,103 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         long weight_at = weight + 2 * long(8 * lane + 256 * warp);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, (2048 * i) < whole4096_left);
+            load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, 2048 * i < whole4096_left);
         }
-        float common[16];
+        float weight_f32[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common[i] = widen_bf16(weight_tile[i / 2] >> (16 * (i % 2)));
+            weight_f32[i] = widen_bf16(weight_tile[i / 2] >> (16 * (i % 2)));
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            scaled[i] = tile[i] * common[i % 16];
+            scaled[i] = g_f32[i] * weight_f32[i % 16];
         }
-        float total[2] = {};
+
+        // > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=T ...
+        float scaled_sum[2] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[i / 16] = total[i / 16] + scaled[i];
+            scaled_sum[i / 16] = scaled_sum[i / 16] + scaled[i];
         }
         #pragma unroll
         for (int step = 0; step < 5; ++step) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total[i], 1 << step);
-                total[i] = total[i] + other[0];
+                shuffle_xor_f32(other[0], scaled_sum[i], 1 << step);
+                scaled_sum[i] = scaled_sum[i] + other[0];
             }
         }
         int partials = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_4_f32(lds, partials + 32 * i + 136192, &total[i]);
+            store_shared_4_f32(lds, partials + 32 * i + SCALED_SUM_BUFFER, &scaled_sum[i]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = 0.0f;
+            scaled_sum[i] = 0.0f;
             #pragma unroll
             for (int j = 0; j < 8; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, shared + 32 * i + 4 * j + 136192);
-                total[i] = total[i] + other[0];
+                load_shared_4_f32(lds, other, shared + 32 * i + 4 * j + SCALED_SUM_BUFFER);
+                scaled_sum[i] = scaled_sum[i] + other[0];
             }
         }
-        float total_2[2] = {};
+        float scaled_sum_2[2] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i / 16] = total_2[i / 16] + (scaled[i] * normed[i]);
+            scaled_sum_2[i / 16] = scaled_sum_2[i / 16] + scaled[i] * normed[i];
         }
         #pragma unroll
         for (int step = 0; step < 5; ++step) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = total_2[i] + other[0];
+                shuffle_xor_f32(other[0], scaled_sum_2[i], 1 << step);
+                scaled_sum_2[i] = scaled_sum_2[i] + other[0];
             }
         }
         int partials_2 = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_4_f32(lds, partials_2 + 32 * i + 136256, &total_2[i]);
+            store_shared_4_f32(lds, partials_2 + 32 * i + SCALED_SUM_BUFFER_2, &scaled_sum_2[i]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_2[i] = 0.0f;
+            scaled_sum_2[i] = 0.0f;
             #pragma unroll
             for (int j = 0; j < 8; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, shared + 32 * i + 4 * j + 136256);
-                total_2[i] = total_2[i] + other[0];
+                load_shared_4_f32(lds, other, shared + 32 * i + 4 * j + SCALED_SUM_BUFFER_2);
+                scaled_sum_2[i] = scaled_sum_2[i] + other[0];
             }
         }
-        int staging = shared + 17408 * buffer + 101376;
+
+        // > kernel.py:30: dx[m, :] = (scaled - first - normed * second) * rstd[m][:, None]
+        int staging = shared + 17408 * buffer + DX_STAGING;
+
+        // > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=T ...
         float first[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            first[i] = total[i] / number;
+            first[i] = scaled_sum[i] / f32;
         }
         float second[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            second[i] = total_2[i] / number;
+            second[i] = scaled_sum_2[i] / f32;
         }
+
+        // > kernel.py:30: dx[m, :] = (scaled - first - normed * second) * rstd[m][:, None]
         int dx_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            dx_out[i] = pack_bf16(((scaled[2 * i] - first[i / 8]) - (normed[2 * i] * second[i / 8])) * rstd_tile[i / 8], ((scaled[2 * i + 1] - first[i / 8]) - (normed[2 * i + 1] * second[i / 8])) * rstd_tile[i / 8]);
+            dx_out[i] = pack_bf16(
+                (scaled[2 * i] - first[i / 8] - normed[2 * i] * second[i / 8]) * rstd_tile[i / 8],
+                (scaled[2 * i + 1] - first[i / 8] - normed[2 * i + 1] * second[i / 8]) * rstd_tile[i / 8]
+            );
         }
         int row_3 = staging + 16 * lane + 512 * warp;
         #pragma unroll
@@ -367,82 +394,89 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         sync_block();
         if (warp == 7) {
             int height = max_i32(dx_shape0 - m0, 0);
-            tdm_store_2_4104_2(
-                lds, staging,
-                dx + long(m0) * dx_stride0,
-                min_i32(dx_shape1, 4096),
-                height,
-                dx_stride0 >> 1);
+            tdm_store_2_4104_columns_2_rows(
+                lds, staging, dx + long(m0) * dx_stride0, min_i32(dx_shape1, 4096), height, dx_stride0 >> 1
+            );
         }
         buffer = buffer ^ 1;
-        float total_3[16] = {};
-        int common_2[2];
+
+        // > kernel.py:31: dw.at[:].add((g * normed).sum(0))
+        float normed_sum[16] = {};
+        int m_index[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_2[i] = m0 + i;
+            m_index[i] = m0 + i;
         }
-        bool common_3[2];
+        bool m_inside[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_3[i] = common_2[i] < x_shape0;
+            m_inside[i] = m_index[i] < x_shape0;
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_3[i % 16] = total_3[i % 16] + (common_3[i / 16] ? (tile[i] * normed[i]) : 0.0f);
+            normed_sum[i % 16] = normed_sum[i % 16] + (m_inside[i / 16] ? (g_f32[i] * normed[i]) : 0.0f);
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            dw_so_far[i] = dw_so_far[i] + total_3[i];
+            dw_so_far[i] = dw_so_far[i] + normed_sum[i];
         }
-        float total_4[16] = {};
+
+        // > kernel.py:32: db.at[:].add(g.sum(0))
+        float g_sum[16] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_4[i % 16] = total_4[i % 16] + tile[i];
+            g_sum[i % 16] = g_sum[i % 16] + g_f32[i];
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            db_so_far[i] = db_so_far[i] + total_4[i];
+            db_so_far[i] = db_so_far[i] + g_sum[i];
         }
     }
+
+    // > kernel.py:26: for m in tw.grid(x.shape[0]):
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:31: dw.at[:].add((g * normed).sum(0))
     sync_block();
     int row = shared + 32 * lane + 1152 * warp + 16 * (lane >> 2);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_16_f32(lds, row + 16 * (i % 2) + 9216 * (i / 2) + 137216, &dw_so_far[4 * i]);
+        store_shared_16_f32(lds, row + 16 * (i % 2) + 9216 * (i / 2) + DW_SO_FAR_TILE_BUFFER, &dw_so_far[4 * i]);
     }
     sync_block();
     float shared_tile[16];
     int row_2 = shared + 144 * warp + 4 * lane;
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        load_shared_4_f32(lds, &shared_tile[i], row_2 + 1152 * i + 137216);
+        load_shared_4_f32(lds, &shared_tile[i], row_2 + 1152 * i + DW_SO_FAR_TILE_BUFFER);
     }
     int whole4096_left = dw_shape0 - lane - 32 * warp;
     long dw_at = dw + 4 * long(lane + 32 * warp);
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        merge_global_add_f32(dw_at + 1024 * i, shared_tile[i], (256 * i) < whole4096_left);
+        merge_global_add_f32(dw_at + 1024 * i, shared_tile[i], 256 * i < whole4096_left);
     }
+
+    // > kernel.py:32: db.at[:].add(g.sum(0))
     sync_block();
     int row_3 = shared + 32 * lane + 1152 * warp + 16 * (lane >> 2);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_16_f32(lds, row_3 + 16 * (i % 2) + 9216 * (i / 2) + 137216, &db_so_far[4 * i]);
+        store_shared_16_f32(lds, row_3 + 16 * (i % 2) + 9216 * (i / 2) + DB_SO_FAR_TILE_BUFFER, &db_so_far[4 * i]);
     }
     sync_block();
     float shared_tile_2[16];
     int row_4 = shared + 144 * warp + 4 * lane;
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        load_shared_4_f32(lds, &shared_tile_2[i], row_4 + 1152 * i + 137216);
+        load_shared_4_f32(lds, &shared_tile_2[i], row_4 + 1152 * i + DB_SO_FAR_TILE_BUFFER);
     }
     int whole4096_left_2 = db_shape0 - lane - 32 * warp;
     long db_at = db + 4 * long(lane + 32 * warp);
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        merge_global_add_f32(db_at + 1024 * i, shared_tile_2[i], (256 * i) < whole4096_left_2);
+        merge_global_add_f32(db_at + 1024 * i, shared_tile_2[i], 256 * i < whole4096_left_2);
     }
     if (warp == 7) {
         tdm_wait_0();

@@ -14,6 +14,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -37,7 +38,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 256 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_64_256_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_256_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -76,7 +79,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -123,89 +126,106 @@ DEVICE void load_global_4_f32(float *words, long address, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void linear_cross_entropy_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int w_shape0,
-    int w_shape1,
-    long w,
-    long w_stride0,
-    long labels,
-    long total_parts,
-    long picked_parts,
-    long top_parts
+extern "C" KERNEL(128) void linear_cross_entropy_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int w_shape0, int w_shape1, long w, long w_stride0, long labels,
+    long total_parts, long picked_parts, long top_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[139264];
+    constexpr int SLOT_BYTES = 69632;
+    constexpr int W_IN_SLOT = 34816;
+
+    // From byte 0 of shared memory, 2 slots of 69632 bytes: x at 0, w at 34816.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 69632 bytes: x at 0, w at 34816.
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int m_tiles = (x_shape0 + 255) >> 8;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = 256 * plane;
-    int number = mul_i32(part, (((w_shape0 + 255) >> 8) + 15) >> 4);
-    int number_2 = min_i32(number, (w_shape0 + 255) >> 8);
-    int n_first = number_2;
-    int number_3 = sub_i32((w_shape0 + 255) >> 8, number_2);
-    int number_4 = min_i32((((w_shape0 + 255) >> 8) + 15) >> 4, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int n_last = number_5;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
+    int part_scaled = mul_i32(part, (((w_shape0 + 255) >> 8) + 15) >> 4);
+    int part_min = min_i32(part_scaled, (w_shape0 + 255) >> 8);
+    int n_first = part_min;
+    int part_difference = sub_i32((w_shape0 + 255) >> 8, part_min);
+    int part_min_2 = min_i32((((w_shape0 + 255) >> 8) + 15) >> 4, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int n_last = part_sum;
     float total[4] = {};
     float picked[4] = {};
+
+    // > kernel.py:13: top, total, picked = tw.full(m, value=-math.inf), tw.zeros(m), tw.zeros(m)
     float top[4];
     for (auto &top__ : top) top__ = (-__builtin_inff());
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
     int n_iterations = ((min_i32(256 * n_last, w_shape0) + 255) >> 8) - n_first;
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
+        // > kernel.py:15: logits = tw.zeros(m, n)
         float logits[512] = {};
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         int k_iterations = x_shape1 >> 6;
         int current = 0;
-        int free = 69632;
+        int free = SLOT_BYTES;
+
+        // > kernel.py:17: logits += x[m, k] @ w[n, k].T
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_64_256_256(lds, shared, x + long(m0) * x_stride0, x_shape1, height, x_stride0 >> 1);
+            tdm_load_2_64_columns_256_rows_padded256(
+                lds, shared, x + long(m0) * x_stride0, x_shape1, height, x_stride0 >> 1
+            );
         }
         if (warp == 1) {
             int height = max_i32(w_shape0 - 256 * n_first - 256 * n, 0);
-            tdm_load_2_64_256_256(
-                lds, shared + 34816,
-                w + long(256 * n_first + 256 * n) * w_stride0,
-                w_shape1,
-                height,
-                w_stride0 >> 1);
+            tdm_load_2_64_columns_256_rows_padded256(
+                lds, shared + W_IN_SLOT, w + long(256 * n_first + 256 * n) * w_stride0, w_shape1, height, w_stride0 >> 1
+            );
         }
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         #pragma nounroll
-        for (int k = 0; k < (k_iterations); k += 1) {
+        for (int k = 0; k < k_iterations; ++k) {
             tdm_wait_0();
             sync_block();
+
+            // > kernel.py:17: logits += x[m, k] @ w[n, k].T
             if (warp == 0) {
                 int height = max_i32(x_shape0 - m0, 0);
-                tdm_load_2_64_256_256(
-                    lds, shared + free,
+                tdm_load_2_64_columns_256_rows_padded256(
+                    lds,
+                    shared + free,
                     x + long(m0) * x_stride0 + 2 * long(64 * k + 64),
                     max_i32(x_shape1 - 64 * k - 64, 0),
                     height,
-                    x_stride0 >> 1);
+                    x_stride0 >> 1
+                );
             }
             if (warp == 1) {
                 int height = max_i32(w_shape0 - 256 * n_first - 256 * n, 0);
-                tdm_load_2_64_256_256(
-                    lds, shared + free + 34816,
+                tdm_load_2_64_columns_256_rows_padded256(
+                    lds,
+                    shared + free + W_IN_SLOT,
                     w + long(256 * n_first + 256 * n) * w_stride0 + 2 * long(64 * k + 64),
                     max_i32(w_shape1 - 64 * k - 64, 0),
                     height,
-                    w_stride0 >> 1);
+                    w_stride0 >> 1
+                );
             }
+
+            // > kernel.py:16: for k in tw.loop(x.shape[1]):
             free = current;
             int slot = shared + free;
-            current = 69632 - free;
+            current = SLOT_BYTES - free;
+
+            // > kernel.py:17: logits += x[m, k] @ w[n, k].T
             int x_tile[64];
             int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * warp + 16 * ((lane >> 1) & 7);
             #pragma unroll
@@ -216,7 +236,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void l
             int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
             #pragma unroll
             for (int i = 0; i < 64; ++i) {
-                load_shared_16_i32(lds, &w_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4) + 34816);
+                load_shared_16_i32(lds, &w_tile[4 * i], row_2 + 32 * (i % 4) + 2176 * (i / 4) + W_IN_SLOT);
             }
             #pragma unroll
             for (int subtile = 0; subtile < 2; ++subtile) {
@@ -232,110 +252,144 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void l
                 }
                 #pragma unroll
                 for (int i = 0; i < 64; ++i) {
-                    wmma_32_bf16_bf16(&logits[8 * i], &n_fragments[8 * (i / 4)], &m_fragments[8 * (i % 4)]);
+                    wmma_k32_bf16(&logits[8 * i], &n_fragments[8 * (i / 4)], &m_fragments[8 * (i % 4)]);
                 }
             }
         }
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         tdm_wait_0();
         sync_block();
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+        float logits_max[4];
+        for (auto &logits_max__ : logits_max) logits_max__ = __builtin_nanf("");
         int n_first_2 = 256 * n_first + 256 * n + 8 * (lane >> 4);
         #pragma unroll
         for (int subtile = 0; subtile < 16; ++subtile) {
-            int common[8];
+            int n_index[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common[i] = n_first_2 + 16 * subtile + i;
+                n_index[i] = n_first_2 + 16 * subtile + i;
             }
-            bool common_2[8];
+            bool n_inside[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[i / 8] = __builtin_fmaxf(total_2[i / 8], common_2[i % 8] ? logits[i + 32 * subtile] : __builtin_nanf(""));
+                logits_max[i / 8] = __builtin_fmaxf(
+                    logits_max[i / 8], n_inside[i % 8] ? logits[i + 32 * subtile] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << 0);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], logits_max[i], 16 << 0);
+            logits_max[i] = __builtin_fmaxf(logits_max[i], other[0]);
         }
         float new_top[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], logits_max[i]);
         }
-        float tile[4];
+        float new_top_chosen[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile[i] = (new_top[i] == (-__builtin_inff())) ? 0.0f : new_top[i];
+            new_top_chosen[i] = (new_top[i] == (-__builtin_inff())) ? 0.0f : new_top[i];
         }
-        float total_3[4] = {};
+
+        // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+        float logits_sum[4] = {};
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
         int n_first_3 = 256 * n_first + 256 * n + 8 * (lane >> 4);
+
+        // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
         #pragma unroll
         for (int subtile = 0; subtile < 16; ++subtile) {
-            int common[8];
+            // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+            int n_index[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common[i] = n_first_3 + 16 * subtile + i;
+                n_index[i] = n_first_3 + 16 * subtile + i;
             }
-            bool common_2[8];
+            bool n_inside[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
-            float common_3[32];
+
+            // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+            float logits_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_3[i] = __builtin_amdgcn_exp2f((logits[i + 32 * subtile] - tile[i / 8]) * 0.7213475204444817f);
+                logits_exp2[i] = __builtin_amdgcn_exp2f(
+                    (logits[i + 32 * subtile] - new_top_chosen[i / 8]) * 0.7213475204444817f
+                );
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[i / 8] = total_3[i / 8] + (common_2[i % 8] ? (common_3[i] * common_3[i]) : 0.0f);
+                logits_sum[i / 8] = logits_sum[i / 8] + (n_inside[i % 8] ? (logits_exp2[i] * logits_exp2[i]) : 0.0f);
             }
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * __builtin_expf(top[i] - tile[i])) + total_3[i];
+            total_2[i] = total[i] * __builtin_expf(top[i] - new_top_chosen[i]) + logits_sum[i];
         }
+
+        // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
         int labels_tile[4];
         long labels_at = labels + 4 * long(m0 + (lane & 15) + 64 * warp);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_global_4_i32(&labels_tile[i], labels_at + 64 * i, true);
         }
-        float total_5[4] = {};
+        float logits_sum_2[4] = {};
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
         int n_first_4 = 256 * n_first + 256 * n + 8 * (lane >> 4);
+
+        // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
         #pragma unroll
         for (int subtile = 0; subtile < 16; ++subtile) {
-            int common[8];
+            // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+            int n_index[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common[i] = n_first_4 + 16 * subtile + i;
+                n_index[i] = n_first_4 + 16 * subtile + i;
             }
-            bool common_2[8];
+            bool n_inside[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
+
+            // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_5[i / 8] = total_5[i / 8] + (common_2[i % 8] ? ((common[i % 8] == labels_tile[i / 8]) ? logits[i + 32 * subtile] : 0.0f) : 0.0f);
+                logits_sum_2[i / 8] = (
+                    logits_sum_2[i / 8]
+                    + (
+                        n_inside[i % 8] ? ((n_index[i % 8] == labels_tile[i / 8]) ? logits[i + 32 * subtile] : 0.0f)
+                        : 0.0f
+                    )
+                );
             }
         }
         float picked_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            picked_2[i] = picked[i] + total_5[i];
+            picked_2[i] = picked[i] + logits_sum_2[i];
         }
+
+        // > kernel.py:14: for n in tw.loop(w.shape[0]):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -346,54 +400,64 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void l
             top[i] = new_top[i];
         }
     }
+
+    // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         float other[1];
         shuffle_xor_f32(other[0], picked[i], 16 << 0);
         picked[i] = picked[i] + other[0];
     }
+
+    // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         float other[1];
         shuffle_xor_f32(other[0], total[i], 16 << 0);
         total[i] = total[i] + other[0];
     }
-    bool is_owner = (lane - (lane & 15)) == 0;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
+    bool is_owner = lane - (lane & 15) == 0;
     int m_left = x_shape0 - m0 - (lane & 15) - 64 * warp;
-    long total_parts_at = total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 64 * warp);
+    long total_parts_at = (
+        total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 64 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_4_f32(total_parts_at + 64 * i, &total[i], ((16 * i) < m_left) & is_owner);
+        store_global_4_f32(total_parts_at + 64 * i, &total[i], (16 * i < m_left) & is_owner);
     }
-    bool is_owner_2 = (lane - (lane & 15)) == 0;
+    bool is_owner_2 = lane - (lane & 15) == 0;
     int m_left_2 = x_shape0 - m0 - (lane & 15) - 64 * warp;
-    long picked_parts_at = picked_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 64 * warp);
+    long picked_parts_at = (
+        picked_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 64 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_4_f32(picked_parts_at + 64 * i, &picked[i], ((16 * i) < m_left_2) & is_owner_2);
+        store_global_4_f32(picked_parts_at + 64 * i, &picked[i], (16 * i < m_left_2) & is_owner_2);
     }
-    bool is_owner_3 = (lane - (lane & 15)) == 0;
+    bool is_owner_3 = lane - (lane & 15) == 0;
     int m_left_3 = x_shape0 - m0 - (lane & 15) - 64 * warp;
-    long top_parts_at = top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 64 * warp);
+    long top_parts_at = (
+        top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 64 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_4_f32(top_parts_at + 64 * i, &top[i], ((16 * i) < m_left_3) & is_owner_3);
+        store_global_4_f32(top_parts_at + 64 * i, &top[i], (16 * i < m_left_3) & is_owner_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_n(
-    int x_shape0,
-    long loss,
-    long total_parts,
-    long picked_parts,
-    long top_parts
-) {
+extern "C" KERNEL(128) void join_n(int x_shape0, long loss, long total_parts, long picked_parts, long top_parts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = 256 * item;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
     float total[32];
     int m_left = x_shape0 - m0 - lane - 32 * warp;
     long total_parts_at = total_parts + 4 * long(m0 + lane + 32 * warp);
@@ -401,8 +465,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
             &total[i],
-            total_parts_at + (i / 2) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
-            (128 * (i % 2)) < m_left);
+            total_parts_at + i / 2 * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
+            128 * (i % 2) < m_left
+        );
     }
     float picked[32];
     int m_left_2 = x_shape0 - m0 - lane - 32 * warp;
@@ -411,8 +476,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
             &picked[i],
-            picked_parts_at + (i / 2) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
-            (128 * (i % 2)) < m_left_2);
+            picked_parts_at + i / 2 * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
+            128 * (i % 2) < m_left_2
+        );
     }
     float top[32];
     int m_left_3 = x_shape0 - m0 - lane - 32 * warp;
@@ -421,49 +487,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
             &top[i],
-            top_parts_at + (i / 2) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
-            (128 * (i % 2)) < m_left_3);
+            top_parts_at + i / 2 * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
+            128 * (i % 2) < m_left_3
+        );
     }
-    float total_2[2] = {};
+    float picked_sum[2] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_2[i % 2] = total_2[i % 2] + picked[i];
+        picked_sum[i % 2] = picked_sum[i % 2] + picked[i];
     }
-    float total_3[2];
-    for (auto &total_3__ : total_3) total_3__ = __builtin_nanf("");
+    float top_max[2];
+    for (auto &top_max__ : top_max) top_max__ = __builtin_nanf("");
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_3[i % 2] = __builtin_fmaxf(total_3[i % 2], top[i]);
+        top_max[i % 2] = __builtin_fmaxf(top_max[i % 2], top[i]);
     }
     float top_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        top_2[i] = __builtin_fmaxf((-__builtin_inff()), total_3[i]);
+        top_2[i] = __builtin_fmaxf((-__builtin_inff()), top_max[i]);
     }
-    float tile[2];
+    float top_chosen[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        tile[i] = (top_2[i] == (-__builtin_inff())) ? 0.0f : top_2[i];
+        top_chosen[i] = (top_2[i] == (-__builtin_inff())) ? 0.0f : top_2[i];
     }
-    float total_4[2] = {};
+    float total_sum[2] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_4[i % 2] = total_4[i % 2] + (total[i] * __builtin_expf(top[i] - tile[i % 2]));
+        total_sum[i % 2] = total_sum[i % 2] + total[i] * __builtin_expf(top[i] - top_chosen[i % 2]);
     }
-    float total_5[2];
+    float total_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        total_5[i] = (0.0f * __builtin_expf((-__builtin_inff()) - tile[i])) + total_4[i];
+        total_2[i] = 0.0f * __builtin_expf((-__builtin_inff()) - top_chosen[i]) + total_sum[i];
     }
     float picked_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        picked_2[i] = 0.0f + total_2[i];
+        picked_2[i] = 0.0f + picked_sum[i];
     }
+
+    // > kernel.py:22: loss[m] = top + tw.log(total) - picked
     float loss_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        loss_out[i] = (top_2[i] + __builtin_logf(total_5[i])) - picked_2[i];
+        loss_out[i] = top_2[i] + __builtin_logf(total_2[i]) - picked_2[i];
     }
     long loss_at = loss + 4 * long(m0 + lane + 32 * warp);
     #pragma unroll

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -24,7 +25,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 128 elements, clipped to the height and the width.
-DEVICE void tdm_load_2_128_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_128_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -92,7 +95,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 1 rows by 64 elements, clipped to the height and the width.
-DEVICE void tdm_store_1_64_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_1_64_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -108,7 +113,9 @@ DEVICE void tdm_store_1_64_1(char *lds, int shared, long address, unsigned width
 
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
-DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
+DEVICE int pack_e8m0(float low, float high) {
+    return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00);
+}
 
 DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
@@ -121,104 +128,131 @@ DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void convert_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    long y_scales,
-    long y_scales_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int &m0, int &n0) {
+    int rest = item / n_tiles;
+    int n_tile = item - rest * n_tiles;
+    n0 = 128 * n_tile;
+    m0 = rest;
+}
+
+extern "C" KERNEL(128) void convert_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int y_shape0, int y_shape1, long y, long y_stride0,
+    long y_scales, long y_scales_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[5120];
+    constexpr int SLOT_BYTES = 1024;
+    constexpr int Y_STAGING = 3072;
+
+    // From byte 0 of shared memory, 3 slots of 1024 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 1024 bytes: x at 0.
     int buffer = 0;
+
+    // > cast_kernels.py:147: for *batch, m, n in tw.grid(*matrices(x), *x.shape[-2:]):
     int m_tiles = x_shape0;
     int n_tiles = x_shape1 >> 7;
     int current = 0;
-    int free = 2048;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int rest = later / n_tiles;
-        int n_tile = later - rest * n_tiles;
-        int n0 = 128 * n_tile;
-        int m0 = rest;
+        int item = block + 8 * processors * ahead;
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
+
+        // > cast_kernels.py:148: y[*batch, m, n] = x[*batch, m, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_128_1_0(
-                lds, shared + 1024 * ahead,
+            tdm_load_2_128_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 x + long(m0) * x_stride0 + 2 * long(n0),
                 max_i32(x_shape1 - n0, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
     }
+
+    // > cast_kernels.py:147: for *batch, m, n in tw.grid(*matrices(x), *x.shape[-2:]):
     #pragma nounroll
-    for (int item = block; item < (m_tiles * n_tiles); item += 8 * processors) {
-        int rest = item / n_tiles;
-        int n_tile = item - rest * n_tiles;
-        int n0 = 128 * n_tile;
-        int m0 = rest;
+    for (int item = block; item < m_tiles * n_tiles; item += 8 * processors) {
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int rest_2 = later / n_tiles;
-        int n_tile_2 = later - rest_2 * n_tiles;
-        int n0_2 = 128 * n_tile_2;
-        int m0_2 = rest_2;
+        int item_2 = item + 16 * processors;
+        int m0_2, n0_2;
+        tile_origin(item_2, n_tiles, m0_2, n0_2);
+
+        // > cast_kernels.py:148: y[*batch, m, n] = x[*batch, m, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_128_1_0(
-                lds, shared + free,
+            tdm_load_2_128_columns_1_rows(
+                lds,
+                shared + free,
                 x + long(m0_2) * x_stride0 + 2 * long(n0_2),
                 max_i32(x_shape1 - n0_2, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
+
+        // > cast_kernels.py:147: for *batch, m, n in tw.grid(*matrices(x), *x.shape[-2:]):
         free = current;
         int slot = shared + free;
-        current = (free == 2048) ? 0 : (free + 1024);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > cast_kernels.py:148: y[*batch, m, n] = x[*batch, m, n]
         int x_tile[16];
         int row = slot + 64 * (lane & 3);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &x_tile[4 * i], row + 16 * i);
         }
-        float tile[32];
+        float x_f32[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
+            x_f32[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
         }
-        float total[1];
-        for (auto &total__ : total) total__ = (-__builtin_inff());
+        float block_max[1];
+        for (auto &block_max__ : block_max) block_max__ = (-__builtin_inff());
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[0] = max_nan_f32(total[0], __builtin_fabsf(tile[i]));
+            block_max[0] = max_nan_f32(block_max[0], __builtin_fabsf(x_f32[i]));
         }
-        int tile_2[1];
-        tile_2[0] = max_i32(sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(total[0], 0.0f)), int(0x200000)) >> int(23), int(2)), int(0)) << int(23);
-        int staging = shared + 1024 * buffer + 3072;
+        int exponent_field[1];
+        exponent_field[0] = (
+            max_i32(
+                sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(block_max[0], 0.0f)), int(0x200000)) >> int(23), int(2)),
+                int(0)
+            )
+            << int(23)
+        );
+        int staging = shared + 1024 * buffer + Y_STAGING;
         if (warp == 0) {
-            int common[1];
-            common[0] = sub_i32(int(0x7F000000), tile_2[0]);
-            int common_2[1];
-            common_2[0] = max_i32(common[0], int(0x400000));
-            float common_3[1];
-            common_3[0] = bit_cast<float>(common_2[0]);
+            int exponent_field_difference[1];
+            exponent_field_difference[0] = sub_i32(int(0x7F000000), exponent_field[0]);
+            int exponent_field_max[1];
+            exponent_field_max[0] = max_i32(exponent_field_difference[0], int(0x400000));
+            float multiplier[1];
+            multiplier[0] = bit_cast<float>(exponent_field_max[0]);
             int y_out[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                y_out[i] = pack_e2m1(tile[8 * i] * common_3[0], tile[8 * i + 1] * common_3[0], tile[8 * i + 2] * common_3[0], tile[8 * i + 3] * common_3[0], tile[8 * i + 4] * common_3[0], tile[8 * i + 5] * common_3[0], tile[8 * i + 6] * common_3[0], tile[8 * i + 7] * common_3[0]);
+                y_out[i] = pack_e2m1(
+                    x_f32[8 * i] * multiplier[0],
+                    x_f32[8 * i + 1] * multiplier[0],
+                    x_f32[8 * i + 2] * multiplier[0],
+                    x_f32[8 * i + 3] * multiplier[0],
+                    x_f32[8 * i + 4] * multiplier[0],
+                    x_f32[8 * i + 5] * multiplier[0],
+                    x_f32[8 * i + 6] * multiplier[0],
+                    x_f32[8 * i + 7] * multiplier[0]
+                );
             }
             store_shared_16_i32(lds, staging + 16 * (lane & 3), y_out);
         }
@@ -228,22 +262,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         sync_block();
         if (warp == 3) {
             int height = max_i32(y_shape0 - m0, 0);
-            tdm_store_1_64_1(
-                lds, staging,
+            tdm_store_1_64_columns_1_rows(
+                lds,
+                staging,
                 y + long(m0) * y_stride0 + long(n0 >> 1),
                 min_i32(max_i32((y_shape1 >> 1) - (n0 >> 1), 0), 64),
                 height,
-                y_stride0);
+                y_stride0
+            );
         }
         buffer = buffer ^ 1;
-        bool is_owner = ((lane - (lane & 3)) == 0) & (warp == 0);
+        bool is_owner = (lane - (lane & 3) == 0) & (warp == 0);
         int y_scales_out[1];
-        y_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_2[0]), total[0]), 0.0f);
+        y_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(exponent_field[0]), block_max[0]), 0.0f);
         store_global_1_i32(
-            y_scales + long(m0) * int(y_scales_stride0) + long((n0 >> 5) + (lane & 3)),
-            y_scales_out,
-            is_owner);
+            y_scales + long(m0) * int(y_scales_stride0) + long((n0 >> 5) + (lane & 3)), y_scales_out, is_owner
+        );
     }
+
+    // > cast_kernels.py:147: for *batch, m, n in tw.grid(*matrices(x), *x.shape[-2:]):
     tdm_wait_0();
     sync_block();
     if (warp == 3) {

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -21,9 +22,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -69,11 +70,15 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 // A box of 16 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_16_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_16_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -88,7 +93,9 @@ DEVICE void tdm_load_1_128_16_256(char *lds, int shared, long address, unsigned 
 }
 
 // A box of 8 rows by 64 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_64_8_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_64_columns_8_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -103,7 +110,9 @@ DEVICE void tdm_load_4_64_8_0(char *lds, int shared, long address, unsigned widt
 }
 
 // A box of 16 rows by 8 elements, clipped to the height and the width.
-DEVICE void tdm_load_1_8_16_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_8_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8u << 16),
@@ -118,7 +127,9 @@ DEVICE void tdm_load_1_8_16_0(char *lds, int shared, long address, unsigned widt
 }
 
 // A box of 16 rows by 512 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_512_16_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_512_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 512u << 16),
@@ -155,7 +166,9 @@ DEVICE int pick_bytes(int low, int high, int selector) {
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
 }
 
-DEVICE void wmma_128_e2m1_e2m1_e8m0_32(float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales) {
+DEVICE void wmma_k128_e2m1_e8m0_block32(
+    float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales
+) {
     auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 8> sums;
@@ -188,7 +201,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 16 rows by 264 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_264_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_264_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 264u << 16),
@@ -211,59 +226,67 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void grouped_by_rows_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    int b_shape1,
-    int b_shape2,
-    long b,
-    long b_stride0,
-    long b_stride1,
-    long b_scales,
-    long b_scales_stride0,
-    long b_scales_stride1,
-    int ends_shape0,
-    long ends,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 128 * (item / (128 * n_tiles));
+    int height = min_i32(m_tiles - band, 128);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 256 * column;
+    m0 = m_start + 16 * row;
+}
+
+extern "C" KERNEL(128) void grouped_by_rows_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, int b_shape1,
+    int b_shape2, long b, long b_stride0, long b_stride1, long b_scales, long b_scales_stride0, long b_scales_stride1,
+    int ends_shape0, long ends, int c_shape0, int c_shape1, long c, long c_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[136192];
+    constexpr int A_SCALES_IN_SLOT = 2176;
+    constexpr int B_IN_SLOT = 2304;
+    constexpr int B_SCALES_IN_SLOT = 35072;
+    constexpr int C_STAGING = 113664;
+    constexpr int ITEM_LIST = 132096;
+    constexpr int SLOT_BYTES = 37888;
+
+    // From byte 0 of shared memory, 3 slots of 37888 bytes: a at 0, a_scales at 2176, b at 2304, b_scales at 35072.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 37888 bytes: a at 0, a_scales at 2176, b at 2304, b_scales at 35072.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 32); first < (ends_shape0); first += 128) {
+        for (int first = mul_i32(warp, 32); first < ends_shape0; first += 128) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int g_tiles = ends_shape0;
             int g = group;
+
+            // > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(g, int(1));
+            int ends_value = ends_tile[0];
+            int g_difference = sub_i32(g, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, c_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, c_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, c_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, c_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, c_shape1 >> 8), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, c_shape1 >> 8), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 5; ++step) {
@@ -272,27 +295,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 132096, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 32) {
+        for (int run = 0; run < ends_shape0; run += 32) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 132220);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 124);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 32); first < (listed); first += 128) {
+        for (int first = mul_i32(warp, 32); first < listed; first += 128) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 32) {
+            for (int run = 0; run < ends_shape0; run += 32) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 132220);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 124);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 32) : group;
@@ -301,14 +324,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
             #pragma unroll
             for (int step = 0; step < 5; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (16 >> step) + 132092);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (16 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 135168, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
@@ -316,11 +339,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 135168);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -328,131 +351,157 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
         int g = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(g, int(1));
+        int ends_value = ends_tile[0];
+        int g_difference = sub_i32(g, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, c_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, c_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, c_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, c_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 15) >> 4;
         int n_tiles = c_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 128 * (item_2 / (128 * n_tiles));
-            int height = min_i32(m_tiles - band, 128);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 256 * column;
-            int m0 = m_start + 16 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > scaled_products.py:62: acc = tw.zeros(m, n)
             float acc[32] = {};
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             int k_iterations = a_shape1 >> 8;
             int current = 0;
-            int free = 75776;
+            int free = 2 * SLOT_BYTES;
             #pragma unroll
             for (int ahead = 0; ahead < 2; ++ahead) {
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 if (warp == 0) {
-                    int height_2 = max_i32(a_shape0 - m0, 0);
-                    tdm_load_1_128_16_256(
-                        lds, shared + 37888 * ahead,
+                    int height = max_i32(a_shape0 - m0, 0);
+                    tdm_load_1_128_columns_16_rows_padded256(
+                        lds,
+                        shared + ahead * SLOT_BYTES,
                         a + long(m0) * a_stride0 + long(128 * ahead),
                         max_i32((a_shape1 >> 1) - 128 * ahead, 0),
-                        height_2,
-                        a_stride0);
-                    int height_3 = (ahead < k_iterations) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
-                    tdm_load_4_64_8_0(
-                        lds, shared + 37888 * ahead + 35072,
+                        height,
+                        a_stride0
+                    );
+                    int height_2 = (ahead < k_iterations) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
+                    tdm_load_4_64_columns_8_rows(
+                        lds,
+                        shared + ahead * SLOT_BYTES + B_SCALES_IN_SLOT,
                         b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(ahead),
                         max_i32(64 * (b_shape2 >> 8) - 64 * ahead, 0),
-                        height_3,
-                        b_scales_stride1 >> 2);
+                        height_2,
+                        b_scales_stride1 >> 2
+                    );
                 }
                 if (warp == 1) {
-                    int height_2 = max_i32(a_shape0 - m0, 0);
-                    tdm_load_1_8_16_0(
-                        lds, shared + 37888 * ahead + 2176,
+                    int height = max_i32(a_shape0 - m0, 0);
+                    tdm_load_1_8_columns_16_rows(
+                        lds,
+                        shared + ahead * SLOT_BYTES + A_SCALES_IN_SLOT,
                         a_scales + long(m0) * a_scales_stride0 + long(8 * ahead),
                         max_i32((a_shape1 >> 5) - 8 * ahead, 0),
-                        height_2,
-                        a_scales_stride0);
+                        height,
+                        a_scales_stride0
+                    );
                 }
                 if (warp == 2) {
-                    int height_2 = (ahead < k_iterations) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
-                    tdm_load_4_512_16_0(
-                        lds, shared + 37888 * ahead + 2304,
+                    int height = (ahead < k_iterations) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
+                    tdm_load_4_512_columns_16_rows(
+                        lds,
+                        shared + ahead * SLOT_BYTES + B_IN_SLOT,
                         b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * ahead),
                         max_i32(64 * (b_shape2 >> 5) - 512 * ahead, 0),
-                        height_2,
-                        b_stride1 >> 2);
+                        height,
+                        b_stride1 >> 2
+                    );
                 }
             }
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 tdm_wait_1();
                 sync_block();
+
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 if (warp == 0) {
-                    int height_2 = max_i32(a_shape0 - m0, 0);
-                    tdm_load_1_128_16_256(
-                        lds, shared + free,
+                    int height = max_i32(a_shape0 - m0, 0);
+                    tdm_load_1_128_columns_16_rows_padded256(
+                        lds,
+                        shared + free,
                         a + long(m0) * a_stride0 + long(128 * k + 256),
                         max_i32((a_shape1 >> 1) - 128 * k - 256, 0),
-                        height_2,
-                        a_stride0);
-                    int height_3 = ((k + 2) < k_iterations) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
-                    tdm_load_4_64_8_0(
-                        lds, shared + free + 35072,
+                        height,
+                        a_stride0
+                    );
+                    int height_2 = (k + 2 < k_iterations) ? max_i32(((b_shape1 + 31) >> 5) - (n0 >> 5), 0) : 0;
+                    tdm_load_4_64_columns_8_rows(
+                        lds,
+                        shared + free + B_SCALES_IN_SLOT,
                         b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 2),
                         max_i32(64 * (b_shape2 >> 8) - 64 * k - 128, 0),
-                        height_3,
-                        b_scales_stride1 >> 2);
+                        height_2,
+                        b_scales_stride1 >> 2
+                    );
                 }
                 if (warp == 1) {
-                    int height_2 = max_i32(a_shape0 - m0, 0);
-                    tdm_load_1_8_16_0(
-                        lds, shared + free + 2176,
+                    int height = max_i32(a_shape0 - m0, 0);
+                    tdm_load_1_8_columns_16_rows(
+                        lds,
+                        shared + free + A_SCALES_IN_SLOT,
                         a_scales + long(m0) * a_scales_stride0 + long(8 * k + 16),
                         max_i32((a_shape1 >> 5) - 8 * k - 16, 0),
-                        height_2,
-                        a_scales_stride0);
+                        height,
+                        a_scales_stride0
+                    );
                 }
                 if (warp == 2) {
-                    int height_2 = ((k + 2) < k_iterations) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
-                    tdm_load_4_512_16_0(
-                        lds, shared + free + 2304,
+                    int height = (k + 2 < k_iterations) ? max_i32(((b_shape1 + 15) >> 4) - (n0 >> 4), 0) : 0;
+                    tdm_load_4_512_columns_16_rows(
+                        lds,
+                        shared + free + B_IN_SLOT,
                         b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * k + 16),
                         max_i32(64 * (b_shape2 >> 5) - 512 * k - 1024, 0),
-                        height_2,
-                        b_stride1 >> 2);
+                        height,
+                        b_stride1 >> 2
+                    );
                 }
+
+                // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                 free = current;
                 int slot = shared + free;
-                current = (free == 75776) ? 0 : (free + 37888);
+                current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 int a_tile[16];
-                int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
+                int row = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    load_shared_16_i32(lds, &a_tile[4 * i], row_2 + 32 * i);
+                    load_shared_16_i32(lds, &a_tile[4 * i], row + 32 * i);
                 }
                 int a_scales_tile[2];
-                load_shared_8_i32(lds, a_scales_tile, slot + 8 * (lane & 15) + 2176);
+                load_shared_8_i32(lds, a_scales_tile, slot + 8 * (lane & 15) + A_SCALES_IN_SLOT);
                 int b_tile[64];
-                int row_3 = slot + 16 * lane + 8192 * warp;
+                int row_2 = slot + 16 * lane + 8192 * warp;
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 512 * i + 2304);
+                    load_shared_16_i32(lds, &b_tile[4 * i], row_2 + 512 * i + B_IN_SLOT);
                 }
                 int b_scales_tile[8];
-                int row_4 = slot + 512 * warp + 4 * (lane & 15);
+                int row_3 = slot + 512 * warp + 4 * (lane & 15);
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    load_shared_4_i32(lds, &b_scales_tile[i], row_4 + 64 * i + 35072);
+                    load_shared_4_i32(lds, &b_scales_tile[i], row_3 + 64 * i + B_SCALES_IN_SLOT);
                 }
                 #pragma unroll
                 for (int subtile = 0; subtile < 2; ++subtile) {
@@ -464,45 +513,57 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                     int n_scales[4];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        n_scales[i] = pick_bytes(pick_bytes(b_scales_tile[4 * (i / 2)], b_scales_tile[4 * (i / 2) + 1], 8738 * subtile + 20800), pick_bytes(b_scales_tile[4 * (i / 2) + 2], b_scales_tile[4 * (i / 2) + 3], 8738 * subtile + 20800), 8738 * (i % 2) + 21520);
+                        n_scales[i] = pick_bytes(
+                            pick_bytes(
+                                b_scales_tile[4 * (i / 2)], b_scales_tile[4 * (i / 2) + 1], 8738 * subtile + 20800
+                            ),
+                            pick_bytes(
+                                b_scales_tile[4 * (i / 2) + 2], b_scales_tile[4 * (i / 2) + 3], 8738 * subtile + 20800
+                            ),
+                            8738 * (i % 2) + 21520
+                        );
                     }
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        wmma_128_e2m1_e2m1_e8m0_32(
-                            &acc[8 * i],
-                            &n_fragments[8 * i],
-                            &a_tile[8 * subtile],
-                            &n_scales[i],
-                            &a_scales_tile[subtile]);
+                        wmma_k128_e2m1_e8m0_block32(
+                            &acc[8 * i], &n_fragments[8 * i], &a_tile[8 * subtile], &n_scales[i],
+                            &a_scales_tile[subtile]
+                        );
                     }
                 }
             }
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             tdm_wait_0();
             sync_block();
-            if ((m0 + 15) < m_stop) {
-                int staging = shared + 9216 * buffer + 113664;
+
+            // > scaled_products.py:67: c[m, n] = storable(acc, c)
+            if (m0 + 15 < m_stop) {
+                int staging = shared + 9216 * buffer + C_STAGING;
                 int c_out[16];
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
                     c_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1]);
                 }
-                int row_2 = staging + 16 * (lane >> 4) + 128 * warp + 528 * (lane & 15);
+                int row = staging + 16 * (lane >> 4) + 128 * warp + 528 * (lane & 15);
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    store_shared_16_i32(lds, row_2 + 32 * i, &c_out[4 * i]);
+                    store_shared_16_i32(lds, row + 32 * i, &c_out[4 * i]);
                 }
                 if (warp == 3) {
                     tdm_wait_0();
                 }
                 sync_block();
                 if (warp == 3) {
-                    int height_2 = max_i32(c_shape0 - m0, 0);
-                    tdm_store_2_264_16(
-                        lds, staging,
+                    int height = max_i32(c_shape0 - m0, 0);
+                    tdm_store_2_264_columns_16_rows(
+                        lds,
+                        staging,
                         c + long(m0) * c_stride0 + 2 * long(n0),
                         min_i32(max_i32(c_shape1 - n0, 0), 256),
-                        height_2,
-                        c_stride0 >> 1);
+                        height,
+                        c_stride0 >> 1
+                    );
                 }
                 buffer = buffer ^ 1;
             } else {
@@ -515,9 +576,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
                 long c_at = c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 8 * (lane >> 4) + 64 * warp);
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    store_global_16_i32(c_at + 32 * i, &c_out[4 * i], 0 < m_left);
+                    store_global_16_i32(c_at + 32 * i, &c_out[4 * i], m_left > 0);
                 }
             }
+
+            // > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

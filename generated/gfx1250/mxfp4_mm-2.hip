@@ -3,13 +3,14 @@
 // Schedule: m=16, n=16, k=256, warps=1, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 16) workgroups of 32
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 16) workgroups of 32
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 16 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_16_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_16_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -42,7 +45,9 @@ DEVICE void tdm_load_1_128_16_256(char *lds, int shared, long address, unsigned 
 }
 
 // A box of 16 rows by 8 elements, clipped to the height and the width.
-DEVICE void tdm_load_1_8_16_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_8_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8u << 16),
@@ -57,7 +62,9 @@ DEVICE void tdm_load_1_8_16_0(char *lds, int shared, long address, unsigned widt
 }
 
 // A box of 1 rows by 512 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_512_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_512_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 512u << 16),
@@ -72,7 +79,9 @@ DEVICE void tdm_load_4_512_1_0(char *lds, int shared, long address, unsigned wid
 }
 
 // A box of 1 rows by 64 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_64_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_64_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -123,7 +132,9 @@ DEVICE void load_shared_1_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e2m1_e2m1_e8m0_32(float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales) {
+DEVICE void wmma_k128_e2m1_e8m0_block32(
+    float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales
+) {
     auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 8> sums;
@@ -156,7 +167,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 16 rows by 24 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_24_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_24_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 24u << 16),
@@ -172,32 +185,26 @@ DEVICE void tdm_store_2_24_16(char *lds, int shared, long address, unsigned widt
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
+extern "C" KERNEL(32) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, int b_shape0,
+    int b_shape1, long b, long b_stride0, long b_scales, long b_scales_stride0, int c_shape0, int c_shape1, long c,
     long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[15360];
+    constexpr int A_SCALES_IN_SLOT = 2176;
+    constexpr int B_IN_SLOT = 2304;
+    constexpr int B_SCALES_IN_SLOT = 4352;
+    constexpr int SLOT_BYTES = 5120;
+
+    // From byte 0 of shared memory, 3 slots of 5120 bytes: a at 0, a_scales at 2176, b at 2304, b_scales at 4352.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 5120 bytes: a at 0, a_scales at 2176, b at 2304, b_scales at 4352.
     int buffer = 0;
+
+    // > kernel.py:18: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -208,80 +215,109 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     int row = band + within - column * height;
     int n0 = 16 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:19: acc = tw.zeros(m, n)
     float acc[8] = {};
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 8;
     int current = 0;
-    int free = 10240;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_128_16_256(
-                lds, shared + 5120 * ahead,
+            tdm_load_1_128_columns_16_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 a + long(m0) * a_stride0 + long(128 * ahead),
                 max_i32((a_shape1 >> 1) - 128 * ahead, 0),
                 height_2,
-                a_stride0);
+                a_stride0
+            );
             int height_3 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_8_16_0(
-                lds, shared + 5120 * ahead + 2176,
+            tdm_load_1_8_columns_16_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + A_SCALES_IN_SLOT,
                 a_scales + long(m0) * a_scales_stride0 + long(8 * ahead),
                 max_i32((a_shape1 >> 5) - 8 * ahead, 0),
                 height_3,
-                a_scales_stride0);
+                a_scales_stride0
+            );
             int height_4 = max_i32(((b_shape0 + 15) >> 4) - (n0 >> 4), 0);
-            tdm_load_4_512_1_0(
-                lds, shared + 5120 * ahead + 2304,
+            tdm_load_4_512_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + B_IN_SLOT,
                 b + long(n0 >> 4) * b_stride0 + 256 * long(8 * ahead),
                 max_i32(64 * (b_shape1 >> 5) - 512 * ahead, 0),
                 height_4,
-                b_stride0 >> 2);
+                b_stride0 >> 2
+            );
             int height_5 = max_i32(((b_shape0 + 31) >> 5) - (n0 >> 5), 0);
-            tdm_load_4_64_1_0(
-                lds, shared + 5120 * ahead + 4352,
+            tdm_load_4_64_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + B_SCALES_IN_SLOT,
                 b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(ahead),
                 max_i32(64 * (b_shape1 >> 8) - 64 * ahead, 0),
                 height_5,
-                b_scales_stride0 >> 2);
+                b_scales_stride0 >> 2
+            );
         }
     }
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_4();
         sync_block();
+
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_128_16_256(
-                lds, shared + free,
+            tdm_load_1_128_columns_16_rows_padded256(
+                lds,
+                shared + free,
                 a + long(m0) * a_stride0 + long(128 * k + 256),
                 max_i32((a_shape1 >> 1) - 128 * k - 256, 0),
                 height_2,
-                a_stride0);
+                a_stride0
+            );
             int height_3 = max_i32(a_shape0 - m0, 0);
-            tdm_load_1_8_16_0(
-                lds, shared + free + 2176,
+            tdm_load_1_8_columns_16_rows(
+                lds,
+                shared + free + A_SCALES_IN_SLOT,
                 a_scales + long(m0) * a_scales_stride0 + long(8 * k + 16),
                 max_i32((a_shape1 >> 5) - 8 * k - 16, 0),
                 height_3,
-                a_scales_stride0);
+                a_scales_stride0
+            );
             int height_4 = max_i32(((b_shape0 + 15) >> 4) - (n0 >> 4), 0);
-            tdm_load_4_512_1_0(
-                lds, shared + free + 2304,
+            tdm_load_4_512_columns_1_rows(
+                lds,
+                shared + free + B_IN_SLOT,
                 b + long(n0 >> 4) * b_stride0 + 256 * long(8 * k + 16),
                 max_i32(64 * (b_shape1 >> 5) - 512 * k - 1024, 0),
                 height_4,
-                b_stride0 >> 2);
+                b_stride0 >> 2
+            );
             int height_5 = max_i32(((b_shape0 + 31) >> 5) - (n0 >> 5), 0);
-            tdm_load_4_64_1_0(
-                lds, shared + free + 4352,
+            tdm_load_4_64_columns_1_rows(
+                lds,
+                shared + free + B_SCALES_IN_SLOT,
                 b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(k + 2),
                 max_i32(64 * (b_shape1 >> 8) - 64 * k - 128, 0),
                 height_5,
-                b_scales_stride0 >> 2);
+                b_scales_stride0 >> 2
+            );
         }
+
+        // > kernel.py:20: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 10240) ? 0 : (free + 5120);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         int a_tile[16];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -289,33 +325,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
             load_shared_16_i32(lds, &a_tile[4 * i], row_2 + 32 * i);
         }
         int a_scales_tile[2];
-        load_shared_8_i32(lds, a_scales_tile, slot + 8 * (lane & 15) + 2176);
+        load_shared_8_i32(lds, a_scales_tile, slot + 8 * (lane & 15) + A_SCALES_IN_SLOT);
         int b_tile[16];
         int row_3 = slot + 16 * lane;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 512 * i + 2304);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 512 * i + B_IN_SLOT);
         }
         int b_scales_tile[8];
         int row_4 = slot + ((n0 >> 4) & 1) + 4 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_1_i32(lds, &b_scales_tile[i], row_4 + 64 * (i / 2) + 2 * (i % 2) + 4352);
+            load_shared_1_i32(lds, &b_scales_tile[i], row_4 + 64 * (i / 2) + 2 * (i % 2) + B_SCALES_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int n_scales[1];
-            n_scales[0] = (((b_scales_tile[subtile] & 255) | ((b_scales_tile[subtile + 2] & 255) << 8)) | ((b_scales_tile[subtile + 4] & 255) << 16)) | ((b_scales_tile[subtile + 6] & 255) << 24);
-            wmma_128_e2m1_e2m1_e8m0_32(
-                acc,
-                &b_tile[8 * subtile],
-                &a_tile[8 * subtile],
-                n_scales,
-                &a_scales_tile[subtile]);
+            n_scales[0] = (
+                (
+                    ((b_scales_tile[subtile] & 255) | ((b_scales_tile[subtile + 2] & 255) << 8))
+                    | ((b_scales_tile[subtile + 4] & 255) << 16)
+                )
+                | ((b_scales_tile[subtile + 6] & 255) << 24)
+            );
+            wmma_k128_e2m1_e8m0_block32(
+                acc, &b_tile[8 * subtile], &a_tile[8 * subtile], n_scales, &a_scales_tile[subtile]
+            );
         }
     }
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:22: c[m, n] = acc
     int staging = shared + 1024 * buffer;
     if (warp == 0) {
         int c_out[4];
@@ -331,12 +374,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     sync_block();
     if (warp == 0) {
         int height_2 = max_i32(c_shape0 - m0, 0);
-        tdm_store_2_24_16(
-            lds, staging,
+        tdm_store_2_24_columns_16_rows(
+            lds,
+            staging,
             c + long(m0) * c_stride0 + 2 * long(n0),
             min_i32(max_i32(c_shape1 - n0, 0), 16),
             height_2,
-            c_stride0 >> 1);
+            c_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 0) {

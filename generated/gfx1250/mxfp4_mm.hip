@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -65,7 +66,9 @@ DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
-DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
+DEVICE int pack_e8m0(float low, float high) {
+    return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00);
+}
 
 DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
@@ -78,61 +81,67 @@ DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void quantize_kernel(
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long q,
-    long q_stride0,
-    long q_scales,
-    long q_scales_stride0
+extern "C" KERNEL(64) void quantize_kernel(
+    int x_shape1, long x, long x_stride0, long q, long q_stride0, long q_scales, long q_scales_stride0
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > kernel.py:12: for m, k in tw.grid(*x.shape):
     int k_tiles = x_shape1 >> 6;
     int item = block;
     int rest = item / k_tiles;
     int k_tile = item - rest * k_tiles;
     int k0 = 64 * k_tile;
     int m0 = rest;
-    float tile[8];
+
+    // > kernel.py:13: q[m, k] = x[m, k]
+    float x_f32[8];
     int x_tile[4];
     load_global_16_i32(x_tile, x + long(m0) * int(x_stride0) + 2 * long(k0 + 8 * (lane & 7)), true);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
+        x_f32[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
     }
-    float total[1];
-    for (auto &total__ : total) total__ = (-__builtin_inff());
+    float block_max[1];
+    for (auto &block_max__ : block_max) block_max__ = (-__builtin_inff());
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total[0] = max_nan_f32(total[0], __builtin_fabsf(tile[i]));
+        block_max[0] = max_nan_f32(block_max[0], __builtin_fabsf(x_f32[i]));
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total[0], 1 << step);
-        total[0] = max_nan_f32(total[0], other[0]);
+        shuffle_xor_f32(other[0], block_max[0], 1 << step);
+        block_max[0] = max_nan_f32(block_max[0], other[0]);
     }
-    int tile_2[1];
-    tile_2[0] = max_i32(sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(total[0], 0.0f)), int(0x200000)) >> int(23), int(2)), int(0)) << int(23);
-    bool is_owner = ((lane - (lane & 7)) == 0) & (warp == 0);
-    int common[1];
-    common[0] = sub_i32(int(0x7F000000), tile_2[0]);
-    int common_2[1];
-    common_2[0] = max_i32(common[0], int(0x400000));
-    float common_3[1];
-    common_3[0] = bit_cast<float>(common_2[0]);
+    int exponent_field[1];
+    exponent_field[0] = (
+        max_i32(
+            sub_i32(add_i32(bit_cast<int>(__builtin_fmaxf(block_max[0], 0.0f)), int(0x200000)) >> int(23), int(2)),
+            int(0)
+        )
+        << int(23)
+    );
+    bool is_owner = (lane - (lane & 7) == 0) & (warp == 0);
+    int exponent_field_difference[1];
+    exponent_field_difference[0] = sub_i32(int(0x7F000000), exponent_field[0]);
+    int exponent_field_max[1];
+    exponent_field_max[0] = max_i32(exponent_field_difference[0], int(0x400000));
+    float multiplier[1];
+    multiplier[0] = bit_cast<float>(exponent_field_max[0]);
     int q_out[1];
-    q_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0]);
+    q_out[0] = pack_e2m1(
+        x_f32[0] * multiplier[0], x_f32[1] * multiplier[0], x_f32[2] * multiplier[0], x_f32[3] * multiplier[0],
+        x_f32[4] * multiplier[0], x_f32[5] * multiplier[0], x_f32[6] * multiplier[0], x_f32[7] * multiplier[0]
+    );
     store_global_4_i32(q + long(m0) * int(q_stride0) + long((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner);
-    bool is_owner_2 = ((lane - 4 * ((lane >> 2) & 1)) == 0) & (warp == 0);
+    bool is_owner_2 = (lane - 4 * ((lane >> 2) & 1) == 0) & (warp == 0);
     int q_scales_out[1];
-    q_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_2[0]), total[0]), 0.0f);
+    q_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(exponent_field[0]), block_max[0]), 0.0f);
     store_global_1_i32(
-        q_scales + long(m0) * int(q_scales_stride0) + long((k0 >> 5) + ((lane >> 2) & 1)),
-        q_scales_out,
-        is_owner_2);
+        q_scales + long(m0) * int(q_scales_stride0) + long((k0 >> 5) + ((lane >> 2) & 1)), q_scales_out, is_owner_2
+    );
 }

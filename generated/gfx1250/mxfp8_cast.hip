@@ -3,13 +3,14 @@
 // Schedule: m=32, n=256, warps=4, stages=3
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   cast_kernel: min_i32(((x_shape0 + 31) / 32) * (x_shape1 / 256), 8 * processors) workgroups of 128
+//   cast_kernel: min_i32((x_shape0 + 31) / 32 * (x_shape1 / 256), 8 * processors) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -25,7 +26,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 32 rows by 256 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 512.
-DEVICE void tdm_load_2_256_32_512(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_256_columns_32_rows_padded512(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07910000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 256u << 16),
@@ -90,7 +93,9 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_e4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
@@ -108,7 +113,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 32 rows by 272 elements, clipped to the height and the width.
-DEVICE void tdm_store_1_272_32(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_1_272_columns_32_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 272u << 16),
@@ -122,7 +129,9 @@ DEVICE void tdm_store_1_272_32(char *lds, int shared, long address, unsigned wid
 #endif
 }
 
-DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
+DEVICE int pack_e8m0(float low, float high) {
+    return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00);
+}
 
 DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
@@ -155,148 +164,175 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int by_row_shape0,
-    int by_row_shape1,
-    long by_row,
-    long by_row_stride0,
-    long by_row_scales,
-    long by_row_scales_stride0,
-    int by_column_shape0,
-    int by_column_shape1,
-    long by_column,
-    long by_column_stride0,
-    long by_column_scales,
-    long by_column_scales_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int &m0, int &n0) {
+    int rest = item / n_tiles;
+    int n_tile = item - rest * n_tiles;
+    n0 = 256 * n_tile;
+    m0 = 32 * rest;
+}
+
+extern "C" KERNEL(128) void cast_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int by_row_shape0, int by_row_shape1, long by_row,
+    long by_row_stride0, long by_row_scales, long by_row_scales_stride0, int by_column_shape0, int by_column_shape1,
+    long by_column, long by_column_stride0, long by_column_scales, long by_column_scales_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[72704];
+    constexpr int BLOCK_MAX_BUFFER = 70656;
+    constexpr int BY_COLUMN_STAGING = 52224;
+    constexpr int BY_ROW_STAGING = 52224;
+    constexpr int SLOT_BYTES = 17408;
+
+    // From byte 0 of shared memory, 3 slots of 17408 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 17408 bytes: x at 0.
     int buffer = 0;
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int m_tiles = (x_shape0 + 31) >> 5;
     int n_tiles = x_shape1 >> 8;
     int current = 0;
-    int free = 34816;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int rest = later / n_tiles;
-        int n_tile = later - rest * n_tiles;
-        int n0 = 256 * n_tile;
-        int m0 = 32 * rest;
+        int item = block + 8 * processors * ahead;
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
+
+        // > activations.py:102: v = x[*rows, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_256_32_512(
-                lds, shared + 17408 * ahead,
+            tdm_load_2_256_columns_32_rows_padded512(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 x + long(m0) * x_stride0 + 2 * long(n0),
                 max_i32(x_shape1 - n0, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
     }
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     #pragma nounroll
-    for (int item = block; item < (m_tiles * n_tiles); item += 8 * processors) {
-        int rest = item / n_tiles;
-        int n_tile = item - rest * n_tiles;
-        int n0 = 256 * n_tile;
-        int m0 = 32 * rest;
+    for (int item = block; item < m_tiles * n_tiles; item += 8 * processors) {
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int rest_2 = later / n_tiles;
-        int n_tile_2 = later - rest_2 * n_tiles;
-        int n0_2 = 256 * n_tile_2;
-        int m0_2 = 32 * rest_2;
+        int item_2 = item + 16 * processors;
+        int m0_2, n0_2;
+        tile_origin(item_2, n_tiles, m0_2, n0_2);
+
+        // > activations.py:102: v = x[*rows, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_256_32_512(
-                lds, shared + free,
+            tdm_load_2_256_columns_32_rows_padded512(
+                lds,
+                shared + free,
                 x + long(m0_2) * x_stride0 + 2 * long(n0_2),
                 max_i32(x_shape1 - n0_2, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
+
+        // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
         free = current;
         int slot = shared + free;
-        current = (free == 34816) ? 0 : (free + 17408);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > activations.py:102: v = x[*rows, n]
         int v[32];
         int row = slot + 32 * (lane & 7) + 256 * (warp & 1) + 2112 * (lane >> 3) + 8448 * (warp >> 1);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(lds, &v[4 * i], row + 16 * (i % 2) + 528 * (i / 2));
         }
-        float tile[64];
+
+        // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+        float v_f32[64];
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            tile[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            v_f32[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
-        float total[4];
-        for (auto &total__ : total) total__ = __builtin_nanf("");
+        float block_max[4];
+        for (auto &block_max__ : block_max) block_max__ = __builtin_nanf("");
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            float common[32];
+            float v_abs[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = __builtin_fabsf(tile[32 * subtile + i]);
+                v_abs[i] = __builtin_fabsf(v_f32[32 * subtile + i]);
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total[2 * subtile + i / 16] = __builtin_fmaxf(total[2 * subtile + i / 16], common[i]);
+                block_max[2 * subtile + i / 16] = __builtin_fmaxf(block_max[2 * subtile + i / 16], v_abs[i]);
             }
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total[i], 1 << 0);
-            total[i] = __builtin_fmaxf(total[i], other[0]);
+            shuffle_xor_f32(other[0], block_max[i], 1 << 0);
+            block_max[i] = __builtin_fmaxf(block_max[i], other[0]);
         }
-        float tile_2[4];
+        float block_max_max[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = __builtin_fmaxf(total[i], 0.0f);
+            block_max_max[i] = __builtin_fmaxf(block_max[i], 0.0f);
         }
-        int tile_3[4];
-        int common[4];
+        int exponent_field[4];
+        int block_max_bits[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = bit_cast<int>(tile_2[i] * 0.0022321429569274187f);
+            block_max_bits[i] = bit_cast<int>(block_max_max[i] * 0.0022321429569274187f);
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_3[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
+            exponent_field[i] = (
+                (
+                    (block_max_bits[i] <= int(0x400000)) ? int(0)
+                    : min_i32(add_i32(block_max_bits[i], int(0x7FFFFF)) >> int(23), int(254))
+                )
+                << int(23)
+            );
         }
-        int staging = shared + 9216 * buffer + 52224;
+        int staging = shared + 9216 * buffer + BY_ROW_STAGING;
         int row_2 = staging + 16 * (lane & 7) + 128 * (warp & 1) + 1088 * (lane >> 3) + 4352 * (warp >> 1);
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            int common_2[2];
+            int exponent_field_difference[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_2[i] = sub_i32(int(0x7F000000), tile_3[2 * subtile + i]);
+                exponent_field_difference[i] = sub_i32(int(0x7F000000), exponent_field[2 * subtile + i]);
             }
-            int common_3[2];
+            int exponent_field_max[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_3[i] = max_i32(common_2[i], int(0x400000));
+                exponent_field_max[i] = max_i32(exponent_field_difference[i], int(0x400000));
             }
-            float common_4[2];
+            float multiplier[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                common_4[i] = bit_cast<float>(common_3[i]);
+                multiplier[i] = bit_cast<float>(exponent_field_max[i]);
             }
             int by_row_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_row_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i / 4], tile[32 * subtile + 4 * i + 1] * common_4[i / 4]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i / 4], tile[32 * subtile + 4 * i + 3] * common_4[i / 4]) << 16);
+                by_row_out[i] = add_i32(
+                    pack_e4m3(
+                        v_f32[32 * subtile + 4 * i] * multiplier[i / 4],
+                        v_f32[32 * subtile + 4 * i + 1] * multiplier[i / 4]
+                    ),
+                    pack_e4m3(
+                        v_f32[32 * subtile + 4 * i + 2] * multiplier[i / 4],
+                        v_f32[32 * subtile + 4 * i + 3] * multiplier[i / 4]
+                    )
+                    << 16
+                );
             }
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
@@ -309,41 +345,50 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         sync_block();
         if (warp == 3) {
             int height = max_i32(by_row_shape0 - m0, 0);
-            tdm_store_1_272_32(
-                lds, staging,
+            tdm_store_1_272_columns_32_rows(
+                lds,
+                staging,
                 by_row + long(m0) * by_row_stride0 + long(n0),
                 min_i32(max_i32(by_row_shape1 - n0, 0), 256),
                 height,
-                by_row_stride0);
+                by_row_stride0
+            );
         }
         buffer = buffer ^ 1;
-        bool is_owner = (lane - 2 * (lane >> 1)) == 0;
+        bool is_owner = lane - 2 * (lane >> 1) == 0;
         int by_row_scales_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            by_row_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_3[i]), tile_2[i]), 0.0f);
+            by_row_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(exponent_field[i]), block_max_max[i]), 0.0f);
         }
         int m_left = by_row_shape0 - m0 - 4 * (lane >> 3) - 16 * (warp >> 1);
-        long by_row_scales_at = by_row_scales + long(m0 + 4 * (lane >> 3) + 16 * (warp >> 1)) * int(by_row_scales_stride0) + long((n0 >> 5) + 4 * (warp & 1) + ((lane >> 1) & 3));
+        long by_row_scales_at = (
+            by_row_scales + long(m0 + 4 * (lane >> 3) + 16 * (warp >> 1)) * int(by_row_scales_stride0)
+            + long((n0 >> 5) + 4 * (warp & 1) + ((lane >> 1) & 3))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_1_i32(
-                by_row_scales_at + long(i) * int(by_row_scales_stride0),
-                &by_row_scales_out[i],
-                (i < m_left) & is_owner);
+                by_row_scales_at + long(i) * int(by_row_scales_stride0), &by_row_scales_out[i], (i < m_left) & is_owner
+            );
         }
-        float total_2[16];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
+        float block_max_2[16];
+        for (auto &block_max_2__ : block_max_2) block_max_2__ = __builtin_nanf("");
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            float common_2[32];
+            // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+            float v_abs[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = __builtin_fabsf(tile[32 * subtile + i]);
+                v_abs[i] = __builtin_fabsf(v_f32[32 * subtile + i]);
             }
+
+            // > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[i % 16] = __builtin_fmaxf(total_2[i % 16], common_2[i]);
+                block_max_2[i % 16] = __builtin_fmaxf(block_max_2[i % 16], v_abs[i]);
             }
         }
         #pragma unroll
@@ -351,66 +396,82 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 8 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], block_max_2[i], 8 << step);
+                block_max_2[i] = __builtin_fmaxf(block_max_2[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 8 * (lane & 7) + 1024 * (warp & 1) + 4 * (warp >> 1);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            store_shared_4_f32(lds, partials + 64 * i + 70656, &total_2[i]);
+            store_shared_4_f32(lds, partials + 64 * i + BLOCK_MAX_BUFFER, &block_max_2[i]);
         }
         sync_block();
         int partials_2 = shared + 8 * (lane & 7) + 1024 * (warp & 1);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[i] = __builtin_nanf("");
+            block_max_2[i] = __builtin_nanf("");
             #pragma unroll
             for (int j = 0; j < 2; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j + 70656);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j + BLOCK_MAX_BUFFER);
+                block_max_2[i] = __builtin_fmaxf(block_max_2[i], other[0]);
             }
         }
-        float tile_4[16];
+        float block_max_max_2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_4[i] = __builtin_fmaxf(total_2[i], 0.0f);
+            block_max_max_2[i] = __builtin_fmaxf(block_max_2[i], 0.0f);
         }
-        int tile_5[16];
-        int common_2[16];
+        int exponent_field_2[16];
+        int block_max_bits_2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = bit_cast<int>(tile_4[i] * 0.0022321429569274187f);
+            block_max_bits_2[i] = bit_cast<int>(block_max_max_2[i] * 0.0022321429569274187f);
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_5[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
+            exponent_field_2[i] = (
+                (
+                    (block_max_bits_2[i] <= int(0x400000)) ? int(0)
+                    : min_i32(add_i32(block_max_bits_2[i], int(0x7FFFFF)) >> int(23), int(254))
+                )
+                << int(23)
+            );
         }
-        int staging_2 = shared + 9216 * buffer + 52224;
+        int staging_2 = shared + 9216 * buffer + BY_COLUMN_STAGING;
         int row_3 = staging_2 + 16 * (lane & 7) + 128 * (warp & 1) + 1088 * (lane >> 3) + 4352 * (warp >> 1);
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            int common_3[16];
+            int exponent_field_difference[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = sub_i32(int(0x7F000000), tile_5[i]);
+                exponent_field_difference[i] = sub_i32(int(0x7F000000), exponent_field_2[i]);
             }
-            int common_4[16];
+            int exponent_field_max[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_4[i] = max_i32(common_3[i], int(0x400000));
+                exponent_field_max[i] = max_i32(exponent_field_difference[i], int(0x400000));
             }
-            float common_5[16];
+            float multiplier[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_5[i] = bit_cast<float>(common_4[i]);
+                multiplier[i] = bit_cast<float>(exponent_field_max[i]);
             }
             int by_column_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                by_column_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 4)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 4) + 1]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 4) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 4) + 3]) << 16);
+                by_column_out[i] = add_i32(
+                    pack_e4m3(
+                        v_f32[32 * subtile + 4 * i] * multiplier[4 * (i % 4)],
+                        v_f32[32 * subtile + 4 * i + 1] * multiplier[4 * (i % 4) + 1]
+                    ),
+                    pack_e4m3(
+                        v_f32[32 * subtile + 4 * i + 2] * multiplier[4 * (i % 4) + 2],
+                        v_f32[32 * subtile + 4 * i + 3] * multiplier[4 * (i % 4) + 3]
+                    )
+                    << 16
+                );
             }
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
@@ -423,25 +484,41 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         sync_block();
         if (warp == 3) {
             int height = max_i32(by_column_shape0 - m0, 0);
-            tdm_store_1_272_32(
-                lds, staging_2,
+            tdm_store_1_272_columns_32_rows(
+                lds,
+                staging_2,
                 by_column + long(m0) * by_column_stride0 + long(n0),
                 min_i32(max_i32(by_column_shape1 - n0, 0), 256),
                 height,
-                by_column_stride0);
+                by_column_stride0
+            );
         }
         buffer = buffer ^ 1;
-        bool is_owner_2 = ((lane - (lane & 7)) == 0) & ((warp - (warp & 1)) == 0);
+        bool is_owner_2 = (lane - (lane & 7) == 0) & (warp - (warp & 1) == 0);
         int by_column_scales_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            by_column_scales_out[i] = add_i32(pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i]), tile_4[4 * i]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 1]), tile_4[4 * i + 1])), pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i + 2]), tile_4[4 * i + 2]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 3]), tile_4[4 * i + 3])) << 16);
+            by_column_scales_out[i] = add_i32(
+                pack_e8m0(
+                    if_finite_f32(bit_cast<float>(exponent_field_2[4 * i]), block_max_max_2[4 * i]),
+                    if_finite_f32(bit_cast<float>(exponent_field_2[4 * i + 1]), block_max_max_2[4 * i + 1])
+                ),
+                pack_e8m0(
+                    if_finite_f32(bit_cast<float>(exponent_field_2[4 * i + 2]), block_max_max_2[4 * i + 2]),
+                    if_finite_f32(bit_cast<float>(exponent_field_2[4 * i + 3]), block_max_max_2[4 * i + 3])
+                )
+                << 16
+            );
         }
         store_global_16_i32(
-            by_column_scales + long(m0 >> 5) * int(by_column_scales_stride0) + long(n0 + 16 * (lane & 7) + 128 * (warp & 1)),
+            by_column_scales + long(m0 >> 5) * int(by_column_scales_stride0)
+            + long(n0 + 16 * (lane & 7) + 128 * (warp & 1)),
             by_column_scales_out,
-            (0 < (by_column_shape0 - m0 - 4 * (lane >> 3) - 16 * (warp >> 1))) & is_owner_2);
+            (by_column_shape0 - m0 - 4 * (lane >> 3) - 16 * (warp >> 1) > 0) & is_owner_2
+        );
     }
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     tdm_wait_0();
     sync_block();
     if (warp == 3) {

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -31,7 +32,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 4096 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_4096_1_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_4096_columns_1_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 4096u << 16),
@@ -78,7 +81,9 @@ DEVICE float max_nan_f32(float x, float y) { return __builtin_elementwise_maximu
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_ue4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
@@ -107,7 +112,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 1 rows by 2048 elements, clipped to the height and the width.
-DEVICE void tdm_store_1_2048_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_1_2048_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00000000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 2048u << 16),
@@ -132,129 +139,158 @@ DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int by_row_shape0,
-    int by_row_shape1,
-    long by_row,
-    long by_row_stride0,
-    long by_row_scales,
-    long by_row_scales_stride0,
-    long by_row_amax,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int &m0, int &n0) {
+    int rest = item / n_tiles;
+    int n_tile = item - rest * n_tiles;
+    n0 = 4096 * n_tile;
+    m0 = rest;
+}
+
+extern "C" KERNEL(128) void cast_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int by_row_shape0, int by_row_shape1, long by_row,
+    long by_row_stride0, long by_row_scales, long by_row_scales_stride0, long by_row_amax, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[31744];
+    constexpr int BY_ROW_STAGING = 27648;
+    constexpr int SLOT_BYTES = 9216;
+
+    // From byte 0 of shared memory, 3 slots of 9216 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 9216 bytes: x at 0.
     int buffer = 0;
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int m_tiles = x_shape0;
     int n_tiles = (x_shape1 + 4095) >> 12;
-    float by_row_amax_tile[1];
-    load_global_4_f32(by_row_amax_tile, by_row_amax, true);
-    float number = by_row_amax_tile[0];
-    float number_2 = 2688.0f / number;
-    float number_3 = __builtin_fminf(number_2, 3.4028234663852886e+38f);
-    bool number_4 = number == 0.0f;
-    bool number_5 = number_3 == 0.0f;
-    bool number_6 = number_4 | number_5;
-    float number_7 = number_6 ? 1.0f : number_3;
-    float number_8 = 1.0f / number_7;
-    float number_9 = number_7 * 0.1666666716337204f;
+
+    // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    float amax[1];
+    load_global_4_f32(amax, by_row_amax, true);
+    float amax_2 = amax[0];
+    float amax_quotient = 2688.0f / amax_2;
+    float stretch = __builtin_fminf(amax_quotient, 3.4028234663852886e+38f);
+    bool amax_test = amax_2 == 0.0f;
+    bool stretch_test = stretch == 0.0f;
+    bool is_extreme = amax_test | stretch_test;
+    float encode = is_extreme ? 1.0f : stretch;
+    float global_scale = 1.0f / encode;
+    float encode_scaled = encode * 0.1666666716337204f;
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int current = 0;
-    int free = 18432;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int rest = later / n_tiles;
-        int n_tile = later - rest * n_tiles;
-        int n0 = 4096 * n_tile;
-        int m0 = rest;
+        int item = block + 8 * processors * ahead;
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
+
+        // > activations.py:102: v = x[*rows, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_4096_1_256(
-                lds, shared + 9216 * ahead,
+            tdm_load_2_4096_columns_1_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 x + long(m0) * x_stride0 + 2 * long(n0),
                 max_i32(x_shape1 - n0, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
     }
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     #pragma nounroll
-    for (int item = block; item < (m_tiles * n_tiles); item += 8 * processors) {
-        int rest = item / n_tiles;
-        int n_tile = item - rest * n_tiles;
-        int n0 = 4096 * n_tile;
-        int m0 = rest;
+    for (int item = block; item < m_tiles * n_tiles; item += 8 * processors) {
+        int m0, n0;
+        tile_origin(item, n_tiles, m0, n0);
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int rest_2 = later / n_tiles;
-        int n_tile_2 = later - rest_2 * n_tiles;
-        int n0_2 = 4096 * n_tile_2;
-        int m0_2 = rest_2;
+        int item_2 = item + 16 * processors;
+        int m0_2, n0_2;
+        tile_origin(item_2, n_tiles, m0_2, n0_2);
+
+        // > activations.py:102: v = x[*rows, n]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_4096_1_256(
-                lds, shared + free,
+            tdm_load_2_4096_columns_1_rows_padded256(
+                lds,
+                shared + free,
                 x + long(m0_2) * x_stride0 + 2 * long(n0_2),
                 max_i32(x_shape1 - n0_2, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
+
+        // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
         free = current;
         int slot = shared + free;
-        current = (free == 18432) ? 0 : (free + 9216);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > activations.py:102: v = x[*rows, n]
         int v[16];
         int row = slot + 64 * lane + 2176 * warp + 16 * (lane >> 2);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &v[4 * i], row + 16 * i);
         }
-        float tile[32];
+
+        // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+        float v_f32[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            v_f32[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
-        float total[2];
-        for (auto &total__ : total) total__ = (-__builtin_inff());
+        float block_max[2];
+        for (auto &block_max__ : block_max) block_max__ = (-__builtin_inff());
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[i / 16] = max_nan_f32(total[i / 16], __builtin_fabsf(tile[i]));
+            block_max[i / 16] = max_nan_f32(block_max[i / 16], __builtin_fabsf(v_f32[i]));
         }
-        int tile_2[1];
-        tile_2[0] = pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[0], 0.0f) * number_9, total[0]), if_finite_f32(__builtin_fmaxf(total[1], 0.0f) * number_9, total[1]));
-        int staging = shared + 2048 * buffer + 27648;
-        float common[2];
+        int block_max_ue4m3[1];
+        block_max_ue4m3[0] = pack_ue4m3(
+            if_finite_f32(__builtin_fmaxf(block_max[0], 0.0f) * encode_scaled, block_max[0]),
+            if_finite_f32(__builtin_fmaxf(block_max[1], 0.0f) * encode_scaled, block_max[1])
+        );
+        int staging = shared + 2048 * buffer + BY_ROW_STAGING;
+        float block_max_f32[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common[i] = widen_ue4m3(tile_2[0] >> (8 * i));
+            block_max_f32[i] = widen_ue4m3(block_max_ue4m3[0] >> (8 * i));
         }
-        float common_2[2];
+        float global_scale_scaled[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_2[i] = common[i] * number_8;
+            global_scale_scaled[i] = block_max_f32[i] * global_scale;
         }
-        float common_3[2];
+        float global_scale_quotient[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_3[i] = 1.0f / common_2[i];
+            global_scale_quotient[i] = 1.0f / global_scale_scaled[i];
         }
-        float common_4[2];
+        float multiplier[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_4[i] = __builtin_fminf(common_3[i], 3.4028234663852886e+38f);
+            multiplier[i] = __builtin_fminf(global_scale_quotient[i], 3.4028234663852886e+38f);
         }
         int by_row_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i / 2], tile[8 * i + 1] * common_4[i / 2], tile[8 * i + 2] * common_4[i / 2], tile[8 * i + 3] * common_4[i / 2], tile[8 * i + 4] * common_4[i / 2], tile[8 * i + 5] * common_4[i / 2], tile[8 * i + 6] * common_4[i / 2], tile[8 * i + 7] * common_4[i / 2]);
+            by_row_out[i] = pack_e2m1(
+                v_f32[8 * i] * multiplier[i / 2],
+                v_f32[8 * i + 1] * multiplier[i / 2],
+                v_f32[8 * i + 2] * multiplier[i / 2],
+                v_f32[8 * i + 3] * multiplier[i / 2],
+                v_f32[8 * i + 4] * multiplier[i / 2],
+                v_f32[8 * i + 5] * multiplier[i / 2],
+                v_f32[8 * i + 6] * multiplier[i / 2],
+                v_f32[8 * i + 7] * multiplier[i / 2]
+            );
         }
         store_shared_16_i32(lds, staging + 16 * lane + 512 * warp, by_row_out);
         if (warp == 3) {
@@ -263,19 +299,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         sync_block();
         if (warp == 3) {
             int height = max_i32(by_row_shape0 - m0, 0);
-            tdm_store_1_2048_1(
-                lds, staging,
+            tdm_store_1_2048_columns_1_rows(
+                lds,
+                staging,
                 by_row + long(m0) * by_row_stride0 + long(n0 >> 1),
                 min_i32(max_i32((by_row_shape1 >> 1) - (n0 >> 1), 0), 2048),
                 height,
-                by_row_stride0);
+                by_row_stride0
+            );
         }
         buffer = buffer ^ 1;
         store_global_2_i32(
             by_row_scales + long(m0) * int(by_row_scales_stride0) + long((n0 >> 4) + 2 * lane + 64 * warp),
-            tile_2,
-            0 < (by_row_shape1 - n0 - 32 * lane - 1024 * warp));
+            block_max_ue4m3,
+            by_row_shape1 - n0 - 32 * lane - 1024 * warp > 0
+        );
     }
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     tdm_wait_0();
     sync_block();
     if (warp == 3) {

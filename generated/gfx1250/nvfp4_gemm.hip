@@ -3,13 +3,14 @@
 // Schedule: m=64, n=64, k=256, warps=4, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: (c_shape0 * ((c_shape1 + 63) / 64)) * (c_shape2 / 64) workgroups of 128
+//   matmul_kernel: c_shape0 * ((c_shape1 + 63) / 64) * (c_shape2 / 64) workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 64 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_64_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_64_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -42,7 +45,9 @@ DEVICE void tdm_load_1_128_64_256(char *lds, int shared, long address, unsigned 
 }
 
 // A box of 1 rows by 512 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_512_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_512_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 512u << 16),
@@ -87,7 +92,9 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e2m1_e2m1_ue4m3_16(float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales) {
+DEVICE void wmma_k128_e2m1_ue4m3_block16(
+    float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales
+) {
     auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 8> sums;
@@ -120,7 +127,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 64 rows by 72 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_72_64(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_72_columns_64_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 72u << 16),
@@ -136,37 +145,26 @@ DEVICE void tdm_store_2_72_64(char *lds, int shared, long address, unsigned widt
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void matmul_kernel(
-    int a_shape1,
-    int a_shape2,
-    long a,
-    long a_stride0,
-    long a_stride1,
-    long a_scales,
-    long a_scales_stride0,
-    long a_scales_stride1,
-    int b_shape1,
-    int b_shape2,
-    long b,
-    long b_stride0,
-    long b_stride1,
-    long b_scales,
-    long b_scales_stride0,
-    long b_scales_stride1,
-    int c_shape1,
-    int c_shape2,
-    long c,
-    long c_stride0,
-    long c_stride1
+extern "C" KERNEL(128) void matmul_kernel(
+    int a_shape1, int a_shape2, long a, long a_stride0, long a_stride1, long a_scales, long a_scales_stride0,
+    long a_scales_stride1, int b_shape1, int b_shape2, long b, long b_stride0, long b_stride1, long b_scales,
+    long b_scales_stride0, long b_scales_stride1, int c_shape1, int c_shape2, long c, long c_stride0, long c_stride1
 ) {
     __attribute__((shared, aligned(1024))) char lds[64512];
+    constexpr int A_SCALES_IN_SLOT = 8704;
+    constexpr int B_IN_SLOT = 10752;
+    constexpr int B_SCALES_IN_SLOT = 19456;
+    constexpr int SLOT_BYTES = 21504;
+
+    // From byte 0 of shared memory, 3 slots of 21504 bytes: a at 0, a_scales at 8704, b at 10752, b_scales at 19456.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 21504 bytes: a at 0, a_scales at 8704, b at 10752, b_scales at 19456.
     int buffer = 0;
+
+    // > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
     int m_tiles = (c_shape1 + 63) >> 6;
     int n_tiles = c_shape2 >> 6;
     int item = block;
@@ -180,88 +178,117 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int n0 = 64 * column;
     int m0 = 64 * row;
     int batch = plane;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[32] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     int k_iterations = a_shape2 >> 8;
     int current = 0;
-    int free = 43008;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
         if (warp == 0) {
             int height_2 = (ahead < k_iterations) ? max_i32(a_shape1 - m0, 0) : 0;
-            tdm_load_1_128_64_256(
-                lds, shared + 21504 * ahead,
+            tdm_load_1_128_columns_64_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 a + long(batch) * a_stride0 + long(m0) * a_stride1 + long(128 * ahead),
                 max_i32((a_shape2 >> 1) - 128 * ahead, 0),
                 height_2,
-                a_stride1);
+                a_stride1
+            );
             int height_3 = (ahead < k_iterations) ? max_i32(((b_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
-            tdm_load_4_512_1_0(
-                lds, shared + 21504 * ahead + 19456,
+            tdm_load_4_512_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + B_SCALES_IN_SLOT,
                 b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * ahead),
                 max_i32(128 * (b_shape2 >> 6) - 512 * ahead, 0),
                 height_3,
-                b_scales_stride1 >> 2);
+                b_scales_stride1 >> 2
+            );
         }
         if (warp == 1) {
             int height_2 = (ahead < k_iterations) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
-            tdm_load_4_512_1_0(
-                lds, shared + 21504 * ahead + 8704,
+            tdm_load_4_512_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES + A_SCALES_IN_SLOT,
                 a_scales + long(batch) * a_scales_stride0 + long(m0 >> 7) * a_scales_stride1 + 512 * long(4 * ahead),
                 max_i32(128 * (a_shape2 >> 6) - 512 * ahead, 0),
                 height_2,
-                a_scales_stride1 >> 2);
+                a_scales_stride1 >> 2
+            );
         }
         if (warp == 2) {
             int height_2 = (ahead < k_iterations) ? max_i32(b_shape1 - n0, 0) : 0;
-            tdm_load_1_128_64_256(
-                lds, shared + 21504 * ahead + 10752,
+            tdm_load_1_128_columns_64_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES + B_IN_SLOT,
                 b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * ahead),
                 max_i32((b_shape2 >> 1) - 128 * ahead, 0),
                 height_2,
-                b_stride1);
+                b_stride1
+            );
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_1();
         sync_block();
+
+        // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
         if (warp == 0) {
-            int height_2 = ((k + 2) < k_iterations) ? max_i32(a_shape1 - m0, 0) : 0;
-            tdm_load_1_128_64_256(
-                lds, shared + free,
+            int height_2 = (k + 2 < k_iterations) ? max_i32(a_shape1 - m0, 0) : 0;
+            tdm_load_1_128_columns_64_rows_padded256(
+                lds,
+                shared + free,
                 a + long(batch) * a_stride0 + long(m0) * a_stride1 + long(128 * k + 256),
                 max_i32((a_shape2 >> 1) - 128 * k - 256, 0),
                 height_2,
-                a_stride1);
-            int height_3 = ((k + 2) < k_iterations) ? max_i32(((b_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
-            tdm_load_4_512_1_0(
-                lds, shared + free + 19456,
+                a_stride1
+            );
+            int height_3 = (k + 2 < k_iterations) ? max_i32(((b_shape1 + 127) >> 7) - (n0 >> 7), 0) : 0;
+            tdm_load_4_512_columns_1_rows(
+                lds,
+                shared + free + B_SCALES_IN_SLOT,
                 b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * k + 8),
                 max_i32(128 * (b_shape2 >> 6) - 512 * k - 1024, 0),
                 height_3,
-                b_scales_stride1 >> 2);
+                b_scales_stride1 >> 2
+            );
         }
         if (warp == 1) {
-            int height_2 = ((k + 2) < k_iterations) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
-            tdm_load_4_512_1_0(
-                lds, shared + free + 8704,
+            int height_2 = (k + 2 < k_iterations) ? max_i32(((a_shape1 + 127) >> 7) - (m0 >> 7), 0) : 0;
+            tdm_load_4_512_columns_1_rows(
+                lds,
+                shared + free + A_SCALES_IN_SLOT,
                 a_scales + long(batch) * a_scales_stride0 + long(m0 >> 7) * a_scales_stride1 + 512 * long(4 * k + 8),
                 max_i32(128 * (a_shape2 >> 6) - 512 * k - 1024, 0),
                 height_2,
-                a_scales_stride1 >> 2);
+                a_scales_stride1 >> 2
+            );
         }
         if (warp == 2) {
-            int height_2 = ((k + 2) < k_iterations) ? max_i32(b_shape1 - n0, 0) : 0;
-            tdm_load_1_128_64_256(
-                lds, shared + free + 10752,
+            int height_2 = (k + 2 < k_iterations) ? max_i32(b_shape1 - n0, 0) : 0;
+            tdm_load_1_128_columns_64_rows_padded256(
+                lds,
+                shared + free + B_IN_SLOT,
                 b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * k + 256),
                 max_i32((b_shape2 >> 1) - 128 * k - 256, 0),
                 height_2,
-                b_stride1);
+                b_stride1
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[2]):
         free = current;
         int slot = shared + free;
-        current = (free == 43008) ? 0 : (free + 21504);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
         int a_tile[32];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 4352 * (warp >> 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -272,19 +299,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
         int row_3 = slot + 16 * (lane & 15) + 4 * (warp >> 1) + 4 * ((m0 >> 5) & 3);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_4_i32(lds, &a_scales_tile[i], row_3 + 256 * i + 8704);
+            load_shared_4_i32(lds, &a_scales_tile[i], row_3 + 256 * i + A_SCALES_IN_SLOT);
         }
         int b_tile[32];
         int row_4 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 4352 * (warp & 1) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4) + 10752);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4) + B_IN_SLOT);
         }
         int b_scales_tile[8];
         int row_5 = slot + 16 * (lane & 15) + 4 * (warp & 1) + 4 * ((n0 >> 5) & 3);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_4_i32(lds, &b_scales_tile[i], row_5 + 256 * i + 19456);
+            load_shared_4_i32(lds, &b_scales_tile[i], row_5 + 256 * i + B_SCALES_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
@@ -310,22 +337,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                wmma_128_e2m1_e2m1_ue4m3_16(
-                    &acc[8 * i],
-                    &n_fragments[8 * (i / 2)],
-                    &m_fragments[8 * (i % 2)],
-                    &n_scales[2 * (i / 2)],
-                    &m_scales[2 * (i % 2)]);
+                wmma_k128_e2m1_ue4m3_block16(
+                    &acc[8 * i], &n_fragments[8 * (i / 2)], &m_fragments[8 * (i % 2)], &n_scales[2 * (i / 2)],
+                    &m_scales[2 * (i % 2)]
+                );
             }
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:14: c[batch, m, n] = acc
     int staging = shared + 9216 * buffer;
     int c_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        c_out[i] = pack_f16(acc[2 * (i % 4) + 8 * (i / 8) + 16 * ((i / 4) % 2)], acc[2 * (i % 4) + 8 * (i / 8) + 16 * ((i / 4) % 2) + 1]);
+        c_out[i] = pack_f16(
+            acc[2 * (i % 4) + 8 * (i / 8) + 16 * (i / 4 % 2)], acc[2 * (i % 4) + 8 * (i / 8) + 16 * (i / 4 % 2) + 1]
+        );
     }
     int row_2 = staging + 16 * (lane >> 4) + 64 * (warp & 1) + 144 * (lane & 15) + 4608 * (warp >> 1);
     #pragma unroll
@@ -338,12 +369,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     sync_block();
     if (warp == 3) {
         int height_2 = max_i32(c_shape1 - m0, 0);
-        tdm_store_2_72_64(
-            lds, staging,
+        tdm_store_2_72_columns_64_rows(
+            lds,
+            staging,
             c + long(batch) * c_stride0 + long(m0) * c_stride1 + 2 * long(n0),
             min_i32(max_i32(c_shape2 - n0, 0), 64),
             height_2,
-            c_stride1 >> 1);
+            c_stride1 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 3) {

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -21,13 +22,31 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
+// A list's item. Registers and parameters can't be indexed at run time.
+template <class Position, class... Others>
+DEVICE int choose_i32(Position position, int chosen, Others... others) {
+    int i = 0;
+    ((chosen = position == ++i ? others : chosen), ...);
+    return chosen;
+}
+
+// A list's item. Registers and parameters can't be indexed at run time.
+template <class Position, class... Others>
+DEVICE long choose_i64(Position position, long chosen, Others... others) {
+    int i = 0;
+    ((chosen = position == ++i ? others : chosen), ...);
+    return chosen;
+}
+
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 128 rows by 128 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_1_128_128_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_1_128_columns_128_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07500000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 128u << 16),
@@ -42,7 +61,9 @@ DEVICE void tdm_load_1_128_128_256(char *lds, int shared, long address, unsigned
 }
 
 // A box of 1 rows by 512 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_512_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_512_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 512u << 16),
@@ -87,7 +108,9 @@ DEVICE void load_shared_8_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_128_e2m1_e2m1_ue4m3_16(float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales) {
+DEVICE void wmma_k128_e2m1_ue4m3_block16(
+    float *acc, const int *a, const int *b, const int *a_scales, const int *b_scales
+) {
     auto x = Vector<int, 16>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 16>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 8> sums;
@@ -114,7 +137,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 128 rows by 136 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_136_128(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_136_columns_128_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 136u << 16),
@@ -130,172 +155,108 @@ DEVICE void tdm_store_2_136_128(char *lds, int shared, long address, unsigned wi
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void matmul_each_kernel(
-    int a_0_shape0,
-    int a_0_shape1,
-    long a_0,
-    long a_0_stride0,
-    long a_0_scales,
-    long a_0_scales_stride0,
-    int a_1_shape0,
-    int a_1_shape1,
-    long a_1,
-    long a_1_stride0,
-    long a_1_scales,
-    long a_1_scales_stride0,
-    int a_2_shape0,
-    int a_2_shape1,
-    long a_2,
-    long a_2_stride0,
-    long a_2_scales,
-    long a_2_scales_stride0,
-    int a_3_shape0,
-    int a_3_shape1,
-    long a_3,
-    long a_3_stride0,
-    long a_3_scales,
-    long a_3_scales_stride0,
-    int a_4_shape0,
-    int a_4_shape1,
-    long a_4,
-    long a_4_stride0,
-    long a_4_scales,
-    long a_4_scales_stride0,
-    int a_5_shape0,
-    int a_5_shape1,
-    long a_5,
-    long a_5_stride0,
-    long a_5_scales,
-    long a_5_scales_stride0,
-    int a_6_shape0,
-    int a_6_shape1,
-    long a_6,
-    long a_6_stride0,
-    long a_6_scales,
-    long a_6_scales_stride0,
-    int a_7_shape0,
-    int a_7_shape1,
-    long a_7,
-    long a_7_stride0,
-    long a_7_scales,
-    long a_7_scales_stride0,
-    int b_0_shape0,
-    int b_0_shape1,
-    long b_0,
-    long b_0_stride0,
-    long b_0_scales,
-    long b_0_scales_stride0,
-    int b_1_shape0,
-    int b_1_shape1,
-    long b_1,
-    long b_1_stride0,
-    long b_1_scales,
-    long b_1_scales_stride0,
-    int b_2_shape0,
-    int b_2_shape1,
-    long b_2,
-    long b_2_stride0,
-    long b_2_scales,
-    long b_2_scales_stride0,
-    int b_3_shape0,
-    int b_3_shape1,
-    long b_3,
-    long b_3_stride0,
-    long b_3_scales,
-    long b_3_scales_stride0,
-    int b_4_shape0,
-    int b_4_shape1,
-    long b_4,
-    long b_4_stride0,
-    long b_4_scales,
-    long b_4_scales_stride0,
-    int b_5_shape0,
-    int b_5_shape1,
-    long b_5,
-    long b_5_stride0,
-    long b_5_scales,
-    long b_5_scales_stride0,
-    int b_6_shape0,
-    int b_6_shape1,
-    long b_6,
-    long b_6_stride0,
-    long b_6_scales,
-    long b_6_scales_stride0,
-    int b_7_shape0,
-    int b_7_shape1,
-    long b_7,
-    long b_7_stride0,
-    long b_7_scales,
-    long b_7_scales_stride0,
-    int c_0_shape0,
-    int c_0_shape1,
-    long c_0,
-    long c_0_stride0,
-    int c_1_shape0,
-    int c_1_shape1,
-    long c_1,
-    long c_1_stride0,
-    int c_2_shape0,
-    int c_2_shape1,
-    long c_2,
-    long c_2_stride0,
-    int c_3_shape0,
-    int c_3_shape1,
-    long c_3,
-    long c_3_stride0,
-    int c_4_shape0,
-    int c_4_shape1,
-    long c_4,
-    long c_4_stride0,
-    int c_5_shape0,
-    int c_5_shape1,
-    long c_5,
-    long c_5_stride0,
-    int c_6_shape0,
-    int c_6_shape1,
-    long c_6,
-    long c_6_stride0,
-    int c_7_shape0,
-    int c_7_shape1,
-    long c_7,
-    long c_7_stride0,
-    int processors
+extern "C" KERNEL(128) void matmul_each_kernel(
+    int a_0_shape0, int a_0_shape1, long a_0, long a_0_stride0, long a_0_scales, long a_0_scales_stride0,
+    int a_1_shape0, int a_1_shape1, long a_1, long a_1_stride0, long a_1_scales, long a_1_scales_stride0,
+    int a_2_shape0, int a_2_shape1, long a_2, long a_2_stride0, long a_2_scales, long a_2_scales_stride0,
+    int a_3_shape0, int a_3_shape1, long a_3, long a_3_stride0, long a_3_scales, long a_3_scales_stride0,
+    int a_4_shape0, int a_4_shape1, long a_4, long a_4_stride0, long a_4_scales, long a_4_scales_stride0,
+    int a_5_shape0, int a_5_shape1, long a_5, long a_5_stride0, long a_5_scales, long a_5_scales_stride0,
+    int a_6_shape0, int a_6_shape1, long a_6, long a_6_stride0, long a_6_scales, long a_6_scales_stride0,
+    int a_7_shape0, int a_7_shape1, long a_7, long a_7_stride0, long a_7_scales, long a_7_scales_stride0,
+    int b_0_shape0, int b_0_shape1, long b_0, long b_0_stride0, long b_0_scales, long b_0_scales_stride0,
+    int b_1_shape0, int b_1_shape1, long b_1, long b_1_stride0, long b_1_scales, long b_1_scales_stride0,
+    int b_2_shape0, int b_2_shape1, long b_2, long b_2_stride0, long b_2_scales, long b_2_scales_stride0,
+    int b_3_shape0, int b_3_shape1, long b_3, long b_3_stride0, long b_3_scales, long b_3_scales_stride0,
+    int b_4_shape0, int b_4_shape1, long b_4, long b_4_stride0, long b_4_scales, long b_4_scales_stride0,
+    int b_5_shape0, int b_5_shape1, long b_5, long b_5_stride0, long b_5_scales, long b_5_scales_stride0,
+    int b_6_shape0, int b_6_shape1, long b_6, long b_6_stride0, long b_6_scales, long b_6_scales_stride0,
+    int b_7_shape0, int b_7_shape1, long b_7, long b_7_stride0, long b_7_scales, long b_7_scales_stride0,
+    int c_0_shape0, int c_0_shape1, long c_0, long c_0_stride0, int c_1_shape0, int c_1_shape1, long c_1,
+    long c_1_stride0, int c_2_shape0, int c_2_shape1, long c_2, long c_2_stride0, int c_3_shape0, int c_3_shape1,
+    long c_3, long c_3_stride0, int c_4_shape0, int c_4_shape1, long c_4, long c_4_stride0, int c_5_shape0,
+    int c_5_shape1, long c_5, long c_5_stride0, int c_6_shape0, int c_6_shape1, long c_6, long c_6_stride0,
+    int c_7_shape0, int c_7_shape1, long c_7, long c_7_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[147456];
+    constexpr int A_SCALES_IN_SLOT = 17408;
+    constexpr int B_IN_SLOT = 19456;
+    constexpr int B_SCALES_IN_SLOT = 36864;
+    constexpr int C_STAGING = 77824;
+    constexpr int SLOT_BYTES = 38912;
+
+    // From byte 0 of shared memory, 2 slots of 38912 bytes: a at 0, a_scales at 17408, b at 19456, b_scales at 36864.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 38912 bytes: a at 0, a_scales at 17408, b at 19456, b_scales at 36864.
     int buffer = 0;
+
+    // > kernel.py:12: for g in tw.grid(tw.each(len(c))):
     int g_tiles = 8;
     int next_item = block;
     #pragma nounroll
-    for (int item = 0; item < (g_tiles); item += 1) {
+    for (int item = 0; item < g_tiles; ++item) {
         int g = item;
-        int c_shape0 = (g == 7) ? c_7_shape0 : ((g == 6) ? c_6_shape0 : ((g == 5) ? c_5_shape0 : ((g == 4) ? c_4_shape0 : ((g == 3) ? c_3_shape0 : ((g == 2) ? c_2_shape0 : ((g == 1) ? c_1_shape0 : c_0_shape0))))));
-        int c_shape1 = (g == 7) ? c_7_shape1 : ((g == 6) ? c_6_shape1 : ((g == 5) ? c_5_shape1 : ((g == 4) ? c_4_shape1 : ((g == 3) ? c_3_shape1 : ((g == 2) ? c_2_shape1 : ((g == 1) ? c_1_shape1 : c_0_shape1))))));
-        long c = (g == 7) ? c_7 : ((g == 6) ? c_6 : ((g == 5) ? c_5 : ((g == 4) ? c_4 : ((g == 3) ? c_3 : ((g == 2) ? c_2 : ((g == 1) ? c_1 : c_0))))));
-        long c_stride0 = (g == 7) ? c_7_stride0 : ((g == 6) ? c_6_stride0 : ((g == 5) ? c_5_stride0 : ((g == 4) ? c_4_stride0 : ((g == 3) ? c_3_stride0 : ((g == 2) ? c_2_stride0 : ((g == 1) ? c_1_stride0 : c_0_stride0))))));
-        int a_shape0 = (g == 7) ? a_7_shape0 : ((g == 6) ? a_6_shape0 : ((g == 5) ? a_5_shape0 : ((g == 4) ? a_4_shape0 : ((g == 3) ? a_3_shape0 : ((g == 2) ? a_2_shape0 : ((g == 1) ? a_1_shape0 : a_0_shape0))))));
-        int a_shape1 = (g == 7) ? a_7_shape1 : ((g == 6) ? a_6_shape1 : ((g == 5) ? a_5_shape1 : ((g == 4) ? a_4_shape1 : ((g == 3) ? a_3_shape1 : ((g == 2) ? a_2_shape1 : ((g == 1) ? a_1_shape1 : a_0_shape1))))));
-        long a = (g == 7) ? a_7 : ((g == 6) ? a_6 : ((g == 5) ? a_5 : ((g == 4) ? a_4 : ((g == 3) ? a_3 : ((g == 2) ? a_2 : ((g == 1) ? a_1 : a_0))))));
-        long a_stride0 = (g == 7) ? a_7_stride0 : ((g == 6) ? a_6_stride0 : ((g == 5) ? a_5_stride0 : ((g == 4) ? a_4_stride0 : ((g == 3) ? a_3_stride0 : ((g == 2) ? a_2_stride0 : ((g == 1) ? a_1_stride0 : a_0_stride0))))));
-        long a_scales = (g == 7) ? a_7_scales : ((g == 6) ? a_6_scales : ((g == 5) ? a_5_scales : ((g == 4) ? a_4_scales : ((g == 3) ? a_3_scales : ((g == 2) ? a_2_scales : ((g == 1) ? a_1_scales : a_0_scales))))));
-        long a_scales_stride0 = (g == 7) ? a_7_scales_stride0 : ((g == 6) ? a_6_scales_stride0 : ((g == 5) ? a_5_scales_stride0 : ((g == 4) ? a_4_scales_stride0 : ((g == 3) ? a_3_scales_stride0 : ((g == 2) ? a_2_scales_stride0 : ((g == 1) ? a_1_scales_stride0 : a_0_scales_stride0))))));
-        int b_shape0 = (g == 7) ? b_7_shape0 : ((g == 6) ? b_6_shape0 : ((g == 5) ? b_5_shape0 : ((g == 4) ? b_4_shape0 : ((g == 3) ? b_3_shape0 : ((g == 2) ? b_2_shape0 : ((g == 1) ? b_1_shape0 : b_0_shape0))))));
-        int b_shape1 = (g == 7) ? b_7_shape1 : ((g == 6) ? b_6_shape1 : ((g == 5) ? b_5_shape1 : ((g == 4) ? b_4_shape1 : ((g == 3) ? b_3_shape1 : ((g == 2) ? b_2_shape1 : ((g == 1) ? b_1_shape1 : b_0_shape1))))));
-        long b = (g == 7) ? b_7 : ((g == 6) ? b_6 : ((g == 5) ? b_5 : ((g == 4) ? b_4 : ((g == 3) ? b_3 : ((g == 2) ? b_2 : ((g == 1) ? b_1 : b_0))))));
-        long b_stride0 = (g == 7) ? b_7_stride0 : ((g == 6) ? b_6_stride0 : ((g == 5) ? b_5_stride0 : ((g == 4) ? b_4_stride0 : ((g == 3) ? b_3_stride0 : ((g == 2) ? b_2_stride0 : ((g == 1) ? b_1_stride0 : b_0_stride0))))));
-        long b_scales = (g == 7) ? b_7_scales : ((g == 6) ? b_6_scales : ((g == 5) ? b_5_scales : ((g == 4) ? b_4_scales : ((g == 3) ? b_3_scales : ((g == 2) ? b_2_scales : ((g == 1) ? b_1_scales : b_0_scales))))));
-        long b_scales_stride0 = (g == 7) ? b_7_scales_stride0 : ((g == 6) ? b_6_scales_stride0 : ((g == 5) ? b_5_scales_stride0 : ((g == 4) ? b_4_scales_stride0 : ((g == 3) ? b_3_scales_stride0 : ((g == 2) ? b_2_scales_stride0 : ((g == 1) ? b_1_scales_stride0 : b_0_scales_stride0))))));
+
+        // > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+        int c_shape0 = choose_i32(
+            g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0, c_7_shape0
+        );
+        int c_shape1 = choose_i32(
+            g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1, c_7_shape1
+        );
+        long c = choose_i64(g, c_0, c_1, c_2, c_3, c_4, c_5, c_6, c_7);
+        long c_stride0 = choose_i64(
+            g, c_0_stride0, c_1_stride0, c_2_stride0, c_3_stride0, c_4_stride0, c_5_stride0, c_6_stride0, c_7_stride0
+        );
+
+        // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+        int a_shape0 = choose_i32(
+            g, a_0_shape0, a_1_shape0, a_2_shape0, a_3_shape0, a_4_shape0, a_5_shape0, a_6_shape0, a_7_shape0
+        );
+        int a_shape1 = choose_i32(
+            g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1
+        );
+        long a = choose_i64(g, a_0, a_1, a_2, a_3, a_4, a_5, a_6, a_7);
+        long a_stride0 = choose_i64(
+            g, a_0_stride0, a_1_stride0, a_2_stride0, a_3_stride0, a_4_stride0, a_5_stride0, a_6_stride0, a_7_stride0
+        );
+        long a_scales = choose_i64(
+            g, a_0_scales, a_1_scales, a_2_scales, a_3_scales, a_4_scales, a_5_scales, a_6_scales, a_7_scales
+        );
+        long a_scales_stride0 = choose_i64(
+            g, a_0_scales_stride0, a_1_scales_stride0, a_2_scales_stride0, a_3_scales_stride0, a_4_scales_stride0,
+            a_5_scales_stride0, a_6_scales_stride0, a_7_scales_stride0
+        );
+
+        // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+        int b_shape0 = choose_i32(
+            g, b_0_shape0, b_1_shape0, b_2_shape0, b_3_shape0, b_4_shape0, b_5_shape0, b_6_shape0, b_7_shape0
+        );
+        int b_shape1 = choose_i32(
+            g, b_0_shape1, b_1_shape1, b_2_shape1, b_3_shape1, b_4_shape1, b_5_shape1, b_6_shape1, b_7_shape1
+        );
+        long b = choose_i64(g, b_0, b_1, b_2, b_3, b_4, b_5, b_6, b_7);
+        long b_stride0 = choose_i64(
+            g, b_0_stride0, b_1_stride0, b_2_stride0, b_3_stride0, b_4_stride0, b_5_stride0, b_6_stride0, b_7_stride0
+        );
+        long b_scales = choose_i64(
+            g, b_0_scales, b_1_scales, b_2_scales, b_3_scales, b_4_scales, b_5_scales, b_6_scales, b_7_scales
+        );
+        long b_scales_stride0 = choose_i64(
+            g, b_0_scales_stride0, b_1_scales_stride0, b_2_scales_stride0, b_3_scales_stride0, b_4_scales_stride0,
+            b_5_scales_stride0, b_6_scales_stride0, b_7_scales_stride0
+        );
+
+        // > kernel.py:13: for m, n in tw.grid(*c[g].shape):
         int m_tiles = (c_shape0 + 127) >> 7;
         int n_tiles = c_shape1 >> 7;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
-        for (int item_2 = first_item; item_2 < (items); item_2 += 8 * processors) {
+        for (int item_2 = first_item; item_2 < items; item_2 += 8 * processors) {
             int band = 16 * (item_2 / (16 * n_tiles));
             int height = min_i32(m_tiles - band, 16);
             int within = item_2 - band * n_tiles;
@@ -303,80 +264,105 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             int row = band + within - column * height;
             int n0 = 128 * column;
             int m0 = 128 * row;
+
+            // > kernel.py:14: acc = tw.zeros(m, n)
             float acc[128] = {};
+
+            // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
             int k_iterations = a_shape1 >> 8;
             int current = 0;
-            int free = 38912;
+            int free = SLOT_BYTES;
+
+            // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
             if (warp == 0) {
                 int height_2 = max_i32(a_shape0 - m0, 0);
-                tdm_load_1_128_128_256(lds, shared, a + long(m0) * a_stride0, a_shape1 >> 1, height_2, a_stride0);
+                tdm_load_1_128_columns_128_rows_padded256(
+                    lds, shared, a + long(m0) * a_stride0, a_shape1 >> 1, height_2, a_stride0
+                );
                 int height_3 = max_i32(((b_shape0 + 127) >> 7) - (n0 >> 7), 0);
-                tdm_load_4_512_1_0(
-                    lds, shared + 36864,
+                tdm_load_4_512_columns_1_rows(
+                    lds,
+                    shared + B_SCALES_IN_SLOT,
                     b_scales + long(n0 >> 7) * b_scales_stride0,
                     128 * (b_shape1 >> 6),
                     height_3,
-                    b_scales_stride0 >> 2);
+                    b_scales_stride0 >> 2
+                );
             }
             if (warp == 1) {
                 int height_2 = max_i32(((a_shape0 + 127) >> 7) - (m0 >> 7), 0);
-                tdm_load_4_512_1_0(
-                    lds, shared + 17408,
+                tdm_load_4_512_columns_1_rows(
+                    lds,
+                    shared + A_SCALES_IN_SLOT,
                     a_scales + long(m0 >> 7) * a_scales_stride0,
                     128 * (a_shape1 >> 6),
                     height_2,
-                    a_scales_stride0 >> 2);
+                    a_scales_stride0 >> 2
+                );
             }
             if (warp == 2) {
                 int height_2 = max_i32(b_shape0 - n0, 0);
-                tdm_load_1_128_128_256(
-                    lds, shared + 19456,
-                    b + long(n0) * b_stride0,
-                    b_shape1 >> 1,
-                    height_2,
-                    b_stride0);
+                tdm_load_1_128_columns_128_rows_padded256(
+                    lds, shared + B_IN_SLOT, b + long(n0) * b_stride0, b_shape1 >> 1, height_2, b_stride0
+                );
             }
+
+            // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 tdm_wait_0();
                 sync_block();
+
+                // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
                 if (warp == 0) {
                     int height_2 = max_i32(a_shape0 - m0, 0);
-                    tdm_load_1_128_128_256(
-                        lds, shared + free,
+                    tdm_load_1_128_columns_128_rows_padded256(
+                        lds,
+                        shared + free,
                         a + long(m0) * a_stride0 + long(128 * k + 128),
                         max_i32((a_shape1 >> 1) - 128 * k - 128, 0),
                         height_2,
-                        a_stride0);
+                        a_stride0
+                    );
                     int height_3 = max_i32(((b_shape0 + 127) >> 7) - (n0 >> 7), 0);
-                    tdm_load_4_512_1_0(
-                        lds, shared + free + 36864,
+                    tdm_load_4_512_columns_1_rows(
+                        lds,
+                        shared + free + B_SCALES_IN_SLOT,
                         b_scales + long(n0 >> 7) * b_scales_stride0 + 512 * long(4 * k + 4),
                         max_i32(128 * (b_shape1 >> 6) - 512 * k - 512, 0),
                         height_3,
-                        b_scales_stride0 >> 2);
+                        b_scales_stride0 >> 2
+                    );
                 }
                 if (warp == 1) {
                     int height_2 = max_i32(((a_shape0 + 127) >> 7) - (m0 >> 7), 0);
-                    tdm_load_4_512_1_0(
-                        lds, shared + free + 17408,
+                    tdm_load_4_512_columns_1_rows(
+                        lds,
+                        shared + free + A_SCALES_IN_SLOT,
                         a_scales + long(m0 >> 7) * a_scales_stride0 + 512 * long(4 * k + 4),
                         max_i32(128 * (a_shape1 >> 6) - 512 * k - 512, 0),
                         height_2,
-                        a_scales_stride0 >> 2);
+                        a_scales_stride0 >> 2
+                    );
                 }
                 if (warp == 2) {
                     int height_2 = max_i32(b_shape0 - n0, 0);
-                    tdm_load_1_128_128_256(
-                        lds, shared + free + 19456,
+                    tdm_load_1_128_columns_128_rows_padded256(
+                        lds,
+                        shared + free + B_IN_SLOT,
                         b + long(n0) * b_stride0 + long(128 * k + 128),
                         max_i32((b_shape1 >> 1) - 128 * k - 128, 0),
                         height_2,
-                        b_stride0);
+                        b_stride0
+                    );
                 }
+
+                // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                 free = current;
                 int slot = shared + free;
-                current = 38912 - free;
+                current = SLOT_BYTES - free;
+
+                // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
                 int a_tile[64];
                 int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp >> 1) + 16 * ((lane >> 1) & 7);
                 #pragma unroll
@@ -387,19 +373,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                 int row_3 = slot + 16 * (lane & 15) + 8 * (warp >> 1);
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    load_shared_8_i32(lds, &a_scales_tile[2 * i], row_3 + 256 * i + 17408);
+                    load_shared_8_i32(lds, &a_scales_tile[2 * i], row_3 + 256 * i + A_SCALES_IN_SLOT);
                 }
                 int b_tile[64];
                 int row_4 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 8704 * (warp & 1) + 16 * ((lane >> 1) & 7);
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4) + 19456);
+                    load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 32 * (i % 4) + 2176 * (i / 4) + B_IN_SLOT);
                 }
                 int b_scales_tile[16];
                 int row_5 = slot + 16 * (lane & 15) + 8 * (warp & 1);
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    load_shared_8_i32(lds, &b_scales_tile[2 * i], row_5 + 256 * i + 36864);
+                    load_shared_8_i32(lds, &b_scales_tile[2 * i], row_5 + 256 * i + B_SCALES_IN_SLOT);
                 }
                 #pragma unroll
                 for (int subtile = 0; subtile < 2; ++subtile) {
@@ -416,34 +402,38 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
                     int n_scales[8];
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
-                        n_scales[i] = b_scales_tile[i / 4 + 2 * ((i / 2) % 2) + 8 * subtile + 4 * (i % 2)];
+                        n_scales[i] = b_scales_tile[i / 4 + 2 * (i / 2 % 2) + 8 * subtile + 4 * (i % 2)];
                     }
                     int m_scales[8];
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
-                        m_scales[i] = a_scales_tile[i / 4 + 2 * ((i / 2) % 2) + 8 * subtile + 4 * (i % 2)];
+                        m_scales[i] = a_scales_tile[i / 4 + 2 * (i / 2 % 2) + 8 * subtile + 4 * (i % 2)];
                     }
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
-                        wmma_128_e2m1_e2m1_ue4m3_16(
-                            &acc[8 * i],
-                            &n_fragments[8 * (i / 4)],
-                            &m_fragments[8 * (i % 4)],
-                            &n_scales[2 * (i / 4)],
-                            &m_scales[2 * (i % 4)]);
+                        wmma_k128_e2m1_ue4m3_block16(
+                            &acc[8 * i], &n_fragments[8 * (i / 4)], &m_fragments[8 * (i % 4)], &n_scales[2 * (i / 4)],
+                            &m_scales[2 * (i % 4)]
+                        );
                     }
                 }
             }
+
+            // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
             tdm_wait_0();
             sync_block();
-            int staging = shared + 34816 * buffer + 77824;
+
+            // > kernel.py:17: c[g][m, n] = acc
+            int staging = shared + 34816 * buffer + C_STAGING;
             int row_2 = staging + 16 * (lane >> 4) + 128 * (warp & 1) + 272 * (lane & 15) + 17408 * (warp >> 1);
             #pragma unroll
             for (int subtile = 0; subtile < 4; ++subtile) {
                 int c_out[16];
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    c_out[i] = pack_f16(acc[2 * (i % 4) + 8 * subtile + 32 * (i / 4)], acc[2 * (i % 4) + 8 * subtile + 32 * (i / 4) + 1]);
+                    c_out[i] = pack_f16(
+                        acc[2 * (i % 4) + 8 * subtile + 32 * (i / 4)], acc[2 * (i % 4) + 8 * subtile + 32 * (i / 4) + 1]
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
@@ -456,14 +446,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             sync_block();
             if (warp == 3) {
                 int height_2 = max_i32(c_shape0 - m0, 0);
-                tdm_store_2_136_128(
-                    lds, staging,
+                tdm_store_2_136_columns_128_rows(
+                    lds,
+                    staging,
                     c + long(m0) * c_stride0 + 2 * long(n0),
                     min_i32(max_i32(c_shape1 - n0, 0), 128),
                     height_2,
-                    c_stride0 >> 1);
+                    c_stride0 >> 1
+                );
             }
             buffer = buffer ^ 1;
+
+            // > kernel.py:13: for m, n in tw.grid(*c[g].shape):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

@@ -3,13 +3,14 @@
 // Schedule: j=256, warps=4, stages=2, cluster=1, split_k=1, swap=False, prepass=(), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   decode_kernel: (o_shape1 * o_shape2) * o_shape0 workgroups of 128
+//   decode_kernel: o_shape1 * o_shape2 * o_shape0 workgroups of 128
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -21,7 +22,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
@@ -71,7 +74,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<__bf16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -122,7 +125,7 @@ DEVICE void store_shared_2_i32(char *lds, int address, const int *words) {
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_16_16(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b16_16(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<short, 8>;
     auto chunk = bit_cast<Vector<int, 4>>(__builtin_amdgcn_ds_load_tr16_b128_v8i16((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
@@ -135,7 +138,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 16 rows by 136 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_136_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_136_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 136u << 16),
@@ -158,61 +163,35 @@ DEVICE void store_global_8_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void decode_kernel(
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int keys_shape0,
-    int keys_shape1,
-    int keys_shape3,
-    long keys,
-    long keys_stride0,
-    long keys_stride1,
-    long keys_stride2,
-    int values_shape0,
-    int values_shape1,
-    int values_shape3,
-    long values,
-    long values_stride0,
-    long values_stride1,
-    long values_stride2,
-    int table_shape1,
-    long table,
-    long table_stride0,
-    long lens,
-    int o_shape0,
-    int o_shape1,
-    int o_shape2,
-    int o_shape3,
-    int o_shape4,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long o_stride3,
-    int lse_shape3,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    long lse_stride2,
-    float scale
+extern "C" KERNEL(128) void decode_kernel(
+    int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int keys_shape0,
+    int keys_shape1, int keys_shape3, long keys, long keys_stride0, long keys_stride1, long keys_stride2,
+    int values_shape0, int values_shape1, int values_shape3, long values, long values_stride0, long values_stride1,
+    long values_stride2, int table_shape1, long table, long table_stride0, long lens, int o_shape0, int o_shape1,
+    int o_shape2, int o_shape3, int o_shape4, long o, long o_stride0, long o_stride1, long o_stride2, long o_stride3,
+    int lse_shape3, long lse, long lse_stride0, long lse_stride1, long lse_stride2, float scale
 ) {
     __attribute__((shared, aligned(1024))) char lds[296192];
+    constexpr int P_TILE_BUFFER = 0x46400;
+    constexpr int QUERY_MAX_BUFFER = 0x46000;
+    constexpr int SLOT_BYTES = 143360;
+    constexpr int TOTAL_BUFFER = 0x48400;
+    constexpr int VALUES_IN_SLOT = 69632;
+
+    // From byte 0 of shared memory, 2 slots of 143360 bytes: keys at 0, values at 69632.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 2 slots of 143360 bytes: keys at 0, values at 69632.
     int buffer = 0;
+
+    // > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
     int b_tiles = o_shape1;
     int h_tiles = o_shape2;
     int s_tiles = o_shape0;
     int item = block;
-    int section_planes = floordiv_i32(b_tiles * h_tiles - 1, max_i32(((b_tiles * h_tiles) * s_tiles + 256) >> 9, 1)) + 1;
+    int section_planes = floordiv_i32(b_tiles * h_tiles - 1, max_i32((b_tiles * h_tiles * s_tiles + 256) >> 9, 1)) + 1;
     int section = item / (section_planes * s_tiles);
     int own_planes = min_i32(b_tiles * h_tiles - section * section_planes, section_planes);
     int place = item - section * (section_planes * s_tiles);
@@ -223,63 +202,89 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     int s = longer;
     int h = h_tile;
     int b = rest;
+
+    // > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
     int query[32];
     int whole4_left = q_shape2 - (lane & 15);
     int whole128_left = q_shape3 - 8 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(lane & 15) * int(q_stride2) + 2 * long(8 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(lane & 15) * int(q_stride2)
+        + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_16_i32(&query[4 * i], q_at + 32 * i, (0 < whole4_left) & ((16 * i) < whole128_left));
+        load_global_16_i32(&query[4 * i], q_at + 32 * i, (whole4_left > 0) & (16 * i < whole128_left));
     }
     float factor = scale * 1.4426950216293335f;
+
+    // > paged.py:42: length = tw.minimum(lens[b], room)
     int lens_tile[1];
     load_global_4_i32(lens_tile, lens + 4 * long(b), true);
-    int number = lens_tile[0];
-    int length = min_i32(number, table_shape1 * keys_shape1);
-    int number_2 = add_i32(length, 128 * o_shape0);
-    int number_3 = sub_i32(number_2, int(1));
-    int number_4 = floordiv_i32(number_3, 128 * o_shape0);
-    int share = mul_i32(number_4, int(128));
+    int lens_value = lens_tile[0];
+    int length = min_i32(lens_value, table_shape1 * keys_shape1);
+
+    // > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+    int length_sum = add_i32(length, 128 * o_shape0);
+    int length_difference = sub_i32(length_sum, int(1));
+    int length_quotient = floordiv_i32(length_difference, 128 * o_shape0);
+    int share = mul_i32(length_quotient, int(128));
+
+    // > paged.py:45: start = s * share if window is None else s * share + length - seen
     int start = mul_i32(s, share);
+
+    // > paged.py:46: return length, start, start + share
     int stop = add_i32(start, share);
-    int number_5 = max_i32(length, int(0));
-    int number_6 = min_i32(number_5, int(0x7FFF0000));
-    int number_7 = max_i32(start, int(0));
-    int number_8 = min_i32(number_7, int(0x7FFF0000));
-    int number_9 = max_i32(stop, int(0));
-    int number_10 = min_i32(number_9, number_6);
-    int number_11 = max_i32(number_10, number_8);
-    int j_start = number_8;
-    int j_stop = number_11;
-    float number_12 = factor * 0.5f;
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    int length_max = max_i32(length, int(0));
+    int length_min = min_i32(length_max, int(0x7FFF0000));
+    int start_max = max_i32(start, int(0));
+    int start_min = min_i32(start_max, int(0x7FFF0000));
+    int stop_max = max_i32(stop, int(0));
+    int stop_min = min_i32(stop_max, length_min);
+    int stop_max_2 = max_i32(stop_min, start_min);
+    int j_start = start_min;
+    int j_stop = stop_max_2;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     float decay[8] = {};
-    int carried[64] = {};
+    int p_tile[64] = {};
+
+    // > paged.py:68: top, total, acc = tw.full(group, value=-math.inf), tw.zeros(group), tw.zeros(group, depth)
     float top[8];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[8] = {};
     float acc[16] = {};
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     int j_iterations = (j_stop - j_start + 255) >> 8;
     int j_full = max_i32(max_i32(min_i32(j_stop, j_stop) - j_start, 0) >> 8, 1);
     int current = 0;
-    int free = 143360;
+    int free = SLOT_BYTES;
     int keys_next[128] = {};
     int values_next[128] = {};
-    if (0 < j_iterations) {
-        int common[32];
+
+    // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, top, t ...
+    if (j_iterations > 0) {
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[32];
         int j_first = j_start + (lane >> 4) + 2 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = j_first + 8 * i;
+            j_index[i] = j_first + 8 * i;
         }
-        int common_2[32];
+        int j_sum[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_2[i] = add_i32(common[i], int(0));
+            j_sum[i] = add_i32(j_index[i], int(0));
         }
-        int common_3[16];
+        int j_shifted[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_3[i] = common_2[2 * i] >> int(4);
+            j_shifted[i] = j_sum[2 * i] >> int(4);
         }
         int table_tile[32];
         int j_left = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -288,14 +293,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         for (int i = 0; i < 32; ++i) {
             load_global_4_i32(
                 &table_tile[i],
-                table_at + 4 * long(common_3[i / 2]),
-                ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i) < j_left));
+                table_at + 4 * long(j_shifted[i / 2]),
+                ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i < j_left)
+            );
         }
-        int common_4[32];
+        int j_and[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_4[i] = common_2[i] & int(15);
+            j_and[i] = j_sum[i] & int(15);
         }
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_2[128];
         int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
         int j_left_2 = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -304,30 +312,39 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         for (int i = 0; i < 32; ++i) {
             load_global_16_i32(
                 &keys_2[4 * i],
-                keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((8 * i) < j_left_2));
+                keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(j_and[i]), int(keys_stride1)),
+                (
+                    (
+                        (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                        & (j_and[i] < keys_shape1)
+                    )
+                    & (whole128_left_2 > 0)
+                )
+                & (8 * i < j_left_2)
+            );
         }
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
             keys_next[i] = keys_2[i];
         }
     }
-    if (0 < j_iterations) {
-        int common[32];
+    if (j_iterations > 0) {
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[32];
         int j_first = j_start + (lane >> 4) + 2 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = j_first + 8 * i;
+            j_index[i] = j_first + 8 * i;
         }
-        int common_2[32];
+        int j_sum[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_2[i] = add_i32(common[i], int(0));
+            j_sum[i] = add_i32(j_index[i], int(0));
         }
-        int common_3[16];
+        int j_shifted[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_3[i] = common_2[2 * i] >> int(4);
+            j_shifted[i] = j_sum[2 * i] >> int(4);
         }
         int table_tile[32];
         int j_left = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -336,14 +353,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         for (int i = 0; i < 32; ++i) {
             load_global_4_i32(
                 &table_tile[i],
-                table_at + 4 * long(common_3[i / 2]),
-                ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i) < j_left));
+                table_at + 4 * long(j_shifted[i / 2]),
+                ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i < j_left)
+            );
         }
-        int common_4[32];
+        int j_and[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_4[i] = common_2[i] & int(15);
+            j_and[i] = j_sum[i] & int(15);
         }
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int values_2[128];
         int whole128_left_2 = values_shape3 - 8 * (lane & 15);
         int j_left_2 = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -352,16 +372,30 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         for (int i = 0; i < 32; ++i) {
             load_global_16_i32(
                 &values_2[4 * i],
-                values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((8 * i) < j_left_2)) & ((j_start + 8 * i + (lane >> 4) + 2 * warp) < j_stop));
+                values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                + mul_i32(long(j_and[i]), int(values_stride1)),
+                (
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < values_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (8 * i < j_left_2)
+                )
+                & (j_start + 8 * i + (lane >> 4) + 2 * warp < j_stop)
+            );
         }
         #pragma unroll
         for (int i = 0; i < 128; ++i) {
             values_next[i] = values_2[i];
         }
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    if (j_iterations > 0) {
         int row = shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -370,24 +404,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         int row_2 = shared + current + 576 * warp + 16 * lane + 16 * (lane >> 3);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            store_shared_16_i32(lds, row_2 + 2304 * i + 69632, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 2304 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
-        if (1 < j_iterations) {
-            int common[32];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j_iterations > 1) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[32];
             int j_first = j_start + (lane >> 4) + 2 * warp;
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = j_first + 8 * i + 256;
+                j_index[i] = j_first + 8 * i + 256;
             }
-            int common_2[32];
+            int j_sum[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[16];
+            int j_shifted[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = common_2[2 * i] >> int(4);
+                j_shifted[i] = j_sum[2 * i] >> int(4);
             }
             int table_tile[32];
             int j_left = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -396,14 +433,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i / 2]),
-                    ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i + 256) < j_left));
+                    table_at + 4 * long(j_shifted[i / 2]),
+                    ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i + 256 < j_left)
+                );
             }
-            int common_4[32];
+            int j_and[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[128];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -412,30 +452,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((8 * i + 256) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (8 * i + 256 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 128; ++i) {
                 keys_next[i] = keys_2[i];
             }
         }
-        if (0 < j_iterations) {
-            int common[32];
+        if (j_iterations > 0) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[32];
             int j_first = j_start + (lane >> 4) + 2 * warp;
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = j_first + 8 * i;
+                j_index[i] = j_first + 8 * i;
             }
-            int common_2[32];
+            int j_sum[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[16];
+            int j_shifted[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = common_2[2 * i] >> int(4);
+                j_shifted[i] = j_sum[2 * i] >> int(4);
             }
             int table_tile[32];
             int j_left = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -444,14 +494,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i / 2]),
-                    ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i) < j_left));
+                    table_at + 4 * long(j_shifted[i / 2]),
+                    ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i < j_left)
+                );
             }
-            int common_4[32];
+            int j_and[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[128];
             int whole128_left_2 = values_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - (lane >> 4) - 2 * warp;
@@ -460,25 +513,41 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((8 * i) < j_left_2)) & ((j_start + 8 * i + (lane >> 4) + 2 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (8 * i < j_left_2)
+                    )
+                    & (j_start + 8 * i + (lane >> 4) + 2 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 128; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 143360 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[128];
         int row_3 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_16_i32(lds, &keys_tile[4 * i], row_3 + 32 * (i % 8) + 4352 * (i / 8));
         }
-        float product[32] = {};
+        float query_product[32] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -488,121 +557,149 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                wmma_32_bf16_bf16(&product[8 * i], &query[8 * subtile], &j_fragments[8 * i]);
+                wmma_k32_bf16(&query_product[8 * i], &query[8 * subtile], &j_fragments[8 * i]);
             }
         }
-        float total_2[8];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[8];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[4];
         int j_first = j_start + (lane & 15) + 64 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = j_first + 16 * i;
+            j_index[i] = j_first + 16 * i;
         }
-        bool common_2[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = common[i] < j_stop;
+            j_inside[i] = j_index[i] < j_stop;
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i % 8] = __builtin_fmaxf(total_2[i % 8], common_2[i / 8] ? product[i] : __builtin_nanf(""));
+            query_max[i % 8] = __builtin_fmaxf(
+                query_max[i % 8], j_inside[i / 8] ? query_product[i] : __builtin_nanf("")
+            );
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 16 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_4_f32(lds, partials + 32 * i + 0x46000, &total_2[i]);
+            store_shared_4_f32(lds, partials + 32 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j + 0x46000);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[8];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile[32];
-        int common_3[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[32];
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index_2[4];
         int j_first_2 = j_start + (lane & 15) + 64 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = j_first_2 + 16 * i;
+            j_index_2[i] = j_first_2 + 16 * i;
         }
-        bool common_4[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = common_3[i] < j_stop;
+            j_inside_2[i] = j_index_2[i] < j_stop;
         }
-        float common_5[8];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_5[i] = new_top[i] * 0.5f;
+            new_top_scaled[i] = new_top[i] * 0.5f;
         }
-        float common_6[32];
+        float new_top_exp2[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_6[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - common_5[i % 8]);
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top_scaled[i % 8]);
         }
         float p[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            p[i] = common_6[i] * common_6[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = common_4[i / 8] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i / 8] ? p[i] : 0.0f;
         }
-        float total_3[8] = {};
+        float p_sum[8] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_3[i % 8] = total_3[i % 8] + tile[i];
+            p_sum[i % 8] = p_sum[i % 8] + p_masked[i];
         }
-        float total_4[8];
+        float total_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile_out[i] = pack_bf16(tile[i / 4 + 8 * (i % 4)], 0.0f);
+            tile_out[i] = pack_bf16(p_masked[i / 4 + 8 * (i % 4)], 0.0f);
         }
         int row_4 = shared + 1024 * (lane >> 4) + 2048 * warp + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             store_shared_2_i32(
-                lds, row_4 + 128 * (i / 4) + 16 * ((2 * (i % 4) + ((lane >> 3) & 1)) ^ (i / 4)) + 0x46400,
-                &tile_out[i]);
+                lds,
+                row_4 + 128 * (i / 4) + 16 * ((2 * (i % 4) + ((lane >> 3) & 1)) ^ (i / 4)) + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[64];
@@ -610,16 +707,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &shared_tile[4 * i],
-                row_5 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 4)) ^ (lane & 7)) + 0x46400);
+                lds,
+                &shared_tile[4 * i],
+                row_5 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -627,12 +728,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The tiles that need no mask.
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
+    for (int j = 1; j < j_full; ++j) {
         int row = shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -641,24 +744,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         int row_2 = shared + current + 576 * warp + 16 * lane + 16 * (lane >> 3);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            store_shared_16_i32(lds, row_2 + 2304 * i + 69632, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 2304 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
-        if ((j + 1) < j_iterations) {
-            int common[32];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j + 1 < j_iterations) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[32];
             int j_first = j_start + 256 * j + (lane >> 4) + 2 * warp;
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = j_first + 8 * i + 256;
+                j_index[i] = j_first + 8 * i + 256;
             }
-            int common_2[32];
+            int j_sum[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[16];
+            int j_shifted[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = common_2[2 * i] >> int(4);
+                j_shifted[i] = j_sum[2 * i] >> int(4);
             }
             int table_tile[32];
             int j_left = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -667,14 +773,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i / 2]),
-                    ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i + 256) < j_left));
+                    table_at + 4 * long(j_shifted[i / 2]),
+                    ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i + 256 < j_left)
+                );
             }
-            int common_4[32];
+            int j_and[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[128];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -683,8 +792,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((8 * i + 256) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (8 * i + 256 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 128; ++i) {
@@ -692,21 +810,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             }
         }
         if (j < j_iterations) {
-            int common[32];
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[32];
             int j_first = j_start + 256 * j + (lane >> 4) + 2 * warp;
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = j_first + 8 * i;
+                j_index[i] = j_first + 8 * i;
             }
-            int common_2[32];
+            int j_sum[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[16];
+            int j_shifted[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = common_2[2 * i] >> int(4);
+                j_shifted[i] = j_sum[2 * i] >> int(4);
             }
             int table_tile[32];
             int j_left = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -715,14 +834,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i / 2]),
-                    ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i) < j_left));
+                    table_at + 4 * long(j_shifted[i / 2]),
+                    ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i < j_left)
+                );
             }
-            int common_4[32];
+            int j_and[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[128];
             int whole128_left_2 = values_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -731,25 +853,41 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((8 * i) < j_left_2)) & ((j_start + 256 * j + 8 * i + (lane >> 4) + 2 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (8 * i < j_left_2)
+                    )
+                    & (j_start + 256 * j + 8 * i + (lane >> 4) + 2 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 128; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 143360 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[128];
         int row_3 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_16_i32(lds, &keys_tile[4 * i], row_3 + 32 * (i % 8) + 4352 * (i / 8));
         }
-        float product[32] = {};
+        float query_product[32] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -759,119 +897,141 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                wmma_32_bf16_bf16(&product[8 * i], &query[8 * subtile], &j_fragments[8 * i]);
+                wmma_k32_bf16(&query_product[8 * i], &query[8 * subtile], &j_fragments[8 * i]);
             }
         }
         int values_tile[128];
-        int row_4 = slot + 16 * ((lane >> 3) & 1) + 64 * warp + 2304 * (lane >> 4) + 288 * (lane & 7) + 16 * (warp >> 1);
+        int row_4 = (
+            slot + 16 * ((lane >> 3) & 1) + 64 * warp + 2304 * (lane >> 4) + 288 * (lane & 7) + 16 * (warp >> 1)
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_16_16(
-                lds, &values_tile[4 * i],
-                row_4 + 32 * ((i / 2) % 2) + 4608 * (i % 2) + 9216 * (i / 4) + 69632);
+            load_transposed_b16_16(
+                lds, &values_tile[4 * i], row_4 + 32 * (i / 2 % 2) + 4608 * (i % 2) + 9216 * (i / 4) + VALUES_IN_SLOT
+            );
         }
-        float tile[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile[i] = acc[i] * decay[i % 8];
+            acc_scaled[i] = acc[i] * decay[i % 8];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                wmma_32_bf16_bf16(&tile[8 * i], &carried[8 * subtile], &values_tile[16 * subtile + 8 * i]);
+                wmma_k32_bf16(&acc_scaled[8 * i], &p_tile[8 * subtile], &values_tile[16 * subtile + 8 * i]);
             }
         }
-        float total_2[8];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[8];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i % 8] = __builtin_fmaxf(total_2[i % 8], product[i]);
+            query_max[i % 8] = __builtin_fmaxf(query_max[i % 8], query_product[i]);
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 16 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_4_f32(lds, partials + 32 * i + 0x46000, &total_2[i]);
+            store_shared_4_f32(lds, partials + 32 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j_2 = 0; j_2 < 4; ++j_2) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j_2 + 0x46000);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j_2 + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[8];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[32];
-        float common[8];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[32];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common[i] = new_top[i] * 0.5f;
+            new_top_scaled[i] = new_top[i] * 0.5f;
         }
-        float common_2[32];
+        float new_top_exp2[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_2[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - common[i % 8]);
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top_scaled[i % 8]);
         }
         float p[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            p[i] = common_2[i] * common_2[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile_2[i] = p[i];
+            p_f32[i] = p[i];
         }
-        float total_3[8] = {};
+        float p_sum[8] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_3[i % 8] = total_3[i % 8] + tile_2[i];
+            p_sum[i % 8] = p_sum[i % 8] + p_f32[i];
         }
-        float total_4[8];
+        float total_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile_out[i] = pack_bf16(tile_2[i / 4 + 8 * (i % 4)], 0.0f);
+            tile_out[i] = pack_bf16(p_f32[i / 4 + 8 * (i % 4)], 0.0f);
         }
         int row_5 = shared + 1024 * (lane >> 4) + 2048 * warp + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             store_shared_2_i32(
-                lds, row_5 + 128 * (i / 4) + 16 * ((2 * (i % 4) + ((lane >> 3) & 1)) ^ (i / 4)) + 0x46400,
-                &tile_out[i]);
+                lds,
+                row_5 + 128 * (i / 4) + 16 * ((2 * (i % 4) + ((lane >> 3) & 1)) ^ (i / 4)) + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[64];
@@ -879,20 +1039,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &shared_tile[4 * i],
-                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 4)) ^ (lane & 7)) + 0x46400);
+                lds,
+                &shared_tile[4 * i],
+                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -900,12 +1064,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
+    for (int j = j_full; j < j_iterations; ++j) {
         int row = shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -914,24 +1080,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         int row_2 = shared + current + 576 * warp + 16 * lane + 16 * (lane >> 3);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            store_shared_16_i32(lds, row_2 + 2304 * i + 69632, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 2304 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
-        if ((j + 1) < j_iterations) {
-            int common[32];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j + 1 < j_iterations) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[32];
             int j_first = j_start + 256 * j + (lane >> 4) + 2 * warp;
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = j_first + 8 * i + 256;
+                j_index[i] = j_first + 8 * i + 256;
             }
-            int common_2[32];
+            int j_sum[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[16];
+            int j_shifted[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = common_2[2 * i] >> int(4);
+                j_shifted[i] = j_sum[2 * i] >> int(4);
             }
             int table_tile[32];
             int j_left = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -940,14 +1109,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i / 2]),
-                    ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i + 256) < j_left));
+                    table_at + 4 * long(j_shifted[i / 2]),
+                    ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i + 256 < j_left)
+                );
             }
-            int common_4[32];
+            int j_and[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[128];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -956,8 +1128,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((8 * i + 256) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (8 * i + 256 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 128; ++i) {
@@ -965,21 +1146,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             }
         }
         if (j < j_iterations) {
-            int common[32];
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[32];
             int j_first = j_start + 256 * j + (lane >> 4) + 2 * warp;
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common[i] = j_first + 8 * i;
+                j_index[i] = j_first + 8 * i;
             }
-            int common_2[32];
+            int j_sum[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[16];
+            int j_shifted[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = common_2[2 * i] >> int(4);
+                j_shifted[i] = j_sum[2 * i] >> int(4);
             }
             int table_tile[32];
             int j_left = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -988,14 +1170,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i / 2]),
-                    ((0 <= common_3[i / 2]) & (common_3[i / 2] < table_shape1)) & ((8 * i) < j_left));
+                    table_at + 4 * long(j_shifted[i / 2]),
+                    ((j_shifted[i / 2] >= 0) & (j_shifted[i / 2] < table_shape1)) & (8 * i < j_left)
+                );
             }
-            int common_4[32];
+            int j_and[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[128];
             int whole128_left_2 = values_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 256 * j - (lane >> 4) - 2 * warp;
@@ -1004,25 +1189,41 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             for (int i = 0; i < 32; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((8 * i) < j_left_2)) & ((j_start + 256 * j + 8 * i + (lane >> 4) + 2 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (8 * i < j_left_2)
+                    )
+                    & (j_start + 256 * j + 8 * i + (lane >> 4) + 2 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 128; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 143360 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[128];
         int row_3 = slot + 16 * (lane >> 4) + 272 * (lane & 15) + 17408 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_16_i32(lds, &keys_tile[4 * i], row_3 + 32 * (i % 8) + 4352 * (i / 8));
         }
-        float product[32] = {};
+        float query_product[32] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int j_fragments[32];
@@ -1032,141 +1233,173 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                wmma_32_bf16_bf16(&product[8 * i], &query[8 * subtile], &j_fragments[8 * i]);
+                wmma_k32_bf16(&query_product[8 * i], &query[8 * subtile], &j_fragments[8 * i]);
             }
         }
         int values_tile[128];
-        int row_4 = slot + 16 * ((lane >> 3) & 1) + 64 * warp + 2304 * (lane >> 4) + 288 * (lane & 7) + 16 * (warp >> 1);
+        int row_4 = (
+            slot + 16 * ((lane >> 3) & 1) + 64 * warp + 2304 * (lane >> 4) + 288 * (lane & 7) + 16 * (warp >> 1)
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_16_16(
-                lds, &values_tile[4 * i],
-                row_4 + 32 * ((i / 2) % 2) + 4608 * (i % 2) + 9216 * (i / 4) + 69632);
+            load_transposed_b16_16(
+                lds, &values_tile[4 * i], row_4 + 32 * (i / 2 % 2) + 4608 * (i % 2) + 9216 * (i / 4) + VALUES_IN_SLOT
+            );
         }
-        float tile[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile[i] = acc[i] * decay[i % 8];
+            acc_scaled[i] = acc[i] * decay[i % 8];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                wmma_32_bf16_bf16(&tile[8 * i], &carried[8 * subtile], &values_tile[16 * subtile + 8 * i]);
+                wmma_k32_bf16(&acc_scaled[8 * i], &p_tile[8 * subtile], &values_tile[16 * subtile + 8 * i]);
             }
         }
-        float total_2[8];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[8];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[4];
         int j_first = j_start + 256 * j + (lane & 15) + 64 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = j_first + 16 * i;
+            j_index[i] = j_first + 16 * i;
         }
-        bool common_2[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = common[i] < j_stop;
+            j_inside[i] = j_index[i] < j_stop;
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i % 8] = __builtin_fmaxf(total_2[i % 8], common_2[i / 8] ? product[i] : __builtin_nanf(""));
+            query_max[i % 8] = __builtin_fmaxf(
+                query_max[i % 8], j_inside[i / 8] ? query_product[i] : __builtin_nanf("")
+            );
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 16 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_4_f32(lds, partials + 32 * i + 0x46000, &total_2[i]);
+            store_shared_4_f32(lds, partials + 32 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j_2 = 0; j_2 < 4; ++j_2) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j_2 + 0x46000);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j_2 + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[8];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[32];
-        int common_3[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[32];
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index_2[4];
         int j_first_2 = j_start + 256 * j + (lane & 15) + 64 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = j_first_2 + 16 * i;
+            j_index_2[i] = j_first_2 + 16 * i;
         }
-        bool common_4[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = common_3[i] < j_stop;
+            j_inside_2[i] = j_index_2[i] < j_stop;
         }
-        float common_5[8];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_5[i] = new_top[i] * 0.5f;
+            new_top_scaled[i] = new_top[i] * 0.5f;
         }
-        float common_6[32];
+        float new_top_exp2[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_6[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - common_5[i % 8]);
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top_scaled[i % 8]);
         }
         float p[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            p[i] = common_6[i] * common_6[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile_2[i] = common_4[i / 8] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i / 8] ? p[i] : 0.0f;
         }
-        float total_3[8] = {};
+        float p_sum[8] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_3[i % 8] = total_3[i % 8] + tile_2[i];
+            p_sum[i % 8] = p_sum[i % 8] + p_masked[i];
         }
-        float total_4[8];
+        float total_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile_out[i] = pack_bf16(tile_2[i / 4 + 8 * (i % 4)], 0.0f);
+            tile_out[i] = pack_bf16(p_masked[i / 4 + 8 * (i % 4)], 0.0f);
         }
         int row_5 = shared + 1024 * (lane >> 4) + 2048 * warp + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             store_shared_2_i32(
-                lds, row_5 + 128 * (i / 4) + 16 * ((2 * (i % 4) + ((lane >> 3) & 1)) ^ (i / 4)) + 0x46400,
-                &tile_out[i]);
+                lds,
+                row_5 + 128 * (i / 4) + 16 * ((2 * (i % 4) + ((lane >> 3) & 1)) ^ (i / 4)) + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[64];
@@ -1174,20 +1407,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &shared_tile[4 * i],
-                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 4)) ^ (lane & 7)) + 0x46400);
+                lds,
+                &shared_tile[4 * i],
+                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 4)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -1195,11 +1432,13 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         }
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    if (j_iterations > 0) {
         int row = shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
@@ -1208,38 +1447,48 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         int row_2 = shared + current + 576 * warp + 16 * lane + 16 * (lane >> 3);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            store_shared_16_i32(lds, row_2 + 2304 * i + 69632, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 2304 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 143360 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int values_tile[128];
-        int row_3 = slot + 16 * ((lane >> 3) & 1) + 64 * warp + 2304 * (lane >> 4) + 288 * (lane & 7) + 16 * (warp >> 1);
+        int row_3 = (
+            slot + 16 * ((lane >> 3) & 1) + 64 * warp + 2304 * (lane >> 4) + 288 * (lane & 7) + 16 * (warp >> 1)
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_16_16(
-                lds, &values_tile[4 * i],
-                row_3 + 32 * ((i / 2) % 2) + 4608 * (i % 2) + 9216 * (i / 4) + 69632);
+            load_transposed_b16_16(
+                lds, &values_tile[4 * i], row_3 + 32 * (i / 2 % 2) + 4608 * (i % 2) + 9216 * (i / 4) + VALUES_IN_SLOT
+            );
         }
-        float tile[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile[i] = acc[i] * decay[i % 8];
+            acc_scaled[i] = acc[i] * decay[i % 8];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                wmma_32_bf16_bf16(&tile[8 * i], &carried[8 * subtile], &values_tile[16 * subtile + 8 * i]);
+                wmma_k32_bf16(&acc_scaled[8 * i], &p_tile[8 * subtile], &values_tile[16 * subtile + 8 * i]);
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
         #pragma unroll
@@ -1253,7 +1502,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     int partials = shared + 16 * (lane >> 4) + 4 * warp;
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        store_shared_4_f32(lds, partials + 32 * i + 0x48400, &total[i]);
+        store_shared_4_f32(lds, partials + 32 * i + TOTAL_BUFFER, &total[i]);
     }
     sync_block();
     int partials_2 = shared + 16 * (lane >> 4);
@@ -1263,30 +1512,36 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
         #pragma unroll
         for (int j = 0; j < 4; ++j) {
             float other[1];
-            load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j + 0x48400);
+            load_shared_4_f32(lds, other, partials_2 + 32 * i + 4 * j + TOTAL_BUFFER);
             total[i] = total[i] + other[0];
         }
     }
+
+    // > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
     int staging = shared + 5120 * buffer;
-    bool common[8];
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common[i] = total[i] == 0.0f;
+        total_test[i] = total[i] == 0.0f;
     }
-    float common_2[8];
+    float total_quotient[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_2[i] = 1.0f / total[i];
+        total_quotient[i] = 1.0f / total[i];
     }
-    float common_3[8];
+    float total_chosen[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_3[i] = common[i] ? 0.0f : common_2[i];
+        total_chosen[i] = total_test[i] ? 0.0f : total_quotient[i];
     }
+
+    // > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
     int o_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        o_out[i] = pack_bf16(acc[i / 2 + 8 * (i % 2)] * common_3[i / 2], 0.0f);
+        o_out[i] = pack_bf16(acc[i / 2 + 8 * (i % 2)] * total_chosen[i / 2], 0.0f);
     }
     int row = staging + 64 * warp + 2176 * (lane >> 4) + 2 * (lane & 15);
     #pragma unroll
@@ -1298,25 +1553,30 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void d
     }
     sync_block();
     if (warp == 3) {
-        tdm_store_2_136_16(
-            lds, staging,
+        tdm_store_2_136_columns_16_rows(
+            lds,
+            staging,
             o + long(s) * o_stride0 + long(b) * o_stride1 + long(h) * o_stride2,
             min_i32(o_shape4, 128),
             o_shape3,
-            o_stride3 >> 1);
+            o_stride3 >> 1
+        );
     }
     buffer = buffer ^ 1;
-    bool is_owner = ((lane - 16 * (lane >> 4)) == 0) & (warp == 0);
+    bool is_owner = (lane - 16 * (lane >> 4) == 0) & (warp == 0);
     float lse_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         lse_out[i] = (top[i] + __builtin_log2f(total[i])) * 0.6931471824645996f;
     }
     int whole4_left_2 = lse_shape3 - 8 * (lane >> 4);
-    long lse_at = lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + long(h) * int(lse_stride2) + 4 * long(8 * (lane >> 4));
+    long lse_at = (
+        lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + long(h) * int(lse_stride2)
+        + 4 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_8_f32(lse_at + 8 * i, &lse_out[2 * i], ((2 * i) < whole4_left_2) & is_owner);
+        store_global_8_f32(lse_at + 8 * i, &lse_out[2 * i], (2 * i < whole4_left_2) & is_owner);
     }
     if (warp == 3) {
         tdm_wait_0();

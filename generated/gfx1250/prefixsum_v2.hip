@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -78,50 +79,49 @@ DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void chunk_totals_kernel(
-    int x_shape0,
-    long x,
-    int totals_shape0,
-    long totals
-) {
+extern "C" KERNEL(128) void chunk_totals_kernel(int x_shape0, long x, int totals_shape0, long totals) {
     __attribute__((shared, aligned(1024))) char lds[16];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > kernel.py:12: for c, t in tw.grid(tw.chunks(x.shape[0], CHUNK)):
     int item = block;
     int c = item;
-    int number = mul_i32(c, int(4096));
-    int t_start = number;
+    int c_scaled = mul_i32(c, int(4096));
+    int t_start = c_scaled;
+
+    // > kernel.py:13: totals[c.offset(0)] = x[t].sum()
     float x_tile[32];
     int x_left = x_shape0 - 4 * lane - 128 * warp - t_start;
     long x_at = x + 4 * long(4 * lane + 128 * warp + t_start);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_16_f32(&x_tile[4 * i], x_at + 2048 * i, (512 * i) < x_left);
+        load_global_16_f32(&x_tile[4 * i], x_at + 2048 * i, 512 * i < x_left);
     }
-    float total[1] = {};
+    float x_sum[1] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[0] = total[0] + x_tile[i];
+        x_sum[0] = x_sum[0] + x_tile[i];
     }
     #pragma unroll
     for (int step = 0; step < 5; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total[0], 1 << step);
-        total[0] = total[0] + other[0];
+        shuffle_xor_f32(other[0], x_sum[0], 1 << step);
+        x_sum[0] = x_sum[0] + other[0];
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 4 * warp, total);
+    store_shared_4_f32(lds, shared + 4 * warp, x_sum);
     sync_block();
-    total[0] = 0.0f;
+    x_sum[0] = 0.0f;
     #pragma unroll
     for (int j = 0; j < 4; ++j) {
         float other[1];
         load_shared_4_f32(lds, other, shared + 4 * j);
-        total[0] = total[0] + other[0];
+        x_sum[0] = x_sum[0] + other[0];
     }
     bool is_owner = (lane == 0) & (warp == 0);
-    store_global_4_f32(totals + 4 * long(c), total, (0 < (totals_shape0 - c)) & is_owner);
+    store_global_4_f32(totals + 4 * long(c), x_sum, (totals_shape0 - c > 0) & is_owner);
 }

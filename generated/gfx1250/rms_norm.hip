@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -24,7 +25,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 8192 elements, clipped to the height and the width.
-DEVICE void tdm_load_2_8192_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_8192_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8192u << 16),
@@ -95,7 +98,9 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
 }
 
 // The instruction takes subnormals as zero.
-DEVICE float rsqrt_f32(float x) { return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x); }
+DEVICE float rsqrt_f32(float x) {
+    return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x);
+}
 
 DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 4>;
@@ -121,7 +126,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 1 rows by 8192 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_8192_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_8192_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8192u << 16),
@@ -139,110 +146,130 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void rms_norm_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int weight_shape0,
-    long weight,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    float eps,
-    int processors
+extern "C" KERNEL(256) void rms_norm_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int weight_shape0, long weight, int y_shape0, int y_shape1,
+    long y, long y_stride0, float eps, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[81952];
+    constexpr int ROW_SUM_BUFFER = 81920;
+    constexpr int SLOT_BYTES = 16384;
+    constexpr int Y_STAGING = 49152;
+
+    // From byte 0 of shared memory, 3 slots of 16384 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 16384 bytes: x at 0.
     int buffer = 0;
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int m_tiles = x_shape0;
-    float number = float(x_shape1);
+
+    // > kernel.py:12: mean_square = (row * row).sum(1) / x.shape[1]
+    float f32 = float(x_shape1);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int current = 0;
-    int free = 32768;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int m0 = later;
+        int item = block + 8 * processors * ahead;
+        int m0 = item;
+
+        // > kernel.py:11: row = x[m, :]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_8192_1_0(
-                lds, shared + 16384 * ahead,
-                x + long(m0) * x_stride0,
-                x_shape1,
-                height,
-                x_stride0 >> 1);
+            tdm_load_2_8192_columns_1_rows(
+                lds, shared + ahead * SLOT_BYTES, x + long(m0) * x_stride0, x_shape1, height, x_stride0 >> 1
+            );
         }
     }
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     #pragma nounroll
-    for (int item = block; item < (m_tiles); item += 8 * processors) {
+    for (int item = block; item < m_tiles; item += 8 * processors) {
         int m0 = item;
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int m0_2 = later;
+        int item_2 = item + 16 * processors;
+        int m0_2 = item_2;
+
+        // > kernel.py:11: row = x[m, :]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_2_8192_1_0(lds, shared + free, x + long(m0_2) * x_stride0, x_shape1, height, x_stride0 >> 1);
+            tdm_load_2_8192_columns_1_rows(
+                lds, shared + free, x + long(m0_2) * x_stride0, x_shape1, height, x_stride0 >> 1
+            );
         }
+
+        // > kernel.py:10: for m in tw.grid(x.shape[0]):
         free = current;
         int slot = shared + free;
-        current = (free == 32768) ? 0 : (free + 16384);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:11: row = x[m, :]
         int row[16];
         int row_2 = slot + 16 * lane + 512 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &row[4 * i], row_2 + 4096 * i);
         }
-        float tile[32];
+
+        // > kernel.py:12: mean_square = (row * row).sum(1) / x.shape[1]
+        float row_f32[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = widen_bf16(row[i / 2] >> (16 * (i % 2)));
+            row_f32[i] = widen_bf16(row[i / 2] >> (16 * (i % 2)));
         }
-        float total[1] = {};
+        float row_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[0] = total[0] + (tile[i] * tile[i]);
+            row_sum[0] = row_sum[0] + row_f32[i] * row_f32[i];
         }
         #pragma unroll
         for (int step = 0; step < 5; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total[0], 1 << step);
-            total[0] = total[0] + other[0];
+            shuffle_xor_f32(other[0], row_sum[0], 1 << step);
+            row_sum[0] = row_sum[0] + other[0];
         }
         sync_block();
-        store_shared_4_f32(lds, shared + 4 * warp + 81920, total);
+        store_shared_4_f32(lds, shared + 4 * warp + ROW_SUM_BUFFER, row_sum);
         sync_block();
-        total[0] = 0.0f;
+        row_sum[0] = 0.0f;
         #pragma unroll
         for (int j = 0; j < 8; ++j) {
             float other[1];
-            load_shared_4_f32(lds, other, shared + 4 * j + 81920);
-            total[0] = total[0] + other[0];
+            load_shared_4_f32(lds, other, shared + 4 * j + ROW_SUM_BUFFER);
+            row_sum[0] = row_sum[0] + other[0];
         }
-        int staging = shared + 16384 * buffer + 49152;
+
+        // > kernel.py:13: y[m, :] = row * tw.rsqrt(mean_square + eps)[:, None] * weight[:][None, :]
+        int staging = shared + 16384 * buffer + Y_STAGING;
+
+        // > kernel.py:12: mean_square = (row * row).sum(1) / x.shape[1]
         float mean_square[1];
-        mean_square[0] = total[0] / number;
-        float common[1];
-        common[0] = mean_square[0] + eps;
-        float common_2[1];
-        common_2[0] = rsqrt_f32(common[0]);
+        mean_square[0] = row_sum[0] / f32;
+
+        // > kernel.py:13: y[m, :] = row * tw.rsqrt(mean_square + eps)[:, None] * weight[:][None, :]
+        float mean_square_sum[1];
+        mean_square_sum[0] = mean_square[0] + eps;
+        float mean_square_rsqrt[1];
+        mean_square_rsqrt[0] = rsqrt_f32(mean_square_sum[0]);
         int weight_tile[16];
         int whole8192_left = weight_shape0 - 8 * lane - 256 * warp;
         long weight_at = weight + 2 * long(8 * lane + 256 * warp);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, (2048 * i) < whole8192_left);
+            load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, 2048 * i < whole8192_left);
         }
         int y_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            y_out[i] = pack_bf16((tile[2 * i] * common_2[0]) * widen_bf16(weight_tile[i]), (tile[2 * i + 1] * common_2[0]) * widen_bf16(weight_tile[i] >> 16));
+            y_out[i] = pack_bf16(
+                row_f32[2 * i] * mean_square_rsqrt[0] * widen_bf16(weight_tile[i]),
+                row_f32[2 * i + 1] * mean_square_rsqrt[0] * widen_bf16(weight_tile[i] >> 16)
+            );
         }
         int row_3 = staging + 16 * lane + 512 * warp;
         #pragma unroll
@@ -255,10 +282,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
         sync_block();
         if (warp == 7) {
             int height = max_i32(y_shape0 - m0, 0);
-            tdm_store_2_8192_1(lds, staging, y + long(m0) * y_stride0, min_i32(y_shape1, 8192), height, y_stride0 >> 1);
+            tdm_store_2_8192_columns_1_rows(
+                lds, staging, y + long(m0) * y_stride0, min_i32(y_shape1, 8192), height, y_stride0 >> 1
+            );
         }
         buffer = buffer ^ 1;
     }
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     tdm_wait_0();
     sync_block();
     if (warp == 7) {

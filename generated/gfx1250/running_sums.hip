@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -24,7 +25,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 8192 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_8192_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_8192_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8192u << 16),
@@ -104,7 +107,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 1 rows by 8192 elements, clipped to the height and the width.
-DEVICE void tdm_store_4_8192_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_4_8192_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8192u << 16),
@@ -122,58 +127,72 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void running_sums_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0
+extern "C" KERNEL(256) void running_sums_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int y_shape0, int y_shape1, long y, long y_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[164096];
+    constexpr int RUNNING_TILE_BUFFER = 163840;
+    constexpr int SLOT_BYTES = 32768;
+    constexpr int Y_STAGING = 98304;
+
+    // From byte 0 of shared memory, 3 slots of 32768 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 32768 bytes: x at 0.
     int buffer = 0;
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = item;
+
+    // > kernel.py:11: for n in tw.loop(x.shape[1]):
     float running[1] = {};
     int n_iterations = (x_shape1 + 8191) >> 13;
     int current = 0;
-    int free = 65536;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:12: y[m, n] = x[m, n].cumsum(1)
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_4_8192_1_0(
-                lds, shared + 32768 * ahead,
+            tdm_load_4_8192_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 x + long(m0) * x_stride0 + 4 * long(8192 * ahead),
                 max_i32(x_shape1 - 8192 * ahead, 0),
                 height,
-                x_stride0 >> 2);
+                x_stride0 >> 2
+            );
         }
     }
+
+    // > kernel.py:11: for n in tw.loop(x.shape[1]):
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
         tdm_wait_1();
         sync_block();
+
+        // > kernel.py:12: y[m, n] = x[m, n].cumsum(1)
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_4_8192_1_0(
-                lds, shared + free,
+            tdm_load_4_8192_columns_1_rows(
+                lds,
+                shared + free,
                 x + long(m0) * x_stride0 + 4 * long(8192 * n + 16384),
                 max_i32(x_shape1 - 8192 * n - 16384, 0),
                 height,
-                x_stride0 >> 2);
+                x_stride0 >> 2
+            );
         }
+
+        // > kernel.py:11: for n in tw.loop(x.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 65536) ? 0 : (free + 32768);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:12: y[m, n] = x[m, n].cumsum(1)
         float x_tile[32];
         int row = slot + 16 * lane + 512 * warp;
         #pragma unroll
@@ -216,7 +235,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
         int partials = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_4_f32(lds, partials + 32 * i + 163840, &total_2[i]);
+            store_shared_4_f32(lds, partials + 32 * i + RUNNING_TILE_BUFFER, &total_2[i]);
         }
         sync_block();
         #pragma unroll
@@ -224,7 +243,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
             #pragma unroll
             for (int j = 0; j < 8; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, shared + 32 * i + 4 * j + 163840);
+                load_shared_4_f32(lds, other, shared + 32 * i + 4 * j + RUNNING_TILE_BUFFER);
                 before_2[i] = (warp == j) ? total_3[i] : before_2[i];
                 total_3[i] = total_3[i] + other[0];
             }
@@ -255,7 +274,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
         for (int i = 0; i < 32; ++i) {
             sums[i] = sums[i] + before[i / 4];
         }
-        int staging = shared + 32768 * buffer + 98304;
+        int staging = shared + 32768 * buffer + Y_STAGING;
         int row_2 = staging + 16 * lane + 512 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -267,14 +286,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
         sync_block();
         if (warp == 7) {
             int height = max_i32(y_shape0 - m0, 0);
-            tdm_store_4_8192_1(
-                lds, staging,
+            tdm_store_4_8192_columns_1_rows(
+                lds,
+                staging,
                 y + long(m0) * y_stride0 + 4 * long(8192 * n),
                 min_i32(max_i32(y_shape1 - 8192 * n, 0), 8192),
                 height,
-                y_stride0 >> 2);
+                y_stride0 >> 2
+            );
         }
         buffer = buffer ^ 1;
+
+        // > kernel.py:11: for n in tw.loop(x.shape[1]):
         running[0] = running_2[0];
     }
     tdm_wait_0();

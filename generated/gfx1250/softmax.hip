@@ -13,6 +13,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -98,7 +99,9 @@ DEVICE void load_global_4_f32(float *words, long address, bool valid) {
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 8192 elements, clipped to the height and the width.
-DEVICE void tdm_load_2_8192_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_8192_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8192u << 16),
@@ -142,7 +145,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 1 rows by 8192 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_8192_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_8192_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 8192u << 16),
@@ -158,93 +163,104 @@ DEVICE void tdm_store_2_8192_1(char *lds, int shared, long address, unsigned wid
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void softmax_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long total_parts,
-    long top_parts
+extern "C" KERNEL(256) void softmax_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, long total_parts, long top_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[64];
+    constexpr int TOTAL_BUFFER = 32;
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int m_tiles = x_shape0;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = plane;
-    int number = mul_i32(part, (((x_shape1 + 8191) >> 13) + 31) >> 5);
-    int number_2 = min_i32(number, (x_shape1 + 8191) >> 13);
-    int n_first = number_2;
-    int number_3 = sub_i32((x_shape1 + 8191) >> 13, number_2);
-    int number_4 = min_i32((((x_shape1 + 8191) >> 13) + 31) >> 5, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int n_last = number_5;
+
+    // > kernel.py:14: for n in tw.loop(x.shape[1]):
+    int part_scaled = mul_i32(part, (((x_shape1 + 8191) >> 13) + 31) >> 5);
+    int part_min = min_i32(part_scaled, (x_shape1 + 8191) >> 13);
+    int n_first = part_min;
+    int part_difference = sub_i32((x_shape1 + 8191) >> 13, part_min);
+    int part_min_2 = min_i32((((x_shape1 + 8191) >> 13) + 31) >> 5, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int n_last = part_sum;
     float total[1] = {};
+
+    // > kernel.py:13: top, total = tw.full(m, value=LOWEST), tw.zeros(m)
     float top[1];
-    for (auto &top__ : top) top__ = (-__builtin_inff());
+    for (auto &top__ : top) top__ = (-3.4028234663852886e+38f);
+
+    // > kernel.py:14: for n in tw.loop(x.shape[1]):
     int n_iterations = ((min_i32(8192 * n_last, x_shape1) + 8191) >> 13) - n_first;
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
-        float tile[32];
+    for (int n = 0; n < n_iterations; ++n) {
+        // > kernel.py:15: new_top = tw.maximum(top, x[m, n].max(1))
+        float x_f32[32];
         int x_tile[16];
         int n_left = min_i32(8192 * n_last, x_shape1) - 8192 * n_first - 8192 * n - 8 * lane - 256 * warp;
         long x_at = x + long(m0) * int(x_stride0) + 2 * long(8192 * n_first + 8192 * n + 8 * lane + 256 * warp);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&x_tile[4 * i], x_at + 4096 * i, (2048 * i) < n_left);
+            load_global_16_i32(&x_tile[4 * i], x_at + 4096 * i, 2048 * i < n_left);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
+            x_f32[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
         }
-        bool tile_2[32];
+        bool n_inside[32];
         int n_first_2 = 8192 * n_first + 8192 * n + 8 * lane + 256 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile_2[i] = (n_first_2 + i % 8 + 2048 * (i / 8)) < x_shape1;
+            n_inside[i] = n_first_2 + i % 8 + 2048 * (i / 8) < x_shape1;
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+        float x_max[1];
+        for (auto &x_max__ : x_max) x_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], tile_2[i] ? tile[i] : __builtin_nanf(""));
+            x_max[0] = __builtin_fmaxf(x_max[0], n_inside[i] ? x_f32[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 5; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 1 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], x_max[0], 1 << step);
+            x_max[0] = __builtin_fmaxf(x_max[0], other[0]);
         }
         sync_block();
-        store_shared_4_f32(lds, shared + 4 * warp, total_2);
+        store_shared_4_f32(lds, shared + 4 * warp, x_max);
         sync_block();
-        total_2[0] = __builtin_nanf("");
+        x_max[0] = __builtin_nanf("");
         #pragma unroll
         for (int j = 0; j < 8; ++j) {
             float other[1];
             load_shared_4_f32(lds, other, shared + 4 * j);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            x_max[0] = __builtin_fmaxf(x_max[0], other[0]);
         }
         float new_top[1];
-        new_top[0] = __builtin_fmaxf(top[0], total_2[0]);
-        float tile_3[1];
-        tile_3[0] = (new_top[0] == (-__builtin_inff())) ? 0.0f : new_top[0];
-        float total_3[1] = {};
+        new_top[0] = __builtin_fmaxf(top[0], x_max[0]);
+        float new_top_chosen[1];
+        new_top_chosen[0] = (new_top[0] == (-__builtin_inff())) ? 0.0f : new_top[0];
+
+        // > kernel.py:16: total = total * tw.exp(top - new_top) + tw.exp(x[m, n] - new_top[:, None]).sum(1)
+        float x_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_3[0] = total_3[0] + (tile_2[i] ? __builtin_expf(tile[i] - tile_3[0]) : 0.0f);
+            x_sum[0] = x_sum[0] + (n_inside[i] ? __builtin_expf(x_f32[i] - new_top_chosen[0]) : 0.0f);
         }
-        float total_4[1];
-        total_4[0] = (total[0] * __builtin_expf(top[0] - tile_3[0])) + total_3[0];
-        total[0] = total_4[0];
+        float total_2[1];
+        total_2[0] = total[0] * __builtin_expf(top[0] - new_top_chosen[0]) + x_sum[0];
+
+        // > kernel.py:14: for n in tw.loop(x.shape[1]):
+        total[0] = total_2[0];
         top[0] = new_top[0];
     }
+
+    // > kernel.py:16: total = total * tw.exp(top - new_top) + tw.exp(x[m, n] - new_top[:, None]).sum(1)
     #pragma unroll
     for (int step = 0; step < 5; ++step) {
         float other[1];
@@ -252,137 +268,156 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void s
         total[0] = total[0] + other[0];
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 4 * warp + 32, total);
+    store_shared_4_f32(lds, shared + 4 * warp + TOTAL_BUFFER, total);
     sync_block();
     total[0] = 0.0f;
     #pragma unroll
     for (int j = 0; j < 8; ++j) {
         float other[1];
-        load_shared_4_f32(lds, other, shared + 4 * j + 32);
+        load_shared_4_f32(lds, other, shared + 4 * j + TOTAL_BUFFER);
         total[0] = total[0] + other[0];
     }
+
+    // > kernel.py:14: for n in tw.loop(x.shape[1]):
     bool is_owner = (lane == 0) & (warp == 0);
     store_global_4_f32(total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), total, is_owner);
     bool is_owner_2 = (lane == 0) & (warp == 0);
     store_global_4_f32(top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), top, is_owner_2);
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void join_n(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    long total_parts,
-    long top_parts
+extern "C" KERNEL(256) void join_n(
+    int x_shape0, int x_shape1, long x, long x_stride0, int y_shape0, int y_shape1, long y, long y_stride0,
+    long total_parts, long top_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[81920];
+    constexpr int SLOT_BYTES = 16384;
+    constexpr int Y_STAGING = 49152;
+
+    // From byte 0 of shared memory, 3 slots of 16384 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 16384 bytes: x at 0.
     int buffer = 0;
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int m_tiles = x_shape0;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = plane;
+
+    // > kernel.py:14: for n in tw.loop(x.shape[1]):
     float total[1];
     load_global_4_f32(total, total_parts + lane * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), true);
     float top[1];
     load_global_4_f32(top, top_parts + lane * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), true);
-    float total_2[1];
-    for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-    total_2[0] = __builtin_fmaxf(total_2[0], top[0]);
+    float top_max[1];
+    for (auto &top_max__ : top_max) top_max__ = __builtin_nanf("");
+    top_max[0] = __builtin_fmaxf(top_max[0], top[0]);
     #pragma unroll
     for (int step = 0; step < 5; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total_2[0], 1 << step);
-        total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+        shuffle_xor_f32(other[0], top_max[0], 1 << step);
+        top_max[0] = __builtin_fmaxf(top_max[0], other[0]);
     }
     float top_2[1];
-    top_2[0] = __builtin_fmaxf((-__builtin_inff()), total_2[0]);
-    float tile[1];
-    tile[0] = (top_2[0] == (-__builtin_inff())) ? 0.0f : top_2[0];
-    float total_3[1] = {};
-    total_3[0] = total_3[0] + (total[0] * __builtin_expf(top[0] - tile[0]));
+    top_2[0] = __builtin_fmaxf((-3.4028234663852886e+38f), top_max[0]);
+    float top_chosen[1];
+    top_chosen[0] = (top_2[0] == (-__builtin_inff())) ? 0.0f : top_2[0];
+    float total_sum[1] = {};
+    total_sum[0] = total_sum[0] + total[0] * __builtin_expf(top[0] - top_chosen[0]);
     #pragma unroll
     for (int step = 0; step < 5; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total_3[0], 1 << step);
-        total_3[0] = total_3[0] + other[0];
+        shuffle_xor_f32(other[0], total_sum[0], 1 << step);
+        total_sum[0] = total_sum[0] + other[0];
     }
-    float total_4[1];
-    total_4[0] = (0.0f * __builtin_expf((-__builtin_inff()) - tile[0])) + total_3[0];
-    int number = mul_i32(part, (((x_shape1 + 8191) >> 13) + 31) >> 5);
-    int number_2 = min_i32(number, (x_shape1 + 8191) >> 13);
-    int n_first = number_2;
-    int number_3 = sub_i32((x_shape1 + 8191) >> 13, number_2);
-    int number_4 = min_i32((((x_shape1 + 8191) >> 13) + 31) >> 5, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int n_last = number_5;
+    float total_2[1];
+    total_2[0] = 0.0f * __builtin_expf((-3.4028234663852886e+38f) - top_chosen[0]) + total_sum[0];
+
+    // > kernel.py:18: for n in tw.loop(x.shape[1]):
+    int part_scaled = mul_i32(part, (((x_shape1 + 8191) >> 13) + 31) >> 5);
+    int part_min = min_i32(part_scaled, (x_shape1 + 8191) >> 13);
+    int n_first = part_min;
+    int part_difference = sub_i32((x_shape1 + 8191) >> 13, part_min);
+    int part_min_2 = min_i32((((x_shape1 + 8191) >> 13) + 31) >> 5, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int n_last = part_sum;
     int n_iterations = ((min_i32(8192 * n_last, x_shape1) + 8191) >> 13) - n_first;
     int current = 0;
-    int free = 32768;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:19: y[m, n] = tw.exp(x[m, n] - top[:, None]) / total[:, None]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_8192_1_0(
-                lds, shared + 16384 * ahead,
+            tdm_load_2_8192_columns_1_rows(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 x + long(m0) * x_stride0 + 2 * long(8192 * n_first + 8192 * ahead),
                 max_i32(x_shape1 - 8192 * n_first - 8192 * ahead, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
     }
+
+    // > kernel.py:18: for n in tw.loop(x.shape[1]):
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
         tdm_wait_1();
         sync_block();
+
+        // > kernel.py:19: y[m, n] = tw.exp(x[m, n] - top[:, None]) / total[:, None]
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_2_8192_1_0(
-                lds, shared + free,
+            tdm_load_2_8192_columns_1_rows(
+                lds,
+                shared + free,
                 x + long(m0) * x_stride0 + 2 * long(8192 * n_first + 8192 * n + 16384),
                 max_i32(x_shape1 - 8192 * n_first - 8192 * n - 16384, 0),
                 height,
-                x_stride0 >> 1);
+                x_stride0 >> 1
+            );
         }
+
+        // > kernel.py:18: for n in tw.loop(x.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 32768) ? 0 : (free + 16384);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:19: y[m, n] = tw.exp(x[m, n] - top[:, None]) / total[:, None]
         int x_tile[16];
         int row = slot + 16 * lane + 512 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(lds, &x_tile[4 * i], row + 4096 * i);
         }
-        int staging = shared + 16384 * buffer + 49152;
-        float common[1];
-        common[0] = __builtin_fabsf(total_4[0]);
-        bool common_2[1];
-        common_2[0] = common[0] < 5.421010862427522e-20f;
-        bool common_3[1];
-        common_3[0] = 1.8446744073709552e+19f < common[0];
-        float common_4[1];
-        common_4[0] = common_3[0] ? 5.421010862427522e-20f : 1.0f;
-        float common_5[1];
-        common_5[0] = common_2[0] ? 1.8446744073709552e+19f : common_4[0];
-        float common_6[1];
-        common_6[0] = total_4[0] * common_5[0];
-        float common_7[1];
-        common_7[0] = 1.0f / common_6[0];
+        int staging = shared + 16384 * buffer + Y_STAGING;
+        float total_abs[1];
+        total_abs[0] = __builtin_fabsf(total_2[0]);
+        bool total_test[1];
+        total_test[0] = total_abs[0] < 5.421010862427522e-20f;
+        bool total_test_2[1];
+        total_test_2[0] = total_abs[0] > 1.8446744073709552e+19f;
+        float total_chosen[1];
+        total_chosen[0] = total_test_2[0] ? 5.421010862427522e-20f : 1.0f;
+        float total_chosen_2[1];
+        total_chosen_2[0] = total_test[0] ? 1.8446744073709552e+19f : total_chosen[0];
+        float total_scaled[1];
+        total_scaled[0] = total_2[0] * total_chosen_2[0];
+        float total_quotient[1];
+        total_quotient[0] = 1.0f / total_scaled[0];
         int y_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            y_out[i] = pack_bf16((__builtin_expf(widen_bf16(x_tile[i]) - top_2[0]) * common_5[0]) * common_7[0], (__builtin_expf(widen_bf16(x_tile[i] >> 16) - top_2[0]) * common_5[0]) * common_7[0]);
+            y_out[i] = pack_bf16(
+                __builtin_expf(widen_bf16(x_tile[i]) - top_2[0]) * total_chosen_2[0] * total_quotient[0],
+                __builtin_expf(widen_bf16(x_tile[i] >> 16) - top_2[0]) * total_chosen_2[0] * total_quotient[0]
+            );
         }
         int row_2 = staging + 16 * lane + 512 * warp;
         #pragma unroll
@@ -395,15 +430,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void j
         sync_block();
         if (warp == 7) {
             int height = max_i32(y_shape0 - m0, 0);
-            tdm_store_2_8192_1(
-                lds, staging,
+            tdm_store_2_8192_columns_1_rows(
+                lds,
+                staging,
                 y + long(m0) * y_stride0 + 2 * long(8192 * n_first + 8192 * n),
                 min_i32(max_i32(y_shape1 - 8192 * n_first - 8192 * n, 0), 8192),
                 height,
-                y_stride0 >> 1);
+                y_stride0 >> 1
+            );
         }
         buffer = buffer ^ 1;
     }
+
+    // > kernel.py:18: for n in tw.loop(x.shape[1]):
     tdm_wait_0();
     sync_block();
     if (warp == 7) {

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -24,7 +25,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 1 rows by 1024 elements, clipped to the height and the width.
-DEVICE void tdm_load_4_1024_1_0(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_4_1024_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 1024u << 16),
@@ -110,7 +113,9 @@ DEVICE void tdm_wait_0() {
 }
 
 // A box of 1 rows by 1024 elements, clipped to the height and the width.
-DEVICE void tdm_store_4_1024_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_4_1024_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 1024u << 16),
@@ -134,7 +139,9 @@ DEVICE void store_shared_16_i64(char *lds, int address, const long *words) {
 }
 
 // A box of 1 rows by 2048 elements, clipped to the height and the width.
-DEVICE void tdm_store_4_2048_1(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_4_2048_columns_1_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00020000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 2048u << 16),
@@ -150,55 +157,65 @@ DEVICE void tdm_store_4_2048_1(char *lds, int shared, long address, unsigned wid
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void sort_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int values_shape0,
-    int values_shape1,
-    long values,
-    long values_stride0,
-    int indices_shape0,
-    int indices_shape1,
-    long indices,
-    long indices_stride0,
-    int processors
+extern "C" KERNEL(128) void sort_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int values_shape0, int values_shape1, long values,
+    long values_stride0, int indices_shape0, int indices_shape1, long indices, long indices_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[36864];
+    constexpr int INDICES_STAGING = 12288;
+    constexpr int KEYS_BUFFER = 28672;
+    constexpr int SLOT_BYTES = 4096;
+    constexpr int VALUES_STAGING = 12288;
+
+    // From byte 0 of shared memory, 3 slots of 4096 bytes: x at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 4096 bytes: x at 0.
     int buffer = 0;
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int m_tiles = x_shape0;
     int current = 0;
-    int free = 8192;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
-        int later = block + (8 * processors) * ahead;
-        int m0 = later;
+        int item = block + 8 * processors * ahead;
+        int m0 = item;
+
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0, 0);
-            tdm_load_4_1024_1_0(lds, shared + 4096 * ahead, x + long(m0) * x_stride0, x_shape1, height, x_stride0 >> 2);
+            tdm_load_4_1024_columns_1_rows(
+                lds, shared + ahead * SLOT_BYTES, x + long(m0) * x_stride0, x_shape1, height, x_stride0 >> 2
+            );
         }
     }
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     #pragma nounroll
-    for (int item = block; item < (m_tiles); item += 8 * processors) {
+    for (int item = block; item < m_tiles; item += 8 * processors) {
         int m0 = item;
         tdm_wait_1();
         sync_block();
-        int later = item + 16 * processors;
-        int m0_2 = later;
+        int item_2 = item + 16 * processors;
+        int m0_2 = item_2;
+
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         if (warp == 0) {
             int height = max_i32(x_shape0 - m0_2, 0);
-            tdm_load_4_1024_1_0(lds, shared + free, x + long(m0_2) * x_stride0, x_shape1, height, x_stride0 >> 2);
+            tdm_load_4_1024_columns_1_rows(
+                lds, shared + free, x + long(m0_2) * x_stride0, x_shape1, height, x_stride0 >> 2
+            );
         }
+
+        // > kernel.py:10: for m in tw.grid(x.shape[0]):
         free = current;
         int slot = shared + free;
-        current = (free == 8192) ? 0 : (free + 4096);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         float x_tile[8];
         int row = slot + 16 * lane + 512 * warp;
         #pragma unroll
@@ -206,27 +223,38 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             load_shared_16_f32(lds, &x_tile[4 * i], row + 2048 * i);
         }
         long keys[8];
-        int common[8];
+        int x_bits[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common[i] = bit_cast<int>(x_tile[i]);
+            x_bits[i] = bit_cast<int>(x_tile[i]);
         }
-        int common_2[8];
+        int x_shifted[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_2[i] = common[i] >> int(31);
+            x_shifted[i] = x_bits[i] >> int(31);
         }
         int whole1024_first = 4 * lane + 128 * warp;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            keys[i] = (long((x_tile[i] == x_tile[i]) ? sub_i32((common[i] & int(0x7FFFFFFF)) ^ common_2[i], common_2[i]) : int(0x7FFFFFFF)) << long(32)) | long(sub_i32(mul_i32(whole1024_first + i % 4 + 512 * (i / 4), int(2)), common_2[i]));
+            keys[i] = (
+                (
+                    long(
+                        (x_tile[i] == x_tile[i]) ? sub_i32((x_bits[i] & int(0x7FFFFFFF)) ^ x_shifted[i], x_shifted[i])
+                        : int(0x7FFFFFFF)
+                    )
+                    << long(32)
+                )
+                | long(sub_i32(mul_i32(whole1024_first + i % 4 + 512 * (i / 4), int(2)), x_shifted[i]))
+            );
         }
         long keys_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             keys_2[i] = keys[i];
         }
+
         // Runs of 2.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             bool swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i];
@@ -234,7 +262,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 4.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             bool swaps = keys_2[(4 * (i / 2) + i % 2) ^ 3] < keys_2[4 * (i / 2) + i % 2];
@@ -249,7 +279,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 8.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             bool swaps = keys_2[i ^ 7] < keys_2[i];
@@ -271,7 +303,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 16.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -304,7 +338,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 32.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -348,7 +384,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 64.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others_4[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -403,7 +441,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 128.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others_7[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -469,7 +509,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 256.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others_11[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -546,18 +588,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 512.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others_16[8];
         int partner = 32 * warp + (lane ^ 31) - 64 * (warp & 1) + 32;
         sync_block();
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_8_i64(lds, shared + 1024 * i + 8 * thread + 28672, &keys_2[i ^ 7]);
+            store_shared_8_i64(lds, shared + 1024 * i + 8 * thread + KEYS_BUFFER, &keys_2[i ^ 7]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_8_i64(lds, &others_16[i], shared + 1024 * i + 8 * partner + 28672);
+            load_shared_8_i64(lds, &others_16[i], shared + 1024 * i + 8 * partner + KEYS_BUFFER);
         }
         bool is_upper_16 = (warp & 1) == 1;
         #pragma unroll
@@ -641,18 +685,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
+
         // Runs of 1024.
+        // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
         long others_22[8];
         int partner_2 = (lane ^ 31) - 32 * warp + 96;
         sync_block();
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_8_i64(lds, shared + 1024 * i + 8 * thread + 28672, &keys_2[i ^ 7]);
+            store_shared_8_i64(lds, shared + 1024 * i + 8 * thread + KEYS_BUFFER, &keys_2[i ^ 7]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_8_i64(lds, &others_22[i], shared + 1024 * i + 8 * partner_2 + 28672);
+            load_shared_8_i64(lds, &others_22[i], shared + 1024 * i + 8 * partner_2 + KEYS_BUFFER);
         }
         bool is_upper_22 = (warp >> 1) == 1;
         #pragma unroll
@@ -665,12 +711,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         sync_block();
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_8_i64(lds, shared + 1024 * i + 8 * thread + 28672, &keys_2[i]);
+            store_shared_8_i64(lds, shared + 1024 * i + 8 * thread + KEYS_BUFFER, &keys_2[i]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_shared_8_i64(lds, &others_23[i], shared + 1024 * i + 8 * partner_3 + 28672);
+            load_shared_8_i64(lds, &others_23[i], shared + 1024 * i + 8 * partner_3 + KEYS_BUFFER);
         }
         bool is_upper_23 = (warp & 1) == 1;
         #pragma unroll
@@ -754,16 +800,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
             keys_2[2 * i] = lesser;
         }
-        int tile[8];
+        int keys_i32[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile[i] = int(keys_2[i]);
+            keys_i32[i] = int(keys_2[i]);
         }
-        int staging = shared + 8192 * buffer + 12288;
+        int staging = shared + 8192 * buffer + VALUES_STAGING;
         float values_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            values_out[i] = bit_cast<float>(abs_i32(int(keys_2[i] >> long(32))) | (tile[i] << int(31)));
+            values_out[i] = bit_cast<float>(abs_i32(int(keys_2[i] >> long(32))) | (keys_i32[i] << int(31)));
         }
         int row_2 = staging + 32 * lane + 1024 * warp;
         #pragma unroll
@@ -776,19 +822,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         sync_block();
         if (warp == 3) {
             int height = max_i32(values_shape0 - m0, 0);
-            tdm_store_4_1024_1(
-                lds, staging,
+            tdm_store_4_1024_columns_1_rows(
+                lds,
+                staging,
                 values + long(m0) * values_stride0,
                 min_i32(values_shape1, 1024),
                 height,
-                values_stride0 >> 2);
+                values_stride0 >> 2
+            );
         }
         buffer = buffer ^ 1;
-        int staging_2 = shared + 8192 * buffer + 12288;
+        int staging_2 = shared + 8192 * buffer + INDICES_STAGING;
         long indices_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            indices_out[i] = long(tile[i] >> int(1));
+            indices_out[i] = long(keys_i32[i] >> int(1));
         }
         int row_3 = staging_2 + 64 * lane + 2048 * warp;
         #pragma unroll
@@ -801,15 +849,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         sync_block();
         if (warp == 3) {
             int height = max_i32(indices_shape0 - m0, 0);
-            tdm_store_4_2048_1(
-                lds, staging_2,
+            tdm_store_4_2048_columns_1_rows(
+                lds,
+                staging_2,
                 indices + long(m0) * indices_stride0,
                 min_i32(2 * indices_shape1, 2048),
                 height,
-                indices_stride0 >> 2);
+                indices_stride0 >> 2
+            );
         }
         buffer = buffer ^ 1;
     }
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     tdm_wait_0();
     sync_block();
     if (warp == 3) {

@@ -10,6 +10,7 @@
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -44,43 +45,42 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void add_kernel(
-    int a_shape0,
-    long a,
-    int b_shape0,
-    long b,
-    int c_shape0,
-    long c
-) {
+extern "C" KERNEL(128) void add_kernel(int a_shape0, long a, int b_shape0, long b, int c_shape0, long c) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
+
+    // > kernel.py:10: for i in tw.grid(*c.shape):
     int item = block;
     int i0 = 2048 * item;
+
+    // > kernel.py:11: c[i] = a[i] + b[i]
     int a_tile[8];
     int i_left = a_shape0 - i0 - 8 * lane - 256 * warp;
     long a_at = a + 2 * long(i0 + 8 * lane + 256 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        load_global_16_i32(&a_tile[4 * i], a_at + 2048 * i, (1024 * i) < i_left);
+        load_global_16_i32(&a_tile[4 * i], a_at + 2048 * i, 1024 * i < i_left);
     }
     int b_tile[8];
     int i_left_2 = b_shape0 - i0 - 8 * lane - 256 * warp;
     long b_at = b + 2 * long(i0 + 8 * lane + 256 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        load_global_16_i32(&b_tile[4 * i], b_at + 2048 * i, (1024 * i) < i_left_2);
+        load_global_16_i32(&b_tile[4 * i], b_at + 2048 * i, 1024 * i < i_left_2);
     }
     int c_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        c_out[i] = pack_f16(widen_f16(a_tile[i]) + widen_f16(b_tile[i]), widen_f16(a_tile[i] >> 16) + widen_f16(b_tile[i] >> 16));
+        c_out[i] = pack_f16(
+            widen_f16(a_tile[i]) + widen_f16(b_tile[i]), widen_f16(a_tile[i] >> 16) + widen_f16(b_tile[i] >> 16)
+        );
     }
     int i_left_3 = c_shape0 - i0 - 8 * lane - 256 * warp;
     long c_at = c + 2 * long(i0 + 8 * lane + 256 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_16_i32(c_at + 2048 * i, &c_out[4 * i], (1024 * i) < i_left_3);
+        store_global_16_i32(c_at + 2048 * i, &c_out[4 * i], 1024 * i < i_left_3);
     }
 }

@@ -3,13 +3,14 @@
 // Schedule: m=16, n=16, k=64, warps=1, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 16) workgroups of 32
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 16) workgroups of 32
 
 #if defined(__gfx1250__) && __clang_major__ < 23
 #warning "A real gfx1250 needs the workarounds of clang 23 or later."
 #endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -27,7 +28,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // A box of 16 rows by 64 elements, clipped to the height and the width.
 // In LDS, 16 bytes are skipped after each 256.
-DEVICE void tdm_load_2_64_16_256(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_load_2_64_columns_16_rows_padded256(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x07510000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 64u << 16),
@@ -66,7 +69,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void wmma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void wmma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 16>>(Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]});
     auto y = bit_cast<Vector<_Float16, 16>>(Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]});
     Vector<float, 8> sums;
@@ -96,7 +99,9 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
 }
 
 // A box of 16 rows by 24 elements, clipped to the height and the width.
-DEVICE void tdm_store_2_24_16(char *lds, int shared, long address, unsigned width, unsigned height, long stride) {
+DEVICE void tdm_store_2_24_columns_16_rows(
+    char *lds, int shared, long address, unsigned width, unsigned height, long stride
+) {
     Vector<int, 4> place = {1, int((long)(SHARED char *)(lds + shared)), int(address), int(address >> 32 | 0x80000000)};
     Vector<int, 8> shape = {
         0x00010000, int(width << 16), int(width >> 16 | height << 16), int(height >> 16 | 24u << 16),
@@ -112,28 +117,23 @@ DEVICE void tdm_store_2_24_16(char *lds, int shared, long address, unsigned widt
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(32) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, int b_shape1, long b, long b_stride0,
+    int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[15360];
+    constexpr int B_IN_SLOT = 2176;
+    constexpr int SLOT_BYTES = 5120;
+
+    // From byte 0 of shared memory, 3 slots of 5120 bytes: a at 0, b at 2176.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 31;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 5);
-    // From byte 0, 3 slots of 5120 bytes: a at 0, b at 2176.
     int buffer = 0;
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -144,52 +144,73 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     int row = band + within - column * height;
     int n0 = 16 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[8] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 6;
     int current = 0;
-    int free = 10240;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_2_64_16_256(
-                lds, shared + 5120 * ahead,
+            tdm_load_2_64_columns_16_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES,
                 a + long(m0) * a_stride0 + 2 * long(64 * ahead),
                 max_i32(a_shape1 - 64 * ahead, 0),
                 height_2,
-                a_stride0 >> 1);
+                a_stride0 >> 1
+            );
             int height_3 = max_i32(b_shape0 - n0, 0);
-            tdm_load_2_64_16_256(
-                lds, shared + 5120 * ahead + 2176,
+            tdm_load_2_64_columns_16_rows_padded256(
+                lds,
+                shared + ahead * SLOT_BYTES + B_IN_SLOT,
                 b + long(n0) * b_stride0 + 2 * long(64 * ahead),
                 max_i32(b_shape1 - 64 * ahead, 0),
                 height_3,
-                b_stride0 >> 1);
+                b_stride0 >> 1
+            );
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         tdm_wait_2();
         sync_block();
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         if (warp == 0) {
             int height_2 = max_i32(a_shape0 - m0, 0);
-            tdm_load_2_64_16_256(
-                lds, shared + free,
+            tdm_load_2_64_columns_16_rows_padded256(
+                lds,
+                shared + free,
                 a + long(m0) * a_stride0 + 2 * long(64 * k + 128),
                 max_i32(a_shape1 - 64 * k - 128, 0),
                 height_2,
-                a_stride0 >> 1);
+                a_stride0 >> 1
+            );
             int height_3 = max_i32(b_shape0 - n0, 0);
-            tdm_load_2_64_16_256(
-                lds, shared + free + 2176,
+            tdm_load_2_64_columns_16_rows_padded256(
+                lds,
+                shared + free + B_IN_SLOT,
                 b + long(n0) * b_stride0 + 2 * long(64 * k + 128),
                 max_i32(b_shape1 - 64 * k - 128, 0),
                 height_3,
-                b_stride0 >> 1);
+                b_stride0 >> 1
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 10240) ? 0 : (free + 5120);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int a_tile[16];
         int row_2 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
@@ -200,15 +221,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
         int row_3 = slot + 16 * (lane >> 4) + 128 * (lane & 15) + 16 * ((lane >> 1) & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * i + 2176);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 32 * i + B_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            wmma_32_f16_f16(acc, &b_tile[8 * subtile], &a_tile[8 * subtile]);
+            wmma_k32_f16(acc, &b_tile[8 * subtile], &a_tile[8 * subtile]);
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     tdm_wait_0();
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc
     int staging = shared + 1024 * buffer;
     if (warp == 0) {
         int c_out[4];
@@ -224,12 +249,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, 32))) void mat
     sync_block();
     if (warp == 0) {
         int height_2 = max_i32(c_shape0 - m0, 0);
-        tdm_store_2_24_16(
-            lds, staging,
+        tdm_store_2_24_columns_16_rows(
+            lds,
+            staging,
             c + long(m0) * c_stride0 + 2 * long(n0),
             min_i32(max_i32(c_shape1 - n0, 0), 16),
             height_2,
-            c_stride0 >> 1);
+            c_stride0 >> 1
+        );
     }
     buffer = buffer ^ 1;
     if (warp == 0) {

@@ -10,6 +10,7 @@
 // sum_parts_1 is a workspace of 32 * long(4 * ((x_shape0 + 3) / 4)) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -136,193 +137,212 @@ DEVICE void store_global_8_i64(long address, const long *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void argmax_kernel(
-    int x_shape0,
-    long x,
-    long x_stride0,
-    long sum_parts
-) {
+extern "C" KERNEL(512) void argmax_kernel(int x_shape0, long x, long x_stride0, long sum_parts) {
     __attribute__((shared, aligned(1024))) char lds[32];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int m_tiles = x_shape0;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = plane;
-    int number = mul_i32(part, int(1));
-    int number_2 = min_i32(number, int(8));
-    int whole128256_first = number_2;
-    int number_3 = sub_i32(int(8), number_2);
-    int number_4 = min_i32(int(1), number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int whole128256_last = number_5;
-    float carried[1];
-    for (auto &carried__ : carried) carried__ = __builtin_nanf("");
+
+    // > kernel.py:11: y[m] = x[m, :].argmax(1)
+    int part_scaled = mul_i32(part, int(1));
+    int part_min = min_i32(part_scaled, int(8));
+    int whole128256_first = part_min;
+    int part_difference = sub_i32(int(8), part_min);
+    int part_min_2 = min_i32(int(1), part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int whole128256_last = part_sum;
+    float max_2[1];
+    for (auto &max_2__ : max_2) max_2__ = __builtin_nanf("");
     int whole128256_iterations = ((min_i32(16384 * whole128256_last, 128256) + 16383) >> 14) - whole128256_first;
     #pragma nounroll
-    for (int whole128256 = 0; whole128256 < (whole128256_iterations); whole128256 += 1) {
+    for (int whole128256 = 0; whole128256 < whole128256_iterations; ++whole128256) {
         int x_tile[16];
-        int whole128256_left = min_i32(16384 * whole128256_last, 128256) - 16384 * whole128256_first - 16384 * whole128256 - 8 * lane - 512 * warp;
-        long x_at = x + long(m0) * int(x_stride0) + 2 * long(16384 * whole128256_first + 16384 * whole128256 + 8 * lane + 512 * warp);
+        int whole128256_left = (
+            min_i32(16384 * whole128256_last, 128256) - 16384 * whole128256_first - 16384 * whole128256 - 8 * lane
+            - 512 * warp
+        );
+        long x_at = (
+            x + long(m0) * int(x_stride0)
+            + 2 * long(16384 * whole128256_first + 16384 * whole128256 + 8 * lane + 512 * warp)
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&x_tile[4 * i], x_at + 8192 * i, (4096 * i) < whole128256_left);
+            load_global_16_i32(&x_tile[4 * i], x_at + 8192 * i, 4096 * i < whole128256_left);
         }
-        float total[1];
-        for (auto &total__ : total) total__ = __builtin_nanf("");
+        float x_max[1];
+        for (auto &x_max__ : x_max) x_max__ = __builtin_nanf("");
         int whole128256_first_2 = 16384 * whole128256_first + 16384 * whole128256 + 8 * lane + 512 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[0] = __builtin_fmaxf(total[0], ((whole128256_first_2 + i % 8 + 4096 * (i / 8)) < int(128256)) ? widen_bf16(x_tile[i / 2] >> (16 * (i % 2))) : __builtin_nanf(""));
+            x_max[0] = __builtin_fmaxf(
+                x_max[0],
+                (whole128256_first_2 + i % 8 + 4096 * (i / 8) < int(128256))
+                ? widen_bf16(x_tile[i / 2] >> (16 * (i % 2))) : __builtin_nanf("")
+            );
         }
-        #pragma unroll
-        for (int step = 0; step < 6; ++step) {
-            float other[1];
-            shuffle_xor_f32(other[0], total[0], 1 << step);
-            total[0] = __builtin_fmaxf(total[0], other[0]);
-        }
-        sync_block();
-        store_shared_4_f32(lds, shared + 4 * warp, total);
-        sync_block();
-        total[0] = __builtin_nanf("");
-        #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-            float other[1];
-            load_shared_4_f32(lds, other, shared + 4 * j);
-            total[0] = __builtin_fmaxf(total[0], other[0]);
-        }
-        float tile[1];
-        tile[0] = __builtin_fmaxf(carried[0], total[0]);
-        carried[0] = tile[0];
+        float max_3[1];
+        max_3[0] = __builtin_fmaxf(max_2[0], x_max[0]);
+        max_2[0] = max_3[0];
+    }
+    #pragma unroll
+    for (int step = 0; step < 6; ++step) {
+        float other[1];
+        shuffle_xor_f32(other[0], max_2[0], 1 << step);
+        max_2[0] = __builtin_fmaxf(max_2[0], other[0]);
+    }
+    sync_block();
+    store_shared_4_f32(lds, shared + 4 * warp, max_2);
+    sync_block();
+    max_2[0] = __builtin_nanf("");
+    #pragma unroll
+    for (int j = 0; j < 8; ++j) {
+        float other[1];
+        load_shared_4_f32(lds, other, shared + 4 * j);
+        max_2[0] = __builtin_fmaxf(max_2[0], other[0]);
     }
     bool is_owner = (lane == 0) & (warp == 0);
-    store_global_4_f32(sum_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), carried, is_owner);
+    store_global_4_f32(sum_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), max_2, is_owner);
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void join_whole128256(
-    int x_shape0,
-    long x,
-    long x_stride0,
-    long sum_parts,
-    long sum_parts_1
-) {
+extern "C" KERNEL(512) void join_whole128256(int x_shape0, long x, long x_stride0, long sum_parts, long sum_parts_1) {
     __attribute__((shared, aligned(1024))) char lds[32];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int m_tiles = x_shape0;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = plane;
+
+    // > kernel.py:11: y[m] = x[m, :].argmax(1)
     float sum_parts_tile[1];
     load_global_4_f32(
-        sum_parts_tile,
-        sum_parts + (lane & 7) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0),
-        true);
-    float total[1];
-    for (auto &total__ : total) total__ = __builtin_nanf("");
-    total[0] = __builtin_fmaxf(total[0], sum_parts_tile[0]);
+        sum_parts_tile, sum_parts + (lane & 7) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), true
+    );
+    float sum_parts_max[1];
+    for (auto &sum_parts_max__ : sum_parts_max) sum_parts_max__ = __builtin_nanf("");
+    sum_parts_max[0] = __builtin_fmaxf(sum_parts_max[0], sum_parts_tile[0]);
     #pragma unroll
     for (int step = 0; step < 3; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total[0], 1 << step);
-        total[0] = __builtin_fmaxf(total[0], other[0]);
+        shuffle_xor_f32(other[0], sum_parts_max[0], 1 << step);
+        sum_parts_max[0] = __builtin_fmaxf(sum_parts_max[0], other[0]);
     }
-    float tile[1];
-    tile[0] = __builtin_fmaxf(__builtin_nanf(""), total[0]);
-    bool tile_2[1];
-    tile_2[0] = tile[0] != tile[0];
-    int number = mul_i32(part, int(1));
-    int number_2 = min_i32(number, int(8));
-    int whole128256_first = number_2;
-    int number_3 = sub_i32(int(8), number_2);
-    int number_4 = min_i32(int(1), number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int whole128256_last = number_5;
-    int carried[1];
-    for (auto &carried__ : carried) carried__ = int(0x7FFFFFFF);
+    float sum_parts_max_2[1];
+    sum_parts_max_2[0] = __builtin_fmaxf(__builtin_nanf(""), sum_parts_max[0]);
+    bool sum_parts_test[1];
+    sum_parts_test[0] = sum_parts_max_2[0] != sum_parts_max_2[0];
+    int part_scaled = mul_i32(part, int(1));
+    int part_min = min_i32(part_scaled, int(8));
+    int whole128256_first = part_min;
+    int part_difference = sub_i32(int(8), part_min);
+    int part_min_2 = min_i32(int(1), part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int whole128256_last = part_sum;
+    int min_2[1];
+    for (auto &min_2__ : min_2) min_2__ = int(0x7FFFFFFF);
     int whole128256_iterations = ((min_i32(16384 * whole128256_last, 128256) + 16383) >> 14) - whole128256_first;
     #pragma nounroll
-    for (int whole128256 = 0; whole128256 < (whole128256_iterations); whole128256 += 1) {
+    for (int whole128256 = 0; whole128256 < whole128256_iterations; ++whole128256) {
         int x_tile[16];
-        int whole128256_left = min_i32(16384 * whole128256_last, 128256) - 16384 * whole128256_first - 16384 * whole128256 - 8 * lane - 512 * warp;
-        long x_at = x + long(m0) * int(x_stride0) + 2 * long(16384 * whole128256_first + 16384 * whole128256 + 8 * lane + 512 * warp);
+        int whole128256_left = (
+            min_i32(16384 * whole128256_last, 128256) - 16384 * whole128256_first - 16384 * whole128256 - 8 * lane
+            - 512 * warp
+        );
+        long x_at = (
+            x + long(m0) * int(x_stride0)
+            + 2 * long(16384 * whole128256_first + 16384 * whole128256 + 8 * lane + 512 * warp)
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&x_tile[4 * i], x_at + 8192 * i, (4096 * i) < whole128256_left);
+            load_global_16_i32(&x_tile[4 * i], x_at + 8192 * i, 4096 * i < whole128256_left);
         }
-        int total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = 0x7FFFFFFF;
-        int common[32];
+        int whole128256_min[1];
+        for (auto &whole128256_min__ : whole128256_min) whole128256_min__ = 0x7FFFFFFF;
+        int whole128256_index[32];
         int whole128256_first_2 = 16384 * whole128256_first + 16384 * whole128256 + 8 * lane + 512 * warp;
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = whole128256_first_2 + i % 8 + 4096 * (i / 8);
+            whole128256_index[i] = whole128256_first_2 + i % 8 + 4096 * (i / 8);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[0] = min_i32(total_2[0], (common[i] < int(128256)) ? (((widen_bf16(x_tile[i / 2] >> (16 * (i % 2))) == tile[0]) | tile_2[0]) ? common[i] : int(0x7FFFFFFF)) : int(0x7FFFFFFF));
+            whole128256_min[0] = min_i32(
+                whole128256_min[0],
+                (whole128256_index[i] < int(128256))
+                ? (
+                    ((widen_bf16(x_tile[i / 2] >> (16 * (i % 2))) == sum_parts_max_2[0]) | sum_parts_test[0])
+                    ? whole128256_index[i] : int(0x7FFFFFFF)
+                )
+                : int(0x7FFFFFFF)
+            );
         }
-        #pragma unroll
-        for (int step = 0; step < 6; ++step) {
-            int other[1];
-            shuffle_xor_i32(other[0], total_2[0], 1 << step);
-            total_2[0] = min_i32(total_2[0], other[0]);
-        }
-        sync_block();
-        store_shared_4_i32(lds, shared + 4 * warp, total_2);
-        sync_block();
-        total_2[0] = 0x7FFFFFFF;
-        #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-            int other[1];
-            load_shared_4_i32(lds, other, shared + 4 * j);
-            total_2[0] = min_i32(total_2[0], other[0]);
-        }
-        int tile_3[1];
-        tile_3[0] = min_i32(carried[0], total_2[0]);
-        carried[0] = tile_3[0];
+        int min_3[1];
+        min_3[0] = min_i32(min_2[0], whole128256_min[0]);
+        min_2[0] = min_3[0];
+    }
+    #pragma unroll
+    for (int step = 0; step < 6; ++step) {
+        int other[1];
+        shuffle_xor_i32(other[0], min_2[0], 1 << step);
+        min_2[0] = min_i32(min_2[0], other[0]);
+    }
+    sync_block();
+    store_shared_4_i32(lds, shared + 4 * warp, min_2);
+    sync_block();
+    min_2[0] = 0x7FFFFFFF;
+    #pragma unroll
+    for (int j = 0; j < 8; ++j) {
+        int other[1];
+        load_shared_4_i32(lds, other, shared + 4 * j);
+        min_2[0] = min_i32(min_2[0], other[0]);
     }
     bool is_owner = (lane == 0) & (warp == 0);
-    store_global_4_i32(sum_parts_1 + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), carried, is_owner);
+    store_global_4_i32(sum_parts_1 + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), min_2, is_owner);
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_whole128256_2(
-    int x_shape0,
-    long y,
-    long sum_parts_1
-) {
+extern "C" KERNEL(128) void join_whole128256_2(int x_shape0, long y, long sum_parts_1) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = item;
+
+    // > kernel.py:11: y[m] = x[m, :].argmax(1)
     int sum_parts_1_tile[1];
     load_global_4_i32(
-        sum_parts_1_tile,
-        sum_parts_1 + (lane & 7) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0),
-        true);
-    int total[1];
-    for (auto &total__ : total) total__ = 0x7FFFFFFF;
-    total[0] = min_i32(total[0], sum_parts_1_tile[0]);
+        sum_parts_1_tile, sum_parts_1 + (lane & 7) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0), true
+    );
+    int sum_parts_1_min[1];
+    for (auto &sum_parts_1_min__ : sum_parts_1_min) sum_parts_1_min__ = 0x7FFFFFFF;
+    sum_parts_1_min[0] = min_i32(sum_parts_1_min[0], sum_parts_1_tile[0]);
     #pragma unroll
     for (int step = 0; step < 3; ++step) {
         int other[1];
-        shuffle_xor_i32(other[0], total[0], 1 << step);
-        total[0] = min_i32(total[0], other[0]);
+        shuffle_xor_i32(other[0], sum_parts_1_min[0], 1 << step);
+        sum_parts_1_min[0] = min_i32(sum_parts_1_min[0], other[0]);
     }
     bool is_owner = (lane == 0) & (warp == 0);
     long y_out[1];
-    y_out[0] = long(min_i32(int(0x7FFFFFFF), total[0]));
+    y_out[0] = long(min_i32(int(0x7FFFFFFF), sum_parts_1_min[0]));
     store_global_8_i64(y + 8 * long(m0), y_out, is_owner);
 }

@@ -3,9 +3,10 @@
 // Schedule: i=32, warps=2
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   round_sums_kernel: (y_shape0 * y_shape1) * ((y_shape2 + 31) / 32) workgroups of 128
+//   round_sums_kernel: y_shape0 * y_shape1 * ((y_shape2 + 31) / 32) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -41,26 +42,16 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void round_sums_kernel(
-    int sums_shape2,
-    int sums_shape3,
-    long sums,
-    long sums_stride0,
-    long sums_stride1,
-    long sums_stride2,
-    int y_shape1,
-    int y_shape2,
-    int y_shape3,
-    long y,
-    long y_stride0,
-    long y_stride1,
-    long y_stride2,
-    float scale
+extern "C" KERNEL(128) void round_sums_kernel(
+    int sums_shape2, int sums_shape3, long sums, long sums_stride0, long sums_stride1, long sums_stride2, int y_shape1,
+    int y_shape2, int y_shape3, long y, long y_stride0, long y_stride1, long y_stride2, float scale
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > attention_kernels.py:136: for b, h, i in tw.grid(tw.each(y.shape[0]), tw.each(y.shape[1]), y.shape[2]):
     int h_tiles = y_shape1;
     int i_tiles = (y_shape2 + 31) >> 5;
     int item = block;
@@ -71,16 +62,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void r
     int i0 = 32 * i_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:137: y[b, h, i, :] = sums[b, h, i, :] * scale
     float sums_tile[32];
     int i_left = sums_shape2 - i0 - (lane >> 5) - 2 * warp;
     int whole128_left = sums_shape3 - 4 * (lane & 31);
-    long sums_at = sums + long(b) * int(sums_stride0) + long(h) * int(sums_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(sums_stride2) + 4 * long(4 * (lane & 31));
+    long sums_at = (
+        sums + long(b) * int(sums_stride0) + long(h) * int(sums_stride1)
+        + long(i0 + (lane >> 5) + 2 * warp) * int(sums_stride2) + 4 * long(4 * (lane & 31))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_16_f32(
-            &sums_tile[4 * i],
-            sums_at + long(4 * i) * int(sums_stride2),
-            ((4 * i) < i_left) & (0 < whole128_left));
+            &sums_tile[4 * i], sums_at + long(4 * i) * int(sums_stride2), (4 * i < i_left) & (whole128_left > 0)
+        );
     }
     int y_out[16];
     #pragma unroll
@@ -89,12 +84,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void r
     }
     int i_left_2 = y_shape2 - i0 - (lane >> 5) - 2 * warp;
     int whole128_left_2 = y_shape3 - 4 * (lane & 31);
-    long y_at = y + long(b) * int(y_stride0) + long(h) * int(y_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(y_stride2) + 2 * long(4 * (lane & 31));
+    long y_at = (
+        y + long(b) * int(y_stride0) + long(h) * int(y_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(y_stride2)
+        + 2 * long(4 * (lane & 31))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_8_i32(
-            y_at + long(4 * i) * int(y_stride2),
-            &y_out[2 * i],
-            ((4 * i) < i_left_2) & (0 < whole128_left_2));
+            y_at + long(4 * i) * int(y_stride2), &y_out[2 * i], (4 * i < i_left_2) & (whole128_left_2 > 0)
+        );
     }
 }

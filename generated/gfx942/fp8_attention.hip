@@ -3,13 +3,14 @@
 // Schedule: i=128, j=64, warps=8, stages=2, cluster=1, split_k=1, swap=True, prepass=('k', 'v'), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_k: (q_shape0 * k_shape1) * ((k_shape2 + 15) / 16) workgroups of 128
-//   prepare_v: (2 * (q_shape0 * v_shape1)) * ((k_shape2 + 63) / 64) workgroups of 128
-//   forward_kernel: (q_shape0 * q_shape1) * ((q_shape2 + 127) / 128) workgroups of 512
-// k_f16 is a workspace of ((256 * long(k_shape2)) * k_shape1) * q_shape0 bytes.
-// v_f16 is a workspace of ((256 * long(8 * ((k_shape2 + 7) / 8))) * v_shape1) * q_shape0 bytes.
+//   prepare_k: q_shape0 * k_shape1 * ((k_shape2 + 15) / 16) workgroups of 128
+//   prepare_v: 2 * (q_shape0 * v_shape1) * ((k_shape2 + 63) / 64) workgroups of 128
+//   forward_kernel: q_shape0 * q_shape1 * ((q_shape2 + 127) / 128) workgroups of 512
+// k_f16 is a workspace of 256 * long(k_shape2) * k_shape1 * q_shape0 bytes.
+// v_f16 is a workspace of 256 * long(8 * ((k_shape2 + 7) / 8)) * v_shape1 * q_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -55,7 +56,9 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE void load_global_4_f32(float *words, long address, bool valid) {
     using Chunk = Vector<float, 1>;
@@ -104,7 +107,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -168,20 +171,15 @@ DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_k(
-    int k_shape1,
-    int k_shape2,
-    int k_shape3,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    long k_f16
+extern "C" KERNEL(128) void prepare_k(
+    int k_shape1, int k_shape2, int k_shape3, long k, long k_stride0, long k_stride1, long k_stride2, long k_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
     int h_group_tiles = k_shape1;
     int j_tiles = (k_shape2 + 15) >> 4;
     int whole128_tiles = 1;
@@ -200,45 +198,45 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int k_left = k_shape1 - h_group;
     int j_left = k_shape2 - j0 - (lane >> 5) - 2 * warp;
     int whole128_left = k_shape3 - whole1280 - 16 * (lane & 3) - 8 * ((lane >> 2) & 1) - 64 * ((lane >> 3) & 3);
-    long k_at = k + long(b) * int(k_stride0) + long(h_group) * int(k_stride1) + long(j0 + (lane >> 5) + 2 * warp) * int(k_stride2) + long(whole1280 + 16 * (lane & 3) + 8 * ((lane >> 2) & 1) + 64 * ((lane >> 3) & 3));
+    long k_at = (
+        k + long(b) * int(k_stride0) + long(h_group) * int(k_stride1)
+        + long(j0 + (lane >> 5) + 2 * warp) * int(k_stride2)
+        + long(whole1280 + 16 * (lane & 3) + 8 * ((lane >> 2) & 1) + 64 * ((lane >> 3) & 3))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_8_i32(
-            &k_tile[2 * i],
-            k_at + long(4 * i) * int(k_stride2),
-            ((0 < k_left) & ((4 * i) < j_left)) & (0 < whole128_left));
+            &k_tile[2 * i], k_at + long(4 * i) * int(k_stride2), ((k_left > 0) & (4 * i < j_left)) & (whole128_left > 0)
+        );
     }
     int k_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        k_f16_out[i] = pack_f16(widen_e4m3(k_tile[i / 2] >> (16 * (i % 2))), widen_e4m3(k_tile[i / 2] >> (16 * (i % 2) + 8)));
+        k_f16_out[i] = pack_f16(
+            widen_e4m3(k_tile[i / 2] >> (16 * (i % 2))), widen_e4m3(k_tile[i / 2] >> (16 * (i % 2) + 8))
+        );
     }
     int j_left_2 = k_shape2 - j0 - (lane >> 5) - 2 * warp;
     int whole128_left_2 = -whole1280 - 16 * (lane & 3) - 8 * ((lane >> 2) & 1) - 64 * ((lane >> 3) & 3);
-    long k_f16_at = k_f16 + 16 * (lane & 15) + b * ((256 * long(k_shape2)) * k_shape1) + h_group * (256 * long(k_shape2)) + 256 * long(j0 + (lane >> 5) + 2 * warp) + 256 * long((whole1280 >> 7) + ((lane >> 4) & 1));
+    long k_f16_at = (
+        k_f16 + 16 * (lane & 15) + b * (256 * long(k_shape2) * k_shape1) + h_group * (256 * long(k_shape2))
+        + 256 * long(j0 + (lane >> 5) + 2 * warp) + 256 * long((whole1280 >> 7) + ((lane >> 4) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(
-            k_f16_at + 1024 * i,
-            &k_f16_out[4 * i],
-            ((4 * i) < j_left_2) & (0 < (whole128_left_2 + 128)));
+        store_global_16_i32(k_f16_at + 1024 * i, &k_f16_out[4 * i], (4 * i < j_left_2) & (whole128_left_2 + 128 > 0));
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_v(
-    int k_shape2,
-    int v_shape1,
-    int v_shape2,
-    long v,
-    long v_stride0,
-    long v_stride1,
-    long v_stride2,
-    long v_f16
+extern "C" KERNEL(128) void prepare_v(
+    int k_shape2, int v_shape1, int v_shape2, long v, long v_stride0, long v_stride1, long v_stride2, long v_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     int h_group_tiles = v_shape1;
     int whole128_tiles = 2;
     int j_tiles = (k_shape2 + 63) >> 6;
@@ -253,66 +251,59 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int whole1280 = 64 * whole128_tile;
     int h_group = h_group_tile;
     int b = rest_3;
+
+    // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, total, acc)
     int v_tile[8];
     int v_left = v_shape1 - h_group;
     int j_left = v_shape2 - j0 - 8 * (lane & 7);
-    long v_at = v + long(b) * int(v_stride0) + long(h_group) * int(v_stride1) + long(j0 + 8 * (lane & 7)) * int(v_stride2) + long(whole1280 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp);
+    long v_at = (
+        v + long(b) * int(v_stride0) + long(h_group) * int(v_stride1) + long(j0 + 8 * (lane & 7)) * int(v_stride2)
+        + long(whole1280 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_4_i32(&v_tile[i], v_at + long(i) * int(v_stride2), (0 < v_left) & (i < j_left));
+        load_global_4_i32(&v_tile[i], v_at + long(i) * int(v_stride2), (v_left > 0) & (i < j_left));
     }
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     int v_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        v_f16_out[i] = pack_f16(widen_e4m3(v_tile[2 * (i % 4)] >> (8 * (i / 4))), widen_e4m3(v_tile[2 * (i % 4) + 1] >> (8 * (i / 4))));
+        v_f16_out[i] = pack_f16(
+            widen_e4m3(v_tile[2 * (i % 4)] >> (8 * (i / 4))), widen_e4m3(v_tile[2 * (i % 4) + 1] >> (8 * (i / 4)))
+        );
     }
     int j_left_2 = 8 * ((k_shape2 + 7) >> 3) - j0 - 8 * (lane & 7);
-    long v_f16_at = v_f16 + b * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + h_group * (256 * long(8 * ((k_shape2 + 7) >> 3))) + (whole1280 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) * (2 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(j0 + 8 * (lane & 7));
+    long v_f16_at = (
+        v_f16 + b * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+        + h_group * (256 * long(8 * ((k_shape2 + 7) >> 3)))
+        + (whole1280 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) * (2 * long(8 * ((k_shape2 + 7) >> 3)))
+        + 2 * long(j0 + 8 * (lane & 7))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(v_f16_at + i * (2 * long(8 * ((k_shape2 + 7) >> 3))), &v_f16_out[4 * i], 0 < j_left_2);
+        store_global_16_i32(v_f16_at + i * (2 * long(8 * ((k_shape2 + 7) >> 3))), &v_f16_out[4 * i], j_left_2 > 0);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void forward_kernel(
-    int q_shape1,
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int k_shape1,
-    int k_shape2,
-    int v_shape1,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    long q_scale,
-    long q_scale_stride0,
-    int k_scale_shape0,
-    long k_scale,
-    long k_scale_stride0,
-    int v_scale_shape0,
-    long v_scale,
-    long v_scale_stride0,
-    float scale,
-    long k_f16,
-    long v_f16
+extern "C" KERNEL(512) void forward_kernel(
+    int q_shape1, int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int k_shape1,
+    int k_shape2, int v_shape1, int o_shape2, int o_shape3, long o, long o_stride0, long o_stride1, long o_stride2,
+    long lse, long lse_stride0, long lse_stride1, long q_scale, long q_scale_stride0, int k_scale_shape0, long k_scale,
+    long k_scale_stride0, int v_scale_shape0, long v_scale, long v_scale_stride0, float scale, long k_f16, long v_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[65536];
+    constexpr int SLOT_BYTES = 32768;
+    constexpr int V_F16_IN_SLOT = 16384;
+
+    // From byte 0 of shared memory, 2 slots of 32768 bytes: k_f16 at 0, v_f16 at 16384.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 32768 bytes: k_f16 at 0, v_f16 at 16384.
+
+    // > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
     int h_tiles = q_shape1;
     int i_tiles = (q_shape2 + 127) >> 7;
     int item = block;
@@ -323,105 +314,150 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
     int i0 = 128 * i_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
     int query[8];
     int i_left = q_shape2 - i0 - (lane & 15) - 16 * warp;
     int whole128_left = q_shape3 - 16 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(q_stride2) + long(16 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(q_stride2)
+        + long(16 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        load_global_16_i32(&query[4 * i], q_at + 64 * i, (0 < i_left) & ((64 * i) < whole128_left));
+        load_global_16_i32(&query[4 * i], q_at + 64 * i, (i_left > 0) & (64 * i < whole128_left));
     }
     int shared_2 = floordiv_i32(h, q_shape1 / k_shape1);
-    float number = scale * 1.4426950216293335f;
+
+    // > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
+    float scale_scaled = scale * 1.4426950216293335f;
+
+    // > softmax.py:34: return x if scales is None else x * scales[head]
     float q_scale_tile[1];
     load_global_4_f32(q_scale_tile, q_scale + long(h) * int(q_scale_stride0), true);
-    float number_2 = q_scale_tile[0];
-    float number_3 = number * number_2;
+    float q_scale_value = q_scale_tile[0];
+    float q_scale_scaled = scale_scaled * q_scale_value;
     float k_scale_tile[1];
     load_global_4_f32(
-        k_scale_tile,
-        k_scale + long(shared_2) * int(k_scale_stride0),
-        (0 <= shared_2) & (0 < (k_scale_shape0 - shared_2)));
-    float number_4 = k_scale_tile[0];
-    float factor = number_3 * number_4;
-    float number_5 = factor * 0.5f;
+        k_scale_tile, k_scale + long(shared_2) * int(k_scale_stride0), (shared_2 >= 0) & (k_scale_shape0 - shared_2 > 0)
+    );
+    float k_scale_value = k_scale_tile[0];
+    float factor = q_scale_scaled * k_scale_value;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     float decay[1] = {};
-    int carried[8] = {};
+    int p_f16[8] = {};
+
+    // > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.shape[3])
     float top[1];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[1] = {};
     float acc[32] = {};
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     int j_iterations = (k_shape2 + 63) >> 6;
     int j_full = max_i32(min_i32(k_shape2, k_shape2) >> 6, 1);
     int current = 0;
-    int free = 32768;
+    int free = SLOT_BYTES;
     int k_f16_next[8];
     int v_f16_next[8];
-    long k_f16_corner = k_f16 + long(b) * ((256 * long(k_shape2)) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2));
-    int k_f16_limit = ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+
+    // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+    long k_f16_corner = (
+        k_f16 + long(b) * (256 * long(k_shape2) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2))
+    );
+    int k_f16_limit = ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
             &k_f16_next[4 * i],
             k_f16_corner,
             k_f16_limit,
-            ((thread >> 3) < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0);
+            ((thread >> 3) < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0
+        );
     }
-    long v_f16_corner = v_f16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3)));
-    int v_f16_limit = ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+    long v_f16_corner = (
+        v_f16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+        + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3)))
+    );
+    int v_f16_limit = ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
             &v_f16_next[4 * i],
             v_f16_corner,
             v_f16_limit,
-            ((8 * (thread & 7)) < (8 * ((k_shape2 + 7) >> 3))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            (8 * (thread & 7) < 8 * ((k_shape2 + 7) >> 3))
+            ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0
+        );
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 8192 * i, &k_f16_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1)) + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1));
+        int row_2 = (
+            shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1))
+            + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + 16384,
-                &v_f16_next[2 * i]);
+                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + V_F16_IN_SLOT, &v_f16_next[2 * i]
+            );
         }
-        long k_f16_corner_2 = k_f16 + long(b) * ((256 * long(k_shape2)) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2)) + 16384;
-        int k_f16_limit_2 = ((1 < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+        long k_f16_corner_2 = (
+            k_f16 + long(b) * (256 * long(k_shape2) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2)) + 16384
+        );
+        int k_f16_limit_2 = ((j_iterations > 1) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &k_f16_next[4 * i],
                 k_f16_corner_2,
                 k_f16_limit_2,
-                (((thread >> 3) + 64) < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0);
+                ((thread >> 3) + 64 < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0
+            );
         }
-        long v_f16_corner_2 = v_f16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3)));
-        int v_f16_limit_2 = ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        long v_f16_corner_2 = (
+            v_f16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+            + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3)))
+        );
+        int v_f16_limit_2 = ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &v_f16_next[4 * i],
                 v_f16_corner_2,
                 v_f16_limit_2,
-                ((8 * (thread & 7)) < (8 * ((k_shape2 + 7) >> 3))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (8 * (thread & 7) < 8 * ((k_shape2 + 7) >> 3))
+                ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 32768 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_f16_tile[64];
         int row_3 = slot + 128 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &k_f16_tile[4 * i],
-                row_3 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
+                lds, &k_f16_tile[4 * i], row_3 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7))
+            );
         }
         float score[16] = {};
         #pragma unroll
@@ -429,136 +465,186 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
             int j_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                j_fragments[i] = k_f16_tile[4 * (subtile % 2) + i % 2 + 2 * (i / 8) + 8 * ((i / 2) % 4) + 32 * (subtile / 2)];
+                j_fragments[i] = k_f16_tile[
+                    4 * (subtile % 2) + i % 2 + 2 * (i / 8) + 8 * (i / 2 % 4) + 32 * (subtile / 2)
+                ];
             }
             int i_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                i_fragments[i] = pack_f16(widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2))), widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2) + 8)));
+                i_fragments[i] = pack_f16(
+                    widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2))),
+                    widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2) + 8))
+                );
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    mfma_16_f16_f16(&score[4 * i], &j_fragments[8 * step + 2 * i], &i_fragments[2 * step]);
+                    mfma_k16_f16(&score[4 * i], &j_fragments[8 * step + 2 * i], &i_fragments[2 * step]);
                 }
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        bool common[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[1];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
+        bool j_inside[16];
         int j_first = 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common[i] = (j_first + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside[i] = j_first + i % 4 + 16 * (i / 4) < k_shape2;
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], common[i] ? score[i] : __builtin_nanf(""));
+            score_max[0] = __builtin_fmaxf(score_max[0], j_inside[i] ? score[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], score_max[0], 16 << step);
+            score_max[0] = __builtin_fmaxf(score_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = score_max[0] * factor;
+
+        // > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
         float peak_2[1];
         peak_2[0] = peak[0] - 8.0f;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak_2[0]);
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[1];
         decay_2[0] = __builtin_exp2f(top[0] - new_top[0]);
-        float tile[16];
-        bool common_2[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[16];
         int j_first_2 = 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = (j_first_2 + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside_2[i] = j_first_2 + i % 4 + 16 * (i / 4) < k_shape2;
         }
-        float common_3[1];
-        common_3[0] = new_top[0] * 0.5f;
-        float common_4[16];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top[0] * 0.5f;
+        float score_exp2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_4[i] = __builtin_amdgcn_exp2f((score[i] * number_5) - common_3[0]);
+            score_exp2[i] = __builtin_amdgcn_exp2f(score[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = common_4[i] * common_4[i];
+            p[i] = score_exp2[i] * score_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile[i] = common_2[i] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i] ? p[i] : 0.0f;
         }
-        float total_3[1] = {};
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[0] = total_3[0] + tile[i];
+            p_sum[0] = p_sum[0] + p_masked[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay_2[0]) + total_3[0];
-        int tile_2[8];
+        float total_2[1];
+        total_2[0] = total[0] * decay_2[0] + p_sum[0];
+        int p_f16_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_2[i] = pack_f16(widen_e4m3(pack_e4m3(tile[2 * i], 0.0f)), widen_e4m3(pack_e4m3(tile[2 * i + 1], 0.0f)));
+            p_f16_2[i] = pack_f16(
+                widen_e4m3(pack_e4m3(p_masked[2 * i], 0.0f)), widen_e4m3(pack_e4m3(p_masked[2 * i + 1], 0.0f))
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         decay[0] = decay_2[0];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = tile_2[i];
+            p_f16[i] = p_f16_2[i];
         }
     }
+
     // The tiles that need no mask.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
+    for (int j = 1; j < j_full; ++j) {
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 8192 * i, &k_f16_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1)) + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1));
+        int row_2 = (
+            shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1))
+            + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + 16384,
-                &v_f16_next[2 * i]);
+                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + V_F16_IN_SLOT, &v_f16_next[2 * i]
+            );
         }
-        long k_f16_corner_2 = k_f16 + long(b) * ((256 * long(k_shape2)) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2)) + 256 * long(64 * j + 64);
-        int k_f16_limit_2 = (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+        long k_f16_corner_2 = (
+            k_f16 + long(b) * (256 * long(k_shape2) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2))
+            + 256 * long(64 * j + 64)
+        );
+        int k_f16_limit_2 = ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &k_f16_next[4 * i],
                 k_f16_corner_2,
                 k_f16_limit_2,
-                ((64 * j + (thread >> 3) + 64) < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0);
+                (64 * j + (thread >> 3) + 64 < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3))
+                : 0x7FFFFFF0
+            );
         }
-        long v_f16_corner_2 = v_f16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(64 * j);
-        int v_f16_limit_2 = ((j < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        long v_f16_corner_2 = (
+            v_f16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+            + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(64 * j)
+        );
+        int v_f16_limit_2 = ((j < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &v_f16_next[4 * i],
                 v_f16_corner_2,
                 v_f16_limit_2,
-                ((64 * j + 8 * (thread & 7)) < (8 * ((k_shape2 + 7) >> 3))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (64 * j + 8 * (thread & 7) < 8 * ((k_shape2 + 7) >> 3))
+                ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 32768 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_f16_tile[64];
         int row_3 = slot + 128 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &k_f16_tile[4 * i],
-                row_3 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
+                lds, &k_f16_tile[4 * i], row_3 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7))
+            );
         }
         float score[16] = {};
         #pragma unroll
@@ -566,159 +652,213 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
             int j_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                j_fragments[i] = k_f16_tile[4 * (subtile % 2) + i % 2 + 2 * (i / 8) + 8 * ((i / 2) % 4) + 32 * (subtile / 2)];
+                j_fragments[i] = k_f16_tile[
+                    4 * (subtile % 2) + i % 2 + 2 * (i / 8) + 8 * (i / 2 % 4) + 32 * (subtile / 2)
+                ];
             }
             int i_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                i_fragments[i] = pack_f16(widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2))), widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2) + 8)));
+                i_fragments[i] = pack_f16(
+                    widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2))),
+                    widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2) + 8))
+                );
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    mfma_16_f16_f16(&score[4 * i], &j_fragments[8 * step + 2 * i], &i_fragments[2 * step]);
+                    mfma_k16_f16(&score[4 * i], &j_fragments[8 * step + 2 * i], &i_fragments[2 * step]);
                 }
             }
         }
-        float tile[32];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         int v_f16_tile[64];
-        int row_4 = slot + 128 * (lane & 15) + 16 * ((lane >> 5) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ (lane & 1));
+        int row_4 = (
+            slot + 128 * (lane & 15) + 16 * ((lane >> 5) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ (lane & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_8_i32(
-                lds, &v_f16_tile[2 * i],
-                row_4 + 2048 * (i / 4) + 64 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 32 * ((i % 2) ^ ((lane >> 2) & 1)) + 16384);
+                lds,
+                &v_f16_tile[2 * i],
+                row_4 + 2048 * (i / 4) + 64 * ((i / 2 % 2) ^ ((lane >> 3) & 1)) + 32 * ((i % 2) ^ ((lane >> 2) & 1))
+                + V_F16_IN_SLOT
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int whole128_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                whole128_fragments[i] = v_f16_tile[i % 2 + 4 * subtile + 2 * (i / 16) + 8 * ((i / 2) % 8)];
+                whole128_fragments[i] = v_f16_tile[i % 2 + 4 * subtile + 2 * (i / 16) + 8 * (i / 2 % 8)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    mfma_16_f16_f16(
-                        &tile[4 * i],
-                        &whole128_fragments[16 * step + 2 * i],
-                        &carried[4 * subtile + 2 * step]);
+                    mfma_k16_f16(
+                        &acc_scaled[4 * i], &whole128_fragments[16 * step + 2 * i], &p_f16[4 * subtile + 2 * step]
+                    );
                 }
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[1];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], score[i]);
+            score_max[0] = __builtin_fmaxf(score_max[0], score[i]);
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], score_max[0], 16 << step);
+            score_max[0] = __builtin_fmaxf(score_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = score_max[0] * factor;
+
+        // > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
         float peak_2[1];
         peak_2[0] = peak[0] - 8.0f;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak_2[0]);
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[1];
         decay_2[0] = __builtin_exp2f(top[0] - new_top[0]);
-        float tile_2[16];
-        float common[1];
-        common[0] = new_top[0] * 0.5f;
-        float common_2[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[16];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top[0] * 0.5f;
+        float score_exp2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = __builtin_amdgcn_exp2f((score[i] * number_5) - common[0]);
+            score_exp2[i] = __builtin_amdgcn_exp2f(score[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = common_2[i] * common_2[i];
+            p[i] = score_exp2[i] * score_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_2[i] = p[i];
+            p_f32[i] = p[i];
         }
-        float total_3[1] = {};
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[0] = total_3[0] + tile_2[i];
+            p_sum[0] = p_sum[0] + p_f32[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay_2[0]) + total_3[0];
-        int tile_3[8];
+        float total_2[1];
+        total_2[0] = total[0] * decay_2[0] + p_sum[0];
+        int p_f16_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_3[i] = pack_f16(widen_e4m3(pack_e4m3(tile_2[2 * i], 0.0f)), widen_e4m3(pack_e4m3(tile_2[2 * i + 1], 0.0f)));
+            p_f16_2[i] = pack_f16(
+                widen_e4m3(pack_e4m3(p_f32[2 * i], 0.0f)), widen_e4m3(pack_e4m3(p_f32[2 * i + 1], 0.0f))
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         decay[0] = decay_2[0];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = tile_3[i];
+            p_f16[i] = p_f16_2[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
+    for (int j = j_full; j < j_iterations; ++j) {
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 8192 * i, &k_f16_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1)) + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1));
+        int row_2 = (
+            shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1))
+            + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + 16384,
-                &v_f16_next[2 * i]);
+                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + V_F16_IN_SLOT, &v_f16_next[2 * i]
+            );
         }
-        long k_f16_corner_2 = k_f16 + long(b) * ((256 * long(k_shape2)) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2)) + 256 * long(64 * j + 64);
-        int k_f16_limit_2 = (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+        long k_f16_corner_2 = (
+            k_f16 + long(b) * (256 * long(k_shape2) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2))
+            + 256 * long(64 * j + 64)
+        );
+        int k_f16_limit_2 = ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &k_f16_next[4 * i],
                 k_f16_corner_2,
                 k_f16_limit_2,
-                ((64 * j + (thread >> 3) + 64) < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0);
+                (64 * j + (thread >> 3) + 64 < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3))
+                : 0x7FFFFFF0
+            );
         }
-        long v_f16_corner_2 = v_f16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(64 * j);
-        int v_f16_limit_2 = ((j < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        long v_f16_corner_2 = (
+            v_f16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+            + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(64 * j)
+        );
+        int v_f16_limit_2 = ((j < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &v_f16_next[4 * i],
                 v_f16_corner_2,
                 v_f16_limit_2,
-                ((64 * j + 8 * (thread & 7)) < (8 * ((k_shape2 + 7) >> 3))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (64 * j + 8 * (thread & 7) < 8 * ((k_shape2 + 7) >> 3))
+                ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 32768 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_f16_tile[64];
         int row_3 = slot + 128 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &k_f16_tile[4 * i],
-                row_3 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)));
+                lds, &k_f16_tile[4 * i], row_3 + 2048 * (i / 2) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7))
+            );
         }
         float score[16] = {};
         #pragma unroll
@@ -726,236 +866,309 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
             int j_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                j_fragments[i] = k_f16_tile[4 * (subtile % 2) + i % 2 + 2 * (i / 8) + 8 * ((i / 2) % 4) + 32 * (subtile / 2)];
+                j_fragments[i] = k_f16_tile[
+                    4 * (subtile % 2) + i % 2 + 2 * (i / 8) + 8 * (i / 2 % 4) + 32 * (subtile / 2)
+                ];
             }
             int i_fragments[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                i_fragments[i] = pack_f16(widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2))), widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2) + 8)));
+                i_fragments[i] = pack_f16(
+                    widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2))),
+                    widen_e4m3(query[2 * subtile + i / 2] >> (16 * (i % 2) + 8))
+                );
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    mfma_16_f16_f16(&score[4 * i], &j_fragments[8 * step + 2 * i], &i_fragments[2 * step]);
+                    mfma_k16_f16(&score[4 * i], &j_fragments[8 * step + 2 * i], &i_fragments[2 * step]);
                 }
             }
         }
-        float tile[32];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         int v_f16_tile[64];
-        int row_4 = slot + 128 * (lane & 15) + 16 * ((lane >> 5) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ (lane & 1));
+        int row_4 = (
+            slot + 128 * (lane & 15) + 16 * ((lane >> 5) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ (lane & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_8_i32(
-                lds, &v_f16_tile[2 * i],
-                row_4 + 2048 * (i / 4) + 64 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 32 * ((i % 2) ^ ((lane >> 2) & 1)) + 16384);
+                lds,
+                &v_f16_tile[2 * i],
+                row_4 + 2048 * (i / 4) + 64 * ((i / 2 % 2) ^ ((lane >> 3) & 1)) + 32 * ((i % 2) ^ ((lane >> 2) & 1))
+                + V_F16_IN_SLOT
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int whole128_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                whole128_fragments[i] = v_f16_tile[i % 2 + 4 * subtile + 2 * (i / 16) + 8 * ((i / 2) % 8)];
+                whole128_fragments[i] = v_f16_tile[i % 2 + 4 * subtile + 2 * (i / 16) + 8 * (i / 2 % 8)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    mfma_16_f16_f16(
-                        &tile[4 * i],
-                        &whole128_fragments[16 * step + 2 * i],
-                        &carried[4 * subtile + 2 * step]);
+                    mfma_k16_f16(
+                        &acc_scaled[4 * i], &whole128_fragments[16 * step + 2 * i], &p_f16[4 * subtile + 2 * step]
+                    );
                 }
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        bool common[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[1];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
+        bool j_inside[16];
         int j_first = 64 * j + 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common[i] = (j_first + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside[i] = j_first + i % 4 + 16 * (i / 4) < k_shape2;
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], common[i] ? score[i] : __builtin_nanf(""));
+            score_max[0] = __builtin_fmaxf(score_max[0], j_inside[i] ? score[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], score_max[0], 16 << step);
+            score_max[0] = __builtin_fmaxf(score_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = score_max[0] * factor;
+
+        // > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
         float peak_2[1];
         peak_2[0] = peak[0] - 8.0f;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak_2[0]);
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[1];
         decay_2[0] = __builtin_exp2f(top[0] - new_top[0]);
-        float tile_2[16];
-        bool common_2[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[16];
         int j_first_2 = 64 * j + 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = (j_first_2 + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside_2[i] = j_first_2 + i % 4 + 16 * (i / 4) < k_shape2;
         }
-        float common_3[1];
-        common_3[0] = new_top[0] * 0.5f;
-        float common_4[16];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top[0] * 0.5f;
+        float score_exp2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_4[i] = __builtin_amdgcn_exp2f((score[i] * number_5) - common_3[0]);
+            score_exp2[i] = __builtin_amdgcn_exp2f(score[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = common_4[i] * common_4[i];
+            p[i] = score_exp2[i] * score_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_2[i] = common_2[i] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i] ? p[i] : 0.0f;
         }
-        float total_3[1] = {};
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[0] = total_3[0] + tile_2[i];
+            p_sum[0] = p_sum[0] + p_masked[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay_2[0]) + total_3[0];
-        int tile_3[8];
+        float total_2[1];
+        total_2[0] = total[0] * decay_2[0] + p_sum[0];
+        int p_f16_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_3[i] = pack_f16(widen_e4m3(pack_e4m3(tile_2[2 * i], 0.0f)), widen_e4m3(pack_e4m3(tile_2[2 * i + 1], 0.0f)));
+            p_f16_2[i] = pack_f16(
+                widen_e4m3(pack_e4m3(p_masked[2 * i], 0.0f)), widen_e4m3(pack_e4m3(p_masked[2 * i + 1], 0.0f))
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         decay[0] = decay_2[0];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = tile_3[i];
+            p_f16[i] = p_f16_2[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 8192 * i, &k_f16_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1)) + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1));
+        int row_2 = (
+            shared + current + 128 * (thread >> 3) + 64 * (((thread >> 2) & 1) ^ ((thread >> 6) & 1))
+            + 32 * (((thread >> 1) & 1) ^ ((thread >> 5) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + 16384,
-                &v_f16_next[2 * i]);
+                lds, row_2 + 8192 * (i / 2) + 8 * ((i % 2) ^ ((thread >> 3) & 1)) + V_F16_IN_SLOT, &v_f16_next[2 * i]
+            );
         }
-        long k_f16_corner_2 = k_f16 + long(b) * ((256 * long(k_shape2)) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2)) + 256 * long(64 * j_iterations + 64);
-        int k_f16_limit_2 = (false & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+        long k_f16_corner_2 = (
+            k_f16 + long(b) * (256 * long(k_shape2) * k_shape1) + mul_i64(long(shared_2), 256 * long(k_shape2))
+            + 256 * long(64 * j_iterations + 64)
+        );
+        int k_f16_limit_2 = (false & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &k_f16_next[4 * i],
                 k_f16_corner_2,
                 k_f16_limit_2,
-                ((64 * j_iterations + (thread >> 3) + 64) < k_shape2) ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0);
+                (64 * j_iterations + (thread >> 3) + 64 < k_shape2)
+                ? (16 * (thread & 7) + 128 * i + 256 * (thread >> 3)) : 0x7FFFFFF0
+            );
         }
-        long v_f16_corner_2 = v_f16 + long(b) * ((256 * long(8 * ((k_shape2 + 7) >> 3))) * v_shape1) + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(64 * j_iterations);
-        int v_f16_limit_2 = (false & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        long v_f16_corner_2 = (
+            v_f16 + long(b) * (256 * long(8 * ((k_shape2 + 7) >> 3)) * v_shape1)
+            + mul_i64(long(shared_2), 256 * long(8 * ((k_shape2 + 7) >> 3))) + 2 * long(64 * j_iterations)
+        );
+        int v_f16_limit_2 = (false & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &v_f16_next[4 * i],
                 v_f16_corner_2,
                 v_f16_limit_2,
-                ((64 * j_iterations + 8 * (thread & 7)) < (8 * ((k_shape2 + 7) >> 3))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (64 * j_iterations + 8 * (thread & 7) < 8 * ((k_shape2 + 7) >> 3))
+                ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((k_shape2 + 7) >> 3))) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 32768 - free;
-        float tile[32];
+        current = SLOT_BYTES - free;
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         int v_f16_tile[64];
-        int row_3 = slot + 128 * (lane & 15) + 16 * ((lane >> 5) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ (lane & 1));
+        int row_3 = (
+            slot + 128 * (lane & 15) + 16 * ((lane >> 5) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 4) & 1) ^ (lane & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
             load_shared_8_i32(
-                lds, &v_f16_tile[2 * i],
-                row_3 + 2048 * (i / 4) + 64 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 32 * ((i % 2) ^ ((lane >> 2) & 1)) + 16384);
+                lds,
+                &v_f16_tile[2 * i],
+                row_3 + 2048 * (i / 4) + 64 * ((i / 2 % 2) ^ ((lane >> 3) & 1)) + 32 * ((i % 2) ^ ((lane >> 2) & 1))
+                + V_F16_IN_SLOT
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int whole128_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                whole128_fragments[i] = v_f16_tile[i % 2 + 4 * subtile + 2 * (i / 16) + 8 * ((i / 2) % 8)];
+                whole128_fragments[i] = v_f16_tile[i % 2 + 4 * subtile + 2 * (i / 16) + 8 * (i / 2 % 8)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    mfma_16_f16_f16(
-                        &tile[4 * i],
-                        &whole128_fragments[16 * step + 2 * i],
-                        &carried[4 * subtile + 2 * step]);
+                    mfma_k16_f16(
+                        &acc_scaled[4 * i], &whole128_fragments[16 * step + 2 * i], &p_f16[4 * subtile + 2 * step]
+                    );
                 }
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         float other[1];
         shuffle_xor_f32(other[0], total[0], 16 << step);
         total[0] = total[0] + other[0];
     }
+
+    // > softmax.py:34: return x if scales is None else x * scales[head]
     float v_scale_tile[1];
     load_global_4_f32(
-        v_scale_tile,
-        v_scale + long(shared_2) * int(v_scale_stride0),
-        (0 <= shared_2) & (0 < (v_scale_shape0 - shared_2)));
-    float number_6 = v_scale_tile[0];
-    float number_7 = 1.0f * number_6;
-    bool common[1];
-    common[0] = total[0] == 0.0f;
-    float common_2[1];
-    common_2[0] = number_7 / total[0];
-    float common_3[1];
-    common_3[0] = common[0] ? 0.0f : common_2[0];
+        v_scale_tile, v_scale + long(shared_2) * int(v_scale_stride0), (shared_2 >= 0) & (v_scale_shape0 - shared_2 > 0)
+    );
+    float v_scale_value = v_scale_tile[0];
+    float v_scale_scaled = 1.0f * v_scale_value;
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[1];
+    total_test[0] = total[0] == 0.0f;
+    float total_quotient[1];
+    total_quotient[0] = v_scale_scaled / total[0];
+    float total_chosen[1];
+    total_chosen[0] = total_test[0] ? 0.0f : total_quotient[0];
+
+    // > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale, shared))
     int o_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        o_out[i] = pack_bf16(acc[2 * i] * common_3[0], acc[2 * i + 1] * common_3[0]);
+        o_out[i] = pack_bf16(acc[2 * i] * total_chosen[0], acc[2 * i + 1] * total_chosen[0]);
     }
     int i_left_2 = o_shape2 - i0 - (lane & 15) - 16 * warp;
     int whole128_left_2 = o_shape3 - 4 * (lane >> 4);
-    long o_at = o + long(b) * int(o_stride0) + long(h) * int(o_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(o_stride2) + 2 * long(4 * (lane >> 4));
+    long o_at = (
+        o + long(b) * int(o_stride0) + long(h) * int(o_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(o_stride2)
+        + 2 * long(4 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        store_global_8_i32(o_at + 32 * i, &o_out[2 * i], (0 < i_left_2) & ((16 * i) < whole128_left_2));
+        store_global_8_i32(o_at + 32 * i, &o_out[2 * i], (i_left_2 > 0) & (16 * i < whole128_left_2));
     }
-    bool is_owner = (lane - (lane & 15)) == 0;
+    bool is_owner = lane - (lane & 15) == 0;
     float lse_out[1];
     lse_out[0] = (top[0] + __builtin_log2f(total[0])) * 0.6931471824645996f;
     store_global_4_f32(
         lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane & 15) + 16 * warp),
         lse_out,
-        is_owner);
+        is_owner
+    );
 }

@@ -3,9 +3,10 @@
 // Schedule: m=64, n=128, k=128, warps=8, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 63) / 64) * (c_shape1 / 128) workgroups of 512
+//   matmul_kernel: (c_shape0 + 63) / 64 * (c_shape1 / 128) workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -72,7 +73,7 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_e4m3fnuz_e4m3fnuz(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_e4m3fnuz(float *acc, const int *a, const int *b) {
     auto x = bit_cast<long>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<long>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -99,29 +100,24 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_kernel(
-    int a_shape1,
-    long a,
-    long a_stride1,
-    long a_scales,
-    long a_scales_stride1,
-    int b_shape1,
-    long b,
-    long b_stride1,
-    long b_scales,
-    long b_scales_stride1,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(512) void matmul_kernel(
+    int a_shape1, long a, long a_stride1, long a_scales, long a_scales_stride1, int b_shape1, long b, long b_stride1,
+    long b_scales, long b_scales_stride1, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[61440];
+    constexpr int A_SCALES_IN_SLOT = 8192;
+    constexpr int B_IN_SLOT = 12288;
+    constexpr int B_SCALES_IN_SLOT = 28672;
+    constexpr int SLOT_BYTES = 30720;
+
+    // From byte 0 of shared memory, 2 slots of 30720 bytes: a at 0, a_scales at 8192, b at 12288, b_scales at 28672.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 30720 bytes: a at 0, a_scales at 8192, b at 12288, b_scales at 28672.
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 63) >> 6;
     int n_tiles = c_shape1 >> 7;
     int item = block;
@@ -134,131 +130,181 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int row = band + within - column * height;
     int n0 = 128 * column;
     int m0 = 64 * row;
+
+    // > kernel.py:14: acc = tw.zeros(m, n)
     float acc[16] = {};
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     int k_iterations = (a_shape1 + 127) >> 7;
     int current = 0;
-    int free = 30720;
+    int free = SLOT_BYTES;
     int a_next[4];
     int a_scales_next[2];
     int b_next[8];
     int b_scales_next[1];
+
+    // > kernel.py:16: acc += a[m, k] @ b[n, k].T
     long a_corner = a + long(m0);
-    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_4(
             &a_next[i],
             a_corner,
             a_limit,
-            ((i + 4 * ((lane >> 3) & 3) + 16 * warp) < a_shape1) ? (4 * (lane & 7) + 32 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(a_stride1)) : 0x7FFFFFF0);
+            (i + 4 * ((lane >> 3) & 3) + 16 * warp < a_shape1)
+            ? (4 * (lane & 7) + 32 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(a_stride1))
+            : 0x7FFFFFF0
+        );
     }
     long a_scales_corner = a_scales + 4 * long(m0);
-    int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
-        a_scales_next,
-        a_scales_corner,
-        a_scales_limit,
-        ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
+        a_scales_next, a_scales_corner, a_scales_limit, (8 * thread < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0
+    );
     long b_corner = b + long(n0);
-    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_8(
             &b_next[2 * i],
             b_corner,
             b_limit,
-            ((i + 4 * ((lane >> 3) & 3) + 16 * warp) < b_shape1) ? (8 * (lane & 7) + 64 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(b_stride1)) : 0x7FFFFFF0);
+            (i + 4 * ((lane >> 3) & 3) + 16 * warp < b_shape1)
+            ? (8 * (lane & 7) + 64 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(b_stride1))
+            : 0x7FFFFFF0
+        );
     }
     long b_scales_corner = b_scales + 4 * long(n0 >> 7);
-    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
-    load_buffer_4(b_scales_next, b_scales_corner, b_scales_limit, ((4 * thread) < 4) ? 0 : 0x7FFFFFF0);
+    int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
+    load_buffer_4(b_scales_next, b_scales_corner, b_scales_limit, (4 * thread < 4) ? 0 : 0x7FFFFFF0);
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         int a_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            a_out[i] = pick_bytes(pick_bytes(a_next[0], a_next[1], 8738 * (i / 2) + 20800), pick_bytes(a_next[2], a_next[3], 8738 * (i / 2) + 20800), 8738 * (i % 2) + 21520);
+            a_out[i] = pick_bytes(
+                pick_bytes(a_next[0], a_next[1], 8738 * (i / 2) + 20800),
+                pick_bytes(a_next[2], a_next[3], 8738 * (i / 2) + 20800),
+                8738 * (i % 2) + 21520
+            );
         }
-        int row_2 = shared + current + 512 * (lane & 7) + 4096 * (lane >> 5) + 64 * ((warp >> 2) ^ (lane & 1)) + 4 * ((lane >> 3) & 3);
+        int row_2 = (
+            shared + current + 512 * (lane & 7) + 4096 * (lane >> 5) + 64 * ((warp >> 2) ^ (lane & 1))
+            + 4 * ((lane >> 3) & 3)
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_4_i32(
-                lds, row_2 + 128 * i + 32 * ((((warp >> 1) & 1) ^ (i / 2)) ^ ((lane >> 2) & 1)) + 16 * (((warp & 1) ^ (i % 2)) ^ ((lane >> 1) & 1)),
-                &a_out[i]);
+                lds,
+                row_2 + 128 * i + 32 * ((((warp >> 1) & 1) ^ (i / 2)) ^ ((lane >> 2) & 1))
+                + 16 * (((warp & 1) ^ (i % 2)) ^ ((lane >> 1) & 1)),
+                &a_out[i]
+            );
         }
-        store_shared_8_i32(lds, shared + current + 8 * thread + 8192, a_scales_next);
+        store_shared_8_i32(lds, shared + current + 8 * thread + A_SCALES_IN_SLOT, a_scales_next);
         int b_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            b_out[i] = pick_bytes(pick_bytes(b_next[i / 4], b_next[i / 4 + 2], 8738 * ((i / 2) % 2) + 20800), pick_bytes(b_next[i / 4 + 4], b_next[i / 4 + 6], 8738 * ((i / 2) % 2) + 20800), 8738 * (i % 2) + 21520);
+            b_out[i] = pick_bytes(
+                pick_bytes(b_next[i / 4], b_next[i / 4 + 2], 8738 * (i / 2 % 2) + 20800),
+                pick_bytes(b_next[i / 4 + 4], b_next[i / 4 + 6], 8738 * (i / 2 % 2) + 20800),
+                8738 * (i % 2) + 21520
+            );
         }
         int row_3 = shared + current + 1024 * (lane & 7) + 8192 * (lane >> 5) + 4 * ((lane >> 3) & 3);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_4_i32(
-                lds, row_3 + 128 * i + 64 * (((warp >> 2) ^ (i / 4)) ^ ((lane >> 2) & 1)) + 32 * ((((warp >> 1) & 1) ^ ((i / 2) % 2)) ^ ((lane >> 1) & 1)) + 16 * (((warp & 1) ^ (i % 2)) ^ (lane & 1)) + 12288,
-                &b_out[i]);
+                lds,
+                row_3 + 128 * i + 64 * (((warp >> 2) ^ (i / 4)) ^ ((lane >> 2) & 1))
+                + 32 * ((((warp >> 1) & 1) ^ (i / 2 % 2)) ^ ((lane >> 1) & 1))
+                + 16 * (((warp & 1) ^ (i % 2)) ^ (lane & 1)) + B_IN_SLOT,
+                &b_out[i]
+            );
         }
-        store_shared_4_i32(lds, shared + current + 4 * thread + 28672, b_scales_next);
+        store_shared_4_i32(lds, shared + current + 4 * thread + B_SCALES_IN_SLOT, b_scales_next);
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         long a_corner_2 = a + long(m0) + long(128 * k + 128) * a_stride1;
-        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_4(
                 &a_next[i],
                 a_corner_2,
                 a_limit_2,
-                ((128 * k + i + 4 * ((lane >> 3) & 3) + 16 * warp + 128) < a_shape1) ? (4 * (lane & 7) + 32 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(a_stride1)) : 0x7FFFFFF0);
+                (128 * k + i + 4 * ((lane >> 3) & 3) + 16 * warp + 128 < a_shape1)
+                ? (4 * (lane & 7) + 32 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(a_stride1))
+                : 0x7FFFFFF0
+            );
         }
         long a_scales_corner_2 = a_scales + 4 * long(m0) + long(k + 1) * a_scales_stride1;
-        int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
-            a_scales_next,
-            a_scales_corner_2,
-            a_scales_limit_2,
-            ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
+            a_scales_next, a_scales_corner_2, a_scales_limit_2, (8 * thread < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0
+        );
         long b_corner_2 = b + long(n0) + long(128 * k + 128) * b_stride1;
-        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_8(
                 &b_next[2 * i],
                 b_corner_2,
                 b_limit_2,
-                ((128 * k + i + 4 * ((lane >> 3) & 3) + 16 * warp + 128) < b_shape1) ? (8 * (lane & 7) + 64 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(b_stride1)) : 0x7FFFFFF0);
+                (128 * k + i + 4 * ((lane >> 3) & 3) + 16 * warp + 128 < b_shape1)
+                ? (8 * (lane & 7) + 64 * (lane >> 5) + (i + 4 * ((lane >> 3) & 3) + 16 * warp) * int(b_stride1))
+                : 0x7FFFFFF0
+            );
         }
         long b_scales_corner_2 = b_scales + 4 * long(n0 >> 7) + long(k + 1) * b_scales_stride1;
-        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
-        load_buffer_4(b_scales_next, b_scales_corner_2, b_scales_limit_2, ((4 * thread) < 4) ? 0 : 0x7FFFFFF0);
+        int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
+        load_buffer_4(b_scales_next, b_scales_corner_2, b_scales_limit_2, (4 * thread < 4) ? 0 : 0x7FFFFFF0);
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 30720 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         int a_tile[16];
-        int row_4 = slot + 128 * (lane & 15) + 4096 * (warp >> 2) + 16 * ((((lane >> 4) & 1) ^ (lane & 1)) ^ ((lane >> 3) & 1));
+        int row_4 = (
+            slot + 128 * (lane & 15) + 4096 * (warp >> 2) + 16 * ((((lane >> 4) & 1) ^ (lane & 1)) ^ ((lane >> 3) & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &a_tile[4 * i],
-                row_4 + 2048 * (i / 2) + 64 * ((i % 2) ^ ((lane >> 2) & 1)) + 32 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 2)));
+                lds,
+                &a_tile[4 * i],
+                row_4 + 2048 * (i / 2) + 64 * ((i % 2) ^ ((lane >> 2) & 1))
+                + 32 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 2))
+            );
         }
         float a_scales_tile[2];
         int row_5 = slot + 128 * (warp >> 2) + 4 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_4_f32(lds, &a_scales_tile[i], row_5 + 64 * i + 8192);
+            load_shared_4_f32(lds, &a_scales_tile[i], row_5 + 64 * i + A_SCALES_IN_SLOT);
         }
         int b_tile[16];
-        int row_6 = slot + 128 * (lane & 15) + 4096 * (warp & 3) + 16 * ((((lane >> 4) & 1) ^ (lane & 1)) ^ ((lane >> 3) & 1));
+        int row_6 = (
+            slot + 128 * (lane & 15) + 4096 * (warp & 3) + 16 * ((((lane >> 4) & 1) ^ (lane & 1)) ^ ((lane >> 3) & 1))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &b_tile[4 * i],
-                row_6 + 2048 * (i / 2) + 64 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 32 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 2)) + 12288);
+                lds,
+                &b_tile[4 * i],
+                row_6 + 2048 * (i / 2) + 64 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1))
+                + 32 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 2)) + B_IN_SLOT
+            );
         }
         float b_scales_tile[1];
-        load_shared_4_f32(lds, b_scales_tile, slot + 28672);
-        float product[16] = {};
+        load_shared_4_f32(lds, b_scales_tile, slot + B_SCALES_IN_SLOT);
+        float b_product[16] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int n_fragments[4];
@@ -273,39 +319,47 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                mfma_32_e4m3fnuz_e4m3fnuz(&product[4 * i], &n_fragments[2 * (i / 2)], &m_fragments[2 * (i % 2)]);
+                mfma_k32_e4m3fnuz(&b_product[4 * i], &n_fragments[2 * (i / 2)], &m_fragments[2 * (i % 2)]);
             }
         }
         float acc_2[16];
-        float common[1];
-        common[0] = b_scales_tile[0];
-        float common_2[2];
+        float b_scales_tile_2[1];
+        b_scales_tile_2[0] = b_scales_tile[0];
+        float a_scales_tile_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_2[i] = a_scales_tile[i];
+            a_scales_tile_2[i] = a_scales_tile[i];
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            acc_2[i] = acc[i] + ((product[i] * common[0]) * common_2[(i / 4) % 2]);
+            acc_2[i] = acc[i] + b_product[i] * b_scales_tile_2[0] * a_scales_tile_2[i / 4 % 2];
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             acc[i] = acc_2[i];
         }
     }
     sync_block();
+
+    // > kernel.py:17: c[m, n] = acc
     int c_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        c_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * (i / 4) + 8 * ((i / 2) % 2)], acc[2 * (i % 2) + 4 * (i / 4) + 8 * ((i / 2) % 2) + 1]);
+        c_out[i] = pack_bf16(
+            acc[2 * (i % 2) + 4 * (i / 4) + 8 * (i / 2 % 2)], acc[2 * (i % 2) + 4 * (i / 4) + 8 * (i / 2 % 2) + 1]
+        );
     }
     int m_left = c_shape0 - m0 - (lane & 15) - 32 * (warp >> 2);
-    long c_at = c + long(m0 + (lane & 15) + 32 * (warp >> 2)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 32 * (warp & 3));
+    long c_at = (
+        c + long(m0 + (lane & 15) + 32 * (warp >> 2)) * int(c_stride0)
+        + 2 * long(n0 + 4 * (lane >> 4) + 32 * (warp & 3))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         store_global_8_i32(
-            c_at + long(16 * (i / 2)) * int(c_stride0) + 32 * (i % 2),
-            &c_out[2 * i],
-            (16 * (i / 2)) < m_left);
+            c_at + long(16 * (i / 2)) * int(c_stride0) + 32 * (i % 2), &c_out[2 * i], 16 * (i / 2) < m_left
+        );
     }
 }

@@ -6,6 +6,7 @@
 //   gathered_grouped_mm_kernel: 8 * processors workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -17,9 +18,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -31,7 +32,9 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE void shuffle_i32(int &result, int value, int lane) {
     auto words = bit_cast<Vector<int, 1>>(value);
@@ -88,7 +91,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -115,54 +118,63 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void gathered_grouped_mm_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long tokens,
-    int w_shape1,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    int ends_shape0,
-    long ends,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 25 * (item / (25 * n_tiles));
+    int height = min_i32(m_tiles - band, 25);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 256 * column;
+    m0 = m_start + 80 * row;
+}
+
+extern "C" KERNEL(256) void gathered_grouped_mm_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, long tokens, int w_shape1, long w, long w_stride0,
+    long w_stride1, int ends_shape0, long ends, int y_shape0, int y_shape1, long y, long y_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[49152];
+    constexpr int ITEM_LIST = 45056;
+    constexpr int SLOT_BYTES = 45056;
+    constexpr int W_IN_SLOT = 12288;
+
+    // From byte 0 of shared memory, 1 slot of 45056 bytes: x at 0, w at 12288.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 45056 bytes: x at 0, w at 12288.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (ends_shape0); first += 256) {
+        for (int first = mul_i32(warp, 64); first < ends_shape0; first += 256) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int e_tiles = ends_shape0;
             int e = group;
+
+            // > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(e), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(e, int(1));
+            int ends_value = ends_tile[0];
+            int e_difference = sub_i32(e, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, y_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, y_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, y_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, y_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32(floordiv_i32(m_stop - m_start + 79, 80), y_shape1 >> 8), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32(floordiv_i32(m_stop - m_start + 79, 80), y_shape1 >> 8), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
@@ -171,27 +183,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 45056, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 64) {
+        for (int run = 0; run < ends_shape0; run += 64) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 45308);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (listed); first += 256) {
+        for (int first = mul_i32(warp, 64); first < listed; first += 256) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 64) {
+            for (int run = 0; run < ends_shape0; run += 64) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 45308);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 64) : group;
@@ -200,25 +212,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + 45052);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (32 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 48128, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
     int e_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? e_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? e_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 48128);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -226,43 +238,46 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
         int e = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(e), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(e, int(1));
+        int ends_value = ends_tile[0];
+        int e_difference = sub_i32(e, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, y_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, y_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, y_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, y_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = floordiv_i32(m_stop - m_start + 79, 80);
         int n_tiles = y_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 25 * (item_2 / (25 * n_tiles));
-            int height = min_i32(m_tiles - band, 25);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 256 * column;
-            int m0 = m_start + 80 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > kernel.py:11: acc = tw.zeros(m, n)
             float acc[80] = {};
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             int k_iterations = x_shape1 >> 6;
             int current = 0;
             int free = 0;
             int x_next[20] = {};
             int w_next[32];
-            if (0 < k_iterations) {
+
+            // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+            if (k_iterations > 0) {
                 int tokens_tile[5];
                 int m_left = m_stop - m0 - (lane >> 3) - 8 * (warp & 1);
                 long tokens_at = tokens + 4 * long(m0 + (lane >> 3) + 8 * (warp & 1));
                 #pragma unroll
                 for (int i = 0; i < 5; ++i) {
-                    load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, (16 * i) < m_left);
+                    load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, 16 * i < m_left);
                 }
                 int x_2[20];
                 int m_left_2 = m_stop - m0 - (lane >> 3) - 8 * (warp & 1);
@@ -272,7 +287,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     load_global_16_i32(
                         &x_2[4 * i],
                         x_at + mul_i32(long(tokens_tile[i]), int(x_stride0)),
-                        ((0 <= tokens_tile[i]) & (tokens_tile[i] < x_shape0)) & ((16 * i) < m_left_2));
+                        ((tokens_tile[i] >= 0) & (tokens_tile[i] < x_shape0)) & (16 * i < m_left_2)
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 20; ++i) {
@@ -280,37 +296,45 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                 }
             }
             long w_corner = w + long(e) * w_stride0 + long(n0) * w_stride1;
-            int w_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int w_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 load_buffer_16(
                     &w_next[4 * i],
                     w_corner,
                     w_limit,
-                    ((n0 + 32 * i + (thread >> 3)) < w_shape1) ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                    (n0 + 32 * i + (thread >> 3) < w_shape1)
+                    ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+                );
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 sync_block();
-                if ((warp - (warp & 1)) == 0) {
-                    int row_2 = shared + current + 1024 * (warp & 1) + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (lane >> 3));
+                if (warp - (warp & 1) == 0) {
+                    int row = (
+                        shared + current + 1024 * (warp & 1) + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (lane >> 3))
+                    );
                     #pragma unroll
                     for (int i = 0; i < 5; ++i) {
-                        store_shared_16_i32(lds, row_2 + 2048 * i, &x_next[4 * i]);
+                        store_shared_16_i32(lds, row + 2048 * i, &x_next[4 * i]);
                     }
                 }
-                int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
+                int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    store_shared_16_i32(lds, row_2 + 4096 * i + 12288, &w_next[4 * i]);
+                    store_shared_16_i32(lds, row + 4096 * i + W_IN_SLOT, &w_next[4 * i]);
                 }
-                if ((k + 1) < k_iterations) {
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                if (k + 1 < k_iterations) {
                     int tokens_tile[5];
                     int m_left = m_stop - m0 - (lane >> 3) - 8 * (warp & 1);
                     long tokens_at = tokens + 4 * long(m0 + (lane >> 3) + 8 * (warp & 1));
                     #pragma unroll
                     for (int i = 0; i < 5; ++i) {
-                        load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, (16 * i) < m_left);
+                        load_global_4_i32(&tokens_tile[i], tokens_at + 64 * i, 16 * i < m_left);
                     }
                     int x_2[20];
                     int m_left_2 = m_stop - m0 - (lane >> 3) - 8 * (warp & 1);
@@ -320,7 +344,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                         load_global_16_i32(
                             &x_2[4 * i],
                             x_at + mul_i32(long(tokens_tile[i]), int(x_stride0)) + 128,
-                            ((0 <= tokens_tile[i]) & (tokens_tile[i] < x_shape0)) & ((16 * i) < m_left_2));
+                            ((tokens_tile[i] >= 0) & (tokens_tile[i] < x_shape0)) & (16 * i < m_left_2)
+                        );
                     }
                     #pragma unroll
                     for (int i = 0; i < 20; ++i) {
@@ -328,60 +353,71 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     }
                 }
                 long w_corner_2 = w + long(e) * w_stride0 + long(n0) * w_stride1 + 2 * long(64 * k + 64);
-                int w_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int w_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     load_buffer_16(
                         &w_next[4 * i],
                         w_corner_2,
                         w_limit_2,
-                        ((n0 + 32 * i + (thread >> 3)) < w_shape1) ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                        (n0 + 32 * i + (thread >> 3) < w_shape1)
+                        ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+                    );
                 }
+
+                // > kernel.py:12: for k in tw.loop(x.shape[1]):
                 sync_block();
                 free = current;
                 int slot = shared + free;
-                current = (free == 0) ? 0 : (free + 45056);
-                int row_3 = slot + 128 * (lane & 15) + 8192 * warp;
-                int row_4 = slot + 128 * (lane & 15);
+                current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                int row_2 = slot + 128 * (lane & 15) + 8192 * warp;
+                int row_3 = slot + 128 * (lane & 15);
                 #pragma unroll
                 for (int subtile = 0; subtile < 2; ++subtile) {
                     int w_tile[16];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
                         load_shared_16_i32(
-                            lds, &w_tile[4 * i],
-                            row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 12288);
+                            lds,
+                            &w_tile[4 * i],
+                            row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + W_IN_SLOT
+                        );
                     }
                     int n_fragments[16];
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
-                        n_fragments[i] = w_tile[i % 2 + 2 * (i / 8) + 4 * ((i / 2) % 4)];
+                        n_fragments[i] = w_tile[i % 2 + 2 * (i / 8) + 4 * (i / 2 % 4)];
                     }
                     int x_tile[20];
                     #pragma unroll
                     for (int i = 0; i < 5; ++i) {
                         load_shared_16_i32(
-                            lds, &x_tile[4 * i],
-                            row_4 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                            lds, &x_tile[4 * i], row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                        );
                     }
                     int m_fragments[20];
                     #pragma unroll
                     for (int i = 0; i < 20; ++i) {
-                        m_fragments[i] = x_tile[i % 2 + 2 * (i / 10) + 4 * ((i / 2) % 5)];
+                        m_fragments[i] = x_tile[i % 2 + 2 * (i / 10) + 4 * (i / 2 % 5)];
                     }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
                         #pragma unroll
                         for (int i = 0; i < 20; ++i) {
-                            mfma_16_bf16_bf16(
-                                &acc[4 * i],
-                                &n_fragments[8 * step + 2 * (i / 5)],
-                                &m_fragments[10 * step + 2 * (i % 5)]);
+                            mfma_k16_bf16(
+                                &acc[4 * i], &n_fragments[8 * step + 2 * (i / 5)], &m_fragments[10 * step + 2 * (i % 5)]
+                            );
                         }
                     }
                 }
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             sync_block();
+
+            // > kernel.py:14: y[m, n] = acc
             int m_left = m_stop - m0 - (lane & 15);
             long y_at = y + long(m0 + (lane & 15)) * int(y_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * warp);
             #pragma unroll
@@ -389,16 +425,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                 int y_out[8];
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    y_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 20 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 20 * (i / 2) + 1]);
+                    y_out[i] = pack_bf16(
+                        acc[2 * (i % 2) + 4 * subtile + 20 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 20 * (i / 2) + 1]
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     store_global_8_i32(
-                        y_at + long(16 * subtile) * int(y_stride0) + 32 * i,
-                        &y_out[2 * i],
-                        (16 * subtile) < m_left);
+                        y_at + long(16 * subtile) * int(y_stride0) + 32 * i, &y_out[2 * i], 16 * subtile < m_left
+                    );
                 }
             }
+
+            // > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

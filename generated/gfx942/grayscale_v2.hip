@@ -6,6 +6,7 @@
 //   grayscale_kernel: luma_shape0 / 256 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -32,19 +33,19 @@ DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void grayscale_kernel(
-    int pixels_shape0,
-    int pixels_shape1,
-    long pixels,
-    long pixels_stride0,
-    long luma
+extern "C" KERNEL(128) void grayscale_kernel(
+    int pixels_shape0, int pixels_shape1, long pixels, long pixels_stride0, long luma
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for i in tw.grid(*luma.shape):
     int item = block;
     int i0 = 256 * item;
+
+    // > kernel.py:11: luma[i] = 0.2989 * pixels[i, 0] + 0.587 * pixels[i, 1] + 0.114 * pixels[i, 2]
     bool is_owner = warp == 0;
     float pixels_tile[4];
     int i_left = pixels_shape0 - i0 - 4 * lane;
@@ -52,9 +53,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_4_f32(
-            &pixels_tile[i],
-            pixels_at + long(i) * int(pixels_stride0),
-            (i < i_left) & (0 < pixels_shape1));
+            &pixels_tile[i], pixels_at + long(i) * int(pixels_stride0), (i < i_left) & (pixels_shape1 > 0)
+        );
     }
     float pixels_tile_2[4];
     int i_left_2 = pixels_shape0 - i0 - 4 * lane;
@@ -62,9 +62,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_4_f32(
-            &pixels_tile_2[i],
-            pixels_at_2 + long(i) * int(pixels_stride0) + 4,
-            (i < i_left_2) & (1 < pixels_shape1));
+            &pixels_tile_2[i], pixels_at_2 + long(i) * int(pixels_stride0) + 4, (i < i_left_2) & (pixels_shape1 > 1)
+        );
     }
     float pixels_tile_3[4];
     int i_left_3 = pixels_shape0 - i0 - 4 * lane;
@@ -72,14 +71,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void g
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_4_f32(
-            &pixels_tile_3[i],
-            pixels_at_3 + long(i) * int(pixels_stride0) + 8,
-            (i < i_left_3) & (2 < pixels_shape1));
+            &pixels_tile_3[i], pixels_at_3 + long(i) * int(pixels_stride0) + 8, (i < i_left_3) & (pixels_shape1 > 2)
+        );
     }
     float luma_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        luma_out[i] = ((0.2989000082015991f * pixels_tile[i]) + (0.5870000123977661f * pixels_tile_2[i])) + (0.11400000005960464f * pixels_tile_3[i]);
+        luma_out[i] = (
+            0.2989000082015991f * pixels_tile[i] + 0.5870000123977661f * pixels_tile_2[i]
+            + 0.11400000005960464f * pixels_tile_3[i]
+        );
     }
     store_global_16_f32(luma + 4 * long(i0 + 4 * lane), luma_out, is_owner);
 }

@@ -3,11 +3,12 @@
 // Schedule: m=16, n=128, k=256, warps=8, stages=2, cluster=1, split_k=4, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: (4 * ((c_shape0 + 15) / 16)) * (c_shape1 / 128) workgroups of 512
-//   join_k: ((c_shape0 + 7) / 8) * (c_shape1 / 128) workgroups of 128
-// acc_parts is a workspace of 4 * ((4 * long(c_shape1)) * c_shape0) bytes.
+//   matmul_kernel: 4 * ((c_shape0 + 15) / 16) * (c_shape1 / 128) workgroups of 512
+//   join_k: (c_shape0 + 7) / 8 * (c_shape1 / 128) workgroups of 128
+// acc_parts is a workspace of 4 * (4 * long(c_shape1) * c_shape0) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -93,7 +94,7 @@ DEVICE int pick_bytes(int low, int high, int selector) {
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
 }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -137,30 +138,24 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    long b_zeros,
-    long b_zeros_stride0,
-    int c_shape0,
-    int c_shape1,
-    long acc_parts
+extern "C" KERNEL(512) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, int b_shape1, long b, long b_stride0,
+    long b_scales, long b_scales_stride0, long b_zeros, long b_zeros_stride0, int c_shape0, int c_shape1, long acc_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[57344];
+    constexpr int A_IN_SLOT = 16384;
+    constexpr int B_SCALES_IN_SLOT = 24576;
+    constexpr int B_ZEROS_IN_SLOT = 26624;
+    constexpr int SLOT_BYTES = 28672;
+
+    // From byte 0 of shared memory, 2 slots of 28672 bytes: b at 0, a at 16384, b_scales at 24576, b_zeros at 26624.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 28672 bytes: b at 0, a at 16384, b_scales at 24576, b_zeros at 26624.
+
+    // > kernel.py:12: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 7;
     int item = block;
@@ -171,99 +166,136 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int part = longer;
     int n0 = 128 * n_tile;
     int m0 = 16 * rest;
-    int number = mul_i32(part, ((a_shape1 >> 8) + 3) >> 2);
-    int number_2 = min_i32(number, a_shape1 >> 8);
-    int k_first = number_2;
-    int number_3 = sub_i32(a_shape1 >> 8, number_2);
-    int number_4 = min_i32(((a_shape1 >> 8) + 3) >> 2, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int k_last = number_5;
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
+    int part_scaled = mul_i32(part, ((a_shape1 >> 8) + 3) >> 2);
+    int part_min = min_i32(part_scaled, a_shape1 >> 8);
+    int k_first = part_min;
+    int part_difference = sub_i32(a_shape1 >> 8, part_min);
+    int part_min_2 = min_i32(((a_shape1 >> 8) + 3) >> 2, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int k_last = part_sum;
     float acc[4] = {};
     int k_iterations = (min_i32(256 * k_last, a_shape1) >> 8) - k_first;
     int current = 0;
-    int free = 28672;
+    int free = SLOT_BYTES;
     int a_next[4];
     int b_next[8];
     int b_scales_next[1];
     int b_zeros_next[1];
+
+    // > kernel.py:15: acc += a[m, k] @ b[n, k].T
     long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * k_first);
-    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_16(
         a_next,
         a_corner,
         a_limit,
-        (((m0 + ((thread >> 3) & 15)) < a_shape0) & ((256 * k_first + 8 * (thread & 7) + 64 * (thread >> 7)) < a_shape1)) ? (((thread >> 3) & 15) * int(a_stride0) + 16 * (thread & 7) + 128 * (thread >> 7)) : 0x7FFFFFF0);
+        ((m0 + ((thread >> 3) & 15) < a_shape0) & (256 * k_first + 8 * (thread & 7) + 64 * (thread >> 7) < a_shape1))
+        ? (((thread >> 3) & 15) * int(a_stride0) + 16 * (thread & 7) + 128 * (thread >> 7)) : 0x7FFFFFF0
+    );
     long b_corner = b + long(n0) * b_stride0 + long(128 * k_first);
-    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
             &b_next[4 * i],
             b_corner,
             b_limit,
-            (((n0 + 64 * i + (thread >> 3)) < b_shape0) & ((128 * k_first + 16 * (thread & 7)) < (b_shape1 >> 1))) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            ((n0 + 64 * i + (thread >> 3) < b_shape0) & (128 * k_first + 16 * (thread & 7) < (b_shape1 >> 1)))
+            ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0
+        );
     }
     long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + 2 * long(2 * k_first);
-    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_4(
         b_scales_next,
         b_scales_corner,
         b_scales_limit,
-        ((((4 * thread) < 512) & ((n0 + (thread & 127)) < b_shape0)) & ((2 * k_first) < (b_shape1 >> 7))) ? ((thread & 127) * int(b_scales_stride0)) : 0x7FFFFFF0);
+        (((4 * thread < 512) & (n0 + (thread & 127) < b_shape0)) & (2 * k_first < (b_shape1 >> 7)))
+        ? ((thread & 127) * int(b_scales_stride0)) : 0x7FFFFFF0
+    );
     long b_zeros_corner = b_zeros + long(n0) * b_zeros_stride0 + long(4 * (k_first >> 1));
-    int b_zeros_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_zeros_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_4(
         b_zeros_next,
         b_zeros_corner,
         b_zeros_limit,
-        ((((4 * thread) < 512) & ((n0 + (thread & 127)) < b_shape0)) & ((4 * (k_first >> 1)) < (b_shape1 >> 7))) ? ((thread & 127) * int(b_zeros_stride0)) : 0x7FFFFFF0);
+        (((4 * thread < 512) & (n0 + (thread & 127) < b_shape0)) & (4 * (k_first >> 1) < (b_shape1 >> 7)))
+        ? ((thread & 127) * int(b_zeros_stride0)) : 0x7FFFFFF0
+    );
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         store_shared_16_i32(
-            lds, shared + current + 64 * (thread >> 2) + 32 * (((thread >> 1) & 1) ^ ((thread >> 4) & 1)) + 16 * ((thread & 1) ^ ((thread >> 3) & 1)) + 16384,
-            a_next);
+            lds,
+            shared + current + 64 * (thread >> 2) + 32 * (((thread >> 1) & 1) ^ ((thread >> 4) & 1))
+            + 16 * ((thread & 1) ^ ((thread >> 3) & 1)) + A_IN_SLOT,
+            a_next
+        );
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row + 8192 * i, &b_next[4 * i]);
         }
-        store_shared_4_i32(lds, shared + current + 4 * thread + 24576, b_scales_next);
-        store_shared_4_i32(lds, shared + current + 4 * thread + 26624, b_zeros_next);
+        store_shared_4_i32(lds, shared + current + 4 * thread + B_SCALES_IN_SLOT, b_scales_next);
+        store_shared_4_i32(lds, shared + current + 4 * thread + B_ZEROS_IN_SLOT, b_zeros_next);
+
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         long a_corner_2 = a + long(m0) * a_stride0 + 2 * long(256 * k_first + 256 * k + 256);
-        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_16(
             a_next,
             a_corner_2,
             a_limit_2,
-            (((m0 + ((thread >> 3) & 15)) < a_shape0) & ((256 * k_first + 256 * k + 8 * (thread & 7) + 64 * (thread >> 7) + 256) < a_shape1)) ? (((thread >> 3) & 15) * int(a_stride0) + 16 * (thread & 7) + 128 * (thread >> 7)) : 0x7FFFFFF0);
+            (
+                (m0 + ((thread >> 3) & 15) < a_shape0)
+                & (256 * k_first + 256 * k + 8 * (thread & 7) + 64 * (thread >> 7) + 256 < a_shape1)
+            )
+            ? (((thread >> 3) & 15) * int(a_stride0) + 16 * (thread & 7) + 128 * (thread >> 7)) : 0x7FFFFFF0
+        );
         long b_corner_2 = b + long(n0) * b_stride0 + long(128 * k_first + 128 * k + 128);
-        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &b_next[4 * i],
                 b_corner_2,
                 b_limit_2,
-                (((n0 + 64 * i + (thread >> 3)) < b_shape0) & ((128 * k_first + 128 * k + 16 * (thread & 7) + 128) < (b_shape1 >> 1))) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (
+                    (n0 + 64 * i + (thread >> 3) < b_shape0)
+                    & (128 * k_first + 128 * k + 16 * (thread & 7) + 128 < (b_shape1 >> 1))
+                )
+                ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner_2 = b_scales + long(n0) * b_scales_stride0 + 2 * long(2 * k_first + 2 * k + 2);
-        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_4(
             b_scales_next,
             b_scales_corner_2,
             b_scales_limit_2,
-            ((((4 * thread) < 512) & ((n0 + (thread & 127)) < b_shape0)) & ((2 * k_first + 2 * k + 2) < (b_shape1 >> 7))) ? ((thread & 127) * int(b_scales_stride0)) : 0x7FFFFFF0);
+            (((4 * thread < 512) & (n0 + (thread & 127) < b_shape0)) & (2 * k_first + 2 * k + 2 < (b_shape1 >> 7)))
+            ? ((thread & 127) * int(b_scales_stride0)) : 0x7FFFFFF0
+        );
         long b_zeros_corner_2 = b_zeros + long(n0) * b_zeros_stride0 + long(4 * ((k_first + k + 1) >> 1));
-        int b_zeros_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_zeros_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_4(
             b_zeros_next,
             b_zeros_corner_2,
             b_zeros_limit_2,
-            ((((4 * thread) < 512) & ((n0 + (thread & 127)) < b_shape0)) & ((4 * ((k_first + k + 1) >> 1)) < (b_shape1 >> 7))) ? ((thread & 127) * int(b_zeros_stride0)) : 0x7FFFFFF0);
+            (((4 * thread < 512) & (n0 + (thread & 127) < b_shape0)) & (4 * ((k_first + k + 1) >> 1) < (b_shape1 >> 7)))
+            ? ((thread & 127) * int(b_zeros_stride0)) : 0x7FFFFFF0
+        );
+
+        // > kernel.py:14: for k in tw.loop(a.shape[1]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 28672 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         int b_tile[8];
         int row_2 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
@@ -271,25 +303,30 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             load_shared_16_i32(lds, &b_tile[4 * i], row_2 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
         }
         int b_scales_tile[4];
-        load_shared_16_i32(lds, b_scales_tile, slot + 16 * (lane >> 4) + 64 * warp + 24576);
+        load_shared_16_i32(lds, b_scales_tile, slot + 16 * (lane >> 4) + 64 * warp + B_SCALES_IN_SLOT);
         int b_zeros_tile[1];
-        load_shared_2_i32(lds, b_zeros_tile, slot + 64 * warp + 2 * ((k_first + k) & 1) + 4 * (lane & 15) + 26624);
+        load_shared_2_i32(
+            lds, b_zeros_tile, slot + 64 * warp + 2 * ((k_first + k) & 1) + 4 * (lane & 15) + B_ZEROS_IN_SLOT
+        );
         int row_3 = slot + 64 * ((lane >> 4) & 1) + 128 * (lane & 15) + 2048 * (lane >> 5);
         #pragma unroll
         for (int block_2 = 0; block_2 < 2; ++block_2) {
             float block_sums[4] = {};
             #pragma unroll
             for (int subtile = 0; subtile < 4; ++subtile) {
-                int common[1];
-                common[0] = (b_zeros_tile[0] >> (8 * block_2)) & 255;
+                int b_zeros_i32[1];
+                b_zeros_i32[0] = (b_zeros_tile[0] >> (8 * block_2)) & 255;
                 int zeros[1];
-                spread_zero_u4_bf16(zeros[0], common[0]);
+                spread_zero_u4_bf16(zeros[0], b_zeros_i32[0]);
                 int decoded[4];
                 center_u4_bf16(decoded, b_tile[subtile + 4 * block_2], zeros[0]);
                 int a_tile[4];
                 load_shared_16_i32(
-                    lds, a_tile,
-                    row_3 + 4096 * block_2 + 32 * ((subtile / 2) ^ ((lane >> 1) & 1)) + 16 * ((subtile % 2) ^ (lane & 1)) + 16384);
+                    lds,
+                    a_tile,
+                    row_3 + 4096 * block_2 + 32 * ((subtile / 2) ^ ((lane >> 1) & 1))
+                    + 16 * ((subtile % 2) ^ (lane & 1)) + A_IN_SLOT
+                );
                 int m_fragments[4];
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
@@ -297,59 +334,66 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                 }
                 #pragma unroll
                 for (int step = 0; step < 2; ++step) {
-                    mfma_16_bf16_bf16(block_sums, &decoded[2 * step], &m_fragments[2 * step]);
+                    mfma_k16_bf16(block_sums, &decoded[2 * step], &m_fragments[2 * step]);
                 }
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                acc[i] = acc[i] + (block_sums[i] * widen_bf16(b_scales_tile[i] >> (16 * block_2)));
+                acc[i] = acc[i] + block_sums[i] * widen_bf16(b_scales_tile[i] >> (16 * block_2));
             }
         }
     }
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     sync_block();
     store_global_16_f32(
-        acc_parts + part * ((4 * long(c_shape1)) * c_shape0) + (m0 + (lane & 15)) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane >> 4) + 16 * warp),
+        acc_parts + part * (4 * long(c_shape1) * c_shape0) + (m0 + (lane & 15)) * (4 * long(c_shape1))
+        + 4 * long(n0 + 4 * (lane >> 4) + 16 * warp),
         acc,
-        0 < (c_shape0 - m0 - (lane & 15)));
+        c_shape0 - m0 - (lane & 15) > 0
+    );
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_k(
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long acc_parts
-) {
+extern "C" KERNEL(128) void join_k(int c_shape0, int c_shape1, long c, long c_stride0, long acc_parts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:12: for m, n in tw.grid(*c.shape):
     int n_tiles = c_shape1 >> 7;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 128 * n_tile;
     int m0 = 8 * rest;
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     float acc[32];
     int m_left = c_shape0 - m0 - (lane >> 5) - 2 * warp;
-    long acc_parts_at = acc_parts + (m0 + (lane >> 5) + 2 * warp) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane & 31));
+    long acc_parts_at = (
+        acc_parts + (m0 + (lane >> 5) + 2 * warp) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane & 31))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_16_f32_once(
             &acc[4 * i],
-            acc_parts_at + (i / 2) * ((4 * long(c_shape1)) * c_shape0) + (4 * (i % 2)) * (4 * long(c_shape1)),
-            (4 * (i % 2)) < m_left);
+            acc_parts_at + i / 2 * (4 * long(c_shape1) * c_shape0) + 4 * (i % 2) * (4 * long(c_shape1)),
+            4 * (i % 2) < m_left
+        );
     }
-    float total[8] = {};
+    float acc_sum[8] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[i % 8] = total[i % 8] + acc[i];
+        acc_sum[i % 8] = acc_sum[i % 8] + acc[i];
     }
     float acc_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        acc_2[i] = 0.0f + total[i];
+        acc_2[i] = 0.0f + acc_sum[i];
     }
+
+    // > kernel.py:16: c[m, n] = acc
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -359,6 +403,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     long c_at = c + long(m0 + (lane >> 5) + 2 * warp) * int(c_stride0) + 2 * long(n0 + 4 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_8_i32(c_at + long(4 * i) * int(c_stride0), &c_out[2 * i], (4 * i) < m_left_2);
+        store_global_8_i32(c_at + long(4 * i) * int(c_stride0), &c_out[2 * i], 4 * i < m_left_2);
     }
 }

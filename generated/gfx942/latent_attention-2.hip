@@ -6,6 +6,7 @@
 //   join_kernel: o_shape0 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -54,33 +55,30 @@ DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_kernel(
-    int parts_shape0,
-    int parts_shape2,
-    long parts,
-    long parts_stride0,
-    long parts_stride1,
-    int part_lse_shape0,
-    long part_lse,
-    long part_lse_stride0,
-    int o_shape1,
-    long o,
-    long o_stride0,
-    long lse
+extern "C" KERNEL(128) void join_kernel(
+    int parts_shape0, int parts_shape2, long parts, long parts_stride0, long parts_stride1, int part_lse_shape0,
+    long part_lse, long part_lse_stride0, int o_shape1, long o, long o_stride0, long lse
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > paged.py:104: for m in tw.grid(o.shape[0]):
     int item = block;
     int m0 = item;
+
+    // > paged.py:105: top, total, acc = tw.full(m, value=torch.finfo(torch.float32).min), tw.zeros(m), tw.zeros(m,  ...
     float acc[4] = {};
     float top[1];
     for (auto &top__ : top) top__ = (-3.4028234663852886e+38f);
     float total[1] = {};
+
+    // > paged.py:106: for s in tw.loop(parts.shape[0]):
     int s_iterations = (parts_shape0 + 1) >> 1;
     #pragma nounroll
-    for (int s = 0; s < (s_iterations); s += 1) {
+    for (int s = 0; s < s_iterations; ++s) {
+        // > paged.py:107: own = part_lse[s, m] * LOG2_E
         float own[2];
         float part_lse_tile[2];
         int s_left = part_lse_shape0 - 2 * s;
@@ -93,20 +91,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         for (int i = 0; i < 2; ++i) {
             own[i] = part_lse_tile[i] * 1.4426950216293335f;
         }
-        bool tile[2];
+
+        // > paged.py:108: new_top = tw.maximum(top, own.max(0))
+        bool s_inside[2];
         int s_first = 2 * s;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            tile[i] = (s_first + i) < parts_shape0;
+            s_inside[i] = s_first + i < parts_shape0;
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+        float own_max[1];
+        for (auto &own_max__ : own_max) own_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], tile[i] ? own[i] : __builtin_nanf(""));
+            own_max[0] = __builtin_fmaxf(own_max[0], s_inside[i] ? own[i] : __builtin_nanf(""));
         }
         float new_top[1];
-        new_top[0] = __builtin_fmaxf(top[0], total_2[0]);
+        new_top[0] = __builtin_fmaxf(top[0], own_max[0]);
+
+        // > paged.py:109: weight, decay = tw.exp2(own - new_top[None, :]), tw.exp2(top - new_top)
         float weight[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -114,56 +116,66 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
         }
         float decay[1];
         decay[0] = __builtin_exp2f(top[0] - new_top[0]);
+
+        // > paged.py:110: acc = acc * decay[:, None] + (weight[:, :, None] * parts[s, m, :]).sum(0)
         float parts_tile[8];
         int s_left_2 = parts_shape0 - 2 * s;
         int whole512_left = parts_shape2 - 4 * lane - 256 * warp;
-        long parts_at = parts + long(2 * s) * int(parts_stride0) + long(m0) * int(parts_stride1) + 4 * long(4 * lane + 256 * warp);
+        long parts_at = (
+            parts + long(2 * s) * int(parts_stride0) + long(m0) * int(parts_stride1) + 4 * long(4 * lane + 256 * warp)
+        );
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_global_16_f32(
-                &parts_tile[4 * i],
-                parts_at + long(i) * int(parts_stride0),
-                (i < s_left_2) & (0 < whole512_left));
+                &parts_tile[4 * i], parts_at + long(i) * int(parts_stride0), (i < s_left_2) & (whole512_left > 0)
+            );
         }
-        float total_3[4] = {};
+        float weight_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_3[i % 4] = total_3[i % 4] + (tile[i / 4] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
+            weight_sum[i % 4] = weight_sum[i % 4] + (s_inside[i / 4] ? (weight[i / 4] * parts_tile[i]) : 0.0f);
         }
         float acc_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            acc_2[i] = (acc[i] * decay[0]) + total_3[i];
+            acc_2[i] = acc[i] * decay[0] + weight_sum[i];
         }
-        float total_4[1] = {};
+
+        // > paged.py:111: top, total = new_top, total * decay + weight.sum(0)
+        float weight_sum_2[1] = {};
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[0] = total_4[0] + (tile[i] ? weight[i] : 0.0f);
+            weight_sum_2[0] = weight_sum_2[0] + (s_inside[i] ? weight[i] : 0.0f);
         }
-        float total_5[1];
-        total_5[0] = (total[0] * decay[0]) + total_4[0];
+        float total_2[1];
+        total_2[0] = total[0] * decay[0] + weight_sum_2[0];
+
+        // > paged.py:106: for s in tw.loop(parts.shape[0]):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             acc[i] = acc_2[i];
         }
         top[0] = new_top[0];
-        total[0] = total_5[0];
+        total[0] = total_2[0];
     }
-    bool common[1];
-    common[0] = total[0] == 0.0f;
-    float common_2[1];
-    common_2[0] = 1.0f / total[0];
-    float common_3[1];
-    common_3[0] = common[0] ? 0.0f : common_2[0];
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[1];
+    total_test[0] = total[0] == 0.0f;
+    float total_quotient[1];
+    total_quotient[0] = 1.0f / total[0];
+    float total_chosen[1];
+    total_chosen[0] = total_test[0] ? 0.0f : total_quotient[0];
+
+    // > paged.py:112: o[m, :], lse[m] = finish(top, total, acc)
     int o_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        o_out[i] = pack_bf16(acc[2 * i] * common_3[0], acc[2 * i + 1] * common_3[0]);
+        o_out[i] = pack_bf16(acc[2 * i] * total_chosen[0], acc[2 * i + 1] * total_chosen[0]);
     }
     store_global_8_i32(
-        o + long(m0) * int(o_stride0) + 2 * long(4 * lane + 256 * warp),
-        o_out,
-        0 < (o_shape1 - 4 * lane - 256 * warp));
+        o + long(m0) * int(o_stride0) + 2 * long(4 * lane + 256 * warp), o_out, o_shape1 - 4 * lane - 256 * warp > 0
+    );
     bool is_owner = (lane == 0) & (warp == 0);
     float lse_out[1];
     lse_out[0] = (top[0] + __builtin_log2f(total[0])) * 0.6931471824645996f;

@@ -3,13 +3,14 @@
 // Schedule: h=16, j=128, warps=8, cluster=1, split_k=2, swap=True, prepass=(), overlap=False
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   decode_latent_kernel: ((2 * o_shape1) * o_shape0) * ((o_shape2 + 15) / 16) workgroups of 512
-//   join_j: (o_shape1 * o_shape0) * ((o_shape2 + 3) / 4) workgroups of 128
-// top_parts is a workspace of 2 * (((4 * long(4 * ((o_shape2 + 3) / 4))) * o_shape0) * o_shape1) bytes.
-// total_parts is a workspace of 2 * (((4 * long(4 * ((o_shape2 + 3) / 4))) * o_shape0) * o_shape1) bytes.
-// acc_parts is a workspace of 2 * (((2048 * long(o_shape2)) * o_shape0) * o_shape1) bytes.
+//   decode_latent_kernel: 2 * o_shape1 * o_shape0 * ((o_shape2 + 15) / 16) workgroups of 512
+//   join_j: o_shape1 * o_shape0 * ((o_shape2 + 3) / 4) workgroups of 128
+// top_parts is a workspace of 2 * (4 * long(4 * ((o_shape2 + 3) / 4)) * o_shape0 * o_shape1) bytes.
+// total_parts is a workspace of 2 * (4 * long(4 * ((o_shape2 + 3) / 4)) * o_shape0 * o_shape1) bytes.
+// acc_parts is a workspace of 2 * (2048 * long(o_shape2) * o_shape0 * o_shape1) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -21,7 +22,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
@@ -45,7 +48,7 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 
 DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -145,44 +148,35 @@ DEVICE void load_global_16_f32_once(float *words, long address, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void decode_latent_kernel(
-    int q_shape1,
-    int q_shape2,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    int cache_shape0,
-    int cache_shape1,
-    int cache_shape2,
-    long cache,
-    long cache_stride0,
-    long cache_stride1,
-    int table_shape1,
-    long table,
-    long table_stride0,
-    long lens,
-    int o_shape0,
-    int o_shape1,
-    int o_shape2,
-    float scale,
-    long top_parts,
-    long total_parts,
-    long acc_parts
+extern "C" KERNEL(512) void decode_latent_kernel(
+    int q_shape1, int q_shape2, long q, long q_stride0, long q_stride1, int cache_shape0, int cache_shape1,
+    int cache_shape2, long cache, long cache_stride0, long cache_stride1, int table_shape1, long table,
+    long table_stride0, long lens, int o_shape0, int o_shape1, int o_shape2, float scale, long top_parts,
+    long total_parts, long acc_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[5632];
+    constexpr int P_TILE_BUFFER = 1024;
+    constexpr int TOTAL_BUFFER = 5120;
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > paged.py:91: for b, s, h in tw.grid(tw.each(batches), tw.each(parts), heads):
     int part_tiles = 2;
     int b_tiles = o_shape1;
     int s_tiles = o_shape0;
     int h_tiles = (o_shape2 + 15) >> 4;
     int item = block;
-    int section_planes = floordiv_i32((part_tiles * b_tiles) * h_tiles - 1, max_i32((((part_tiles * b_tiles) * h_tiles) * s_tiles + 304) / 608, 1)) + 1;
+    int section_planes = (
+        floordiv_i32(
+            part_tiles * b_tiles * h_tiles - 1, max_i32((part_tiles * b_tiles * h_tiles * s_tiles + 304) / 608, 1)
+        )
+        + 1
+    );
     int section = item / (section_planes * s_tiles);
-    int own_planes = min_i32((part_tiles * b_tiles) * h_tiles - section * section_planes, section_planes);
+    int own_planes = min_i32(part_tiles * b_tiles * h_tiles - section * section_planes, section_planes);
     int place = item - section * (section_planes * s_tiles);
     int longer = place / own_planes;
     int plane = section * section_planes + place - longer * own_planes;
@@ -195,436 +189,625 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
     int h0 = 16 * h_tile;
     int b = b_tile;
     int part = rest_2;
+
+    // > paged.py:92: query, factor = q[b, h, :], scaled(scale * LOG2_E, k_scale, 0)
     int query[72];
     int h_left = q_shape1 - h0 - (lane & 15);
     int whole576_left = q_shape2 - 4 * (lane >> 4);
     long q_at = q + long(b) * int(q_stride0) + long(h0 + (lane & 15)) * int(q_stride1) + 2 * long(4 * (lane >> 4));
     #pragma unroll
     for (int i = 0; i < 36; ++i) {
-        load_global_8_i32(&query[2 * i], q_at + 32 * i, (0 < h_left) & ((16 * i) < whole576_left));
+        load_global_8_i32(&query[2 * i], q_at + 32 * i, (h_left > 0) & (16 * i < whole576_left));
     }
     float factor = scale * 1.4426950216293335f;
+
+    // > paged.py:42: length = tw.minimum(lens[b], room)
     int lens_tile[1];
     load_global_4_i32(lens_tile, lens + 4 * long(b), true);
-    int number = lens_tile[0];
-    int length = min_i32(number, table_shape1 * cache_shape1);
-    int number_2 = add_i32(length, 128 * o_shape0);
-    int number_3 = sub_i32(number_2, int(1));
-    int number_4 = floordiv_i32(number_3, 128 * o_shape0);
-    int share = mul_i32(number_4, int(128));
+    int lens_value = lens_tile[0];
+    int length = min_i32(lens_value, table_shape1 * cache_shape1);
+
+    // > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+    int length_sum = add_i32(length, 128 * o_shape0);
+    int length_difference = sub_i32(length_sum, int(1));
+    int length_quotient = floordiv_i32(length_difference, 128 * o_shape0);
+    int share = mul_i32(length_quotient, int(128));
+
+    // > paged.py:45: start = s * share if window is None else s * share + length - seen
     int start = mul_i32(s, share);
+
+    // > paged.py:46: return length, start, start + share
     int stop = add_i32(start, share);
-    int number_5 = max_i32(length, int(0));
-    int number_6 = min_i32(number_5, int(0x7FFF0000));
-    int number_7 = max_i32(start, int(0));
-    int number_8 = min_i32(number_7, int(0x7FFF0000));
-    int number_9 = max_i32(stop, int(0));
-    int number_10 = min_i32(number_9, number_6);
-    int number_11 = max_i32(number_10, number_8);
-    int j_start = number_8;
-    int j_stop = number_11;
-    float number_12 = factor * 0.5f;
-    int number_13 = mul_i32(part, (((j_stop + 127) >> 7) - (j_start >> 7) + 1) >> 1);
-    int number_14 = min_i32(number_13, ((j_stop + 127) >> 7) - (j_start >> 7));
-    int j_first = number_14;
-    int number_15 = sub_i32(((j_stop + 127) >> 7) - (j_start >> 7), number_14);
-    int number_16 = min_i32((((j_stop + 127) >> 7) - (j_start >> 7) + 1) >> 1, number_15);
-    int number_17 = add_i32(number_14, number_16);
-    int j_last = number_17;
+
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+    int length_max = max_i32(length, int(0));
+    int length_min = min_i32(length_max, int(0x7FFF0000));
+    int start_max = max_i32(start, int(0));
+    int start_min = min_i32(start_max, int(0x7FFF0000));
+    int stop_max = max_i32(stop, int(0));
+    int stop_min = min_i32(stop_max, length_min);
+    int stop_max_2 = max_i32(stop_min, start_min);
+    int j_start = start_min;
+    int j_stop = stop_max_2;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+    int part_scaled = mul_i32(part, (((j_stop + 127) >> 7) - (j_start >> 7) + 1) >> 1);
+    int part_min = min_i32(part_scaled, ((j_stop + 127) >> 7) - (j_start >> 7));
+    int j_first = part_min;
+    int part_difference = sub_i32(((j_stop + 127) >> 7) - (j_start >> 7), part_min);
+    int part_min_2 = min_i32((((j_stop + 127) >> 7) - (j_start >> 7) + 1) >> 1, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int j_last = part_sum;
+
+    // > paged.py:94: top, total, acc = tw.full(h, value=-math.inf), tw.zeros(h), tw.zeros(h, depth)
     float top[1];
     for (auto &top__ : top) top__ = (-__builtin_inff());
+
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
     float total[1] = {};
     float acc[16] = {};
     int j_iterations = ((min_i32(j_start + 128 * j_last, j_stop) + 127) >> 7) - (j_start >> 7) - j_first;
-    int j_full = max_i32(min_i32(min_i32(j_start + 128 * j_last, j_stop), min_i32(j_start + 128 * j_last, j_stop)) - j_start - 128 * j_first, 0) >> 7;
+    int j_full = (
+        max_i32(
+            min_i32(min_i32(j_start + 128 * j_last, j_stop), min_i32(j_start + 128 * j_last, j_stop)) - j_start
+            - 128 * j_first,
+            0
+        )
+        >> 7
+    );
+
     // The tiles that need no mask.
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = 0; j < (j_full); j += 1) {
-        float product[4] = {};
+    for (int j = 0; j < j_full; ++j) {
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
+        float rows_product[4] = {};
+
+        // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
         int j_first_2 = j_start + 128 * j_first + 128 * j + (lane & 15) + 16 * warp;
-        int j_left = min_i32(j_start + 128 * j_last, j_stop) - j_start - 128 * j_first - 128 * j - (lane & 15) - 16 * warp;
+        int j_left = (
+            min_i32(j_start + 128 * j_last, j_stop) - j_start - 128 * j_first - 128 * j - (lane & 15) - 16 * warp
+        );
         long table_at = table + long(b) * int(table_stride0);
         int whole576_left_2 = cache_shape2 - 4 * (lane >> 4);
         long cache_at = cache + 2 * long(4 * (lane >> 4));
+
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
         #pragma unroll
         for (int subtile = 0; subtile < 18; ++subtile) {
-            int common[1];
-            common[0] = j_first_2;
-            int common_2[1];
-            common_2[0] = add_i32(common[0], int(0));
-            int common_3[1];
-            common_3[0] = common_2[0] >> int(6);
+            // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+            int j_index[1];
+            j_index[0] = j_first_2;
+            int j_sum[1];
+            j_sum[0] = add_i32(j_index[0], int(0));
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(6);
             int table_tile[1];
             load_global_4_i32(
                 table_tile,
-                table_at + 4 * long(common_3[0]),
-                ((0 <= common_3[0]) & (common_3[0] < table_shape1)) & (0 < j_left));
-            int common_4[1];
-            common_4[0] = common_2[0] & int(63);
+                table_at + 4 * long(j_shifted[0]),
+                ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1)) & (j_left > 0)
+            );
+            int j_and[1];
+            j_and[0] = j_sum[0] & int(63);
             int rows[4];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_global_8_i32(
                     &rows[2 * i],
-                    cache_at + mul_i32(long(table_tile[0]), int(cache_stride0)) + mul_i32(long(common_4[0]), int(cache_stride1)) + 64 * subtile + 32 * i,
-                    (((((0 <= table_tile[0]) & (table_tile[0] < cache_shape0)) & (0 <= common_4[0])) & (common_4[0] < cache_shape1)) & ((32 * subtile + 16 * i) < whole576_left_2)) & (0 < j_left));
+                    cache_at + mul_i32(long(table_tile[0]), int(cache_stride0))
+                    + mul_i32(long(j_and[0]), int(cache_stride1)) + 64 * subtile + 32 * i,
+                    (
+                        (
+                            (((table_tile[0] >= 0) & (table_tile[0] < cache_shape0)) & (j_and[0] >= 0))
+                            & (j_and[0] < cache_shape1)
+                        )
+                        & (32 * subtile + 16 * i < whole576_left_2)
+                    )
+                    & (j_left > 0)
+                );
             }
+
+            // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, ...
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_bf16_bf16(product, &rows[2 * step], &query[4 * subtile + 2 * step]);
+                mfma_k16_bf16(rows_product, &rows[2 * step], &query[4 * subtile + 2 * step]);
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float rows_max[1];
+        for (auto &rows_max__ : rows_max) rows_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], product[i]);
+            rows_max[0] = __builtin_fmaxf(rows_max[0], rows_product[i]);
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], rows_max[0], 16 << step);
+            rows_max[0] = __builtin_fmaxf(rows_max[0], other[0]);
         }
         sync_block();
-        store_shared_4_f32(lds, shared + 32 * (lane & 15) + 4 * warp, total_2);
+        store_shared_4_f32(lds, shared + 32 * (lane & 15) + 4 * warp, rows_max);
         sync_block();
-        total_2[0] = __builtin_nanf("");
+        rows_max[0] = __builtin_nanf("");
         int partials = shared + 32 * (lane & 15);
         #pragma unroll
         for (int j_2 = 0; j_2 < 8; ++j_2) {
             float other[1];
             load_shared_4_f32(lds, other, partials + 4 * j_2);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            rows_max[0] = __builtin_fmaxf(rows_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = rows_max[0] * factor;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak[0]);
-        float tile[1];
-        tile[0] = (new_top[0] == (-__builtin_inff())) ? 0.0f : new_top[0];
-        float tile_2[4];
-        float common[1];
-        common[0] = tile[0] * 0.5f;
-        float common_2[4];
+        float new_top_chosen[1];
+        new_top_chosen[0] = (new_top[0] == (-__builtin_inff())) ? 0.0f : new_top[0];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[4];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top_chosen[0] * 0.5f;
+        float rows_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - common[0]);
+            rows_exp2[i] = __builtin_amdgcn_exp2f(rows_product[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common_2[i] * common_2[i];
+            p[i] = rows_exp2[i] * rows_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = p[i];
+            p_f32[i] = p[i];
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay[1];
-        decay[0] = __builtin_exp2f(top[0] - tile[0]);
-        float total_3[1] = {};
+        decay[0] = __builtin_exp2f(top[0] - new_top_chosen[0]);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[0] = total_3[0] + tile_2[i];
+            p_sum[0] = p_sum[0] + p_f32[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay[0]) + total_3[0];
-        float tile_3[16];
+        float total_2[1];
+        total_2[0] = total[0] * decay[0] + p_sum[0];
+        float acc_scaled[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_3[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         sync_block();
         int tile_out[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            tile_out[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1]);
+            tile_out[i] = pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]);
         }
         store_shared_8_i32(
-            lds, shared + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * ((2 * (warp & 3) + (lane >> 5)) ^ (lane & 7)) + 8 * ((lane >> 4) & 1) + 1024,
-            tile_out);
+            lds,
+            shared + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * ((2 * (warp & 3) + (lane >> 5)) ^ (lane & 7))
+            + 8 * ((lane >> 4) & 1) + P_TILE_BUFFER,
+            tile_out
+        );
         sync_block();
         int shared_tile[16];
         int row = shared + 128 * (lane & 15) + 8 * ((lane >> 4) & 1);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i],
-                row + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + 1024);
+                lds,
+                &shared_tile[2 * i],
+                row + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
         int j_first_3 = j_start + 128 * j_first + 128 * j + 4 * (lane >> 4);
         int j_left_2 = min_i32(j_start + 128 * j_last, j_stop) - j_start - 128 * j_first - 128 * j - 4 * (lane >> 4);
         long table_at_2 = table + long(b) * int(table_stride0);
+
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
         int cache_left = cache_shape2 - (lane & 15) - 64 * warp;
         long cache_at_2 = cache + 2 * long((lane & 15) + 64 * warp);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            int common_3[8];
+            // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+            int j_index[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_3[i] = j_first_3 + 32 * subtile + i % 4 + 16 * (i / 4);
+                j_index[i] = j_first_3 + 32 * subtile + i % 4 + 16 * (i / 4);
             }
-            int common_4[8];
+            int j_sum[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_4[i] = add_i32(common_3[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_5[1];
-            common_5[0] = common_4[0] >> int(6);
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(6);
             int table_tile[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at_2 + 4 * long(common_5[0]),
-                    ((0 <= common_5[0]) & (common_5[0] < table_shape1)) & ((32 * subtile + i % 4 + 16 * (i / 4)) < j_left_2));
+                    table_at_2 + 4 * long(j_shifted[0]),
+                    ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1))
+                    & (32 * subtile + i % 4 + 16 * (i / 4) < j_left_2)
+                );
             }
-            int common_6[8];
+            int j_and[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_6[i] = common_4[i] & int(63);
+                j_and[i] = j_sum[i] & int(63);
             }
+
+            // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, ...
             int cache_tile[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
                 load_global_2_i32(
                     &cache_tile[i],
-                    cache_at_2 + mul_i32(long(table_tile[i / 4]), int(cache_stride0)) + mul_i32(long(common_6[i / 4]), int(cache_stride1)) + 32 * (i % 4),
-                    (((((0 <= table_tile[i / 4]) & (table_tile[i / 4] < cache_shape0)) & (0 <= common_6[i / 4])) & (common_6[i / 4] < cache_shape1)) & ((16 * (i % 4)) < cache_left)) & ((32 * subtile + (i / 4) % 4 + 16 * (i / 16)) < j_left_2));
+                    cache_at_2 + mul_i32(long(table_tile[i / 4]), int(cache_stride0))
+                    + mul_i32(long(j_and[i / 4]), int(cache_stride1)) + 32 * (i % 4),
+                    (
+                        (
+                            (((table_tile[i / 4] >= 0) & (table_tile[i / 4] < cache_shape0)) & (j_and[i / 4] >= 0))
+                            & (j_and[i / 4] < cache_shape1)
+                        )
+                        & (16 * (i % 4) < cache_left)
+                    )
+                    & (32 * subtile + i / 4 % 4 + 16 * (i / 16) < j_left_2)
+                );
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             int whole512_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                whole512_fragments[i] = (cache_tile[(i / 2) % 4 + 8 * (i % 2) + 16 * (i / 8)] & 65535) | ((cache_tile[(i / 2) % 4 + 8 * (i % 2) + 16 * (i / 8) + 4] & 65535) << 16);
+                whole512_fragments[i] = (
+                    (cache_tile[i / 2 % 4 + 8 * (i % 2) + 16 * (i / 8)] & 65535)
+                    | ((cache_tile[i / 2 % 4 + 8 * (i % 2) + 16 * (i / 8) + 4] & 65535) << 16)
+                );
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    mfma_16_bf16_bf16(
-                        &tile_3[4 * i],
-                        &whole512_fragments[8 * step + 2 * i],
-                        &shared_tile[4 * subtile + 2 * step]);
+                    mfma_k16_bf16(
+                        &acc_scaled[4 * i], &whole512_fragments[8 * step + 2 * i], &shared_tile[4 * subtile + 2 * step]
+                    );
                 }
             }
         }
+
+        // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            acc[i] = tile_3[i];
+            acc[i] = acc_scaled[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
-        float product[4] = {};
+    for (int j = j_full; j < j_iterations; ++j) {
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
+        float rows_product[4] = {};
+
+        // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
         int j_first_2 = j_start + 128 * j_first + 128 * j + (lane & 15) + 16 * warp;
-        int j_left = min_i32(j_start + 128 * j_last, j_stop) - j_start - 128 * j_first - 128 * j - (lane & 15) - 16 * warp;
+        int j_left = (
+            min_i32(j_start + 128 * j_last, j_stop) - j_start - 128 * j_first - 128 * j - (lane & 15) - 16 * warp
+        );
         long table_at = table + long(b) * int(table_stride0);
         int whole576_left_2 = cache_shape2 - 4 * (lane >> 4);
         long cache_at = cache + 2 * long(4 * (lane >> 4));
+
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
         #pragma unroll
         for (int subtile = 0; subtile < 18; ++subtile) {
-            int common[1];
-            common[0] = j_first_2;
-            int common_2[1];
-            common_2[0] = add_i32(common[0], int(0));
-            int common_3[1];
-            common_3[0] = common_2[0] >> int(6);
+            // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+            int j_index[1];
+            j_index[0] = j_first_2;
+            int j_sum[1];
+            j_sum[0] = add_i32(j_index[0], int(0));
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(6);
             int table_tile[1];
             load_global_4_i32(
                 table_tile,
-                table_at + 4 * long(common_3[0]),
-                ((0 <= common_3[0]) & (common_3[0] < table_shape1)) & (0 < j_left));
-            int common_4[1];
-            common_4[0] = common_2[0] & int(63);
+                table_at + 4 * long(j_shifted[0]),
+                ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1)) & (j_left > 0)
+            );
+            int j_and[1];
+            j_and[0] = j_sum[0] & int(63);
             int rows[4];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_global_8_i32(
                     &rows[2 * i],
-                    cache_at + mul_i32(long(table_tile[0]), int(cache_stride0)) + mul_i32(long(common_4[0]), int(cache_stride1)) + 64 * subtile + 32 * i,
-                    (((((0 <= table_tile[0]) & (table_tile[0] < cache_shape0)) & (0 <= common_4[0])) & (common_4[0] < cache_shape1)) & ((32 * subtile + 16 * i) < whole576_left_2)) & (0 < j_left));
+                    cache_at + mul_i32(long(table_tile[0]), int(cache_stride0))
+                    + mul_i32(long(j_and[0]), int(cache_stride1)) + 64 * subtile + 32 * i,
+                    (
+                        (
+                            (((table_tile[0] >= 0) & (table_tile[0] < cache_shape0)) & (j_and[0] >= 0))
+                            & (j_and[0] < cache_shape1)
+                        )
+                        & (32 * subtile + 16 * i < whole576_left_2)
+                    )
+                    & (j_left > 0)
+                );
             }
+
+            // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, ...
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_bf16_bf16(product, &rows[2 * step], &query[4 * subtile + 2 * step]);
+                mfma_k16_bf16(rows_product, &rows[2 * step], &query[4 * subtile + 2 * step]);
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        bool common[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float rows_max[1];
+        for (auto &rows_max__ : rows_max) rows_max__ = __builtin_nanf("");
+        bool j_inside[4];
         int j_first_3 = j_start + 128 * j_first + 128 * j + 4 * (lane >> 4) + 16 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = (j_first_3 + i) < j_stop;
+            j_inside[i] = j_first_3 + i < j_stop;
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], common[i] ? product[i] : __builtin_nanf(""));
+            rows_max[0] = __builtin_fmaxf(rows_max[0], j_inside[i] ? rows_product[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], rows_max[0], 16 << step);
+            rows_max[0] = __builtin_fmaxf(rows_max[0], other[0]);
         }
         sync_block();
-        store_shared_4_f32(lds, shared + 32 * (lane & 15) + 4 * warp, total_2);
+        store_shared_4_f32(lds, shared + 32 * (lane & 15) + 4 * warp, rows_max);
         sync_block();
-        total_2[0] = __builtin_nanf("");
+        rows_max[0] = __builtin_nanf("");
         int partials = shared + 32 * (lane & 15);
         #pragma unroll
         for (int j_2 = 0; j_2 < 8; ++j_2) {
             float other[1];
             load_shared_4_f32(lds, other, partials + 4 * j_2);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            rows_max[0] = __builtin_fmaxf(rows_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = rows_max[0] * factor;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak[0]);
-        float tile[1];
-        tile[0] = (new_top[0] == (-__builtin_inff())) ? 0.0f : new_top[0];
-        float tile_2[4];
-        bool common_2[4];
+        float new_top_chosen[1];
+        new_top_chosen[0] = (new_top[0] == (-__builtin_inff())) ? 0.0f : new_top[0];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[4];
         int j_first_4 = j_start + 128 * j_first + 128 * j + 4 * (lane >> 4) + 16 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = (j_first_4 + i) < j_stop;
+            j_inside_2[i] = j_first_4 + i < j_stop;
         }
-        float common_3[1];
-        common_3[0] = tile[0] * 0.5f;
-        float common_4[4];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top_chosen[0] * 0.5f;
+        float rows_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - common_3[0]);
+            rows_exp2[i] = __builtin_amdgcn_exp2f(rows_product[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common_4[i] * common_4[i];
+            p[i] = rows_exp2[i] * rows_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = common_2[i] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i] ? p[i] : 0.0f;
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay[1];
-        decay[0] = __builtin_exp2f(top[0] - tile[0]);
-        float total_3[1] = {};
+        decay[0] = __builtin_exp2f(top[0] - new_top_chosen[0]);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[0] = total_3[0] + tile_2[i];
+            p_sum[0] = p_sum[0] + p_masked[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay[0]) + total_3[0];
-        float tile_3[16];
+        float total_2[1];
+        total_2[0] = total[0] * decay[0] + p_sum[0];
+        float acc_scaled[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_3[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         sync_block();
         int tile_out[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            tile_out[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1]);
+            tile_out[i] = pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]);
         }
         store_shared_8_i32(
-            lds, shared + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * ((2 * (warp & 3) + (lane >> 5)) ^ (lane & 7)) + 8 * ((lane >> 4) & 1) + 1024,
-            tile_out);
+            lds,
+            shared + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * ((2 * (warp & 3) + (lane >> 5)) ^ (lane & 7))
+            + 8 * ((lane >> 4) & 1) + P_TILE_BUFFER,
+            tile_out
+        );
         sync_block();
         int shared_tile[16];
         int row = shared + 128 * (lane & 15) + 8 * ((lane >> 4) & 1);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i],
-                row + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + 1024);
+                lds,
+                &shared_tile[2 * i],
+                row + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
         int j_first_5 = j_start + 128 * j_first + 128 * j + 4 * (lane >> 4);
+
+        // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
         int j_left_2 = min_i32(j_start + 128 * j_last, j_stop) - j_start - 128 * j_first - 128 * j - 4 * (lane >> 4);
         long table_at_2 = table + long(b) * int(table_stride0);
+
+        // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, acc)
         int cache_left = cache_shape2 - (lane & 15) - 64 * warp;
         long cache_at_2 = cache + 2 * long((lane & 15) + 64 * warp);
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            int common_5[8];
+            // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, ...
+            int j_index[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_5[i] = j_first_5 + 32 * subtile + i % 4 + 16 * (i / 4);
+                j_index[i] = j_first_5 + 32 * subtile + i % 4 + 16 * (i / 4);
             }
-            bool common_6[8];
+            bool j_inside_3[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_6[i] = j_start <= common_5[i];
+                j_inside_3[i] = j_start <= j_index[i];
             }
-            bool common_7[8];
+            bool j_inside_4[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_7[i] = common_5[i] < j_stop;
+                j_inside_4[i] = j_index[i] < j_stop;
             }
-            bool common_8[8];
+            bool j_and[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_8[i] = common_6[i] & common_7[i];
+                j_and[i] = j_inside_3[i] & j_inside_4[i];
             }
-            int common_9[8];
+
+            // > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+            int j_index_2[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_9[i] = j_first_5 + 32 * subtile + i % 4 + 16 * (i / 4);
+                j_index_2[i] = j_first_5 + 32 * subtile + i % 4 + 16 * (i / 4);
             }
-            int common_10[8];
+            int j_sum[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_10[i] = add_i32(common_9[i], int(0));
+                j_sum[i] = add_i32(j_index_2[i], int(0));
             }
-            int common_11[1];
-            common_11[0] = common_10[0] >> int(6);
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(6);
             int table_tile[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at_2 + 4 * long(common_11[0]),
-                    ((0 <= common_11[0]) & (common_11[0] < table_shape1)) & ((32 * subtile + i % 4 + 16 * (i / 4)) < j_left_2));
+                    table_at_2 + 4 * long(j_shifted[0]),
+                    ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1))
+                    & (32 * subtile + i % 4 + 16 * (i / 4) < j_left_2)
+                );
             }
-            int common_12[8];
+            int j_and_2[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                common_12[i] = common_10[i] & int(63);
+                j_and_2[i] = j_sum[i] & int(63);
             }
+
+            // > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype, top, total, ...
             int cache_tile[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
                 load_global_2_i32(
                     &cache_tile[i],
-                    cache_at_2 + mul_i32(long(table_tile[i / 4]), int(cache_stride0)) + mul_i32(long(common_12[i / 4]), int(cache_stride1)) + 32 * (i % 4),
-                    (((((0 <= table_tile[i / 4]) & (table_tile[i / 4] < cache_shape0)) & (0 <= common_12[i / 4])) & (common_12[i / 4] < cache_shape1)) & ((16 * (i % 4)) < cache_left)) & ((32 * subtile + (i / 4) % 4 + 16 * (i / 16)) < j_left_2));
+                    cache_at_2 + mul_i32(long(table_tile[i / 4]), int(cache_stride0))
+                    + mul_i32(long(j_and_2[i / 4]), int(cache_stride1)) + 32 * (i % 4),
+                    (
+                        (
+                            (((table_tile[i / 4] >= 0) & (table_tile[i / 4] < cache_shape0)) & (j_and_2[i / 4] >= 0))
+                            & (j_and_2[i / 4] < cache_shape1)
+                        )
+                        & (16 * (i % 4) < cache_left)
+                    )
+                    & (32 * subtile + i / 4 % 4 + 16 * (i / 16) < j_left_2)
+                );
             }
+
+            // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             int whole512_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                whole512_fragments[i] = ((common_8[2 * (i % 2) + 4 * (i / 8)] ? cache_tile[(i / 2) % 4 + 8 * (i % 2) + 16 * (i / 8)] : 0) & 65535) | (((common_8[2 * (i % 2) + 4 * (i / 8) + 1] ? cache_tile[(i / 2) % 4 + 8 * (i % 2) + 16 * (i / 8) + 4] : 0) & 65535) << 16);
+                whole512_fragments[i] = (
+                    (
+                        (j_and[2 * (i % 2) + 4 * (i / 8)] ? cache_tile[i / 2 % 4 + 8 * (i % 2) + 16 * (i / 8)] : 0)
+                        & 65535
+                    )
+                    | (
+                        (
+                            (
+                                j_and[2 * (i % 2) + 4 * (i / 8) + 1]
+                                ? cache_tile[i / 2 % 4 + 8 * (i % 2) + 16 * (i / 8) + 4] : 0
+                            )
+                            & 65535
+                        )
+                        << 16
+                    )
+                );
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    mfma_16_bf16_bf16(
-                        &tile_3[4 * i],
-                        &whole512_fragments[8 * step + 2 * i],
-                        &shared_tile[4 * subtile + 2 * step]);
+                    mfma_k16_bf16(
+                        &acc_scaled[4 * i], &whole512_fragments[8 * step + 2 * i], &shared_tile[4 * subtile + 2 * step]
+                    );
                 }
             }
         }
+
+        // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            acc[i] = tile_3[i];
+            acc[i] = acc_scaled[i];
         }
     }
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         float other[1];
@@ -632,55 +815,55 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         total[0] = total[0] + other[0];
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 32 * (lane & 15) + 4 * warp + 5120, total);
+    store_shared_4_f32(lds, shared + 32 * (lane & 15) + 4 * warp + TOTAL_BUFFER, total);
     sync_block();
     total[0] = 0.0f;
     int partials = shared + 32 * (lane & 15);
     #pragma unroll
     for (int j = 0; j < 8; ++j) {
         float other[1];
-        load_shared_4_f32(lds, other, partials + 4 * j + 5120);
+        load_shared_4_f32(lds, other, partials + 4 * j + TOTAL_BUFFER);
         total[0] = total[0] + other[0];
     }
-    bool is_owner = ((lane - (lane & 15)) == 0) & (warp == 0);
+
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+    bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
     store_global_4_f32(
-        top_parts + part * (((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) * o_shape1) + b * ((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2))) + 4 * long(h0 + (lane & 15)),
+        top_parts + part * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0 * o_shape1)
+        + b * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2)))
+        + 4 * long(h0 + (lane & 15)),
         top,
-        (0 < (o_shape2 - h0 - (lane & 15))) & is_owner);
-    bool is_owner_2 = ((lane - (lane & 15)) == 0) & (warp == 0);
+        (o_shape2 - h0 - (lane & 15) > 0) & is_owner
+    );
+    bool is_owner_2 = (lane - (lane & 15) == 0) & (warp == 0);
     store_global_4_f32(
-        total_parts + part * (((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) * o_shape1) + b * ((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2))) + 4 * long(h0 + (lane & 15)),
+        total_parts + part * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0 * o_shape1)
+        + b * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2)))
+        + 4 * long(h0 + (lane & 15)),
         total,
-        (0 < (o_shape2 - h0 - (lane & 15))) & is_owner_2);
+        (o_shape2 - h0 - (lane & 15) > 0) & is_owner_2
+    );
     int h_left_2 = o_shape2 - h0 - (lane & 15);
-    long acc_parts_at = acc_parts + part * (((2048 * long(o_shape2)) * o_shape0) * o_shape1) + b * ((2048 * long(o_shape2)) * o_shape0) + s * (2048 * long(o_shape2)) + 2048 * long(h0 + (lane & 15)) + 4 * long(4 * (lane >> 4) + 64 * warp);
+    long acc_parts_at = (
+        acc_parts + part * (2048 * long(o_shape2) * o_shape0 * o_shape1) + b * (2048 * long(o_shape2) * o_shape0)
+        + s * (2048 * long(o_shape2)) + 2048 * long(h0 + (lane & 15)) + 4 * long(4 * (lane >> 4) + 64 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_f32(acc_parts_at + 64 * i, &acc[4 * i], 0 < h_left_2);
+        store_global_16_f32(acc_parts_at + 64 * i, &acc[4 * i], h_left_2 > 0);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_j(
-    long lens,
-    int o_shape0,
-    int o_shape1,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    long top_parts,
-    long total_parts,
-    long acc_parts
+extern "C" KERNEL(128) void join_j(
+    long lens, int o_shape0, int o_shape1, int o_shape2, int o_shape3, long o, long o_stride0, long o_stride1,
+    long o_stride2, long lse, long lse_stride0, long lse_stride1, long top_parts, long total_parts, long acc_parts
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > paged.py:91: for b, s, h in tw.grid(tw.each(batches), tw.each(parts), heads):
     int s_tiles = o_shape0;
     int h_tiles = (o_shape2 + 3) >> 2;
     int item = block;
@@ -691,124 +874,146 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     int h0 = 4 * h_tile;
     int s = s_tile;
     int b = rest_2;
+
+    // > paged.py:42: length = tw.minimum(lens[b], room)
     int lens_tile[1];
     load_global_4_i32(lens_tile, lens + 4 * long(b), true);
+
+    // > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
     float top[8];
     int h_left = o_shape2 - h0;
-    long top_parts_at = top_parts + b * ((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2))) + 4 * long(h0);
+    long top_parts_at = (
+        top_parts + b * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2)))
+        + 4 * long(h0)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_4_f32(
             &top[i],
-            top_parts_at + (i / 4) * (((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) * o_shape1) + 4 * (i % 4),
-            (i % 4) < h_left);
+            top_parts_at + i / 4 * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0 * o_shape1) + 4 * (i % 4),
+            i % 4 < h_left
+        );
     }
     float total[8];
     int h_left_2 = o_shape2 - h0;
-    long total_parts_at = total_parts + b * ((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2))) + 4 * long(h0);
+    long total_parts_at = (
+        total_parts + b * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0) + s * (4 * long(4 * ((o_shape2 + 3) >> 2)))
+        + 4 * long(h0)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_4_f32(
             &total[i],
-            total_parts_at + (i / 4) * (((4 * long(4 * ((o_shape2 + 3) >> 2))) * o_shape0) * o_shape1) + 4 * (i % 4),
-            (i % 4) < h_left_2);
+            total_parts_at + i / 4 * (4 * long(4 * ((o_shape2 + 3) >> 2)) * o_shape0 * o_shape1) + 4 * (i % 4),
+            i % 4 < h_left_2
+        );
     }
     float acc[32];
     int h_left_3 = o_shape2 - h0;
-    long acc_parts_at = acc_parts + b * ((2048 * long(o_shape2)) * o_shape0) + s * (2048 * long(o_shape2)) + 2048 * long(h0) + 4 * long(4 * lane + 256 * warp);
+    long acc_parts_at = (
+        acc_parts + b * (2048 * long(o_shape2) * o_shape0) + s * (2048 * long(o_shape2)) + 2048 * long(h0)
+        + 4 * long(4 * lane + 256 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_16_f32_once(
             &acc[4 * i],
-            acc_parts_at + (i / 4) * (((2048 * long(o_shape2)) * o_shape0) * o_shape1) + 2048 * (i % 4),
-            (i % 4) < h_left_3);
+            acc_parts_at + i / 4 * (2048 * long(o_shape2) * o_shape0 * o_shape1) + 2048 * (i % 4),
+            i % 4 < h_left_3
+        );
     }
-    float total_2[4];
-    for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+    float top_max[4];
+    for (auto &top_max__ : top_max) top_max__ = __builtin_nanf("");
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total_2[i % 4] = __builtin_fmaxf(total_2[i % 4], top[i]);
+        top_max[i % 4] = __builtin_fmaxf(top_max[i % 4], top[i]);
     }
     float top_2[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        top_2[i] = __builtin_fmaxf((-__builtin_inff()), total_2[i]);
+        top_2[i] = __builtin_fmaxf((-__builtin_inff()), top_max[i]);
     }
-    float tile[4];
+    float top_chosen[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        tile[i] = (top_2[i] == (-__builtin_inff())) ? 0.0f : top_2[i];
+        top_chosen[i] = (top_2[i] == (-__builtin_inff())) ? 0.0f : top_2[i];
     }
-    float tile_2[4];
+    float top_exp2[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        tile_2[i] = __builtin_exp2f((-__builtin_inff()) - tile[i]);
+        top_exp2[i] = __builtin_exp2f((-__builtin_inff()) - top_chosen[i]);
     }
-    float tile_3[8];
+    float top_exp2_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_3[i] = __builtin_exp2f(top[i] - tile[i % 4]);
+        top_exp2_2[i] = __builtin_exp2f(top[i] - top_chosen[i % 4]);
     }
-    float total_3[4] = {};
+    float total_sum[4] = {};
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total_3[i % 4] = total_3[i % 4] + (total[i] * tile_3[i]);
+        total_sum[i % 4] = total_sum[i % 4] + total[i] * top_exp2_2[i];
     }
-    float total_4[4];
+    float total_2[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        total_4[i] = (0.0f * tile_2[i]) + total_3[i];
+        total_2[i] = 0.0f * top_exp2[i] + total_sum[i];
     }
-    float total_5[16] = {};
+    float acc_sum[16] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_5[i % 16] = total_5[i % 16] + (acc[i] * tile_3[i / 4]);
+        acc_sum[i % 16] = acc_sum[i % 16] + acc[i] * top_exp2_2[i / 4];
     }
-    float common[4];
+    float acc_scaled[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common[i] = 0.0f * tile_2[i];
+        acc_scaled[i] = 0.0f * top_exp2[i];
     }
     float acc_2[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        acc_2[i] = common[i / 4] + total_5[i];
+        acc_2[i] = acc_scaled[i / 4] + acc_sum[i];
     }
-    bool common_2[4];
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_2[i] = total_4[i] == 0.0f;
+        total_test[i] = total_2[i] == 0.0f;
     }
-    float common_3[4];
+    float total_quotient[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_3[i] = 1.0f / total_4[i];
+        total_quotient[i] = 1.0f / total_2[i];
     }
-    float common_4[4];
+    float total_chosen[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_4[i] = common_2[i] ? 0.0f : common_3[i];
+        total_chosen[i] = total_test[i] ? 0.0f : total_quotient[i];
     }
+
+    // > paged.py:98: o[s, b, h, :], lse[s, b, h] = finish(top, total, acc, scaled(1.0, k_scale, 0))
     float o_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        o_out[i] = acc_2[i] * common_4[i / 4];
+        o_out[i] = acc_2[i] * total_chosen[i / 4];
     }
     int h_left_4 = o_shape2 - h0;
     int whole512_left = o_shape3 - 4 * lane - 256 * warp;
-    long o_at = o + long(s) * int(o_stride0) + long(b) * int(o_stride1) + long(h0) * int(o_stride2) + 4 * long(4 * lane + 256 * warp);
+    long o_at = (
+        o + long(s) * int(o_stride0) + long(b) * int(o_stride1) + long(h0) * int(o_stride2)
+        + 4 * long(4 * lane + 256 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_f32(o_at + long(i) * int(o_stride2), &o_out[4 * i], (i < h_left_4) & (0 < whole512_left));
+        store_global_16_f32(o_at + long(i) * int(o_stride2), &o_out[4 * i], (i < h_left_4) & (whole512_left > 0));
     }
     bool is_owner = (lane == 0) & (warp == 0);
     float lse_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        lse_out[i] = (top_2[i] + __builtin_log2f(total_4[i])) * 0.6931471824645996f;
+        lse_out[i] = (top_2[i] + __builtin_log2f(total_2[i])) * 0.6931471824645996f;
     }
     store_global_16_f32(
-        lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + 4 * long(h0),
-        lse_out,
-        is_owner);
+        lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + 4 * long(h0), lse_out, is_owner
+    );
 }

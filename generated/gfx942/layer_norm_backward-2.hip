@@ -6,6 +6,7 @@
 //   layer_norm_backward_kernel: min_i32((x_shape0 + 1) / 2, 2 * processors) workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -101,30 +102,15 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void layer_norm_backward_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int grad_shape0,
-    int grad_shape1,
-    long grad,
-    long grad_stride0,
-    int weight_shape0,
-    long weight,
-    long mean,
-    long rstd,
-    int dx_shape0,
-    int dx_shape1,
-    long dx,
-    long dx_stride0,
-    int dw_shape0,
-    long dw,
-    int db_shape0,
-    long db,
-    int processors
+extern "C" KERNEL(256) void layer_norm_backward_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int grad_shape0, int grad_shape1, long grad, long grad_stride0,
+    int weight_shape0, long weight, long mean, long rstd, int dx_shape0, int dx_shape1, long dx, long dx_stride0,
+    int dw_shape0, long dw, int db_shape0, long db, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[19456];
+    constexpr int DB_SO_FAR_TILE_BUFFER = 1024;
+    constexpr int DW_SO_FAR_TILE_BUFFER = 1024;
+    constexpr int SCALED_SUM_BUFFER = 32;
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
@@ -132,13 +118,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
     float dw_so_far[16] = {};
     float db_so_far[16] = {};
+
+    // > kernel.py:26: for m in tw.grid(x.shape[0]):
     int m_tiles = (x_shape0 + 1) >> 1;
-    float number = float(x_shape1);
+
+    // > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=True) ...
+    float f32 = float(x_shape1);
+
+    // > kernel.py:26: for m in tw.grid(x.shape[0]):
     #pragma nounroll
-    for (int item = block; item < (m_tiles); item += 2 * processors) {
-        int later = item + 2 * processors;
-        int m0 = 2 * later;
-        bool is_wanted = later < m_tiles;
+    for (int item = block; item < m_tiles; item += 2 * processors) {
+        int item_2 = item + 2 * processors;
+        int m0 = 2 * item_2;
+        bool is_wanted = item_2 < m_tiles;
         int m_left = x_shape0 - m0;
         int whole4096_left = x_shape1 - 8 * lane - 512 * warp;
         long x_at = x + long(m0) * int(x_stride0) + 2 * long(8 * lane + 512 * warp);
@@ -146,7 +138,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         for (int i = 0; i < 4; ++i) {
             prefetch_global(
                 x_at + long(i / 2) * int(x_stride0) + 4096 * (i % 2),
-                (((i / 2) < m_left) & ((2048 * (i % 2)) < whole4096_left)) & is_wanted);
+                ((i / 2 < m_left) & (2048 * (i % 2) < whole4096_left)) & is_wanted
+            );
         }
         prefetch_global(mean + 4 * long(m0), is_wanted);
         prefetch_global(rstd + 4 * long(m0), is_wanted);
@@ -157,9 +150,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         for (int i = 0; i < 4; ++i) {
             prefetch_global(
                 grad_at + long(i / 2) * int(grad_stride0) + 4096 * (i % 2),
-                (((i / 2) < m_left_2) & ((2048 * (i % 2)) < whole4096_left_2)) & is_wanted);
+                ((i / 2 < m_left_2) & (2048 * (i % 2) < whole4096_left_2)) & is_wanted
+            );
         }
         int m0_2 = 2 * item;
+
+        // > kernel.py:27: normed, g = (x[m, :] - mean[m][:, None]) * rstd[m][:, None], grad[m, :]
         float rstd_tile[2];
         load_global_8_f32(rstd_tile, rstd + 4 * long(m0_2), true);
         float normed[32];
@@ -172,7 +168,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
             load_global_16_i32(
                 &x_tile[4 * i],
                 x_at_2 + long(i / 2) * int(x_stride0) + 4096 * (i % 2),
-                ((i / 2) < m_left_3) & ((2048 * (i % 2)) < whole4096_left_3));
+                (i / 2 < m_left_3) & (2048 * (i % 2) < whole4096_left_3)
+            );
         }
         float mean_tile[2];
         load_global_8_f32(mean_tile, mean + 4 * long(m0_2), true);
@@ -180,7 +177,11 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         for (int i = 0; i < 32; ++i) {
             normed[i] = (widen_bf16(x_tile[i / 2] >> (16 * (i % 2))) - mean_tile[i / 16]) * rstd_tile[i / 16];
         }
-        float tile[32];
+
+        // > kernel.py:28: scaled = g * weight[:]
+        float g_f32[32];
+
+        // > kernel.py:27: normed, g = (x[m, :] - mean[m][:, None]) * rstd[m][:, None], grad[m, :]
         int g[16];
         int m_left_4 = grad_shape0 - m0_2;
         int whole4096_left_4 = grad_shape1 - 8 * lane - 512 * warp;
@@ -190,11 +191,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
             load_global_16_i32(
                 &g[4 * i],
                 grad_at_2 + long(i / 2) * int(grad_stride0) + 4096 * (i % 2),
-                ((i / 2) < m_left_4) & ((2048 * (i % 2)) < whole4096_left_4));
+                (i / 2 < m_left_4) & (2048 * (i % 2) < whole4096_left_4)
+            );
         }
+
+        // > kernel.py:28: scaled = g * weight[:]
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = widen_bf16(g[i / 2] >> (16 * (i % 2)));
+            g_f32[i] = widen_bf16(g[i / 2] >> (16 * (i % 2)));
         }
         float scaled[32];
         int weight_tile[8];
@@ -202,91 +206,98 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
         long weight_at = weight + 2 * long(8 * lane + 512 * warp);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, (2048 * i) < whole4096_left_5);
+            load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, 2048 * i < whole4096_left_5);
         }
-        float common[16];
+        float weight_f32[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common[i] = widen_bf16(weight_tile[i / 2] >> (16 * (i % 2)));
+            weight_f32[i] = widen_bf16(weight_tile[i / 2] >> (16 * (i % 2)));
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            scaled[i] = tile[i] * common[i % 16];
+            scaled[i] = g_f32[i] * weight_f32[i % 16];
         }
-        float total[2] = {};
+
+        // > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=T ...
+        float scaled_sum[2] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[i / 16] = total[i / 16] + scaled[i];
+            scaled_sum[i / 16] = scaled_sum[i / 16] + scaled[i];
         }
         #pragma unroll
         for (int step = 0; step < 6; ++step) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total[i], 1 << step);
-                total[i] = total[i] + other[0];
+                shuffle_xor_f32(other[0], scaled_sum[i], 1 << step);
+                scaled_sum[i] = scaled_sum[i] + other[0];
             }
         }
         int partials = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_4_f32(lds, partials + 16 * i, &total[i]);
+            store_shared_4_f32(lds, partials + 16 * i, &scaled_sum[i]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = 0.0f;
+            scaled_sum[i] = 0.0f;
             #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 float other[1];
                 load_shared_4_f32(lds, other, shared + 16 * i + 4 * j);
-                total[i] = total[i] + other[0];
+                scaled_sum[i] = scaled_sum[i] + other[0];
             }
         }
-        float total_2[2] = {};
+        float scaled_sum_2[2] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i / 16] = total_2[i / 16] + (scaled[i] * normed[i]);
+            scaled_sum_2[i / 16] = scaled_sum_2[i / 16] + scaled[i] * normed[i];
         }
         #pragma unroll
         for (int step = 0; step < 6; ++step) {
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = total_2[i] + other[0];
+                shuffle_xor_f32(other[0], scaled_sum_2[i], 1 << step);
+                scaled_sum_2[i] = scaled_sum_2[i] + other[0];
             }
         }
         int partials_2 = shared + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_4_f32(lds, partials_2 + 16 * i + 32, &total_2[i]);
+            store_shared_4_f32(lds, partials_2 + 16 * i + SCALED_SUM_BUFFER, &scaled_sum_2[i]);
         }
         sync_block();
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_2[i] = 0.0f;
+            scaled_sum_2[i] = 0.0f;
             #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, shared + 16 * i + 4 * j + 32);
-                total_2[i] = total_2[i] + other[0];
+                load_shared_4_f32(lds, other, shared + 16 * i + 4 * j + SCALED_SUM_BUFFER);
+                scaled_sum_2[i] = scaled_sum_2[i] + other[0];
             }
         }
         float first[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            first[i] = total[i] / number;
+            first[i] = scaled_sum[i] / f32;
         }
         float second[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            second[i] = total_2[i] / number;
+            second[i] = scaled_sum_2[i] / f32;
         }
+
+        // > kernel.py:30: dx[m, :] = (scaled - first - normed * second) * rstd[m][:, None]
         int dx_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            dx_out[i] = pack_bf16(((scaled[2 * i] - first[i / 8]) - (normed[2 * i] * second[i / 8])) * rstd_tile[i / 8], ((scaled[2 * i + 1] - first[i / 8]) - (normed[2 * i + 1] * second[i / 8])) * rstd_tile[i / 8]);
+            dx_out[i] = pack_bf16(
+                (scaled[2 * i] - first[i / 8] - normed[2 * i] * second[i / 8]) * rstd_tile[i / 8],
+                (scaled[2 * i + 1] - first[i / 8] - normed[2 * i + 1] * second[i / 8]) * rstd_tile[i / 8]
+            );
         }
         int m_left_5 = dx_shape0 - m0_2;
         int whole4096_left_6 = dx_shape1 - 8 * lane - 512 * warp;
@@ -296,73 +307,82 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void l
             store_global_16_i32(
                 dx_at + long(i / 2) * int(dx_stride0) + 4096 * (i % 2),
                 &dx_out[4 * i],
-                ((i / 2) < m_left_5) & ((2048 * (i % 2)) < whole4096_left_6));
+                (i / 2 < m_left_5) & (2048 * (i % 2) < whole4096_left_6)
+            );
         }
-        float total_3[16] = {};
-        int common_2[2];
+
+        // > kernel.py:31: dw.at[:].add((g * normed).sum(0))
+        float normed_sum[16] = {};
+        int m_index[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_2[i] = m0_2 + i;
+            m_index[i] = m0_2 + i;
         }
-        bool common_3[2];
+        bool m_inside[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common_3[i] = common_2[i] < x_shape0;
+            m_inside[i] = m_index[i] < x_shape0;
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_3[i % 16] = total_3[i % 16] + (common_3[i / 16] ? (tile[i] * normed[i]) : 0.0f);
+            normed_sum[i % 16] = normed_sum[i % 16] + (m_inside[i / 16] ? (g_f32[i] * normed[i]) : 0.0f);
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            dw_so_far[i] = dw_so_far[i] + total_3[i];
+            dw_so_far[i] = dw_so_far[i] + normed_sum[i];
         }
-        float total_4[16] = {};
+
+        // > kernel.py:32: db.at[:].add(g.sum(0))
+        float g_sum[16] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_4[i % 16] = total_4[i % 16] + tile[i];
+            g_sum[i % 16] = g_sum[i % 16] + g_f32[i];
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            db_so_far[i] = db_so_far[i] + total_4[i];
+            db_so_far[i] = db_so_far[i] + g_sum[i];
         }
     }
+
+    // > kernel.py:31: dw.at[:].add((g * normed).sum(0))
     sync_block();
     int row = shared + 32 * lane + 2304 * warp + 16 * (lane >> 2);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_16_f32(lds, row + 16 * (i % 2) + 9216 * (i / 2) + 1024, &dw_so_far[4 * i]);
+        store_shared_16_f32(lds, row + 16 * (i % 2) + 9216 * (i / 2) + DW_SO_FAR_TILE_BUFFER, &dw_so_far[4 * i]);
     }
     sync_block();
     float shared_tile[16];
     int row_2 = shared + 288 * warp + 4 * lane + 16 * (lane >> 5);
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        load_shared_4_f32(lds, &shared_tile[i], row_2 + 1152 * i + 1024);
+        load_shared_4_f32(lds, &shared_tile[i], row_2 + 1152 * i + DW_SO_FAR_TILE_BUFFER);
     }
     int whole4096_left = dw_shape0 - lane - 64 * warp;
     long dw_at = dw + 4 * long(lane + 64 * warp);
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        merge_global_add_f32(dw_at + 1024 * i, shared_tile[i], (256 * i) < whole4096_left);
+        merge_global_add_f32(dw_at + 1024 * i, shared_tile[i], 256 * i < whole4096_left);
     }
+
+    // > kernel.py:32: db.at[:].add(g.sum(0))
     sync_block();
     int row_3 = shared + 32 * lane + 2304 * warp + 16 * (lane >> 2);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_16_f32(lds, row_3 + 16 * (i % 2) + 9216 * (i / 2) + 1024, &db_so_far[4 * i]);
+        store_shared_16_f32(lds, row_3 + 16 * (i % 2) + 9216 * (i / 2) + DB_SO_FAR_TILE_BUFFER, &db_so_far[4 * i]);
     }
     sync_block();
     float shared_tile_2[16];
     int row_4 = shared + 288 * warp + 4 * lane + 16 * (lane >> 5);
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        load_shared_4_f32(lds, &shared_tile_2[i], row_4 + 1152 * i + 1024);
+        load_shared_4_f32(lds, &shared_tile_2[i], row_4 + 1152 * i + DB_SO_FAR_TILE_BUFFER);
     }
     int whole4096_left_2 = db_shape0 - lane - 64 * warp;
     long db_at = db + 4 * long(lane + 64 * warp);
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        merge_global_add_f32(db_at + 1024 * i, shared_tile_2[i], (256 * i) < whole4096_left_2);
+        merge_global_add_f32(db_at + 1024 * i, shared_tile_2[i], 256 * i < whole4096_left_2);
     }
 }

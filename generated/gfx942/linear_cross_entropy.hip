@@ -10,6 +10,7 @@
 // top_parts is a workspace of 76 * long(4 * ((x_shape0 + 3) / 4)) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -57,7 +58,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -67,7 +68,7 @@ DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_14_14_96() {
+DEVICE void spread_loads_after14_14_reads_96_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 14, 0);
@@ -114,74 +115,87 @@ DEVICE void load_global_4_f32(float *words, long address, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void linear_cross_entropy_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int w_shape0,
-    long w,
-    long w_stride0,
-    long labels,
-    long total_parts,
-    long picked_parts,
-    long top_parts
+extern "C" KERNEL(512) void linear_cross_entropy_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int w_shape0, long w, long w_stride0, long labels,
+    long total_parts, long picked_parts, long top_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[57344];
+    constexpr int SLOT_BYTES = 57344;
+    constexpr int W_IN_SLOT = 32768;
+
+    // From byte 0 of shared memory, 1 slot of 57344 bytes: x at 0, w at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 57344 bytes: x at 0, w at 32768.
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int m_tiles = (x_shape0 + 255) >> 8;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = 256 * plane;
-    int number = mul_i32(part, (((w_shape0 + 191) / 192) + 18) / 19);
-    int number_2 = min_i32(number, (w_shape0 + 191) / 192);
-    int n_first = number_2;
-    int number_3 = sub_i32((w_shape0 + 191) / 192, number_2);
-    int number_4 = min_i32((((w_shape0 + 191) / 192) + 18) / 19, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int n_last = number_5;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
+    int part_scaled = mul_i32(part, (((w_shape0 + 191) / 192) + 18) / 19);
+    int part_min = min_i32(part_scaled, (w_shape0 + 191) / 192);
+    int n_first = part_min;
+    int part_difference = sub_i32((w_shape0 + 191) / 192, part_min);
+    int part_min_2 = min_i32((((w_shape0 + 191) / 192) + 18) / 19, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int n_last = part_sum;
     float total[2] = {};
     float picked[2] = {};
+
+    // > kernel.py:13: top, total, picked = tw.full(m, value=-math.inf), tw.zeros(m), tw.zeros(m)
     float top[2];
     for (auto &top__ : top) top__ = (-__builtin_inff());
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
     int n_iterations = ((min_i32(192 * n_last, w_shape0) + 191) / 192) - n_first;
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
+        // > kernel.py:15: logits = tw.zeros(m, n)
         float logits[96] = {};
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         int k_iterations = x_shape1 >> 6;
         int current = 0;
         int free = 0;
         int x_next[16];
         int w_next[12];
+
+        // > kernel.py:17: logits += x[m, k] @ w[n, k].T
         long x_corner = x + long(m0) * x_stride0;
-        int x_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+        int x_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
                 &x_next[4 * i],
                 x_corner,
                 x_limit,
-                ((m0 + 64 * i + (thread >> 3)) < x_shape0) ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < x_shape0)
+                ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
         long w_corner = w + long(192 * n_first + 192 * n) * w_stride0;
-        int w_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+        int w_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 3; ++i) {
             load_buffer_16(
                 &w_next[4 * i],
                 w_corner,
                 w_limit,
-                ((192 * n_first + 192 * n + 64 * i + (thread >> 3)) < w_shape0) ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (192 * n_first + 192 * n + 64 * i + (thread >> 3) < w_shape0)
+                ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         #pragma nounroll
-        for (int k = 0; k < (k_iterations); k += 1) {
+        for (int k = 0; k < k_iterations; ++k) {
             sync_block();
             int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
             #pragma unroll
@@ -191,32 +205,42 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
             #pragma unroll
             for (int i = 0; i < 3; ++i) {
-                store_shared_16_i32(lds, row_2 + 8192 * i + 32768, &w_next[4 * i]);
+                store_shared_16_i32(lds, row_2 + 8192 * i + W_IN_SLOT, &w_next[4 * i]);
             }
+
+            // > kernel.py:17: logits += x[m, k] @ w[n, k].T
             long x_corner_2 = x + long(m0) * x_stride0 + 2 * long(64 * k + 64);
-            int x_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            int x_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_buffer_16(
                     &x_next[4 * i],
                     x_corner_2,
                     x_limit_2,
-                    ((m0 + 64 * i + (thread >> 3)) < x_shape0) ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                    (m0 + 64 * i + (thread >> 3) < x_shape0)
+                    ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0
+                );
             }
             long w_corner_2 = w + long(192 * n_first + 192 * n) * w_stride0 + 2 * long(64 * k + 64);
-            int w_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            int w_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 3; ++i) {
                 load_buffer_16(
                     &w_next[4 * i],
                     w_corner_2,
                     w_limit_2,
-                    ((192 * n_first + 192 * n + 64 * i + (thread >> 3)) < w_shape0) ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                    (192 * n_first + 192 * n + 64 * i + (thread >> 3) < w_shape0)
+                    ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0
+                );
             }
+
+            // > kernel.py:16: for k in tw.loop(x.shape[1]):
             sync_block();
             free = current;
             int slot = shared + free;
-            current = (free == 0) ? 0 : (free + 57344);
+            current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+            // > kernel.py:17: logits += x[m, k] @ w[n, k].T
             int row_3 = slot + 128 * (lane & 15);
             int row_4 = slot + 128 * (lane & 15) + 4096 * warp;
             #pragma unroll
@@ -225,58 +249,65 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
                 #pragma unroll
                 for (int i = 0; i < 12; ++i) {
                     load_shared_16_i32(
-                        lds, &w_tile[4 * i],
-                        row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 32768);
+                        lds,
+                        &w_tile[4 * i],
+                        row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + W_IN_SLOT
+                    );
                 }
                 int n_fragments[48];
                 #pragma unroll
                 for (int i = 0; i < 48; ++i) {
-                    n_fragments[i] = w_tile[i % 2 + 2 * (i / 24) + 4 * ((i / 2) % 12)];
+                    n_fragments[i] = w_tile[i % 2 + 2 * (i / 24) + 4 * (i / 2 % 12)];
                 }
                 int x_tile[8];
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_shared_16_i32(
-                        lds, &x_tile[4 * i],
-                        row_4 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                        lds, &x_tile[4 * i], row_4 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                    );
                 }
                 int m_fragments[8];
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    m_fragments[i] = x_tile[i % 2 + 2 * (i / 4) + 4 * ((i / 2) % 2)];
+                    m_fragments[i] = x_tile[i % 2 + 2 * (i / 4) + 4 * (i / 2 % 2)];
                 }
                 #pragma unroll
                 for (int step = 0; step < 2; ++step) {
                     #pragma unroll
                     for (int i = 0; i < 24; ++i) {
-                        mfma_16_bf16_bf16(
-                            &logits[4 * i],
-                            &n_fragments[24 * step + 2 * (i / 2)],
-                            &m_fragments[4 * step + 2 * (i % 2)]);
+                        mfma_k16_bf16(
+                            &logits[4 * i], &n_fragments[24 * step + 2 * (i / 2)], &m_fragments[4 * step + 2 * (i % 2)]
+                        );
                     }
                 }
             }
-            spread_loads_14_14_96();
+
+            // > kernel.py:16: for k in tw.loop(x.shape[1]):
+            spread_loads_after14_14_reads_96_multiplies();
         }
         sync_block();
-        float total_2[2];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+        float logits_max[2];
+        for (auto &logits_max__ : logits_max) logits_max__ = __builtin_nanf("");
         int n_first_2 = 192 * n_first + 192 * n + 4 * (lane >> 4);
         #pragma unroll
         for (int subtile = 0; subtile < 3; ++subtile) {
-            int common[16];
+            int n_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = n_first_2 + 64 * subtile + i % 4 + 16 * (i / 4);
+                n_index[i] = n_first_2 + 64 * subtile + i % 4 + 16 * (i / 4);
             }
-            bool common_2[16];
+            bool n_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_2[(i / 4) % 2] = __builtin_fmaxf(total_2[(i / 4) % 2], common_2[i % 4 + 4 * (i / 8)] ? logits[32 * subtile + i] : __builtin_nanf(""));
+                logits_max[i / 4 % 2] = __builtin_fmaxf(
+                    logits_max[i / 4 % 2], n_inside[i % 4 + 4 * (i / 8)] ? logits[32 * subtile + i] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
@@ -284,82 +315,113 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 16 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], logits_max[i], 16 << step);
+                logits_max[i] = __builtin_fmaxf(logits_max[i], other[0]);
             }
         }
         float new_top[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], logits_max[i]);
         }
-        float tile[2];
+        float new_top_chosen[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            tile[i] = (new_top[i] == (-__builtin_inff())) ? 0.0f : new_top[i];
+            new_top_chosen[i] = (new_top[i] == (-__builtin_inff())) ? 0.0f : new_top[i];
         }
-        float total_3[2] = {};
+
+        // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+        float logits_sum[2] = {};
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
         int n_first_3 = 192 * n_first + 192 * n + 4 * (lane >> 4);
+
+        // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
         #pragma unroll
         for (int subtile = 0; subtile < 3; ++subtile) {
-            int common[16];
+            // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+            int n_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = n_first_3 + 64 * subtile + i % 4 + 16 * (i / 4);
+                n_index[i] = n_first_3 + 64 * subtile + i % 4 + 16 * (i / 4);
             }
-            bool common_2[16];
+            bool n_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
-            float common_3[32];
+
+            // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+            float logits_exp2[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                common_3[i] = __builtin_amdgcn_exp2f((logits[32 * subtile + i] - tile[(i / 4) % 2]) * 0.7213475204444817f);
+                logits_exp2[i] = __builtin_amdgcn_exp2f(
+                    (logits[32 * subtile + i] - new_top_chosen[i / 4 % 2]) * 0.7213475204444817f
+                );
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_3[(i / 4) % 2] = total_3[(i / 4) % 2] + (common_2[i % 4 + 4 * (i / 8)] ? (common_3[i] * common_3[i]) : 0.0f);
+                logits_sum[i / 4 % 2] = (
+                    logits_sum[i / 4 % 2] + (n_inside[i % 4 + 4 * (i / 8)] ? (logits_exp2[i] * logits_exp2[i]) : 0.0f)
+                );
             }
         }
-        float total_4[2];
+        float total_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total_4[i] = (total[i] * __builtin_expf(top[i] - tile[i])) + total_3[i];
+            total_2[i] = total[i] * __builtin_expf(top[i] - new_top_chosen[i]) + logits_sum[i];
         }
+
+        // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
         int labels_tile[2];
         long labels_at = labels + 4 * long(m0 + (lane & 15) + 32 * warp);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_global_4_i32(&labels_tile[i], labels_at + 64 * i, true);
         }
-        float total_5[2] = {};
+        float logits_sum_2[2] = {};
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
         int n_first_4 = 192 * n_first + 192 * n + 4 * (lane >> 4);
+
+        // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
         #pragma unroll
         for (int subtile = 0; subtile < 3; ++subtile) {
-            int common[16];
+            // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+            int n_index[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common[i] = n_first_4 + 64 * subtile + i % 4 + 16 * (i / 4);
+                n_index[i] = n_first_4 + 64 * subtile + i % 4 + 16 * (i / 4);
             }
-            bool common_2[16];
+            bool n_inside[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
+
+            // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                total_5[(i / 4) % 2] = total_5[(i / 4) % 2] + (common_2[i % 4 + 4 * (i / 8)] ? ((common[i % 4 + 4 * (i / 8)] == labels_tile[(i / 4) % 2]) ? logits[32 * subtile + i] : 0.0f) : 0.0f);
+                logits_sum_2[i / 4 % 2] = (
+                    logits_sum_2[i / 4 % 2]
+                    + (
+                        n_inside[i % 4 + 4 * (i / 8)]
+                        ? ((n_index[i % 4 + 4 * (i / 8)] == labels_tile[i / 4 % 2]) ? logits[32 * subtile + i] : 0.0f)
+                        : 0.0f
+                    )
+                );
             }
         }
         float picked_2[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            picked_2[i] = picked[i] + total_5[i];
+            picked_2[i] = picked[i] + logits_sum_2[i];
         }
+
+        // > kernel.py:14: for n in tw.loop(w.shape[0]):
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -370,6 +432,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             top[i] = new_top[i];
         }
     }
+
+    // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         #pragma unroll
@@ -379,6 +443,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             picked[i] = picked[i] + other[0];
         }
     }
+
+    // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         #pragma unroll
@@ -388,51 +454,56 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             total[i] = total[i] + other[0];
         }
     }
-    bool is_owner = (lane - (lane & 15)) == 0;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
+    bool is_owner = lane - (lane & 15) == 0;
     int m_left = x_shape0 - m0 - (lane & 15) - 32 * warp;
-    long total_parts_at = total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 32 * warp);
+    long total_parts_at = (
+        total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_4_f32(total_parts_at + 64 * i, &total[i], ((16 * i) < m_left) & is_owner);
+        store_global_4_f32(total_parts_at + 64 * i, &total[i], (16 * i < m_left) & is_owner);
     }
-    bool is_owner_2 = (lane - (lane & 15)) == 0;
+    bool is_owner_2 = lane - (lane & 15) == 0;
     int m_left_2 = x_shape0 - m0 - (lane & 15) - 32 * warp;
-    long picked_parts_at = picked_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 32 * warp);
+    long picked_parts_at = (
+        picked_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_4_f32(picked_parts_at + 64 * i, &picked[i], ((16 * i) < m_left_2) & is_owner_2);
+        store_global_4_f32(picked_parts_at + 64 * i, &picked[i], (16 * i < m_left_2) & is_owner_2);
     }
-    bool is_owner_3 = (lane - (lane & 15)) == 0;
+    bool is_owner_3 = lane - (lane & 15) == 0;
     int m_left_3 = x_shape0 - m0 - (lane & 15) - 32 * warp;
-    long top_parts_at = top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 32 * warp);
+    long top_parts_at = (
+        top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + (lane & 15) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_4_f32(top_parts_at + 64 * i, &top[i], ((16 * i) < m_left_3) & is_owner_3);
+        store_global_4_f32(top_parts_at + 64 * i, &top[i], (16 * i < m_left_3) & is_owner_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_n(
-    int x_shape0,
-    long loss,
-    long total_parts,
-    long picked_parts,
-    long top_parts
-) {
+extern "C" KERNEL(128) void join_n(int x_shape0, long loss, long total_parts, long picked_parts, long top_parts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = 128 * item;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
     float total[32];
     int m_left = x_shape0 - m0 - lane - 64 * warp;
     long total_parts_at = total_parts + 4 * long(m0 + lane + 64 * warp);
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
-            &total[i],
-            total_parts_at + i * (4 * long(4 * ((x_shape0 + 3) >> 2))),
-            (i < 19) & (0 < m_left));
+            &total[i], total_parts_at + i * (4 * long(4 * ((x_shape0 + 3) >> 2))), (i < 19) & (m_left > 0)
+        );
     }
     float picked[32];
     int m_left_2 = x_shape0 - m0 - lane - 64 * warp;
@@ -440,47 +511,48 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
-            &picked[i],
-            picked_parts_at + i * (4 * long(4 * ((x_shape0 + 3) >> 2))),
-            (i < 19) & (0 < m_left_2));
+            &picked[i], picked_parts_at + i * (4 * long(4 * ((x_shape0 + 3) >> 2))), (i < 19) & (m_left_2 > 0)
+        );
     }
     float top[32];
     int m_left_3 = x_shape0 - m0 - lane - 64 * warp;
     long top_parts_at = top_parts + 4 * long(m0 + lane + 64 * warp);
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        load_global_4_f32(&top[i], top_parts_at + i * (4 * long(4 * ((x_shape0 + 3) >> 2))), (i < 19) & (0 < m_left_3));
+        load_global_4_f32(&top[i], top_parts_at + i * (4 * long(4 * ((x_shape0 + 3) >> 2))), (i < 19) & (m_left_3 > 0));
     }
-    float total_2[1] = {};
+    float picked_sum[1] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_2[0] = total_2[0] + picked[i];
+        picked_sum[0] = picked_sum[0] + picked[i];
     }
-    bool tile[32];
+    bool parts_inside[32];
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        tile[i] = int(i) < int(19);
+        parts_inside[i] = int(i) < int(19);
     }
-    float total_3[1];
-    for (auto &total_3__ : total_3) total_3__ = __builtin_nanf("");
+    float top_max[1];
+    for (auto &top_max__ : top_max) top_max__ = __builtin_nanf("");
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_3[0] = __builtin_fmaxf(total_3[0], tile[i] ? top[i] : __builtin_nanf(""));
+        top_max[0] = __builtin_fmaxf(top_max[0], parts_inside[i] ? top[i] : __builtin_nanf(""));
     }
     float top_2[1];
-    top_2[0] = __builtin_fmaxf((-__builtin_inff()), total_3[0]);
-    float tile_2[1];
-    tile_2[0] = (top_2[0] == (-__builtin_inff())) ? 0.0f : top_2[0];
-    float total_4[1] = {};
+    top_2[0] = __builtin_fmaxf((-__builtin_inff()), top_max[0]);
+    float top_chosen[1];
+    top_chosen[0] = (top_2[0] == (-__builtin_inff())) ? 0.0f : top_2[0];
+    float total_sum[1] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_4[0] = total_4[0] + (tile[i] ? (total[i] * __builtin_expf(top[i] - tile_2[0])) : 0.0f);
+        total_sum[0] = total_sum[0] + (parts_inside[i] ? (total[i] * __builtin_expf(top[i] - top_chosen[0])) : 0.0f);
     }
-    float total_5[1];
-    total_5[0] = (0.0f * __builtin_expf((-__builtin_inff()) - tile_2[0])) + total_4[0];
+    float total_2[1];
+    total_2[0] = 0.0f * __builtin_expf((-__builtin_inff()) - top_chosen[0]) + total_sum[0];
     float picked_2[1];
-    picked_2[0] = 0.0f + total_2[0];
+    picked_2[0] = 0.0f + picked_sum[0];
+
+    // > kernel.py:22: loss[m] = top + tw.log(total) - picked
     float loss_out[1];
-    loss_out[0] = (top_2[0] + __builtin_logf(total_5[0])) - picked_2[0];
+    loss_out[0] = top_2[0] + __builtin_logf(total_2[0]) - picked_2[0];
     store_global_4_f32(loss + 4 * long(m0 + lane + 64 * warp), loss_out, true);
 }

@@ -3,11 +3,12 @@
 // Schedule: m=16, n=256, k=256, warps=16, stages=1, cluster=1, split_k=1, swap=True, prepass=('a',)
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_a: ((c_shape0 + 15) / 16) * (a_shape1 / 256) workgroups of 128
+//   prepare_a: (c_shape0 + 15) / 16 * (a_shape1 / 256) workgroups of 128
 //   grouped_by_rows_kernel: 8 * processors workgroups of 1024
-// a_bf16 is a workspace of (2 * long(a_shape1)) * c_shape0 bytes.
+// a_bf16 is a workspace of 2 * long(a_shape1) * c_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -18,6 +19,8 @@ template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 template <class To, class From> DEVICE To bit_cast(From value) { return __builtin_bit_cast(To, value); }
 
 // ---- Instructions ----
+
+DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -46,7 +49,9 @@ DEVICE void decode_e2m1_bf16_e8m0(int *words, unsigned codes, int scale) {
     };
     int pairs[] = {int(pair(0.0f, 0.5f)), int(pair(1.0f, 1.5f)), int(pair(2.0f, 3.0f)), int(pair(4.0f, 6.0f))};
     auto look_up = [&](int half, int sizes) {
-        return __builtin_amdgcn_perm(__builtin_amdgcn_perm(pairs[3], pairs[2], half), __builtin_amdgcn_perm(pairs[1], pairs[0], half), sizes);
+        return __builtin_amdgcn_perm(
+            __builtin_amdgcn_perm(pairs[3], pairs[2], half), __builtin_amdgcn_perm(pairs[1], pairs[0], half), sizes
+        );
     };
     for (int odd = 0; odd < 2; ++odd) {
         int sizes = codes >> 4 * odd & 0x07070707, signs = codes << (4 - 4 * odd) & 0x80808080;
@@ -69,8 +74,6 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 }
 
 DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
-DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 
 DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 
@@ -105,7 +108,9 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 // An offset past the limit gives zeros.
 DEVICE void load_buffer_16(int *words, long base, int limit, int offset) {
@@ -147,7 +152,7 @@ DEVICE void load_shared_1_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -174,20 +179,15 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    int c_shape0,
-    long a_bf16
+extern "C" KERNEL(128) void prepare_a(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, int c_shape0, long a_bf16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
     int k_tiles = a_shape1 >> 8;
     int item = block;
     int rest = item / k_tiles;
@@ -196,17 +196,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int m0 = 16 * rest;
     int a_tile[4];
     int m_left = a_shape0 - m0 - (lane >> 5) - 2 * warp;
-    long a_at = a + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride0) + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1));
+    long a_at = (
+        a + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride0)
+        + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), (4 * i) < m_left);
+        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), 4 * i < m_left);
     }
     int a_scales_tile[4];
     int m_left_2 = a_shape0 - m0 - (lane >> 5) - 2 * warp;
-    long a_scales_at = a_scales + long(m0 + (lane >> 5) + 2 * warp) * int(a_scales_stride0) + long((k0 >> 5) + (lane & 3) + 4 * ((lane >> 4) & 1));
+    long a_scales_at = (
+        a_scales + long(m0 + (lane >> 5) + 2 * warp) * int(a_scales_stride0)
+        + long((k0 >> 5) + (lane & 3) + 4 * ((lane >> 4) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_1_i32(&a_scales_tile[i], a_scales_at + long(4 * i) * int(a_scales_stride0), (4 * i) < m_left_2);
+        load_global_1_i32(&a_scales_tile[i], a_scales_at + long(4 * i) * int(a_scales_stride0), 4 * i < m_left_2);
     }
     int scales[4];
     #pragma unroll
@@ -221,64 +227,79 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_bf16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_bf16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
+        a_bf16_out[i] = pick_bytes(
+            decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * (i / 2 % 2) + 21520
+        );
     }
     int m_left_3 = c_shape0 - m0 - (lane >> 5) - 2 * warp;
-    long a_bf16_at = a_bf16 + 16 * (lane & 31) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 512 * long(k0 >> 8);
+    long a_bf16_at = (
+        a_bf16 + 16 * (lane & 31) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 512 * long(k0 >> 8)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(a_bf16_at + (4 * i) * (2 * long(a_shape1)), &a_bf16_out[4 * i], (4 * i) < m_left_3);
+        store_global_16_i32(a_bf16_at + 4 * i * (2 * long(a_shape1)), &a_bf16_out[4 * i], 4 * i < m_left_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(1024, 1024))) void grouped_by_rows_kernel(
-    int a_shape1,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_stride1,
-    long b_scales,
-    long b_scales_stride0,
-    long b_scales_stride1,
-    int ends_shape0,
-    long ends,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long a_bf16,
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 128 * (item / (128 * n_tiles));
+    int height = min_i32(m_tiles - band, 128);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 256 * column;
+    m0 = m_start + 16 * row;
+}
+
+extern "C" KERNEL(1024) void grouped_by_rows_kernel(
+    int a_shape1, int b_shape1, long b, long b_stride0, long b_stride1, long b_scales, long b_scales_stride0,
+    long b_scales_stride1, int ends_shape0, long ends, int c_shape0, int c_shape1, long c, long c_stride0, long a_bf16,
     int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[61440];
+    constexpr int B_IN_SLOT = 16384;
+    constexpr int B_SCALES_IN_SLOT = 49152;
+    constexpr int ITEM_LIST = 57344;
+    constexpr int SLOT_BYTES = 57344;
+
+    // From byte 0 of shared memory, 1 slot of 57344 bytes: a_bf16 at 0, b at 16384, b_scales at 49152.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 57344 bytes: a_bf16 at 0, b at 16384, b_scales at 49152.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (ends_shape0); first += 1024) {
+        for (int first = mul_i32(warp, 64); first < ends_shape0; first += 1024) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int g_tiles = ends_shape0;
             int g = group;
+
+            // > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(g, int(1));
+            int ends_value = ends_tile[0];
+            int g_difference = sub_i32(g, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, c_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, c_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, c_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, c_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, c_shape1 >> 8), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, c_shape1 >> 8), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
@@ -287,27 +308,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(1024, 1024))) void
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 57344, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 64) {
+        for (int run = 0; run < ends_shape0; run += 64) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 57596);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (listed); first += 1024) {
+        for (int first = mul_i32(warp, 64); first < listed; first += 1024) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 64) {
+            for (int run = 0; run < ends_shape0; run += 64) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 57596);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 64) : group;
@@ -316,25 +337,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(1024, 1024))) void
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + 57340);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (32 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 60416, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 60416);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -342,136 +363,169 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(1024, 1024))) void
         int g = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(g, int(1));
+        int ends_value = ends_tile[0];
+        int g_difference = sub_i32(g, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, c_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, c_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, c_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, c_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 15) >> 4;
         int n_tiles = c_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 128 * (item_2 / (128 * n_tiles));
-            int height = min_i32(m_tiles - band, 128);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 256 * column;
-            int m0 = m_start + 16 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > scaled_products.py:62: acc = tw.zeros(m, n)
             float acc[4] = {};
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             int k_iterations = a_shape1 >> 8;
             int current = 0;
             int free = 0;
             int b_next[8];
             int b_scales_next[2];
             int a_bf16_next[4];
+
+            // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
             long b_corner = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1;
-            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 load_buffer_16(
                     &b_next[4 * i],
                     b_corner,
                     b_limit,
-                    (((n0 >> 4) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((thread >> 6) * int(b_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
+                    ((n0 >> 4) + (thread >> 6) < ((b_shape1 + 15) >> 4))
+                    ? ((thread >> 6) * int(b_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0
+                );
             }
             long b_scales_corner = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1;
-            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             load_buffer_8(
                 b_scales_next,
                 b_scales_corner,
                 b_scales_limit,
-                (((8 * thread) < 2048) & (((n0 >> 5) + ((thread >> 5) & 7)) < ((b_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 7) * int(b_scales_stride1)) : 0x7FFFFFF0);
+                ((8 * thread < 2048) & ((n0 >> 5) + ((thread >> 5) & 7) < ((b_shape1 + 31) >> 5)))
+                ? (8 * (thread & 31) + ((thread >> 5) & 7) * int(b_scales_stride1)) : 0x7FFFFFF0
+            );
             long a_bf16_corner = a_bf16 + long(m0) * (2 * long(a_shape1));
-            int a_bf16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int a_bf16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             load_buffer_16(
                 a_bf16_next,
                 a_bf16_corner,
                 a_bf16_limit,
-                (((16 * thread) < 8192) & ((m0 + ((thread >> 3) & 15)) < c_shape0)) ? (16 * (thread & 7) + 128 * ((thread >> 7) & 3) + ((thread >> 3) & 15) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
+                ((16 * thread < 8192) & (m0 + ((thread >> 3) & 15) < c_shape0))
+                ? (16 * (thread & 7) + 128 * ((thread >> 7) & 3) + ((thread >> 3) & 15) * int(2 * long(a_shape1)))
+                : 0x7FFFFFF0
+            );
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 sync_block();
-                int row_2 = shared + current + 16 * thread;
+                int row = shared + current + 16 * thread;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    store_shared_16_i32(lds, row_2 + 16384 * i + 16384, &b_next[4 * i]);
+                    store_shared_16_i32(lds, row + 16384 * i + B_IN_SLOT, &b_next[4 * i]);
                 }
-                store_shared_8_i32(lds, shared + current + 8 * thread + 49152, b_scales_next);
+                store_shared_8_i32(lds, shared + current + 8 * thread + B_SCALES_IN_SLOT, b_scales_next);
                 store_shared_16_i32(
-                    lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)),
-                    a_bf16_next);
+                    lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)), a_bf16_next
+                );
+
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 long b_corner_2 = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * k + 8);
-                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_buffer_16(
                         &b_next[4 * i],
                         b_corner_2,
                         b_limit_2,
-                        (((n0 >> 4) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((thread >> 6) * int(b_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0);
+                        ((n0 >> 4) + (thread >> 6) < ((b_shape1 + 15) >> 4))
+                        ? ((thread >> 6) * int(b_stride1) + 1024 * i + 16 * (thread & 63)) : 0x7FFFFFF0
+                    );
                 }
-                long b_scales_corner_2 = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 1);
-                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                long b_scales_corner_2 = (
+                    b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 1)
+                );
+                int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_8(
                     b_scales_next,
                     b_scales_corner_2,
                     b_scales_limit_2,
-                    (((8 * thread) < 2048) & (((n0 >> 5) + ((thread >> 5) & 7)) < ((b_shape1 + 31) >> 5))) ? (8 * (thread & 31) + ((thread >> 5) & 7) * int(b_scales_stride1)) : 0x7FFFFFF0);
+                    ((8 * thread < 2048) & ((n0 >> 5) + ((thread >> 5) & 7) < ((b_shape1 + 31) >> 5)))
+                    ? (8 * (thread & 31) + ((thread >> 5) & 7) * int(b_scales_stride1)) : 0x7FFFFFF0
+                );
                 long a_bf16_corner_2 = a_bf16 + long(m0) * (2 * long(a_shape1)) + 512 * long(k + 1);
-                int a_bf16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int a_bf16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 load_buffer_16(
                     a_bf16_next,
                     a_bf16_corner_2,
                     a_bf16_limit_2,
-                    (((16 * thread) < 8192) & ((m0 + ((thread >> 3) & 15)) < c_shape0)) ? (16 * (thread & 7) + 128 * ((thread >> 7) & 3) + ((thread >> 3) & 15) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
+                    ((16 * thread < 8192) & (m0 + ((thread >> 3) & 15) < c_shape0))
+                    ? (16 * (thread & 7) + 128 * ((thread >> 7) & 3) + ((thread >> 3) & 15) * int(2 * long(a_shape1)))
+                    : 0x7FFFFFF0
+                );
+
+                // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                 sync_block();
                 free = current;
                 int slot = shared + free;
-                current = (free == 0) ? 0 : (free + 57344);
+                current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 int b_tile[8];
-                int row_3 = slot + 16 * lane + 1024 * warp;
+                int row_2 = slot + 16 * lane + 1024 * warp;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 16384 * i + 16384);
+                    load_shared_16_i32(lds, &b_tile[4 * i], row_2 + 16384 * i + B_IN_SLOT);
                 }
                 int b_scales_tile[2];
-                int row_4 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * lane;
+                int row_3 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * lane;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_1_i32(lds, &b_scales_tile[i], row_4 + 2 * i + 49152);
+                    load_shared_1_i32(lds, &b_scales_tile[i], row_3 + 2 * i + B_SCALES_IN_SLOT);
                 }
-                int row_5 = slot + 128 * (lane & 15);
+                int row_4 = slot + 128 * (lane & 15);
                 #pragma unroll
                 for (int subtile = 0; subtile < 8; ++subtile) {
                     int scales[1];
                     spread_scale_e8m0_bf16(scales[0], b_scales_tile[subtile / 4]);
                     int decoded[4];
                     decode_e2m1_bf16_e8m0(decoded, b_tile[subtile], scales[0]);
-                    int n_fragments[4];
-                    #pragma unroll
-                    for (int i = 0; i < 4; ++i) {
-                        n_fragments[i] = pick_bytes(decoded[2 * (i % 2)], decoded[2 * (i % 2) + 1], 8738 * (i / 2) + 21520);
-                    }
                     int a_bf16_tile[4];
                     load_shared_16_i32(
-                        lds, a_bf16_tile,
-                        row_5 + 2048 * (subtile / 2) + 16 * (((lane >> 4) + 4 * (subtile % 2)) ^ (lane & 7)));
+                        lds,
+                        a_bf16_tile,
+                        row_4 + 2048 * (subtile / 2) + 16 * (((lane >> 4) + 4 * (subtile % 2)) ^ (lane & 7))
+                    );
+                    int m_fragments[4];
+                    #pragma unroll
+                    for (int i = 0; i < 4; ++i) {
+                        m_fragments[i] = pick_bytes(a_bf16_tile[i / 2], a_bf16_tile[i / 2 + 2], 8738 * (i % 2) + 21520);
+                    }
                     #pragma unroll
                     for (int step = 0; step < 2; ++step) {
-                        mfma_16_bf16_bf16(acc, &n_fragments[2 * step], &a_bf16_tile[2 * step]);
+                        mfma_k16_bf16(acc, &decoded[2 * step], &m_fragments[2 * step]);
                     }
                 }
             }
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             sync_block();
+
+            // > scaled_products.py:67: c[m, n] = storable(acc, c)
             int c_out[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
@@ -480,7 +534,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(1024, 1024))) void
             store_global_8_i32(
                 c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 16 * warp),
                 c_out,
-                0 < (m_stop - m0 - (lane & 15)));
+                m_stop - m0 - (lane & 15) > 0
+            );
+
+            // > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

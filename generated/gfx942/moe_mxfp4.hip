@@ -6,6 +6,7 @@
 //   sort_pairs_kernel: ends_shape0 + 1 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -60,63 +61,68 @@ DEVICE void sync_block() {
     asm volatile("" ::: "memory");
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void sort_pairs_kernel(
-    int experts_shape0,
-    long experts,
-    int ends_shape0,
-    long ends,
-    int places_shape0,
-    long places,
-    int tokens_shape0,
-    long tokens,
-    int top_k
+extern "C" KERNEL(128) void sort_pairs_kernel(
+    int experts_shape0, long experts, int ends_shape0, long ends, int places_shape0, long places, int tokens_shape0,
+    long tokens, int top_k
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > experts.py:31: for e in tw.grid(tw.each(count + 1)):
     int item = block;
     int e = item;
+
+    // > experts.py:33: for i in tw.loop(experts.shape[0]):
     int before[1] = {};
     int own[1] = {};
     int i_iterations = (experts_shape0 + 255) >> 8;
     #pragma nounroll
-    for (int i = 0; i < (i_iterations); i += 1) {
+    for (int i = 0; i < i_iterations; ++i) {
+        // > experts.py:34: expert = tw.where(experts[i] >= 0, tw.minimum(experts[i], count), count)
         int expert[4];
         int experts_tile[4];
         load_global_16_i32(
-            experts_tile,
-            experts + 4 * long(256 * i + 4 * lane),
-            0 < (experts_shape0 - 256 * i - 4 * lane));
+            experts_tile, experts + 4 * long(256 * i + 4 * lane), experts_shape0 - 256 * i - 4 * lane > 0
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             expert[i_2] = (int(0) <= experts_tile[i_2]) ? min_i32(experts_tile[i_2], ends_shape0) : ends_shape0;
         }
-        bool tile[4];
+
+        // > experts.py:35: before, own = before + (expert < e).sum(), own + (expert == e).sum()
+        bool i_inside[4];
         int i_first = 256 * i + 4 * lane;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            tile[i_2] = (i_first + i_2) < experts_shape0;
+            i_inside[i_2] = i_first + i_2 < experts_shape0;
         }
-        int total[1] = {};
+        int expert_sum[1] = {};
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            total[0] = add_i32(total[0], tile[i_2] ? int((expert[i_2] < e) ? 1 : 0) : int(0));
+            expert_sum[0] = add_i32(expert_sum[0], i_inside[i_2] ? int((expert[i_2] < e) ? 1 : 0) : int(0));
         }
-        int before_2 = add_i32(before[0], total[0]);
-        int total_2[1] = {};
+        int before_2 = add_i32(before[0], expert_sum[0]);
+        int e_sum[1] = {};
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            total_2[0] = add_i32(total_2[0], tile[i_2] ? int((e == expert[i_2]) ? 1 : 0) : int(0));
+            e_sum[0] = add_i32(e_sum[0], i_inside[i_2] ? int((e == expert[i_2]) ? 1 : 0) : int(0));
         }
-        int own_2 = add_i32(own[0], total_2[0]);
+        int own_2 = add_i32(own[0], e_sum[0]);
+
+        // > experts.py:33: for i in tw.loop(experts.shape[0]):
         before[0] = before_2;
         own[0] = own_2;
     }
+
+    // > experts.py:35: before, own = before + (expert < e).sum(), own + (expert == e).sum()
     #pragma unroll
     for (int step = 0; step < 6; ++step) {
         int other[1];
@@ -129,35 +135,45 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         shuffle_xor_i32(other[0], before[0], 1 << step);
         before[0] = add_i32(before[0], other[0]);
     }
-    int number = add_i32(before[0], own[0]);
+
+    // > experts.py:36: ends[e.index] = before + own
+    int before_sum = add_i32(before[0], own[0]);
     bool is_owner = (lane == 0) & (warp == 0);
     int ends_out[1];
-    ends_out[0] = number;
-    store_global_4_i32(ends + 4 * long(e), ends_out, (0 < (ends_shape0 - e)) & is_owner);
-    bool number_2 = e < ends_shape0;
+    ends_out[0] = before_sum;
+    store_global_4_i32(ends + 4 * long(e), ends_out, (ends_shape0 - e > 0) & is_owner);
+
+    // > experts.py:40: places[tw.where(is_own, i.index, -1)] = tw.where(e < count, place, -1)
+    bool e_test = e < ends_shape0;
+
+    // > experts.py:33: for i in tw.loop(experts.shape[0]):
     int running[1] = {};
+
+    // > experts.py:37: for i in tw.loop(experts.shape[0]):
     int i_iterations_2 = (experts_shape0 + 255) >> 8;
     #pragma nounroll
-    for (int i = 0; i < (i_iterations_2); i += 1) {
+    for (int i = 0; i < i_iterations_2; ++i) {
+        // > experts.py:38: is_own = tw.where(experts[i] >= 0, tw.minimum(experts[i], count), count) == e
         bool is_own[4];
         int experts_tile[4];
         load_global_16_i32(
-            experts_tile,
-            experts + 4 * long(256 * i + 4 * lane),
-            0 < (experts_shape0 - 256 * i - 4 * lane));
+            experts_tile, experts + 4 * long(256 * i + 4 * lane), experts_shape0 - 256 * i - 4 * lane > 0
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             is_own[i_2] = e == ((int(0) <= experts_tile[i_2]) ? min_i32(experts_tile[i_2], ends_shape0) : ends_shape0);
         }
-        int tile[4];
+
+        // > experts.py:39: place = before + is_own.cumsum(0) - 1
+        int is_own_i32[4];
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            tile[i_2] = int(is_own[i_2] ? 1 : 0);
+            is_own_i32[i_2] = int(is_own[i_2] ? 1 : 0);
         }
         int sums[4];
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            sums[i_2] = tile[i_2];
+            sums[i_2] = is_own_i32[i_2];
         }
         int total[1];
         #pragma unroll
@@ -188,39 +204,55 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             place[i_2] = sub_i32(add_i32(before[0], sums[i_2]), int(1));
         }
+
+        // > experts.py:40: places[tw.where(is_own, i.index, -1)] = tw.where(e < count, place, -1)
         fence_global();
         sync_block();
         bool is_owner_2 = warp == 0;
-        int common[4];
+        int i_index[4];
         int i_first = 256 * i + 4 * lane;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            common[i_2] = i_first + i_2;
+            i_index[i_2] = i_first + i_2;
         }
         int places_out[4];
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            places_out[i_2] = number_2 ? place[i_2] : int(-1);
+            places_out[i_2] = e_test ? place[i_2] : int(-1);
         }
         int i_left = experts_shape0 - 256 * i - 4 * lane;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             store_global_4_i32(
-                places + 4 * long(is_own[i_2] ? common[i_2] : int(-1)),
+                places + 4 * long(is_own[i_2] ? i_index[i_2] : int(-1)),
                 &places_out[i_2],
-                (((0 <= (is_own[i_2] ? common[i_2] : int(-1))) & ((is_own[i_2] ? common[i_2] : int(-1)) < places_shape0)) & (i_2 < i_left)) & is_owner_2);
+                (
+                    (
+                        ((is_own[i_2] ? i_index[i_2] : int(-1)) >= 0)
+                        & ((is_own[i_2] ? i_index[i_2] : int(-1)) < places_shape0)
+                    )
+                    & (i_2 < i_left)
+                )
+                & is_owner_2
+            );
         }
+
+        // > experts.py:41: tokens[tw.where(is_own, place, -1)] = i.index // top_k
         bool is_owner_3 = warp == 0;
-        int common_2[4];
+
+        // > experts.py:40: places[tw.where(is_own, i.index, -1)] = tw.where(e < count, place, -1)
+        int i_index_2[4];
         int i_first_2 = 256 * i + 4 * lane;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            common_2[i_2] = i_first_2 + i_2;
+            i_index_2[i_2] = i_first_2 + i_2;
         }
+
+        // > experts.py:41: tokens[tw.where(is_own, place, -1)] = i.index // top_k
         int tokens_out[4];
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            tokens_out[i_2] = floordiv_i32(common_2[i_2], top_k);
+            tokens_out[i_2] = floordiv_i32(i_index_2[i_2], top_k);
         }
         int i_left_2 = experts_shape0 - 256 * i - 4 * lane;
         #pragma unroll
@@ -228,8 +260,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
             store_global_4_i32(
                 tokens + 4 * long(is_own[i_2] ? place[i_2] : int(-1)),
                 &tokens_out[i_2],
-                (((0 <= (is_own[i_2] ? place[i_2] : int(-1))) & ((is_own[i_2] ? place[i_2] : int(-1)) < tokens_shape0)) & (i_2 < i_left_2)) & is_owner_3);
+                (
+                    (
+                        ((is_own[i_2] ? place[i_2] : int(-1)) >= 0)
+                        & ((is_own[i_2] ? place[i_2] : int(-1)) < tokens_shape0)
+                    )
+                    & (i_2 < i_left_2)
+                )
+                & is_owner_3
+            );
         }
+
+        // > experts.py:37: for i in tw.loop(experts.shape[0]):
         running[0] = running_2[0];
     }
 }

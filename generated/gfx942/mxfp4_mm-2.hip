@@ -3,9 +3,10 @@
 // Schedule: m=16, n=16, k=256, warps=1, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 16) workgroups of 64
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 16) workgroups of 64
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -82,7 +83,9 @@ DEVICE void decode_e2m1_bf16_e8m0(int *words, unsigned codes, int scale) {
     };
     int pairs[] = {int(pair(0.0f, 0.5f)), int(pair(1.0f, 1.5f)), int(pair(2.0f, 3.0f)), int(pair(4.0f, 6.0f))};
     auto look_up = [&](int half, int sizes) {
-        return __builtin_amdgcn_perm(__builtin_amdgcn_perm(pairs[3], pairs[2], half), __builtin_amdgcn_perm(pairs[1], pairs[0], half), sizes);
+        return __builtin_amdgcn_perm(
+            __builtin_amdgcn_perm(pairs[3], pairs[2], half), __builtin_amdgcn_perm(pairs[1], pairs[0], half), sizes
+        );
     };
     for (int odd = 0; odd < 2; ++odd) {
         int sizes = codes >> 4 * odd & 0x07070707, signs = codes << (4 - 4 * odd) & 0x80808080;
@@ -92,7 +95,7 @@ DEVICE void decode_e2m1_bf16_e8m0(int *words, unsigned codes, int scale) {
     }
 }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -119,29 +122,24 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(64) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, long b, long b_stride0,
+    long b_scales, long b_scales_stride0, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[10240];
+    constexpr int A_SCALES_IN_SLOT = 2048;
+    constexpr int B_IN_SLOT = 2560;
+    constexpr int B_SCALES_IN_SLOT = 4608;
+    constexpr int SLOT_BYTES = 5120;
+
+    // From byte 0 of shared memory, 2 slots of 5120 bytes: a at 0, a_scales at 2048, b at 2560, b_scales at 4608.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 5120 bytes: a at 0, a_scales at 2048, b at 2560, b_scales at 4608.
+
+    // > kernel.py:18: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -154,92 +152,109 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int row = band + within - column * height;
     int n0 = 16 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:19: acc = tw.zeros(m, n)
     float acc[4] = {};
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 8;
     int current = 0;
-    int free = 5120;
+    int free = SLOT_BYTES;
     int a_next[8];
     int a_scales_next[2];
     int b_next[8];
     int b_scales_next[2];
+
+    // > kernel.py:21: acc += a[m, k] @ b[n, k].T
     long a_corner = a + long(m0) * a_stride0;
-    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
             &a_next[4 * i],
             a_corner,
             a_limit,
-            ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            (m0 + 8 * i + (thread >> 3) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7))
+            : 0x7FFFFFF0
+        );
     }
     long a_scales_corner = a_scales + long(m0) * a_scales_stride0;
-    int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         a_scales_next,
         a_scales_corner,
         a_scales_limit,
-        (((8 * thread) < 128) & ((m0 + (thread & 15)) < a_shape0)) ? ((thread & 15) * int(a_scales_stride0)) : 0x7FFFFFF0);
+        ((8 * thread < 128) & (m0 + (thread & 15) < a_shape0)) ? ((thread & 15) * int(a_scales_stride0)) : 0x7FFFFFF0
+    );
     long b_corner = b + long(n0 >> 4) * b_stride0;
-    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(&b_next[4 * i], b_corner, b_limit, 1024 * i + 16 * thread);
     }
     long b_scales_corner = b_scales + long(n0 >> 5) * b_scales_stride0;
-    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
-        b_scales_next,
-        b_scales_corner,
-        b_scales_limit,
-        ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
+        b_scales_next, b_scales_corner, b_scales_limit, (8 * thread < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0
+    );
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ (thread >> 3));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             store_shared_16_i32(lds, row_2 + 1024 * i, &a_next[4 * i]);
         }
-        store_shared_8_i32(lds, shared + current + 8 * thread + 2048, a_scales_next);
+        store_shared_8_i32(lds, shared + current + 8 * thread + A_SCALES_IN_SLOT, a_scales_next);
         int row_3 = shared + current + 16 * thread;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_16_i32(lds, row_3 + 1024 * i + 2560, &b_next[4 * i]);
+            store_shared_16_i32(lds, row_3 + 1024 * i + B_IN_SLOT, &b_next[4 * i]);
         }
-        store_shared_8_i32(lds, shared + current + 8 * thread + 4608, b_scales_next);
+        store_shared_8_i32(lds, shared + current + 8 * thread + B_SCALES_IN_SLOT, b_scales_next);
+
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         long a_corner_2 = a + long(m0) * a_stride0 + long(128 * k + 128);
-        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &a_next[4 * i],
                 a_corner_2,
                 a_limit_2,
-                ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (m0 + 8 * i + (thread >> 3) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7))
+                : 0x7FFFFFF0
+            );
         }
         long a_scales_corner_2 = a_scales + long(m0) * a_scales_stride0 + long(8 * k + 8);
-        int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             a_scales_next,
             a_scales_corner_2,
             a_scales_limit_2,
-            (((8 * thread) < 128) & ((m0 + (thread & 15)) < a_shape0)) ? ((thread & 15) * int(a_scales_stride0)) : 0x7FFFFFF0);
+            ((8 * thread < 128) & (m0 + (thread & 15) < a_shape0)) ? ((thread & 15) * int(a_scales_stride0))
+            : 0x7FFFFFF0
+        );
         long b_corner_2 = b + long(n0 >> 4) * b_stride0 + 256 * long(8 * k + 8);
-        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(&b_next[4 * i], b_corner_2, b_limit_2, 1024 * i + 16 * thread);
         }
         long b_scales_corner_2 = b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(k + 1);
-        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
-            b_scales_next,
-            b_scales_corner_2,
-            b_scales_limit_2,
-            ((8 * thread) < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0);
+            b_scales_next, b_scales_corner_2, b_scales_limit_2, (8 * thread < 256) ? (8 * (thread & 31)) : 0x7FFFFFF0
+        );
+
+        // > kernel.py:20: for k in tw.loop(a.shape[1]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 5120 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         int a_tile[8];
         int row_4 = slot + 128 * (lane & 15);
         #pragma unroll
@@ -250,19 +265,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         int row_5 = slot + (lane >> 4) + 8 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_1_i32(lds, &a_scales_tile[i], row_5 + 4 * i + 2048);
+            load_shared_1_i32(lds, &a_scales_tile[i], row_5 + 4 * i + A_SCALES_IN_SLOT);
         }
         int b_tile[8];
         int row_6 = slot + 16 * lane;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_6 + 1024 * i + 2560);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_6 + 1024 * i + B_IN_SLOT);
         }
         int b_scales_tile[2];
         int row_7 = slot + ((n0 >> 4) & 1) + 4 * lane;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_1_i32(lds, &b_scales_tile[i], row_7 + 2 * i + 4608);
+            load_shared_1_i32(lds, &b_scales_tile[i], row_7 + 2 * i + B_SCALES_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
@@ -276,11 +291,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             decode_e2m1_bf16_e8m0(decoded_2, a_tile[subtile], scales_2[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_bf16_bf16(acc, &decoded[2 * step], &decoded_2[2 * step]);
+                mfma_k16_bf16(acc, &decoded[2 * step], &decoded_2[2 * step]);
             }
         }
     }
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     sync_block();
+
+    // > kernel.py:22: c[m, n] = acc
     bool is_owner = warp == 0;
     int c_out[2];
     #pragma unroll
@@ -290,5 +309,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     store_global_8_i32(
         c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4)),
         c_out,
-        (0 < (c_shape0 - m0 - (lane & 15))) & is_owner);
+        (c_shape0 - m0 - (lane & 15) > 0) & is_owner
+    );
 }

@@ -3,13 +3,14 @@
 // Schedule: m=256, n=256, k=64, warps=8, stages=1, cluster=1, split_k=1, swap=True, prepass=('b', 'a')
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_b: (c_shape1 / 16) * (a_shape1 / 256) workgroups of 128
-//   prepare_a: ((c_shape0 + 15) / 16) * (a_shape1 / 256) workgroups of 128
-//   matmul_kernel: ((c_shape0 + 255) / 256) * (c_shape1 / 256) workgroups of 512
-// b_f16 is a workspace of (2 * long(a_shape1)) * c_shape1 bytes.
-// a_f16 is a workspace of (2 * long(a_shape1)) * c_shape0 bytes.
+//   prepare_b: c_shape1 / 16 * (a_shape1 / 256) workgroups of 128
+//   prepare_a: (c_shape0 + 15) / 16 * (a_shape1 / 256) workgroups of 128
+//   matmul_kernel: (c_shape0 + 255) / 256 * (c_shape1 / 256) workgroups of 512
+// b_f16 is a workspace of 2 * long(a_shape1) * c_shape1 bytes.
+// a_f16 is a workspace of 2 * long(a_shape1) * c_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -42,7 +43,9 @@ DEVICE void spread_scale_ue4m3_f16(int &spread, unsigned word) {
 // A code whose bits are moved to the ends of an f16's exponent is 2^-14 of its value. Word j gets codes j and j + 4.
 DEVICE void decode_e2m1_f16_ue4m3(int *words, unsigned codes, int scale) {
     using Pair = Vector<_Float16, 2>;
-    unsigned even = (codes << 1 & 0x0E0E0E0E) | (codes << 4 & 0x80808080), odd = (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
+    unsigned even = (
+        codes << 1 & 0x0E0E0E0E
+    ) | (codes << 4 & 0x80808080), odd = (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
     for (int j = 0; j < 4; ++j) {
         int pair = __builtin_amdgcn_perm(0, j % 2 ? odd : even, j < 2 ? 0x020C000C : 0x030C010C);
         words[j] = bit_cast<int>(bit_cast<Pair>(pair) * bit_cast<Pair>(scale));
@@ -91,7 +94,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -101,7 +104,7 @@ DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_12_12_128() {
+DEVICE void spread_loads_after12_12_reads_128_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 12, 0);
@@ -131,19 +134,15 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_b(
-    int a_shape1,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    long b_f16
+extern "C" KERNEL(128) void prepare_b(
+    int a_shape1, int b_shape0, long b, long b_stride0, long b_scales, long b_scales_stride0, long b_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     int k_tiles = a_shape1 >> 8;
     int item = block;
     int rest = item / k_tiles;
@@ -155,14 +154,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     long b_at = b + long(n0 + (lane >> 5) + 2 * warp) * int(b_stride0) + long((k0 >> 1) + 4 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&b_tile[i], b_at + long(4 * i) * int(b_stride0), (4 * i) < n_left);
+        load_global_4_i32(&b_tile[i], b_at + long(4 * i) * int(b_stride0), 4 * i < n_left);
     }
     int b_scales_tile[4];
     int n_left_2 = b_shape0 - n0 - (lane >> 5) - 2 * warp;
-    long b_scales_at = b_scales + long(n0 + (lane >> 5) + 2 * warp) * int(b_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15));
+    long b_scales_at = (
+        b_scales + long(n0 + (lane >> 5) + 2 * warp) * int(b_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_1_i32(&b_scales_tile[i], b_scales_at + long(4 * i) * int(b_scales_stride0), (4 * i) < n_left_2);
+        load_global_1_i32(&b_scales_tile[i], b_scales_at + long(4 * i) * int(b_scales_stride0), 4 * i < n_left_2);
     }
     int scales[4];
     #pragma unroll
@@ -177,24 +178,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int b_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        b_f16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
+        b_f16_out[i] = pick_bytes(
+            decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * (i / 2 % 2) + 21520
+        );
     }
     long b_f16_at = b_f16 + (n0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 2 * long(k0 + 8 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(b_f16_at + (4 * i) * (2 * long(a_shape1)), &b_f16_out[4 * i], true);
+        store_global_16_i32(b_f16_at + 4 * i * (2 * long(a_shape1)), &b_f16_out[4 * i], true);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    int c_shape0,
-    long a_f16
+extern "C" KERNEL(128) void prepare_a(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, int c_shape0, long a_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
@@ -211,14 +207,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     long a_at = a + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride0) + long((k0 >> 1) + 4 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), (4 * i) < m_left);
+        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), 4 * i < m_left);
     }
     int a_scales_tile[4];
     int m_left_2 = a_shape0 - m0 - (lane >> 5) - 2 * warp;
-    long a_scales_at = a_scales + long(m0 + (lane >> 5) + 2 * warp) * int(a_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15));
+    long a_scales_at = (
+        a_scales + long(m0 + (lane >> 5) + 2 * warp) * int(a_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_1_i32(&a_scales_tile[i], a_scales_at + long(4 * i) * int(a_scales_stride0), (4 * i) < m_left_2);
+        load_global_1_i32(&a_scales_tile[i], a_scales_at + long(4 * i) * int(a_scales_stride0), 4 * i < m_left_2);
     }
     int scales[4];
     #pragma unroll
@@ -233,32 +231,33 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_f16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
+        a_f16_out[i] = pick_bytes(
+            decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * (i / 2 % 2) + 21520
+        );
     }
     int m_left_3 = c_shape0 - m0 - (lane >> 5) - 2 * warp;
     long a_f16_at = a_f16 + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 2 * long(k0 + 8 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(a_f16_at + (4 * i) * (2 * long(a_shape1)), &a_f16_out[4 * i], (4 * i) < m_left_3);
+        store_global_16_i32(a_f16_at + 4 * i * (2 * long(a_shape1)), &a_f16_out[4 * i], 4 * i < m_left_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_kernel(
-    int a_shape1,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long b_f16,
-    long a_f16
+extern "C" KERNEL(512) void matmul_kernel(
+    int a_shape1, int c_shape0, int c_shape1, long c, long c_stride0, long b_f16, long a_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[65536];
+    constexpr int A_F16_IN_SLOT = 32768;
+    constexpr int SLOT_BYTES = 65536;
+
+    // From byte 0 of shared memory, 1 slot of 65536 bytes: b_f16 at 0, a_f16 at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 65536 bytes: b_f16 at 0, a_f16 at 32768.
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 255) >> 8;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -271,34 +270,43 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int row = band + within - column * height;
     int n0 = 256 * column;
     int m0 = 256 * row;
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     float acc[128] = {};
     int k_iterations = a_shape1 >> 6;
     int current = 0;
     int free = 0;
     int b_f16_next[16];
     int a_f16_next[16];
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     long b_f16_corner = b_f16 + long(n0) * (2 * long(a_shape1));
-    int b_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_16(
             &b_f16_next[4 * i],
             b_f16_corner,
             b_f16_limit,
-            (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7));
+            (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)
+        );
     }
     long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_16(
             &a_f16_next[4 * i],
             a_f16_corner,
             a_f16_limit,
-            ((m0 + 64 * i + (thread >> 3)) < c_shape0) ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            (m0 + 64 * i + (thread >> 3) < c_shape0)
+            ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         sync_block();
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
@@ -308,32 +316,41 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
         int row_3 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_3 + 8192 * i + 32768, &a_f16_next[4 * i]);
+            store_shared_16_i32(lds, row_3 + 8192 * i + A_F16_IN_SLOT, &a_f16_next[4 * i]);
         }
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         long b_f16_corner_2 = b_f16 + long(n0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int b_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
                 &b_f16_next[4 * i],
                 b_f16_corner_2,
                 b_f16_limit_2,
-                (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7));
+                (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)
+            );
         }
         long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
                 &a_f16_next[4 * i],
                 a_f16_corner_2,
                 a_f16_limit_2,
-                ((m0 + 64 * i + (thread >> 3)) < c_shape0) ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < c_shape0)
+                ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 65536);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int row_4 = slot + 128 * (lane & 15) + 16384 * (warp & 1);
         int row_5 = slot + 128 * (lane & 15) + 8192 * (warp >> 1);
         #pragma unroll
@@ -342,55 +359,65 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 load_shared_16_i32(
-                    lds, &b_f16_tile[4 * i],
-                    row_4 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                    lds, &b_f16_tile[4 * i], row_4 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                );
             }
             int n_fragments[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                n_fragments[i] = b_f16_tile[i % 2 + 2 * (i / 16) + 4 * ((i / 2) % 8)];
+                n_fragments[i] = b_f16_tile[i % 2 + 2 * (i / 16) + 4 * (i / 2 % 8)];
             }
             int a_f16_tile[16];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_shared_16_i32(
-                    lds, &a_f16_tile[4 * i],
-                    row_5 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 32768);
+                    lds,
+                    &a_f16_tile[4 * i],
+                    row_5 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + A_F16_IN_SLOT
+                );
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = a_f16_tile[i % 2 + 2 * (i / 8) + 4 * ((i / 2) % 4)];
+                m_fragments[i] = a_f16_tile[i % 2 + 2 * (i / 8) + 4 * (i / 2 % 4)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 32; ++i) {
-                    mfma_16_f16_f16(
-                        &acc[4 * i],
-                        &n_fragments[16 * step + 2 * (i / 4)],
-                        &m_fragments[8 * step + 2 * (i % 4)]);
+                    mfma_k16_f16(
+                        &acc[4 * i], &n_fragments[16 * step + 2 * (i / 4)], &m_fragments[8 * step + 2 * (i % 4)]
+                    );
                 }
             }
         }
-        spread_loads_12_12_128();
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
+        spread_loads_after12_12_reads_128_multiplies();
     }
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 1);
-    long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1));
+    long c_at = (
+        c + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(c_stride0)
+        + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1))
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 4; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)] * 268435456.0f, acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1] * 268435456.0f);
+            c_out[i] = pack_bf16(
+                acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)] * 268435456.0f,
+                acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1] * 268435456.0f
+            );
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(16 * subtile) * int(c_stride0) + 32 * i,
-                &c_out[2 * i],
-                (16 * subtile) < m_left);
+                c_at + long(16 * subtile) * int(c_stride0) + 32 * i, &c_out[2 * i], 16 * subtile < m_left
+            );
         }
     }
 }

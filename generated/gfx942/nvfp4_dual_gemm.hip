@@ -3,11 +3,12 @@
 // Schedule: m=64, n=64, k=256, warps=8, stages=1, cluster=1, split_k=1, swap=False, prepass=('a',)
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_a: (c_shape0 * ((c_shape1 + 15) / 16)) * (a_shape2 / 256) workgroups of 128
-//   gated_matmul_kernel: (c_shape0 * ((c_shape1 + 63) / 64)) * (c_shape2 / 64) workgroups of 512
-// a_f16 is a workspace of ((2 * long(a_shape2)) * c_shape1) * c_shape0 bytes.
+//   prepare_a: c_shape0 * ((c_shape1 + 15) / 16) * (a_shape2 / 256) workgroups of 128
+//   gated_matmul_kernel: c_shape0 * ((c_shape1 + 63) / 64) * (c_shape2 / 64) workgroups of 512
+// a_f16 is a workspace of 2 * long(a_shape2) * c_shape1 * c_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -40,7 +41,9 @@ DEVICE void spread_scale_ue4m3_f16(int &spread, unsigned word) {
 // A code whose bits are moved to the ends of an f16's exponent is 2^-14 of its value. Word j gets codes j and j + 4.
 DEVICE void decode_e2m1_f16_ue4m3(int *words, unsigned codes, int scale) {
     using Pair = Vector<_Float16, 2>;
-    unsigned even = (codes << 1 & 0x0E0E0E0E) | (codes << 4 & 0x80808080), odd = (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
+    unsigned even = (
+        codes << 1 & 0x0E0E0E0E
+    ) | (codes << 4 & 0x80808080), odd = (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
     for (int j = 0; j < 4; ++j) {
         int pair = __builtin_amdgcn_perm(0, j % 2 ? odd : even, j < 2 ? 0x020C000C : 0x030C010C);
         words[j] = bit_cast<int>(bit_cast<Pair>(pair) * bit_cast<Pair>(scale));
@@ -109,7 +112,7 @@ DEVICE void load_shared_2_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -137,22 +140,16 @@ DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_shape1,
-    int a_shape2,
-    long a,
-    long a_stride0,
-    long a_stride1,
-    long a_scales,
-    long a_scales_stride0,
-    long a_scales_stride1,
-    int c_shape1,
-    long a_f16
+extern "C" KERNEL(128) void prepare_a(
+    int a_shape1, int a_shape2, long a, long a_stride0, long a_stride1, long a_scales, long a_scales_stride0,
+    long a_scales_stride1, int c_shape1, long a_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:14: gate += x @ b1[batch, n, k].T
     int m_tiles = (c_shape1 + 15) >> 4;
     int k_tiles = a_shape2 >> 8;
     int item = block;
@@ -163,23 +160,35 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int k0 = 256 * k_tile;
     int m0 = 16 * m_tile;
     int batch = rest_2;
+
+    // > kernel.py:13: x = a[batch, m, k]
     int a_tile[4];
     int m_left = a_shape1 - m0 - (lane >> 5) - 2 * warp;
-    long a_at = a + long(batch) * int(a_stride0) + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride1) + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1));
+    long a_at = (
+        a + long(batch) * int(a_stride0) + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride1)
+        + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride1), (4 * i) < m_left);
+        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride1), 4 * i < m_left);
     }
     int a_scales_tile[4];
     int m_left_2 = a_shape1 - m0 - (lane >> 5) - 2 * warp;
-    long a_scales_at = a_scales + 2 * (lane & 1) + ((lane >> 3) & 1) + 16 * (lane >> 5) + 32 * warp + long(batch) * int(a_scales_stride0) + 512 * long((k0 >> 6) + 2 * ((lane >> 4) & 1) + ((lane >> 1) & 1));
+    long a_scales_at = (
+        a_scales + 2 * (lane & 1) + ((lane >> 3) & 1) + 16 * (lane >> 5) + 32 * warp
+        + long(batch) * int(a_scales_stride0) + 512 * long((k0 >> 6) + 2 * ((lane >> 4) & 1) + ((lane >> 1) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_1_i32(
             &a_scales_tile[i],
-            a_scales_at + 4 * ((((m0 >> 2) + i) >> 3) & 3) + 64 * (((m0 >> 2) + i) & 7) + long(((m0 >> 2) + i) >> 5) * int(a_scales_stride1),
-            (4 * i) < m_left_2);
+            a_scales_at + 4 * ((((m0 >> 2) + i) >> 3) & 3) + 64 * (((m0 >> 2) + i) & 7)
+            + long(((m0 >> 2) + i) >> 5) * int(a_scales_stride1),
+            4 * i < m_left_2
+        );
     }
+
+    // > kernel.py:14: gate += x @ b1[batch, n, k].T
     int scales[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -193,53 +202,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_f16_out[i] = pick_bytes(x[2 * (i % 2) + 4 * (i / 4)], x[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
+        a_f16_out[i] = pick_bytes(
+            x[2 * (i % 2) + 4 * (i / 4)], x[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * (i / 2 % 2) + 21520
+        );
     }
     int m_left_3 = c_shape1 - m0 - (lane >> 5) - 2 * warp;
-    long a_f16_at = a_f16 + 16 * (lane & 31) + batch * ((2 * long(a_shape2)) * c_shape1) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape2)) + 512 * long(k0 >> 8);
+    long a_f16_at = (
+        a_f16 + 16 * (lane & 31) + batch * (2 * long(a_shape2) * c_shape1)
+        + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape2)) + 512 * long(k0 >> 8)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(a_f16_at + (4 * i) * (2 * long(a_shape2)), &a_f16_out[4 * i], (4 * i) < m_left_3);
+        store_global_16_i32(a_f16_at + 4 * i * (2 * long(a_shape2)), &a_f16_out[4 * i], 4 * i < m_left_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void gated_matmul_kernel(
-    int a_shape2,
-    int b1_shape1,
-    long b1,
-    long b1_stride0,
-    long b1_stride1,
-    long b1_scales,
-    long b1_scales_stride0,
-    long b1_scales_stride1,
-    int b2_shape1,
-    long b2,
-    long b2_stride0,
-    long b2_stride1,
-    long b2_scales,
-    long b2_scales_stride0,
-    long b2_scales_stride1,
-    int c_shape0,
-    int c_shape1,
-    int c_shape2,
-    long c,
-    long c_stride0,
-    long c_stride1,
-    long a_f16
+extern "C" KERNEL(512) void gated_matmul_kernel(
+    int a_shape2, int b1_shape1, long b1, long b1_stride0, long b1_stride1, long b1_scales, long b1_scales_stride0,
+    long b1_scales_stride1, int b2_shape1, long b2, long b2_stride0, long b2_stride1, long b2_scales,
+    long b2_scales_stride0, long b2_scales_stride1, int c_shape0, int c_shape1, int c_shape2, long c, long c_stride0,
+    long c_stride1, long a_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[57344];
+    constexpr int A_F16_IN_SLOT = 8192;
+    constexpr int B1_SCALES_IN_SLOT = 49152;
+    constexpr int B2_IN_SLOT = 40960;
+    constexpr int B2_SCALES_IN_SLOT = 53248;
+    constexpr int SLOT_BYTES = 57344;
+
+    // From byte 0 of shared memory, 1 slot of 57344 bytes: b1 at 0, a_f16 at 8192, b2 at 40960, b1_scales at 49152,
+    // b2_scales at 53248.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 57344 bytes: b1 at 0, a_f16 at 8192, b2 at 40960, b1_scales at 49152, b2_scales at 53248.
+
+    // > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
     int batch_tiles = c_shape0;
     int m_tiles = (c_shape1 + 63) >> 6;
     int n_tiles = c_shape2 >> 6;
     int item = block;
     int die = item & 7;
-    int neighbour = die * (((batch_tiles * m_tiles) * n_tiles) >> 3) + min_i32(die, ((batch_tiles * m_tiles) * n_tiles) & 7) + (item >> 3);
+    int neighbour = (
+        die * ((batch_tiles * m_tiles * n_tiles) >> 3) + min_i32(die, (batch_tiles * m_tiles * n_tiles) & 7)
+        + (item >> 3)
+    );
     int plane = neighbour / (m_tiles * n_tiles);
     int place = neighbour - plane * (m_tiles * n_tiles);
     int band = 16 * (place / (16 * n_tiles));
@@ -250,6 +258,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
     int n0 = 64 * column;
     int m0 = 64 * row;
     int batch = plane;
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     float gate[8] = {};
     float up[8] = {};
     int k_iterations = a_shape2 >> 8;
@@ -260,102 +270,134 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
     int a_f16_next[16];
     int b2_next[4];
     int b2_scales_next[2];
+
+    // > kernel.py:14: gate += x @ b1[batch, n, k].T
     long b1_corner = b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1;
-    int b1_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b1_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_16(
         b1_next,
         b1_corner,
         b1_limit,
-        ((n0 + (thread >> 3)) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
+        (n0 + (thread >> 3) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+    );
     long b1_scales_corner = b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1;
-    int b1_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b1_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b1_scales_next,
         b1_scales_corner,
         b1_scales_limit,
-        ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
-    long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2));
-    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+        (8 * thread < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0
+    );
+    long a_f16_corner = a_f16 + long(batch) * (2 * long(a_shape2) * c_shape1) + long(m0) * (2 * long(a_shape2));
+    int a_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_buffer_16(
             &a_f16_next[4 * i],
             a_f16_corner,
             a_f16_limit,
-            ((m0 + (thread >> 3)) < c_shape1) ? (16 * (thread & 7) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
+            (m0 + (thread >> 3) < c_shape1) ? (16 * (thread & 7) + 128 * i + (thread >> 3) * int(2 * long(a_shape2)))
+            : 0x7FFFFFF0
+        );
     }
     long b2_corner = b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1;
-    int b2_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b2_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_16(
         b2_next,
         b2_corner,
         b2_limit,
-        ((n0 + (thread >> 3)) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
+        (n0 + (thread >> 3) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+    );
     long b2_scales_corner = b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1;
-    int b2_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b2_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     load_buffer_8(
         b2_scales_next,
         b2_scales_corner,
         b2_scales_limit,
-        ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
+        (8 * thread < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0
+    );
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         sync_block();
         store_shared_16_i32(
-            lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)),
-            b1_next);
-        store_shared_8_i32(lds, shared + current + 8 * thread + 49152, b1_scales_next);
+            lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)), b1_next
+        );
+        store_shared_8_i32(lds, shared + current + 8 * thread + B1_SCALES_IN_SLOT, b1_scales_next);
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 8192 * i + 8192, &a_f16_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 8192 * i + A_F16_IN_SLOT, &a_f16_next[4 * i]);
         }
         store_shared_16_i32(
-            lds, shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 40960,
-            b2_next);
-        store_shared_8_i32(lds, shared + current + 8 * thread + 53248, b2_scales_next);
+            lds,
+            shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + B2_IN_SLOT,
+            b2_next
+        );
+        store_shared_8_i32(lds, shared + current + 8 * thread + B2_SCALES_IN_SLOT, b2_scales_next);
+
+        // > kernel.py:14: gate += x @ b1[batch, n, k].T
         long b1_corner_2 = b1 + long(batch) * b1_stride0 + long(n0) * b1_stride1 + long(128 * k + 128);
-        int b1_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b1_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_16(
             b1_next,
             b1_corner_2,
             b1_limit_2,
-            ((n0 + (thread >> 3)) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
-        long b1_scales_corner_2 = b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * k + 4);
-        int b1_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            (n0 + (thread >> 3) < b1_shape1) ? ((thread >> 3) * int(b1_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+        );
+        long b1_scales_corner_2 = (
+            b1_scales + long(batch) * b1_scales_stride0 + long(n0 >> 7) * b1_scales_stride1 + 512 * long(4 * k + 4)
+        );
+        int b1_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b1_scales_next,
             b1_scales_corner_2,
             b1_scales_limit_2,
-            ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
-        long a_f16_corner_2 = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k + 1);
-        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            (8 * thread < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3))
+            : 0x7FFFFFF0
+        );
+        long a_f16_corner_2 = (
+            a_f16 + long(batch) * (2 * long(a_shape2) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k + 1)
+        );
+        int a_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_buffer_16(
                 &a_f16_next[4 * i],
                 a_f16_corner_2,
                 a_f16_limit_2,
-                ((m0 + (thread >> 3)) < c_shape1) ? (16 * (thread & 7) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
+                (m0 + (thread >> 3) < c_shape1)
+                ? (16 * (thread & 7) + 128 * i + (thread >> 3) * int(2 * long(a_shape2))) : 0x7FFFFFF0
+            );
         }
         long b2_corner_2 = b2 + long(batch) * b2_stride0 + long(n0) * b2_stride1 + long(128 * k + 128);
-        int b2_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b2_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_16(
             b2_next,
             b2_corner_2,
             b2_limit_2,
-            ((n0 + (thread >> 3)) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
-        long b2_scales_corner_2 = b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * k + 4);
-        int b2_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            (n0 + (thread >> 3) < b2_shape1) ? ((thread >> 3) * int(b2_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+        );
+        long b2_scales_corner_2 = (
+            b2_scales + long(batch) * b2_scales_stride0 + long(n0 >> 7) * b2_scales_stride1 + 512 * long(4 * k + 4)
+        );
+        int b2_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         load_buffer_8(
             b2_scales_next,
             b2_scales_corner_2,
             b2_scales_limit_2,
-            ((8 * thread) < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3)) : 0x7FFFFFF0);
+            (8 * thread < 2048) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + 512 * ((thread >> 6) & 3))
+            : 0x7FFFFFF0
+        );
+
+        // > kernel.py:12: for k in tw.loop(a.shape[2]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 57344);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:14: gate += x @ b1[batch, n, k].T
         int b1_tile[8];
         int row_3 = slot + 128 * (lane & 15) + 2048 * (warp >> 1);
         #pragma unroll
@@ -363,88 +405,113 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void g
             load_shared_16_i32(lds, &b1_tile[4 * i], row_3 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
         }
         int b1_scales_tile[2];
-        int row_4 = slot + 128 * ((warp >> 1) & 1) + 256 * ((n0 >> 6) & 1) + 512 * (lane >> 5) + 2 * ((lane >> 4) & 1) + 4 * (warp >> 2) + 8 * (lane & 15);
+        int row_4 = (
+            slot + 128 * ((warp >> 1) & 1) + 256 * ((n0 >> 6) & 1) + 512 * (lane >> 5) + 2 * ((lane >> 4) & 1)
+            + 4 * (warp >> 2) + 8 * (lane & 15)
+        );
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_2_i32(lds, &b1_scales_tile[i], row_4 + 1024 * i + 49152);
+            load_shared_2_i32(lds, &b1_scales_tile[i], row_4 + 1024 * i + B1_SCALES_IN_SLOT);
         }
         int x[64];
         int row_5 = slot + 128 * (lane & 15) + 4096 * (warp & 1);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &x[4 * i],
-                row_5 + 2048 * ((i / 2) % 2) + 8192 * (i / 4) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7)) + 8192);
+                lds,
+                &x[4 * i],
+                row_5 + 2048 * (i / 2 % 2) + 8192 * (i / 4) + 16 * (((lane >> 4) + 4 * (i % 2)) ^ (lane & 7))
+                + A_F16_IN_SLOT
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = pick_bytes(x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2)], x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2) + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(
+                    x[4 * (subtile % 2) + i / 4 + 8 * (i / 2 % 2) + 16 * (subtile / 2)],
+                    x[4 * (subtile % 2) + i / 4 + 8 * (i / 2 % 2) + 16 * (subtile / 2) + 2],
+                    8738 * (i % 2) + 21520
+                );
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b1_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b1_scales_tile[subtile / 4] >> (8 * (subtile / 2 % 2)));
             int decoded[4];
             decode_e2m1_f16_ue4m3(decoded, b1_tile[subtile], scales[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    mfma_16_f16_f16(&gate[4 * i], &m_fragments[4 * step + 2 * i], &decoded[2 * step]);
+                    mfma_k16_f16(&gate[4 * i], &m_fragments[4 * step + 2 * i], &decoded[2 * step]);
                 }
             }
         }
+
+        // > kernel.py:15: up += x @ b2[batch, n, k].T
         int b2_tile[8];
         int row_6 = slot + 128 * (lane & 15) + 2048 * (warp >> 1);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_16_i32(lds, &b2_tile[4 * i], row_6 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + 40960);
+            load_shared_16_i32(lds, &b2_tile[4 * i], row_6 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + B2_IN_SLOT);
         }
         int b2_scales_tile[2];
-        int row_7 = slot + 128 * ((warp >> 1) & 1) + 256 * ((n0 >> 6) & 1) + 512 * (lane >> 5) + 2 * ((lane >> 4) & 1) + 4 * (warp >> 2) + 8 * (lane & 15);
+        int row_7 = (
+            slot + 128 * ((warp >> 1) & 1) + 256 * ((n0 >> 6) & 1) + 512 * (lane >> 5) + 2 * ((lane >> 4) & 1)
+            + 4 * (warp >> 2) + 8 * (lane & 15)
+        );
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_2_i32(lds, &b2_scales_tile[i], row_7 + 1024 * i + 53248);
+            load_shared_2_i32(lds, &b2_scales_tile[i], row_7 + 1024 * i + B2_SCALES_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             int m_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                m_fragments[i] = pick_bytes(x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2)], x[4 * (subtile % 2) + i / 4 + 8 * ((i / 2) % 2) + 16 * (subtile / 2) + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(
+                    x[4 * (subtile % 2) + i / 4 + 8 * (i / 2 % 2) + 16 * (subtile / 2)],
+                    x[4 * (subtile % 2) + i / 4 + 8 * (i / 2 % 2) + 16 * (subtile / 2) + 2],
+                    8738 * (i % 2) + 21520
+                );
             }
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b2_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b2_scales_tile[subtile / 4] >> (8 * (subtile / 2 % 2)));
             int decoded[4];
             decode_e2m1_f16_ue4m3(decoded, b2_tile[subtile], scales[0]);
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    mfma_16_f16_f16(&up[4 * i], &m_fragments[4 * step + 2 * i], &decoded[2 * step]);
+                    mfma_k16_f16(&up[4 * i], &m_fragments[4 * step + 2 * i], &decoded[2 * step]);
                 }
             }
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     sync_block();
-    float common[8];
+    float gate_scaled[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common[i] = gate[i] * 268435456.0f;
+        gate_scaled[i] = gate[i] * 268435456.0f;
     }
+
+    // > kernel.py:16: c[batch, m, n] = gate * tw.sigmoid(gate) * up
     int c_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        c_out[i] = pack_f16((common[i] * sigmoid_f32(common[i])) * (up[i] * 268435456.0f), 0.0f);
+        c_out[i] = pack_f16(gate_scaled[i] * sigmoid_f32(gate_scaled[i]) * (up[i] * 268435456.0f), 0.0f);
     }
     int m_left = c_shape1 - m0 - 4 * (lane >> 4) - 32 * (warp & 1);
-    long c_at = c + long(batch) * int(c_stride0) + long(m0 + 4 * (lane >> 4) + 32 * (warp & 1)) * int(c_stride1) + 2 * long(n0 + (lane & 15) + 16 * (warp >> 1));
+    long c_at = (
+        c + long(batch) * int(c_stride0) + long(m0 + 4 * (lane >> 4) + 32 * (warp & 1)) * int(c_stride1)
+        + 2 * long(n0 + (lane & 15) + 16 * (warp >> 1))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_2_i32(
-            c_at + long(i % 4 + 16 * (i / 4)) * int(c_stride1),
-            &c_out[i],
-            (i % 4 + 16 * (i / 4)) < m_left);
+            c_at + long(i % 4 + 16 * (i / 4)) * int(c_stride1), &c_out[i], i % 4 + 16 * (i / 4) < m_left
+        );
     }
 }

@@ -3,13 +3,14 @@
 // Schedule: m=64, n=192, k=256, warps=4, stages=1, cluster=1, split_k=4, swap=True, prepass=('a',)
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_a: (c_shape0 * ((c_shape1 + 15) / 16)) * (a_shape2 / 256) workgroups of 128
-//   matmul_kernel: ((4 * c_shape0) * ((c_shape1 + 63) / 64)) * ((c_shape2 + 191) / 192) workgroups of 256
-//   join_k: (c_shape0 * ((c_shape1 + 3) / 4)) * (c_shape2 / 256) workgroups of 128
-// acc_parts is a workspace of 4 * (((4 * long(c_shape2)) * c_shape1) * c_shape0) bytes.
-// a_f16 is a workspace of ((2 * long(a_shape2)) * c_shape1) * c_shape0 bytes.
+//   prepare_a: c_shape0 * ((c_shape1 + 15) / 16) * (a_shape2 / 256) workgroups of 128
+//   matmul_kernel: 4 * c_shape0 * ((c_shape1 + 63) / 64) * ((c_shape2 + 191) / 192) workgroups of 256
+//   join_k: c_shape0 * ((c_shape1 + 3) / 4) * (c_shape2 / 256) workgroups of 128
+// acc_parts is a workspace of 4 * (4 * long(c_shape2) * c_shape1 * c_shape0) bytes.
+// a_f16 is a workspace of 2 * long(a_shape2) * c_shape1 * c_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -42,7 +43,9 @@ DEVICE void spread_scale_ue4m3_f16(int &spread, unsigned word) {
 // A code whose bits are moved to the ends of an f16's exponent is 2^-14 of its value. Word j gets codes j and j + 4.
 DEVICE void decode_e2m1_f16_ue4m3(int *words, unsigned codes, int scale) {
     using Pair = Vector<_Float16, 2>;
-    unsigned even = (codes << 1 & 0x0E0E0E0E) | (codes << 4 & 0x80808080), odd = (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
+    unsigned even = (
+        codes << 1 & 0x0E0E0E0E
+    ) | (codes << 4 & 0x80808080), odd = (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
     for (int j = 0; j < 4; ++j) {
         int pair = __builtin_amdgcn_perm(0, j % 2 ? odd : even, j < 2 ? 0x020C000C : 0x030C010C);
         words[j] = bit_cast<int>(bit_cast<Pair>(pair) * bit_cast<Pair>(scale));
@@ -117,7 +120,7 @@ DEVICE void load_shared_2_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -152,22 +155,16 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_shape1,
-    int a_shape2,
-    long a,
-    long a_stride0,
-    long a_stride1,
-    long a_scales,
-    long a_scales_stride0,
-    long a_scales_stride1,
-    int c_shape1,
-    long a_f16
+extern "C" KERNEL(128) void prepare_a(
+    int a_shape1, int a_shape2, long a, long a_stride0, long a_stride1, long a_scales, long a_scales_stride0,
+    long a_scales_stride1, int c_shape1, long a_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
     int m_tiles = (c_shape1 + 15) >> 4;
     int k_tiles = a_shape2 >> 8;
     int item = block;
@@ -180,20 +177,28 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int batch = rest_2;
     int a_tile[4];
     int m_left = a_shape1 - m0 - (lane >> 5) - 2 * warp;
-    long a_at = a + long(batch) * int(a_stride0) + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride1) + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1));
+    long a_at = (
+        a + long(batch) * int(a_stride0) + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride1)
+        + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride1), (4 * i) < m_left);
+        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride1), 4 * i < m_left);
     }
     int a_scales_tile[4];
     int m_left_2 = a_shape1 - m0 - (lane >> 5) - 2 * warp;
-    long a_scales_at = a_scales + 2 * (lane & 1) + ((lane >> 3) & 1) + 16 * (lane >> 5) + 32 * warp + long(batch) * int(a_scales_stride0) + 512 * long((k0 >> 6) + 2 * ((lane >> 4) & 1) + ((lane >> 1) & 1));
+    long a_scales_at = (
+        a_scales + 2 * (lane & 1) + ((lane >> 3) & 1) + 16 * (lane >> 5) + 32 * warp
+        + long(batch) * int(a_scales_stride0) + 512 * long((k0 >> 6) + 2 * ((lane >> 4) & 1) + ((lane >> 1) & 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_1_i32(
             &a_scales_tile[i],
-            a_scales_at + 4 * ((((m0 >> 2) + i) >> 3) & 3) + 64 * (((m0 >> 2) + i) & 7) + long(((m0 >> 2) + i) >> 5) * int(a_scales_stride1),
-            (4 * i) < m_left_2);
+            a_scales_at + 4 * ((((m0 >> 2) + i) >> 3) & 3) + 64 * (((m0 >> 2) + i) & 7)
+            + long(((m0 >> 2) + i) >> 5) * int(a_scales_stride1),
+            4 * i < m_left_2
+        );
     }
     int scales[4];
     #pragma unroll
@@ -208,45 +213,44 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_f16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * ((i / 2) % 2) + 21520);
+        a_f16_out[i] = pick_bytes(
+            decoded[2 * (i % 2) + 4 * (i / 4)], decoded[2 * (i % 2) + 4 * (i / 4) + 1], 8738 * (i / 2 % 2) + 21520
+        );
     }
     int m_left_3 = c_shape1 - m0 - (lane >> 5) - 2 * warp;
-    long a_f16_at = a_f16 + 16 * (lane & 31) + batch * ((2 * long(a_shape2)) * c_shape1) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape2)) + 512 * long(k0 >> 8);
+    long a_f16_at = (
+        a_f16 + 16 * (lane & 31) + batch * (2 * long(a_shape2) * c_shape1)
+        + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape2)) + 512 * long(k0 >> 8)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(a_f16_at + (4 * i) * (2 * long(a_shape2)), &a_f16_out[4 * i], (4 * i) < m_left_3);
+        store_global_16_i32(a_f16_at + 4 * i * (2 * long(a_shape2)), &a_f16_out[4 * i], 4 * i < m_left_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void matmul_kernel(
-    int a_shape2,
-    int b_shape1,
-    int b_shape2,
-    long b,
-    long b_stride0,
-    long b_stride1,
-    long b_scales,
-    long b_scales_stride0,
-    long b_scales_stride1,
-    int c_shape0,
-    int c_shape1,
-    int c_shape2,
-    long acc_parts,
-    long a_f16
+extern "C" KERNEL(256) void matmul_kernel(
+    int a_shape2, int b_shape1, int b_shape2, long b, long b_stride0, long b_stride1, long b_scales,
+    long b_scales_stride0, long b_scales_stride1, int c_shape0, int c_shape1, int c_shape2, long acc_parts, long a_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[61440];
+    constexpr int A_F16_IN_SLOT = 24576;
+    constexpr int B_SCALES_IN_SLOT = 57344;
+    constexpr int SLOT_BYTES = 61440;
+
+    // From byte 0 of shared memory, 1 slot of 61440 bytes: b at 0, a_f16 at 24576, b_scales at 57344.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 61440 bytes: b at 0, a_f16 at 24576, b_scales at 57344.
+
+    // > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
     int batch_tiles = c_shape0;
     int m_tiles = (c_shape1 + 63) >> 6;
     int n_tiles = (c_shape2 + 191) / 192;
     int item = block;
-    int longer = item / ((batch_tiles * m_tiles) * n_tiles);
-    int plane = item - longer * ((batch_tiles * m_tiles) * n_tiles);
+    int longer = item / (batch_tiles * m_tiles * n_tiles);
+    int plane = item - longer * (batch_tiles * m_tiles * n_tiles);
     int rest = plane / n_tiles;
     int n_tile = plane - rest * n_tiles;
     int rest_2 = rest / m_tiles;
@@ -255,13 +259,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int n0 = 192 * n_tile;
     int m0 = 64 * m_tile;
     int batch = rest_2;
-    int number = mul_i32(part, ((a_shape2 >> 8) + 3) >> 2);
-    int number_2 = min_i32(number, a_shape2 >> 8);
-    int k_first = number_2;
-    int number_3 = sub_i32(a_shape2 >> 8, number_2);
-    int number_4 = min_i32(((a_shape2 >> 8) + 3) >> 2, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int k_last = number_5;
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
+    int part_scaled = mul_i32(part, ((a_shape2 >> 8) + 3) >> 2);
+    int part_min = min_i32(part_scaled, a_shape2 >> 8);
+    int k_first = part_min;
+    int part_difference = sub_i32(a_shape2 >> 8, part_min);
+    int part_min_2 = min_i32(((a_shape2 >> 8) + 3) >> 2, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int k_last = part_sum;
     float acc[48] = {};
     int k_iterations = (min_i32(256 * k_last, a_shape2) >> 8) - k_first;
     int current = 0;
@@ -269,38 +275,60 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int b_next[24];
     int b_scales_next[4];
     int a_f16_next[32];
+
+    // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
     long b_corner = b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * k_first);
-    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 6; ++i) {
         load_buffer_16(
             &b_next[4 * i],
             b_corner,
             b_limit,
-            (((n0 + 32 * i + (thread >> 3)) < b_shape1) & ((128 * k_first + 16 * (thread & 7)) < (b_shape2 >> 1))) ? ((32 * i + (thread >> 3)) * int(b_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            ((n0 + 32 * i + (thread >> 3) < b_shape1) & (128 * k_first + 16 * (thread & 7) < (b_shape2 >> 1)))
+            ? ((32 * i + (thread >> 3)) * int(b_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+        );
     }
-    long b_scales_corner = b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * k_first);
-    int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    long b_scales_corner = (
+        b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * k_first)
+    );
+    int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_8(
             &b_scales_next[2 * i],
             b_scales_corner,
             b_scales_limit,
-            ((((n0 >> 7) + (thread >> 7)) < ((b_shape1 + 127) >> 7)) & ((4 * k_first + ((thread >> 6) & 1) + 2 * i) < (b_shape2 >> 6))) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + (thread >> 7) * int(b_scales_stride1) + 512 * ((thread >> 6) & 1) + 1024 * i) : 0x7FFFFFF0);
+            (
+                ((n0 >> 7) + (thread >> 7) < ((b_shape1 + 127) >> 7))
+                & (4 * k_first + ((thread >> 6) & 1) + 2 * i < (b_shape2 >> 6))
+            )
+            ? (
+                8 * ((thread >> 5) & 1) + 16 * (thread & 31) + (thread >> 7) * int(b_scales_stride1)
+                + 512 * ((thread >> 6) & 1) + 1024 * i
+            )
+            : 0x7FFFFFF0
+        );
     }
-    long a_f16_corner = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k_first);
-    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    long a_f16_corner = (
+        a_f16 + long(batch) * (2 * long(a_shape2) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k_first)
+    );
+    int a_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_buffer_16(
             &a_f16_next[4 * i],
             a_f16_corner,
             a_f16_limit,
-            (((m0 + 32 * (i % 2) + (thread >> 3)) < c_shape1) & (k_first < (a_shape2 >> 8))) ? (16 * (thread & 7) + 128 * (i / 2) + (32 * (i % 2) + (thread >> 3)) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
+            ((m0 + 32 * (i % 2) + (thread >> 3) < c_shape1) & (k_first < (a_shape2 >> 8)))
+            ? (16 * (thread & 7) + 128 * (i / 2) + (32 * (i % 2) + (thread >> 3)) * int(2 * long(a_shape2)))
+            : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         sync_block();
         int row = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
@@ -310,62 +338,95 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
         int row_2 = shared + current + 8 * thread;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_8_i32(lds, row_2 + 2048 * i + 57344, &b_scales_next[2 * i]);
+            store_shared_8_i32(lds, row_2 + 2048 * i + B_SCALES_IN_SLOT, &b_scales_next[2 * i]);
         }
         int row_3 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7));
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_shared_16_i32(lds, row_3 + 4096 * i + 24576, &a_f16_next[4 * i]);
+            store_shared_16_i32(lds, row_3 + 4096 * i + A_F16_IN_SLOT, &a_f16_next[4 * i]);
         }
+
+        // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
         long b_corner_2 = b + long(batch) * b_stride0 + long(n0) * b_stride1 + long(128 * k_first + 128 * k + 128);
-        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 6; ++i) {
             load_buffer_16(
                 &b_next[4 * i],
                 b_corner_2,
                 b_limit_2,
-                (((n0 + 32 * i + (thread >> 3)) < b_shape1) & ((128 * k_first + 128 * k + 16 * (thread & 7) + 128) < (b_shape2 >> 1))) ? ((32 * i + (thread >> 3)) * int(b_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (
+                    (n0 + 32 * i + (thread >> 3) < b_shape1)
+                    & (128 * k_first + 128 * k + 16 * (thread & 7) + 128 < (b_shape2 >> 1))
+                )
+                ? ((32 * i + (thread >> 3)) * int(b_stride1) + 16 * (thread & 7)) : 0x7FFFFFF0
+            );
         }
-        long b_scales_corner_2 = b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1 + 512 * long(4 * k_first + 4 * k + 4);
-        int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        long b_scales_corner_2 = (
+            b_scales + long(batch) * b_scales_stride0 + long(n0 >> 7) * b_scales_stride1
+            + 512 * long(4 * k_first + 4 * k + 4)
+        );
+        int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_8(
                 &b_scales_next[2 * i],
                 b_scales_corner_2,
                 b_scales_limit_2,
-                ((((n0 >> 7) + (thread >> 7)) < ((b_shape1 + 127) >> 7)) & ((4 * k_first + 4 * k + ((thread >> 6) & 1) + 2 * i + 4) < (b_shape2 >> 6))) ? (8 * ((thread >> 5) & 1) + 16 * (thread & 31) + (thread >> 7) * int(b_scales_stride1) + 512 * ((thread >> 6) & 1) + 1024 * i) : 0x7FFFFFF0);
+                (
+                    ((n0 >> 7) + (thread >> 7) < ((b_shape1 + 127) >> 7))
+                    & (4 * k_first + 4 * k + ((thread >> 6) & 1) + 2 * i + 4 < (b_shape2 >> 6))
+                )
+                ? (
+                    8 * ((thread >> 5) & 1) + 16 * (thread & 31) + (thread >> 7) * int(b_scales_stride1)
+                    + 512 * ((thread >> 6) & 1) + 1024 * i
+                )
+                : 0x7FFFFFF0
+            );
         }
-        long a_f16_corner_2 = a_f16 + long(batch) * ((2 * long(a_shape2)) * c_shape1) + long(m0) * (2 * long(a_shape2)) + 512 * long(k_first + k + 1);
-        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        long a_f16_corner_2 = (
+            a_f16 + long(batch) * (2 * long(a_shape2) * c_shape1) + long(m0) * (2 * long(a_shape2))
+            + 512 * long(k_first + k + 1)
+        );
+        int a_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_buffer_16(
                 &a_f16_next[4 * i],
                 a_f16_corner_2,
                 a_f16_limit_2,
-                (((m0 + 32 * (i % 2) + (thread >> 3)) < c_shape1) & ((k_first + k + 1) < (a_shape2 >> 8))) ? (16 * (thread & 7) + 128 * (i / 2) + (32 * (i % 2) + (thread >> 3)) * int(2 * long(a_shape2))) : 0x7FFFFFF0);
+                ((m0 + 32 * (i % 2) + (thread >> 3) < c_shape1) & (k_first + k + 1 < (a_shape2 >> 8)))
+                ? (16 * (thread & 7) + 128 * (i / 2) + (32 * (i % 2) + (thread >> 3)) * int(2 * long(a_shape2)))
+                : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[2]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 61440);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
         int b_tile[24];
         int row_4 = slot + 128 * (lane & 15) + 6144 * warp;
         #pragma unroll
         for (int i = 0; i < 6; ++i) {
             load_shared_16_i32(
-                lds, &b_tile[4 * i],
-                row_4 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &b_tile[4 * i], row_4 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
         int b_scales_tile[6];
         int row_5 = slot + 512 * (lane >> 5) + 2 * ((lane >> 4) & 1) + 8 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 6; ++i) {
             load_shared_2_i32(
-                lds, &b_scales_tile[i],
-                row_5 + 128 * ((i % 3 + 3 * warp) & 1) + 256 * ((((n0 >> 6) & 1) + ((i % 3 + 3 * warp) >> 2)) & 1) + 1024 * ((i % 3 + 3 * warp + ((n0 >> 4) & 7)) >> 3) + 2048 * (i / 3) + 4 * (((i % 3 + 3 * warp) >> 1) & 1) + 57344);
+                lds,
+                &b_scales_tile[i],
+                row_5 + 128 * ((i % 3 + 3 * warp) & 1) + 256 * ((((n0 >> 6) & 1) + ((i % 3 + 3 * warp) >> 2)) & 1)
+                + 1024 * ((i % 3 + 3 * warp + ((n0 >> 4) & 7)) >> 3) + 2048 * (i / 3)
+                + 4 * (((i % 3 + 3 * warp) >> 1) & 1) + B_SCALES_IN_SLOT
+            );
         }
         int row_6 = slot + 128 * (lane & 15);
         #pragma unroll
@@ -373,7 +434,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             int scales[3];
             #pragma unroll
             for (int i = 0; i < 3; ++i) {
-                spread_scale_ue4m3_f16(scales[i], b_scales_tile[i + 3 * (subtile / 4)] >> (8 * ((subtile / 2) % 2)));
+                spread_scale_ue4m3_f16(scales[i], b_scales_tile[i + 3 * (subtile / 4)] >> (8 * (subtile / 2 % 2)));
             }
             int decoded[12];
             #pragma unroll
@@ -383,36 +444,45 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             int n_fragments[12];
             #pragma unroll
             for (int i = 0; i < 12; ++i) {
-                n_fragments[i] = decoded[i % 2 + 2 * (i / 6) + 4 * ((i / 2) % 3)];
+                n_fragments[i] = decoded[i % 2 + 2 * (i / 6) + 4 * (i / 2 % 3)];
             }
             int a_f16_tile[16];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_shared_16_i32(
-                    lds, &a_f16_tile[4 * i],
-                    row_6 + 2048 * i + 8192 * (subtile / 2) + 16 * (((lane >> 4) + 4 * (subtile % 2)) ^ (lane & 7)) + 24576);
+                    lds,
+                    &a_f16_tile[4 * i],
+                    row_6 + 2048 * i + 8192 * (subtile / 2) + 16 * (((lane >> 4) + 4 * (subtile % 2)) ^ (lane & 7))
+                    + A_F16_IN_SLOT
+                );
             }
             int m_fragments[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                m_fragments[i] = pick_bytes(a_f16_tile[i / 8 + 4 * ((i / 2) % 4)], a_f16_tile[i / 8 + 4 * ((i / 2) % 4) + 2], 8738 * (i % 2) + 21520);
+                m_fragments[i] = pick_bytes(
+                    a_f16_tile[i / 8 + 4 * (i / 2 % 4)], a_f16_tile[i / 8 + 4 * (i / 2 % 4) + 2], 8738 * (i % 2) + 21520
+                );
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 12; ++i) {
-                    mfma_16_f16_f16(
-                        &acc[4 * i],
-                        &n_fragments[6 * step + 2 * (i / 4)],
-                        &m_fragments[8 * step + 2 * (i % 4)]);
+                    mfma_k16_f16(
+                        &acc[4 * i], &n_fragments[6 * step + 2 * (i / 4)], &m_fragments[8 * step + 2 * (i % 4)]
+                    );
                 }
             }
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     sync_block();
     int m_left = c_shape1 - m0 - (lane & 15);
     int n_left = c_shape2 - n0 - 4 * (lane >> 4) - 48 * warp;
-    long acc_parts_at = acc_parts + part * (((4 * long(c_shape2)) * c_shape1) * c_shape0) + batch * ((4 * long(c_shape2)) * c_shape1) + (m0 + (lane & 15)) * (4 * long(c_shape2)) + 4 * long(n0 + 4 * (lane >> 4) + 48 * warp);
+    long acc_parts_at = (
+        acc_parts + part * (4 * long(c_shape2) * c_shape1 * c_shape0) + batch * (4 * long(c_shape2) * c_shape1)
+        + (m0 + (lane & 15)) * (4 * long(c_shape2)) + 4 * long(n0 + 4 * (lane >> 4) + 48 * warp)
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 12; ++subtile) {
         float acc_parts_out[4];
@@ -421,25 +491,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
             acc_parts_out[i] = acc[i + 4 * (subtile / 3) + 16 * (subtile % 3)] * 268435456.0f;
         }
         store_global_16_f32(
-            acc_parts_at + (16 * (subtile / 3)) * (4 * long(c_shape2)) + 64 * (subtile % 3),
+            acc_parts_at + 16 * (subtile / 3) * (4 * long(c_shape2)) + 64 * (subtile % 3),
             acc_parts_out,
-            ((16 * (subtile / 3)) < m_left) & ((16 * (subtile % 3)) < n_left));
+            (16 * (subtile / 3) < m_left) & (16 * (subtile % 3) < n_left)
+        );
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_k(
-    int c_shape0,
-    int c_shape1,
-    int c_shape2,
-    long c,
-    long c_stride0,
-    long c_stride1,
-    long acc_parts
+extern "C" KERNEL(128) void join_k(
+    int c_shape0, int c_shape1, int c_shape2, long c, long c_stride0, long c_stride1, long acc_parts
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
     int m_tiles = (c_shape1 + 3) >> 2;
     int n_tiles = c_shape2 >> 8;
     int item = block;
@@ -450,26 +517,34 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     int n0 = 256 * n_tile;
     int m0 = 4 * m_tile;
     int batch = rest_2;
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     float acc[32];
     int m_left = c_shape1 - m0 - warp;
-    long acc_parts_at = acc_parts + batch * ((4 * long(c_shape2)) * c_shape1) + (m0 + warp) * (4 * long(c_shape2)) + 4 * long(n0 + 4 * lane);
+    long acc_parts_at = (
+        acc_parts + batch * (4 * long(c_shape2) * c_shape1) + (m0 + warp) * (4 * long(c_shape2))
+        + 4 * long(n0 + 4 * lane)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_16_f32_once(
             &acc[4 * i],
-            acc_parts_at + (i / 2) * (((4 * long(c_shape2)) * c_shape1) * c_shape0) + (2 * (i % 2)) * (4 * long(c_shape2)),
-            (2 * (i % 2)) < m_left);
+            acc_parts_at + i / 2 * (4 * long(c_shape2) * c_shape1 * c_shape0) + 2 * (i % 2) * (4 * long(c_shape2)),
+            2 * (i % 2) < m_left
+        );
     }
-    float total[8] = {};
+    float acc_sum[8] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[i % 8] = total[i % 8] + acc[i];
+        acc_sum[i % 8] = acc_sum[i % 8] + acc[i];
     }
     float acc_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        acc_2[i] = 0.0f + total[i];
+        acc_2[i] = 0.0f + acc_sum[i];
     }
+
+    // > kernel.py:14: c[batch, m, n] = acc
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -479,6 +554,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     long c_at = c + long(batch) * int(c_stride0) + long(m0 + warp) * int(c_stride1) + 2 * long(n0 + 4 * lane);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_8_i32(c_at + long(2 * i) * int(c_stride1), &c_out[2 * i], (2 * i) < m_left_2);
+        store_global_8_i32(c_at + long(2 * i) * int(c_stride1), &c_out[2 * i], 2 * i < m_left_2);
     }
 }

@@ -6,6 +6,7 @@
 //   gemv_kernel: c_shape0 * (c_shape1 / 4) workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -108,24 +109,10 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void gemv_kernel(
-    int a_shape1,
-    int a_shape2,
-    long a,
-    long a_stride0,
-    long a_stride1,
-    long a_scales,
-    long a_scales_stride0,
-    long a_scales_stride1,
-    int b_shape1,
-    int b_shape2,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(256) void gemv_kernel(
+    int a_shape1, int a_shape2, long a, long a_stride0, long a_stride1, long a_scales, long a_scales_stride0,
+    long a_scales_stride1, int b_shape1, int b_shape2, long b, long b_stride0, long b_scales, long b_scales_stride0,
+    int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[64];
     int shared = 0;
@@ -133,46 +120,57 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for batch, m in tw.grid(tw.each(c.shape[0]), c.shape[1]):
     int m_tiles = c_shape1 >> 2;
     int item = block;
     int rest = item / m_tiles;
     int m_tile = item - rest * m_tiles;
     int m0 = 4 * m_tile;
     int batch = rest;
+
+    // > kernel.py:12: for k in tw.loop(a.shape[2]):
     float acc[4] = {};
     int k_iterations = (a_shape2 + 8191) >> 13;
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
+        // > kernel.py:13: acc += a[batch, m, k] @ b[batch, 0, k]
         int a_tile[16];
         int m_left = a_shape1 - m0;
         int k_left = a_shape2 - 8192 * k - 32 * lane - 2048 * warp;
-        long a_at = a + long(batch) * int(a_stride0) + long(m0) * int(a_stride1) + long(4096 * k + 16 * lane + 1024 * warp);
+        long a_at = (
+            a + long(batch) * int(a_stride0) + long(m0) * int(a_stride1) + long(4096 * k + 16 * lane + 1024 * warp)
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32_once(&a_tile[4 * i], a_at + long(i) * int(a_stride1), (i < m_left) & (0 < k_left));
+            load_global_16_i32_once(&a_tile[4 * i], a_at + long(i) * int(a_stride1), (i < m_left) & (k_left > 0));
         }
         int a_scales_tile[4];
         int m_left_2 = a_shape1 - m0;
         int k_left_2 = a_shape2 - 8192 * k - 32 * lane - 2048 * warp;
-        long a_scales_at = a_scales + long(batch) * int(a_scales_stride0) + long(m0) * int(a_scales_stride1) + long(512 * k + 2 * lane + 128 * warp);
+        long a_scales_at = (
+            a_scales + long(batch) * int(a_scales_stride0) + long(m0) * int(a_scales_stride1)
+            + long(512 * k + 2 * lane + 128 * warp)
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_global_2_i32(
-                &a_scales_tile[i],
-                a_scales_at + long(i) * int(a_scales_stride1),
-                (i < m_left_2) & (0 < k_left_2));
+                &a_scales_tile[i], a_scales_at + long(i) * int(a_scales_stride1), (i < m_left_2) & (k_left_2 > 0)
+            );
         }
         int b_tile[4];
         load_global_16_i32(
             b_tile,
             b + long(batch) * int(b_stride0) + long(4096 * k + 16 * lane + 1024 * warp),
-            (0 < b_shape1) & (0 < (b_shape2 - 8192 * k - 32 * lane - 2048 * warp)));
+            (b_shape1 > 0) & (b_shape2 - 8192 * k - 32 * lane - 2048 * warp > 0)
+        );
         int b_scales_tile[1];
         load_global_2_i32(
             b_scales_tile,
             b_scales + long(batch) * int(b_scales_stride0) + long(512 * k + 2 * lane + 128 * warp),
-            (0 < b_shape1) & (0 < (b_shape2 - 8192 * k - 32 * lane - 2048 * warp)));
-        float total[4] = {};
+            (b_shape1 > 0) & (b_shape2 - 8192 * k - 32 * lane - 2048 * warp > 0)
+        );
+        float a_sum[4] = {};
         int spread[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -186,25 +184,32 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                 dot_codes_e2m1_i32(sums[i], a_tile[j + 2 * i], &spread[8 * (i % 2) + 4 * j]);
             }
         }
-        float common[2];
+        float b_scales_f32[2];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            common[i] = widen_ue4m3(b_scales_tile[0] >> (8 * i));
+            b_scales_f32[i] = widen_ue4m3(b_scales_tile[0] >> (8 * i));
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total[i / 2] = total[i / 2] + (float(sums[i]) * (widen_ue4m3(a_scales_tile[i / 2] >> (8 * (i % 2))) * common[i % 2]));
+            a_sum[i / 2] = (
+                a_sum[i / 2]
+                + float(sums[i]) * (widen_ue4m3(a_scales_tile[i / 2] >> (8 * (i % 2))) * b_scales_f32[i % 2])
+            );
         }
         float acc_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            acc_2[i] = acc[i] + total[i];
+            acc_2[i] = acc[i] + a_sum[i];
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[2]):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             acc[i] = acc_2[i];
         }
     }
+
+    // > kernel.py:13: acc += a[batch, m, k] @ b[batch, 0, k]
     #pragma unroll
     for (int step = 0; step < 6; ++step) {
         #pragma unroll
@@ -231,6 +236,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             acc[i] = acc[i] + other[0];
         }
     }
+
+    // > kernel.py:14: c[batch, m] = acc
     bool is_owner = (lane == 0) & (warp == 0);
     int c_out[2];
     #pragma unroll

@@ -3,9 +3,10 @@
 // Schedule: j=64, warps=4, stages=1, cluster=1, split_k=1, swap=False, prepass=(), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   decode_kernel: (o_shape1 * o_shape2) * o_shape0 workgroups of 256
+//   decode_kernel: o_shape1 * o_shape2 * o_shape0 workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -17,7 +18,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
@@ -74,7 +77,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<short, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<short, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -148,60 +151,34 @@ DEVICE void store_global_8_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void decode_kernel(
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int keys_shape0,
-    int keys_shape1,
-    int keys_shape3,
-    long keys,
-    long keys_stride0,
-    long keys_stride1,
-    long keys_stride2,
-    int values_shape0,
-    int values_shape1,
-    int values_shape3,
-    long values,
-    long values_stride0,
-    long values_stride1,
-    long values_stride2,
-    int table_shape1,
-    long table,
-    long table_stride0,
-    long lens,
-    int o_shape0,
-    int o_shape1,
-    int o_shape2,
-    int o_shape3,
-    int o_shape4,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long o_stride3,
-    int lse_shape3,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    long lse_stride2,
-    float scale
+extern "C" KERNEL(256) void decode_kernel(
+    int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int keys_shape0,
+    int keys_shape1, int keys_shape3, long keys, long keys_stride0, long keys_stride1, long keys_stride2,
+    int values_shape0, int values_shape1, int values_shape3, long values, long values_stride0, long values_stride1,
+    long values_stride2, int table_shape1, long table, long table_stride0, long lens, int o_shape0, int o_shape1,
+    int o_shape2, int o_shape3, int o_shape4, long o, long o_stride0, long o_stride1, long o_stride2, long o_stride3,
+    int lse_shape3, long lse, long lse_stride0, long lse_stride1, long lse_stride2, float scale
 ) {
     __attribute__((shared, aligned(1024))) char lds[36096];
+    constexpr int P_TILE_BUFFER = 33792;
+    constexpr int QUERY_MAX_BUFFER = 32768;
+    constexpr int SLOT_BYTES = 32768;
+    constexpr int TOTAL_BUFFER = 35840;
+    constexpr int VALUES_IN_SLOT = 16384;
+
+    // From byte 0 of shared memory, 1 slot of 32768 bytes: keys at 0, values at 16384.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 1 slots of 32768 bytes: keys at 0, values at 16384.
+
+    // > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
     int b_tiles = o_shape1;
     int h_tiles = o_shape2;
     int s_tiles = o_shape0;
     int item = block;
-    int section_planes = floordiv_i32(b_tiles * h_tiles - 1, max_i32(((b_tiles * h_tiles) * s_tiles + 304) / 608, 1)) + 1;
+    int section_planes = floordiv_i32(b_tiles * h_tiles - 1, max_i32((b_tiles * h_tiles * s_tiles + 304) / 608, 1)) + 1;
     int section = item / (section_planes * s_tiles);
     int own_planes = min_i32(b_tiles * h_tiles - section * section_planes, section_planes);
     int place = item - section * (section_planes * s_tiles);
@@ -212,63 +189,89 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
     int s = longer;
     int h = h_tile;
     int b = rest;
+
+    // > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
     int query[16];
     int whole4_left = q_shape2 - (lane & 15);
     int whole128_left = q_shape3 - 8 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(lane & 15) * int(q_stride2) + 2 * long(8 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(lane & 15) * int(q_stride2)
+        + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&query[4 * i], q_at + 64 * i, (0 < whole4_left) & ((32 * i) < whole128_left));
+        load_global_16_i32(&query[4 * i], q_at + 64 * i, (whole4_left > 0) & (32 * i < whole128_left));
     }
     float factor = scale * 1.4426950216293335f;
+
+    // > paged.py:42: length = tw.minimum(lens[b], room)
     int lens_tile[1];
     load_global_4_i32(lens_tile, lens + 4 * long(b), true);
-    int number = lens_tile[0];
-    int length = min_i32(number, table_shape1 * keys_shape1);
-    int number_2 = add_i32(length, 128 * o_shape0);
-    int number_3 = sub_i32(number_2, int(1));
-    int number_4 = floordiv_i32(number_3, 128 * o_shape0);
-    int share = mul_i32(number_4, int(128));
+    int lens_value = lens_tile[0];
+    int length = min_i32(lens_value, table_shape1 * keys_shape1);
+
+    // > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+    int length_sum = add_i32(length, 128 * o_shape0);
+    int length_difference = sub_i32(length_sum, int(1));
+    int length_quotient = floordiv_i32(length_difference, 128 * o_shape0);
+    int share = mul_i32(length_quotient, int(128));
+
+    // > paged.py:45: start = s * share if window is None else s * share + length - seen
     int start = mul_i32(s, share);
+
+    // > paged.py:46: return length, start, start + share
     int stop = add_i32(start, share);
-    int number_5 = max_i32(length, int(0));
-    int number_6 = min_i32(number_5, int(0x7FFF0000));
-    int number_7 = max_i32(start, int(0));
-    int number_8 = min_i32(number_7, int(0x7FFF0000));
-    int number_9 = max_i32(stop, int(0));
-    int number_10 = min_i32(number_9, number_6);
-    int number_11 = max_i32(number_10, number_8);
-    int j_start = number_8;
-    int j_stop = number_11;
-    float number_12 = factor * 0.5f;
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    int length_max = max_i32(length, int(0));
+    int length_min = min_i32(length_max, int(0x7FFF0000));
+    int start_max = max_i32(start, int(0));
+    int start_min = min_i32(start_max, int(0x7FFF0000));
+    int stop_max = max_i32(stop, int(0));
+    int stop_min = min_i32(stop_max, length_min);
+    int stop_max_2 = max_i32(stop_min, start_min);
+    int j_start = start_min;
+    int j_stop = stop_max_2;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     float decay[4] = {};
-    int carried[8] = {};
+    int p_tile[8] = {};
+
+    // > paged.py:68: top, total, acc = tw.full(group, value=-math.inf), tw.zeros(group), tw.zeros(group, depth)
     float top[4];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[4] = {};
     float acc[8] = {};
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     int j_iterations = ((j_stop + 63) >> 6) - (j_start >> 6);
     int j_full = max_i32(max_i32(min_i32(j_stop, j_stop) - j_start, 0) >> 6, 1);
     int current = 0;
     int free = 0;
     int keys_next[16] = {};
     int values_next[16] = {};
-    if (0 < j_iterations) {
-        int common[4];
+
+    // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, top, t ...
+    if (j_iterations > 0) {
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[4];
         int j_first = j_start + (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = j_first + 16 * i;
+            j_index[i] = j_first + 16 * i;
         }
-        int common_2[4];
+        int j_sum[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = add_i32(common[i], int(0));
+            j_sum[i] = add_i32(j_index[i], int(0));
         }
-        int common_3[4];
+        int j_shifted[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = common_2[i] >> int(4);
+            j_shifted[i] = j_sum[i] >> int(4);
         }
         int table_tile[4];
         int j_left = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -277,14 +280,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_4_i32(
                 &table_tile[i],
-                table_at + 4 * long(common_3[i]),
-                ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((16 * i) < j_left));
+                table_at + 4 * long(j_shifted[i]),
+                ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (16 * i < j_left)
+            );
         }
-        int common_4[4];
+        int j_and[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = common_2[i] & int(15);
+            j_and[i] = j_sum[i] & int(15);
         }
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_2[16];
         int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
         int j_left_2 = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -293,28 +299,37 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &keys_2[4 * i],
-                keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((16 * i) < j_left_2));
+                keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(j_and[i]), int(keys_stride1)),
+                (
+                    (
+                        (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                        & (j_and[i] < keys_shape1)
+                    )
+                    & (whole128_left_2 > 0)
+                )
+                & (16 * i < j_left_2)
+            );
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             keys_next[i] = keys_2[i];
         }
     }
-    if (0 < j_iterations) {
-        int common[4];
+    if (j_iterations > 0) {
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[4];
         int j_first = j_start + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = j_first + i;
+            j_index[i] = j_first + i;
         }
-        int common_2[4];
+        int j_sum[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = add_i32(common[i], int(0));
+            j_sum[i] = add_i32(j_index[i], int(0));
         }
-        int common_3[1];
-        common_3[0] = common_2[0] >> int(4);
+        int j_shifted[1];
+        j_shifted[0] = j_sum[0] >> int(4);
         int table_tile[4];
         int j_left = j_stop - j_start - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
         long table_at = table + long(b) * int(table_stride0);
@@ -322,14 +337,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_4_i32(
                 &table_tile[i],
-                table_at + 4 * long(common_3[0]),
-                ((0 <= common_3[0]) & (common_3[0] < table_shape1)) & (i < j_left));
+                table_at + 4 * long(j_shifted[0]),
+                ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1)) & (i < j_left)
+            );
         }
-        int common_4[4];
+        int j_and[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = common_2[i] & int(15);
+            j_and[i] = j_sum[i] & int(15);
         }
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int values_2[16];
         int whole128_left_2 = values_shape3 - 8 * (lane & 7) - 64 * ((lane >> 4) & 1);
         int j_left_2 = j_stop - j_start - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
@@ -338,18 +356,35 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &values_2[4 * i],
-                values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & (i < j_left_2)) & ((j_start + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp) < j_stop));
+                values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                + mul_i32(long(j_and[i]), int(values_stride1)),
+                (
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < values_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (i < j_left_2)
+                )
+                & (j_start + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp < j_stop)
+            );
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             values_next[i] = values_2[i];
         }
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    if (j_iterations > 0) {
         sync_block();
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 2048 * i, &keys_next[4 * i]);
@@ -357,31 +392,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         int values_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            values_out[i] = pick_bytes(values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * ((i / 2) % 2) + 21520);
+            values_out[i] = pick_bytes(
+                values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * (i / 2 % 2) + 21520
+            );
         }
         int row_2 = shared + current + 1024 * (lane & 7) + 8192 * ((lane >> 4) & 1) + 64 * ((warp >> 1) ^ (lane & 1));
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1)) + 16 * (((lane >> 5) ^ ((i / 2) % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2)) + 16384,
-                &values_out[2 * i]);
+                lds,
+                row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1))
+                + 16 * (((lane >> 5) ^ (i / 2 % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2))
+                + VALUES_IN_SLOT,
+                &values_out[2 * i]
+            );
         }
-        if (1 < j_iterations) {
-            int common[4];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j_iterations > 1) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 16 * i + 64;
+                j_index[i] = j_first + 16 * i + 64;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -390,14 +434,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((16 * i + 64) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (16 * i + 64 < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[16];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -406,28 +453,38 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((16 * i + 64) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (16 * i + 64 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 keys_next[i] = keys_2[i];
             }
         }
-        if (0 < j_iterations) {
-            int common[4];
+        if (j_iterations > 0) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + i;
+                j_index[i] = j_first + i;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[1];
-            common_3[0] = common_2[0] >> int(4);
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(4);
             int table_tile[4];
             int j_left = j_stop - j_start - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
             long table_at = table + long(b) * int(table_stride0);
@@ -435,14 +492,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[0]),
-                    ((0 <= common_3[0]) & (common_3[0] < table_shape1)) & (i < j_left));
+                    table_at + 4 * long(j_shifted[0]),
+                    ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1)) & (i < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[16];
             int whole128_left_2 = values_shape3 - 8 * (lane & 7) - 64 * ((lane >> 4) & 1);
             int j_left_2 = j_stop - j_start - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
@@ -451,142 +511,188 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & (i < j_left_2)) & ((j_start + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (i < j_left_2)
+                    )
+                    & (j_start + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 32768);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &keys_tile[4 * i],
-                row_3 + 8192 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &keys_tile[4 * i], row_3 + 8192 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[4] = {};
+        float query_product[4] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_bf16_bf16(product, &query[4 * subtile + 2 * step], &keys_tile[4 * subtile + 2 * step]);
+                mfma_k16_bf16(query_product, &query[4 * subtile + 2 * step], &keys_tile[4 * subtile + 2 * step]);
             }
         }
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[1];
-        common[0] = j_start + (lane & 15) + 16 * warp;
-        bool common_2[1];
-        common_2[0] = common[0] < j_stop;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[4];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[1];
+        j_index[0] = j_start + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside[1];
+        j_inside[0] = j_index[0] < j_stop;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_fmaxf(total_2[i], common_2[0] ? product[i] : __builtin_nanf(""));
+            query_max[i] = __builtin_fmaxf(query_max[i], j_inside[0] ? query_product[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 16 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_4_f32(lds, partials + 64 * i + 32768, &total_2[i]);
+            store_shared_4_f32(lds, partials + 64 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j + 32768);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile[4];
-        int common_3[1];
-        common_3[0] = j_start + (lane & 15) + 16 * warp;
-        bool common_4[1];
-        common_4[0] = common_3[0] < j_stop;
-        float common_5[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[4];
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index_2[1];
+        j_index_2[0] = j_start + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[1];
+        j_inside_2[0] = j_index_2[0] < j_stop;
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_5[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - (new_top[i] * 0.5f));
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top[i] * 0.5f);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common_5[i] * common_5[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile[i] = common_4[0] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[0] ? p[i] : 0.0f;
         }
-        float total_3[4] = {};
+        float p_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[i] = total_3[i] + tile[i];
+            p_sum[i] = p_sum[i] + p_masked[i];
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_out[i] = pack_bf16(tile[i], 0.0f);
+            tile_out[i] = pack_bf16(p_masked[i], 0.0f);
         }
         int row_4 = shared + 512 * (lane >> 4) + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_2_i32(
-                lds, row_4 + 128 * i + 16 * ((2 * warp + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + 33792,
-                &tile_out[i]);
+                lds,
+                row_4 + 128 * i + 16 * ((2 * warp + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[8];
         int row_5 = shared + 128 * (lane & 15) + 8 * ((lane >> 4) & 1);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_8_i32(lds, &shared_tile[2 * i], row_5 + 16 * ((2 * i + (lane >> 5)) ^ (lane & 7)) + 33792);
+            load_shared_8_i32(
+                lds, &shared_tile[2 * i], row_5 + 16 * ((2 * i + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -594,14 +700,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The tiles that need no mask.
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
+    for (int j = 1; j < j_full; ++j) {
         sync_block();
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 2048 * i, &keys_next[4 * i]);
@@ -609,31 +720,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         int values_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            values_out[i] = pick_bytes(values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * ((i / 2) % 2) + 21520);
+            values_out[i] = pick_bytes(
+                values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * (i / 2 % 2) + 21520
+            );
         }
         int row_2 = shared + current + 1024 * (lane & 7) + 8192 * ((lane >> 4) & 1) + 64 * ((warp >> 1) ^ (lane & 1));
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1)) + 16 * (((lane >> 5) ^ ((i / 2) % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2)) + 16384,
-                &values_out[2 * i]);
+                lds,
+                row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1))
+                + 16 * (((lane >> 5) ^ (i / 2 % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2))
+                + VALUES_IN_SLOT,
+                &values_out[2 * i]
+            );
         }
-        if ((j + 1) < j_iterations) {
-            int common[4];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j + 1 < j_iterations) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 64 * j + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 16 * i + 64;
+                j_index[i] = j_first + 16 * i + 64;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - 64 * j - (lane >> 4) - 4 * warp;
@@ -642,14 +762,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((16 * i + 64) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (16 * i + 64 < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[16];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 64 * j - (lane >> 4) - 4 * warp;
@@ -658,8 +781,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((16 * i + 64) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (16 * i + 64 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -667,19 +799,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             }
         }
         if (j < j_iterations) {
-            int common[4];
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 64 * j + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + i;
+                j_index[i] = j_first + i;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[1];
-            common_3[0] = common_2[0] >> int(4);
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(4);
             int table_tile[4];
             int j_left = j_stop - j_start - 64 * j - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
             long table_at = table + long(b) * int(table_stride0);
@@ -687,14 +820,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[0]),
-                    ((0 <= common_3[0]) & (common_3[0] < table_shape1)) & (i < j_left));
+                    table_at + 4 * long(j_shifted[0]),
+                    ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1)) & (i < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[16];
             int whole128_left_2 = values_shape3 - 8 * (lane & 7) - 64 * ((lane >> 4) & 1);
             int j_left_2 = j_stop - j_start - 64 * j - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
@@ -703,32 +839,48 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & (i < j_left_2)) & ((j_start + 64 * j + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (i < j_left_2)
+                    )
+                    & (j_start + 64 * j + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 32768);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &keys_tile[4 * i],
-                row_3 + 8192 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &keys_tile[4 * i], row_3 + 8192 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[4] = {};
+        float query_product[4] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_bf16_bf16(product, &query[4 * subtile + 2 * step], &keys_tile[4 * subtile + 2 * step]);
+                mfma_k16_bf16(query_product, &query[4 * subtile + 2 * step], &keys_tile[4 * subtile + 2 * step]);
             }
         }
         int values_tile[16];
@@ -736,136 +888,163 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &values_tile[2 * i],
-                row_4 + 2048 * (i / 4) + 64 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 32 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 16 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 4)) + 16384);
+                lds,
+                &values_tile[2 * i],
+                row_4 + 2048 * (i / 4) + 64 * ((i / 2 % 2) ^ ((lane >> 3) & 1))
+                + 32 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 16 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 4))
+                + VALUES_IN_SLOT
+            );
         }
-        float tile[8];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile[i] = acc[i] * decay[i % 4];
+            acc_scaled[i] = acc[i] * decay[i % 4];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int whole128_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                whole128_fragments[i] = values_tile[i % 2 + 4 * subtile + 2 * (i / 4) + 8 * ((i / 2) % 2)];
+                whole128_fragments[i] = values_tile[i % 2 + 4 * subtile + 2 * (i / 4) + 8 * (i / 2 % 2)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    mfma_16_bf16_bf16(
-                        &tile[4 * i],
-                        &carried[4 * subtile + 2 * step],
-                        &whole128_fragments[4 * step + 2 * i]);
+                    mfma_k16_bf16(
+                        &acc_scaled[4 * i], &p_tile[4 * subtile + 2 * step], &whole128_fragments[4 * step + 2 * i]
+                    );
                 }
             }
         }
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[4];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_fmaxf(total_2[i], product[i]);
+            query_max[i] = __builtin_fmaxf(query_max[i], query_product[i]);
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 16 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_4_f32(lds, partials + 64 * i + 32768, &total_2[i]);
+            store_shared_4_f32(lds, partials + 64 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j_2 = 0; j_2 < 4; ++j_2) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j_2 + 32768);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j_2 + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[4];
-        float common[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[4];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - (new_top[i] * 0.5f));
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top[i] * 0.5f);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common[i] * common[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = p[i];
+            p_f32[i] = p[i];
         }
-        float total_3[4] = {};
+        float p_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[i] = total_3[i] + tile_2[i];
+            p_sum[i] = p_sum[i] + p_f32[i];
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_out[i] = pack_bf16(tile_2[i], 0.0f);
+            tile_out[i] = pack_bf16(p_f32[i], 0.0f);
         }
         int row_5 = shared + 512 * (lane >> 4) + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_2_i32(
-                lds, row_5 + 128 * i + 16 * ((2 * warp + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + 33792,
-                &tile_out[i]);
+                lds,
+                row_5 + 128 * i + 16 * ((2 * warp + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[8];
         int row_6 = shared + 128 * (lane & 15) + 8 * ((lane >> 4) & 1);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_8_i32(lds, &shared_tile[2 * i], row_6 + 16 * ((2 * i + (lane >> 5)) ^ (lane & 7)) + 33792);
+            load_shared_8_i32(
+                lds, &shared_tile[2 * i], row_6 + 16 * ((2 * i + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -873,14 +1052,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
+    for (int j = j_full; j < j_iterations; ++j) {
         sync_block();
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 2048 * i, &keys_next[4 * i]);
@@ -888,31 +1072,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         int values_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            values_out[i] = pick_bytes(values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * ((i / 2) % 2) + 21520);
+            values_out[i] = pick_bytes(
+                values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * (i / 2 % 2) + 21520
+            );
         }
         int row_2 = shared + current + 1024 * (lane & 7) + 8192 * ((lane >> 4) & 1) + 64 * ((warp >> 1) ^ (lane & 1));
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1)) + 16 * (((lane >> 5) ^ ((i / 2) % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2)) + 16384,
-                &values_out[2 * i]);
+                lds,
+                row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1))
+                + 16 * (((lane >> 5) ^ (i / 2 % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2))
+                + VALUES_IN_SLOT,
+                &values_out[2 * i]
+            );
         }
-        if ((j + 1) < j_iterations) {
-            int common[4];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j + 1 < j_iterations) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 64 * j + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 16 * i + 64;
+                j_index[i] = j_first + 16 * i + 64;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - 64 * j - (lane >> 4) - 4 * warp;
@@ -921,14 +1114,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((16 * i + 64) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (16 * i + 64 < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[16];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 64 * j - (lane >> 4) - 4 * warp;
@@ -937,8 +1133,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((16 * i + 64) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (16 * i + 64 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -946,19 +1151,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             }
         }
         if (j < j_iterations) {
-            int common[4];
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 64 * j + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + i;
+                j_index[i] = j_first + i;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[1];
-            common_3[0] = common_2[0] >> int(4);
+            int j_shifted[1];
+            j_shifted[0] = j_sum[0] >> int(4);
             int table_tile[4];
             int j_left = j_stop - j_start - 64 * j - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
             long table_at = table + long(b) * int(table_stride0);
@@ -966,14 +1172,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[0]),
-                    ((0 <= common_3[0]) & (common_3[0] < table_shape1)) & (i < j_left));
+                    table_at + 4 * long(j_shifted[0]),
+                    ((j_shifted[0] >= 0) & (j_shifted[0] < table_shape1)) & (i < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[16];
             int whole128_left_2 = values_shape3 - 8 * (lane & 7) - 64 * ((lane >> 4) & 1);
             int j_left_2 = j_stop - j_start - 64 * j - 4 * ((lane >> 3) & 1) - 8 * (lane >> 5) - 16 * warp;
@@ -982,32 +1191,48 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & (i < j_left_2)) & ((j_start + 64 * j + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (i < j_left_2)
+                    )
+                    & (j_start + 64 * j + i + 4 * ((lane >> 3) & 1) + 8 * (lane >> 5) + 16 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 32768);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &keys_tile[4 * i],
-                row_3 + 8192 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &keys_tile[4 * i], row_3 + 8192 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[4] = {};
+        float query_product[4] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_bf16_bf16(product, &query[4 * subtile + 2 * step], &keys_tile[4 * subtile + 2 * step]);
+                mfma_k16_bf16(query_product, &query[4 * subtile + 2 * step], &keys_tile[4 * subtile + 2 * step]);
             }
         }
         int values_tile[16];
@@ -1015,144 +1240,179 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &values_tile[2 * i],
-                row_4 + 2048 * (i / 4) + 64 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 32 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 16 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 4)) + 16384);
+                lds,
+                &values_tile[2 * i],
+                row_4 + 2048 * (i / 4) + 64 * ((i / 2 % 2) ^ ((lane >> 3) & 1))
+                + 32 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 16 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 4))
+                + VALUES_IN_SLOT
+            );
         }
-        float tile[8];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile[i] = acc[i] * decay[i % 4];
+            acc_scaled[i] = acc[i] * decay[i % 4];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int whole128_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                whole128_fragments[i] = values_tile[i % 2 + 4 * subtile + 2 * (i / 4) + 8 * ((i / 2) % 2)];
+                whole128_fragments[i] = values_tile[i % 2 + 4 * subtile + 2 * (i / 4) + 8 * (i / 2 % 2)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    mfma_16_bf16_bf16(
-                        &tile[4 * i],
-                        &carried[4 * subtile + 2 * step],
-                        &whole128_fragments[4 * step + 2 * i]);
+                    mfma_k16_bf16(
+                        &acc_scaled[4 * i], &p_tile[4 * subtile + 2 * step], &whole128_fragments[4 * step + 2 * i]
+                    );
                 }
             }
         }
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[1];
-        common[0] = j_start + 64 * j + (lane & 15) + 16 * warp;
-        bool common_2[1];
-        common_2[0] = common[0] < j_stop;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[4];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[1];
+        j_index[0] = j_start + 64 * j + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside[1];
+        j_inside[0] = j_index[0] < j_stop;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_fmaxf(total_2[i], common_2[0] ? product[i] : __builtin_nanf(""));
+            query_max[i] = __builtin_fmaxf(query_max[i], j_inside[0] ? query_product[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 16 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_4_f32(lds, partials + 64 * i + 32768, &total_2[i]);
+            store_shared_4_f32(lds, partials + 64 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 16 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j_2 = 0; j_2 < 4; ++j_2) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j_2 + 32768);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j_2 + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[4];
-        int common_3[1];
-        common_3[0] = j_start + 64 * j + (lane & 15) + 16 * warp;
-        bool common_4[1];
-        common_4[0] = common_3[0] < j_stop;
-        float common_5[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[4];
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index_2[1];
+        j_index_2[0] = j_start + 64 * j + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[1];
+        j_inside_2[0] = j_index_2[0] < j_stop;
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_5[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - (new_top[i] * 0.5f));
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top[i] * 0.5f);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common_5[i] * common_5[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = common_4[0] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[0] ? p[i] : 0.0f;
         }
-        float total_3[4] = {};
+        float p_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[i] = total_3[i] + tile_2[i];
+            p_sum[i] = p_sum[i] + p_masked[i];
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_out[i] = pack_bf16(tile_2[i], 0.0f);
+            tile_out[i] = pack_bf16(p_masked[i], 0.0f);
         }
         int row_5 = shared + 512 * (lane >> 4) + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_2_i32(
-                lds, row_5 + 128 * i + 16 * ((2 * warp + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + 33792,
-                &tile_out[i]);
+                lds,
+                row_5 + 128 * i + 16 * ((2 * warp + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[8];
         int row_6 = shared + 128 * (lane & 15) + 8 * ((lane >> 4) & 1);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_8_i32(lds, &shared_tile[2 * i], row_6 + 16 * ((2 * i + (lane >> 5)) ^ (lane & 7)) + 33792);
+            load_shared_8_i32(
+                lds, &shared_tile[2 * i], row_6 + 16 * ((2 * i + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -1160,13 +1420,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    if (j_iterations > 0) {
         sync_block();
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 8192 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 2048 * i, &keys_next[4 * i]);
@@ -1174,56 +1439,73 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         int values_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            values_out[i] = pick_bytes(values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * ((i / 2) % 2) + 21520);
+            values_out[i] = pick_bytes(
+                values_next[8 * (i % 2) + i / 4], values_next[8 * (i % 2) + i / 4 + 4], 8738 * (i / 2 % 2) + 21520
+            );
         }
         int row_2 = shared + current + 1024 * (lane & 7) + 8192 * ((lane >> 4) & 1) + 64 * ((warp >> 1) ^ (lane & 1));
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_shared_8_i32(
-                lds, row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1)) + 16 * (((lane >> 5) ^ ((i / 2) % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2)) + 16384,
-                &values_out[2 * i]);
+                lds,
+                row_2 + 128 * i + 32 * (((warp & 1) ^ (i / 4)) ^ ((lane >> 2) & 1))
+                + 16 * (((lane >> 5) ^ (i / 2 % 2)) ^ ((lane >> 1) & 1)) + 8 * (((lane >> 3) & 1) ^ (i % 2))
+                + VALUES_IN_SLOT,
+                &values_out[2 * i]
+            );
         }
         sync_block();
         free = current;
         int slot = shared + free;
-        current = (free == 0) ? 0 : (free + 32768);
+        current = (free == 0) ? 0 : (free + SLOT_BYTES);
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int values_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 4096 * warp + 8 * (((lane >> 4) & 1) ^ (lane & 1));
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &values_tile[2 * i],
-                row_3 + 2048 * (i / 4) + 64 * (((i / 2) % 2) ^ ((lane >> 3) & 1)) + 32 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 16 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 4)) + 16384);
+                lds,
+                &values_tile[2 * i],
+                row_3 + 2048 * (i / 4) + 64 * ((i / 2 % 2) ^ ((lane >> 3) & 1))
+                + 32 * (((i % 2) ^ ((lane >> 2) & 1)) ^ (warp & 1)) + 16 * (((lane >> 5) ^ ((lane >> 1) & 1)) ^ (i / 4))
+                + VALUES_IN_SLOT
+            );
         }
-        float tile[8];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile[i] = acc[i] * decay[i % 4];
+            acc_scaled[i] = acc[i] * decay[i % 4];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int whole128_fragments[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                whole128_fragments[i] = values_tile[i % 2 + 4 * subtile + 2 * (i / 4) + 8 * ((i / 2) % 2)];
+                whole128_fragments[i] = values_tile[i % 2 + 4 * subtile + 2 * (i / 4) + 8 * (i / 2 % 2)];
             }
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    mfma_16_bf16_bf16(
-                        &tile[4 * i],
-                        &carried[4 * subtile + 2 * step],
-                        &whole128_fragments[4 * step + 2 * i]);
+                    mfma_k16_bf16(
+                        &acc_scaled[4 * i], &p_tile[4 * subtile + 2 * step], &whole128_fragments[4 * step + 2 * i]
+                    );
                 }
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
         #pragma unroll
@@ -1237,7 +1519,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
     int partials = shared + 16 * (lane >> 4) + 4 * warp;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_4_f32(lds, partials + 64 * i + 35840, &total[i]);
+        store_shared_4_f32(lds, partials + 64 * i + TOTAL_BUFFER, &total[i]);
     }
     sync_block();
     int partials_2 = shared + 16 * (lane >> 4);
@@ -1247,50 +1529,61 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void d
         #pragma unroll
         for (int j = 0; j < 4; ++j) {
             float other[1];
-            load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j + 35840);
+            load_shared_4_f32(lds, other, partials_2 + 64 * i + 4 * j + TOTAL_BUFFER);
             total[i] = total[i] + other[0];
         }
     }
-    bool common[4];
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common[i] = total[i] == 0.0f;
+        total_test[i] = total[i] == 0.0f;
     }
-    float common_2[4];
+    float total_quotient[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_2[i] = 1.0f / total[i];
+        total_quotient[i] = 1.0f / total[i];
     }
-    float common_3[4];
+    float total_chosen[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_3[i] = common[i] ? 0.0f : common_2[i];
+        total_chosen[i] = total_test[i] ? 0.0f : total_quotient[i];
     }
+
+    // > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
     int o_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        o_out[i] = pack_bf16(acc[i / 2 + 4 * (i % 2)] * common_3[i / 2], 0.0f);
+        o_out[i] = pack_bf16(acc[i / 2 + 4 * (i % 2)] * total_chosen[i / 2], 0.0f);
     }
     int whole4_left_2 = o_shape3 - 4 * (lane >> 4);
     int whole128_left_2 = o_shape4 - (lane & 15) - 32 * warp;
-    long o_at = o + long(s) * int(o_stride0) + long(b) * int(o_stride1) + long(h) * int(o_stride2) + long(4 * (lane >> 4)) * int(o_stride3) + 2 * long((lane & 15) + 32 * warp);
+    long o_at = (
+        o + long(s) * int(o_stride0) + long(b) * int(o_stride1) + long(h) * int(o_stride2)
+        + long(4 * (lane >> 4)) * int(o_stride3) + 2 * long((lane & 15) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_2_i32(
             o_at + long(i / 2) * int(o_stride3) + 32 * (i % 2),
             &o_out[i],
-            ((i / 2) < whole4_left_2) & ((16 * (i % 2)) < whole128_left_2));
+            (i / 2 < whole4_left_2) & (16 * (i % 2) < whole128_left_2)
+        );
     }
-    bool is_owner = ((lane - 16 * (lane >> 4)) == 0) & (warp == 0);
+    bool is_owner = (lane - 16 * (lane >> 4) == 0) & (warp == 0);
     float lse_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         lse_out[i] = (top[i] + __builtin_log2f(total[i])) * 0.6931471824645996f;
     }
     int whole4_left_3 = lse_shape3 - 4 * (lane >> 4);
-    long lse_at = lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + long(h) * int(lse_stride2) + 4 * long(4 * (lane >> 4));
+    long lse_at = (
+        lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + long(h) * int(lse_stride2)
+        + 4 * long(4 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_8_f32(lse_at + 8 * i, &lse_out[2 * i], ((2 * i) < whole4_left_3) & is_owner);
+        store_global_8_f32(lse_at + 8 * i, &lse_out[2 * i], (2 * i < whole4_left_3) & is_owner);
     }
 }

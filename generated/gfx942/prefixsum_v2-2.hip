@@ -6,6 +6,7 @@
 //   running_totals_kernel: 1 workgroups of 64
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -46,18 +47,17 @@ DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void running_totals_kernel(
-    int totals_shape0,
-    long totals,
-    long running
-) {
+extern "C" KERNEL(64) void running_totals_kernel(int totals_shape0, long totals, long running) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:19: for c in tw.loop(*totals.shape):
     float running_2[1] = {};
     int c_iterations = totals_shape0 >> 6;
     #pragma nounroll
-    for (int c = 0; c < (c_iterations); c += 1) {
+    for (int c = 0; c < c_iterations; ++c) {
+        // > kernel.py:20: running[c] = totals[c].cumsum(0)
         float totals_tile[4];
         load_global_16_f32(totals_tile, totals + 4 * long(64 * c + 4 * (lane & 15)), true);
         float sums[4];
@@ -89,8 +89,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void run
         for (int i = 0; i < 4; ++i) {
             sums[i] = sums[i] + before[0];
         }
-        bool is_owner = ((lane - (lane & 15)) == 0) & (warp == 0);
+        bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
         store_global_16_f32(running + 4 * long(64 * c + 4 * (lane & 15)), sums, is_owner);
+
+        // > kernel.py:19: for c in tw.loop(*totals.shape):
         running_2[0] = running_3[0];
     }
 }

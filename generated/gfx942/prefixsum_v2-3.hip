@@ -6,6 +6,7 @@
 //   running_sums_kernel: (x_shape0 + 4095) / 4096 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -77,13 +78,8 @@ DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void running_sums_kernel(
-    int x_shape0,
-    long x,
-    int running_shape0,
-    long running,
-    int y_shape0,
-    long y
+extern "C" KERNEL(128) void running_sums_kernel(
+    int x_shape0, long x, int running_shape0, long running, int y_shape0, long y
 ) {
     __attribute__((shared, aligned(1024))) char lds[64];
     int shared = 0;
@@ -91,20 +87,26 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void r
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:25: for c, t in tw.grid(tw.chunks(x.shape[0], CHUNK)):
     int item = block;
     int c = item;
-    int number = mul_i32(c, int(4096));
-    int t_start = number;
-    int number_2 = sub_i32(c, int(1));
+    int c_scaled = mul_i32(c, int(4096));
+    int t_start = c_scaled;
+
+    // > kernel.py:26: y[t] = running[c - 1] + x[t].cumsum(0)  # before the first, a load gives zero
+    int c_difference = sub_i32(c, int(1));
     float running_tile[1];
-    load_global_4_f32(running_tile, running + 4 * long(number_2), (0 <= number_2) & (0 < (running_shape0 - number_2)));
-    float number_3 = running_tile[0];
+    load_global_4_f32(
+        running_tile, running + 4 * long(c_difference), (c_difference >= 0) & (running_shape0 - c_difference > 0)
+    );
+    float running_value = running_tile[0];
     float x_tile[32];
     int x_left = x_shape0 - 4 * lane - 256 * warp - t_start;
     long x_at = x + 4 * long(4 * lane + 256 * warp + t_start);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_16_f32(&x_tile[4 * i], x_at + 2048 * i, (512 * i) < x_left);
+        load_global_16_f32(&x_tile[4 * i], x_at + 2048 * i, 512 * i < x_left);
     }
     float sums[32];
     #pragma unroll
@@ -177,12 +179,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void r
     float y_out[32];
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        y_out[i] = number_3 + sums[i];
+        y_out[i] = running_value + sums[i];
     }
     int y_left = y_shape0 - 4 * lane - 256 * warp - t_start;
     long y_at = y + 4 * long(4 * lane + 256 * warp + t_start);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        store_global_16_f32(y_at + 2048 * i, &y_out[4 * i], (512 * i) < y_left);
+        store_global_16_f32(y_at + 2048 * i, &y_out[4 * i], 512 * i < y_left);
     }
 }

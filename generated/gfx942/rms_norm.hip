@@ -6,6 +6,7 @@
 //   rms_norm_kernel: x_shape0 workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -63,7 +64,9 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
 }
 
 // The instruction takes subnormals as zero.
-DEVICE float rsqrt_f32(float x) { return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x); }
+DEVICE float rsqrt_f32(float x) {
+    return x < 0x1p-126f ? __builtin_amdgcn_rsqf(x * 0x1p24f) * 0x1p12f : __builtin_amdgcn_rsqf(x);
+}
 
 // To nearest even, by a carry into the upper half.
 DEVICE int pack_bf16(float low, float high) {
@@ -83,15 +86,8 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void rms_norm_kernel(
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int weight_shape0,
-    long weight,
-    int y_shape1,
-    long y,
-    long y_stride0,
+extern "C" KERNEL(256) void rms_norm_kernel(
+    int x_shape1, long x, long x_stride0, int weight_shape0, long weight, int y_shape1, long y, long y_stride0,
     float eps
 ) {
     __attribute__((shared, aligned(1024))) char lds[16];
@@ -100,64 +96,77 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = item;
-    float tile[32];
+
+    // > kernel.py:12: mean_square = (row * row).sum(1) / x.shape[1]
+    float row_f32[32];
+
+    // > kernel.py:11: row = x[m, :]
     int row[16];
     int whole8192_left = x_shape1 - 8 * lane - 512 * warp;
     long x_at = x + long(m0) * int(x_stride0) + 2 * long(8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&row[4 * i], x_at + 4096 * i, (2048 * i) < whole8192_left);
+        load_global_16_i32(&row[4 * i], x_at + 4096 * i, 2048 * i < whole8192_left);
     }
+
+    // > kernel.py:12: mean_square = (row * row).sum(1) / x.shape[1]
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        tile[i] = widen_bf16(row[i / 2] >> (16 * (i % 2)));
+        row_f32[i] = widen_bf16(row[i / 2] >> (16 * (i % 2)));
     }
-    float total[1] = {};
+    float row_sum[1] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[0] = total[0] + (tile[i] * tile[i]);
+        row_sum[0] = row_sum[0] + row_f32[i] * row_f32[i];
     }
     #pragma unroll
     for (int step = 0; step < 6; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total[0], 1 << step);
-        total[0] = total[0] + other[0];
+        shuffle_xor_f32(other[0], row_sum[0], 1 << step);
+        row_sum[0] = row_sum[0] + other[0];
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 4 * warp, total);
+    store_shared_4_f32(lds, shared + 4 * warp, row_sum);
     sync_block();
-    total[0] = 0.0f;
+    row_sum[0] = 0.0f;
     #pragma unroll
     for (int j = 0; j < 4; ++j) {
         float other[1];
         load_shared_4_f32(lds, other, shared + 4 * j);
-        total[0] = total[0] + other[0];
+        row_sum[0] = row_sum[0] + other[0];
     }
-    float number = float(x_shape1);
+    float f32 = float(x_shape1);
     float mean_square[1];
-    mean_square[0] = total[0] / number;
-    float common[1];
-    common[0] = mean_square[0] + eps;
-    float common_2[1];
-    common_2[0] = rsqrt_f32(common[0]);
+    mean_square[0] = row_sum[0] / f32;
+
+    // > kernel.py:13: y[m, :] = row * tw.rsqrt(mean_square + eps)[:, None] * weight[:][None, :]
+    float mean_square_sum[1];
+    mean_square_sum[0] = mean_square[0] + eps;
+    float mean_square_rsqrt[1];
+    mean_square_rsqrt[0] = rsqrt_f32(mean_square_sum[0]);
     int weight_tile[16];
     int whole8192_left_2 = weight_shape0 - 8 * lane - 512 * warp;
     long weight_at = weight + 2 * long(8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, (2048 * i) < whole8192_left_2);
+        load_global_16_i32(&weight_tile[4 * i], weight_at + 4096 * i, 2048 * i < whole8192_left_2);
     }
     int y_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        y_out[i] = pack_bf16((tile[2 * i] * common_2[0]) * widen_bf16(weight_tile[i]), (tile[2 * i + 1] * common_2[0]) * widen_bf16(weight_tile[i] >> 16));
+        y_out[i] = pack_bf16(
+            row_f32[2 * i] * mean_square_rsqrt[0] * widen_bf16(weight_tile[i]),
+            row_f32[2 * i + 1] * mean_square_rsqrt[0] * widen_bf16(weight_tile[i] >> 16)
+        );
     }
     int whole8192_left_3 = y_shape1 - 8 * lane - 512 * warp;
     long y_at = y + long(m0) * int(y_stride0) + 2 * long(8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(y_at + 4096 * i, &y_out[4 * i], (2048 * i) < whole8192_left_3);
+        store_global_16_i32(y_at + 4096 * i, &y_out[4 * i], 2048 * i < whole8192_left_3);
     }
 }

@@ -6,6 +6,7 @@
 //   running_sums_kernel: x_shape0 workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -67,13 +68,8 @@ DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void running_sums_kernel(
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int y_shape1,
-    long y,
-    long y_stride0
+extern "C" KERNEL(256) void running_sums_kernel(
+    int x_shape1, long x, long x_stride0, int y_shape1, long y, long y_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[128];
     int shared = 0;
@@ -81,18 +77,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = item;
+
+    // > kernel.py:11: for n in tw.loop(x.shape[1]):
     float running[1] = {};
     int n_iterations = (x_shape1 + 8191) >> 13;
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
+        // > kernel.py:12: y[m, n] = x[m, n].cumsum(1)
         float x_tile[32];
         int n_left = x_shape1 - 8192 * n - 4 * lane - 256 * warp;
         long x_at = x + long(m0) * int(x_stride0) + 4 * long(8192 * n + 4 * lane + 256 * warp);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_global_16_f32(&x_tile[4 * i], x_at + 4096 * i, (1024 * i) < n_left);
+            load_global_16_f32(&x_tile[4 * i], x_at + 4096 * i, 1024 * i < n_left);
         }
         float sums[32];
         #pragma unroll
@@ -173,8 +174,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void r
         long y_at = y + long(m0) * int(y_stride0) + 4 * long(8192 * n + 4 * lane + 256 * warp);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            store_global_16_f32(y_at + 4096 * i, &sums[4 * i], (1024 * i) < n_left_2);
+            store_global_16_f32(y_at + 4096 * i, &sums[4 * i], 1024 * i < n_left_2);
         }
+
+        // > kernel.py:11: for n in tw.loop(x.shape[1]):
         running[0] = running_2[0];
     }
 }

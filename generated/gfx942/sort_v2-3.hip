@@ -6,6 +6,7 @@
 //   merge_kernel: cuts_shape0 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -19,6 +20,8 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
+DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
+
 DEVICE int mod_i32(int x, int y) { return y == 0 || y == -1 ? 0 : x % y + (x % y != 0 && (x ^ y) < 0 ? y : 0); }
 
 DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
@@ -29,15 +32,7 @@ DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
-
-DEVICE void load_global_16_f32(float *words, long address, bool valid) {
-    using Chunk = Vector<float, 4>;
-    Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 4; ++i) words[i] = chunk[i];
-}
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
@@ -49,15 +44,15 @@ DEVICE void sync_block() {
     asm volatile("" ::: "memory");
 }
 
-DEVICE void store_shared_16_f32(char *lds, int address, const float *words) {
-    using Chunk = Vector<float, 4>;
+DEVICE void store_shared_4_i32(char *lds, int address, const int *words) {
+    using Chunk = Vector<int, 1>;
     Chunk chunk;
-    for (int i = 0; i < 4; ++i) chunk[i] = words[i];
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
     *(SHARED Chunk *)(lds + address) = chunk;
 }
 
-DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
-    using Chunk = Vector<float, 1>;
+DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
+    using Chunk = Vector<int, 1>;
     Chunk chunk = *(SHARED Chunk *)(lds + address);
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
@@ -76,609 +71,512 @@ DEVICE void shuffle_xor_i32(int &result, int value, int mask) {
     result = bit_cast<int>(words);
 }
 
-DEVICE void store_shared_4_i32(char *lds, int address, const int *words) {
+DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<int, 1>;
     Chunk chunk;
     for (int i = 0; i < 1; ++i) chunk[i] = words[i];
-    *(SHARED Chunk *)(lds + address) = chunk;
-}
-
-DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
-    using Chunk = Vector<int, 1>;
-    Chunk chunk = *(SHARED Chunk *)(lds + address);
-    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
-}
-
-DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
-    using Chunk = Vector<float, 4>;
-    Chunk chunk;
-    for (int i = 0; i < 4; ++i) chunk[i] = words[i];
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void merge_kernel(
-    int x_shape0,
-    long x,
-    long cuts,
-    int y_shape0,
-    long y,
-    int run
+extern "C" KERNEL(128) void merge_kernel(
+    int keys_shape0, long keys, int cuts_shape0, long cuts, int y_shape0, long y, int run
 ) {
-    __attribute__((shared, aligned(1024))) char lds[4096];
+    __attribute__((shared, aligned(1024))) char lds[16384];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:56: for c in tw.grid(tw.each(cuts.shape[0])):
     int item = block;
     int c = item;
-    int number = mul_i32(c, int(512));
-    int number_2 = mul_i32(int(2), run);
-    int before = mod_i32(number, number_2);
-    int left = sub_i32(number, before);
+
+    // > kernel.py:57: places = tw.arange(2)
+    int places[2];
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        places[i] = int(i);
+    }
+    int places_2[1];
+    places_2[0] = warp;
+    int places_3[1];
+    places_3[0] = lane >> 5;
+    int places_4[1];
+    places_4[0] = (lane >> 4) & 1;
+    int places_5[1];
+    places_5[0] = (lane >> 3) & 1;
+    int places_6[1];
+    places_6[0] = (lane >> 2) & 1;
+    int places_7[1];
+    places_7[0] = (lane >> 1) & 1;
+    int places_8[1];
+    places_8[0] = lane & 1;
+
+    // > kernel.py:59: places = 2 * places[..., None] + tw.arange(2)
+    int places_tile[2];
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        places_tile[i] = places[i];
+    }
+    int places_tile_2[2];
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        places_tile_2[i] = places[i];
+    }
+    int places_tile_3[2];
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        places_tile_3[i] = places[i];
+    }
+    int places_tile_4[1];
+    places_tile_4[0] = places_2[0];
+    int places_tile_5[2];
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        places_tile_5[i] = places[i];
+    }
+    int places_tile_6[1];
+    places_tile_6[0] = places_3[0];
+    int places_tile_7[1];
+    places_tile_7[0] = places_4[0];
+    int places_tile_8[1];
+    places_tile_8[0] = places_5[0];
+    int places_tile_9[1];
+    places_tile_9[0] = places_6[0];
+    int places_tile_10[1];
+    places_tile_10[0] = places_7[0];
+    int places_tile_11[1];
+    places_tile_11[0] = places_8[0];
+    int places_9[32];
+    int places_scaled[2];
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        places_scaled[i] = mul_i32(int(2), places[i]);
+    }
+    int places_10[4];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        places_10[i] = add_i32(places_scaled[i % 2], places_tile[i / 2]);
+    }
+    int places_scaled_2[4];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        places_scaled_2[i] = mul_i32(int(2), places_10[i]);
+    }
+    int places_11[8];
+    #pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        places_11[i] = add_i32(places_scaled_2[i % 2 + 2 * (i / 4)], places_tile_2[i / 2 % 2]);
+    }
+    int places_scaled_3[8];
+    #pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        places_scaled_3[i] = mul_i32(int(2), places_11[i]);
+    }
+    int places_12[16];
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        places_12[i] = add_i32(places_scaled_3[i % 2 + 2 * (i / 4)], places_tile_3[i / 2 % 2]);
+    }
+    int places_scaled_4[16];
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        places_scaled_4[i] = mul_i32(int(2), places_12[i]);
+    }
+    int places_13[16];
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        places_13[i] = add_i32(places_scaled_4[i], places_tile_4[0]);
+    }
+    int places_scaled_5[16];
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        places_scaled_5[i] = mul_i32(int(2), places_13[i]);
+    }
+    int places_14[32];
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_14[i] = add_i32(places_scaled_5[i % 16], places_tile_5[i / 16]);
+    }
+    int places_15[32];
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_15[i] = add_i32(mul_i32(int(2), places_14[i]), places_tile_6[0]);
+    }
+    int places_16[32];
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_16[i] = add_i32(mul_i32(int(2), places_15[i]), places_tile_7[0]);
+    }
+    int places_17[32];
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_17[i] = add_i32(mul_i32(int(2), places_16[i]), places_tile_8[0]);
+    }
+    int places_18[32];
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_18[i] = add_i32(mul_i32(int(2), places_17[i]), places_tile_9[0]);
+    }
+    int places_19[32];
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_19[i] = add_i32(mul_i32(int(2), places_18[i]), places_tile_10[0]);
+    }
+    #pragma unroll
+    for (int i = 0; i < 32; ++i) {
+        places_9[i] = add_i32(mul_i32(int(2), places_19[i]), places_tile_11[0]);
+    }
+
+    // > kernel.py:60: before = c * CHUNK % (2 * run)
+    int c_scaled = mul_i32(c, int(4096));
+    int run_scaled = mul_i32(int(2), run);
+    int before = mod_i32(c_scaled, run_scaled);
+
+    // > kernel.py:61: left, cut = c * CHUNK - before, tw.where(before == 0, 0, cuts[c - 1])
+    int left = sub_i32(c_scaled, before);
+    bool before_test = before == int(0);
+    int c_difference = sub_i32(c, int(1));
     int cuts_tile[1];
-    load_global_4_i32(cuts_tile, cuts + 4 * long(c), true);
-    int number_3 = cuts_tile[0];
-    int number_4 = add_i32(left, number_3);
-    int number_5 = add_i32(int(0), number_4);
-    int number_6 = add_i32(left, run);
-    int number_7 = min_i32(number_6, x_shape0);
-    int first = number_5;
-    int number_8 = add_i32(number_6, before);
-    int number_9 = sub_i32(number_8, number_3);
-    int number_10 = add_i32(int(0), number_9);
-    int number_11 = add_i32(left, number_2);
-    int number_12 = min_i32(number_11, x_shape0);
-    int first_2 = number_10;
-    float theirs[4];
-    int places[4];
-    int whole512_first = 4 * lane + 256 * warp;
+    load_global_4_i32(cuts_tile, cuts + 4 * long(c_difference), (c_difference >= 0) & (cuts_shape0 - c_difference > 0));
+    int cuts_value = cuts_tile[0];
+    int cut = before_test ? int(0) : cuts_value;
+
+    // > kernel.py:62: rising, falling = left + cut + places, left + run + before - cut + CHUNK - 1 - places
+    int left_sum = add_i32(left, cut);
+    int left_sum_2 = add_i32(left, run);
+    int before_sum = add_i32(left_sum_2, before);
+    int cut_difference = sub_i32(before_sum, cut);
+    int cut_sum = add_i32(cut_difference, int(4096));
+    int cut_difference_2 = sub_i32(cut_sum, int(1));
+
+    // > kernel.py:63: chunk = key_at(keys, tw.where(places < cuts[c] - cut, rising, falling))
+    int cuts_tile_2[1];
+    load_global_4_i32(cuts_tile_2, cuts + 4 * long(c), true);
+    int cuts_value_2 = cuts_tile_2[0];
+    int cuts_difference = sub_i32(cuts_value_2, cut);
+
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int keys_2[32];
+
+    // > kernel.py:62: rising, falling = left + cut + places, left + run + before - cut + CHUNK - 1 - places
+    int rising[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        places[i] = whole512_first + i;
+    for (int i = 0; i < 32; ++i) {
+        rising[i] = add_i32(left_sum, places_9[i]);
     }
-    float x_tile[4];
-    load_global_16_f32(
-        x_tile,
-        x + 4 * long(4 * lane + 256 * warp + min_i32(max_i32(4 * (first_2 >> 2), -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 256 * warp + min_i32(max_i32(4 * (first_2 >> 2), -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 256 * warp - min_i32(max_i32(4 * (first_2 >> 2), -512), 4 * (x_shape0 >> 2)))));
-    float x_tile_2[4];
-    load_global_16_f32(
-        x_tile_2,
-        x + 4 * long(4 * lane + 256 * warp + min_i32(max_i32(4 * (first_2 >> 2) + 4, -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 256 * warp + min_i32(max_i32(4 * (first_2 >> 2) + 4, -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 256 * warp - min_i32(max_i32(4 * (first_2 >> 2) + 4, -512), 4 * (x_shape0 >> 2)))));
-    float x_tile_3[4];
-    float word = (((first_2 >> 1) & 1) == 0) ? x_tile[0] : x_tile[2];
-    float word_2 = (((first_2 >> 1) & 1) == 0) ? x_tile[1] : x_tile[3];
-    float word_3 = (((first_2 >> 1) & 1) == 0) ? x_tile[2] : x_tile_2[0];
-    float word_4 = (((first_2 >> 1) & 1) == 0) ? x_tile[3] : x_tile_2[1];
-    float word_5 = (((first_2 >> 1) & 1) == 0) ? x_tile_2[0] : x_tile_2[2];
-    float word_6 = ((first_2 & 1) == 0) ? word : word_2;
-    float word_7 = ((first_2 & 1) == 0) ? word_2 : word_3;
-    float word_8 = ((first_2 & 1) == 0) ? word_3 : word_4;
-    float word_9 = ((first_2 & 1) == 0) ? word_4 : word_5;
-    x_tile_3[0] = word_6;
-    x_tile_3[1] = word_7;
-    x_tile_3[2] = word_8;
-    x_tile_3[3] = word_9;
+    int falling[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        theirs[i] = (add_i32(number_9, places[i]) < number_12) ? x_tile_3[i] : __builtin_inff();
+    for (int i = 0; i < 32; ++i) {
+        falling[i] = sub_i32(cut_difference_2, places_9[i]);
     }
-    int tile[4];
-    int places_2[4];
-    int whole512_first_2 = 4 * lane + 256 * warp;
+
+    // > kernel.py:63: chunk = key_at(keys, tw.where(places < cuts[c] - cut, rising, falling))
+    int rising_chosen[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        places_2[i] = whole512_first_2 + i;
+    for (int i = 0; i < 32; ++i) {
+        rising_chosen[i] = (places_9[i] < cuts_difference) ? rising[i] : falling[i];
     }
+
+    // > kernel.py:23: return tw.where(at < keys.shape[0], keys[at], GREATEST)
+    int keys_tile[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        tile[i] = add_i32(mul_i32(places_2[i], int(-1)), int(511));
+    for (int i = 0; i < 32; ++i) {
+        load_global_4_i32(
+            &keys_tile[i], keys + 4 * long(rising_chosen[i]), (rising_chosen[i] >= 0) & (rising_chosen[i] < keys_shape0)
+        );
     }
-    sync_block();
-    store_shared_16_f32(lds, shared + 16 * lane + 1024 * warp, theirs);
-    sync_block();
-    float gathered[4];
+    int chunk[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        int position = tile[i];
-        bool is_inside = (0 <= position) & (position < 512);
-        load_shared_4_f32(lds, &gathered[i], shared + 4 * (is_inside ? position : 0));
-        gathered[i] = is_inside ? gathered[i] : 0.0f;
+    for (int i = 0; i < 32; ++i) {
+        chunk[i] = (rising_chosen[i] < keys_shape0) ? keys_tile[i] : int(0x7FFFFFFF);
     }
-    int keys[4];
-    int places_3[4];
-    int whole512_first_3 = 4 * lane + 256 * warp;
+
+    // > kernel.py:65: chunk = chunk.sort(bit).values
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        places_3[i] = whole512_first_3 + i;
+    for (int i = 0; i < 32; ++i) {
+        keys_2[i] = chunk[i];
     }
-    float x_tile_4[4];
-    load_global_16_f32(
-        x_tile_4,
-        x + 4 * long(4 * lane + 256 * warp + min_i32(max_i32(4 * (first >> 2), -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 256 * warp + min_i32(max_i32(4 * (first >> 2), -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 256 * warp - min_i32(max_i32(4 * (first >> 2), -512), 4 * (x_shape0 >> 2)))));
-    float x_tile_5[4];
-    load_global_16_f32(
-        x_tile_5,
-        x + 4 * long(4 * lane + 256 * warp + min_i32(max_i32(4 * (first >> 2) + 4, -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 256 * warp + min_i32(max_i32(4 * (first >> 2) + 4, -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 256 * warp - min_i32(max_i32(4 * (first >> 2) + 4, -512), 4 * (x_shape0 >> 2)))));
-    float x_tile_6[4];
-    float word_10 = (((first >> 1) & 1) == 0) ? x_tile_4[0] : x_tile_4[2];
-    float word_11 = (((first >> 1) & 1) == 0) ? x_tile_4[1] : x_tile_4[3];
-    float word_12 = (((first >> 1) & 1) == 0) ? x_tile_4[2] : x_tile_5[0];
-    float word_13 = (((first >> 1) & 1) == 0) ? x_tile_4[3] : x_tile_5[1];
-    float word_14 = (((first >> 1) & 1) == 0) ? x_tile_5[0] : x_tile_5[2];
-    float word_15 = ((first & 1) == 0) ? word_10 : word_11;
-    float word_16 = ((first & 1) == 0) ? word_11 : word_12;
-    float word_17 = ((first & 1) == 0) ? word_12 : word_13;
-    float word_18 = ((first & 1) == 0) ? word_13 : word_14;
-    x_tile_6[0] = word_15;
-    x_tile_6[1] = word_16;
-    x_tile_6[2] = word_17;
-    x_tile_6[3] = word_18;
-    float ours[4];
+    int keys_3[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        ours[i] = (add_i32(number_4, places_3[i]) < number_7) ? x_tile_6[i] : __builtin_inff();
+    for (int i = 0; i < 32; ++i) {
+        keys_3[i] = keys_2[i];
     }
-    float common[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        common[i] = __builtin_fminf(ours[i], gathered[i]);
-    }
-    int common_2[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        common_2[i] = bit_cast<int>(common[i]);
-    }
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        keys[i] = (common[i] == common[i]) ? ((common_2[i] & int(0x7FFFFFFF)) ^ (common_2[i] >> int(31))) : int(0x7FFFFFFF);
-    }
-    int keys_2[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        keys_2[i] = keys[i];
-    }
+
     // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
+    for (int i = 0; i < 16; ++i) {
+        int lesser = min_i32(keys_3[2 * i], keys_3[(2 * i) ^ 1]);
+        keys_3[(2 * i) ^ 1] = max_i32(keys_3[2 * i], keys_3[(2 * i) ^ 1]);
+        keys_3[2 * i] = lesser;
     }
-    // Runs of 4.
+    int keys_4[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 3]);
-        keys_2[i ^ 3] = max_i32(keys_2[i], keys_2[i ^ 3]);
-        keys_2[i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        keys_4[i] = keys_3[i];
     }
+    int keys_5[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        keys_5[i] = keys_4[i / 2 % 8 + 8 * (i % 2) + 16 * (i / 16)];
     }
-    // Runs of 8.
-    int others[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others[i], keys_2[i ^ 3], 1);
+    for (int i = 0; i < 16; ++i) {
+        int lesser = min_i32(keys_5[2 * i], keys_5[(2 * i) ^ 1]);
+        keys_5[(2 * i) ^ 1] = max_i32(keys_5[2 * i], keys_5[(2 * i) ^ 1]);
+        keys_5[2 * i] = lesser;
     }
-    bool is_upper = (lane & 1) == 1;
+    int keys_6[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others[i] < keys_2[i]) ^ is_upper;
-        keys_2[i] = takes ? others[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_6[i] = keys_5[i];
     }
+    int keys_7[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        keys_7[i] = keys_6[i / 2 % 8 + 8 * (i % 2) + 16 * (i / 16)];
     }
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
+    for (int i = 0; i < 16; ++i) {
+        int lesser = min_i32(keys_7[2 * i], keys_7[(2 * i) ^ 1]);
+        keys_7[(2 * i) ^ 1] = max_i32(keys_7[2 * i], keys_7[(2 * i) ^ 1]);
+        keys_7[2 * i] = lesser;
     }
-    // Runs of 16.
-    int others_2[4];
+    int keys_8[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_2[i], keys_2[i ^ 3], 3);
+    for (int i = 0; i < 32; ++i) {
+        keys_8[i] = keys_7[i];
     }
-    bool is_upper_2 = ((lane >> 1) & 1) == 1;
+    int keys_9[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_2[i] < keys_2[i]) ^ is_upper_2;
-        keys_2[i] = takes ? others_2[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_9[i] = keys_8[i / 2 % 8 + 8 * (i % 2) + 16 * (i / 16)];
     }
-    int others_3[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_3[i], keys_2[i], 1);
+    for (int i = 0; i < 16; ++i) {
+        int lesser = min_i32(keys_9[2 * i], keys_9[(2 * i) ^ 1]);
+        keys_9[(2 * i) ^ 1] = max_i32(keys_9[2 * i], keys_9[(2 * i) ^ 1]);
+        keys_9[2 * i] = lesser;
     }
-    bool is_upper_3 = (lane & 1) == 1;
+    int keys_10[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_3[i] < keys_2[i]) ^ is_upper_3;
-        keys_2[i] = takes ? others_3[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_10[i] = keys_9[i];
     }
+    int keys_11[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        keys_11[i] = keys_10[i];
     }
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others[32];
+    int partner = lane - 64 * warp + 64;
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
+    for (int turn = 0; turn < 2; ++turn) {
+        sync_block();
+        #pragma unroll
+        for (int i = 0; i < 16; ++i) {
+            store_shared_4_i32(lds, shared + 512 * i + 4 * thread, &keys_11[16 * turn + i]);
+        }
+        sync_block();
+        #pragma unroll
+        for (int i = 0; i < 16; ++i) {
+            load_shared_4_i32(lds, &others[16 * turn + i], shared + 512 * i + 4 * partner);
+        }
     }
-    // Runs of 32.
-    int others_4[4];
+    bool is_upper = warp == 1;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_4[i], keys_2[i ^ 3], 7);
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others[i] < keys_11[i]) ^ is_upper;
+        keys_11[i] = takes ? others[i] : keys_11[i];
     }
-    bool is_upper_4 = ((lane >> 2) & 1) == 1;
+    int keys_12[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_4[i] < keys_2[i]) ^ is_upper_4;
-        keys_2[i] = takes ? others_4[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_12[i] = keys_11[i];
     }
-    int others_5[4];
+    int keys_13[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_5[i], keys_2[i], 2);
+    for (int i = 0; i < 32; ++i) {
+        keys_13[i] = keys_12[i / 2 + 16 * (i % 2)];
     }
-    bool is_upper_5 = ((lane >> 1) & 1) == 1;
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_5[i] < keys_2[i]) ^ is_upper_5;
-        keys_2[i] = takes ? others_5[i] : keys_2[i];
+    for (int i = 0; i < 16; ++i) {
+        int lesser = min_i32(keys_13[2 * i], keys_13[(2 * i) ^ 1]);
+        keys_13[(2 * i) ^ 1] = max_i32(keys_13[2 * i], keys_13[(2 * i) ^ 1]);
+        keys_13[2 * i] = lesser;
     }
-    int others_6[4];
+    int keys_14[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_6[i], keys_2[i], 1);
+    for (int i = 0; i < 32; ++i) {
+        keys_14[i] = keys_13[i];
     }
-    bool is_upper_6 = (lane & 1) == 1;
+    int keys_15[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_6[i] < keys_2[i]) ^ is_upper_6;
-        keys_2[i] = takes ? others_6[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_15[i] = keys_14[i];
     }
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others_2[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        shuffle_xor_i32(others_2[i], keys_15[i], 32);
     }
+    bool is_upper_2 = (lane >> 5) == 1;
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others_2[i] < keys_15[i]) ^ is_upper_2;
+        keys_15[i] = takes ? others_2[i] : keys_15[i];
     }
-    // Runs of 64.
-    int others_7[4];
+    int keys_16[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_7[i], keys_2[i ^ 3], 15);
+    for (int i = 0; i < 32; ++i) {
+        keys_16[i] = keys_15[i];
     }
-    bool is_upper_7 = ((lane >> 3) & 1) == 1;
+    int keys_17[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_7[i] < keys_2[i]) ^ is_upper_7;
-        keys_2[i] = takes ? others_7[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_17[i] = keys_16[i];
     }
-    int others_8[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others_3[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_8[i], keys_2[i], 4);
+    for (int i = 0; i < 32; ++i) {
+        shuffle_xor_i32(others_3[i], keys_17[i], 16);
     }
-    bool is_upper_8 = ((lane >> 2) & 1) == 1;
+    bool is_upper_3 = ((lane >> 4) & 1) == 1;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_8[i] < keys_2[i]) ^ is_upper_8;
-        keys_2[i] = takes ? others_8[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others_3[i] < keys_17[i]) ^ is_upper_3;
+        keys_17[i] = takes ? others_3[i] : keys_17[i];
     }
-    int others_9[4];
+    int keys_18[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_9[i], keys_2[i], 2);
+    for (int i = 0; i < 32; ++i) {
+        keys_18[i] = keys_17[i];
     }
-    bool is_upper_9 = ((lane >> 1) & 1) == 1;
+    int keys_19[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_9[i] < keys_2[i]) ^ is_upper_9;
-        keys_2[i] = takes ? others_9[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_19[i] = keys_18[i];
     }
-    int others_10[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others_4[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_10[i], keys_2[i], 1);
+    for (int i = 0; i < 32; ++i) {
+        shuffle_xor_i32(others_4[i], keys_19[i], 8);
     }
-    bool is_upper_10 = (lane & 1) == 1;
+    bool is_upper_4 = ((lane >> 3) & 1) == 1;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_10[i] < keys_2[i]) ^ is_upper_10;
-        keys_2[i] = takes ? others_10[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others_4[i] < keys_19[i]) ^ is_upper_4;
+        keys_19[i] = takes ? others_4[i] : keys_19[i];
     }
+    int keys_20[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        keys_20[i] = keys_19[i];
     }
+    int keys_21[32];
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        keys_21[i] = keys_20[i];
     }
-    // Runs of 128.
-    int others_11[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others_5[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_11[i], keys_2[i ^ 3], 31);
+    for (int i = 0; i < 32; ++i) {
+        shuffle_xor_i32(others_5[i], keys_21[i], 4);
     }
-    bool is_upper_11 = ((lane >> 4) & 1) == 1;
+    bool is_upper_5 = ((lane >> 2) & 1) == 1;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_11[i] < keys_2[i]) ^ is_upper_11;
-        keys_2[i] = takes ? others_11[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others_5[i] < keys_21[i]) ^ is_upper_5;
+        keys_21[i] = takes ? others_5[i] : keys_21[i];
     }
-    int others_12[4];
+    int keys_22[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_12[i], keys_2[i], 8);
+    for (int i = 0; i < 32; ++i) {
+        keys_22[i] = keys_21[i];
     }
-    bool is_upper_12 = ((lane >> 3) & 1) == 1;
+    int keys_23[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_12[i] < keys_2[i]) ^ is_upper_12;
-        keys_2[i] = takes ? others_12[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_23[i] = keys_22[i];
     }
-    int others_13[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others_6[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_13[i], keys_2[i], 4);
+    for (int i = 0; i < 32; ++i) {
+        shuffle_xor_i32(others_6[i], keys_23[i], 2);
     }
-    bool is_upper_13 = ((lane >> 2) & 1) == 1;
+    bool is_upper_6 = ((lane >> 1) & 1) == 1;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_13[i] < keys_2[i]) ^ is_upper_13;
-        keys_2[i] = takes ? others_13[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others_6[i] < keys_23[i]) ^ is_upper_6;
+        keys_23[i] = takes ? others_6[i] : keys_23[i];
     }
-    int others_14[4];
+    int keys_24[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_14[i], keys_2[i], 2);
+    for (int i = 0; i < 32; ++i) {
+        keys_24[i] = keys_23[i];
     }
-    bool is_upper_14 = ((lane >> 1) & 1) == 1;
+    int keys_25[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_14[i] < keys_2[i]) ^ is_upper_14;
-        keys_2[i] = takes ? others_14[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        keys_25[i] = keys_24[i];
     }
-    int others_15[4];
+
+    // Runs of 2.
+    // > kernel.py:65: chunk = chunk.sort(bit).values
+    int others_7[32];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_15[i], keys_2[i], 1);
+    for (int i = 0; i < 32; ++i) {
+        shuffle_xor_i32(others_7[i], keys_25[i], 1);
     }
-    bool is_upper_15 = (lane & 1) == 1;
+    bool is_upper_7 = (lane & 1) == 1;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_15[i] < keys_2[i]) ^ is_upper_15;
-        keys_2[i] = takes ? others_15[i] : keys_2[i];
+    for (int i = 0; i < 32; ++i) {
+        bool takes = (others_7[i] < keys_25[i]) ^ is_upper_7;
+        keys_25[i] = takes ? others_7[i] : keys_25[i];
     }
+
+    // > kernel.py:66: y[c * CHUNK + places] = stored_in(y, chunk)
     #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
+    for (int i = 0; i < 32; ++i) {
+        store_global_4_i32(
+            y + 4 * long(add_i32(c_scaled, places_9[i / 16 + 2 * (i / 2 % 8) + 16 * (i % 2)])),
+            &keys_25[i],
+            (add_i32(c_scaled, places_9[i / 16 + 2 * (i / 2 % 8) + 16 * (i % 2)]) >= 0)
+            & (add_i32(c_scaled, places_9[i / 16 + 2 * (i / 2 % 8) + 16 * (i % 2)]) < y_shape0)
+        );
     }
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
-    }
-    // Runs of 256.
-    int others_16[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_16[i], keys_2[i ^ 3], 63);
-    }
-    bool is_upper_16 = (lane >> 5) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_16[i] < keys_2[i]) ^ is_upper_16;
-        keys_2[i] = takes ? others_16[i] : keys_2[i];
-    }
-    int others_17[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_17[i], keys_2[i], 16);
-    }
-    bool is_upper_17 = ((lane >> 4) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_17[i] < keys_2[i]) ^ is_upper_17;
-        keys_2[i] = takes ? others_17[i] : keys_2[i];
-    }
-    int others_18[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_18[i], keys_2[i], 8);
-    }
-    bool is_upper_18 = ((lane >> 3) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_18[i] < keys_2[i]) ^ is_upper_18;
-        keys_2[i] = takes ? others_18[i] : keys_2[i];
-    }
-    int others_19[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_19[i], keys_2[i], 4);
-    }
-    bool is_upper_19 = ((lane >> 2) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_19[i] < keys_2[i]) ^ is_upper_19;
-        keys_2[i] = takes ? others_19[i] : keys_2[i];
-    }
-    int others_20[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_20[i], keys_2[i], 2);
-    }
-    bool is_upper_20 = ((lane >> 1) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_20[i] < keys_2[i]) ^ is_upper_20;
-        keys_2[i] = takes ? others_20[i] : keys_2[i];
-    }
-    int others_21[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_21[i], keys_2[i], 1);
-    }
-    bool is_upper_21 = (lane & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_21[i] < keys_2[i]) ^ is_upper_21;
-        keys_2[i] = takes ? others_21[i] : keys_2[i];
-    }
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
-    }
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
-    }
-    // Runs of 512.
-    int others_22[4];
-    int partner = (lane ^ 63) - 64 * warp + 64;
-    sync_block();
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        store_shared_4_i32(lds, shared + 512 * i + 4 * thread, &keys_2[i ^ 3]);
-    }
-    sync_block();
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        load_shared_4_i32(lds, &others_22[i], shared + 512 * i + 4 * partner);
-    }
-    bool is_upper_22 = warp == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_22[i] < keys_2[i]) ^ is_upper_22;
-        keys_2[i] = takes ? others_22[i] : keys_2[i];
-    }
-    int others_23[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_23[i], keys_2[i], 32);
-    }
-    bool is_upper_23 = (lane >> 5) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_23[i] < keys_2[i]) ^ is_upper_23;
-        keys_2[i] = takes ? others_23[i] : keys_2[i];
-    }
-    int others_24[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_24[i], keys_2[i], 16);
-    }
-    bool is_upper_24 = ((lane >> 4) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_24[i] < keys_2[i]) ^ is_upper_24;
-        keys_2[i] = takes ? others_24[i] : keys_2[i];
-    }
-    int others_25[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_25[i], keys_2[i], 8);
-    }
-    bool is_upper_25 = ((lane >> 3) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_25[i] < keys_2[i]) ^ is_upper_25;
-        keys_2[i] = takes ? others_25[i] : keys_2[i];
-    }
-    int others_26[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_26[i], keys_2[i], 4);
-    }
-    bool is_upper_26 = ((lane >> 2) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_26[i] < keys_2[i]) ^ is_upper_26;
-        keys_2[i] = takes ? others_26[i] : keys_2[i];
-    }
-    int others_27[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_27[i], keys_2[i], 2);
-    }
-    bool is_upper_27 = ((lane >> 1) & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_27[i] < keys_2[i]) ^ is_upper_27;
-        keys_2[i] = takes ? others_27[i] : keys_2[i];
-    }
-    int others_28[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        shuffle_xor_i32(others_28[i], keys_2[i], 1);
-    }
-    bool is_upper_28 = (lane & 1) == 1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        bool takes = (others_28[i] < keys_2[i]) ^ is_upper_28;
-        keys_2[i] = takes ? others_28[i] : keys_2[i];
-    }
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i ^ 2] = max_i32(keys_2[i], keys_2[i ^ 2]);
-        keys_2[i] = lesser;
-    }
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        int lesser = min_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[(2 * i) ^ 1] = max_i32(keys_2[2 * i], keys_2[(2 * i) ^ 1]);
-        keys_2[2 * i] = lesser;
-    }
-    int number_13 = add_i32(int(0), number);
-    int first_3 = number_13;
-    float y_out[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        y_out[i] = bit_cast<float>(keys_2[i] ^ ((keys_2[i] >> int(31)) & int(0x7FFFFFFF)));
-    }
-    store_global_16_f32(
-        y + 4 * long(4 * lane + 256 * warp + min_i32(max_i32(first_3, -512), 512 * ((y_shape0 + 511) >> 9))),
-        y_out,
-        (0 <= (4 * lane + 256 * warp + min_i32(max_i32(first_3, -512), 512 * ((y_shape0 + 511) >> 9)))) & (0 < (y_shape0 - 4 * lane - 256 * warp - min_i32(max_i32(first_3, -512), 512 * ((y_shape0 + 511) >> 9)))));
 }

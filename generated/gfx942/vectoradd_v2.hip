@@ -6,6 +6,7 @@
 //   add_kernel: (c_shape0 + 1023) / 1024 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -40,28 +41,27 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void add_kernel(
-    int a_shape0,
-    long a,
-    int b_shape0,
-    long b,
-    int c_shape0,
-    long c
-) {
+extern "C" KERNEL(128) void add_kernel(int a_shape0, long a, int b_shape0, long b, int c_shape0, long c) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for i in tw.grid(*c.shape):
     int item = block;
     int i0 = 1024 * item;
+
+    // > kernel.py:11: c[i] = a[i] + b[i]
     int a_tile[4];
-    load_global_16_i32(a_tile, a + 2 * long(i0 + 8 * lane + 512 * warp), 0 < (a_shape0 - i0 - 8 * lane - 512 * warp));
+    load_global_16_i32(a_tile, a + 2 * long(i0 + 8 * lane + 512 * warp), a_shape0 - i0 - 8 * lane - 512 * warp > 0);
     int b_tile[4];
-    load_global_16_i32(b_tile, b + 2 * long(i0 + 8 * lane + 512 * warp), 0 < (b_shape0 - i0 - 8 * lane - 512 * warp));
+    load_global_16_i32(b_tile, b + 2 * long(i0 + 8 * lane + 512 * warp), b_shape0 - i0 - 8 * lane - 512 * warp > 0);
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        c_out[i] = pack_f16(widen_f16(a_tile[i]) + widen_f16(b_tile[i]), widen_f16(a_tile[i] >> 16) + widen_f16(b_tile[i] >> 16));
+        c_out[i] = pack_f16(
+            widen_f16(a_tile[i]) + widen_f16(b_tile[i]), widen_f16(a_tile[i] >> 16) + widen_f16(b_tile[i] >> 16)
+        );
     }
-    store_global_16_i32(c + 2 * long(i0 + 8 * lane + 512 * warp), c_out, 0 < (c_shape0 - i0 - 8 * lane - 512 * warp));
+    store_global_16_i32(c + 2 * long(i0 + 8 * lane + 512 * warp), c_out, c_shape0 - i0 - 8 * lane - 512 * warp > 0);
 }

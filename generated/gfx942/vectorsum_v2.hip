@@ -8,6 +8,7 @@
 // total_parts is a workspace of 2048 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -83,49 +84,54 @@ DEVICE void load_global_4_f32(float *words, long address, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void vector_sum_kernel(
-    int x_shape0,
-    long x,
-    long total_parts
-) {
+extern "C" KERNEL(512) void vector_sum_kernel(int x_shape0, long x, long total_parts) {
     __attribute__((shared, aligned(1024))) char lds[32];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for i in tw.grid(tw.each(1)):
     int i_tiles = 1;
     int item = block;
     int longer = item / i_tiles;
     int plane = item - longer * i_tiles;
     int part = longer;
     int i = plane;
-    int number = mul_i32(part, (((x_shape0 + 16383) >> 14) + 127) >> 7);
-    int number_2 = min_i32(number, (x_shape0 + 16383) >> 14);
-    int n_first = number_2;
-    int number_3 = sub_i32((x_shape0 + 16383) >> 14, number_2);
-    int number_4 = min_i32((((x_shape0 + 16383) >> 14) + 127) >> 7, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int n_last = number_5;
+
+    // > kernel.py:12: for n in tw.loop(*x.shape):
+    int part_scaled = mul_i32(part, (((x_shape0 + 16383) >> 14) + 127) >> 7);
+    int part_min = min_i32(part_scaled, (x_shape0 + 16383) >> 14);
+    int n_first = part_min;
+    int part_difference = sub_i32((x_shape0 + 16383) >> 14, part_min);
+    int part_min_2 = min_i32((((x_shape0 + 16383) >> 14) + 127) >> 7, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int n_last = part_sum;
     float total[1] = {};
     int n_iterations = ((min_i32(16384 * n_last, x_shape0) + 16383) >> 14) - n_first;
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
+        // > kernel.py:13: total += x[n].sum()
         float x_tile[32];
         int n_left = min_i32(16384 * n_last, x_shape0) - 16384 * n_first - 16384 * n - 4 * lane - 256 * warp;
         long x_at = x + 4 * long(16384 * n_first + 16384 * n + 4 * lane + 256 * warp);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            load_global_16_f32(&x_tile[4 * i_2], x_at + 8192 * i_2, (2048 * i_2) < n_left);
+            load_global_16_f32(&x_tile[4 * i_2], x_at + 8192 * i_2, 2048 * i_2 < n_left);
         }
-        float total_2[1] = {};
+        float x_sum[1] = {};
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
-            total_2[0] = total_2[0] + x_tile[i_2];
+            x_sum[0] = x_sum[0] + x_tile[i_2];
         }
-        float total_3 = total[0] + total_2[0];
-        total[0] = total_3;
+        float total_2 = total[0] + x_sum[0];
+
+        // > kernel.py:12: for n in tw.loop(*x.shape):
+        total[0] = total_2;
     }
+
+    // > kernel.py:13: total += x[n].sum()
     #pragma unroll
     for (int step = 0; step < 6; ++step) {
         float other[1];
@@ -142,45 +148,50 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void v
         load_shared_4_f32(lds, other, shared + 4 * j);
         total[0] = total[0] + other[0];
     }
+
+    // > kernel.py:12: for n in tw.loop(*x.shape):
     bool is_owner = (lane == 0) & (warp == 0);
     store_global_4_f32(total_parts + 16 * long(part) + 4 * long(i), total, is_owner);
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_n(
-    long y,
-    long total_parts
-) {
+extern "C" KERNEL(128) void join_n(long y, long total_parts) {
     __attribute__((shared, aligned(1024))) char lds[8];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for i in tw.grid(tw.each(1)):
     int item = block;
     int i = item;
+
+    // > kernel.py:12: for n in tw.loop(*x.shape):
     float total[1];
     load_global_4_f32(total, total_parts + 16 * long(lane + 64 * warp) + 4 * long(i), true);
-    float total_2[1] = {};
-    total_2[0] = total_2[0] + total[0];
+    float total_sum[1] = {};
+    total_sum[0] = total_sum[0] + total[0];
     #pragma unroll
     for (int step = 0; step < 6; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total_2[0], 1 << step);
-        total_2[0] = total_2[0] + other[0];
+        shuffle_xor_f32(other[0], total_sum[0], 1 << step);
+        total_sum[0] = total_sum[0] + other[0];
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 4 * warp, total_2);
+    store_shared_4_f32(lds, shared + 4 * warp, total_sum);
     sync_block();
-    total_2[0] = 0.0f;
+    total_sum[0] = 0.0f;
     #pragma unroll
     for (int j = 0; j < 2; ++j) {
         float other[1];
         load_shared_4_f32(lds, other, shared + 4 * j);
-        total_2[0] = total_2[0] + other[0];
+        total_sum[0] = total_sum[0] + other[0];
     }
-    float total_3 = 0.0f + total_2[0];
+    float total_2 = 0.0f + total_sum[0];
+
+    // > kernel.py:14: y[i] = total
     bool is_owner = (lane == 0) & (warp == 0);
     float y_out[1];
-    y_out[0] = total_3;
+    y_out[0] = total_2;
     store_global_4_f32(y + 4 * long(i), y_out, is_owner);
 }

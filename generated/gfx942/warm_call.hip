@@ -3,9 +3,10 @@
 // Schedule: m=16, n=16, k=64, warps=1, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 16) workgroups of 64
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 16) workgroups of 64
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -47,7 +48,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k16_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{a[0], a[1]});
     auto y = bit_cast<Vector<_Float16, 4>>(Vector<int, 2>{b[0], b[1]});
     Vector<float, 4> sums;
@@ -57,7 +58,7 @@ DEVICE void mfma_16_f16_f16(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_2_2_4() {
+DEVICE void spread_loads_after2_2_reads_4_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 2, 0);
@@ -82,26 +83,22 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(64) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, long b, long b_stride0, int c_shape0,
+    int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[8192];
+    constexpr int B_IN_SLOT = 2048;
+    constexpr int SLOT_BYTES = 4096;
+
+    // From byte 0 of shared memory, 2 slots of 4096 bytes: a at 0, b at 2048.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 4096 bytes: a at 0, b at 2048.
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -114,34 +111,46 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int row = band + within - column * height;
     int n0 = 16 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[4] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 6;
     int current = 0;
-    int free = 4096;
+    int free = SLOT_BYTES;
     int a_next[8];
     int b_next[8];
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     long a_corner = a + long(m0) * a_stride0;
-    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
             &a_next[4 * i],
             a_corner,
             a_limit,
-            ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            (m0 + 8 * i + (thread >> 3) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7))
+            : 0x7FFFFFF0
+        );
     }
     long b_corner = b + long(n0) * b_stride0;
-    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
         load_buffer_16(
             &b_next[4 * i],
             b_corner,
             b_limit,
-            ((n0 + 8 * i + (thread >> 3)) < b_shape0) ? ((8 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+            (n0 + 8 * i + (thread >> 3) < b_shape0) ? ((8 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7))
+            : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         int row_2 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ (thread >> 3));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -150,47 +159,61 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         int row_3 = shared + current + 128 * (thread >> 3) + 16 * ((thread & 7) ^ (thread >> 3));
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            store_shared_16_i32(lds, row_3 + 1024 * i + 2048, &b_next[4 * i]);
+            store_shared_16_i32(lds, row_3 + 1024 * i + B_IN_SLOT, &b_next[4 * i]);
         }
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         long a_corner_2 = a + long(m0) * a_stride0 + 2 * long(64 * k + 64);
-        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &a_next[4 * i],
                 a_corner_2,
                 a_limit_2,
-                ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (m0 + 8 * i + (thread >> 3) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * (thread & 7))
+                : 0x7FFFFFF0
+            );
         }
         long b_corner_2 = b + long(n0) * b_stride0 + 2 * long(64 * k + 64);
-        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_buffer_16(
                 &b_next[4 * i],
                 b_corner_2,
                 b_limit_2,
-                ((n0 + 8 * i + (thread >> 3)) < b_shape0) ? ((8 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7)) : 0x7FFFFFF0);
+                (n0 + 8 * i + (thread >> 3) < b_shape0) ? ((8 * i + (thread >> 3)) * int(b_stride0) + 16 * (thread & 7))
+                : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 4096 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int row_4 = slot + 128 * (lane & 15);
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             int b_tile[4];
-            load_shared_16_i32(lds, b_tile, row_4 + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 2048);
+            load_shared_16_i32(lds, b_tile, row_4 + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + B_IN_SLOT);
             int a_tile[4];
             load_shared_16_i32(lds, a_tile, row_4 + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
             #pragma unroll
             for (int step = 0; step < 2; ++step) {
-                mfma_16_f16_f16(acc, &b_tile[2 * step], &a_tile[2 * step]);
+                mfma_k16_f16(acc, &b_tile[2 * step], &a_tile[2 * step]);
             }
         }
-        spread_loads_2_2_4();
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
+        spread_loads_after2_2_reads_4_multiplies();
     }
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc
     bool is_owner = warp == 0;
     int c_out[2];
     #pragma unroll
@@ -200,5 +223,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     store_global_8_i32(
         c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4)),
         c_out,
-        (0 < (c_shape0 - m0 - (lane & 15))) & is_owner);
+        (c_shape0 - m0 - (lane & 15) > 0) & is_owner
+    );
 }

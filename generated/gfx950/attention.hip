@@ -3,9 +3,10 @@
 // Schedule: i=128, j=64, warps=8, stages=3, cluster=1, split_k=1, swap=True, prepass=(), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   forward_kernel: (q_shape0 * q_shape1) * ((q_shape2 + 127) / 128) workgroups of 512
+//   forward_kernel: q_shape0 * q_shape1 * ((q_shape2 + 127) / 128) workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -23,7 +24,9 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
@@ -35,7 +38,9 @@ DEVICE long mul_i64(long x, long y) { return (unsigned long)x * y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -62,7 +67,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -90,7 +95,7 @@ DEVICE int pack_bf16(float low, float high) {
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_16_8(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b16_8(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<short, 4>;
     auto chunk = bit_cast<Vector<int, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
@@ -118,44 +123,24 @@ DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void forward_kernel(
-    int q_shape1,
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int k_shape1,
-    int k_shape2,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    int v_shape1,
-    int v_shape2,
-    long v,
-    long v_stride0,
-    long v_stride1,
-    long v_stride2,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    float scale
+extern "C" KERNEL(512) void forward_kernel(
+    int q_shape1, int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int k_shape1,
+    int k_shape2, long k, long k_stride0, long k_stride1, long k_stride2, int v_shape1, int v_shape2, long v,
+    long v_stride0, long v_stride1, long v_stride2, int o_shape2, int o_shape3, long o, long o_stride0, long o_stride1,
+    long o_stride2, long lse, long lse_stride0, long lse_stride1, float scale
 ) {
     __attribute__((shared, aligned(1024))) char lds[98304];
+    constexpr int SLOT_BYTES = 32768;
+    constexpr int V_IN_SLOT = 16384;
+
+    // From byte 0 of shared memory, 3 slots of 32768 bytes: k at 0, v at 16384.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 32768 bytes: k at 0, v at 16384.
+
+    // > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
     int h_tiles = q_shape1;
     int i_tiles = (q_shape2 + 127) >> 7;
     int item = block;
@@ -166,84 +151,120 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
     int i0 = 128 * i_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
     int query[16];
     int i_left = q_shape2 - i0 - (lane & 15) - 16 * warp;
     int whole128_left = q_shape3 - 8 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(q_stride2) + 2 * long(8 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(q_stride2)
+        + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&query[4 * i], q_at + 64 * i, (0 < i_left) & ((32 * i) < whole128_left));
+        load_global_16_i32(&query[4 * i], q_at + 64 * i, (i_left > 0) & (32 * i < whole128_left));
     }
     int shared_2 = floordiv_i32(h, q_shape1 / k_shape1);
+
+    // > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
     float factor = scale * 1.4426950216293335f;
-    float number = factor * 0.5f;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     float decay[1] = {};
-    int carried[8] = {};
+    int p_bf16[8] = {};
+
+    // > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.shape[3])
     float top[1];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[1] = {};
     float acc[32] = {};
+
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     int j_iterations = (k_shape2 + 63) >> 6;
     int j_full = max_i32(min_i32(k_shape2, k_shape2) >> 6, 1);
     int current = 0;
-    int free = 65536;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         long k_corner = k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(64 * ahead) * k_stride2;
-        int k_limit = ((ahead < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+        int k_limit = ((ahead < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 32768 * ahead + 8192 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 8192 * i + 1024 * warp,
                 k_corner,
                 k_limit,
-                ((64 * ahead + (thread >> 3)) < k_shape2) ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * ahead + (thread >> 3) < k_shape2)
+                ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
         long v_corner = v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1);
-        int v_limit = ((0 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        int v_limit = ((j_iterations > 0) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 32768 * ahead + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + ahead * SLOT_BYTES + 8192 * i + 1024 * warp + V_IN_SLOT,
                 v_corner,
                 v_limit,
-                ((thread >> 3) < v_shape2) ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                ((thread >> 3) < v_shape2)
+                ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         copy_wait_4();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         long k_corner = k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + 128 * k_stride2;
-        int k_limit = ((2 < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+        int k_limit = ((j_iterations > 2) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 k_corner,
                 k_limit,
-                (((thread >> 3) + 128) < k_shape2) ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                ((thread >> 3) + 128 < k_shape2)
+                ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
         long v_corner = v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + 64 * v_stride2;
-        int v_limit = ((1 < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        int v_limit = ((j_iterations > 1) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + V_IN_SLOT,
                 v_corner,
                 v_limit,
-                (((thread >> 3) + 64) < v_shape2) ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                ((thread >> 3) + 64 < v_shape2)
+                ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 65536) ? 0 : (free + 32768);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[64];
         int row = slot + 128 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &k_tile[4 * i],
-                row + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &k_tile[4 * i], row + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
         float score[16] = {};
         #pragma unroll
@@ -255,111 +276,145 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                mfma_32_bf16_bf16(&score[4 * i], &j_fragments[4 * i], &query[4 * subtile]);
+                mfma_k32_bf16(&score[4 * i], &j_fragments[4 * i], &query[4 * subtile]);
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        bool common[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[1];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
+        bool j_inside[16];
         int j_first = 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common[i] = (j_first + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside[i] = j_first + i % 4 + 16 * (i / 4) < k_shape2;
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], common[i] ? score[i] : __builtin_nanf(""));
+            score_max[0] = __builtin_fmaxf(score_max[0], j_inside[i] ? score[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], score_max[0], 16 << step);
+            score_max[0] = __builtin_fmaxf(score_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = score_max[0] * factor;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak[0]);
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[1];
         decay_2[0] = __builtin_exp2f(top[0] - new_top[0]);
-        float tile[16];
-        bool common_2[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[16];
         int j_first_2 = 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = (j_first_2 + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside_2[i] = j_first_2 + i % 4 + 16 * (i / 4) < k_shape2;
         }
-        float common_3[1];
-        common_3[0] = new_top[0] * 0.5f;
-        float common_4[16];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top[0] * 0.5f;
+        float score_exp2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_4[i] = __builtin_amdgcn_exp2f((score[i] * number) - common_3[0]);
+            score_exp2[i] = __builtin_amdgcn_exp2f(score[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = common_4[i] * common_4[i];
+            p[i] = score_exp2[i] * score_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile[i] = common_2[i] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i] ? p[i] : 0.0f;
         }
-        float total_3[1] = {};
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[0] = total_3[0] + tile[i];
+            p_sum[0] = p_sum[0] + p_masked[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay_2[0]) + total_3[0];
-        int tile_2[8];
+        float total_2[1];
+        total_2[0] = total[0] * decay_2[0] + p_sum[0];
+        int p_bf16_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1]);
+            p_bf16_2[i] = pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]);
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         decay[0] = decay_2[0];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = tile_2[i];
+            p_bf16[i] = p_bf16_2[i];
         }
     }
+
     // The tiles that need no mask.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
+    for (int j = 1; j < j_full; ++j) {
         copy_wait_4();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         long k_corner = k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(64 * j + 128) * k_stride2;
-        int k_limit = (((j + 2) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+        int k_limit = ((j + 2 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 k_corner,
                 k_limit,
-                ((64 * j + (thread >> 3) + 128) < k_shape2) ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * j + (thread >> 3) + 128 < k_shape2)
+                ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
         long v_corner = v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(64 * j + 64) * v_stride2;
-        int v_limit = (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        int v_limit = ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + V_IN_SLOT,
                 v_corner,
                 v_limit,
-                ((64 * j + (thread >> 3) + 64) < v_shape2) ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * j + (thread >> 3) + 64 < v_shape2)
+                ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 65536) ? 0 : (free + 32768);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[64];
         int row = slot + 128 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &k_tile[4 * i],
-                row + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &k_tile[4 * i], row + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
         float score[16] = {};
         #pragma unroll
@@ -371,123 +426,162 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                mfma_32_bf16_bf16(&score[4 * i], &j_fragments[4 * i], &query[4 * subtile]);
+                mfma_k32_bf16(&score[4 * i], &j_fragments[4 * i], &query[4 * subtile]);
             }
         }
+
+        // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, tota ...
         int v_tile[64];
         int row_2 = slot + 128 * (lane >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_16_8(
-                lds, &v_tile[2 * i],
-                row_2 + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * ((i / 8) % 2) + 16 * ((2 * ((i / 2) % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 16384);
+            load_transposed_b16_8(
+                lds,
+                &v_tile[2 * i],
+                row_2 + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * (i / 8 % 2)
+                + 16 * ((2 * (i / 2 % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + V_IN_SLOT
+            );
         }
-        float tile[32];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                mfma_32_bf16_bf16(&tile[4 * i], &v_tile[32 * subtile + 4 * i], &carried[4 * subtile]);
+                mfma_k32_bf16(&acc_scaled[4 * i], &v_tile[32 * subtile + 4 * i], &p_bf16[4 * subtile]);
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[1];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], score[i]);
+            score_max[0] = __builtin_fmaxf(score_max[0], score[i]);
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], score_max[0], 16 << step);
+            score_max[0] = __builtin_fmaxf(score_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = score_max[0] * factor;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak[0]);
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[1];
         decay_2[0] = __builtin_exp2f(top[0] - new_top[0]);
-        float tile_2[16];
-        float common[1];
-        common[0] = new_top[0] * 0.5f;
-        float common_2[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[16];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top[0] * 0.5f;
+        float score_exp2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = __builtin_amdgcn_exp2f((score[i] * number) - common[0]);
+            score_exp2[i] = __builtin_amdgcn_exp2f(score[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = common_2[i] * common_2[i];
+            p[i] = score_exp2[i] * score_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_2[i] = p[i];
+            p_f32[i] = p[i];
         }
-        float total_3[1] = {};
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[0] = total_3[0] + tile_2[i];
+            p_sum[0] = p_sum[0] + p_f32[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay_2[0]) + total_3[0];
-        int tile_3[8];
+        float total_2[1];
+        total_2[0] = total[0] * decay_2[0] + p_sum[0];
+        int p_bf16_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1]);
+            p_bf16_2[i] = pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]);
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         decay[0] = decay_2[0];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = tile_3[i];
+            p_bf16[i] = p_bf16_2[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
+    for (int j = j_full; j < j_iterations; ++j) {
         copy_wait_4();
         sync_block();
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         long k_corner = k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(64 * j + 128) * k_stride2;
-        int k_limit = (((j + 2) < j_iterations) & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+        int k_limit = ((j + 2 < j_iterations) & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 k_corner,
                 k_limit,
-                ((64 * j + (thread >> 3) + 128) < k_shape2) ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * j + (thread >> 3) + 128 < k_shape2)
+                ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
         long v_corner = v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(64 * j + 64) * v_stride2;
-        int v_limit = (((j + 1) < j_iterations) & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        int v_limit = ((j + 1 < j_iterations) & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + V_IN_SLOT,
                 v_corner,
                 v_limit,
-                ((64 * j + (thread >> 3) + 64) < v_shape2) ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * j + (thread >> 3) + 64 < v_shape2)
+                ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 65536) ? 0 : (free + 32768);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
         int k_tile[64];
         int row = slot + 128 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &k_tile[4 * i],
-                row + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &k_tile[4 * i], row + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
         float score[16] = {};
         #pragma unroll
@@ -499,183 +593,245 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void f
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                mfma_32_bf16_bf16(&score[4 * i], &j_fragments[4 * i], &query[4 * subtile]);
+                mfma_k32_bf16(&score[4 * i], &j_fragments[4 * i], &query[4 * subtile]);
             }
         }
+
+        // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, tota ...
         int v_tile[64];
         int row_2 = slot + 128 * (lane >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_16_8(
-                lds, &v_tile[2 * i],
-                row_2 + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * ((i / 8) % 2) + 16 * ((2 * ((i / 2) % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 16384);
+            load_transposed_b16_8(
+                lds,
+                &v_tile[2 * i],
+                row_2 + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * (i / 8 % 2)
+                + 16 * ((2 * (i / 2 % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + V_IN_SLOT
+            );
         }
-        float tile[32];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                mfma_32_bf16_bf16(&tile[4 * i], &v_tile[32 * subtile + 4 * i], &carried[4 * subtile]);
+                mfma_k32_bf16(&acc_scaled[4 * i], &v_tile[32 * subtile + 4 * i], &p_bf16[4 * subtile]);
             }
         }
-        float total_2[1];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        bool common[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float score_max[1];
+        for (auto &score_max__ : score_max) score_max__ = __builtin_nanf("");
+        bool j_inside[16];
         int j_first = 64 * j + 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common[i] = (j_first + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside[i] = j_first + i % 4 + 16 * (i / 4) < k_shape2;
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_2[0] = __builtin_fmaxf(total_2[0], common[i] ? score[i] : __builtin_nanf(""));
+            score_max[0] = __builtin_fmaxf(score_max[0], j_inside[i] ? score[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 2; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 16 << step);
-            total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+            shuffle_xor_f32(other[0], score_max[0], 16 << step);
+            score_max[0] = __builtin_fmaxf(score_max[0], other[0]);
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[1];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[1];
-        peak[0] = total_2[0] * factor;
+        peak[0] = score_max[0] * factor;
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         new_top[0] = __builtin_fmaxf(top[0], peak[0]);
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[1];
         decay_2[0] = __builtin_exp2f(top[0] - new_top[0]);
-        float tile_2[16];
-        bool common_2[16];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[16];
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[16];
         int j_first_2 = 64 * j + 4 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_2[i] = (j_first_2 + i % 4 + 16 * (i / 4)) < k_shape2;
+            j_inside_2[i] = j_first_2 + i % 4 + 16 * (i / 4) < k_shape2;
         }
-        float common_3[1];
-        common_3[0] = new_top[0] * 0.5f;
-        float common_4[16];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_scaled[1];
+        new_top_scaled[0] = new_top[0] * 0.5f;
+        float score_exp2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            common_4[i] = __builtin_amdgcn_exp2f((score[i] * number) - common_3[0]);
+            score_exp2[i] = __builtin_amdgcn_exp2f(score[i] * factor_scaled - new_top_scaled[0]);
         }
         float p[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            p[i] = common_4[i] * common_4[i];
+            p[i] = score_exp2[i] * score_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            tile_2[i] = common_2[i] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[i] ? p[i] : 0.0f;
         }
-        float total_3[1] = {};
+        float p_sum[1] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            total_3[0] = total_3[0] + tile_2[i];
+            p_sum[0] = p_sum[0] + p_masked[i];
         }
-        float total_4[1];
-        total_4[0] = (total[0] * decay_2[0]) + total_3[0];
-        int tile_3[8];
+        float total_2[1];
+        total_2[0] = total[0] * decay_2[0] + p_sum[0];
+        int p_bf16_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1]);
+            p_bf16_2[i] = pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]);
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         top[0] = new_top[0];
-        total[0] = total_4[0];
+        total[0] = total_2[0];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         decay[0] = decay_2[0];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            carried[i] = tile_3[i];
+            p_bf16[i] = p_bf16_2[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
+    // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+    if (j_iterations > 0) {
         copy_wait_4();
         sync_block();
-        long k_corner = k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(64 * j_iterations + 128) * k_stride2;
-        int k_limit = (false & ((0 <= shared_2) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
+
+        // > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+        long k_corner = (
+            k + long(b) * k_stride0 + mul_i64(long(shared_2), k_stride1) + long(64 * j_iterations + 128) * k_stride2
+        );
+        int k_limit = (false & ((shared_2 >= 0) & (shared_2 < k_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 k_corner,
                 k_limit,
-                ((64 * j_iterations + (thread >> 3) + 128) < k_shape2) ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * j_iterations + (thread >> 3) + 128 < k_shape2)
+                ? ((thread >> 3) * int(k_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
-        long v_corner = v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(64 * j_iterations + 64) * v_stride2;
-        int v_limit = (false & ((0 <= shared_2) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
+        long v_corner = (
+            v + long(b) * v_stride0 + mul_i64(long(shared_2), v_stride1) + long(64 * j_iterations + 64) * v_stride2
+        );
+        int v_limit = (false & ((shared_2 >= 0) & (shared_2 < v_shape1))) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + V_IN_SLOT,
                 v_corner,
                 v_limit,
-                ((64 * j_iterations + (thread >> 3) + 64) < v_shape2) ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0);
+                (64 * j_iterations + (thread >> 3) + 64 < v_shape2)
+                ? ((thread >> 3) * int(v_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i) : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         free = current;
         int slot = shared + free;
-        current = (free == 65536) ? 0 : (free + 32768);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, tota ...
         int v_tile[64];
         int row = slot + 128 * (lane >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            load_transposed_16_8(
-                lds, &v_tile[2 * i],
-                row + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * ((i / 8) % 2) + 16 * ((2 * ((i / 2) % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 16384);
+            load_transposed_b16_8(
+                lds,
+                &v_tile[2 * i],
+                row + 2048 * (i % 2) + 4096 * (i / 16) + 8192 * (i / 8 % 2)
+                + 16 * ((2 * (i / 2 % 4) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + V_IN_SLOT
+            );
         }
-        float tile[32];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[i] = acc[i] * decay[0];
+            acc_scaled[i] = acc[i] * decay[0];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                mfma_32_bf16_bf16(&tile[4 * i], &v_tile[32 * subtile + 4 * i], &carried[4 * subtile]);
+                mfma_k32_bf16(&acc_scaled[4 * i], &v_tile[32 * subtile + 4 * i], &p_bf16[4 * subtile]);
             }
         }
+
+        // > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     copy_wait_0();
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         float other[1];
         shuffle_xor_f32(other[0], total[0], 16 << step);
         total[0] = total[0] + other[0];
     }
-    bool common[1];
-    common[0] = total[0] == 0.0f;
-    float common_2[1];
-    common_2[0] = 1.0f / total[0];
-    float common_3[1];
-    common_3[0] = common[0] ? 0.0f : common_2[0];
+
+    // > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math ...
+    bool total_test[1];
+    total_test[0] = total[0] == 0.0f;
+    float total_quotient[1];
+    total_quotient[0] = 1.0f / total[0];
+    float total_chosen[1];
+    total_chosen[0] = total_test[0] ? 0.0f : total_quotient[0];
+
+    // > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale, shared))
     int o_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        o_out[i] = pack_bf16(acc[2 * i] * common_3[0], acc[2 * i + 1] * common_3[0]);
+        o_out[i] = pack_bf16(acc[2 * i] * total_chosen[0], acc[2 * i + 1] * total_chosen[0]);
     }
     int i_left_2 = o_shape2 - i0 - (lane & 15) - 16 * warp;
     int whole128_left_2 = o_shape3 - 4 * (lane >> 4);
-    long o_at = o + long(b) * int(o_stride0) + long(h) * int(o_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(o_stride2) + 2 * long(4 * (lane >> 4));
+    long o_at = (
+        o + long(b) * int(o_stride0) + long(h) * int(o_stride1) + long(i0 + (lane & 15) + 16 * warp) * int(o_stride2)
+        + 2 * long(4 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        store_global_8_i32(o_at + 32 * i, &o_out[2 * i], (0 < i_left_2) & ((16 * i) < whole128_left_2));
+        store_global_8_i32(o_at + 32 * i, &o_out[2 * i], (i_left_2 > 0) & (16 * i < whole128_left_2));
     }
-    bool is_owner = (lane - (lane & 15)) == 0;
+    bool is_owner = lane - (lane & 15) == 0;
     float lse_out[1];
     lse_out[0] = (top[0] + __builtin_log2f(total[0])) * 0.6931471824645996f;
     store_global_4_f32(
         lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane & 15) + 16 * warp),
         lse_out,
-        is_owner);
+        is_owner
+    );
 }

@@ -3,9 +3,10 @@
 // Schedule: j=32, i=128, warps=8, stages=2, cluster=1, split_k=1, swap=False, prepass=(), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   backward_kernel: (q_shape0 * q_shape1) * ((k_shape2 + 31) / 32) workgroups of 512
+//   backward_kernel: q_shape0 * q_shape1 * ((k_shape2 + 31) / 32) workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -35,7 +36,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -62,7 +65,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -82,7 +85,7 @@ DEVICE int pack_bf16(float low, float high) {
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_16_8(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b16_8(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<short, 4>;
     auto chunk = bit_cast<Vector<int, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
@@ -121,63 +124,28 @@ DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void backward_kernel(
-    int q_shape1,
-    int q_shape2,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int k_shape2,
-    int k_shape3,
-    long k,
-    long k_stride0,
-    long k_stride1,
-    long k_stride2,
-    int v_shape2,
-    int v_shape3,
-    long v,
-    long v_stride0,
-    long v_stride1,
-    long v_stride2,
-    int grad_shape2,
-    long grad,
-    long grad_stride0,
-    long grad_stride1,
-    long grad_stride2,
-    long lse2,
-    long lse2_stride0,
-    long lse2_stride1,
-    long delta,
-    long delta_stride0,
-    long delta_stride1,
-    int dq_shape2,
-    int dq_shape3,
-    long dq,
-    long dq_stride0,
-    long dq_stride1,
-    long dq_stride2,
-    int dk_shape2,
-    int dk_shape3,
-    long dk,
-    long dk_stride0,
-    long dk_stride1,
-    long dk_stride2,
-    int dv_shape2,
-    int dv_shape3,
-    long dv,
-    long dv_stride0,
-    long dv_stride1,
-    long dv_stride2,
-    float scale
+extern "C" KERNEL(512) void backward_kernel(
+    int q_shape1, int q_shape2, long q, long q_stride0, long q_stride1, long q_stride2, int k_shape2, int k_shape3,
+    long k, long k_stride0, long k_stride1, long k_stride2, int v_shape2, int v_shape3, long v, long v_stride0,
+    long v_stride1, long v_stride2, int grad_shape2, long grad, long grad_stride0, long grad_stride1, long grad_stride2,
+    long lse2, long lse2_stride0, long lse2_stride1, long delta, long delta_stride0, long delta_stride1, int dq_shape2,
+    int dq_shape3, long dq, long dq_stride0, long dq_stride1, long dq_stride2, int dk_shape2, int dk_shape3, long dk,
+    long dk_stride0, long dk_stride1, long dk_stride2, int dv_shape2, int dv_shape3, long dv, long dv_stride0,
+    long dv_stride1, long dv_stride2, float scale
 ) {
     __attribute__((shared, aligned(1024))) char lds[139264];
+    constexpr int GRAD_IN_SLOT = 32768;
+    constexpr int P_TILE_BUFFER = 131072;
+    constexpr int SLOT_BYTES = 65536;
+
+    // From byte 0 of shared memory, 2 slots of 65536 bytes: q at 0, grad at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 65536 bytes: q at 0, grad at 32768.
+
+    // > attention_kernels.py:127: for b, h, j in tw.grid(tw.each(batches), tw.each(heads), k.shape[2]):
     int h_tiles = q_shape1;
     int j_tiles = (k_shape2 + 31) >> 5;
     int item = block;
@@ -188,98 +156,160 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
     int j0 = 32 * j_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
     int key[16];
     int j_left = k_shape2 - j0 - (lane & 15) - 16 * (warp & 1);
     int whole128_left = k_shape3 - 8 * (lane >> 4);
-    long k_at = k + long(b) * int(k_stride0) + long(h) * int(k_stride1) + long(j0 + (lane & 15) + 16 * (warp & 1)) * int(k_stride2) + 2 * long(8 * (lane >> 4));
+    long k_at = (
+        k + long(b) * int(k_stride0) + long(h) * int(k_stride1)
+        + long(j0 + (lane & 15) + 16 * (warp & 1)) * int(k_stride2) + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&key[4 * i], k_at + 64 * i, (0 < j_left) & ((32 * i) < whole128_left));
+        load_global_16_i32(&key[4 * i], k_at + 64 * i, (j_left > 0) & (32 * i < whole128_left));
     }
     int key_2[16];
     int j_left_2 = k_shape2 - j0 - 4 * (lane >> 4);
     int whole128_left_2 = k_shape3 - (lane & 15) - 32 * (warp >> 1);
-    long k_at_2 = k + long(b) * int(k_stride0) + long(h) * int(k_stride1) + long(j0 + 4 * (lane >> 4)) * int(k_stride2) + 2 * long((lane & 15) + 32 * (warp >> 1));
+    long k_at_2 = (
+        k + long(b) * int(k_stride0) + long(h) * int(k_stride1) + long(j0 + 4 * (lane >> 4)) * int(k_stride2)
+        + 2 * long((lane & 15) + 32 * (warp >> 1))
+    );
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
         load_global_2_i32(
             &key_2[i],
-            k_at_2 + long((i / 2) % 4 + 16 * (i / 8)) * int(k_stride2) + 32 * (i % 2),
-            (((i / 2) % 4 + 16 * (i / 8)) < j_left_2) & ((16 * (i % 2)) < whole128_left_2));
+            k_at_2 + long(i / 2 % 4 + 16 * (i / 8)) * int(k_stride2) + 32 * (i % 2),
+            (i / 2 % 4 + 16 * (i / 8) < j_left_2) & (16 * (i % 2) < whole128_left_2)
+        );
     }
     int value[16];
     int j_left_3 = v_shape2 - j0 - (lane & 15) - 16 * (warp & 1);
     int whole128_left_3 = v_shape3 - 8 * (lane >> 4);
-    long v_at = v + long(b) * int(v_stride0) + long(h) * int(v_stride1) + long(j0 + (lane & 15) + 16 * (warp & 1)) * int(v_stride2) + 2 * long(8 * (lane >> 4));
+    long v_at = (
+        v + long(b) * int(v_stride0) + long(h) * int(v_stride1)
+        + long(j0 + (lane & 15) + 16 * (warp & 1)) * int(v_stride2) + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&value[4 * i], v_at + 64 * i, (0 < j_left_3) & ((32 * i) < whole128_left_3));
+        load_global_16_i32(&value[4 * i], v_at + 64 * i, (j_left_3 > 0) & (32 * i < whole128_left_3));
     }
-    float number = scale * 1.4426950216293335f;
-    float number_2 = number * 0.5f;
+
+    // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+    float scale_scaled = scale * 1.4426950216293335f;
+    float scale_scaled_2 = scale_scaled * 0.5f;
+
+    // > attention_kernels.py:112: dkey, dvalue = tw.zeros(j, depth), tw.zeros(j, v.shape[3])
     float dvalue[8] = {};
     float dkey[8] = {};
+
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     int i_iterations = (q_shape2 + 127) >> 7;
     int i_full = min_i32(q_shape2, q_shape2) >> 7;
     int current = 0;
-    int free = 65536;
+    int free = SLOT_BYTES;
+
+    // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
     long q_corner = q + long(b) * q_stride0 + long(h) * q_stride1;
-    int q_limit = (0 < i_iterations) ? 0x7FFFFFF0 : 0;
+    int q_limit = (i_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
-            lds, shared + 8192 * i + 1024 * warp,
+            lds,
+            shared + 8192 * i + 1024 * warp,
             q_corner,
             q_limit,
-            ((64 * (i % 2) + (thread >> 3)) < q_shape2) ? ((64 * (i % 2) + (thread >> 3)) * int(q_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i / 2)) : 0x7FFFFFF0);
+            (64 * (i % 2) + (thread >> 3) < q_shape2)
+            ? (
+                (64 * (i % 2) + (thread >> 3)) * int(q_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                + 128 * (i / 2)
+            )
+            : 0x7FFFFFF0
+        );
     }
     long grad_corner = grad + long(b) * grad_stride0 + long(h) * grad_stride1;
-    int grad_limit = (0 < i_iterations) ? 0x7FFFFFF0 : 0;
+    int grad_limit = (i_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
-            lds, shared + 8192 * i + 1024 * warp + 32768,
+            lds,
+            shared + 8192 * i + 1024 * warp + GRAD_IN_SLOT,
             grad_corner,
             grad_limit,
-            ((64 * (i % 2) + (thread >> 3)) < grad_shape2) ? ((64 * (i % 2) + (thread >> 3)) * int(grad_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i / 2)) : 0x7FFFFFF0);
+            (64 * (i % 2) + (thread >> 3) < grad_shape2)
+            ? (
+                (64 * (i % 2) + (thread >> 3)) * int(grad_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                + 128 * (i / 2)
+            )
+            : 0x7FFFFFF0
+        );
     }
+
     // The tiles that need no mask.
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     #pragma nounroll
-    for (int i = 0; i < (i_full); i += 1) {
+    for (int i = 0; i < i_full; ++i) {
         copy_wait_0();
         sync_block();
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         long q_corner_2 = q + long(b) * q_stride0 + long(h) * q_stride1 + long(128 * i + 128) * q_stride2;
-        int q_limit_2 = ((i + 1) < i_iterations) ? 0x7FFFFFF0 : 0;
+        int q_limit_2 = (i + 1 < i_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i_2 + 1024 * warp,
+                lds,
+                shared + free + 8192 * i_2 + 1024 * warp,
                 q_corner_2,
                 q_limit_2,
-                ((128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128) < q_shape2) ? ((64 * (i_2 % 2) + (thread >> 3)) * int(q_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i_2 / 2)) : 0x7FFFFFF0);
+                (128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128 < q_shape2)
+                ? (
+                    (64 * (i_2 % 2) + (thread >> 3)) * int(q_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                    + 128 * (i_2 / 2)
+                )
+                : 0x7FFFFFF0
+            );
         }
-        long grad_corner_2 = grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(128 * i + 128) * grad_stride2;
-        int grad_limit_2 = ((i + 1) < i_iterations) ? 0x7FFFFFF0 : 0;
+        long grad_corner_2 = (
+            grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(128 * i + 128) * grad_stride2
+        );
+        int grad_limit_2 = (i + 1 < i_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i_2 + 1024 * warp + 32768,
+                lds,
+                shared + free + 8192 * i_2 + 1024 * warp + GRAD_IN_SLOT,
                 grad_corner_2,
                 grad_limit_2,
-                ((128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128) < grad_shape2) ? ((64 * (i_2 % 2) + (thread >> 3)) * int(grad_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i_2 / 2)) : 0x7FFFFFF0);
+                (128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128 < grad_shape2)
+                ? (
+                    (64 * (i_2 % 2) + (thread >> 3)) * int(grad_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                    + 128 * (i_2 / 2)
+                )
+                : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int query[32];
         int row = slot + 128 * (lane & 15) + 4096 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_16_i32(
-                lds, &query[4 * i_2],
-                row + 2048 * ((i_2 / 2) % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds,
+                &query[4 * i_2],
+                row + 2048 * (i_2 / 2 % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[8] = {};
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+        float key_product[8] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[8];
@@ -289,18 +319,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&product[4 * i_2], &key[4 * subtile], &i_fragments[4 * i_2]);
+                mfma_k32_bf16(&key_product[4 * i_2], &key[4 * subtile], &i_fragments[4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int g[32];
         int row_2 = slot + 128 * (lane & 15) + 4096 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_16_i32(
-                lds, &g[4 * i_2],
-                row_2 + 2048 * ((i_2 / 2) % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7)) + 32768);
+                lds,
+                &g[4 * i_2],
+                row_2 + 2048 * (i_2 / 2 % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7))
+                + GRAD_IN_SLOT
+            );
         }
-        float product_2[8] = {};
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+        float value_product[8] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[8];
@@ -310,68 +347,93 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&product_2[4 * i_2], &value[4 * subtile], &i_fragments[4 * i_2]);
+                mfma_k32_bf16(&value_product[4 * i_2], &value[4 * subtile], &i_fragments[4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         float p[8];
         float lse2_tile[2];
-        long lse2_at = lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1) + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1));
+        long lse2_at = (
+            lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1)
+            + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
             load_global_4_f32(&lse2_tile[i_2], lse2_at + 64 * i_2, true);
         }
-        float common[2];
+        float lse2_scaled[2];
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            common[i_2] = lse2_tile[i_2] * 0.5f;
+            lse2_scaled[i_2] = lse2_tile[i_2] * 0.5f;
         }
-        float common_2[8];
+        float lse2_exp2[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            common_2[i_2] = __builtin_amdgcn_exp2f((product[i_2] * number_2) - common[i_2 / 4]);
+            lse2_exp2[i_2] = __builtin_amdgcn_exp2f(key_product[i_2] * scale_scaled_2 - lse2_scaled[i_2 / 4]);
         }
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            p[i_2] = common_2[i_2] * common_2[i_2];
+            p[i_2] = lse2_exp2[i_2] * lse2_exp2[i_2];
         }
-        int tile[4];
-        int common_3[4];
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+        int p_bf16[4];
+        int j_index[4];
         int j_first = j0 + 4 * (lane >> 4) + 16 * (warp & 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            common_3[i_2] = j_first + i_2;
+            j_index[i_2] = j_first + i_2;
         }
-        bool common_4[4];
+        bool j_inside[4];
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            common_4[i_2] = common_3[i_2] < k_shape2;
+            j_inside[i_2] = j_index[i_2] < k_shape2;
         }
         float delta_tile[2];
-        long delta_at = delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1));
+        long delta_at = (
+            delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1)
+            + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
             load_global_4_f32(&delta_tile[i_2], delta_at + 64 * i_2, true);
         }
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            tile[i_2] = pack_bf16(common_4[2 * (i_2 % 2)] ? (p[2 * i_2] * (product_2[2 * i_2] - delta_tile[i_2 / 2])) : 0.0f, common_4[2 * (i_2 % 2) + 1] ? (p[2 * i_2 + 1] * (product_2[2 * i_2 + 1] - delta_tile[i_2 / 2])) : 0.0f);
+            p_bf16[i_2] = pack_bf16(
+                j_inside[2 * (i_2 % 2)] ? (p[2 * i_2] * (value_product[2 * i_2] - delta_tile[i_2 / 2])) : 0.0f,
+                j_inside[2 * (i_2 % 2) + 1] ? (p[2 * i_2 + 1] * (value_product[2 * i_2 + 1] - delta_tile[i_2 / 2]))
+                : 0.0f
+            );
         }
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int query_2[32];
         int row_3 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_transposed_16_8(
-                lds, &query_2[2 * i_2],
-                row_3 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4) + 16 * ((4 * ((warp >> 1) & 1) + 2 * ((i_2 / 2) % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)));
+            load_transposed_b16_8(
+                lds,
+                &query_2[2 * i_2],
+                row_3 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 / 2 % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7))
+            );
         }
         int g_2[32];
         int row_4 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_transposed_16_8(
-                lds, &g_2[2 * i_2],
-                row_4 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4) + 16 * ((4 * ((warp >> 1) & 1) + 2 * ((i_2 / 2) % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 32768);
+            load_transposed_b16_8(
+                lds,
+                &g_2[2 * i_2],
+                row_4 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 / 2 % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7))
+                + GRAD_IN_SLOT
+            );
         }
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         sync_block();
         int tile_out[8];
         #pragma unroll
@@ -382,8 +444,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             store_shared_2_i32(
-                lds, row_5 + 128 * (i_2 / 2) + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2)) + 131072,
-                &tile_out[i_2]);
+                lds,
+                row_5 + 128 * (i_2 / 2)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2))
+                + P_TILE_BUFFER,
+                &tile_out[i_2]
+            );
         }
         sync_block();
         int shared_tile[16];
@@ -391,28 +457,36 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i_2],
-                row_6 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + 131072);
+                lds,
+                &shared_tile[2 * i_2],
+                row_6 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&dvalue[4 * i_2], &shared_tile[4 * subtile], &g_2[8 * subtile + 4 * i_2]);
+                mfma_k32_bf16(&dvalue[4 * i_2], &shared_tile[4 * subtile], &g_2[8 * subtile + 4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:118: dkey += ds @ query
         sync_block();
         int tile_out_2[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            tile_out_2[i_2] = tile[2 * (i_2 % 2) + i_2 / 4] >> (16 * ((i_2 / 2) % 2));
+            tile_out_2[i_2] = p_bf16[2 * (i_2 % 2) + i_2 / 4] >> (16 * (i_2 / 2 % 2));
         }
         int row_7 = shared + 512 * (lane >> 4) + 2048 * (warp & 1) + 4096 * (warp >> 2) + 2 * (lane & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             store_shared_2_i32(
-                lds, row_7 + 128 * (i_2 / 2) + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2)) + 131072,
-                &tile_out_2[i_2]);
+                lds,
+                row_7 + 128 * (i_2 / 2)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2))
+                + P_TILE_BUFFER,
+                &tile_out_2[i_2]
+            );
         }
         sync_block();
         int shared_tile_2[16];
@@ -420,21 +494,28 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_8_i32(
-                lds, &shared_tile_2[2 * i_2],
-                row_8 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + 131072);
+                lds,
+                &shared_tile_2[2 * i_2],
+                row_8 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&dkey[4 * i_2], &shared_tile_2[4 * subtile], &query_2[8 * subtile + 4 * i_2]);
+                mfma_k32_bf16(&dkey[4 * i_2], &shared_tile_2[4 * subtile], &query_2[8 * subtile + 4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
         sync_block();
-        int row_9 = shared + 64 * (lane & 15) + 2048 * (warp >> 1) + 16 * ((2 * (warp & 1) + (lane >> 5)) ^ ((lane >> 1) & 3)) + 8 * ((lane >> 4) & 1);
+        int row_9 = (
+            shared + 64 * (lane & 15) + 2048 * (warp >> 1) + 16 * ((2 * (warp & 1) + (lane >> 5)) ^ ((lane >> 1) & 3))
+            + 8 * ((lane >> 4) & 1)
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            store_shared_8_i32(lds, row_9 + 1024 * i_2 + 131072, &tile[2 * i_2]);
+            store_shared_8_i32(lds, row_9 + 1024 * i_2 + P_TILE_BUFFER, &p_bf16[2 * i_2]);
         }
         sync_block();
         int shared_tile_3[16];
@@ -442,72 +523,109 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_8_i32(
-                lds, &shared_tile_3[2 * i_2],
-                row_10 + 1024 * (i_2 / 2) + 16 * ((2 * (i_2 % 2) + (lane >> 5)) ^ ((lane >> 1) & 3)) + 131072);
+                lds,
+                &shared_tile_3[2 * i_2],
+                row_10 + 1024 * (i_2 / 2) + 16 * ((2 * (i_2 % 2) + (lane >> 5)) ^ ((lane >> 1) & 3)) + P_TILE_BUFFER
+            );
         }
-        float product_3[32] = {};
+        float key_product_2[32] = {};
         int whole128_fragments[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            whole128_fragments[i_2] = (key_2[i_2 / 4 + 4 * (i_2 % 4)] & 65535) | ((key_2[i_2 / 4 + 4 * (i_2 % 4) + 2] & 65535) << 16);
+            whole128_fragments[i_2] = (
+                (key_2[i_2 / 4 + 4 * (i_2 % 4)] & 65535) | ((key_2[i_2 / 4 + 4 * (i_2 % 4) + 2] & 65535) << 16)
+            );
         }
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            mfma_32_bf16_bf16(&product_3[4 * i_2], &shared_tile_3[4 * (i_2 / 2)], &whole128_fragments[4 * (i_2 % 2)]);
+            mfma_k32_bf16(&key_product_2[4 * i_2], &shared_tile_3[4 * (i_2 / 2)], &whole128_fragments[4 * (i_2 % 2)]);
         }
         float dq_out[32];
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
-            dq_out[i_2] = product_3[(i_2 / 2) % 4 + 4 * (i_2 % 2) + 8 * (i_2 / 8)];
+            dq_out[i_2] = key_product_2[i_2 / 2 % 4 + 4 * (i_2 % 2) + 8 * (i_2 / 8)];
         }
         int i_left = dq_shape2 - 128 * i - 4 * (lane >> 4) - 64 * (warp & 1);
         int whole128_left_4 = dq_shape3 - (lane & 15) - 32 * (warp >> 1);
-        long dq_at = dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1) + long(128 * i + 4 * (lane >> 4) + 64 * (warp & 1)) * int(dq_stride2) + 4 * long((lane & 15) + 32 * (warp >> 1));
+        long dq_at = (
+            dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1)
+            + long(128 * i + 4 * (lane >> 4) + 64 * (warp & 1)) * int(dq_stride2)
+            + 4 * long((lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
             merge_global_add_f32(
-                dq_at + long((i_2 / 2) % 4 + 16 * (i_2 / 8)) * int(dq_stride2) + 64 * (i_2 % 2),
+                dq_at + long(i_2 / 2 % 4 + 16 * (i_2 / 8)) * int(dq_stride2) + 64 * (i_2 % 2),
                 dq_out[i_2],
-                (((i_2 / 2) % 4 + 16 * (i_2 / 8)) < i_left) & ((16 * (i_2 % 2)) < whole128_left_4));
+                (i_2 / 2 % 4 + 16 * (i_2 / 8) < i_left) & (16 * (i_2 % 2) < whole128_left_4)
+            );
         }
     }
+
     // The tile at the edge, if there is one.
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     #pragma nounroll
-    for (int i = i_full; i < (i_iterations); i += 1) {
+    for (int i = i_full; i < i_iterations; ++i) {
         copy_wait_0();
         sync_block();
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         long q_corner_2 = q + long(b) * q_stride0 + long(h) * q_stride1 + long(128 * i + 128) * q_stride2;
-        int q_limit_2 = ((i + 1) < i_iterations) ? 0x7FFFFFF0 : 0;
+        int q_limit_2 = (i + 1 < i_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i_2 + 1024 * warp,
+                lds,
+                shared + free + 8192 * i_2 + 1024 * warp,
                 q_corner_2,
                 q_limit_2,
-                ((128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128) < q_shape2) ? ((64 * (i_2 % 2) + (thread >> 3)) * int(q_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i_2 / 2)) : 0x7FFFFFF0);
+                (128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128 < q_shape2)
+                ? (
+                    (64 * (i_2 % 2) + (thread >> 3)) * int(q_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                    + 128 * (i_2 / 2)
+                )
+                : 0x7FFFFFF0
+            );
         }
-        long grad_corner_2 = grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(128 * i + 128) * grad_stride2;
-        int grad_limit_2 = ((i + 1) < i_iterations) ? 0x7FFFFFF0 : 0;
+        long grad_corner_2 = (
+            grad + long(b) * grad_stride0 + long(h) * grad_stride1 + long(128 * i + 128) * grad_stride2
+        );
+        int grad_limit_2 = (i + 1 < i_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i_2 + 1024 * warp + 32768,
+                lds,
+                shared + free + 8192 * i_2 + 1024 * warp + GRAD_IN_SLOT,
                 grad_corner_2,
                 grad_limit_2,
-                ((128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128) < grad_shape2) ? ((64 * (i_2 % 2) + (thread >> 3)) * int(grad_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * (i_2 / 2)) : 0x7FFFFFF0);
+                (128 * i + 64 * (i_2 % 2) + (thread >> 3) + 128 < grad_shape2)
+                ? (
+                    (64 * (i_2 % 2) + (thread >> 3)) * int(grad_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                    + 128 * (i_2 / 2)
+                )
+                : 0x7FFFFFF0
+            );
         }
+
+        // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int query[32];
         int row = slot + 128 * (lane & 15) + 4096 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_16_i32(
-                lds, &query[4 * i_2],
-                row + 2048 * ((i_2 / 2) % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds,
+                &query[4 * i_2],
+                row + 2048 * (i_2 / 2 % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[8] = {};
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+        float key_product[8] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[8];
@@ -517,18 +635,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&product[4 * i_2], &key[4 * subtile], &i_fragments[4 * i_2]);
+                mfma_k32_bf16(&key_product[4 * i_2], &key[4 * subtile], &i_fragments[4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int g[32];
         int row_2 = slot + 128 * (lane & 15) + 4096 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_16_i32(
-                lds, &g[4 * i_2],
-                row_2 + 2048 * ((i_2 / 2) % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7)) + 32768);
+                lds,
+                &g[4 * i_2],
+                row_2 + 2048 * (i_2 / 2 % 2) + 16384 * (i_2 / 4) + 16 * ((4 * (i_2 % 2) + (lane >> 4)) ^ (lane & 7))
+                + GRAD_IN_SLOT
+            );
         }
-        float product_2[8] = {};
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+        float value_product[8] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             int i_fragments[8];
@@ -538,102 +663,137 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
             }
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&product_2[4 * i_2], &value[4 * subtile], &i_fragments[4 * i_2]);
+                mfma_k32_bf16(&value_product[4 * i_2], &value[4 * subtile], &i_fragments[4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
         float p[8];
         float lse2_tile[2];
-        long lse2_at = lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1) + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1));
+        long lse2_at = (
+            lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1)
+            + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
             load_global_4_f32(&lse2_tile[i_2], lse2_at + 64 * i_2, true);
         }
-        float common[2];
+        float lse2_scaled[2];
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            common[i_2] = lse2_tile[i_2] * 0.5f;
+            lse2_scaled[i_2] = lse2_tile[i_2] * 0.5f;
         }
-        float common_2[8];
+        float lse2_exp2[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            common_2[i_2] = __builtin_amdgcn_exp2f((product[i_2] * number_2) - common[i_2 / 4]);
+            lse2_exp2[i_2] = __builtin_amdgcn_exp2f(key_product[i_2] * scale_scaled_2 - lse2_scaled[i_2 / 4]);
         }
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            p[i_2] = common_2[i_2] * common_2[i_2];
+            p[i_2] = lse2_exp2[i_2] * lse2_exp2[i_2];
         }
-        int tile[4];
-        int common_3[4];
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+        int p_bf16[4];
+        int j_index[4];
         int j_first = j0 + 4 * (lane >> 4) + 16 * (warp & 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            common_3[i_2] = j_first + i_2;
+            j_index[i_2] = j_first + i_2;
         }
-        bool common_4[4];
+        bool j_inside[4];
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            common_4[i_2] = common_3[i_2] < k_shape2;
+            j_inside[i_2] = j_index[i_2] < k_shape2;
         }
-        int common_5[2];
+        int i_index[2];
         int i_first = 128 * i + (lane & 15) + 32 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            common_5[i_2] = i_first + 16 * i_2;
+            i_index[i_2] = i_first + 16 * i_2;
         }
-        bool common_6[2];
+        bool i_inside[2];
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            common_6[i_2] = common_5[i_2] < q_shape2;
+            i_inside[i_2] = i_index[i_2] < q_shape2;
         }
         float delta_tile[2];
-        long delta_at = delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1));
+        long delta_at = (
+            delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1)
+            + 4 * long(128 * i + (lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
             load_global_4_f32(&delta_tile[i_2], delta_at + 64 * i_2, true);
         }
         #pragma unroll
         for (int i_2 = 0; i_2 < 4; ++i_2) {
-            tile[i_2] = pack_bf16(common_4[2 * (i_2 % 2)] ? (common_6[i_2 / 2] ? (p[2 * i_2] * (product_2[2 * i_2] - delta_tile[i_2 / 2])) : 0.0f) : 0.0f, common_4[2 * (i_2 % 2) + 1] ? (common_6[i_2 / 2] ? (p[2 * i_2 + 1] * (product_2[2 * i_2 + 1] - delta_tile[i_2 / 2])) : 0.0f) : 0.0f);
+            p_bf16[i_2] = pack_bf16(
+                j_inside[2 * (i_2 % 2)]
+                ? (i_inside[i_2 / 2] ? (p[2 * i_2] * (value_product[2 * i_2] - delta_tile[i_2 / 2])) : 0.0f) : 0.0f,
+                j_inside[2 * (i_2 % 2) + 1]
+                ? (i_inside[i_2 / 2] ? (p[2 * i_2 + 1] * (value_product[2 * i_2 + 1] - delta_tile[i_2 / 2])) : 0.0f)
+                : 0.0f
+            );
         }
+
+        // > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
         int query_2[32];
         int row_3 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_transposed_16_8(
-                lds, &query_2[2 * i_2],
-                row_3 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4) + 16 * ((4 * ((warp >> 1) & 1) + 2 * ((i_2 / 2) % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)));
+            load_transposed_b16_8(
+                lds,
+                &query_2[2 * i_2],
+                row_3 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 / 2 % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7))
+            );
         }
         int g_2[32];
         int row_4 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 8 * (lane & 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 16; ++i_2) {
-            load_transposed_16_8(
-                lds, &g_2[2 * i_2],
-                row_4 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4) + 16 * ((4 * ((warp >> 1) & 1) + 2 * ((i_2 / 2) % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 32768);
+            load_transposed_b16_8(
+                lds,
+                &g_2[2 * i_2],
+                row_4 + 2048 * (i_2 % 2) + 4096 * (i_2 / 4)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 / 2 % 2) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7))
+                + GRAD_IN_SLOT
+            );
         }
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         sync_block();
-        int common_7[2];
+
+        // > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+        int i_index_2[2];
         int i_first_2 = 128 * i + (lane & 15) + 32 * (warp >> 1);
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            common_7[i_2] = i_first_2 + 16 * i_2;
+            i_index_2[i_2] = i_first_2 + 16 * i_2;
         }
-        bool common_8[2];
+        bool i_inside_2[2];
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            common_8[i_2] = common_7[i_2] < q_shape2;
+            i_inside_2[i_2] = i_index_2[i_2] < q_shape2;
         }
+
+        // > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
         int tile_out[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            tile_out[i_2] = pack_bf16(common_8[i_2 % 2] ? p[i_2 / 2 + 4 * (i_2 % 2)] : 0.0f, 0.0f);
+            tile_out[i_2] = pack_bf16(i_inside_2[i_2 % 2] ? p[i_2 / 2 + 4 * (i_2 % 2)] : 0.0f, 0.0f);
         }
         int row_5 = shared + 512 * (lane >> 4) + 2048 * (warp & 1) + 4096 * (warp >> 2) + 2 * (lane & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             store_shared_2_i32(
-                lds, row_5 + 128 * (i_2 / 2) + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2)) + 131072,
-                &tile_out[i_2]);
+                lds,
+                row_5 + 128 * (i_2 / 2)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2))
+                + P_TILE_BUFFER,
+                &tile_out[i_2]
+            );
         }
         sync_block();
         int shared_tile[16];
@@ -641,28 +801,36 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i_2],
-                row_6 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + 131072);
+                lds,
+                &shared_tile[2 * i_2],
+                row_6 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&dvalue[4 * i_2], &shared_tile[4 * subtile], &g_2[8 * subtile + 4 * i_2]);
+                mfma_k32_bf16(&dvalue[4 * i_2], &shared_tile[4 * subtile], &g_2[8 * subtile + 4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:118: dkey += ds @ query
         sync_block();
         int tile_out_2[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            tile_out_2[i_2] = tile[2 * (i_2 % 2) + i_2 / 4] >> (16 * ((i_2 / 2) % 2));
+            tile_out_2[i_2] = p_bf16[2 * (i_2 % 2) + i_2 / 4] >> (16 * (i_2 / 2 % 2));
         }
         int row_7 = shared + 512 * (lane >> 4) + 2048 * (warp & 1) + 4096 * (warp >> 2) + 2 * (lane & 7);
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             store_shared_2_i32(
-                lds, row_7 + 128 * (i_2 / 2) + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2)) + 131072,
-                &tile_out_2[i_2]);
+                lds,
+                row_7 + 128 * (i_2 / 2)
+                + 16 * ((4 * ((warp >> 1) & 1) + 2 * (i_2 % 2) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i_2 / 2))
+                + P_TILE_BUFFER,
+                &tile_out_2[i_2]
+            );
         }
         sync_block();
         int shared_tile_2[16];
@@ -670,21 +838,28 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_8_i32(
-                lds, &shared_tile_2[2 * i_2],
-                row_8 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + 131072);
+                lds,
+                &shared_tile_2[2 * i_2],
+                row_8 + 4096 * (i_2 / 4) + 16 * ((2 * (i_2 % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
             #pragma unroll
             for (int i_2 = 0; i_2 < 2; ++i_2) {
-                mfma_32_bf16_bf16(&dkey[4 * i_2], &shared_tile_2[4 * subtile], &query_2[8 * subtile + 4 * i_2]);
+                mfma_k32_bf16(&dkey[4 * i_2], &shared_tile_2[4 * subtile], &query_2[8 * subtile + 4 * i_2]);
             }
         }
+
+        // > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
         sync_block();
-        int row_9 = shared + 64 * (lane & 15) + 2048 * (warp >> 1) + 16 * ((2 * (warp & 1) + (lane >> 5)) ^ ((lane >> 1) & 3)) + 8 * ((lane >> 4) & 1);
+        int row_9 = (
+            shared + 64 * (lane & 15) + 2048 * (warp >> 1) + 16 * ((2 * (warp & 1) + (lane >> 5)) ^ ((lane >> 1) & 3))
+            + 8 * ((lane >> 4) & 1)
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 2; ++i_2) {
-            store_shared_8_i32(lds, row_9 + 1024 * i_2 + 131072, &tile[2 * i_2]);
+            store_shared_8_i32(lds, row_9 + 1024 * i_2 + P_TILE_BUFFER, &p_bf16[2 * i_2]);
         }
         sync_block();
         int shared_tile_3[16];
@@ -692,37 +867,50 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
             load_shared_8_i32(
-                lds, &shared_tile_3[2 * i_2],
-                row_10 + 1024 * (i_2 / 2) + 16 * ((2 * (i_2 % 2) + (lane >> 5)) ^ ((lane >> 1) & 3)) + 131072);
+                lds,
+                &shared_tile_3[2 * i_2],
+                row_10 + 1024 * (i_2 / 2) + 16 * ((2 * (i_2 % 2) + (lane >> 5)) ^ ((lane >> 1) & 3)) + P_TILE_BUFFER
+            );
         }
-        float product_3[32] = {};
+        float key_product_2[32] = {};
         int whole128_fragments[8];
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            whole128_fragments[i_2] = (key_2[i_2 / 4 + 4 * (i_2 % 4)] & 65535) | ((key_2[i_2 / 4 + 4 * (i_2 % 4) + 2] & 65535) << 16);
+            whole128_fragments[i_2] = (
+                (key_2[i_2 / 4 + 4 * (i_2 % 4)] & 65535) | ((key_2[i_2 / 4 + 4 * (i_2 % 4) + 2] & 65535) << 16)
+            );
         }
         #pragma unroll
         for (int i_2 = 0; i_2 < 8; ++i_2) {
-            mfma_32_bf16_bf16(&product_3[4 * i_2], &shared_tile_3[4 * (i_2 / 2)], &whole128_fragments[4 * (i_2 % 2)]);
+            mfma_k32_bf16(&key_product_2[4 * i_2], &shared_tile_3[4 * (i_2 / 2)], &whole128_fragments[4 * (i_2 % 2)]);
         }
         float dq_out[32];
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
-            dq_out[i_2] = product_3[(i_2 / 2) % 4 + 4 * (i_2 % 2) + 8 * (i_2 / 8)];
+            dq_out[i_2] = key_product_2[i_2 / 2 % 4 + 4 * (i_2 % 2) + 8 * (i_2 / 8)];
         }
         int i_left = dq_shape2 - 128 * i - 4 * (lane >> 4) - 64 * (warp & 1);
         int whole128_left_4 = dq_shape3 - (lane & 15) - 32 * (warp >> 1);
-        long dq_at = dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1) + long(128 * i + 4 * (lane >> 4) + 64 * (warp & 1)) * int(dq_stride2) + 4 * long((lane & 15) + 32 * (warp >> 1));
+        long dq_at = (
+            dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1)
+            + long(128 * i + 4 * (lane >> 4) + 64 * (warp & 1)) * int(dq_stride2)
+            + 4 * long((lane & 15) + 32 * (warp >> 1))
+        );
         #pragma unroll
         for (int i_2 = 0; i_2 < 32; ++i_2) {
             merge_global_add_f32(
-                dq_at + long((i_2 / 2) % 4 + 16 * (i_2 / 8)) * int(dq_stride2) + 64 * (i_2 % 2),
+                dq_at + long(i_2 / 2 % 4 + 16 * (i_2 / 8)) * int(dq_stride2) + 64 * (i_2 % 2),
                 dq_out[i_2],
-                (((i_2 / 2) % 4 + 16 * (i_2 / 8)) < i_left) & ((16 * (i_2 % 2)) < whole128_left_4));
+                (i_2 / 2 % 4 + 16 * (i_2 / 8) < i_left) & (16 * (i_2 % 2) < whole128_left_4)
+            );
         }
     }
+
+    // > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
     copy_wait_0();
     sync_block();
+
+    // > attention_kernels.py:124: dk[b, h, j, :], dv[b, h, j, :] = dkey * scale, dvalue
     int dk_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -730,13 +918,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
     }
     int j_left_4 = dk_shape2 - j0 - 4 * (lane >> 4) - 16 * (warp & 1);
     int whole128_left_4 = dk_shape3 - (lane & 15) - 32 * (warp >> 1);
-    long dk_at = dk + long(b) * int(dk_stride0) + long(h) * int(dk_stride1) + long(j0 + 4 * (lane >> 4) + 16 * (warp & 1)) * int(dk_stride2) + 2 * long((lane & 15) + 32 * (warp >> 1));
+    long dk_at = (
+        dk + long(b) * int(dk_stride0) + long(h) * int(dk_stride1)
+        + long(j0 + 4 * (lane >> 4) + 16 * (warp & 1)) * int(dk_stride2) + 2 * long((lane & 15) + 32 * (warp >> 1))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_2_i32(
             dk_at + long(i / 2) * int(dk_stride2) + 32 * (i % 2),
             &dk_out[i],
-            ((i / 2) < j_left_4) & ((16 * (i % 2)) < whole128_left_4));
+            (i / 2 < j_left_4) & (16 * (i % 2) < whole128_left_4)
+        );
     }
     int dv_out[8];
     #pragma unroll
@@ -745,12 +937,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void b
     }
     int j_left_5 = dv_shape2 - j0 - 4 * (lane >> 4) - 16 * (warp & 1);
     int whole128_left_5 = dv_shape3 - (lane & 15) - 32 * (warp >> 1);
-    long dv_at = dv + long(b) * int(dv_stride0) + long(h) * int(dv_stride1) + long(j0 + 4 * (lane >> 4) + 16 * (warp & 1)) * int(dv_stride2) + 2 * long((lane & 15) + 32 * (warp >> 1));
+    long dv_at = (
+        dv + long(b) * int(dv_stride0) + long(h) * int(dv_stride1)
+        + long(j0 + 4 * (lane >> 4) + 16 * (warp & 1)) * int(dv_stride2) + 2 * long((lane & 15) + 32 * (warp >> 1))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_2_i32(
             dv_at + long(i / 2) * int(dv_stride2) + 32 * (i % 2),
             &dv_out[i],
-            ((i / 2) < j_left_5) & ((16 * (i % 2)) < whole128_left_5));
+            (i / 2 < j_left_5) & (16 * (i % 2) < whole128_left_5)
+        );
     }
 }

@@ -3,9 +3,10 @@
 // Schedule: i=32, warps=2
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_backward_kernel: (o_shape0 * o_shape1) * ((o_shape2 + 31) / 32) workgroups of 128
+//   prepare_backward_kernel: o_shape0 * o_shape1 * ((o_shape2 + 31) / 32) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -63,40 +64,19 @@ DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_backward_kernel(
-    int o_shape1,
-    int o_shape2,
-    int o_shape3,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    int grad_shape2,
-    int grad_shape3,
-    long grad,
-    long grad_stride0,
-    long grad_stride1,
-    long grad_stride2,
-    long lse2,
-    long lse2_stride0,
-    long lse2_stride1,
-    long delta,
-    long delta_stride0,
-    long delta_stride1,
-    int dq_shape2,
-    int dq_shape3,
-    long dq,
-    long dq_stride0,
-    long dq_stride1,
+extern "C" KERNEL(128) void prepare_backward_kernel(
+    int o_shape1, int o_shape2, int o_shape3, long o, long o_stride0, long o_stride1, long o_stride2, long lse,
+    long lse_stride0, long lse_stride1, int grad_shape2, int grad_shape3, long grad, long grad_stride0,
+    long grad_stride1, long grad_stride2, long lse2, long lse2_stride0, long lse2_stride1, long delta,
+    long delta_stride0, long delta_stride1, int dq_shape2, int dq_shape3, long dq, long dq_stride0, long dq_stride1,
     long dq_stride2
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > attention_kernels.py:81: for b, h, i in tw.grid(tw.each(o.shape[0]), tw.each(o.shape[1]), o.shape[2]):
     int h_tiles = o_shape1;
     int i_tiles = (o_shape2 + 31) >> 5;
     int item = block;
@@ -107,32 +87,38 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int i0 = 32 * i_tile;
     int h = h_tile;
     int b = rest_2;
+
+    // > attention_kernels.py:82: mean = (o[b, h, i, :] * grad[b, h, i, :]).sum(1)
     int o_tile[16];
     int i_left = o_shape2 - i0 - (lane >> 5) - 2 * warp;
     int whole128_left = o_shape3 - 4 * (lane & 31);
-    long o_at = o + long(b) * int(o_stride0) + long(h) * int(o_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(o_stride2) + 2 * long(4 * (lane & 31));
+    long o_at = (
+        o + long(b) * int(o_stride0) + long(h) * int(o_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(o_stride2)
+        + 2 * long(4 * (lane & 31))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_8_i32(
-            &o_tile[2 * i],
-            o_at + long(4 * i) * int(o_stride2),
-            ((4 * i) < i_left) & (0 < whole128_left));
+        load_global_8_i32(&o_tile[2 * i], o_at + long(4 * i) * int(o_stride2), (4 * i < i_left) & (whole128_left > 0));
     }
     int grad_tile[16];
     int i_left_2 = grad_shape2 - i0 - (lane >> 5) - 2 * warp;
     int whole128_left_2 = grad_shape3 - 4 * (lane & 31);
-    long grad_at = grad + long(b) * int(grad_stride0) + long(h) * int(grad_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(grad_stride2) + 2 * long(4 * (lane & 31));
+    long grad_at = (
+        grad + long(b) * int(grad_stride0) + long(h) * int(grad_stride1)
+        + long(i0 + (lane >> 5) + 2 * warp) * int(grad_stride2) + 2 * long(4 * (lane & 31))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_8_i32(
-            &grad_tile[2 * i],
-            grad_at + long(4 * i) * int(grad_stride2),
-            ((4 * i) < i_left_2) & (0 < whole128_left_2));
+            &grad_tile[2 * i], grad_at + long(4 * i) * int(grad_stride2), (4 * i < i_left_2) & (whole128_left_2 > 0)
+        );
     }
     float mean[8] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        mean[i / 4] = mean[i / 4] + (widen_bf16(o_tile[i / 2] >> (16 * (i % 2))) * widen_bf16(grad_tile[i / 2] >> (16 * (i % 2))));
+        mean[i / 4] = (
+            mean[i / 4] + widen_bf16(o_tile[i / 2] >> (16 * (i % 2))) * widen_bf16(grad_tile[i / 2] >> (16 * (i % 2)))
+        );
     }
     #pragma unroll
     for (int step = 0; step < 5; ++step) {
@@ -143,13 +129,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
             mean[i] = mean[i] + other[0];
         }
     }
-    bool is_owner = (lane - 32 * (lane >> 5)) == 0;
-    long delta_at = delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(i0 + (lane >> 5) + 2 * warp);
+
+    // > attention_kernels.py:83: delta[b, h, i] = mean if grad_lse is None else mean - grad_lse[b, h, i]
+    bool is_owner = lane - 32 * (lane >> 5) == 0;
+    long delta_at = (
+        delta + long(b) * int(delta_stride0) + long(h) * int(delta_stride1) + 4 * long(i0 + (lane >> 5) + 2 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_4_f32(delta_at + 16 * i, &mean[i], is_owner);
     }
-    bool is_owner_2 = (lane - 32 * (lane >> 5)) == 0;
+
+    // > attention_kernels.py:84: lse2[b, h, i], dq[b, h, i, :] = lse[b, h, i] * LOG2_E, 0
+    bool is_owner_2 = lane - 32 * (lane >> 5) == 0;
     float lse_tile[8];
     long lse_at = lse + long(b) * int(lse_stride0) + long(h) * int(lse_stride1) + 4 * long(i0 + (lane >> 5) + 2 * warp);
     #pragma unroll
@@ -161,7 +153,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     for (int i = 0; i < 8; ++i) {
         lse2_out[i] = lse_tile[i] * 1.4426950216293335f;
     }
-    long lse2_at = lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1) + 4 * long(i0 + (lane >> 5) + 2 * warp);
+    long lse2_at = (
+        lse2 + long(b) * int(lse2_stride0) + long(h) * int(lse2_stride1) + 4 * long(i0 + (lane >> 5) + 2 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_4_f32(lse2_at + 16 * i, &lse2_out[i], is_owner_2);
@@ -173,12 +167,14 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
     int i_left_3 = dq_shape2 - i0 - (lane >> 5) - 2 * warp;
     int whole128_left_3 = dq_shape3 - 4 * (lane & 31);
-    long dq_at = dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(dq_stride2) + 4 * long(4 * (lane & 31));
+    long dq_at = (
+        dq + long(b) * int(dq_stride0) + long(h) * int(dq_stride1) + long(i0 + (lane >> 5) + 2 * warp) * int(dq_stride2)
+        + 4 * long(4 * (lane & 31))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_16_f32(
-            dq_at + long(4 * i) * int(dq_stride2),
-            &dq_out[4 * i],
-            ((4 * i) < i_left_3) & (0 < whole128_left_3));
+            dq_at + long(4 * i) * int(dq_stride2), &dq_out[4 * i], (4 * i < i_left_3) & (whole128_left_3 > 0)
+        );
     }
 }

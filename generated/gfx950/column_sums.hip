@@ -8,6 +8,7 @@
 // total_parts is a workspace of 256 * long(x_shape1) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -87,58 +88,63 @@ DEVICE void load_global_16_f32_once(float *words, long address, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void column_sums_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long total_parts
-) {
+extern "C" KERNEL(512) void column_sums_kernel(int x_shape0, int x_shape1, long x, long x_stride0, long total_parts) {
     __attribute__((shared, aligned(1024))) char lds[4096];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for n in tw.grid(x.shape[1]):
     int n_tiles = x_shape1 >> 7;
     int item = block;
     int longer = item / n_tiles;
     int plane = item - longer * n_tiles;
     int part = longer;
     int n0 = 128 * plane;
-    int number = mul_i32(part, (((x_shape0 + 127) >> 7) + 63) >> 6);
-    int number_2 = min_i32(number, (x_shape0 + 127) >> 7);
-    int m_first = number_2;
-    int number_3 = sub_i32((x_shape0 + 127) >> 7, number_2);
-    int number_4 = min_i32((((x_shape0 + 127) >> 7) + 63) >> 6, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int m_last = number_5;
+
+    // > kernel.py:12: for m in tw.loop(x.shape[0]):
+    int part_scaled = mul_i32(part, (((x_shape0 + 127) >> 7) + 63) >> 6);
+    int part_min = min_i32(part_scaled, (x_shape0 + 127) >> 7);
+    int m_first = part_min;
+    int part_difference = sub_i32((x_shape0 + 127) >> 7, part_min);
+    int part_min_2 = min_i32((((x_shape0 + 127) >> 7) + 63) >> 6, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int m_last = part_sum;
     float total[8] = {};
     int m_iterations = ((min_i32(128 * m_last, x_shape0) + 127) >> 7) - m_first;
     #pragma nounroll
-    for (int m = 0; m < (m_iterations); m += 1) {
+    for (int m = 0; m < m_iterations; ++m) {
+        // > kernel.py:13: total += x[m, n].sum(0)
         int x_tile[16];
         int m_left = min_i32(128 * m_last, x_shape0) - 128 * m_first - 128 * m - (lane >> 4) - 4 * warp;
-        long x_at = x + long(128 * m_first + 128 * m + (lane >> 4) + 4 * warp) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15));
+        long x_at = (
+            x + long(128 * m_first + 128 * m + (lane >> 4) + 4 * warp) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32_once(&x_tile[4 * i], x_at + long(32 * i) * int(x_stride0), (32 * i) < m_left);
+            load_global_16_i32_once(&x_tile[4 * i], x_at + long(32 * i) * int(x_stride0), 32 * i < m_left);
         }
-        float total_2[8] = {};
+        float x_sum[8] = {};
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i % 8] = total_2[i % 8] + widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
+            x_sum[i % 8] = x_sum[i % 8] + widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
         }
-        float total_3[8];
+        float total_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_3[i] = total[i] + total_2[i];
+            total_2[i] = total[i] + x_sum[i];
         }
+
+        // > kernel.py:12: for m in tw.loop(x.shape[0]):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total[i] = total_3[i];
+            total[i] = total_2[i];
         }
     }
+
+    // > kernel.py:13: total += x[m, n].sum(0)
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         #pragma unroll
@@ -166,7 +172,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void c
             total[i] = total[i] + other[0];
         }
     }
-    bool is_owner = ((lane - (lane & 15)) == 0) & (warp == 0);
+
+    // > kernel.py:12: for m in tw.loop(x.shape[0]):
+    bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
     long total_parts_at = total_parts + part * (4 * long(x_shape1)) + 4 * long(n0 + 8 * (lane & 15));
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -174,62 +182,70 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void c
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_m(
-    int x_shape1,
-    long y,
-    long total_parts
-) {
+extern "C" KERNEL(128) void join_m(int x_shape1, long y, long total_parts) {
     __attribute__((shared, aligned(1024))) char lds[512];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for n in tw.grid(x.shape[1]):
     int item = block;
     int n0 = 64 * item;
+
+    // > kernel.py:12: for m in tw.loop(x.shape[0]):
     float total[32];
-    long total_parts_at = total_parts + ((lane >> 4) + 4 * warp) * (4 * long(x_shape1)) + 4 * long(n0 + 4 * (lane & 15));
+    long total_parts_at = (
+        total_parts + ((lane >> 4) + 4 * warp) * (4 * long(x_shape1)) + 4 * long(n0 + 4 * (lane & 15))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        load_global_16_f32_once(&total[4 * i], total_parts_at + (8 * i) * (4 * long(x_shape1)), true);
+        load_global_16_f32_once(&total[4 * i], total_parts_at + 8 * i * (4 * long(x_shape1)), true);
     }
-    float total_2[4] = {};
+    float total_sum[4] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_2[i % 4] = total_2[i % 4] + total[i];
+        total_sum[i % 4] = total_sum[i % 4] + total[i];
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << step);
-            total_2[i] = total_2[i] + other[0];
+            shuffle_xor_f32(other[0], total_sum[i], 16 << step);
+            total_sum[i] = total_sum[i] + other[0];
         }
     }
     sync_block();
     int partials = shared + 8 * (lane & 15) + 4 * warp;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_4_f32(lds, partials + 128 * i, &total_2[i]);
+        store_shared_4_f32(lds, partials + 128 * i, &total_sum[i]);
     }
     sync_block();
     int partials_2 = shared + 8 * (lane & 15);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        total_2[i] = 0.0f;
+        total_sum[i] = 0.0f;
         #pragma unroll
         for (int j = 0; j < 2; ++j) {
             float other[1];
             load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j);
-            total_2[i] = total_2[i] + other[0];
+            total_sum[i] = total_sum[i] + other[0];
         }
     }
-    bool is_owner = ((lane - (lane & 15)) == 0) & (warp == 0);
-    float total_3[4];
+
+    // > kernel.py:14: y[n] = total
+    bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
+
+    // > kernel.py:12: for m in tw.loop(x.shape[0]):
+    float total_2[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        total_3[i] = 0.0f + total_2[i];
+        total_2[i] = 0.0f + total_sum[i];
     }
-    store_global_16_f32(y + 4 * long(n0 + 4 * (lane & 15)), total_3, is_owner);
+
+    // > kernel.py:14: y[n] = total
+    store_global_16_f32(y + 4 * long(n0 + 4 * (lane & 15)), total_2, is_owner);
 }

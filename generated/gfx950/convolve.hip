@@ -3,9 +3,10 @@
 // Schedule: h=28, m=8, n=256, k=64, warps=8, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   convolve_kernel: ((x_shape0 * ((y_shape1 + 27) / 28)) * ((y_shape2 + 7) / 8)) * (y_shape3 / 256) workgroups of 512
+//   convolve_kernel: x_shape0 * ((y_shape1 + 27) / 28) * ((y_shape2 + 7) / 8) * (y_shape3 / 256) workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -33,7 +34,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -60,7 +63,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -70,7 +73,7 @@ DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_11_11_56() {
+DEVICE void spread_loads_after11_11_reads_56_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 11, 0);
@@ -95,44 +98,33 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void convolve_kernel(
-    int x_shape0,
-    int x_shape1,
-    int x_shape2,
-    int x_shape3,
-    long x,
-    long x_stride0,
-    long x_stride1,
-    long x_stride2,
-    int w_shape0,
-    int w_shape1,
-    int w_shape2,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    long w_stride2,
-    int y_shape1,
-    int y_shape2,
-    int y_shape3,
-    long y,
-    long y_stride0,
-    long y_stride1,
-    long y_stride2
+extern "C" KERNEL(512) void convolve_kernel(
+    int x_shape0, int x_shape1, int x_shape2, int x_shape3, long x, long x_stride0, long x_stride1, long x_stride2,
+    int w_shape0, int w_shape1, int w_shape2, long w, long w_stride0, long w_stride1, long w_stride2, int y_shape1,
+    int y_shape2, int y_shape3, long y, long y_stride0, long y_stride1, long y_stride2
 ) {
     __attribute__((shared, aligned(1024))) char lds[131072];
+    constexpr int SLOT_BYTES = 65536;
+    constexpr int W_IN_SLOT = 32768;
+
+    // From byte 0 of shared memory, 2 slots of 65536 bytes: x at 0, w at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 65536 bytes: x at 0, w at 32768.
+
+    // > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
     int b_tiles = x_shape0;
     int h_tiles = (y_shape1 + 27) / 28;
     int m_tiles = (y_shape2 + 7) >> 3;
     int n_tiles = y_shape3 >> 8;
     int item = block;
     int die = item & 7;
-    int neighbour = die * ((((b_tiles * h_tiles) * m_tiles) * n_tiles) >> 3) + min_i32(die, (((b_tiles * h_tiles) * m_tiles) * n_tiles) & 7) + (item >> 3);
+    int neighbour = (
+        die * ((b_tiles * h_tiles * m_tiles * n_tiles) >> 3) + min_i32(die, (b_tiles * h_tiles * m_tiles * n_tiles) & 7)
+        + (item >> 3)
+    );
     int plane = neighbour / (m_tiles * n_tiles);
     int place = neighbour - plane * (m_tiles * n_tiles);
     int band = 128 * (place / (128 * n_tiles));
@@ -146,70 +138,173 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void c
     int m0 = 8 * row;
     int h0 = 28 * h_tile;
     int b = rest;
+
+    // > kernel.py:11: acc = tw.zeros(h, m, n)
     float acc[112] = {};
+
+    // > kernel.py:12: for tap in tw.loop(tw.each(9)):
     #pragma nounroll
-    for (int tap = 0; tap < (9); tap += 1) {
-        int number = tap >> int(31);
-        int number_2 = tap ^ number;
-        int number_3 = mulhi_i32(number_2, int(-0x55555555));
-        int number_4 = number_3 >> int(1);
-        int number_5 = number_4 ^ number;
-        int number_6 = sub_i32(number_5, int(1));
-        int h_shift = number_6;
-        int number_7 = mul_i32(number_5, int(3));
-        int number_8 = sub_i32(tap, number_7);
-        int number_9 = sub_i32(number_8, int(1));
-        int m_shift = number_9;
+    for (int tap = 0; tap < 9; ++tap) {
+        // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap % 3, k].T
+        int tap_shifted = tap >> int(31);
+        int tap_xor = tap ^ tap_shifted;
+        int tap_mulhi = mulhi_i32(tap_xor, int(-0x55555555));
+        int tap_shifted_2 = tap_mulhi >> int(1);
+        int tap_xor_2 = tap_shifted_2 ^ tap_shifted;
+        int tap_difference = sub_i32(tap_xor_2, int(1));
+        int h_shift = tap_difference;
+        int tap_scaled = mul_i32(tap_xor_2, int(3));
+        int tap_difference_2 = sub_i32(tap, tap_scaled);
+        int tap_difference_3 = sub_i32(tap_difference_2, int(1));
+        int m_shift = tap_difference_3;
+
+        // > kernel.py:13: for k in tw.loop(x.shape[3]):
         int k_iterations = x_shape3 >> 6;
         int current = 0;
-        int free = 65536;
-        long x_corner = x + long(b) * x_stride0 + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1) + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2);
-        int x_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+        int free = SLOT_BYTES;
+
+        // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap % 3, k].T
+        long x_corner = (
+            x + long(b) * x_stride0 + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1)
+            + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2)
+        );
+        int x_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + 8192 * i + 1024 * warp,
+                lds,
+                shared + 8192 * i + 1024 * warp,
                 x_corner,
                 x_limit,
-                ((((8192 * i + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 28672) & ((0 <= (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + ((8 * i + (thread >> 6)) % 28))) & ((int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + ((8 * i + (thread >> 6)) % 28)) < x_shape1))) & ((0 <= (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7))) & ((int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7)) < x_shape2))) ? (((8 * i + (thread >> 6)) % 28) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (
+                        (8192 * i + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < 28672)
+                        & (
+                            (
+                                int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))
+                                + ((8 * i + (thread >> 6)) % 28)
+                                >= 0
+                            )
+                            & (
+                                int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))
+                                + ((8 * i + (thread >> 6)) % 28)
+                                < x_shape1
+                            )
+                        )
+                    )
+                    & (
+                        (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) >= 0)
+                        & (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) < x_shape2)
+                    )
+                )
+                ? (
+                    ((8 * i + (thread >> 6)) % 28) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2)
+                    + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                )
+                : 0x7FFFFFF0
+            );
         }
-        long w_corner = w + long(n0) * w_stride0 + mul_i64(long(number_5), w_stride1) + mul_i64(long(number_8), w_stride2);
-        int w_limit = (((0 < k_iterations) & ((0 <= number_5) & (number_5 < w_shape1))) & ((0 <= number_8) & (number_8 < w_shape2))) ? 0x7FFFFFF0 : 0;
+        long w_corner = (
+            w + long(n0) * w_stride0 + mul_i64(long(tap_xor_2), w_stride1) + mul_i64(long(tap_difference_2), w_stride2)
+        );
+        int w_limit = (
+            (
+                ((k_iterations > 0) & ((tap_xor_2 >= 0) & (tap_xor_2 < w_shape1)))
+                & ((tap_difference_2 >= 0) & (tap_difference_2 < w_shape2))
+            )
+            ? 0x7FFFFFF0 : 0
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + 8192 * i + 1024 * warp + 32768,
+                lds,
+                shared + 8192 * i + 1024 * warp + W_IN_SLOT,
                 w_corner,
                 w_limit,
-                ((n0 + 64 * i + (thread >> 3)) < w_shape0) ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (n0 + 64 * i + (thread >> 3) < w_shape0)
+                ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:13: for k in tw.loop(x.shape[3]):
         #pragma nounroll
-        for (int k = 0; k < (k_iterations); k += 1) {
+        for (int k = 0; k < k_iterations; ++k) {
             copy_wait_0();
             sync_block();
-            long x_corner_2 = x + long(b) * x_stride0 + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1) + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2) + 2 * long(64 * k + 64);
-            int x_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+
+            // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap %  ...
+            long x_corner_2 = (
+                x + long(b) * x_stride0
+                + mul_i64(long(int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))), x_stride1)
+                + mul_i64(long(int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2))), x_stride2)
+                + 2 * long(64 * k + 64)
+            );
+            int x_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
-                    lds, shared + free + 8192 * i + 1024 * warp,
+                    lds,
+                    shared + free + 8192 * i + 1024 * warp,
                     x_corner_2,
                     x_limit_2,
-                    ((((8192 * i + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 28672) & ((0 <= (int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + ((8 * i + (thread >> 6)) % 28))) & ((int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1)) + ((8 * i + (thread >> 6)) % 28)) < x_shape1))) & ((0 <= (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7))) & ((int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7)) < x_shape2))) ? (((8 * i + (thread >> 6)) % 28) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (
+                        (
+                            (8192 * i + 128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < 28672)
+                            & (
+                                (
+                                    int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))
+                                    + ((8 * i + (thread >> 6)) % 28)
+                                    >= 0
+                                )
+                                & (
+                                    int(min_i32(max_i32(long(h0) + h_shift, -28), x_shape1))
+                                    + ((8 * i + (thread >> 6)) % 28)
+                                    < x_shape1
+                                )
+                            )
+                        )
+                        & (
+                            (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) >= 0)
+                            & (int(min_i32(max_i32(long(m0) + m_shift, -8), x_shape2)) + ((thread >> 3) & 7) < x_shape2)
+                        )
+                    )
+                    ? (
+                        ((8 * i + (thread >> 6)) % 28) * int(x_stride1) + ((thread >> 3) & 7) * int(x_stride2)
+                        + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                    )
+                    : 0x7FFFFFF0
+                );
             }
-            long w_corner_2 = w + long(n0) * w_stride0 + mul_i64(long(number_5), w_stride1) + mul_i64(long(number_8), w_stride2) + 2 * long(64 * k + 64);
-            int w_limit_2 = ((((k + 1) < k_iterations) & ((0 <= number_5) & (number_5 < w_shape1))) & ((0 <= number_8) & (number_8 < w_shape2))) ? 0x7FFFFFF0 : 0;
+            long w_corner_2 = (
+                w + long(n0) * w_stride0 + mul_i64(long(tap_xor_2), w_stride1)
+                + mul_i64(long(tap_difference_2), w_stride2) + 2 * long(64 * k + 64)
+            );
+            int w_limit_2 = (
+                (
+                    ((k + 1 < k_iterations) & ((tap_xor_2 >= 0) & (tap_xor_2 < w_shape1)))
+                    & ((tap_difference_2 >= 0) & (tap_difference_2 < w_shape2))
+                )
+                ? 0x7FFFFFF0 : 0
+            );
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
-                    lds, shared + free + 8192 * i + 1024 * warp + 32768,
+                    lds,
+                    shared + free + 8192 * i + 1024 * warp + W_IN_SLOT,
                     w_corner_2,
                     w_limit_2,
-                    ((n0 + 64 * i + (thread >> 3)) < w_shape0) ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (n0 + 64 * i + (thread >> 3) < w_shape0)
+                    ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                    : 0x7FFFFFF0
+                );
             }
+
+            // > kernel.py:13: for k in tw.loop(x.shape[3]):
             free = current;
             int slot = shared + free;
-            current = 65536 - free;
+            current = SLOT_BYTES - free;
+
+            // > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap %  ...
             int row_2 = slot + 128 * (lane & 15) + 8192 * (warp & 3);
             int row_3 = slot + 14336 * (warp >> 2) + 128 * (lane & 15);
             #pragma unroll
@@ -218,42 +313,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void c
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     load_shared_16_i32(
-                        lds, &w_tile[4 * i],
-                        row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 32768);
+                        lds,
+                        &w_tile[4 * i],
+                        row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + W_IN_SLOT
+                    );
                 }
                 int x_tile[28];
                 #pragma unroll
                 for (int i = 0; i < 7; ++i) {
                     load_shared_16_i32(
-                        lds, &x_tile[4 * i],
-                        row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                        lds, &x_tile[4 * i], row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 28; ++i) {
-                    mfma_32_bf16_bf16(&acc[4 * i], &w_tile[4 * (i / 7)], &x_tile[4 * (i % 7)]);
+                    mfma_k32_bf16(&acc[4 * i], &w_tile[4 * (i / 7)], &x_tile[4 * (i % 7)]);
                 }
             }
-            spread_loads_11_11_56();
+
+            // > kernel.py:13: for k in tw.loop(x.shape[3]):
+            spread_loads_after11_11_reads_56_multiplies();
         }
         copy_wait_0();
         sync_block();
     }
+
+    // > kernel.py:15: y[b, h, m, n] = acc
     int h_left = y_shape1 - h0 - ((lane >> 3) & 1) - 14 * (warp >> 2);
     int m_left = y_shape2 - m0 - (lane & 7);
-    long y_at = y + long(b) * int(y_stride0) + long(h0 + ((lane >> 3) & 1) + 14 * (warp >> 2)) * int(y_stride1) + long(m0 + (lane & 7)) * int(y_stride2) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3));
+    long y_at = (
+        y + long(b) * int(y_stride0) + long(h0 + ((lane >> 3) & 1) + 14 * (warp >> 2)) * int(y_stride1)
+        + long(m0 + (lane & 7)) * int(y_stride2) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3))
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 7; ++subtile) {
         int y_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            y_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 28 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 28 * (i / 2) + 1]);
+            y_out[i] = pack_bf16(
+                acc[2 * (i % 2) + 4 * subtile + 28 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 28 * (i / 2) + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
-                y_at + long(2 * subtile) * int(y_stride1) + 32 * i,
-                &y_out[2 * i],
-                ((2 * subtile) < h_left) & (0 < m_left));
+                y_at + long(2 * subtile) * int(y_stride1) + 32 * i, &y_out[2 * i], (2 * subtile < h_left) & (m_left > 0)
+            );
         }
     }
 }

@@ -6,6 +6,7 @@
 //   dropout_kernel: x_shape0 * ((x_shape1 + 4095) / 4096) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -52,486 +53,504 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void dropout_kernel(
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int seed_shape0,
-    long seed,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    float p
+extern "C" KERNEL(128) void dropout_kernel(
+    int x_shape1, long x, long x_stride0, int seed_shape0, long seed, int y_shape1, long y, long y_stride0, float p
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m, n in tw.grid(*x.shape):
     int n_tiles = (x_shape1 + 4095) >> 12;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 4096 * n_tile;
     int m0 = rest;
+
+    // > kernel.py:11: kept = tw.random(seed[0], m.index[:, None], n.index[None, :]) >= p
     long seed_tile[1];
-    load_global_8_i64(seed_tile, seed, 0 < seed_shape0);
-    long number = seed_tile[0];
-    long number_2 = number >> long(32);
-    int number_3 = int(number);
-    int number_4 = int(number_2);
-    int number_5 = add_i32(number_3, int(-0x61C88647));
-    int number_6 = add_i32(number_4, int(-0x4498517B));
-    int number_7 = add_i32(number_5, int(-0x61C88647));
-    int number_8 = add_i32(number_6, int(-0x4498517B));
-    int number_9 = add_i32(number_7, int(-0x61C88647));
-    int number_10 = add_i32(number_8, int(-0x4498517B));
-    int number_11 = add_i32(number_9, int(-0x61C88647));
-    int number_12 = add_i32(number_10, int(-0x4498517B));
-    int number_13 = add_i32(number_11, int(-0x61C88647));
-    int number_14 = add_i32(number_12, int(-0x4498517B));
-    int number_15 = add_i32(number_13, int(-0x61C88647));
-    int number_16 = add_i32(number_14, int(-0x4498517B));
-    int number_17 = add_i32(number_15, int(-0x61C88647));
-    int number_18 = add_i32(number_16, int(-0x4498517B));
-    int number_19 = add_i32(number_17, int(-0x61C88647));
-    int number_20 = add_i32(number_18, int(-0x4498517B));
-    int number_21 = add_i32(number_19, int(-0x61C88647));
-    int number_22 = add_i32(number_20, int(-0x4498517B));
-    float number_23 = 1.0f - p;
-    int common[32];
+    load_global_8_i64(seed_tile, seed, seed_shape0 > 0);
+    long seed_value = seed_tile[0];
+    long seed_shifted = seed_value >> long(32);
+    int seed_i32 = int(seed_value);
+    int seed_i32_2 = int(seed_shifted);
+    int seed_sum = add_i32(seed_i32, int(-0x61C88647));
+    int seed_sum_2 = add_i32(seed_i32_2, int(-0x4498517B));
+    int seed_sum_3 = add_i32(seed_sum, int(-0x61C88647));
+    int seed_sum_4 = add_i32(seed_sum_2, int(-0x4498517B));
+    int seed_sum_5 = add_i32(seed_sum_3, int(-0x61C88647));
+    int seed_sum_6 = add_i32(seed_sum_4, int(-0x4498517B));
+    int seed_sum_7 = add_i32(seed_sum_5, int(-0x61C88647));
+    int seed_sum_8 = add_i32(seed_sum_6, int(-0x4498517B));
+    int seed_sum_9 = add_i32(seed_sum_7, int(-0x61C88647));
+    int seed_sum_10 = add_i32(seed_sum_8, int(-0x4498517B));
+    int seed_sum_11 = add_i32(seed_sum_9, int(-0x61C88647));
+    int seed_sum_12 = add_i32(seed_sum_10, int(-0x4498517B));
+    int seed_sum_13 = add_i32(seed_sum_11, int(-0x61C88647));
+    int seed_sum_14 = add_i32(seed_sum_12, int(-0x4498517B));
+    int seed_sum_15 = add_i32(seed_sum_13, int(-0x61C88647));
+    int seed_sum_16 = add_i32(seed_sum_14, int(-0x4498517B));
+    int seed_sum_17 = add_i32(seed_sum_15, int(-0x61C88647));
+    int seed_sum_18 = add_i32(seed_sum_16, int(-0x4498517B));
+
+    // > kernel.py:12: y[m, n] = tw.where(kept, x[m, n] / (1 - p), 0)
+    float p_difference = 1.0f - p;
+
+    // > kernel.py:11: kept = tw.random(seed[0], m.index[:, None], n.index[None, :]) >= p
+    int n_index[32];
     int n_first = n0 + 8 * lane + 512 * warp;
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        common[i] = n_first + i % 8 + 1024 * (i / 8);
+        n_index[i] = n_first + i % 8 + 1024 * (i / 8);
     }
-    bool common_2[32];
+    bool n_test[32];
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        common_2[i] = (common[i] & int(1)) != int(0);
+        n_test[i] = (n_index[i] & int(1)) != int(0);
     }
-    int common_3[1];
-    common_3[0] = m0;
-    int common_4[1];
-    common_4[0] = mulhi_i32(common_3[0], int(-0x326172A9));
-    int common_5[8];
+    int m_index[1];
+    m_index[0] = m0;
+    int m_mulhi[1];
+    m_mulhi[0] = mulhi_i32(m_index[0], int(-0x326172A9));
+    int n_shifted[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_5[i] = common[4 * i] >> int(2);
+        n_shifted[i] = n_index[4 * i] >> int(2);
     }
-    int common_6[8];
+    int n_shifted_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_6[i] = common_5[i] >> int(31);
+        n_shifted_2[i] = n_shifted[i] >> int(31);
     }
-    int common_7[8];
+    int seed_xor[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_7[i] = common_6[i] ^ number_3;
+        seed_xor[i] = n_shifted_2[i] ^ seed_i32;
     }
-    int common_8[8];
+    int m_xor[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_8[i] = common_4[0] ^ common_7[i];
+        m_xor[i] = m_mulhi[0] ^ seed_xor[i];
     }
-    int common_9[8];
+    int m_mulhi_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_9[i] = mulhi_i32(common_8[i], int(-0x2DAEE0AD));
+        m_mulhi_2[i] = mulhi_i32(m_xor[i], int(-0x2DAEE0AD));
     }
-    int common_10[8];
+    int n_scaled[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_10[i] = mul_i32(common_5[i], int(-0x2DAEE0AD));
+        n_scaled[i] = mul_i32(n_shifted[i], int(-0x2DAEE0AD));
     }
-    int common_11[8];
+    int n_xor[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_11[i] = common_10[i] ^ number_6;
+        n_xor[i] = n_scaled[i] ^ seed_sum_2;
     }
-    int common_12[8];
+    int m_xor_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_12[i] = common_9[i] ^ common_11[i];
+        m_xor_2[i] = m_mulhi_2[i] ^ n_xor[i];
     }
-    int common_13[8];
+    int m_mulhi_3[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_13[i] = mulhi_i32(common_12[i], int(-0x326172A9));
+        m_mulhi_3[i] = mulhi_i32(m_xor_2[i], int(-0x326172A9));
     }
-    int common_14[8];
+    int n_mulhi[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_14[i] = mulhi_i32(common_5[i], int(-0x2DAEE0AD));
+        n_mulhi[i] = mulhi_i32(n_shifted[i], int(-0x2DAEE0AD));
     }
-    int common_15[1];
-    common_15[0] = common_3[0] >> int(31);
-    int common_16[1];
-    common_16[0] = common_15[0] ^ number_4;
-    int common_17[8];
+    int m_shifted[1];
+    m_shifted[0] = m_index[0] >> int(31);
+    int m_xor_3[1];
+    m_xor_3[0] = m_shifted[0] ^ seed_i32_2;
+    int n_xor_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_17[i] = common_14[i] ^ common_16[0];
+        n_xor_2[i] = n_mulhi[i] ^ m_xor_3[0];
     }
-    int common_18[8];
+    int n_scaled_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_18[i] = mul_i32(common_17[i], int(-0x326172A9));
+        n_scaled_2[i] = mul_i32(n_xor_2[i], int(-0x326172A9));
     }
-    int common_19[8];
+    int seed_xor_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_19[i] = common_18[i] ^ number_7;
+        seed_xor_2[i] = n_scaled_2[i] ^ seed_sum_3;
     }
-    int common_20[8];
+    int seed_xor_3[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_20[i] = common_13[i] ^ common_19[i];
+        seed_xor_3[i] = m_mulhi_3[i] ^ seed_xor_2[i];
     }
-    int common_21[8];
+    int seed_mulhi[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_21[i] = mulhi_i32(common_20[i], int(-0x2DAEE0AD));
+        seed_mulhi[i] = mulhi_i32(seed_xor_3[i], int(-0x2DAEE0AD));
     }
-    int common_22[8];
+    int n_mulhi_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_22[i] = mulhi_i32(common_17[i], int(-0x326172A9));
+        n_mulhi_2[i] = mulhi_i32(n_xor_2[i], int(-0x326172A9));
     }
-    int common_23[1];
-    common_23[0] = mul_i32(common_3[0], int(-0x326172A9));
-    int common_24[1];
-    common_24[0] = common_23[0] ^ number_5;
-    int common_25[8];
+    int m_scaled[1];
+    m_scaled[0] = mul_i32(m_index[0], int(-0x326172A9));
+    int m_xor_4[1];
+    m_xor_4[0] = m_scaled[0] ^ seed_sum;
+    int m_xor_5[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_25[i] = common_22[i] ^ common_24[0];
+        m_xor_5[i] = n_mulhi_2[i] ^ m_xor_4[0];
     }
-    int common_26[8];
+    int m_scaled_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_26[i] = mul_i32(common_25[i], int(-0x2DAEE0AD));
+        m_scaled_2[i] = mul_i32(m_xor_5[i], int(-0x2DAEE0AD));
     }
-    int common_27[8];
+    int m_xor_6[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_27[i] = common_26[i] ^ number_10;
+        m_xor_6[i] = m_scaled_2[i] ^ seed_sum_6;
     }
-    int common_28[8];
+    int m_xor_7[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_28[i] = common_21[i] ^ common_27[i];
+        m_xor_7[i] = seed_mulhi[i] ^ m_xor_6[i];
     }
-    int common_29[8];
+    int m_mulhi_4[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_29[i] = mulhi_i32(common_28[i], int(-0x326172A9));
+        m_mulhi_4[i] = mulhi_i32(m_xor_7[i], int(-0x326172A9));
     }
-    int common_30[8];
+    int m_mulhi_5[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_30[i] = mulhi_i32(common_25[i], int(-0x2DAEE0AD));
+        m_mulhi_5[i] = mulhi_i32(m_xor_5[i], int(-0x2DAEE0AD));
     }
-    int common_31[8];
+    int m_scaled_3[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_31[i] = mul_i32(common_8[i], int(-0x2DAEE0AD));
+        m_scaled_3[i] = mul_i32(m_xor[i], int(-0x2DAEE0AD));
     }
-    int common_32[8];
+    int m_xor_8[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_32[i] = common_31[i] ^ number_8;
+        m_xor_8[i] = m_scaled_3[i] ^ seed_sum_4;
     }
-    int common_33[8];
+    int m_xor_9[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_33[i] = common_30[i] ^ common_32[i];
+        m_xor_9[i] = m_mulhi_5[i] ^ m_xor_8[i];
     }
-    int common_34[8];
+    int m_scaled_4[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_34[i] = mul_i32(common_33[i], int(-0x326172A9));
+        m_scaled_4[i] = mul_i32(m_xor_9[i], int(-0x326172A9));
     }
-    int common_35[8];
+    int seed_xor_4[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_35[i] = common_34[i] ^ number_11;
+        seed_xor_4[i] = m_scaled_4[i] ^ seed_sum_7;
     }
-    int common_36[8];
+    int seed_xor_5[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_36[i] = common_29[i] ^ common_35[i];
+        seed_xor_5[i] = m_mulhi_4[i] ^ seed_xor_4[i];
     }
-    int common_37[8];
+    int seed_mulhi_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_37[i] = mulhi_i32(common_36[i], int(-0x2DAEE0AD));
+        seed_mulhi_2[i] = mulhi_i32(seed_xor_5[i], int(-0x2DAEE0AD));
     }
-    int common_38[8];
+    int m_mulhi_6[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_38[i] = mulhi_i32(common_33[i], int(-0x326172A9));
+        m_mulhi_6[i] = mulhi_i32(m_xor_9[i], int(-0x326172A9));
     }
-    int common_39[8];
+    int m_scaled_5[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_39[i] = mul_i32(common_12[i], int(-0x326172A9));
+        m_scaled_5[i] = mul_i32(m_xor_2[i], int(-0x326172A9));
     }
-    int common_40[8];
+    int seed_xor_6[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_40[i] = common_39[i] ^ number_9;
+        seed_xor_6[i] = m_scaled_5[i] ^ seed_sum_5;
     }
-    int common_41[8];
+    int seed_xor_7[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_41[i] = common_38[i] ^ common_40[i];
+        seed_xor_7[i] = m_mulhi_6[i] ^ seed_xor_6[i];
     }
-    int common_42[8];
+    int seed_scaled[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_42[i] = mul_i32(common_41[i], int(-0x2DAEE0AD));
+        seed_scaled[i] = mul_i32(seed_xor_7[i], int(-0x2DAEE0AD));
     }
-    int common_43[8];
+    int seed_xor_8[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_43[i] = common_42[i] ^ number_14;
+        seed_xor_8[i] = seed_scaled[i] ^ seed_sum_10;
     }
-    int common_44[8];
+    int seed_xor_9[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_44[i] = common_37[i] ^ common_43[i];
+        seed_xor_9[i] = seed_mulhi_2[i] ^ seed_xor_8[i];
     }
-    int common_45[8];
+    int seed_mulhi_3[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_45[i] = mulhi_i32(common_44[i], int(-0x326172A9));
+        seed_mulhi_3[i] = mulhi_i32(seed_xor_9[i], int(-0x326172A9));
     }
-    int common_46[8];
+    int seed_mulhi_4[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_46[i] = mulhi_i32(common_41[i], int(-0x2DAEE0AD));
+        seed_mulhi_4[i] = mulhi_i32(seed_xor_7[i], int(-0x2DAEE0AD));
     }
-    int common_47[8];
+    int seed_scaled_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_47[i] = mul_i32(common_20[i], int(-0x2DAEE0AD));
+        seed_scaled_2[i] = mul_i32(seed_xor_3[i], int(-0x2DAEE0AD));
     }
-    int common_48[8];
+    int seed_xor_10[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_48[i] = common_47[i] ^ number_12;
+        seed_xor_10[i] = seed_scaled_2[i] ^ seed_sum_8;
     }
-    int common_49[8];
+    int seed_xor_11[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_49[i] = common_46[i] ^ common_48[i];
+        seed_xor_11[i] = seed_mulhi_4[i] ^ seed_xor_10[i];
     }
-    int common_50[8];
+    int seed_scaled_3[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_50[i] = mul_i32(common_49[i], int(-0x326172A9));
+        seed_scaled_3[i] = mul_i32(seed_xor_11[i], int(-0x326172A9));
     }
-    int common_51[8];
+    int seed_xor_12[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_51[i] = common_50[i] ^ number_15;
+        seed_xor_12[i] = seed_scaled_3[i] ^ seed_sum_11;
     }
-    int common_52[8];
+    int seed_xor_13[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_52[i] = common_45[i] ^ common_51[i];
+        seed_xor_13[i] = seed_mulhi_3[i] ^ seed_xor_12[i];
     }
-    int common_53[8];
+    int seed_mulhi_5[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_53[i] = mulhi_i32(common_52[i], int(-0x2DAEE0AD));
+        seed_mulhi_5[i] = mulhi_i32(seed_xor_13[i], int(-0x2DAEE0AD));
     }
-    int common_54[8];
+    int seed_mulhi_6[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_54[i] = mulhi_i32(common_49[i], int(-0x326172A9));
+        seed_mulhi_6[i] = mulhi_i32(seed_xor_11[i], int(-0x326172A9));
     }
-    int common_55[8];
+    int m_scaled_6[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_55[i] = mul_i32(common_28[i], int(-0x326172A9));
+        m_scaled_6[i] = mul_i32(m_xor_7[i], int(-0x326172A9));
     }
-    int common_56[8];
+    int seed_xor_14[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_56[i] = common_55[i] ^ number_13;
+        seed_xor_14[i] = m_scaled_6[i] ^ seed_sum_9;
     }
-    int common_57[8];
+    int seed_xor_15[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_57[i] = common_54[i] ^ common_56[i];
+        seed_xor_15[i] = seed_mulhi_6[i] ^ seed_xor_14[i];
     }
-    int common_58[8];
+    int seed_scaled_4[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_58[i] = mul_i32(common_57[i], int(-0x2DAEE0AD));
+        seed_scaled_4[i] = mul_i32(seed_xor_15[i], int(-0x2DAEE0AD));
     }
-    int common_59[8];
+    int seed_xor_16[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_59[i] = common_58[i] ^ number_18;
+        seed_xor_16[i] = seed_scaled_4[i] ^ seed_sum_14;
     }
-    int common_60[8];
+    int seed_xor_17[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_60[i] = common_53[i] ^ common_59[i];
+        seed_xor_17[i] = seed_mulhi_5[i] ^ seed_xor_16[i];
     }
-    int common_61[8];
+    int seed_mulhi_7[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_61[i] = mulhi_i32(common_60[i], int(-0x326172A9));
+        seed_mulhi_7[i] = mulhi_i32(seed_xor_17[i], int(-0x326172A9));
     }
-    int common_62[8];
+    int seed_mulhi_8[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_62[i] = mulhi_i32(common_57[i], int(-0x2DAEE0AD));
+        seed_mulhi_8[i] = mulhi_i32(seed_xor_15[i], int(-0x2DAEE0AD));
     }
-    int common_63[8];
+    int seed_scaled_5[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_63[i] = mul_i32(common_36[i], int(-0x2DAEE0AD));
+        seed_scaled_5[i] = mul_i32(seed_xor_5[i], int(-0x2DAEE0AD));
     }
-    int common_64[8];
+    int seed_xor_18[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_64[i] = common_63[i] ^ number_16;
+        seed_xor_18[i] = seed_scaled_5[i] ^ seed_sum_12;
     }
-    int common_65[8];
+    int seed_xor_19[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_65[i] = common_62[i] ^ common_64[i];
+        seed_xor_19[i] = seed_mulhi_8[i] ^ seed_xor_18[i];
     }
-    int common_66[8];
+    int seed_scaled_6[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_66[i] = mul_i32(common_65[i], int(-0x326172A9));
+        seed_scaled_6[i] = mul_i32(seed_xor_19[i], int(-0x326172A9));
     }
-    int common_67[8];
+    int seed_xor_20[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_67[i] = common_66[i] ^ number_19;
+        seed_xor_20[i] = seed_scaled_6[i] ^ seed_sum_15;
     }
-    int common_68[8];
+    int seed_xor_21[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_68[i] = common_61[i] ^ common_67[i];
+        seed_xor_21[i] = seed_mulhi_7[i] ^ seed_xor_20[i];
     }
-    int common_69[8];
+    int seed_scaled_7[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_69[i] = mul_i32(common_68[i], int(-0x2DAEE0AD));
+        seed_scaled_7[i] = mul_i32(seed_xor_21[i], int(-0x2DAEE0AD));
     }
-    int common_70[8];
+    int seed_mulhi_9[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_70[i] = mulhi_i32(common_68[i], int(-0x2DAEE0AD));
+        seed_mulhi_9[i] = mulhi_i32(seed_xor_21[i], int(-0x2DAEE0AD));
     }
-    int common_71[8];
+    int seed_mulhi_10[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_71[i] = mulhi_i32(common_65[i], int(-0x326172A9));
+        seed_mulhi_10[i] = mulhi_i32(seed_xor_19[i], int(-0x326172A9));
     }
-    int common_72[8];
+    int seed_scaled_8[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_72[i] = mul_i32(common_44[i], int(-0x326172A9));
+        seed_scaled_8[i] = mul_i32(seed_xor_9[i], int(-0x326172A9));
     }
-    int common_73[8];
+    int seed_xor_22[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_73[i] = common_72[i] ^ number_17;
+        seed_xor_22[i] = seed_scaled_8[i] ^ seed_sum_13;
     }
-    int common_74[8];
+    int seed_xor_23[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_74[i] = common_71[i] ^ common_73[i];
+        seed_xor_23[i] = seed_mulhi_10[i] ^ seed_xor_22[i];
     }
-    int common_75[8];
+    int seed_scaled_9[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_75[i] = mul_i32(common_74[i], int(-0x2DAEE0AD));
+        seed_scaled_9[i] = mul_i32(seed_xor_23[i], int(-0x2DAEE0AD));
     }
-    int common_76[8];
+    int seed_xor_24[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_76[i] = common_75[i] ^ number_22;
+        seed_xor_24[i] = seed_scaled_9[i] ^ seed_sum_18;
     }
-    int common_77[8];
+    int seed_xor_25[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_77[i] = common_70[i] ^ common_76[i];
+        seed_xor_25[i] = seed_mulhi_9[i] ^ seed_xor_24[i];
     }
-    int common_78[8];
+    int seed_mulhi_11[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_78[i] = mulhi_i32(common_74[i], int(-0x2DAEE0AD));
+        seed_mulhi_11[i] = mulhi_i32(seed_xor_23[i], int(-0x2DAEE0AD));
     }
-    int common_79[8];
+    int seed_scaled_10[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_79[i] = mul_i32(common_52[i], int(-0x2DAEE0AD));
+        seed_scaled_10[i] = mul_i32(seed_xor_13[i], int(-0x2DAEE0AD));
     }
-    int common_80[8];
+    int seed_xor_26[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_80[i] = common_79[i] ^ number_20;
+        seed_xor_26[i] = seed_scaled_10[i] ^ seed_sum_16;
     }
-    int common_81[8];
+    int seed_xor_27[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_81[i] = common_78[i] ^ common_80[i];
+        seed_xor_27[i] = seed_mulhi_11[i] ^ seed_xor_26[i];
     }
-    int common_82[8];
+    int seed_scaled_11[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_82[i] = mul_i32(common_81[i], int(-0x326172A9));
+        seed_scaled_11[i] = mul_i32(seed_xor_27[i], int(-0x326172A9));
     }
-    int common_83[8];
+    int seed_mulhi_12[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_83[i] = mulhi_i32(common_81[i], int(-0x326172A9));
+        seed_mulhi_12[i] = mulhi_i32(seed_xor_27[i], int(-0x326172A9));
     }
-    int common_84[8];
+    int seed_scaled_12[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_84[i] = mul_i32(common_60[i], int(-0x326172A9));
+        seed_scaled_12[i] = mul_i32(seed_xor_17[i], int(-0x326172A9));
     }
-    int common_85[8];
+    int seed_xor_28[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_85[i] = common_84[i] ^ number_21;
+        seed_xor_28[i] = seed_scaled_12[i] ^ seed_sum_17;
     }
-    int common_86[8];
+    int seed_xor_29[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_86[i] = common_83[i] ^ common_85[i];
+        seed_xor_29[i] = seed_mulhi_12[i] ^ seed_xor_28[i];
     }
     bool kept[32];
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        kept[i] = p <= (float(((((common[i] & int(2)) != int(0)) ? (common_2[i] ? common_69[i / 4] : common_77[i / 4]) : (common_2[i] ? common_82[i / 4] : common_86[i / 4])) >> int(8)) & int(0xFFFFFF)) * 5.960464477539063e-08f);
+        kept[i] = (
+            p
+            <= float(
+                (
+                    (
+                        ((n_index[i] & int(2)) != int(0)) ? (n_test[i] ? seed_scaled_7[i / 4] : seed_xor_25[i / 4])
+                        : (n_test[i] ? seed_scaled_11[i / 4] : seed_xor_29[i / 4])
+                    )
+                    >> int(8)
+                )
+                & int(0xFFFFFF)
+            )
+            * 5.960464477539063e-08f
+        );
     }
+
+    // > kernel.py:12: y[m, n] = tw.where(kept, x[m, n] / (1 - p), 0)
     int x_tile[16];
     int n_left = x_shape1 - n0 - 8 * lane - 512 * warp;
     long x_at = x + long(m0) * int(x_stride0) + 2 * long(n0 + 8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&x_tile[4 * i], x_at + 2048 * i, (1024 * i) < n_left);
+        load_global_16_i32(&x_tile[4 * i], x_at + 2048 * i, 1024 * i < n_left);
     }
     int y_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        y_out[i] = pack_bf16(kept[2 * i] ? (widen_bf16(x_tile[i]) / number_23) : 0.0f, kept[2 * i + 1] ? (widen_bf16(x_tile[i] >> 16) / number_23) : 0.0f);
+        y_out[i] = pack_bf16(
+            kept[2 * i] ? (widen_bf16(x_tile[i]) / p_difference) : 0.0f,
+            kept[2 * i + 1] ? (widen_bf16(x_tile[i] >> 16) / p_difference) : 0.0f
+        );
     }
     int n_left_2 = y_shape1 - n0 - 8 * lane - 512 * warp;
     long y_at = y + long(m0) * int(y_stride0) + 2 * long(n0 + 8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(y_at + 2048 * i, &y_out[4 * i], (1024 * i) < n_left_2);
+        store_global_16_i32(y_at + 2048 * i, &y_out[4 * i], 1024 * i < n_left_2);
     }
 }

@@ -3,9 +3,10 @@
 // Schedule: m=128, n=256, k=128, warps=8, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 127) / 128) * (c_shape1 / 256) workgroups of 512
+//   matmul_kernel: (c_shape0 + 127) / 128 * (c_shape1 / 256) workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -23,7 +24,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -34,7 +37,9 @@ DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -68,7 +73,7 @@ DEVICE void load_shared_4_f32(char *lds, float *words, int address) {
 }
 
 // Scales that are the constant 0 ask for the instruction without any.
-DEVICE void mfma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k128_e4m3(float *acc, const int *a, const int *b) {
     auto x = Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 4> sums;
@@ -96,30 +101,24 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride1,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(512) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride1, int b_shape0, long b,
+    long b_stride0, long b_scales, long b_scales_stride0, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[159744];
+    constexpr int A_SCALES_IN_SLOT = 49152;
+    constexpr int B_IN_SLOT = 16384;
+    constexpr int B_SCALES_IN_SLOT = 51200;
+    constexpr int SLOT_BYTES = 53248;
+
+    // From byte 0 of shared memory, 3 slots of 53248 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 51200.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 53248 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 51200.
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 127) >> 7;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -132,132 +131,174 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int row = band + within - column * height;
     int n0 = 256 * column;
     int m0 = 128 * row;
+
+    // > kernel.py:14: acc = tw.zeros(m, n)
     float acc[64] = {};
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 7;
     int current = 0;
-    int free = 106496;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + long(128 * ahead);
         int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 53248 * ahead + 8192 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 8192 * i + 1024 * warp,
                 a_corner,
                 a_limit,
-                ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < a_shape0)
+                ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long a_scales_corner = a_scales + 4 * long(m0) + long(ahead) * a_scales_stride1;
         int a_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 53248 * ahead + 256 * warp + 49152,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + A_SCALES_IN_SLOT,
             a_scales_corner,
             a_scales_limit,
-            (((4 * thread) < 512) & ((m0 + (thread & 127)) < a_shape0)) ? (4 * (thread & 127)) : 0x7FFFFFF0);
+            ((4 * thread < 512) & (m0 + (thread & 127) < a_shape0)) ? (4 * (thread & 127)) : 0x7FFFFFF0
+        );
         long b_corner = b + long(n0) * b_stride0 + long(128 * ahead);
         int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + 53248 * ahead + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + ahead * SLOT_BYTES + 8192 * i + 1024 * warp + B_IN_SLOT,
                 b_corner,
                 b_limit,
-                ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (n0 + 64 * i + (thread >> 3) < b_shape0)
+                ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long(ahead);
         int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 53248 * ahead + 256 * warp + 51200,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + B_SCALES_IN_SLOT,
             b_scales_corner,
             b_scales_limit,
-            (((4 * thread) < 8) & (((n0 >> 7) + (thread & 1)) < ((b_shape0 + 127) >> 7))) ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0);
+            ((4 * thread < 8) & ((n0 >> 7) + (thread & 1) < ((b_shape0 + 127) >> 7)))
+            ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_8();
         sync_block();
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + long(128 * k + 256);
-        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 a_corner,
                 a_limit,
-                ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < a_shape0)
+                ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long a_scales_corner = a_scales + 4 * long(m0) + long(k + 2) * a_scales_stride1;
-        int a_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 49152,
+            lds,
+            shared + free + 256 * warp + A_SCALES_IN_SLOT,
             a_scales_corner,
             a_scales_limit,
-            (((4 * thread) < 512) & ((m0 + (thread & 127)) < a_shape0)) ? (4 * (thread & 127)) : 0x7FFFFFF0);
+            ((4 * thread < 512) & (m0 + (thread & 127) < a_shape0)) ? (4 * (thread & 127)) : 0x7FFFFFF0
+        );
         long b_corner = b + long(n0) * b_stride0 + long(128 * k + 256);
-        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 16384,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + B_IN_SLOT,
                 b_corner,
                 b_limit,
-                ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (n0 + 64 * i + (thread >> 3) < b_shape0)
+                ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0 + 4 * long(k + 2);
-        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 51200,
+            lds,
+            shared + free + 256 * warp + B_SCALES_IN_SLOT,
             b_scales_corner,
             b_scales_limit,
-            (((4 * thread) < 8) & (((n0 >> 7) + (thread & 1)) < ((b_shape0 + 127) >> 7))) ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0);
+            ((4 * thread < 8) & ((n0 >> 7) + (thread & 1) < ((b_shape0 + 127) >> 7)))
+            ? ((thread & 1) * int(b_scales_stride0)) : 0x7FFFFFF0
+        );
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 106496) ? 0 : (free + 53248);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         int a_tile[32];
         int row_2 = slot + 128 * (lane & 15) + 8192 * (warp >> 2);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(
-                lds, &a_tile[4 * i],
-                row_2 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &a_tile[4 * i], row_2 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
         float a_scales_tile[4];
         int row_3 = slot + 256 * (warp >> 2) + 4 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_4_f32(lds, &a_scales_tile[i], row_3 + 64 * i + 49152);
+            load_shared_4_f32(lds, &a_scales_tile[i], row_3 + 64 * i + A_SCALES_IN_SLOT);
         }
         int b_tile[32];
         int row_4 = slot + 128 * (lane & 15) + 8192 * (warp & 3);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(
-                lds, &b_tile[4 * i],
-                row_4 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)) + 16384);
+                lds,
+                &b_tile[4 * i],
+                row_4 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)) + B_IN_SLOT
+            );
         }
         float b_scales_tile[1];
-        load_shared_4_f32(lds, b_scales_tile, slot + 4 * ((warp >> 1) & 1) + 51200);
-        float product[64] = {};
+        load_shared_4_f32(lds, b_scales_tile, slot + 4 * ((warp >> 1) & 1) + B_SCALES_IN_SLOT);
+        float b_product[64] = {};
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            mfma_128_e4m3_e4m3(&product[4 * i], &b_tile[8 * (i / 4)], &a_tile[8 * (i % 4)]);
+            mfma_k128_e4m3(&b_product[4 * i], &b_tile[8 * (i / 4)], &a_tile[8 * (i % 4)]);
         }
         float acc_2[64];
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            float common[1];
-            common[0] = b_scales_tile[0];
-            float common_2[4];
+            float b_scales_tile_2[1];
+            b_scales_tile_2[0] = b_scales_tile[0];
+            float a_scales_tile_2[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = a_scales_tile[i];
+                a_scales_tile_2[i] = a_scales_tile[i];
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                acc_2[32 * subtile + i] = acc[32 * subtile + i] + ((product[32 * subtile + i] * common[0]) * common_2[(i / 4) % 4]);
+                acc_2[32 * subtile + i] = (
+                    acc[32 * subtile + i]
+                    + b_product[32 * subtile + i] * b_scales_tile_2[0] * a_scales_tile_2[i / 4 % 4]
+                );
             }
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         #pragma unroll
         for (int i = 0; i < 64; ++i) {
             acc[i] = acc_2[i];
@@ -265,21 +306,30 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     }
     copy_wait_0();
     sync_block();
+
+    // > kernel.py:17: c[m, n] = acc
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 2);
-    long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 2)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3));
+    long c_at = (
+        c + long(m0 + (lane & 15) + 64 * (warp >> 2)) * int(c_stride0)
+        + 2 * long(n0 + 4 * (lane >> 4) + 64 * (warp & 3))
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4)], acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * ((i / 2) % 4) + 1]);
+            c_out[i] = pack_bf16(
+                acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * (i / 2 % 4)],
+                acc[2 * (i % 2) + 8 * subtile + 4 * (i / 8) + 16 * (i / 2 % 4) + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
                 c_at + long(32 * subtile + 16 * (i / 4)) * int(c_stride0) + 32 * (i % 4),
                 &c_out[2 * i],
-                (32 * subtile + 16 * (i / 4)) < m_left);
+                32 * subtile + 16 * (i / 4) < m_left
+            );
         }
     }
 }

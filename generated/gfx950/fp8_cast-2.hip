@@ -3,9 +3,10 @@
 // Schedule: m=64, n=128, warps=2
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   cast_kernel: ((x_shape0 + 63) / 64) * (x_shape1 / 128) workgroups of 128
+//   cast_kernel: (x_shape0 + 63) / 64 * (x_shape1 / 128) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -76,7 +77,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_e4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
@@ -94,20 +97,9 @@ DEVICE int pick_bytes(int low, int high, int selector) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int by_row_shape0,
-    long by_row,
-    long by_row_stride0,
-    int by_column_shape1,
-    long by_column,
-    long by_column_stride1,
-    int scale_shape0,
-    long scale,
-    int amax_shape0,
+extern "C" KERNEL(128) void cast_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int by_row_shape0, long by_row, long by_row_stride0,
+    int by_column_shape1, long by_column, long by_column_stride1, int scale_shape0, long scale, int amax_shape0,
     long amax
 ) {
     __attribute__((shared, aligned(1024))) char lds[8];
@@ -116,81 +108,103 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int n_tiles = x_shape1 >> 7;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 128 * n_tile;
     int m0 = 64 * rest;
-    float tile[64];
+
+    // > cast_kernels.py:54: amax.at[0].max(abs(v).max())
+    float v_f32[64];
+
+    // > activations.py:102: v = x[*rows, n]
     int m_left = x_shape0 - m0 - 8 * (lane >> 4) - 32 * warp;
     long x_at = x + long(m0 + 8 * (lane >> 4) + 32 * warp) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15));
+
+    // > cast_kernels.py:54: amax.at[0].max(abs(v).max())
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
+        // > activations.py:102: v = x[*rows, n]
         int v[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_global_16_i32(&v[4 * i], x_at + long(4 * subtile + i) * int(x_stride0), (4 * subtile + i) < m_left);
+            load_global_16_i32(&v[4 * i], x_at + long(4 * subtile + i) * int(x_stride0), 4 * subtile + i < m_left);
         }
+
+        // > cast_kernels.py:54: amax.at[0].max(abs(v).max())
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[32 * subtile + i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            v_f32[32 * subtile + i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
     }
-    float total[8];
-    for (auto &total__ : total) total__ = __builtin_nanf("");
+    float v_max[8];
+    for (auto &v_max__ : v_max) v_max__ = __builtin_nanf("");
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[4 * subtile + i / 8] = __builtin_fmaxf(total[4 * subtile + i / 8], __builtin_fabsf(tile[32 * subtile + i]));
+            v_max[4 * subtile + i / 8] = __builtin_fmaxf(
+                v_max[4 * subtile + i / 8], __builtin_fabsf(v_f32[32 * subtile + i])
+            );
         }
     }
-    float total_2[1];
-    for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+    float v_max_2[1];
+    for (auto &v_max_2__ : v_max_2) v_max_2__ = __builtin_nanf("");
     int m_first = m0 + 8 * (lane >> 4) + 32 * warp;
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total_2[0] = __builtin_fmaxf(total_2[0], ((m_first + i) < x_shape0) ? total[i] : __builtin_nanf(""));
+        v_max_2[0] = __builtin_fmaxf(v_max_2[0], (m_first + i < x_shape0) ? v_max[i] : __builtin_nanf(""));
     }
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total_2[0], 1 << step);
-        total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+        shuffle_xor_f32(other[0], v_max_2[0], 1 << step);
+        v_max_2[0] = __builtin_fmaxf(v_max_2[0], other[0]);
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         float other[1];
-        shuffle_xor_f32(other[0], total_2[0], 16 << step);
-        total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+        shuffle_xor_f32(other[0], v_max_2[0], 16 << step);
+        v_max_2[0] = __builtin_fmaxf(v_max_2[0], other[0]);
     }
     sync_block();
-    store_shared_4_f32(lds, shared + 4 * warp, total_2);
+    store_shared_4_f32(lds, shared + 4 * warp, v_max_2);
     sync_block();
-    total_2[0] = __builtin_nanf("");
+    v_max_2[0] = __builtin_nanf("");
     #pragma unroll
     for (int j = 0; j < 2; ++j) {
         float other[1];
         load_shared_4_f32(lds, other, shared + 4 * j);
-        total_2[0] = __builtin_fmaxf(total_2[0], other[0]);
+        v_max_2[0] = __builtin_fmaxf(v_max_2[0], other[0]);
     }
     bool is_owner = (lane == 0) & (warp == 0);
-    merge_global_max_f32(amax, total_2[0], (0 < amax_shape0) & is_owner);
+    merge_global_max_f32(amax, v_max_2[0], (amax_shape0 > 0) & is_owner);
+
+    // > cast_kernels.py:56: v = if_finite(v * scale[0], v)  # FP8 would saturate an infinity
     float scale_tile[1];
-    load_global_4_f32(scale_tile, scale, 0 < scale_shape0);
-    float number = scale_tile[0];
-    int tile_2[16];
+    load_global_4_f32(scale_tile, scale, scale_shape0 > 0);
+    float scale_value = scale_tile[0];
+
+    // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    int v_e4m3[16];
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
+        // > activations.py:23: return y - (x - x)
         float v[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            v[i] = (tile[32 * subtile + i] * number) - (tile[32 * subtile + i] - tile[32 * subtile + i]);
+            v[i] = v_f32[32 * subtile + i] * scale_value - (v_f32[32 * subtile + i] - v_f32[32 * subtile + i]);
         }
+
+        // > cast_kernels.py:58: by_row[*batch, m, columns] = v
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile_2[8 * subtile + i] = add_i32(pack_e4m3(v[4 * i], v[4 * i + 1]), pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16);
+            v_e4m3[8 * subtile + i] = add_i32(
+                pack_e4m3(v[4 * i], v[4 * i + 1]), pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16
+            );
         }
     }
     int m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 4) - 32 * warp;
@@ -201,25 +215,37 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
                 by_row_at + long(4 * subtile + i) * int(by_row_stride0),
-                &tile_2[8 * subtile + 2 * i],
-                (4 * subtile + i) < m_left_2);
+                &v_e4m3[8 * subtile + 2 * i],
+                4 * subtile + i < m_left_2
+            );
         }
     }
+
+    // > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
     int n_left = by_column_shape1 - n0 - 8 * (lane & 15);
-    long by_column_at = by_column + long(m0 + 8 * (lane >> 4) + 32 * warp) + long(n0 + 8 * (lane & 15)) * int(by_column_stride1);
+    long by_column_at = (
+        by_column + long(m0 + 8 * (lane >> 4) + 32 * warp) + long(n0 + 8 * (lane & 15)) * int(by_column_stride1)
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
         int by_column_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_column_out[i] = pick_bytes(pick_bytes(tile_2[subtile + 8 * (i % 2)], tile_2[subtile + 8 * (i % 2) + 2], 8738 * (i / 4) + 20800), pick_bytes(tile_2[subtile + 8 * (i % 2) + 4], tile_2[subtile + 8 * (i % 2) + 6], 8738 * (i / 4) + 20800), 8738 * ((i / 2) % 2) + 21520);
+            by_column_out[i] = pick_bytes(
+                pick_bytes(v_e4m3[subtile + 8 * (i % 2)], v_e4m3[subtile + 8 * (i % 2) + 2], 8738 * (i / 4) + 20800),
+                pick_bytes(
+                    v_e4m3[subtile + 8 * (i % 2) + 4], v_e4m3[subtile + 8 * (i % 2) + 6], 8738 * (i / 4) + 20800
+                ),
+                8738 * (i / 2 % 2) + 21520
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
                 by_column_at + long(4 * subtile + i) * int(by_column_stride1),
                 &by_column_out[2 * i],
-                (4 * subtile + i) < n_left);
+                4 * subtile + i < n_left
+            );
         }
     }
 }

@@ -3,9 +3,10 @@
 // Schedule: m=256, n=256, k=128, warps=8, stages=2, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   scaled_matmul_kernel: ((c_shape0 + 255) / 256) * (c_shape1 / 256) workgroups of 512
+//   scaled_matmul_kernel: (c_shape0 + 255) / 256 * (c_shape1 / 256) workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -23,7 +24,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -51,7 +54,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
 }
 
 // Scales that are the constant 0 ask for the instruction without any.
-DEVICE void mfma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k128_e4m3(float *acc, const int *a, const int *b) {
     auto x = Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 4> sums;
@@ -61,7 +64,7 @@ DEVICE void mfma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_14_10_32() {
+DEVICE void spread_loads_after14_10_reads_32_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 14, 0);
@@ -98,28 +101,22 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void scaled_matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scale,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    long b_scale,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(512) void scaled_matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scale, int b_shape0, long b, long b_stride0,
+    long b_scale, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[131072];
+    constexpr int B_IN_SLOT = 32768;
+    constexpr int SLOT_BYTES = 65536;
+
+    // From byte 0 of shared memory, 2 slots of 65536 bytes: a at 0, b at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 65536 bytes: a at 0, b at 32768.
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 255) >> 8;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -132,85 +129,120 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void s
     int row = band + within - column * height;
     int n0 = 256 * column;
     int m0 = 256 * row;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[128] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 7;
     int current = 0;
-    int free = 65536;
+    int free = SLOT_BYTES;
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     long a_corner = a + long(m0) * a_stride0;
-    int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
-            lds, shared + 8192 * i + 1024 * warp,
+            lds,
+            shared + 8192 * i + 1024 * warp,
             a_corner,
             a_limit,
-            ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+            (m0 + 64 * i + (thread >> 3) < a_shape0)
+            ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+        );
     }
     long b_corner = b + long(n0) * b_stride0;
-    int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
-            lds, shared + 8192 * i + 1024 * warp + 32768,
+            lds,
+            shared + 8192 * i + 1024 * warp + B_IN_SLOT,
             b_corner,
             b_limit,
-            ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+            (n0 + 64 * i + (thread >> 3) < b_shape0)
+            ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_0();
         sync_block();
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         long a_corner_2 = a + long(m0) * a_stride0 + long(128 * k + 128);
-        int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 a_corner_2,
                 a_limit_2,
-                ((m0 + 64 * i + (thread >> 3)) < a_shape0) ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < a_shape0)
+                ? ((64 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_corner_2 = b + long(n0) * b_stride0 + long(128 * k + 128);
-        int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 32768,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + B_IN_SLOT,
                 b_corner_2,
                 b_limit_2,
-                ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (n0 + 64 * i + (thread >> 3) < b_shape0)
+                ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int a_tile[32];
         int row_2 = slot + 128 * (lane & 15) + 8192 * (warp >> 1);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_16_i32(
-                lds, &a_tile[4 * i],
-                row_2 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &a_tile[4 * i], row_2 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
         int b_tile[64];
         int row_3 = slot + 128 * (lane & 15) + 16384 * (warp & 1);
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             load_shared_16_i32(
-                lds, &b_tile[4 * i],
-                row_3 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)) + 32768);
+                lds,
+                &b_tile[4 * i],
+                row_3 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)) + B_IN_SLOT
+            );
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            mfma_128_e4m3_e4m3(&acc[4 * i], &b_tile[8 * (i / 4)], &a_tile[8 * (i % 4)]);
+            mfma_k128_e4m3(&acc[4 * i], &b_tile[8 * (i / 4)], &a_tile[8 * (i % 4)]);
         }
-        spread_loads_14_10_32();
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
+        spread_loads_after14_10_reads_32_multiplies();
     }
     copy_wait_0();
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc * a_scale[m][:, None] * b_scale[n][None, :]
     long a_scale_at = a_scale + 4 * long(m0 + (lane & 15) + 64 * (warp >> 1));
     long b_scale_at = b_scale + 4 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1));
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 1);
-    long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1));
+    long c_at = (
+        c + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(c_stride0)
+        + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1))
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 4; ++subtile) {
         float a_scale_tile[1];
@@ -223,14 +255,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void s
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16((acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)] * a_scale_tile[0]) * b_scale_tile[2 * i], (acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1] * a_scale_tile[0]) * b_scale_tile[2 * i + 1]);
+            c_out[i] = pack_bf16(
+                acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)] * a_scale_tile[0] * b_scale_tile[2 * i],
+                acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1] * a_scale_tile[0] * b_scale_tile[2 * i + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(16 * subtile) * int(c_stride0) + 32 * i,
-                &c_out[2 * i],
-                (16 * subtile) < m_left);
+                c_at + long(16 * subtile) * int(c_stride0) + 32 * i, &c_out[2 * i], 16 * subtile < m_left
+            );
         }
     }
 }

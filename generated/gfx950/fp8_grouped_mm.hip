@@ -6,6 +6,7 @@
 //   grouped_matmul_kernel: 8 * processors workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -17,9 +18,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -60,13 +61,17 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 // Lane l's bytes land at destination + 16 * l. An offset past the limit gives zeros.
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -86,7 +91,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
 }
 
 // Scales that are the constant 0 ask for the instruction without any.
-DEVICE void mfma_128_e4m3_e4m3(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k128_e4m3(float *acc, const int *a, const int *b) {
     auto x = Vector<int, 8>{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
     auto y = Vector<int, 8>{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
     Vector<float, 4> sums;
@@ -126,55 +131,64 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void grouped_matmul_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long x_scale,
-    int w_shape1,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    long w_scale,
-    long w_scale_stride0,
-    int ends_shape0,
-    long ends,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 128 * (item / (128 * n_tiles));
+    int height = min_i32(m_tiles - band, 128);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 64 * column;
+    m0 = m_start + 16 * row;
+}
+
+extern "C" KERNEL(256) void grouped_matmul_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, long x_scale, int w_shape1, long w, long w_stride0,
+    long w_stride1, long w_scale, long w_scale_stride0, int ends_shape0, long ends, int y_shape1, long y,
+    long y_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[40960];
+    constexpr int ITEM_LIST = 36864;
+    constexpr int SLOT_BYTES = 12288;
+    constexpr int W_IN_SLOT = 4096;
+
+    // From byte 0 of shared memory, 3 slots of 12288 bytes: x at 0, w at 4096.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 12288 bytes: x at 0, w at 4096.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (ends_shape0); first += 256) {
+        for (int first = mul_i32(warp, 64); first < ends_shape0; first += 256) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int g_tiles = ends_shape0;
             int g = group;
+
+            // > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(g, int(1));
+            int ends_value = ends_tile[0];
+            int g_difference = sub_i32(g, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, x_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, x_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, x_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, x_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, y_shape1 >> 6), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32((m_stop - m_start + 15) >> 4, y_shape1 >> 6), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
@@ -183,27 +197,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 36864, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 64) {
+        for (int run = 0; run < ends_shape0; run += 64) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 37116);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (listed); first += 256) {
+        for (int first = mul_i32(warp, 64); first < listed; first += 256) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 64) {
+            for (int run = 0; run < ends_shape0; run += 64) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 37116);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 64) : group;
@@ -212,25 +226,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + 36860);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (32 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 39936, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? g_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 39936);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -238,110 +252,153 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
         int g = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(g, int(1));
+        int ends_value = ends_tile[0];
+        int g_difference = sub_i32(g, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, x_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, x_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, x_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, x_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 15) >> 4;
         int n_tiles = y_shape1 >> 6;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 128 * (item_2 / (128 * n_tiles));
-            int height = min_i32(m_tiles - band, 128);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 64 * column;
-            int m0 = m_start + 16 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > kernel.py:13: acc = tw.zeros(m, n)
             float acc[4] = {};
+
+            // > kernel.py:14: for k in tw.loop(x.shape[1]):
             int k_iterations = x_shape1 >> 7;
             int current = 0;
-            int free = 24576;
+            int free = 2 * SLOT_BYTES;
             #pragma unroll
             for (int ahead = 0; ahead < 2; ++ahead) {
+                // > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                 long x_corner = x + long(m0) * x_stride0 + long(128 * ahead);
                 int x_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
-                    lds, shared + 12288 * ahead + 1024 * warp,
+                    lds,
+                    shared + ahead * SLOT_BYTES + 1024 * warp,
                     x_corner,
                     x_limit,
-                    (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < x_shape0)) ? (((thread >> 3) & 15) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (
+                        (128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < 2048)
+                        & (m0 + ((thread >> 3) & 15) < x_shape0)
+                    )
+                    ? (((thread >> 3) & 15) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+                );
                 long w_corner = w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * ahead);
                 int w_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
-                        lds, shared + 12288 * ahead + 4096 * i + 1024 * warp + 4096,
+                        lds,
+                        shared + ahead * SLOT_BYTES + 4096 * i + 1024 * warp + W_IN_SLOT,
                         w_corner,
                         w_limit,
-                        ((n0 + 32 * i + (thread >> 3)) < w_shape1) ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                        (n0 + 32 * i + (thread >> 3) < w_shape1)
+                        ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                        : 0x7FFFFFF0
+                    );
                 }
             }
+
+            // > kernel.py:14: for k in tw.loop(x.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 copy_wait_3();
                 sync_block();
+
+                // > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                 long x_corner = x + long(m0) * x_stride0 + long(128 * k + 256);
-                int x_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int x_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
-                    lds, shared + free + 1024 * warp,
+                    lds,
+                    shared + free + 1024 * warp,
                     x_corner,
                     x_limit,
-                    (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < x_shape0)) ? (((thread >> 3) & 15) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (
+                        (128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < 2048)
+                        & (m0 + ((thread >> 3) & 15) < x_shape0)
+                    )
+                    ? (((thread >> 3) & 15) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+                );
                 long w_corner = w + long(g) * w_stride0 + long(n0) * w_stride1 + long(128 * k + 256);
-                int w_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int w_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_16(
-                        lds, shared + free + 4096 * i + 1024 * warp + 4096,
+                        lds,
+                        shared + free + 4096 * i + 1024 * warp + W_IN_SLOT,
                         w_corner,
                         w_limit,
-                        ((n0 + 32 * i + (thread >> 3)) < w_shape1) ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                        (n0 + 32 * i + (thread >> 3) < w_shape1)
+                        ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                        : 0x7FFFFFF0
+                    );
                 }
+
+                // > kernel.py:14: for k in tw.loop(x.shape[1]):
                 free = current;
                 int slot = shared + free;
-                current = (free == 24576) ? 0 : (free + 12288);
+                current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+                // > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                 int x_tile[8];
-                int row_2 = slot + 128 * (lane & 15);
+                int row = slot + 128 * (lane & 15);
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_16_i32(lds, &x_tile[4 * i], row_2 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
+                    load_shared_16_i32(lds, &x_tile[4 * i], row + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
                 }
                 int w_tile[8];
-                int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
+                int row_2 = slot + 128 * (lane & 15) + 2048 * warp;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_16_i32(lds, &w_tile[4 * i], row_3 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + 4096);
+                    load_shared_16_i32(
+                        lds, &w_tile[4 * i], row_2 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)) + W_IN_SLOT
+                    );
                 }
-                mfma_128_e4m3_e4m3(acc, w_tile, x_tile);
+                mfma_k128_e4m3(acc, w_tile, x_tile);
             }
+
+            // > kernel.py:14: for k in tw.loop(x.shape[1]):
             copy_wait_0();
             sync_block();
+
+            // > kernel.py:16: y[m, n] = acc * x_scale[m][:, None] * w_scale[g, n][None, :]
             float x_scale_tile[1];
-            load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), 0 < (m_stop - m0 - (lane & 15)));
+            load_global_4_f32(x_scale_tile, x_scale + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
             float w_scale_tile[4];
             load_global_16_f32(
                 w_scale_tile,
                 w_scale + long(g) * int(w_scale_stride0) + 4 * long(n0 + 4 * (lane >> 4) + 16 * warp),
-                true);
+                true
+            );
             int y_out[2];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                y_out[i] = pack_bf16((acc[2 * i] * x_scale_tile[0]) * w_scale_tile[2 * i], (acc[2 * i + 1] * x_scale_tile[0]) * w_scale_tile[2 * i + 1]);
+                y_out[i] = pack_bf16(
+                    acc[2 * i] * x_scale_tile[0] * w_scale_tile[2 * i],
+                    acc[2 * i + 1] * x_scale_tile[0] * w_scale_tile[2 * i + 1]
+                );
             }
             store_global_8_i32(
                 y + long(m0 + (lane & 15)) * int(y_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 16 * warp),
                 y_out,
-                0 < (m_stop - m0 - (lane & 15)));
+                m_stop - m0 - (lane & 15) > 0
+            );
+
+            // > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

@@ -3,15 +3,16 @@
 // Schedule: m=128, n=192, k=64, warps=8, stages=3, cluster=1, split_k=4, swap=True, prepass=('b', 'a')
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_b: (c_shape1 / 64) * ((a_shape1 + 63) / 64) workgroups of 128
-//   prepare_a: ((c_shape0 + 63) / 64) * ((a_shape1 + 63) / 64) workgroups of 128
-//   matmul_kernel: (4 * ((c_shape0 + 127) / 128)) * ((c_shape1 + 191) / 192) workgroups of 512
-//   join_k: ((c_shape0 + 3) / 4) * (c_shape1 / 256) workgroups of 128
-// acc_parts is a workspace of 4 * ((4 * long(c_shape1)) * c_shape0) bytes.
-// b_f16 is a workspace of (2 * long(8 * ((a_shape1 + 7) / 8))) * c_shape1 bytes.
-// a_f16 is a workspace of (2 * long(8 * ((a_shape1 + 7) / 8))) * c_shape0 bytes.
+//   prepare_b: c_shape1 / 64 * ((a_shape1 + 63) / 64) workgroups of 128
+//   prepare_a: (c_shape0 + 63) / 64 * ((a_shape1 + 63) / 64) workgroups of 128
+//   matmul_kernel: 4 * ((c_shape0 + 127) / 128) * ((c_shape1 + 191) / 192) workgroups of 512
+//   join_k: (c_shape0 + 3) / 4 * (c_shape1 / 256) workgroups of 128
+// acc_parts is a workspace of 4 * (4 * long(c_shape1) * c_shape0) bytes.
+// b_f16 is a workspace of 2 * long(8 * ((a_shape1 + 7) / 8)) * c_shape1 bytes.
+// a_f16 is a workspace of 2 * long(8 * ((a_shape1 + 7) / 8)) * c_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -57,7 +58,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -68,7 +71,9 @@ DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int 
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -101,7 +106,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -148,17 +153,13 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_b(
-    int a_shape1,
-    int b_shape1,
-    long b,
-    long b_stride1,
-    long b_f16
-) {
+extern "C" KERNEL(128) void prepare_b(int a_shape1, int b_shape1, long b, long b_stride1, long b_f16) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:16: acc += a[m, k] @ b[n, k].T
     int k_tiles = (a_shape1 + 63) >> 6;
     int item = block;
     int rest = item / k_tiles;
@@ -167,7 +168,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int n0 = 64 * rest;
     int b_tile[8];
     int k_left = b_shape1 - k0 - 8 * (lane & 7);
-    long b_at = b + long(n0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) + long(k0 + 8 * (lane & 7)) * int(b_stride1);
+    long b_at = (
+        b + long(n0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) + long(k0 + 8 * (lane & 7)) * int(b_stride1)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_4_i32(&b_tile[i], b_at + long(i) * int(b_stride1), i < k_left);
@@ -175,23 +178,23 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int b_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        b_f16_out[i] = pack_f16(widen_e4m3fnuz(b_tile[2 * (i % 4)] >> (8 * (i / 4))), widen_e4m3fnuz(b_tile[2 * (i % 4) + 1] >> (8 * (i / 4))));
+        b_f16_out[i] = pack_f16(
+            widen_e4m3fnuz(b_tile[2 * (i % 4)] >> (8 * (i / 4))),
+            widen_e4m3fnuz(b_tile[2 * (i % 4) + 1] >> (8 * (i / 4)))
+        );
     }
     int k_left_2 = 8 * ((a_shape1 + 7) >> 3) - k0 - 8 * (lane & 7);
-    long b_f16_at = b_f16 + (n0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(k0 + 8 * (lane & 7));
+    long b_f16_at = (
+        b_f16 + (n0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) * (2 * long(8 * ((a_shape1 + 7) >> 3)))
+        + 2 * long(k0 + 8 * (lane & 7))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(b_f16_at + i * (2 * long(8 * ((a_shape1 + 7) >> 3))), &b_f16_out[4 * i], 0 < k_left_2);
+        store_global_16_i32(b_f16_at + i * (2 * long(8 * ((a_shape1 + 7) >> 3))), &b_f16_out[4 * i], k_left_2 > 0);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_shape1,
-    long a,
-    long a_stride1,
-    int c_shape0,
-    long a_f16
-) {
+extern "C" KERNEL(128) void prepare_a(int a_shape1, long a, long a_stride1, int c_shape0, long a_f16) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
@@ -204,7 +207,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int m0 = 64 * rest;
     int a_tile[8];
     int k_left = a_shape1 - k0 - 8 * (lane & 7);
-    long a_at = a + long(m0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) + long(k0 + 8 * (lane & 7)) * int(a_stride1);
+    long a_at = (
+        a + long(m0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) + long(k0 + 8 * (lane & 7)) * int(a_stride1)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         load_global_4_i32(&a_tile[i], a_at + long(i) * int(a_stride1), i < k_left);
@@ -212,40 +217,42 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     int a_f16_out[16];
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        a_f16_out[i] = pack_f16(widen_e4m3fnuz(a_tile[2 * (i % 4)] >> (8 * (i / 4))), widen_e4m3fnuz(a_tile[2 * (i % 4) + 1] >> (8 * (i / 4))));
+        a_f16_out[i] = pack_f16(
+            widen_e4m3fnuz(a_tile[2 * (i % 4)] >> (8 * (i / 4))),
+            widen_e4m3fnuz(a_tile[2 * (i % 4) + 1] >> (8 * (i / 4)))
+        );
     }
     int m_left = c_shape0 - m0 - 16 * ((lane >> 3) & 1) - 4 * (lane >> 4) - 32 * warp;
     int k_left_2 = 8 * ((a_shape1 + 7) >> 3) - k0 - 8 * (lane & 7);
-    long a_f16_at = a_f16 + (m0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(k0 + 8 * (lane & 7));
+    long a_f16_at = (
+        a_f16 + (m0 + 16 * ((lane >> 3) & 1) + 4 * (lane >> 4) + 32 * warp) * (2 * long(8 * ((a_shape1 + 7) >> 3)))
+        + 2 * long(k0 + 8 * (lane & 7))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         store_global_16_i32(
-            a_f16_at + i * (2 * long(8 * ((a_shape1 + 7) >> 3))),
-            &a_f16_out[4 * i],
-            (i < m_left) & (0 < k_left_2));
+            a_f16_at + i * (2 * long(8 * ((a_shape1 + 7) >> 3))), &a_f16_out[4 * i], (i < m_left) & (k_left_2 > 0)
+        );
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_kernel(
-    int a_shape1,
-    long a_scales,
-    long a_scales_stride1,
-    int b_shape0,
-    long b_scales,
-    long b_scales_stride1,
-    int c_shape0,
-    int c_shape1,
-    long acc_parts,
-    long b_f16,
-    long a_f16
+extern "C" KERNEL(512) void matmul_kernel(
+    int a_shape1, long a_scales, long a_scales_stride1, int b_shape0, long b_scales, long b_scales_stride1,
+    int c_shape0, int c_shape1, long acc_parts, long b_f16, long a_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[129024];
+    constexpr int A_F16_IN_SLOT = 24576;
+    constexpr int A_SCALES_IN_SLOT = 40960;
+    constexpr int SLOT_BYTES = 43008;
+
+    // From byte 0 of shared memory, 3 slots of 43008 bytes: b_f16 at 0, a_f16 at 24576, a_scales at 40960.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 43008 bytes: b_f16 at 0, a_f16 at 24576, a_scales at 40960.
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 127) >> 7;
     int n_tiles = (c_shape1 + 191) / 192;
     int item = block;
@@ -256,88 +263,159 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int part = longer;
     int n0 = 192 * n_tile;
     int m0 = 128 * rest;
-    int number = mul_i32(part, (((a_shape1 + 63) >> 6) + 3) >> 2);
-    int number_2 = min_i32(number, (a_shape1 + 63) >> 6);
-    int k_first = number_2;
-    int number_3 = sub_i32((a_shape1 + 63) >> 6, number_2);
-    int number_4 = min_i32((((a_shape1 + 63) >> 6) + 3) >> 2, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int k_last = number_5;
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
+    int part_scaled = mul_i32(part, (((a_shape1 + 63) >> 6) + 3) >> 2);
+    int part_min = min_i32(part_scaled, (a_shape1 + 63) >> 6);
+    int k_first = part_min;
+    int part_difference = sub_i32((a_shape1 + 63) >> 6, part_min);
+    int part_min_2 = min_i32((((a_shape1 + 63) >> 6) + 3) >> 2, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int k_last = part_sum;
     float acc[48] = {};
     int k_iterations = ((min_i32(64 * k_last, a_shape1) + 63) >> 6) - k_first;
     int current = 0;
-    int free = 86016;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         long a_scales_corner = a_scales + 4 * long(m0) + long((k_first + ahead) >> 1) * a_scales_stride1;
         int a_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 43008 * ahead + 256 * warp + 40960,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + A_SCALES_IN_SLOT,
             a_scales_corner,
             a_scales_limit,
-            (((4 * thread) < 512) & (((k_first + ahead) >> 1) < ((a_shape1 + 127) >> 7))) ? (4 * (thread & 127)) : 0x7FFFFFF0);
-        long b_f16_corner = b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * ahead);
+            ((4 * thread < 512) & (((k_first + ahead) >> 1) < ((a_shape1 + 127) >> 7))) ? (4 * (thread & 127))
+            : 0x7FFFFFF0
+        );
+        long b_f16_corner = (
+            b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * ahead)
+        );
         int b_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 3; ++i) {
             copy_to_lds_16(
-                lds, shared + 43008 * ahead + 8192 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 8192 * i + 1024 * warp,
                 b_f16_corner,
                 b_f16_limit,
-                (((n0 + 64 * i + (thread >> 3)) < c_shape1) & ((64 * k_first + 64 * ahead + 8 * ((thread & 7) ^ ((thread >> 3) & 7))) < (8 * ((a_shape1 + 7) >> 3)))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3))) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (n0 + 64 * i + (thread >> 3) < c_shape1)
+                    & (64 * k_first + 64 * ahead + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) < 8 * ((a_shape1 + 7) >> 3))
+                )
+                ? (
+                    (64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3)))
+                    + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                )
+                : 0x7FFFFFF0
+            );
         }
-        long a_f16_corner = a_f16 + long(m0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * ahead);
+        long a_f16_corner = (
+            a_f16 + long(m0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * ahead)
+        );
         int a_f16_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 43008 * ahead + 8192 * i + 1024 * warp + 24576,
+                lds,
+                shared + ahead * SLOT_BYTES + 8192 * i + 1024 * warp + A_F16_IN_SLOT,
                 a_f16_corner,
                 a_f16_limit,
-                (((m0 + 64 * i + (thread >> 3)) < c_shape0) & ((64 * k_first + 64 * ahead + 8 * ((thread & 7) ^ ((thread >> 3) & 7))) < (8 * ((a_shape1 + 7) >> 3)))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3))) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (m0 + 64 * i + (thread >> 3) < c_shape0)
+                    & (64 * k_first + 64 * ahead + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) < 8 * ((a_shape1 + 7) >> 3))
+                )
+                ? (
+                    (64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3)))
+                    + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                )
+                : 0x7FFFFFF0
+            );
         }
     }
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_6();
         sync_block();
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         long a_scales_corner = a_scales + 4 * long(m0) + long(((k_first + k) >> 1) + 1) * a_scales_stride1;
-        int a_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 40960,
+            lds,
+            shared + free + 256 * warp + A_SCALES_IN_SLOT,
             a_scales_corner,
             a_scales_limit,
-            (((4 * thread) < 512) & ((((k_first + k) >> 1) + 1) < ((a_shape1 + 127) >> 7))) ? (4 * (thread & 127)) : 0x7FFFFFF0);
-        long b_f16_corner = b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * k + 128);
-        int b_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+            ((4 * thread < 512) & (((k_first + k) >> 1) + 1 < ((a_shape1 + 127) >> 7))) ? (4 * (thread & 127))
+            : 0x7FFFFFF0
+        );
+        long b_f16_corner = (
+            b_f16 + long(n0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * k + 128)
+        );
+        int b_f16_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 3; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 b_f16_corner,
                 b_f16_limit,
-                (((n0 + 64 * i + (thread >> 3)) < c_shape1) & ((64 * k_first + 64 * k + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128) < (8 * ((a_shape1 + 7) >> 3)))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3))) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (n0 + 64 * i + (thread >> 3) < c_shape1)
+                    & (
+                        64 * k_first + 64 * k + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128
+                        < 8 * ((a_shape1 + 7) >> 3)
+                    )
+                )
+                ? (
+                    (64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3)))
+                    + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                )
+                : 0x7FFFFFF0
+            );
         }
-        long a_f16_corner = a_f16 + long(m0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * k + 128);
-        int a_f16_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        long a_f16_corner = (
+            a_f16 + long(m0) * (2 * long(8 * ((a_shape1 + 7) >> 3))) + 2 * long(64 * k_first + 64 * k + 128)
+        );
+        int a_f16_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 24576,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + A_F16_IN_SLOT,
                 a_f16_corner,
                 a_f16_limit,
-                (((m0 + 64 * i + (thread >> 3)) < c_shape0) & ((64 * k_first + 64 * k + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128) < (8 * ((a_shape1 + 7) >> 3)))) ? ((64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3))) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (m0 + 64 * i + (thread >> 3) < c_shape0)
+                    & (
+                        64 * k_first + 64 * k + 8 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128
+                        < 8 * ((a_shape1 + 7) >> 3)
+                    )
+                )
+                ? (
+                    (64 * i + (thread >> 3)) * int(2 * long(8 * ((a_shape1 + 7) >> 3)))
+                    + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+                )
+                : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 86016) ? 0 : (free + 43008);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:16: acc += a[m, k] @ b[n, k].T
         float a_scales_tile[4];
         int row = slot + 256 * (warp >> 2) + 4 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            load_shared_4_f32(lds, &a_scales_tile[i], row + 64 * i + 40960);
+            load_shared_4_f32(lds, &a_scales_tile[i], row + 64 * i + A_SCALES_IN_SLOT);
         }
-        float product[48] = {};
+        float b_f16_product[48] = {};
         int row_2 = slot + 128 * (lane & 15) + 6144 * (warp & 3);
         int row_3 = slot + 128 * (lane & 15) + 8192 * (warp >> 2);
         #pragma unroll
@@ -346,19 +424,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             #pragma unroll
             for (int i = 0; i < 3; ++i) {
                 load_shared_16_i32(
-                    lds, &b_f16_tile[4 * i],
-                    row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                    lds, &b_f16_tile[4 * i], row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                );
             }
             int a_f16_tile[16];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_shared_16_i32(
-                    lds, &a_f16_tile[4 * i],
-                    row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 24576);
+                    lds,
+                    &a_f16_tile[4 * i],
+                    row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + A_F16_IN_SLOT
+                );
             }
             #pragma unroll
             for (int i = 0; i < 12; ++i) {
-                mfma_32_f16_f16(&product[4 * i], &b_f16_tile[4 * (i / 4)], &a_f16_tile[4 * (i % 4)]);
+                mfma_k32_f16(&b_f16_product[4 * i], &b_f16_tile[4 * (i / 4)], &a_f16_tile[4 * (i % 4)]);
             }
         }
         float acc_2[48];
@@ -371,19 +451,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             load_global_4_f32(
                 b_scales_tile,
                 b_scales_at + 4 * long(((n0 >> 4) + subtile + 3 * (warp & 3)) >> 3),
-                ((16 * subtile) < n_left) & (0 < k_left));
-            float common[1];
-            common[0] = b_scales_tile[0];
-            float common_2[4];
+                (16 * subtile < n_left) & (k_left > 0)
+            );
+            float b_scales_tile_2[1];
+            b_scales_tile_2[0] = b_scales_tile[0];
+            float a_scales_tile_2[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = a_scales_tile[i];
+                a_scales_tile_2[i] = a_scales_tile[i];
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                acc_2[i + 16 * subtile] = acc[i + 16 * subtile] + ((product[i + 16 * subtile] * common[0]) * common_2[i / 4]);
+                acc_2[i + 16 * subtile] = (
+                    acc[i + 16 * subtile]
+                    + b_f16_product[i + 16 * subtile] * b_scales_tile_2[0] * a_scales_tile_2[i / 4]
+                );
             }
         }
+
+        // > kernel.py:15: for k in tw.loop(a.shape[1]):
         #pragma unroll
         for (int i = 0; i < 48; ++i) {
             acc[i] = acc_2[i];
@@ -393,33 +479,36 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     sync_block();
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 2);
     int n_left = c_shape1 - n0 - 4 * (lane >> 4) - 48 * (warp & 3);
-    long acc_parts_at = acc_parts + part * ((4 * long(c_shape1)) * c_shape0) + (m0 + (lane & 15) + 64 * (warp >> 2)) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane >> 4) + 48 * (warp & 3));
+    long acc_parts_at = (
+        acc_parts + part * (4 * long(c_shape1) * c_shape0)
+        + (m0 + (lane & 15) + 64 * (warp >> 2)) * (4 * long(c_shape1))
+        + 4 * long(n0 + 4 * (lane >> 4) + 48 * (warp & 3))
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 12; ++subtile) {
         store_global_16_f32(
-            acc_parts_at + (16 * (subtile / 3)) * (4 * long(c_shape1)) + 64 * (subtile % 3),
+            acc_parts_at + 16 * (subtile / 3) * (4 * long(c_shape1)) + 64 * (subtile % 3),
             &acc[4 * (subtile / 3) + 16 * (subtile % 3)],
-            ((16 * (subtile / 3)) < m_left) & ((16 * (subtile % 3)) < n_left));
+            (16 * (subtile / 3) < m_left) & (16 * (subtile % 3) < n_left)
+        );
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_k(
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long acc_parts
-) {
+extern "C" KERNEL(128) void join_k(int c_shape0, int c_shape1, long c, long c_stride0, long acc_parts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:13: for m, n in tw.grid(*c.shape):
     int n_tiles = c_shape1 >> 8;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 256 * n_tile;
     int m0 = 4 * rest;
+
+    // > kernel.py:15: for k in tw.loop(a.shape[1]):
     float acc[32];
     int m_left = c_shape0 - m0 - warp;
     long acc_parts_at = acc_parts + (m0 + warp) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * lane);
@@ -427,19 +516,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 8; ++i) {
         load_global_16_f32_once(
             &acc[4 * i],
-            acc_parts_at + (i / 2) * ((4 * long(c_shape1)) * c_shape0) + (2 * (i % 2)) * (4 * long(c_shape1)),
-            (2 * (i % 2)) < m_left);
+            acc_parts_at + i / 2 * (4 * long(c_shape1) * c_shape0) + 2 * (i % 2) * (4 * long(c_shape1)),
+            2 * (i % 2) < m_left
+        );
     }
-    float total[8] = {};
+    float acc_sum[8] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[i % 8] = total[i % 8] + acc[i];
+        acc_sum[i % 8] = acc_sum[i % 8] + acc[i];
     }
     float acc_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        acc_2[i] = 0.0f + total[i];
+        acc_2[i] = 0.0f + acc_sum[i];
     }
+
+    // > kernel.py:17: c[m, n] = acc
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -449,6 +541,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     long c_at = c + long(m0 + warp) * int(c_stride0) + 2 * long(n0 + 4 * lane);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_8_i32(c_at + long(2 * i) * int(c_stride0), &c_out[2 * i], (2 * i) < m_left_2);
+        store_global_8_i32(c_at + long(2 * i) * int(c_stride0), &c_out[2 * i], 2 * i < m_left_2);
     }
 }

@@ -6,6 +6,7 @@
 //   gathered_grouped_mm_kernel: 8 * processors workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -17,9 +18,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
-
 DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
+DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -60,7 +61,9 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 4>;
@@ -72,7 +75,9 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -98,7 +103,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -126,55 +131,65 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void gathered_grouped_mm_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    long tokens,
-    int w_shape1,
-    long w,
-    long w_stride0,
-    long w_stride1,
-    int ends_shape0,
-    long ends,
-    int y_shape0,
-    int y_shape1,
-    long y,
-    long y_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 16 * (item / (16 * n_tiles));
+    int height = min_i32(m_tiles - band, 16);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 256 * column;
+    m0 = m_start + 128 * row;
+}
+
+extern "C" KERNEL(256) void gathered_grouped_mm_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, long tokens, int w_shape1, long w, long w_stride0,
+    long w_stride1, int ends_shape0, long ends, int y_shape0, int y_shape1, long y, long y_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[151552];
+    constexpr int ITEM_LIST = 147456;
+    constexpr int W_RING = 49152;
+    constexpr int W_SLOT_BYTES = 32768;
+    constexpr int X_SLOT_BYTES = 16384;
+
+    // From byte 0 of shared memory, 3 slots of 16384 bytes: x at 0.
+    // From byte 49152 of shared memory, 3 slots of 32768 bytes: w at 0.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 16384 bytes: x at 0.
-    // From byte 49152, 3 slots of 32768 bytes: w at 0.
+
     // This block's work items.
     int listed = -1;
-    if ((16 < ends_shape0) & (ends_shape0 < 769)) {
+    if ((ends_shape0 > 16) & (ends_shape0 < 769)) {
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (ends_shape0); first += 256) {
+        for (int first = mul_i32(warp, 64); first < ends_shape0; first += 256) {
             int group = min_i32(first + lane, ends_shape0 - 1);
             int e_tiles = ends_shape0;
             int e = group;
+
+            // > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             int ends_tile[1];
             load_global_4_i32(ends_tile, ends + 4 * long(e), true);
-            int number = ends_tile[0];
-            int number_2 = sub_i32(e, int(1));
+            int ends_value = ends_tile[0];
+            int e_difference = sub_i32(e, int(1));
             int ends_tile_2[1];
-            load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-            int number_3 = ends_tile_2[0];
-            int number_4 = max_i32(number_3, int(0));
-            int number_5 = min_i32(number_4, y_shape0);
-            int number_6 = max_i32(number, number_5);
-            int number_7 = min_i32(number_6, y_shape0);
-            int m_start = number_5;
-            int m_stop = number_7;
+            load_global_4_i32(
+                ends_tile_2, ends + 4 * long(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
+            );
+            int ends_value_2 = ends_tile_2[0];
+            int ends_max = max_i32(ends_value_2, int(0));
+            int ends_min = min_i32(ends_max, y_shape0);
+            int ends_max_2 = max_i32(ends_value, ends_min);
+            int ends_min_2 = min_i32(ends_max_2, y_shape0);
+            int m_start = ends_min;
+            int m_stop = ends_min_2;
             int running[1];
-            for (auto &running__ : running) running__ = ((first + lane) < ends_shape0) ? min_i32(max_i32(mul_i32((m_stop - m_start + 127) >> 7, y_shape1 >> 8), 0), 0x200000) : 0;
+            for (auto &running__ : running) running__ = (
+                (first + lane < ends_shape0)
+                ? min_i32(max_i32(mul_i32((m_stop - m_start + 127) >> 7, y_shape1 >> 8), 0), 0x200000) : 0
+            );
             int other[1];
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
@@ -183,27 +198,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             }
             int word[1];
             for (auto &word__ : word) word__ = running[0];
-            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + 147456, word);
+            store_shared_4_i32(lds, shared + 4 * first + 4 * lane + ITEM_LIST, word);
         }
         sync_block();
         int total = 0;
         #pragma nounroll
-        for (int run = 0; run < (ends_shape0); run += 64) {
+        for (int run = 0; run < ends_shape0; run += 64) {
             int count[1];
-            load_shared_4_i32(lds, count, shared + 4 * run + 147708);
+            load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
             total = total + count[0];
         }
         listed = floordiv_i32(total + 8 * processors - block - 1, 8 * processors);
-        listed = (256 < listed) ? (-1) : listed;
+        listed = (listed > 256) ? (-1) : listed;
         #pragma nounroll
-        for (int first = mul_i32(warp, 64); first < (listed); first += 256) {
+        for (int first = mul_i32(warp, 64); first < listed; first += 256) {
             int number = min_i32(first + lane, listed - 1);
             int group = 0;
             int within = mul_i32(number, 8 * processors) + block;
             #pragma nounroll
-            for (int run = 0; run < (ends_shape0); run += 64) {
+            for (int run = 0; run < ends_shape0; run += 64) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * run + 147708);
+                load_shared_4_i32(lds, count, shared + 4 * run + ITEM_LIST + 252);
                 bool is_later = (group == run) & (count[0] <= within);
                 within = is_later ? sub_i32(within, count[0]) : within;
                 group = is_later ? (run + 64) : group;
@@ -212,25 +227,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             #pragma unroll
             for (int step = 0; step < 6; ++step) {
                 int count[1];
-                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + 147452);
+                load_shared_4_i32(lds, count, shared + 4 * group + 4 * (32 >> step) + ITEM_LIST - 4);
                 bool is_later = count[0] <= within;
                 before = is_later ? count[0] : before;
                 group = is_later ? (group + (32 >> step)) : group;
             }
             int word[1];
             for (auto &word__ : word) word__ = 1024 * within + group - 1024 * before;
-            store_shared_4_i32(lds, shared + 4 * number + 150528, word);
+            store_shared_4_i32(lds, shared + 4 * number + ITEM_LIST + 3072, word);
         }
         sync_block();
     }
     int e_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int visit = 0; visit < ((listed < 0) ? e_tiles : listed); visit += 1) {
+    for (int visit = 0; visit < ((listed < 0) ? e_tiles : listed); ++visit) {
         int item = visit;
-        if ((-1) < listed) {
+        if (listed > -1) {
             int entry[1];
-            load_shared_4_i32(lds, entry, shared + 4 * visit + 150528);
+            load_shared_4_i32(lds, entry, shared + 4 * visit + ITEM_LIST + 3072);
             int entry_2 = entry[0];
             item = entry_2 & 1023;
             next_item = entry_2 >> 10;
@@ -238,42 +253,45 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
         int e = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(e), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(e, int(1));
+        int ends_value = ends_tile[0];
+        int e_difference = sub_i32(e, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, y_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, y_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, y_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, y_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 127) >> 7;
         int n_tiles = y_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
         for (int item_2 = first_item; item_2 < ((listed < 0) ? items : (first_item + 1)); item_2 += 8 * processors) {
-            int band = 16 * (item_2 / (16 * n_tiles));
-            int height = min_i32(m_tiles - band, 16);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 256 * column;
-            int m0 = m_start + 128 * row;
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > kernel.py:11: acc = tw.zeros(m, n)
             float acc[128] = {};
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             int k_iterations = x_shape1 >> 6;
             int current = 0;
-            int free = 32768;
+            int free = 2 * X_SLOT_BYTES;
             int x_next[16] = {};
-            if (0 < k_iterations) {
+
+            // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+            if (k_iterations > 0) {
                 int tokens_tile[4];
                 int m_left = m_stop - m0 - (lane >> 3) - 8 * warp;
                 long tokens_at = tokens + 4 * long(m0 + (lane >> 3) + 8 * warp);
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    load_global_4_i32(&tokens_tile[i], tokens_at + 128 * i, (32 * i) < m_left);
+                    load_global_4_i32(&tokens_tile[i], tokens_at + 128 * i, 32 * i < m_left);
                 }
                 int x_2[16];
                 int m_left_2 = m_stop - m0 - (lane >> 3) - 8 * warp;
@@ -283,42 +301,54 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     load_global_16_i32(
                         &x_2[4 * i],
                         x_at + mul_i32(long(tokens_tile[i]), int(x_stride0)),
-                        ((0 <= tokens_tile[i]) & (tokens_tile[i] < x_shape0)) & ((32 * i) < m_left_2));
+                        ((tokens_tile[i] >= 0) & (tokens_tile[i] < x_shape0)) & (32 * i < m_left_2)
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
                     x_next[i] = x_2[i];
                 }
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             int current_2 = 0;
-            int free_2 = 65536;
+            int free_2 = 2 * W_SLOT_BYTES;
             #pragma unroll
             for (int ahead = 0; ahead < 2; ++ahead) {
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
                 long w_corner = w + long(e) * w_stride0 + long(n0) * w_stride1 + 2 * long(64 * ahead);
                 int w_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     copy_to_lds_16(
-                        lds, shared + 32768 * ahead + 4096 * i + 1024 * warp + 49152,
+                        lds,
+                        shared + ahead * W_SLOT_BYTES + 4096 * i + 1024 * warp + W_RING,
                         w_corner,
                         w_limit,
-                        ((n0 + 32 * i + (thread >> 3)) < w_shape1) ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                        (n0 + 32 * i + (thread >> 3) < w_shape1)
+                        ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                        : 0x7FFFFFF0
+                    );
                 }
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
-                int row_2 = shared + current + 1024 * warp + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (lane >> 3));
+            for (int k = 0; k < k_iterations; ++k) {
+                int row = shared + current + 1024 * warp + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (lane >> 3));
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    store_shared_16_i32(lds, row_2 + 4096 * i, &x_next[4 * i]);
+                    store_shared_16_i32(lds, row + 4096 * i, &x_next[4 * i]);
                 }
-                if ((k + 1) < k_iterations) {
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                if (k + 1 < k_iterations) {
                     int tokens_tile[4];
                     int m_left = m_stop - m0 - (lane >> 3) - 8 * warp;
                     long tokens_at = tokens + 4 * long(m0 + (lane >> 3) + 8 * warp);
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        load_global_4_i32(&tokens_tile[i], tokens_at + 128 * i, (32 * i) < m_left);
+                        load_global_4_i32(&tokens_tile[i], tokens_at + 128 * i, 32 * i < m_left);
                     }
                     int x_2[16];
                     int m_left_2 = m_stop - m0 - (lane >> 3) - 8 * warp;
@@ -328,75 +358,98 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                         load_global_16_i32(
                             &x_2[4 * i],
                             x_at + mul_i32(long(tokens_tile[i]), int(x_stride0)) + 128,
-                            ((0 <= tokens_tile[i]) & (tokens_tile[i] < x_shape0)) & ((32 * i) < m_left_2));
+                            ((tokens_tile[i] >= 0) & (tokens_tile[i] < x_shape0)) & (32 * i < m_left_2)
+                        );
                     }
                     #pragma unroll
                     for (int i = 0; i < 16; ++i) {
                         x_next[i] = x_2[i];
                     }
                 }
+
+                // > kernel.py:12: for k in tw.loop(x.shape[1]):
                 sync_block();
                 free = current;
-                int slot = shared + free;
-                current = (free == 32768) ? 0 : (free + 16384);
+                int x_slot = shared + free;
+                current = (free == 2 * X_SLOT_BYTES) ? 0 : (free + X_SLOT_BYTES);
                 copy_wait_8();
                 sync_block();
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
                 long w_corner = w + long(e) * w_stride0 + long(n0) * w_stride1 + 2 * long(64 * k + 128);
-                int w_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int w_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     copy_to_lds_16(
-                        lds, shared + free_2 + 4096 * i + 1024 * warp + 49152,
+                        lds,
+                        shared + free_2 + 4096 * i + 1024 * warp + W_RING,
                         w_corner,
                         w_limit,
-                        ((n0 + 32 * i + (thread >> 3)) < w_shape1) ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                        (n0 + 32 * i + (thread >> 3) < w_shape1)
+                        ? ((32 * i + (thread >> 3)) * int(w_stride1) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                        : 0x7FFFFFF0
+                    );
                 }
+
+                // > kernel.py:12: for k in tw.loop(x.shape[1]):
                 free_2 = current_2;
-                int slot_2 = shared + free_2 + 49152;
-                current_2 = (free_2 == 65536) ? 0 : (free_2 + 32768);
-                int row_3 = slot_2 + 128 * (lane & 15) + 16384 * (warp & 1);
-                int row_4 = slot + 128 * (lane & 15) + 8192 * (warp >> 1);
+                int w_slot = shared + free_2 + W_RING;
+                current_2 = (free_2 == 2 * W_SLOT_BYTES) ? 0 : (free_2 + W_SLOT_BYTES);
+
+                // > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                int row_2 = w_slot + 128 * (lane & 15) + 16384 * (warp & 1);
+                int row_3 = x_slot + 128 * (lane & 15) + 8192 * (warp >> 1);
                 #pragma unroll
                 for (int subtile = 0; subtile < 2; ++subtile) {
                     int w_tile[32];
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
                         load_shared_16_i32(
-                            lds, &w_tile[4 * i],
-                            row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                            lds, &w_tile[4 * i], row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                        );
                     }
                     int x_tile[16];
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
                         load_shared_16_i32(
-                            lds, &x_tile[4 * i],
-                            row_4 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                            lds, &x_tile[4 * i], row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                        );
                     }
                     #pragma unroll
                     for (int i = 0; i < 32; ++i) {
-                        mfma_32_bf16_bf16(&acc[4 * i], &w_tile[4 * (i / 4)], &x_tile[4 * (i % 4)]);
+                        mfma_k32_bf16(&acc[4 * i], &w_tile[4 * (i / 4)], &x_tile[4 * (i % 4)]);
                     }
                 }
             }
+
+            // > kernel.py:12: for k in tw.loop(x.shape[1]):
             copy_wait_0();
             sync_block();
+
+            // > kernel.py:14: y[m, n] = acc
             int m_left = m_stop - m0 - (lane & 15) - 64 * (warp >> 1);
-            long y_at = y + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(y_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1));
+            long y_at = (
+                y + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(y_stride0)
+                + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1))
+            );
             #pragma unroll
             for (int subtile = 0; subtile < 4; ++subtile) {
                 int y_out[16];
                 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    y_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1]);
+                    y_out[i] = pack_bf16(
+                        acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1]
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     store_global_8_i32(
-                        y_at + long(16 * subtile) * int(y_stride0) + 32 * i,
-                        &y_out[2 * i],
-                        (16 * subtile) < m_left);
+                        y_at + long(16 * subtile) * int(y_stride0) + 32 * i, &y_out[2 * i], 16 * subtile < m_left
+                    );
                 }
             }
+
+            // > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

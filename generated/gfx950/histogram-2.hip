@@ -3,9 +3,11 @@
 // Schedule: n=8192, warps=4
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   histogram_kernel: min_i32((x_shape0 + 8191) / 8192, ((min_i32(counts_shape0, 2049) - 2048) < 1) ? (4 * processors) : 0x100000) workgroups of 256
+//   histogram_kernel: min_i32((x_shape0 + 8191) / 8192, (min_i32(counts_shape0, 2049) - 2048 < 1) ? (4 * processors) :
+//   0x100000) workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -62,13 +64,7 @@ DEVICE void load_shared_8_i64(char *lds, long *words, int address) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void histogram_kernel(
-    int x_shape0,
-    long x,
-    int counts_shape0,
-    long counts,
-    int processors
-) {
+extern "C" KERNEL(256) void histogram_kernel(int x_shape0, long x, int counts_shape0, long counts, int processors) {
     __attribute__((shared, aligned(1024))) char lds[16384];
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
@@ -76,35 +72,43 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
     int elements = min_i32(counts_shape0, 2049);
-    int counts_entries = (2048 < elements) ? 0 : elements;
+    int counts_entries = (elements > 2048) ? 0 : elements;
     #pragma nounroll
-    for (int first = 0; first < (counts_entries); first += 256) {
+    for (int first = 0; first < counts_entries; first += 256) {
         int entry = first + thread;
         long word[1];
         word[0] = 0;
         store_shared_8_i64(lds, shared + 8 * entry, word);
     }
     sync_block();
+
+    // > kernel.py:16: for n in tw.grid(x.shape[0]):
     int n_tiles = (x_shape0 + 8191) >> 13;
     #pragma nounroll
-    for (int item = block; item < (n_tiles); item += ((min_i32(counts_shape0, 2049) - 2048) < 1) ? (4 * processors) : 0x100000) {
-        int later = item + (((min_i32(counts_shape0, 2049) - 2048) < 1) ? (4 * processors) : 0x100000);
-        int n0 = 8192 * later;
-        bool is_wanted = later < n_tiles;
+    for (
+        int item = block;
+        item < n_tiles;
+        item += (min_i32(counts_shape0, 2049) - 2048 < 1) ? (4 * processors) : 0x100000
+    ) {
+        int item_2 = item + ((min_i32(counts_shape0, 2049) - 2048 < 1) ? (4 * processors) : 0x100000);
+        int n0 = 8192 * item_2;
+        bool is_wanted = item_2 < n_tiles;
         int n_left = x_shape0 - n0 - 16 * lane - 1024 * warp;
         long x_at = x + long(n0 + 16 * lane + 1024 * warp);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            prefetch_global(x_at + 4096 * i, ((4096 * i) < n_left) & is_wanted);
+            prefetch_global(x_at + 4096 * i, (4096 * i < n_left) & is_wanted);
         }
         int n0_2 = 8192 * item;
-        if (0 < counts_entries) {
+
+        // > kernel.py:17: counts.at[x[n]].add(1)
+        if (counts_entries > 0) {
             int x_tile[8];
             int n_left_2 = x_shape0 - n0_2 - 16 * lane - 1024 * warp;
             long x_at_2 = x + long(n0_2 + 16 * lane + 1024 * warp);
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                load_global_16_i32(&x_tile[4 * i], x_at_2 + 4096 * i, (4096 * i) < n_left_2);
+                load_global_16_i32(&x_tile[4 * i], x_at_2 + 4096 * i, 4096 * i < n_left_2);
             }
             long counts_out[32];
             #pragma unroll
@@ -115,9 +119,15 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
                 merge_shared_add_i64(
-                    lds, add_i32(shared, mul_i32((x_tile[i / 4] >> (8 * (i % 4))) & 255, 8)),
+                    lds,
+                    add_i32(shared, mul_i32((x_tile[i / 4] >> (8 * (i % 4))) & 255, 8)),
                     counts_out[i],
-                    ((0 <= ((x_tile[i / 4] >> (8 * (i % 4))) & 255)) & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)) & ((i % 16 + 4096 * (i / 16)) < n_left_3));
+                    (
+                        (((x_tile[i / 4] >> (8 * (i % 4))) & 255) >= 0)
+                        & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)
+                    )
+                    & (i % 16 + 4096 * (i / 16) < n_left_3)
+                );
             }
         } else {
             int x_tile[8];
@@ -125,7 +135,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
             long x_at_2 = x + long(n0_2 + 16 * lane + 1024 * warp);
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                load_global_16_i32(&x_tile[4 * i], x_at_2 + 4096 * i, (4096 * i) < n_left_2);
+                load_global_16_i32(&x_tile[4 * i], x_at_2 + 4096 * i, 4096 * i < n_left_2);
             }
             long counts_out[32];
             #pragma unroll
@@ -138,13 +148,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void h
                 merge_global_add_i64(
                     counts + 8 * long((x_tile[i / 4] >> (8 * (i % 4))) & 255),
                     counts_out[i],
-                    ((0 <= ((x_tile[i / 4] >> (8 * (i % 4))) & 255)) & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)) & ((i % 16 + 4096 * (i / 16)) < n_left_3));
+                    (
+                        (((x_tile[i / 4] >> (8 * (i % 4))) & 255) >= 0)
+                        & (((x_tile[i / 4] >> (8 * (i % 4))) & 255) < counts_shape0)
+                    )
+                    & (i % 16 + 4096 * (i / 16) < n_left_3)
+                );
             }
         }
     }
     sync_block();
     #pragma nounroll
-    for (int first = 0; first < (counts_entries); first += 256) {
+    for (int first = 0; first < counts_entries; first += 256) {
         int entry = first + thread;
         long word[1];
         load_shared_8_i64(lds, word, shared + 8 * entry);

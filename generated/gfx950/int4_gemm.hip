@@ -3,9 +3,10 @@
 // Schedule: m=16, n=32, k=256, warps=2, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 32) workgroups of 128
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 32) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -23,7 +24,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -34,7 +37,9 @@ DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -85,7 +90,7 @@ DEVICE int pick_bytes(int low, int high, int selector) {
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x0F0F0F0F);
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -117,30 +122,24 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    long b_zeros,
-    long b_zeros_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(128) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, long b, long b_stride0, long b_scales,
+    long b_scales_stride0, long b_zeros, long b_zeros_stride0, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[39936];
+    constexpr int A_IN_SLOT = 4096;
+    constexpr int B_SCALES_IN_SLOT = 12288;
+    constexpr int B_ZEROS_IN_SLOT = 12800;
+    constexpr int SLOT_BYTES = 13312;
+
+    // From byte 0 of shared memory, 3 slots of 13312 bytes: b at 0, a at 4096, b_scales at 12288, b_zeros at 12800.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 13312 bytes: b at 0, a at 4096, b_scales at 12288, b_zeros at 12800.
+
+    // > kernel.py:12: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 5;
     int item = block;
@@ -153,88 +152,131 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     int row = band + within - column * height;
     int n0 = 32 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:13: acc = tw.zeros(m, n)
     float acc[4] = {};
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 8;
     int current = 0;
-    int free = 26624;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * ahead);
         int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + 13312 * ahead + 2048 * i + 1024 * warp + 4096,
+                lds,
+                shared + ahead * SLOT_BYTES + 2048 * i + 1024 * warp + A_IN_SLOT,
                 a_corner,
                 a_limit,
-                ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i) : 0x7FFFFFF0);
+                (m0 + (thread >> 3) < a_shape0)
+                ? (
+                    (thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1)
+                    + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i
+                )
+                : 0x7FFFFFF0
+            );
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * ahead);
         int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 13312 * ahead + 2048 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 2048 * i + 1024 * warp,
                 b_corner,
                 b_limit,
-                ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (n0 + 16 * i + (thread >> 3) < b_shape0)
+                ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + 2 * long(2 * ahead);
         int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 13312 * ahead + 256 * warp + 12288,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + B_SCALES_IN_SLOT,
             b_scales_corner,
             b_scales_limit,
-            (((4 * thread) < 128) & ((n0 + (thread & 31)) < b_shape0)) ? ((thread & 31) * int(b_scales_stride0)) : 0x7FFFFFF0);
+            ((4 * thread < 128) & (n0 + (thread & 31) < b_shape0)) ? ((thread & 31) * int(b_scales_stride0))
+            : 0x7FFFFFF0
+        );
         long b_zeros_corner = b_zeros + long(n0) * b_zeros_stride0;
         int b_zeros_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 13312 * ahead + 256 * warp + 12800,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + B_ZEROS_IN_SLOT,
             b_zeros_corner,
             b_zeros_limit,
-            (((4 * thread) < 128) & ((n0 + (thread & 31)) < b_shape0)) ? ((thread & 31) * int(b_zeros_stride0)) : 0x7FFFFFF0);
+            ((4 * thread < 128) & (n0 + (thread & 31) < b_shape0)) ? ((thread & 31) * int(b_zeros_stride0)) : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_8();
         sync_block();
+
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * k + 512);
-        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 2048 * i + 1024 * warp + 4096,
+                lds,
+                shared + free + 2048 * i + 1024 * warp + A_IN_SLOT,
                 a_corner,
                 a_limit,
-                ((m0 + (thread >> 3)) < a_shape0) ? ((thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i) : 0x7FFFFFF0);
+                (m0 + (thread >> 3) < a_shape0)
+                ? (
+                    (thread >> 3) * int(a_stride0) + 64 * ((thread >> 2) & 1)
+                    + 32 * (((thread >> 1) & 1) ^ (thread >> 6)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i
+                )
+                : 0x7FFFFFF0
+            );
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * k + 256);
-        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 2048 * i + 1024 * warp,
+                lds,
+                shared + free + 2048 * i + 1024 * warp,
                 b_corner,
                 b_limit,
-                ((n0 + 16 * i + (thread >> 3)) < b_shape0) ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (n0 + 16 * i + (thread >> 3) < b_shape0)
+                ? ((16 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + 2 * long(2 * k + 4);
-        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 12288,
+            lds,
+            shared + free + 256 * warp + B_SCALES_IN_SLOT,
             b_scales_corner,
             b_scales_limit,
-            (((4 * thread) < 128) & ((n0 + (thread & 31)) < b_shape0)) ? ((thread & 31) * int(b_scales_stride0)) : 0x7FFFFFF0);
+            ((4 * thread < 128) & (n0 + (thread & 31) < b_shape0)) ? ((thread & 31) * int(b_scales_stride0))
+            : 0x7FFFFFF0
+        );
         long b_zeros_corner = b_zeros + long(n0) * b_zeros_stride0 + long(4 * (k >> 1) + 4);
-        int b_zeros_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_zeros_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 12800,
+            lds,
+            shared + free + 256 * warp + B_ZEROS_IN_SLOT,
             b_zeros_corner,
             b_zeros_limit,
-            (((4 * thread) < 128) & ((n0 + (thread & 31)) < b_shape0)) ? ((thread & 31) * int(b_zeros_stride0)) : 0x7FFFFFF0);
+            ((4 * thread < 128) & (n0 + (thread & 31) < b_shape0)) ? ((thread & 31) * int(b_zeros_stride0)) : 0x7FFFFFF0
+        );
+
+        // > kernel.py:14: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 26624) ? 0 : (free + 13312);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:15: acc += a[m, k] @ b[n, k].T
         int b_tile[8];
         int row_2 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
@@ -242,40 +284,47 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
             load_shared_16_i32(lds, &b_tile[4 * i], row_2 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
         }
         int b_scales_tile[4];
-        load_shared_16_i32(lds, b_scales_tile, slot + 16 * (lane >> 4) + 64 * warp + 12288);
+        load_shared_16_i32(lds, b_scales_tile, slot + 16 * (lane >> 4) + 64 * warp + B_SCALES_IN_SLOT);
         int b_zeros_tile[1];
-        load_shared_2_i32(lds, b_zeros_tile, slot + 64 * warp + 2 * (k & 1) + 4 * (lane & 15) + 12800);
+        load_shared_2_i32(lds, b_zeros_tile, slot + 64 * warp + 2 * (k & 1) + 4 * (lane & 15) + B_ZEROS_IN_SLOT);
         int row_3 = slot + 64 * ((lane >> 4) & 1) + 128 * (lane & 15) + 2048 * (lane >> 5);
         #pragma unroll
         for (int block_2 = 0; block_2 < 2; ++block_2) {
             float block_sums[4] = {};
             #pragma unroll
             for (int subtile = 0; subtile < 4; ++subtile) {
-                int common[1];
-                common[0] = (b_zeros_tile[0] >> (8 * block_2)) & 255;
+                int b_zeros_i32[1];
+                b_zeros_i32[0] = (b_zeros_tile[0] >> (8 * block_2)) & 255;
                 int zeros[1];
-                spread_zero_u4_bf16(zeros[0], common[0]);
+                spread_zero_u4_bf16(zeros[0], b_zeros_i32[0]);
                 int decoded[4];
                 center_u4_bf16(decoded, b_tile[subtile + 4 * block_2], zeros[0]);
                 int a_tile[4];
                 load_shared_16_i32(
-                    lds, a_tile,
-                    row_3 + 4096 * block_2 + 32 * ((subtile / 2) ^ ((lane >> 3) & 1)) + 16 * ((subtile % 2) ^ ((lane >> 1) & 1)) + 4096);
+                    lds,
+                    a_tile,
+                    row_3 + 4096 * block_2 + 32 * ((subtile / 2) ^ ((lane >> 3) & 1))
+                    + 16 * ((subtile % 2) ^ ((lane >> 1) & 1)) + A_IN_SLOT
+                );
                 int m_fragments[4];
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     m_fragments[i] = pick_bytes(a_tile[i / 2], a_tile[i / 2 + 2], 8738 * (i % 2) + 21520);
                 }
-                mfma_32_bf16_bf16(block_sums, decoded, m_fragments);
+                mfma_k32_bf16(block_sums, decoded, m_fragments);
             }
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                acc[i] = acc[i] + (block_sums[i] * widen_bf16(b_scales_tile[i] >> (16 * block_2)));
+                acc[i] = acc[i] + block_sums[i] * widen_bf16(b_scales_tile[i] >> (16 * block_2));
             }
         }
     }
+
+    // > kernel.py:14: for k in tw.loop(a.shape[1]):
     copy_wait_0();
     sync_block();
+
+    // > kernel.py:16: c[m, n] = acc
     int c_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -284,5 +333,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void m
     store_global_8_i32(
         c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 16 * warp),
         c_out,
-        0 < (c_shape0 - m0 - (lane & 15)));
+        c_shape0 - m0 - (lane & 15) > 0
+    );
 }

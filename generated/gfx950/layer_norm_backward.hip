@@ -6,6 +6,7 @@
 //   clear_kernel: dw_shape0 / 64 workgroups of 64
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -26,24 +27,25 @@ DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void clear_kernel(
-    long dw,
-    long db
-) {
+extern "C" KERNEL(64) void clear_kernel(long dw, long db) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for n in tw.grid(dw.shape[0]):
     int item = block;
     int n0 = 64 * item;
-    bool is_owner = ((lane - (lane & 15)) == 0) & (warp == 0);
+
+    // > kernel.py:11: dw[n] = db[n] = 0
+    bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
     float dw_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         dw_out[i] = 0.0f;
     }
     store_global_16_f32(dw + 4 * long(n0 + 4 * (lane & 15)), dw_out, is_owner);
-    bool is_owner_2 = ((lane - (lane & 15)) == 0) & (warp == 0);
+    bool is_owner_2 = (lane - (lane & 15) == 0) & (warp == 0);
     float db_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {

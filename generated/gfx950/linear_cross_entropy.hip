@@ -10,6 +10,7 @@
 // top_parts is a workspace of 64 * long(4 * ((x_shape0 + 3) / 4)) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -33,7 +34,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -60,7 +63,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -70,7 +73,7 @@ DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_14_14_48() {
+DEVICE void spread_loads_after14_14_reads_48_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 14, 0);
@@ -117,97 +120,126 @@ DEVICE void load_global_4_f32(float *words, long address, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void linear_cross_entropy_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int w_shape0,
-    long w,
-    long w_stride0,
-    long labels,
-    long total_parts,
-    long picked_parts,
-    long top_parts
+extern "C" KERNEL(512) void linear_cross_entropy_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int w_shape0, long w, long w_stride0, long labels,
+    long total_parts, long picked_parts, long top_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[114688];
+    constexpr int SLOT_BYTES = 57344;
+    constexpr int W_IN_SLOT = 32768;
+
+    // From byte 0 of shared memory, 2 slots of 57344 bytes: x at 0, w at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 57344 bytes: x at 0, w at 32768.
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int m_tiles = (x_shape0 + 255) >> 8;
     int item = block;
     int longer = item / m_tiles;
     int plane = item - longer * m_tiles;
     int part = longer;
     int m0 = 256 * plane;
-    int number = mul_i32(part, (((w_shape0 + 191) / 192) + 15) >> 4);
-    int number_2 = min_i32(number, (w_shape0 + 191) / 192);
-    int n_first = number_2;
-    int number_3 = sub_i32((w_shape0 + 191) / 192, number_2);
-    int number_4 = min_i32((((w_shape0 + 191) / 192) + 15) >> 4, number_3);
-    int number_5 = add_i32(number_2, number_4);
-    int n_last = number_5;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
+    int part_scaled = mul_i32(part, (((w_shape0 + 191) / 192) + 15) >> 4);
+    int part_min = min_i32(part_scaled, (w_shape0 + 191) / 192);
+    int n_first = part_min;
+    int part_difference = sub_i32((w_shape0 + 191) / 192, part_min);
+    int part_min_2 = min_i32((((w_shape0 + 191) / 192) + 15) >> 4, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int n_last = part_sum;
     float total[8] = {};
     float picked[8] = {};
+
+    // > kernel.py:13: top, total, picked = tw.full(m, value=-math.inf), tw.zeros(m), tw.zeros(m)
     float top[8];
     for (auto &top__ : top) top__ = (-__builtin_inff());
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
     int n_iterations = ((min_i32(192 * n_last, w_shape0) + 191) / 192) - n_first;
     #pragma nounroll
-    for (int n = 0; n < (n_iterations); n += 1) {
+    for (int n = 0; n < n_iterations; ++n) {
+        // > kernel.py:15: logits = tw.zeros(m, n)
         float logits[96] = {};
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         int k_iterations = x_shape1 >> 6;
         int current = 0;
-        int free = 57344;
+        int free = SLOT_BYTES;
+
+        // > kernel.py:17: logits += x[m, k] @ w[n, k].T
         long x_corner = x + long(m0) * x_stride0;
-        int x_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+        int x_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + 8192 * i + 1024 * warp,
+                lds,
+                shared + 8192 * i + 1024 * warp,
                 x_corner,
                 x_limit,
-                ((m0 + 64 * i + (thread >> 3)) < x_shape0) ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < x_shape0)
+                ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long w_corner = w + long(192 * n_first + 192 * n) * w_stride0;
-        int w_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+        int w_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 3; ++i) {
             copy_to_lds_16(
-                lds, shared + 8192 * i + 1024 * warp + 32768,
+                lds,
+                shared + 8192 * i + 1024 * warp + W_IN_SLOT,
                 w_corner,
                 w_limit,
-                ((192 * n_first + 192 * n + 64 * i + (thread >> 3)) < w_shape0) ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (192 * n_first + 192 * n + 64 * i + (thread >> 3) < w_shape0)
+                ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:16: for k in tw.loop(x.shape[1]):
         #pragma nounroll
-        for (int k = 0; k < (k_iterations); k += 1) {
+        for (int k = 0; k < k_iterations; ++k) {
             copy_wait_0();
             sync_block();
+
+            // > kernel.py:17: logits += x[m, k] @ w[n, k].T
             long x_corner_2 = x + long(m0) * x_stride0 + 2 * long(64 * k + 64);
-            int x_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            int x_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
-                    lds, shared + free + 8192 * i + 1024 * warp,
+                    lds,
+                    shared + free + 8192 * i + 1024 * warp,
                     x_corner_2,
                     x_limit_2,
-                    ((m0 + 64 * i + (thread >> 3)) < x_shape0) ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (m0 + 64 * i + (thread >> 3) < x_shape0)
+                    ? ((64 * i + (thread >> 3)) * int(x_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                    : 0x7FFFFFF0
+                );
             }
             long w_corner_2 = w + long(192 * n_first + 192 * n) * w_stride0 + 2 * long(64 * k + 64);
-            int w_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+            int w_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 3; ++i) {
                 copy_to_lds_16(
-                    lds, shared + free + 8192 * i + 1024 * warp + 32768,
+                    lds,
+                    shared + free + 8192 * i + 1024 * warp + W_IN_SLOT,
                     w_corner_2,
                     w_limit_2,
-                    ((192 * n_first + 192 * n + 64 * i + (thread >> 3)) < w_shape0) ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (192 * n_first + 192 * n + 64 * i + (thread >> 3) < w_shape0)
+                    ? ((64 * i + (thread >> 3)) * int(w_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                    : 0x7FFFFFF0
+                );
             }
+
+            // > kernel.py:16: for k in tw.loop(x.shape[1]):
             free = current;
             int slot = shared + free;
-            current = 57344 - free;
+            current = SLOT_BYTES - free;
+
+            // > kernel.py:17: logits += x[m, k] @ w[n, k].T
             int row = slot + 128 * (lane & 15) + 4096 * warp;
             int row_2 = slot + 128 * (lane & 15);
             #pragma unroll
@@ -216,43 +248,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     load_shared_16_i32(
-                        lds, &x_tile[4 * i],
-                        row + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                        lds, &x_tile[4 * i], row + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                    );
                 }
                 int w_tile[48];
                 #pragma unroll
                 for (int i = 0; i < 12; ++i) {
                     load_shared_16_i32(
-                        lds, &w_tile[4 * i],
-                        row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 32768);
+                        lds,
+                        &w_tile[4 * i],
+                        row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + W_IN_SLOT
+                    );
                 }
                 #pragma unroll
                 for (int i = 0; i < 24; ++i) {
-                    mfma_32_bf16_bf16(&logits[4 * i], &x_tile[4 * (i / 12)], &w_tile[4 * (i % 12)]);
+                    mfma_k32_bf16(&logits[4 * i], &x_tile[4 * (i / 12)], &w_tile[4 * (i % 12)]);
                 }
             }
-            spread_loads_14_14_48();
+
+            // > kernel.py:16: for k in tw.loop(x.shape[1]):
+            spread_loads_after14_14_reads_48_multiplies();
         }
         copy_wait_0();
         sync_block();
-        float total_2[8];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+        float logits_max[8];
+        for (auto &logits_max__ : logits_max) logits_max__ = __builtin_nanf("");
         int n_first_2 = 192 * n_first + 192 * n + (lane & 15);
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[4];
+            int n_index[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = n_first_2 + 64 * (subtile % 3) + 16 * i;
+                n_index[i] = n_first_2 + 64 * (subtile % 3) + 16 * i;
             }
-            bool common_2[4];
+            bool n_inside[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                total_2[i % 4 + 4 * (subtile / 3)] = __builtin_fmaxf(total_2[i % 4 + 4 * (subtile / 3)], common_2[i / 4] ? logits[i + 16 * subtile] : __builtin_nanf(""));
+                logits_max[i % 4 + 4 * (subtile / 3)] = __builtin_fmaxf(
+                    logits_max[i % 4 + 4 * (subtile / 3)],
+                    n_inside[i / 4] ? logits[i + 16 * subtile] : __builtin_nanf("")
+                );
             }
         }
         #pragma unroll
@@ -260,82 +301,113 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], logits_max[i], 1 << step);
+                logits_max[i] = __builtin_fmaxf(logits_max[i], other[0]);
             }
         }
         float new_top[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            new_top[i] = __builtin_fmaxf(top[i], total_2[i]);
+            new_top[i] = __builtin_fmaxf(top[i], logits_max[i]);
         }
-        float tile[8];
+        float new_top_chosen[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            tile[i] = (new_top[i] == (-__builtin_inff())) ? 0.0f : new_top[i];
+            new_top_chosen[i] = (new_top[i] == (-__builtin_inff())) ? 0.0f : new_top[i];
         }
-        float total_3[8] = {};
+
+        // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+        float logits_sum[8] = {};
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
         int n_first_3 = 192 * n_first + 192 * n + (lane & 15);
+
+        // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[4];
+            // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+            int n_index[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = n_first_3 + 64 * (subtile % 3) + 16 * i;
+                n_index[i] = n_first_3 + 64 * (subtile % 3) + 16 * i;
             }
-            bool common_2[4];
+            bool n_inside[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
-            float common_3[16];
+
+            // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+            float logits_exp2[16];
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                common_3[i] = __builtin_amdgcn_exp2f((logits[i + 16 * subtile] - tile[i % 4 + 4 * (subtile / 3)]) * 0.7213475204444817f);
+                logits_exp2[i] = __builtin_amdgcn_exp2f(
+                    (logits[i + 16 * subtile] - new_top_chosen[i % 4 + 4 * (subtile / 3)]) * 0.7213475204444817f
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                total_3[i % 4 + 4 * (subtile / 3)] = total_3[i % 4 + 4 * (subtile / 3)] + (common_2[i / 4] ? (common_3[i] * common_3[i]) : 0.0f);
+                logits_sum[i % 4 + 4 * (subtile / 3)] = (
+                    logits_sum[i % 4 + 4 * (subtile / 3)] + (n_inside[i / 4] ? (logits_exp2[i] * logits_exp2[i]) : 0.0f)
+                );
             }
         }
-        float total_4[8];
+        float total_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total_4[i] = (total[i] * __builtin_expf(top[i] - tile[i])) + total_3[i];
+            total_2[i] = total[i] * __builtin_expf(top[i] - new_top_chosen[i]) + logits_sum[i];
         }
+
+        // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
         int labels_tile[8];
         long labels_at = labels + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             load_global_16_i32(&labels_tile[4 * i], labels_at + 64 * i, true);
         }
-        float total_5[8] = {};
+        float logits_sum_2[8] = {};
+
+        // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
         int n_first_4 = 192 * n_first + 192 * n + (lane & 15);
+
+        // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
         #pragma unroll
         for (int subtile = 0; subtile < 6; ++subtile) {
-            int common[4];
+            // > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+            int n_index[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = n_first_4 + 64 * (subtile % 3) + 16 * i;
+                n_index[i] = n_first_4 + 64 * (subtile % 3) + 16 * i;
             }
-            bool common_2[4];
+            bool n_inside[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = common[i] < w_shape0;
+                n_inside[i] = n_index[i] < w_shape0;
             }
+
+            // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                total_5[i % 4 + 4 * (subtile / 3)] = total_5[i % 4 + 4 * (subtile / 3)] + (common_2[i / 4] ? ((common[i / 4] == labels_tile[i % 4 + 4 * (subtile / 3)]) ? logits[i + 16 * subtile] : 0.0f) : 0.0f);
+                logits_sum_2[i % 4 + 4 * (subtile / 3)] = (
+                    logits_sum_2[i % 4 + 4 * (subtile / 3)]
+                    + (
+                        n_inside[i / 4]
+                        ? ((n_index[i / 4] == labels_tile[i % 4 + 4 * (subtile / 3)]) ? logits[i + 16 * subtile] : 0.0f)
+                        : 0.0f
+                    )
+                );
             }
         }
         float picked_2[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            picked_2[i] = picked[i] + total_5[i];
+            picked_2[i] = picked[i] + logits_sum_2[i];
         }
+
+        // > kernel.py:14: for n in tw.loop(w.shape[0]):
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -346,6 +418,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             top[i] = new_top[i];
         }
     }
+
+    // > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
         #pragma unroll
@@ -355,6 +429,8 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             picked[i] = picked[i] + other[0];
         }
     }
+
+    // > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
         #pragma unroll
@@ -364,51 +440,54 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void l
             total[i] = total[i] + other[0];
         }
     }
-    bool is_owner = (lane - 16 * (lane >> 4)) == 0;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
+    bool is_owner = lane - 16 * (lane >> 4) == 0;
     int m_left = x_shape0 - m0 - 4 * (lane >> 4) - 32 * warp;
-    long total_parts_at = total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp);
+    long total_parts_at = (
+        total_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_4_f32(
-            total_parts_at + 4 * (i % 4) + 64 * (i / 4),
-            &total[i],
-            ((i % 4 + 16 * (i / 4)) < m_left) & is_owner);
+            total_parts_at + 4 * (i % 4) + 64 * (i / 4), &total[i], (i % 4 + 16 * (i / 4) < m_left) & is_owner
+        );
     }
-    bool is_owner_2 = (lane - 16 * (lane >> 4)) == 0;
+    bool is_owner_2 = lane - 16 * (lane >> 4) == 0;
     int m_left_2 = x_shape0 - m0 - 4 * (lane >> 4) - 32 * warp;
-    long picked_parts_at = picked_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp);
+    long picked_parts_at = (
+        picked_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_4_f32(
-            picked_parts_at + 4 * (i % 4) + 64 * (i / 4),
-            &picked[i],
-            ((i % 4 + 16 * (i / 4)) < m_left_2) & is_owner_2);
+            picked_parts_at + 4 * (i % 4) + 64 * (i / 4), &picked[i], (i % 4 + 16 * (i / 4) < m_left_2) & is_owner_2
+        );
     }
-    bool is_owner_3 = (lane - 16 * (lane >> 4)) == 0;
+    bool is_owner_3 = lane - 16 * (lane >> 4) == 0;
     int m_left_3 = x_shape0 - m0 - 4 * (lane >> 4) - 32 * warp;
-    long top_parts_at = top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp);
+    long top_parts_at = (
+        top_parts + part * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 4 * long(m0 + 4 * (lane >> 4) + 32 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_4_f32(
-            top_parts_at + 4 * (i % 4) + 64 * (i / 4),
-            &top[i],
-            ((i % 4 + 16 * (i / 4)) < m_left_3) & is_owner_3);
+            top_parts_at + 4 * (i % 4) + 64 * (i / 4), &top[i], (i % 4 + 16 * (i / 4) < m_left_3) & is_owner_3
+        );
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_n(
-    int x_shape0,
-    long loss,
-    long total_parts,
-    long picked_parts,
-    long top_parts
-) {
+extern "C" KERNEL(128) void join_n(int x_shape0, long loss, long total_parts, long picked_parts, long top_parts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:12: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = 256 * item;
+
+    // > kernel.py:14: for n in tw.loop(w.shape[0]):
     float total[32];
     int m_left = x_shape0 - m0 - lane - 64 * warp;
     long total_parts_at = total_parts + 4 * long(m0 + lane + 64 * warp);
@@ -416,8 +495,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
             &total[i],
-            total_parts_at + (i / 2) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
-            (128 * (i % 2)) < m_left);
+            total_parts_at + i / 2 * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
+            128 * (i % 2) < m_left
+        );
     }
     float picked[32];
     int m_left_2 = x_shape0 - m0 - lane - 64 * warp;
@@ -426,8 +506,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
             &picked[i],
-            picked_parts_at + (i / 2) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
-            (128 * (i % 2)) < m_left_2);
+            picked_parts_at + i / 2 * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
+            128 * (i % 2) < m_left_2
+        );
     }
     float top[32];
     int m_left_3 = x_shape0 - m0 - lane - 64 * warp;
@@ -436,49 +517,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     for (int i = 0; i < 32; ++i) {
         load_global_4_f32(
             &top[i],
-            top_parts_at + (i / 2) * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
-            (128 * (i % 2)) < m_left_3);
+            top_parts_at + i / 2 * (4 * long(4 * ((x_shape0 + 3) >> 2))) + 512 * (i % 2),
+            128 * (i % 2) < m_left_3
+        );
     }
-    float total_2[2] = {};
+    float picked_sum[2] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_2[i % 2] = total_2[i % 2] + picked[i];
+        picked_sum[i % 2] = picked_sum[i % 2] + picked[i];
     }
-    float total_3[2];
-    for (auto &total_3__ : total_3) total_3__ = __builtin_nanf("");
+    float top_max[2];
+    for (auto &top_max__ : top_max) top_max__ = __builtin_nanf("");
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_3[i % 2] = __builtin_fmaxf(total_3[i % 2], top[i]);
+        top_max[i % 2] = __builtin_fmaxf(top_max[i % 2], top[i]);
     }
     float top_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        top_2[i] = __builtin_fmaxf((-__builtin_inff()), total_3[i]);
+        top_2[i] = __builtin_fmaxf((-__builtin_inff()), top_max[i]);
     }
-    float tile[2];
+    float top_chosen[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        tile[i] = (top_2[i] == (-__builtin_inff())) ? 0.0f : top_2[i];
+        top_chosen[i] = (top_2[i] == (-__builtin_inff())) ? 0.0f : top_2[i];
     }
-    float total_4[2] = {};
+    float total_sum[2] = {};
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total_4[i % 2] = total_4[i % 2] + (total[i] * __builtin_expf(top[i] - tile[i % 2]));
+        total_sum[i % 2] = total_sum[i % 2] + total[i] * __builtin_expf(top[i] - top_chosen[i % 2]);
     }
-    float total_5[2];
+    float total_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        total_5[i] = (0.0f * __builtin_expf((-__builtin_inff()) - tile[i])) + total_4[i];
+        total_2[i] = 0.0f * __builtin_expf((-__builtin_inff()) - top_chosen[i]) + total_sum[i];
     }
     float picked_2[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        picked_2[i] = 0.0f + total_2[i];
+        picked_2[i] = 0.0f + picked_sum[i];
     }
+
+    // > kernel.py:22: loss[m] = top + tw.log(total) - picked
     float loss_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        loss_out[i] = (top_2[i] + __builtin_logf(total_5[i])) - picked_2[i];
+        loss_out[i] = top_2[i] + __builtin_logf(total_2[i]) - picked_2[i];
     }
     long loss_at = loss + 4 * long(m0 + lane + 64 * warp);
     #pragma unroll

@@ -3,9 +3,10 @@
 // Schedule: m=16, n=16, k=64, warps=1, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 16) workgroups of 64
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 16) workgroups of 64
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -23,7 +24,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -45,7 +48,7 @@ DEVICE void sync_block() {
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_16_8(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b16_8(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<short, 4>;
     auto chunk = bit_cast<Vector<int, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
@@ -57,7 +60,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -85,26 +88,22 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(64) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, long b, long b_stride0, int c_shape0,
+    int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[12288];
+    constexpr int B_IN_SLOT = 2048;
+    constexpr int SLOT_BYTES = 4096;
+
+    // From byte 0 of shared memory, 3 slots of 4096 bytes: a at 0, b at 2048.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 4096 bytes: a at 0, b at 2048.
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -117,60 +116,103 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int row = band + within - column * height;
     int n0 = 16 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[4] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 6;
     int current = 0;
-    int free = 8192;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:13: acc += a[m, k] @ b[k, n]
         long a_corner = a + long(m0) * a_stride0 + 2 * long(64 * ahead);
         int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 4096 * ahead + 1024 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 1024 * i + 1024 * warp,
                 a_corner,
                 a_limit,
-                ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
+                (m0 + 8 * i + (thread >> 3) < a_shape0)
+                ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0
+            );
         }
         long b_corner = b + long(64 * ahead) * b_stride0 + 2 * long(n0);
         int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 4096 * ahead + 1024 * i + 1024 * warp + 2048,
+                lds,
+                shared + ahead * SLOT_BYTES + 1024 * i + 1024 * warp + B_IN_SLOT,
                 b_corner,
                 b_limit,
-                ((64 * ahead + 32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1)) + ((thread >> 1) & 3)) < b_shape0) ? ((32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1)) + ((thread >> 1) & 3)) * int(b_stride0) + 16 * (thread & 1)) : 0x7FFFFFF0);
+                (
+                    64 * ahead + 32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1))
+                    + ((thread >> 1) & 3)
+                    < b_shape0
+                )
+                ? (
+                    (32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1)) + ((thread >> 1) & 3))
+                    * int(b_stride0)
+                    + 16 * (thread & 1)
+                )
+                : 0x7FFFFFF0
+            );
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_4();
         sync_block();
+
+        // > kernel.py:13: acc += a[m, k] @ b[k, n]
         long a_corner = a + long(m0) * a_stride0 + 2 * long(64 * k + 128);
-        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 1024 * i + 1024 * warp,
+                lds,
+                shared + free + 1024 * i + 1024 * warp,
                 a_corner,
                 a_limit,
-                ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
+                (m0 + 8 * i + (thread >> 3) < a_shape0)
+                ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0
+            );
         }
         long b_corner = b + long(64 * k + 128) * b_stride0 + 2 * long(n0);
-        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 1024 * i + 1024 * warp + 2048,
+                lds,
+                shared + free + 1024 * i + 1024 * warp + B_IN_SLOT,
                 b_corner,
                 b_limit,
-                ((64 * k + 32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1)) + ((thread >> 1) & 3) + 128) < b_shape0) ? ((32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1)) + ((thread >> 1) & 3)) * int(b_stride0) + 16 * (thread & 1)) : 0x7FFFFFF0);
+                (
+                    64 * k + 32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1))
+                    + ((thread >> 1) & 3) + 128
+                    < b_shape0
+                )
+                ? (
+                    (32 * i + 8 * (thread >> 4) + 4 * (((thread >> 3) & 1) ^ ((thread >> 4) & 1)) + ((thread >> 1) & 3))
+                    * int(b_stride0)
+                    + 16 * (thread & 1)
+                )
+                : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 8192) ? 0 : (free + 4096);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:13: acc += a[m, k] @ b[k, n]
         int row_2 = slot + 256 * (lane >> 4) + 8 * (lane & 15);
         int row_3 = slot + 128 * (lane & 15);
         #pragma unroll
@@ -178,17 +220,21 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
             int b_tile[4];
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                load_transposed_16_8(
-                    lds, &b_tile[2 * i],
-                    row_2 + 1024 * subtile + 128 * (i ^ ((lane >> 4) & 1)) + 2048);
+                load_transposed_b16_8(
+                    lds, &b_tile[2 * i], row_2 + 1024 * subtile + 128 * (i ^ ((lane >> 4) & 1)) + B_IN_SLOT
+                );
             }
             int a_tile[4];
             load_shared_16_i32(lds, a_tile, row_3 + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
-            mfma_32_f16_f16(acc, b_tile, a_tile);
+            mfma_k32_f16(acc, b_tile, a_tile);
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     copy_wait_0();
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc
     bool is_owner = warp == 0;
     int c_out[2];
     #pragma unroll
@@ -198,5 +244,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     store_global_8_i32(
         c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4)),
         c_out,
-        (0 < (c_shape0 - m0 - (lane & 15))) & is_owner);
+        (c_shape0 - m0 - (lane & 15) > 0) & is_owner
+    );
 }

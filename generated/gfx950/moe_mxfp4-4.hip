@@ -6,6 +6,7 @@
 //   grouped_by_rows_kernel: 8 * processors workgroups of 256
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -17,6 +18,8 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
+DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
+
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
     Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
@@ -27,13 +30,13 @@ DEVICE int sub_i32(int x, int y) { return (unsigned int)x - y; }
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
-DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
-
 // Lane l's bytes land at destination + 16 * l. An offset past the limit gives zeros.
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -44,7 +47,9 @@ DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -83,7 +88,9 @@ DEVICE void load_shared_4_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_128_e2m1_e2m1_e8m0_32(float *acc, const int *a, const int *b, const int *a_scale, const int *b_scale) {
+DEVICE void mfma_k128_e2m1_e8m0_block32(
+    float *acc, const int *a, const int *b, const int *a_scale, const int *b_scale
+) {
     auto x = Vector<int, 8>{a[0], a[1], a[2], a[3]};
     auto y = Vector<int, 8>{b[0], b[1], b[2], b[3]};
     Vector<float, 4> sums;
@@ -105,168 +112,214 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void grouped_by_rows_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_stride1,
-    long b_scales,
-    long b_scales_stride0,
-    long b_scales_stride1,
-    int ends_shape0,
-    long ends,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int n_tiles, int m_tiles, int m_start, int &m0, int &n0) {
+    int band = 128 * (item / (128 * n_tiles));
+    int height = min_i32(m_tiles - band, 128);
+    int within = item - band * n_tiles;
+    int column = within / height;
+    int row = band + within - column * height;
+    n0 = 256 * column;
+    m0 = m_start + 16 * row;
+}
+
+extern "C" KERNEL(256) void grouped_by_rows_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, int b_shape1, long b,
+    long b_stride0, long b_stride1, long b_scales, long b_scales_stride0, long b_scales_stride1, int ends_shape0,
+    long ends, int c_shape0, int c_shape1, long c, long c_stride0, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[79872];
+    constexpr int A_SCALES_IN_SLOT = 4096;
+    constexpr int B_IN_SLOT = 5120;
+    constexpr int B_SCALES_IN_SLOT = 37888;
+    constexpr int SLOT_BYTES = 39936;
+
+    // From byte 0 of shared memory, 2 slots of 39936 bytes: a at 0, a_scales at 4096, b at 5120, b_scales at 37888.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 39936 bytes: a at 0, a_scales at 4096, b at 5120, b_scales at 37888.
+
+    // > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
     int g_tiles = ends_shape0;
     int next_item = block;
     #pragma nounroll
-    for (int item = 0; item < (g_tiles); item += 1) {
+    for (int item = 0; item < g_tiles; ++item) {
         int g = item;
         int ends_tile[1];
         load_global_4_i32(ends_tile, ends + 4 * long(g), true);
-        int number = ends_tile[0];
-        int number_2 = sub_i32(g, int(1));
+        int ends_value = ends_tile[0];
+        int g_difference = sub_i32(g, int(1));
         int ends_tile_2[1];
-        load_global_4_i32(ends_tile_2, ends + 4 * long(number_2), (0 <= number_2) & (0 < (ends_shape0 - number_2)));
-        int number_3 = ends_tile_2[0];
-        int number_4 = max_i32(number_3, int(0));
-        int number_5 = min_i32(number_4, c_shape0);
-        int number_6 = max_i32(number, number_5);
-        int number_7 = min_i32(number_6, c_shape0);
-        int m_start = number_5;
-        int m_stop = number_7;
+        load_global_4_i32(
+            ends_tile_2, ends + 4 * long(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
+        );
+        int ends_value_2 = ends_tile_2[0];
+        int ends_max = max_i32(ends_value_2, int(0));
+        int ends_min = min_i32(ends_max, c_shape0);
+        int ends_max_2 = max_i32(ends_value, ends_min);
+        int ends_min_2 = min_i32(ends_max_2, c_shape0);
+        int m_start = ends_min;
+        int m_stop = ends_min_2;
         int m_tiles = (m_stop - m_start + 15) >> 4;
         int n_tiles = c_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
-        for (int item_2 = first_item; item_2 < (items); item_2 += 8 * processors) {
-            int band = 128 * (item_2 / (128 * n_tiles));
-            int height = min_i32(m_tiles - band, 128);
-            int within = item_2 - band * n_tiles;
-            int column = within / height;
-            int row = band + within - column * height;
-            int n0 = 256 * column;
-            int m0 = m_start + 16 * row;
+        for (int item_2 = first_item; item_2 < items; item_2 += 8 * processors) {
+            int m0, n0;
+            tile_origin(item_2, n_tiles, m_tiles, m_start, m0, n0);
+
+            // > scaled_products.py:62: acc = tw.zeros(m, n)
             float acc[16] = {};
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             int k_iterations = a_shape1 >> 8;
             int current = 0;
-            int free = 39936;
+            int free = SLOT_BYTES;
+
+            // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
             long a_corner = a + long(m0) * a_stride0;
-            int a_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int a_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             copy_to_lds_16(
-                lds, shared + 1024 * warp,
+                lds,
+                shared + 1024 * warp,
                 a_corner,
                 a_limit,
-                (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < a_shape0)) ? (((thread >> 3) & 15) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < 2048)
+                    & (m0 + ((thread >> 3) & 15) < a_shape0)
+                )
+                ? (((thread >> 3) & 15) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
             long a_scales_corner = a_scales + long(m0) * a_scales_stride0;
-            int a_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int a_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             copy_to_lds_4(
-                lds, shared + 256 * warp + 4096,
+                lds,
+                shared + 256 * warp + A_SCALES_IN_SLOT,
                 a_scales_corner,
                 a_scales_limit,
-                (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
+                ((4 * thread < 128) & (m0 + ((thread >> 1) & 15) < a_shape0))
+                ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0
+            );
             long b_corner = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1;
-            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 copy_to_lds_16(
-                    lds, shared + 4096 * i + 1024 * warp + 5120,
+                    lds,
+                    shared + 4096 * i + 1024 * warp + B_IN_SLOT,
                     b_corner,
                     b_limit,
-                    (((n0 >> 4) + 4 * (i % 4) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((4 * (i % 4) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 4) + 16 * (thread & 63)) : 0x7FFFFFF0);
+                    ((n0 >> 4) + 4 * (i % 4) + (thread >> 6) < ((b_shape1 + 15) >> 4))
+                    ? ((4 * (i % 4) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 4) + 16 * (thread & 63))
+                    : 0x7FFFFFF0
+                );
             }
             long b_scales_corner = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1;
-            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 copy_to_lds_4(
-                    lds, shared + 1024 * i + 256 * warp + 37888,
+                    lds,
+                    shared + 1024 * i + 256 * warp + B_SCALES_IN_SLOT,
                     b_scales_corner,
                     b_scales_limit,
-                    (((n0 >> 5) + 4 * i + (thread >> 6)) < ((b_shape1 + 31) >> 5)) ? (4 * (thread & 63) + (4 * i + (thread >> 6)) * int(b_scales_stride1)) : 0x7FFFFFF0);
+                    ((n0 >> 5) + 4 * i + (thread >> 6) < ((b_shape1 + 31) >> 5))
+                    ? (4 * (thread & 63) + (4 * i + (thread >> 6)) * int(b_scales_stride1)) : 0x7FFFFFF0
+                );
             }
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 copy_wait_0();
                 sync_block();
+
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 long a_corner_2 = a + long(m0) * a_stride0 + long(128 * k + 128);
-                int a_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int a_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_16(
-                    lds, shared + free + 1024 * warp,
+                    lds,
+                    shared + free + 1024 * warp,
                     a_corner_2,
                     a_limit_2,
-                    (((128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < 2048) & ((m0 + ((thread >> 3) & 15)) < a_shape0)) ? (((thread >> 3) & 15) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (
+                        (128 * (thread >> 3) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < 2048)
+                        & (m0 + ((thread >> 3) & 15) < a_shape0)
+                    )
+                    ? (((thread >> 3) & 15) * int(a_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+                );
                 long a_scales_corner_2 = a_scales + long(m0) * a_scales_stride0 + long(8 * k + 8);
-                int a_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int a_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 copy_to_lds_4(
-                    lds, shared + free + 256 * warp + 4096,
+                    lds,
+                    shared + free + 256 * warp + A_SCALES_IN_SLOT,
                     a_scales_corner_2,
                     a_scales_limit_2,
-                    (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
+                    ((4 * thread < 128) & (m0 + ((thread >> 1) & 15) < a_shape0))
+                    ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0
+                );
                 long b_corner_2 = b + long(g) * b_stride0 + long(n0 >> 4) * b_stride1 + 256 * long(8 * k + 8);
-                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     copy_to_lds_16(
-                        lds, shared + free + 4096 * i + 1024 * warp + 5120,
+                        lds,
+                        shared + free + 4096 * i + 1024 * warp + B_IN_SLOT,
                         b_corner_2,
                         b_limit_2,
-                        (((n0 >> 4) + 4 * (i % 4) + (thread >> 6)) < ((b_shape1 + 15) >> 4)) ? ((4 * (i % 4) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 4) + 16 * (thread & 63)) : 0x7FFFFFF0);
+                        ((n0 >> 4) + 4 * (i % 4) + (thread >> 6) < ((b_shape1 + 15) >> 4))
+                        ? ((4 * (i % 4) + (thread >> 6)) * int(b_stride1) + 1024 * (i / 4) + 16 * (thread & 63))
+                        : 0x7FFFFFF0
+                    );
                 }
-                long b_scales_corner_2 = b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 1);
-                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                long b_scales_corner_2 = (
+                    b_scales + long(g) * b_scales_stride0 + long(n0 >> 5) * b_scales_stride1 + 256 * long(k + 1)
+                );
+                int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_4(
-                        lds, shared + free + 1024 * i + 256 * warp + 37888,
+                        lds,
+                        shared + free + 1024 * i + 256 * warp + B_SCALES_IN_SLOT,
                         b_scales_corner_2,
                         b_scales_limit_2,
-                        (((n0 >> 5) + 4 * i + (thread >> 6)) < ((b_shape1 + 31) >> 5)) ? (4 * (thread & 63) + (4 * i + (thread >> 6)) * int(b_scales_stride1)) : 0x7FFFFFF0);
+                        ((n0 >> 5) + 4 * i + (thread >> 6) < ((b_shape1 + 31) >> 5))
+                        ? (4 * (thread & 63) + (4 * i + (thread >> 6)) * int(b_scales_stride1)) : 0x7FFFFFF0
+                    );
                 }
+
+                // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                 free = current;
                 int slot = shared + free;
-                current = 39936 - free;
+                current = SLOT_BYTES - free;
+
+                // > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
                 int a_tile[8];
-                int row_2 = slot + 128 * (lane & 15);
+                int row = slot + 128 * (lane & 15);
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_16_i32(lds, &a_tile[4 * i], row_2 + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
+                    load_shared_16_i32(lds, &a_tile[4 * i], row + 16 * ((4 * i + (lane >> 4)) ^ (lane & 7)));
                 }
                 int a_scales_tile[2];
-                int row_3 = slot + (lane >> 4) + 8 * (lane & 15);
+                int row_2 = slot + (lane >> 4) + 8 * (lane & 15);
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_1_i32(lds, &a_scales_tile[i], row_3 + 4 * i + 4096);
+                    load_shared_1_i32(lds, &a_scales_tile[i], row_2 + 4 * i + A_SCALES_IN_SLOT);
                 }
                 int b_tile[32];
-                int row_4 = slot + 16 * lane + 4096 * warp;
+                int row_3 = slot + 16 * lane + 4096 * warp;
                 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
-                    load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 1024 * (i % 4) + 16384 * (i / 4) + 5120);
+                    load_shared_16_i32(lds, &b_tile[4 * i], row_3 + 1024 * (i % 4) + 16384 * (i / 4) + B_IN_SLOT);
                 }
                 int b_scales_tile[2];
-                int row_5 = slot + 512 * warp + 4 * lane;
+                int row_4 = slot + 512 * warp + 4 * lane;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    load_shared_4_i32(lds, &b_scales_tile[i], row_5 + 256 * i + 37888);
+                    load_shared_4_i32(lds, &b_scales_tile[i], row_4 + 256 * i + B_SCALES_IN_SLOT);
                 }
                 #pragma unroll
                 for (int subtile = 0; subtile < 2; ++subtile) {
@@ -277,17 +330,19 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
                     }
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
-                        mfma_128_e2m1_e2m1_e8m0_32(
-                            &acc[4 * i],
-                            &b_tile[16 * subtile + 4 * i],
-                            &a_tile[4 * subtile],
-                            &n_scales[i],
-                            &a_scales_tile[subtile]);
+                        mfma_k128_e2m1_e8m0_block32(
+                            &acc[4 * i], &b_tile[16 * subtile + 4 * i], &a_tile[4 * subtile], &n_scales[i],
+                            &a_scales_tile[subtile]
+                        );
                     }
                 }
             }
+
+            // > scaled_products.py:63: for k in tw.loop(a.shape[1]):
             copy_wait_0();
             sync_block();
+
+            // > scaled_products.py:67: c[m, n] = storable(acc, c)
             int c_out[8];
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -297,8 +352,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void g
             long c_at = c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 64 * warp);
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                store_global_8_i32(c_at + 32 * i, &c_out[2 * i], 0 < m_left);
+                store_global_8_i32(c_at + 32 * i, &c_out[2 * i], m_left > 0);
             }
+
+            // > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

@@ -6,6 +6,7 @@
 //   combine_kernel: y_shape0 * (y_shape1 / 128) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -89,19 +90,9 @@ DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void combine_kernel(
-    int rows_shape0,
-    long rows,
-    long rows_stride0,
-    int places_shape1,
-    long places,
-    long places_stride0,
-    int weights_shape1,
-    long weights,
-    long weights_stride0,
-    int y_shape1,
-    long y,
-    long y_stride0
+extern "C" KERNEL(128) void combine_kernel(
+    int rows_shape0, long rows, long rows_stride0, int places_shape1, long places, long places_stride0,
+    int weights_shape1, long weights, long weights_stride0, int y_shape1, long y, long y_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[1024];
     int shared = 0;
@@ -109,19 +100,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > experts.py:98: for t, d in tw.grid(*y.shape):
     int d_tiles = y_shape1 >> 7;
     int item = block;
     int rest = item / d_tiles;
     int d_tile = item - rest * d_tiles;
     int d0 = 128 * d_tile;
     int t0 = rest;
+
+    // > experts.py:99: positions = places[t, :]  # with no expert, the weight may be NaN
     int positions[2];
     int whole9_left = places_shape1 - (lane >> 4) - 4 * warp;
     long places_at = places + long(t0) * int(places_stride0) + 4 * long((lane >> 4) + 4 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        load_global_4_i32(&positions[i], places_at + 32 * i, (8 * i) < whole9_left);
+        load_global_4_i32(&positions[i], places_at + 32 * i, 8 * i < whole9_left);
     }
+
+    // > experts.py:101: biased(rows[positions, d], experts, bias, t, d) * tw.where(positions >= 0, weights[t, :], 0 ...
     int rows_tile[8];
     int whole9_left_2 = -(lane >> 4) - 4 * warp;
     long rows_at = rows + 2 * long(d0 + 8 * (lane & 15));
@@ -130,73 +127,83 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         load_global_16_i32(
             &rows_tile[4 * i],
             rows_at + mul_i32(long(positions[i]), int(rows_stride0)),
-            ((0 <= positions[i]) & (positions[i] < rows_shape0)) & ((8 * i) < (whole9_left_2 + 9)));
+            ((positions[i] >= 0) & (positions[i] < rows_shape0)) & (8 * i < whole9_left_2 + 9)
+        );
     }
     float weights_tile[2];
     int whole9_left_3 = weights_shape1 - (lane >> 4) - 4 * warp;
     long weights_at = weights + long(t0) * int(weights_stride0) + 4 * long((lane >> 4) + 4 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        load_global_4_f32(&weights_tile[i], weights_at + 32 * i, (8 * i) < whole9_left_3);
+        load_global_4_f32(&weights_tile[i], weights_at + 32 * i, 8 * i < whole9_left_3);
     }
-    float total[8] = {};
-    int common[2];
+
+    // > experts.py:100: y[t, d] = (
+    float rows_sum[8] = {};
+    int whole9_index[2];
     int whole9_first = (lane >> 4) + 4 * warp;
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common[i] = whole9_first + 8 * i;
+        whole9_index[i] = whole9_first + 8 * i;
     }
-    bool common_2[2];
+    bool whole9_inside[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common_2[i] = common[i] < int(9);
+        whole9_inside[i] = whole9_index[i] < int(9);
     }
-    bool common_3[2];
+
+    // > experts.py:101: biased(rows[positions, d], experts, bias, t, d) * tw.where(positions >= 0, weights[t, :], 0 ...
+    bool positions_test[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common_3[i] = int(0) <= positions[i];
+        positions_test[i] = int(0) <= positions[i];
     }
-    float common_4[2];
+    float weights_chosen[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        common_4[i] = common_3[i] ? weights_tile[i] : 0.0f;
+        weights_chosen[i] = positions_test[i] ? weights_tile[i] : 0.0f;
     }
+
+    // > experts.py:100: y[t, d] = (
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        total[i % 8] = total[i % 8] + (common_2[i / 8] ? (widen_bf16(rows_tile[i / 2] >> (16 * (i % 2))) * common_4[i / 8]) : 0.0f);
+        rows_sum[i % 8] = (
+            rows_sum[i % 8]
+            + (whole9_inside[i / 8] ? (widen_bf16(rows_tile[i / 2] >> (16 * (i % 2))) * weights_chosen[i / 8]) : 0.0f)
+        );
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total[i], 16 << step);
-            total[i] = total[i] + other[0];
+            shuffle_xor_f32(other[0], rows_sum[i], 16 << step);
+            rows_sum[i] = rows_sum[i] + other[0];
         }
     }
     sync_block();
     int partials = shared + 8 * (lane & 15) + 4 * warp;
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        store_shared_4_f32(lds, partials + 128 * i, &total[i]);
+        store_shared_4_f32(lds, partials + 128 * i, &rows_sum[i]);
     }
     sync_block();
     int partials_2 = shared + 8 * (lane & 15);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total[i] = 0.0f;
+        rows_sum[i] = 0.0f;
         #pragma unroll
         for (int j = 0; j < 2; ++j) {
             float other[1];
             load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j);
-            total[i] = total[i] + other[0];
+            rows_sum[i] = rows_sum[i] + other[0];
         }
     }
-    bool is_owner = ((lane - (lane & 15)) == 0) & (warp == 0);
+    bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
     int y_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        y_out[i] = pack_bf16(total[2 * i], total[2 * i + 1]);
+        y_out[i] = pack_bf16(rows_sum[2 * i], rows_sum[2 * i + 1]);
     }
     store_global_16_i32(y + long(t0) * int(y_stride0) + 2 * long(d0 + 8 * (lane & 15)), y_out, is_owner);
 }

@@ -3,9 +3,10 @@
 // Schedule: m=16, n=16, k=256, warps=1, stages=3, cluster=1, split_k=1, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: ((c_shape0 + 15) / 16) * (c_shape1 / 16) workgroups of 64
+//   matmul_kernel: (c_shape0 + 15) / 16 * (c_shape1 / 16) workgroups of 64
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -23,7 +24,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -34,7 +37,9 @@ DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -67,7 +72,9 @@ DEVICE void load_shared_1_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_128_e2m1_e2m1_e8m0_32(float *acc, const int *a, const int *b, const int *a_scale, const int *b_scale) {
+DEVICE void mfma_k128_e2m1_e8m0_block32(
+    float *acc, const int *a, const int *b, const int *a_scale, const int *b_scale
+) {
     auto x = Vector<int, 8>{a[0], a[1], a[2], a[3]};
     auto y = Vector<int, 8>{b[0], b[1], b[2], b[3]};
     Vector<float, 4> sums;
@@ -95,29 +102,24 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0
+extern "C" KERNEL(64) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, long b, long b_stride0,
+    long b_scales, long b_scales_stride0, int c_shape0, int c_shape1, long c, long c_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[15360];
+    constexpr int A_SCALES_IN_SLOT = 2048;
+    constexpr int B_IN_SLOT = 2304;
+    constexpr int B_SCALES_IN_SLOT = 4352;
+    constexpr int SLOT_BYTES = 5120;
+
+    // From byte 0 of shared memory, 3 slots of 5120 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 4352.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 5120 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 4352.
+
+    // > kernel.py:18: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 4;
     int item = block;
@@ -130,80 +132,111 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     int row = band + within - column * height;
     int n0 = 16 * column;
     int m0 = 16 * row;
+
+    // > kernel.py:19: acc = tw.zeros(m, n)
     float acc[4] = {};
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 8;
     int current = 0;
-    int free = 10240;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + long(128 * ahead);
         int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 5120 * ahead + 1024 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 1024 * i + 1024 * warp,
                 a_corner,
                 a_limit,
-                ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
+                (m0 + 8 * i + (thread >> 3) < a_shape0)
+                ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0
+            );
         }
         long a_scales_corner = a_scales + long(m0) * a_scales_stride0 + long(8 * ahead);
         int a_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 5120 * ahead + 256 * warp + 2048,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + A_SCALES_IN_SLOT,
             a_scales_corner,
             a_scales_limit,
-            (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
+            ((4 * thread < 128) & (m0 + ((thread >> 1) & 15) < a_shape0))
+            ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0
+        );
         long b_corner = b + long(n0 >> 4) * b_stride0 + 256 * long(8 * ahead);
         int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 5120 * ahead + 1024 * i + 1024 * warp + 2304,
+                lds,
+                shared + ahead * SLOT_BYTES + 1024 * i + 1024 * warp + B_IN_SLOT,
                 b_corner,
                 b_limit,
-                1024 * i + 16 * thread);
+                1024 * i + 16 * thread
+            );
         }
         long b_scales_corner = b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(ahead);
         int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
-        copy_to_lds_4(lds, shared + 5120 * ahead + 256 * warp + 4352, b_scales_corner, b_scales_limit, 4 * thread);
+        copy_to_lds_4(
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + B_SCALES_IN_SLOT,
+            b_scales_corner,
+            b_scales_limit,
+            4 * thread
+        );
     }
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_6();
         sync_block();
+
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + long(128 * k + 256);
-        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 1024 * i + 1024 * warp,
+                lds,
+                shared + free + 1024 * i + 1024 * warp,
                 a_corner,
                 a_limit,
-                ((m0 + 8 * i + (thread >> 3)) < a_shape0) ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0);
+                (m0 + 8 * i + (thread >> 3) < a_shape0)
+                ? ((8 * i + (thread >> 3)) * int(a_stride0) + 16 * ((thread & 7) ^ (thread >> 3))) : 0x7FFFFFF0
+            );
         }
         long a_scales_corner = a_scales + long(m0) * a_scales_stride0 + long(8 * k + 16);
-        int a_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 2048,
+            lds,
+            shared + free + 256 * warp + A_SCALES_IN_SLOT,
             a_scales_corner,
             a_scales_limit,
-            (((4 * thread) < 128) & ((m0 + ((thread >> 1) & 15)) < a_shape0)) ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0);
+            ((4 * thread < 128) & (m0 + ((thread >> 1) & 15) < a_shape0))
+            ? (((thread >> 1) & 15) * int(a_scales_stride0) + 4 * (thread & 1)) : 0x7FFFFFF0
+        );
         long b_corner = b + long(n0 >> 4) * b_stride0 + 256 * long(8 * k + 16);
-        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 1024 * i + 1024 * warp + 2304,
-                b_corner,
-                b_limit,
-                1024 * i + 16 * thread);
+                lds, shared + free + 1024 * i + 1024 * warp + B_IN_SLOT, b_corner, b_limit, 1024 * i + 16 * thread
+            );
         }
         long b_scales_corner = b_scales + long(n0 >> 5) * b_scales_stride0 + 256 * long(k + 2);
-        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
-        copy_to_lds_4(lds, shared + free + 256 * warp + 4352, b_scales_corner, b_scales_limit, 4 * thread);
+        int b_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
+        copy_to_lds_4(lds, shared + free + 256 * warp + B_SCALES_IN_SLOT, b_scales_corner, b_scales_limit, 4 * thread);
+
+        // > kernel.py:20: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 10240) ? 0 : (free + 5120);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:21: acc += a[m, k] @ b[n, k].T
         int a_tile[8];
         int row_2 = slot + 128 * (lane & 15);
         #pragma unroll
@@ -214,32 +247,33 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
         int row_3 = slot + (lane >> 4) + 8 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_1_i32(lds, &a_scales_tile[i], row_3 + 4 * i + 2048);
+            load_shared_1_i32(lds, &a_scales_tile[i], row_3 + 4 * i + A_SCALES_IN_SLOT);
         }
         int b_tile[8];
         int row_4 = slot + 16 * lane;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 1024 * i + 2304);
+            load_shared_16_i32(lds, &b_tile[4 * i], row_4 + 1024 * i + B_IN_SLOT);
         }
         int b_scales_tile[2];
         int row_5 = slot + ((n0 >> 4) & 1) + 4 * lane;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_1_i32(lds, &b_scales_tile[i], row_5 + 2 * i + 4352);
+            load_shared_1_i32(lds, &b_scales_tile[i], row_5 + 2 * i + B_SCALES_IN_SLOT);
         }
         #pragma unroll
         for (int subtile = 0; subtile < 2; ++subtile) {
-            mfma_128_e2m1_e2m1_e8m0_32(
-                acc,
-                &b_tile[4 * subtile],
-                &a_tile[4 * subtile],
-                &b_scales_tile[subtile],
-                &a_scales_tile[subtile]);
+            mfma_k128_e2m1_e8m0_block32(
+                acc, &b_tile[4 * subtile], &a_tile[4 * subtile], &b_scales_tile[subtile], &a_scales_tile[subtile]
+            );
         }
     }
+
+    // > kernel.py:20: for k in tw.loop(a.shape[1]):
     copy_wait_0();
     sync_block();
+
+    // > kernel.py:22: c[m, n] = acc
     bool is_owner = warp == 0;
     int c_out[2];
     #pragma unroll
@@ -249,5 +283,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, 64))) void mat
     store_global_8_i32(
         c + long(m0 + (lane & 15)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4)),
         c_out,
-        (0 < (c_shape0 - m0 - (lane & 15))) & is_owner);
+        (c_shape0 - m0 - (lane & 15) > 0) & is_owner
+    );
 }

@@ -3,9 +3,10 @@
 // Schedule: m=32, n=256, warps=2
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   cast_kernel: ((x_shape0 + 31) / 32) * ((x_shape1 / 2 + 255) / 256) workgroups of 128
+//   cast_kernel: (x_shape0 + 31) / 32 * ((x_shape1 / 2 + 255) / 256) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -61,7 +62,9 @@ DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_e4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
@@ -72,7 +75,9 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
-DEVICE int pack_e8m0(float low, float high) { return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00); }
+DEVICE int pack_e8m0(float low, float high) {
+    return (bit_cast<int>(low) >> 23 & 255) | (bit_cast<int>(high) >> 15 & 0xFF00);
+}
 
 DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
 
@@ -85,84 +90,97 @@ DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
-    int x_shape0,
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int by_row_shape0,
-    long by_row,
-    long by_row_stride0,
-    long by_row_scales,
-    long by_row_scales_stride0,
-    int by_column_shape0,
-    long by_column,
-    long by_column_stride0,
-    long by_column_scales,
-    long by_column_scales_stride0
+extern "C" KERNEL(128) void cast_kernel(
+    int x_shape0, int x_shape1, long x, long x_stride0, int by_row_shape0, long by_row, long by_row_stride0,
+    long by_row_scales, long by_row_scales_stride0, int by_column_shape0, long by_column, long by_column_stride0,
+    long by_column_scales, long by_column_scales_stride0
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int n_tiles = ((x_shape1 >> 1) + 255) >> 8;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 256 * n_tile;
     int m0 = 32 * rest;
-    float tile[64];
+
+    // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    float v_f32[64];
+
+    // > activations.py:105: v, u, limit = x[*rows, left], x[*rows, right], self.limit
     int m_left = x_shape0 - m0 - 8 * (lane >> 4);
     int n_left = (x_shape1 >> 1) - n0 - 8 * (lane & 15) - 128 * warp;
     int x_left = x_shape1 - n0 - 8 * (lane & 15) - 128 * warp;
     long x_at = x + long(m0 + 8 * (lane >> 4)) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15) + 128 * warp);
     int x_left_2 = x_shape1 - n0 - 8 * (lane & 15) - 128 * warp - (x_shape1 >> 1);
-    long x_at_2 = x + long(m0 + 8 * (lane >> 4)) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15) + 128 * warp + (x_shape1 >> 1));
+    long x_at_2 = (
+        x + long(m0 + 8 * (lane >> 4)) * int(x_stride0) + 2 * long(n0 + 8 * (lane & 15) + 128 * warp + (x_shape1 >> 1))
+    );
+
+    // > cast_kernels.py:58: by_row[*batch, m, columns] = v
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
+        // > activations.py:105: v, u, limit = x[*rows, left], x[*rows, right], self.limit
         int v[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &v[4 * i],
                 x_at + long(4 * subtile + i) * int(x_stride0),
-                (((4 * subtile + i) < m_left) & (0 < n_left)) & (0 < x_left));
+                ((4 * subtile + i < m_left) & (n_left > 0)) & (x_left > 0)
+            );
         }
-        float common[32];
+
+        // > activations.py:46: return x * tw.sigmoid(x)
+        float v_f32_2[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+            v_f32_2[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
         }
+
+        // > activations.py:105: v, u, limit = x[*rows, left], x[*rows, right], self.limit
         int u[16];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &u[4 * i],
                 x_at_2 + long(4 * subtile + i) * int(x_stride0),
-                (((4 * subtile + i) < m_left) & (0 < n_left)) & (0 < x_left_2));
+                ((4 * subtile + i < m_left) & (n_left > 0)) & (x_left_2 > 0)
+            );
         }
+
+        // > cast_kernels.py:50: v = exact.to(x.dtype) if scale is None else exact
         int v_2[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            v_2[i] = pack_bf16((common[2 * i] * sigmoid_f32(common[2 * i])) * widen_bf16(u[i]), (common[2 * i + 1] * sigmoid_f32(common[2 * i + 1])) * widen_bf16(u[i] >> 16));
+            v_2[i] = pack_bf16(
+                v_f32_2[2 * i] * sigmoid_f32(v_f32_2[2 * i]) * widen_bf16(u[i]),
+                v_f32_2[2 * i + 1] * sigmoid_f32(v_f32_2[2 * i + 1]) * widen_bf16(u[i] >> 16)
+            );
         }
+
+        // > cast_kernels.py:58: by_row[*batch, m, columns] = v
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            tile[32 * subtile + i] = widen_bf16(v_2[i / 2] >> (16 * (i % 2)));
+            v_f32[32 * subtile + i] = widen_bf16(v_2[i / 2] >> (16 * (i % 2)));
         }
     }
-    float total[8];
-    for (auto &total__ : total) total__ = __builtin_nanf("");
+    float block_max[8];
+    for (auto &block_max__ : block_max) block_max__ = __builtin_nanf("");
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
-        float common[32];
+        float v_abs[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common[i] = __builtin_fabsf(tile[32 * subtile + i]);
+            v_abs[i] = __builtin_fabsf(v_f32[32 * subtile + i]);
         }
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total[4 * subtile + i / 8] = __builtin_fmaxf(total[4 * subtile + i / 8], common[i]);
+            block_max[4 * subtile + i / 8] = __builtin_fmaxf(block_max[4 * subtile + i / 8], v_abs[i]);
         }
     }
     #pragma unroll
@@ -170,95 +188,119 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total[i], 1 << step);
-            total[i] = __builtin_fmaxf(total[i], other[0]);
+            shuffle_xor_f32(other[0], block_max[i], 1 << step);
+            block_max[i] = __builtin_fmaxf(block_max[i], other[0]);
         }
     }
-    float tile_2[8];
+    float block_max_max[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_2[i] = __builtin_fmaxf(total[i], 0.0f);
+        block_max_max[i] = __builtin_fmaxf(block_max[i], 0.0f);
     }
-    int tile_3[8];
-    int common[8];
+    int exponent_field[8];
+    int block_max_bits[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common[i] = bit_cast<int>(tile_2[i] * 0.0022321429569274187f);
+        block_max_bits[i] = bit_cast<int>(block_max_max[i] * 0.0022321429569274187f);
     }
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_3[i] = ((common[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
+        exponent_field[i] = (
+            (
+                (block_max_bits[i] <= int(0x400000)) ? int(0)
+                : min_i32(add_i32(block_max_bits[i], int(0x7FFFFF)) >> int(23), int(254))
+            )
+            << int(23)
+        );
     }
     int m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 4);
-    long by_row_at = by_row + long(m0 + 8 * (lane >> 4)) * int(by_row_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp);
+    long by_row_at = (
+        by_row + long(m0 + 8 * (lane >> 4)) * int(by_row_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp)
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
-        int common_2[4];
+        int exponent_field_difference[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = sub_i32(int(0x7F000000), tile_3[4 * subtile + i]);
+            exponent_field_difference[i] = sub_i32(int(0x7F000000), exponent_field[4 * subtile + i]);
         }
-        int common_3[4];
+        int exponent_field_max[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = max_i32(common_2[i], int(0x400000));
+            exponent_field_max[i] = max_i32(exponent_field_difference[i], int(0x400000));
         }
-        float common_4[4];
+        float multiplier[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = bit_cast<float>(common_3[i]);
+            multiplier[i] = bit_cast<float>(exponent_field_max[i]);
         }
         int by_row_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_row_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i / 2], tile[32 * subtile + 4 * i + 1] * common_4[i / 2]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i / 2], tile[32 * subtile + 4 * i + 3] * common_4[i / 2]) << 16);
+            by_row_out[i] = add_i32(
+                pack_e4m3(
+                    v_f32[32 * subtile + 4 * i] * multiplier[i / 2], v_f32[32 * subtile + 4 * i + 1] * multiplier[i / 2]
+                ),
+                pack_e4m3(
+                    v_f32[32 * subtile + 4 * i + 2] * multiplier[i / 2],
+                    v_f32[32 * subtile + 4 * i + 3] * multiplier[i / 2]
+                )
+                << 16
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
-                by_row_at + long(4 * subtile + i) * int(by_row_stride0),
-                &by_row_out[2 * i],
-                (4 * subtile + i) < m_left_2);
+                by_row_at + long(4 * subtile + i) * int(by_row_stride0), &by_row_out[2 * i], 4 * subtile + i < m_left_2
+            );
         }
     }
-    bool is_owner = (lane - 4 * (lane >> 2)) == 0;
+    bool is_owner = lane - 4 * (lane >> 2) == 0;
     int by_row_scales_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        by_row_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(tile_3[i]), tile_2[i]), 0.0f);
+        by_row_scales_out[i] = pack_e8m0(if_finite_f32(bit_cast<float>(exponent_field[i]), block_max_max[i]), 0.0f);
     }
     int m_left_3 = by_row_shape0 - m0 - 8 * (lane >> 4);
-    long by_row_scales_at = by_row_scales + long(m0 + 8 * (lane >> 4)) * int(by_row_scales_stride0) + long((n0 >> 5) + 4 * warp + ((lane >> 2) & 3));
+    long by_row_scales_at = (
+        by_row_scales + long(m0 + 8 * (lane >> 4)) * int(by_row_scales_stride0)
+        + long((n0 >> 5) + 4 * warp + ((lane >> 2) & 3))
+    );
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         store_global_1_i32(
-            by_row_scales_at + long(i) * int(by_row_scales_stride0),
-            &by_row_scales_out[i],
-            (i < m_left_3) & is_owner);
+            by_row_scales_at + long(i) * int(by_row_scales_stride0), &by_row_scales_out[i], (i < m_left_3) & is_owner
+        );
     }
-    float total_2[8];
-    for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+    // > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
+    float block_max_2[8];
+    for (auto &block_max_2__ : block_max_2) block_max_2__ = __builtin_nanf("");
     int m_first = m0 + 8 * (lane >> 4);
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
-        int common_2[4];
+        int m_index[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = m_first + 4 * subtile + i;
+            m_index[i] = m_first + 4 * subtile + i;
         }
-        bool common_3[4];
+        bool m_inside[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = common_2[i] < x_shape0;
+            m_inside[i] = m_index[i] < x_shape0;
         }
-        float common_4[32];
+
+        // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+        float v_abs[32];
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            common_4[i] = __builtin_fabsf(tile[32 * subtile + i]);
+            v_abs[i] = __builtin_fabsf(v_f32[32 * subtile + i]);
         }
+
+        // > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
         #pragma unroll
         for (int i = 0; i < 32; ++i) {
-            total_2[i % 8] = __builtin_fmaxf(total_2[i % 8], common_3[i / 8] ? common_4[i] : __builtin_nanf(""));
+            block_max_2[i % 8] = __builtin_fmaxf(block_max_2[i % 8], m_inside[i / 8] ? v_abs[i] : __builtin_nanf(""));
         }
     }
     #pragma unroll
@@ -266,65 +308,95 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void c
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[i], 16 << step);
-            total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+            shuffle_xor_f32(other[0], block_max_2[i], 16 << step);
+            block_max_2[i] = __builtin_fmaxf(block_max_2[i], other[0]);
         }
     }
-    float tile_4[8];
+    float block_max_max_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_4[i] = __builtin_fmaxf(total_2[i], 0.0f);
+        block_max_max_2[i] = __builtin_fmaxf(block_max_2[i], 0.0f);
     }
-    int tile_5[8];
-    int common_2[8];
+    int exponent_field_2[8];
+    int block_max_bits_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_2[i] = bit_cast<int>(tile_4[i] * 0.0022321429569274187f);
+        block_max_bits_2[i] = bit_cast<int>(block_max_max_2[i] * 0.0022321429569274187f);
     }
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile_5[i] = ((common_2[i] <= int(0x400000)) ? int(0) : min_i32(add_i32(common_2[i], int(0x7FFFFF)) >> int(23), int(254))) << int(23);
+        exponent_field_2[i] = (
+            (
+                (block_max_bits_2[i] <= int(0x400000)) ? int(0)
+                : min_i32(add_i32(block_max_bits_2[i], int(0x7FFFFF)) >> int(23), int(254))
+            )
+            << int(23)
+        );
     }
     int m_left_4 = by_column_shape0 - m0 - 8 * (lane >> 4);
-    long by_column_at = by_column + long(m0 + 8 * (lane >> 4)) * int(by_column_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp);
+    long by_column_at = (
+        by_column + long(m0 + 8 * (lane >> 4)) * int(by_column_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp)
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 2; ++subtile) {
-        int common_3[8];
+        int exponent_field_difference[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_3[i] = sub_i32(int(0x7F000000), tile_5[i]);
+            exponent_field_difference[i] = sub_i32(int(0x7F000000), exponent_field_2[i]);
         }
-        int common_4[8];
+        int exponent_field_max[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_4[i] = max_i32(common_3[i], int(0x400000));
+            exponent_field_max[i] = max_i32(exponent_field_difference[i], int(0x400000));
         }
-        float common_5[8];
+        float multiplier[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            common_5[i] = bit_cast<float>(common_4[i]);
+            multiplier[i] = bit_cast<float>(exponent_field_max[i]);
         }
         int by_column_out[8];
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            by_column_out[i] = add_i32(pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 2)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 2) + 1]), pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16);
+            by_column_out[i] = add_i32(
+                pack_e4m3(
+                    v_f32[32 * subtile + 4 * i] * multiplier[4 * (i % 2)],
+                    v_f32[32 * subtile + 4 * i + 1] * multiplier[4 * (i % 2) + 1]
+                ),
+                pack_e4m3(
+                    v_f32[32 * subtile + 4 * i + 2] * multiplier[4 * (i % 2) + 2],
+                    v_f32[32 * subtile + 4 * i + 3] * multiplier[4 * (i % 2) + 3]
+                )
+                << 16
+            );
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_global_8_i32(
                 by_column_at + long(4 * subtile + i) * int(by_column_stride0),
                 &by_column_out[2 * i],
-                (4 * subtile + i) < m_left_4);
+                4 * subtile + i < m_left_4
+            );
         }
     }
-    bool is_owner_2 = (lane - (lane & 15)) == 0;
+    bool is_owner_2 = lane - (lane & 15) == 0;
     int by_column_scales_out[2];
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        by_column_scales_out[i] = add_i32(pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i]), tile_4[4 * i]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 1]), tile_4[4 * i + 1])), pack_e8m0(if_finite_f32(bit_cast<float>(tile_5[4 * i + 2]), tile_4[4 * i + 2]), if_finite_f32(bit_cast<float>(tile_5[4 * i + 3]), tile_4[4 * i + 3])) << 16);
+        by_column_scales_out[i] = add_i32(
+            pack_e8m0(
+                if_finite_f32(bit_cast<float>(exponent_field_2[4 * i]), block_max_max_2[4 * i]),
+                if_finite_f32(bit_cast<float>(exponent_field_2[4 * i + 1]), block_max_max_2[4 * i + 1])
+            ),
+            pack_e8m0(
+                if_finite_f32(bit_cast<float>(exponent_field_2[4 * i + 2]), block_max_max_2[4 * i + 2]),
+                if_finite_f32(bit_cast<float>(exponent_field_2[4 * i + 3]), block_max_max_2[4 * i + 3])
+            )
+            << 16
+        );
     }
     store_global_8_i32(
         by_column_scales + long(m0 >> 5) * int(by_column_scales_stride0) + long(n0 + 8 * (lane & 15) + 128 * warp),
         by_column_scales_out,
-        (0 < (by_column_shape0 - m0 - 8 * (lane >> 4))) & is_owner_2);
+        (by_column_shape0 - m0 - 8 * (lane >> 4) > 0) & is_owner_2
+    );
 }

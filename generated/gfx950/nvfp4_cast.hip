@@ -6,6 +6,7 @@
 //   cast_kernel: x_shape0 * ((x_shape1 + 4095) / 4096) workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -53,7 +54,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 
 // The conversion doesn't saturate. This clamp keeps NaN.
 DEVICE int pack_ue4m3(float low, float high) {
-    auto clamp = [](float x) { return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f); };
+    auto clamp = [](float x) {
+        return __builtin_elementwise_maximum(__builtin_elementwise_minimum(x, 448.0f), -448.0f);
+    };
     return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), bit_cast<int>(low), false) & 0xFFFF;
 }
 
@@ -90,105 +93,127 @@ DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void cast_kernel(
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int by_row_shape1,
-    long by_row,
-    long by_row_stride0,
-    long by_row_scales,
-    long by_row_scales_stride0,
-    long by_row_amax
+extern "C" KERNEL(128) void cast_kernel(
+    int x_shape1, long x, long x_stride0, int by_row_shape1, long by_row, long by_row_stride0, long by_row_scales,
+    long by_row_scales_stride0, long by_row_amax
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     int n_tiles = (x_shape1 + 4095) >> 12;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 4096 * n_tile;
     int m0 = rest;
-    float tile[32];
+
+    // > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    float v_f32[32];
+
+    // > activations.py:102: v = x[*rows, n]
     int v[16];
     int n_left = x_shape1 - n0 - 8 * lane - 512 * warp;
     long x_at = x + long(m0) * int(x_stride0) + 2 * long(n0 + 8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&v[4 * i], x_at + 2048 * i, (1024 * i) < n_left);
+        load_global_16_i32(&v[4 * i], x_at + 2048 * i, 1024 * i < n_left);
     }
+
+    // > cast_kernels.py:58: by_row[*batch, m, columns] = v
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        tile[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
+        v_f32[i] = widen_bf16(v[i / 2] >> (16 * (i % 2)));
     }
-    float by_row_amax_tile[1];
-    load_global_4_f32(by_row_amax_tile, by_row_amax, true);
-    float number = by_row_amax_tile[0];
-    float total[4];
-    for (auto &total__ : total) total__ = (-__builtin_inff());
+    float amax[1];
+    load_global_4_f32(amax, by_row_amax, true);
+    float amax_2 = amax[0];
+    float block_max[4];
+    for (auto &block_max__ : block_max) block_max__ = (-__builtin_inff());
     #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        total[i / 8] = max_nan_f32(total[i / 8], __builtin_fabsf(tile[i]));
+        block_max[i / 8] = max_nan_f32(block_max[i / 8], __builtin_fabsf(v_f32[i]));
     }
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         float other[1];
-        shuffle_xor_f32(other[0], total[i], 1 << 0);
-        total[i] = max_nan_f32(total[i], other[0]);
+        shuffle_xor_f32(other[0], block_max[i], 1 << 0);
+        block_max[i] = max_nan_f32(block_max[i], other[0]);
     }
-    float number_2 = 2688.0f / number;
-    float number_3 = __builtin_fminf(number_2, 3.4028234663852886e+38f);
-    bool number_4 = number == 0.0f;
-    bool number_5 = number_3 == 0.0f;
-    bool number_6 = number_4 | number_5;
-    float number_7 = number_6 ? 1.0f : number_3;
-    float number_8 = 1.0f / number_7;
-    float number_9 = number_7 * 0.1666666716337204f;
-    int tile_2[1];
-    tile_2[0] = add_i32(pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[0], 0.0f) * number_9, total[0]), if_finite_f32(__builtin_fmaxf(total[1], 0.0f) * number_9, total[1])), pack_ue4m3(if_finite_f32(__builtin_fmaxf(total[2], 0.0f) * number_9, total[2]), if_finite_f32(__builtin_fmaxf(total[3], 0.0f) * number_9, total[3])) << 16);
-    float common[4];
+    float amax_quotient = 2688.0f / amax_2;
+    float stretch = __builtin_fminf(amax_quotient, 3.4028234663852886e+38f);
+    bool amax_test = amax_2 == 0.0f;
+    bool stretch_test = stretch == 0.0f;
+    bool is_extreme = amax_test | stretch_test;
+    float encode = is_extreme ? 1.0f : stretch;
+    float global_scale = 1.0f / encode;
+    float encode_scaled = encode * 0.1666666716337204f;
+    int block_max_ue4m3[1];
+    block_max_ue4m3[0] = add_i32(
+        pack_ue4m3(
+            if_finite_f32(__builtin_fmaxf(block_max[0], 0.0f) * encode_scaled, block_max[0]),
+            if_finite_f32(__builtin_fmaxf(block_max[1], 0.0f) * encode_scaled, block_max[1])
+        ),
+        pack_ue4m3(
+            if_finite_f32(__builtin_fmaxf(block_max[2], 0.0f) * encode_scaled, block_max[2]),
+            if_finite_f32(__builtin_fmaxf(block_max[3], 0.0f) * encode_scaled, block_max[3])
+        )
+        << 16
+    );
+    float block_max_f32[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common[i] = widen_ue4m3(tile_2[0] >> (8 * i));
+        block_max_f32[i] = widen_ue4m3(block_max_ue4m3[0] >> (8 * i));
     }
-    float common_2[4];
+    float global_scale_scaled[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_2[i] = common[i] * number_8;
+        global_scale_scaled[i] = block_max_f32[i] * global_scale;
     }
-    float common_3[4];
+    float global_scale_quotient[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_3[i] = 1.0f / common_2[i];
+        global_scale_quotient[i] = 1.0f / global_scale_scaled[i];
     }
-    float common_4[4];
+    float multiplier[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        common_4[i] = __builtin_fminf(common_3[i], 3.4028234663852886e+38f);
+        multiplier[i] = __builtin_fminf(global_scale_quotient[i], 3.4028234663852886e+38f);
     }
     int by_row_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i]);
+        by_row_out[i] = pack_e2m1(
+            v_f32[8 * i] * multiplier[i],
+            v_f32[8 * i + 1] * multiplier[i],
+            v_f32[8 * i + 2] * multiplier[i],
+            v_f32[8 * i + 3] * multiplier[i],
+            v_f32[8 * i + 4] * multiplier[i],
+            v_f32[8 * i + 5] * multiplier[i],
+            v_f32[8 * i + 6] * multiplier[i],
+            v_f32[8 * i + 7] * multiplier[i]
+        );
     }
     int n_left_2 = by_row_shape1 - n0 - 8 * lane - 512 * warp;
     long by_row_at = by_row + long(m0) * int(by_row_stride0) + long((n0 >> 1) + 4 * lane + 256 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_4_i32(by_row_at + 512 * i, &by_row_out[i], (1024 * i) < n_left_2);
+        store_global_4_i32(by_row_at + 512 * i, &by_row_out[i], 1024 * i < n_left_2);
     }
-    bool is_owner = (lane - 2 * (lane >> 1)) == 0;
+    bool is_owner = lane - 2 * (lane >> 1) == 0;
     int by_row_scales_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        by_row_scales_out[i] = tile_2[0] >> (8 * i);
+        by_row_scales_out[i] = block_max_ue4m3[0] >> (8 * i);
     }
     int n_left_3 = by_row_shape1 - n0 - 8 * lane - 512 * warp;
-    long by_row_scales_at = by_row_scales + long(m0) * int(by_row_scales_stride0) + long((n0 >> 4) + 32 * warp + (lane >> 1));
+    long by_row_scales_at = (
+        by_row_scales + long(m0) * int(by_row_scales_stride0) + long((n0 >> 4) + 32 * warp + (lane >> 1))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_1_i32(by_row_scales_at + 64 * i, &by_row_scales_out[i], ((1024 * i) < n_left_3) & is_owner);
+        store_global_1_i32(by_row_scales_at + 64 * i, &by_row_scales_out[i], (1024 * i < n_left_3) & is_owner);
     }
 }

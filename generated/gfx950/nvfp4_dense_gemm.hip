@@ -3,13 +3,14 @@
 // Schedule: m=256, n=256, k=64, warps=8, stages=2, cluster=1, split_k=1, swap=True, prepass=('b', 'a')
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   prepare_b: (c_shape1 / 16) * (a_shape1 / 256) workgroups of 128
-//   prepare_a: ((c_shape0 + 15) / 16) * (a_shape1 / 256) workgroups of 128
-//   matmul_kernel: ((c_shape0 + 255) / 256) * (c_shape1 / 256) workgroups of 512
-// b_f16 is a workspace of (2 * long(a_shape1)) * c_shape1 bytes.
-// a_f16 is a workspace of (2 * long(a_shape1)) * c_shape0 bytes.
+//   prepare_b: c_shape1 / 16 * (a_shape1 / 256) workgroups of 128
+//   prepare_a: (c_shape0 + 15) / 16 * (a_shape1 / 256) workgroups of 128
+//   matmul_kernel: (c_shape0 + 255) / 256 * (c_shape1 / 256) workgroups of 512
+// b_f16 is a workspace of 2 * long(a_shape1) * c_shape1 bytes.
+// a_f16 is a workspace of 2 * long(a_shape1) * c_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -60,7 +61,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -87,7 +90,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -97,7 +100,7 @@ DEVICE void mfma_32_f16_f16(float *acc, const int *a, const int *b) {
 }
 
 // All waves leave a barrier together. Were they to read everything first, none would multiply meanwhile.
-DEVICE void spread_loads_12_12_64() {
+DEVICE void spread_loads_after12_12_reads_64_multiplies() {
 #ifndef FEW_REGISTERS
     constexpr int MFMA = 0x8, LDS_READ = 0x100;
     __builtin_amdgcn_sched_group_barrier(LDS_READ, 12, 0);
@@ -122,19 +125,15 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_b(
-    int a_shape1,
-    int b_shape0,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    long b_f16
+extern "C" KERNEL(128) void prepare_b(
+    int a_shape1, int b_shape0, long b, long b_stride0, long b_scales, long b_scales_stride0, long b_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     int k_tiles = a_shape1 >> 8;
     int item = block;
     int rest = item / k_tiles;
@@ -146,14 +145,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     long b_at = b + long(n0 + (lane >> 5) + 2 * warp) * int(b_stride0) + long((k0 >> 1) + 4 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&b_tile[i], b_at + long(4 * i) * int(b_stride0), (4 * i) < n_left);
+        load_global_4_i32(&b_tile[i], b_at + long(4 * i) * int(b_stride0), 4 * i < n_left);
     }
     int b_scales_tile[4];
     int n_left_2 = b_shape0 - n0 - (lane >> 5) - 2 * warp;
-    long b_scales_at = b_scales + long(n0 + (lane >> 5) + 2 * warp) * int(b_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15));
+    long b_scales_at = (
+        b_scales + long(n0 + (lane >> 5) + 2 * warp) * int(b_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_1_i32(&b_scales_tile[i], b_scales_at + long(4 * i) * int(b_scales_stride0), (4 * i) < n_left_2);
+        load_global_1_i32(&b_scales_tile[i], b_scales_at + long(4 * i) * int(b_scales_stride0), 4 * i < n_left_2);
     }
     int scales[4];
     #pragma unroll
@@ -168,19 +169,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     long b_f16_at = b_f16 + (n0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 2 * long(k0 + 8 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(b_f16_at + (4 * i) * (2 * long(a_shape1)), &decoded[4 * i], true);
+        store_global_16_i32(b_f16_at + 4 * i * (2 * long(a_shape1)), &decoded[4 * i], true);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    long a_scales,
-    long a_scales_stride0,
-    int c_shape0,
-    long a_f16
+extern "C" KERNEL(128) void prepare_a(
+    int a_shape0, int a_shape1, long a, long a_stride0, long a_scales, long a_scales_stride0, int c_shape0, long a_f16
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
@@ -197,14 +191,16 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     long a_at = a + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride0) + long((k0 >> 1) + 4 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), (4 * i) < m_left);
+        load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), 4 * i < m_left);
     }
     int a_scales_tile[4];
     int m_left_2 = a_shape0 - m0 - (lane >> 5) - 2 * warp;
-    long a_scales_at = a_scales + long(m0 + (lane >> 5) + 2 * warp) * int(a_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15));
+    long a_scales_at = (
+        a_scales + long(m0 + (lane >> 5) + 2 * warp) * int(a_scales_stride0) + long((k0 >> 4) + ((lane >> 1) & 15))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_1_i32(&a_scales_tile[i], a_scales_at + long(4 * i) * int(a_scales_stride0), (4 * i) < m_left_2);
+        load_global_1_i32(&a_scales_tile[i], a_scales_at + long(4 * i) * int(a_scales_stride0), 4 * i < m_left_2);
     }
     int scales[4];
     #pragma unroll
@@ -220,26 +216,25 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     long a_f16_at = a_f16 + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 2 * long(k0 + 8 * (lane & 31));
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i32(a_f16_at + (4 * i) * (2 * long(a_shape1)), &decoded[4 * i], (4 * i) < m_left_3);
+        store_global_16_i32(a_f16_at + 4 * i * (2 * long(a_shape1)), &decoded[4 * i], 4 * i < m_left_3);
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_kernel(
-    int a_shape1,
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long b_f16,
-    long a_f16
+extern "C" KERNEL(512) void matmul_kernel(
+    int a_shape1, int c_shape0, int c_shape1, long c, long c_stride0, long b_f16, long a_f16
 ) {
     __attribute__((shared, aligned(1024))) char lds[131072];
+    constexpr int A_F16_IN_SLOT = 32768;
+    constexpr int SLOT_BYTES = 65536;
+
+    // From byte 0 of shared memory, 2 slots of 65536 bytes: b_f16 at 0, a_f16 at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 65536 bytes: b_f16 at 0, a_f16 at 32768.
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 255) >> 8;
     int n_tiles = c_shape1 >> 8;
     int item = block;
@@ -252,57 +247,83 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
     int row = band + within - column * height;
     int n0 = 256 * column;
     int m0 = 256 * row;
+
+    // > kernel.py:11: acc = tw.zeros(m, n)
     float acc[128] = {};
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     int k_iterations = a_shape1 >> 6;
     int current = 0;
-    int free = 65536;
+    int free = SLOT_BYTES;
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     long b_f16_corner = b_f16 + long(n0) * (2 * long(a_shape1));
-    int b_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int b_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
-            lds, shared + 8192 * i + 1024 * warp,
+            lds,
+            shared + 8192 * i + 1024 * warp,
             b_f16_corner,
             b_f16_limit,
-            (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)));
+            (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+        );
     }
     long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-    int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+    int a_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         copy_to_lds_16(
-            lds, shared + 8192 * i + 1024 * warp + 32768,
+            lds,
+            shared + 8192 * i + 1024 * warp + A_F16_IN_SLOT,
             a_f16_corner,
             a_f16_limit,
-            ((m0 + 64 * i + (thread >> 3)) < c_shape0) ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+            (m0 + 64 * i + (thread >> 3) < c_shape0)
+            ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+            : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_0();
         sync_block();
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         long b_f16_corner_2 = b_f16 + long(n0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int b_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp,
+                lds,
+                shared + free + 8192 * i + 1024 * warp,
                 b_f16_corner_2,
                 b_f16_limit_2,
-                (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)));
+                (64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))
+            );
         }
         long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 2 * long(64 * k + 64);
-        int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 8192 * i + 1024 * warp + 32768,
+                lds,
+                shared + free + 8192 * i + 1024 * warp + A_F16_IN_SLOT,
                 a_f16_corner_2,
                 a_f16_limit_2,
-                ((m0 + 64 * i + (thread >> 3)) < c_shape0) ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (m0 + 64 * i + (thread >> 3) < c_shape0)
+                ? ((64 * i + (thread >> 3)) * int(2 * long(a_shape1)) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                : 0x7FFFFFF0
+            );
         }
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int row_2 = slot + 128 * (lane & 15) + 16384 * (warp & 1);
         int row_3 = slot + 128 * (lane & 15) + 8192 * (warp >> 1);
         #pragma unroll
@@ -311,40 +332,50 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 load_shared_16_i32(
-                    lds, &b_f16_tile[4 * i],
-                    row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)));
+                    lds, &b_f16_tile[4 * i], row_2 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7))
+                );
             }
             int a_f16_tile[16];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_shared_16_i32(
-                    lds, &a_f16_tile[4 * i],
-                    row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + 32768);
+                    lds,
+                    &a_f16_tile[4 * i],
+                    row_3 + 2048 * i + 16 * ((4 * subtile + (lane >> 4)) ^ (lane & 7)) + A_F16_IN_SLOT
+                );
             }
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                mfma_32_f16_f16(&acc[4 * i], &b_f16_tile[4 * (i / 4)], &a_f16_tile[4 * (i % 4)]);
+                mfma_k32_f16(&acc[4 * i], &b_f16_tile[4 * (i / 4)], &a_f16_tile[4 * (i % 4)]);
             }
         }
-        spread_loads_12_12_64();
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
+        spread_loads_after12_12_reads_64_multiplies();
     }
     copy_wait_0();
     sync_block();
+
+    // > kernel.py:14: c[m, n] = acc
     int m_left = c_shape0 - m0 - (lane & 15) - 64 * (warp >> 1);
-    long c_at = c + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(c_stride0) + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1));
+    long c_at = (
+        c + long(m0 + (lane & 15) + 64 * (warp >> 1)) * int(c_stride0)
+        + 2 * long(n0 + 4 * (lane >> 4) + 128 * (warp & 1))
+    );
     #pragma unroll
     for (int subtile = 0; subtile < 4; ++subtile) {
         int c_out[16];
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            c_out[i] = pack_bf16(acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1]);
+            c_out[i] = pack_bf16(
+                acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2)], acc[2 * (i % 2) + 4 * subtile + 16 * (i / 2) + 1]
+            );
         }
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             store_global_8_i32(
-                c_at + long(16 * subtile) * int(c_stride0) + 32 * i,
-                &c_out[2 * i],
-                (16 * subtile) < m_left);
+                c_at + long(16 * subtile) * int(c_stride0) + 32 * i, &c_out[2 * i], 16 * subtile < m_left
+            );
         }
     }
 }

@@ -5,16 +5,17 @@
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
 //   prepare_a: 8 * processors workgroups of 128
 //   matmul_each_kernel: 8 * processors workgroups of 512
-// a_f16_0 is a workspace of (2 * long(a_0_shape1)) * c_0_shape0 bytes.
-// a_f16_1 is a workspace of (2 * long(a_1_shape1)) * c_1_shape0 bytes.
-// a_f16_2 is a workspace of (2 * long(a_2_shape1)) * c_2_shape0 bytes.
-// a_f16_3 is a workspace of (2 * long(a_3_shape1)) * c_3_shape0 bytes.
-// a_f16_4 is a workspace of (2 * long(a_4_shape1)) * c_4_shape0 bytes.
-// a_f16_5 is a workspace of (2 * long(a_5_shape1)) * c_5_shape0 bytes.
-// a_f16_6 is a workspace of (2 * long(a_6_shape1)) * c_6_shape0 bytes.
-// a_f16_7 is a workspace of (2 * long(a_7_shape1)) * c_7_shape0 bytes.
+// a_f16_0 is a workspace of 2 * long(a_0_shape1) * c_0_shape0 bytes.
+// a_f16_1 is a workspace of 2 * long(a_1_shape1) * c_1_shape0 bytes.
+// a_f16_2 is a workspace of 2 * long(a_2_shape1) * c_2_shape0 bytes.
+// a_f16_3 is a workspace of 2 * long(a_3_shape1) * c_3_shape0 bytes.
+// a_f16_4 is a workspace of 2 * long(a_4_shape1) * c_4_shape0 bytes.
+// a_f16_5 is a workspace of 2 * long(a_5_shape1) * c_5_shape0 bytes.
+// a_f16_6 is a workspace of 2 * long(a_6_shape1) * c_6_shape0 bytes.
+// a_f16_7 is a workspace of 2 * long(a_7_shape1) * c_7_shape0 bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -25,6 +26,22 @@ template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 template <class To, class From> DEVICE To bit_cast(From value) { return __builtin_bit_cast(To, value); }
 
 // ---- Instructions ----
+
+// A list's item. Registers and parameters can't be indexed at run time.
+template <class Position, class... Others>
+DEVICE int choose_i32(Position position, int chosen, Others... others) {
+    int i = 0;
+    ((chosen = position == ++i ? others : chosen), ...);
+    return chosen;
+}
+
+// A list's item. Registers and parameters can't be indexed at run time.
+template <class Position, class... Others>
+DEVICE long choose_i64(Position position, long chosen, Others... others) {
+    int i = 0;
+    ((chosen = position == ++i ? others : chosen), ...);
+    return chosen;
+}
 
 DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     using Chunk = Vector<int, 1>;
@@ -65,7 +82,9 @@ DEVICE int min_i32(int x, int y) { return x < y ? x : y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -76,7 +95,9 @@ DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -109,7 +130,7 @@ DEVICE void load_shared_2_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -131,116 +152,91 @@ DEVICE void store_global_2_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void prepare_a(
-    int a_0_shape0,
-    int a_0_shape1,
-    long a_0,
-    long a_0_stride0,
-    long a_0_scales,
-    long a_0_scales_stride0,
-    int a_1_shape0,
-    int a_1_shape1,
-    long a_1,
-    long a_1_stride0,
-    long a_1_scales,
-    long a_1_scales_stride0,
-    int a_2_shape0,
-    int a_2_shape1,
-    long a_2,
-    long a_2_stride0,
-    long a_2_scales,
-    long a_2_scales_stride0,
-    int a_3_shape0,
-    int a_3_shape1,
-    long a_3,
-    long a_3_stride0,
-    long a_3_scales,
-    long a_3_scales_stride0,
-    int a_4_shape0,
-    int a_4_shape1,
-    long a_4,
-    long a_4_stride0,
-    long a_4_scales,
-    long a_4_scales_stride0,
-    int a_5_shape0,
-    int a_5_shape1,
-    long a_5,
-    long a_5_stride0,
-    long a_5_scales,
-    long a_5_scales_stride0,
-    int a_6_shape0,
-    int a_6_shape1,
-    long a_6,
-    long a_6_stride0,
-    long a_6_scales,
-    long a_6_scales_stride0,
-    int a_7_shape0,
-    int a_7_shape1,
-    long a_7,
-    long a_7_stride0,
-    long a_7_scales,
-    long a_7_scales_stride0,
-    int c_0_shape0,
-    int c_1_shape0,
-    int c_2_shape0,
-    int c_3_shape0,
-    int c_4_shape0,
-    int c_5_shape0,
-    int c_6_shape0,
-    int c_7_shape0,
-    long a_f16_0,
-    long a_f16_1,
-    long a_f16_2,
-    long a_f16_3,
-    long a_f16_4,
-    long a_f16_5,
-    long a_f16_6,
-    long a_f16_7,
-    int processors
+// Where the tiles of a work item start.
+DEVICE void tile_origin(int item, int k_tiles, int &m0, int &k0) {
+    int rest = item / k_tiles;
+    int k_tile = item - rest * k_tiles;
+    k0 = 256 * k_tile;
+    m0 = 16 * rest;
+}
+
+extern "C" KERNEL(128) void prepare_a(
+    int a_0_shape0, int a_0_shape1, long a_0, long a_0_stride0, long a_0_scales, long a_0_scales_stride0,
+    int a_1_shape0, int a_1_shape1, long a_1, long a_1_stride0, long a_1_scales, long a_1_scales_stride0,
+    int a_2_shape0, int a_2_shape1, long a_2, long a_2_stride0, long a_2_scales, long a_2_scales_stride0,
+    int a_3_shape0, int a_3_shape1, long a_3, long a_3_stride0, long a_3_scales, long a_3_scales_stride0,
+    int a_4_shape0, int a_4_shape1, long a_4, long a_4_stride0, long a_4_scales, long a_4_scales_stride0,
+    int a_5_shape0, int a_5_shape1, long a_5, long a_5_stride0, long a_5_scales, long a_5_scales_stride0,
+    int a_6_shape0, int a_6_shape1, long a_6, long a_6_stride0, long a_6_scales, long a_6_scales_stride0,
+    int a_7_shape0, int a_7_shape1, long a_7, long a_7_stride0, long a_7_scales, long a_7_scales_stride0,
+    int c_0_shape0, int c_1_shape0, int c_2_shape0, int c_3_shape0, int c_4_shape0, int c_5_shape0, int c_6_shape0,
+    int c_7_shape0, long a_f16_0, long a_f16_1, long a_f16_2, long a_f16_3, long a_f16_4, long a_f16_5, long a_f16_6,
+    long a_f16_7, int processors
 ) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
     int g_tiles = 8;
     int next_item = block;
     #pragma nounroll
-    for (int item = 0; item < (g_tiles); item += 1) {
+    for (int item = 0; item < g_tiles; ++item) {
         int g = item;
-        int c_shape0 = (g == 7) ? c_7_shape0 : ((g == 6) ? c_6_shape0 : ((g == 5) ? c_5_shape0 : ((g == 4) ? c_4_shape0 : ((g == 3) ? c_3_shape0 : ((g == 2) ? c_2_shape0 : ((g == 1) ? c_1_shape0 : c_0_shape0))))));
-        int a_shape0 = (g == 7) ? a_7_shape0 : ((g == 6) ? a_6_shape0 : ((g == 5) ? a_5_shape0 : ((g == 4) ? a_4_shape0 : ((g == 3) ? a_3_shape0 : ((g == 2) ? a_2_shape0 : ((g == 1) ? a_1_shape0 : a_0_shape0))))));
-        int a_shape1 = (g == 7) ? a_7_shape1 : ((g == 6) ? a_6_shape1 : ((g == 5) ? a_5_shape1 : ((g == 4) ? a_4_shape1 : ((g == 3) ? a_3_shape1 : ((g == 2) ? a_2_shape1 : ((g == 1) ? a_1_shape1 : a_0_shape1))))));
-        long a = (g == 7) ? a_7 : ((g == 6) ? a_6 : ((g == 5) ? a_5 : ((g == 4) ? a_4 : ((g == 3) ? a_3 : ((g == 2) ? a_2 : ((g == 1) ? a_1 : a_0))))));
-        long a_stride0 = (g == 7) ? a_7_stride0 : ((g == 6) ? a_6_stride0 : ((g == 5) ? a_5_stride0 : ((g == 4) ? a_4_stride0 : ((g == 3) ? a_3_stride0 : ((g == 2) ? a_2_stride0 : ((g == 1) ? a_1_stride0 : a_0_stride0))))));
-        long a_scales = (g == 7) ? a_7_scales : ((g == 6) ? a_6_scales : ((g == 5) ? a_5_scales : ((g == 4) ? a_4_scales : ((g == 3) ? a_3_scales : ((g == 2) ? a_2_scales : ((g == 1) ? a_1_scales : a_0_scales))))));
-        long a_scales_stride0 = (g == 7) ? a_7_scales_stride0 : ((g == 6) ? a_6_scales_stride0 : ((g == 5) ? a_5_scales_stride0 : ((g == 4) ? a_4_scales_stride0 : ((g == 3) ? a_3_scales_stride0 : ((g == 2) ? a_2_scales_stride0 : ((g == 1) ? a_1_scales_stride0 : a_0_scales_stride0))))));
-        long a_f16 = (g == 7) ? a_f16_7 : ((g == 6) ? a_f16_6 : ((g == 5) ? a_f16_5 : ((g == 4) ? a_f16_4 : ((g == 3) ? a_f16_3 : ((g == 2) ? a_f16_2 : ((g == 1) ? a_f16_1 : a_f16_0))))));
+        int c_shape0 = choose_i32(
+            g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0, c_7_shape0
+        );
+        int a_shape0 = choose_i32(
+            g, a_0_shape0, a_1_shape0, a_2_shape0, a_3_shape0, a_4_shape0, a_5_shape0, a_6_shape0, a_7_shape0
+        );
+        int a_shape1 = choose_i32(
+            g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1
+        );
+        long a = choose_i64(g, a_0, a_1, a_2, a_3, a_4, a_5, a_6, a_7);
+        long a_stride0 = choose_i64(
+            g, a_0_stride0, a_1_stride0, a_2_stride0, a_3_stride0, a_4_stride0, a_5_stride0, a_6_stride0, a_7_stride0
+        );
+        long a_scales = choose_i64(
+            g, a_0_scales, a_1_scales, a_2_scales, a_3_scales, a_4_scales, a_5_scales, a_6_scales, a_7_scales
+        );
+        long a_scales_stride0 = choose_i64(
+            g, a_0_scales_stride0, a_1_scales_stride0, a_2_scales_stride0, a_3_scales_stride0, a_4_scales_stride0,
+            a_5_scales_stride0, a_6_scales_stride0, a_7_scales_stride0
+        );
+        long a_f16 = choose_i64(g, a_f16_0, a_f16_1, a_f16_2, a_f16_3, a_f16_4, a_f16_5, a_f16_6, a_f16_7);
         int m_tiles = (c_shape0 + 15) >> 4;
         int k_tiles = a_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * k_tiles;
         #pragma nounroll
-        for (int item_2 = first_item; item_2 < (items); item_2 += 8 * processors) {
-            int rest = item_2 / k_tiles;
-            int k_tile = item_2 - rest * k_tiles;
-            int k0 = 256 * k_tile;
-            int m0 = 16 * rest;
+        for (int item_2 = first_item; item_2 < items; item_2 += 8 * processors) {
+            int m0, k0;
+            tile_origin(item_2, k_tiles, m0, k0);
             int a_tile[4];
             int m_left = a_shape0 - m0 - (lane >> 5) - 2 * warp;
-            long a_at = a + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride0) + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1));
+            long a_at = (
+                a + long(m0 + (lane >> 5) + 2 * warp) * int(a_stride0)
+                + long((k0 >> 1) + 16 * (lane & 3) + 4 * ((lane >> 2) & 3) + 64 * ((lane >> 4) & 1))
+            );
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), (4 * i) < m_left);
+                load_global_4_i32(&a_tile[i], a_at + long(4 * i) * int(a_stride0), 4 * i < m_left);
             }
             int a_scales_tile[4];
             int m_left_2 = a_shape0 - m0 - (lane >> 5) - 2 * warp;
-            long a_scales_at = a_scales + 2 * (lane & 1) + ((lane >> 3) & 1) + 16 * (lane >> 5) + 32 * warp + 512 * long((k0 >> 6) + 2 * ((lane >> 4) & 1) + ((lane >> 1) & 1));
+            long a_scales_at = (
+                a_scales + 2 * (lane & 1) + ((lane >> 3) & 1) + 16 * (lane >> 5) + 32 * warp
+                + 512 * long((k0 >> 6) + 2 * ((lane >> 4) & 1) + ((lane >> 1) & 1))
+            );
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 load_global_1_i32(
                     &a_scales_tile[i],
-                    a_scales_at + 4 * ((((m0 >> 2) + i) >> 3) & 3) + 64 * (((m0 >> 2) + i) & 7) + long(((m0 >> 2) + i) >> 5) * int(a_scales_stride0),
-                    (4 * i) < m_left_2);
+                    a_scales_at + 4 * ((((m0 >> 2) + i) >> 3) & 3) + 64 * (((m0 >> 2) + i) & 7)
+                    + long(((m0 >> 2) + i) >> 5) * int(a_scales_stride0),
+                    4 * i < m_left_2
+                );
             }
             int scales[4];
             #pragma unroll
@@ -253,10 +249,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
                 decode_e2m1_f16_ue4m3(&decoded[4 * i], a_tile[i], scales[i]);
             }
             int m_left_3 = c_shape0 - m0 - (lane >> 5) - 2 * warp;
-            long a_f16_at = a_f16 + 16 * (lane & 31) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 512 * long(k0 >> 8);
+            long a_f16_at = (
+                a_f16 + 16 * (lane & 31) + (m0 + (lane >> 5) + 2 * warp) * (2 * long(a_shape1)) + 512 * long(k0 >> 8)
+            );
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                store_global_16_i32(a_f16_at + (4 * i) * (2 * long(a_shape1)), &decoded[4 * i], (4 * i) < m_left_3);
+                store_global_16_i32(a_f16_at + 4 * i * (2 * long(a_shape1)), &decoded[4 * i], 4 * i < m_left_3);
             }
             next_item = item_2 + 8 * processors;
         }
@@ -264,126 +262,82 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void p
     }
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void matmul_each_kernel(
-    int a_0_shape1,
-    int a_1_shape1,
-    int a_2_shape1,
-    int a_3_shape1,
-    int a_4_shape1,
-    int a_5_shape1,
-    int a_6_shape1,
-    int a_7_shape1,
-    int b_0_shape0,
-    long b_0,
-    long b_0_stride0,
-    long b_0_scales,
-    long b_0_scales_stride0,
-    int b_1_shape0,
-    long b_1,
-    long b_1_stride0,
-    long b_1_scales,
-    long b_1_scales_stride0,
-    int b_2_shape0,
-    long b_2,
-    long b_2_stride0,
-    long b_2_scales,
-    long b_2_scales_stride0,
-    int b_3_shape0,
-    long b_3,
-    long b_3_stride0,
-    long b_3_scales,
-    long b_3_scales_stride0,
-    int b_4_shape0,
-    long b_4,
-    long b_4_stride0,
-    long b_4_scales,
-    long b_4_scales_stride0,
-    int b_5_shape0,
-    long b_5,
-    long b_5_stride0,
-    long b_5_scales,
-    long b_5_scales_stride0,
-    int b_6_shape0,
-    long b_6,
-    long b_6_stride0,
-    long b_6_scales,
-    long b_6_scales_stride0,
-    int b_7_shape0,
-    long b_7,
-    long b_7_stride0,
-    long b_7_scales,
-    long b_7_scales_stride0,
-    int c_0_shape0,
-    int c_0_shape1,
-    long c_0,
-    long c_0_stride0,
-    int c_1_shape0,
-    int c_1_shape1,
-    long c_1,
-    long c_1_stride0,
-    int c_2_shape0,
-    int c_2_shape1,
-    long c_2,
-    long c_2_stride0,
-    int c_3_shape0,
-    int c_3_shape1,
-    long c_3,
-    long c_3_stride0,
-    int c_4_shape0,
-    int c_4_shape1,
-    long c_4,
-    long c_4_stride0,
-    int c_5_shape0,
-    int c_5_shape1,
-    long c_5,
-    long c_5_stride0,
-    int c_6_shape0,
-    int c_6_shape1,
-    long c_6,
-    long c_6_stride0,
-    int c_7_shape0,
-    int c_7_shape1,
-    long c_7,
-    long c_7_stride0,
-    long a_f16_0,
-    long a_f16_1,
-    long a_f16_2,
-    long a_f16_3,
-    long a_f16_4,
-    long a_f16_5,
-    long a_f16_6,
-    long a_f16_7,
-    int processors
+extern "C" KERNEL(512) void matmul_each_kernel(
+    int a_0_shape1, int a_1_shape1, int a_2_shape1, int a_3_shape1, int a_4_shape1, int a_5_shape1, int a_6_shape1,
+    int a_7_shape1, int b_0_shape0, long b_0, long b_0_stride0, long b_0_scales, long b_0_scales_stride0,
+    int b_1_shape0, long b_1, long b_1_stride0, long b_1_scales, long b_1_scales_stride0, int b_2_shape0, long b_2,
+    long b_2_stride0, long b_2_scales, long b_2_scales_stride0, int b_3_shape0, long b_3, long b_3_stride0,
+    long b_3_scales, long b_3_scales_stride0, int b_4_shape0, long b_4, long b_4_stride0, long b_4_scales,
+    long b_4_scales_stride0, int b_5_shape0, long b_5, long b_5_stride0, long b_5_scales, long b_5_scales_stride0,
+    int b_6_shape0, long b_6, long b_6_stride0, long b_6_scales, long b_6_scales_stride0, int b_7_shape0, long b_7,
+    long b_7_stride0, long b_7_scales, long b_7_scales_stride0, int c_0_shape0, int c_0_shape1, long c_0,
+    long c_0_stride0, int c_1_shape0, int c_1_shape1, long c_1, long c_1_stride0, int c_2_shape0, int c_2_shape1,
+    long c_2, long c_2_stride0, int c_3_shape0, int c_3_shape1, long c_3, long c_3_stride0, int c_4_shape0,
+    int c_4_shape1, long c_4, long c_4_stride0, int c_5_shape0, int c_5_shape1, long c_5, long c_5_stride0,
+    int c_6_shape0, int c_6_shape1, long c_6, long c_6_stride0, int c_7_shape0, int c_7_shape1, long c_7,
+    long c_7_stride0, long a_f16_0, long a_f16_1, long a_f16_2, long a_f16_3, long a_f16_4, long a_f16_5, long a_f16_6,
+    long a_f16_7, int processors
 ) {
     __attribute__((shared, aligned(1024))) char lds[139264];
+    constexpr int A_F16_IN_SLOT = 32768;
+    constexpr int B_SCALES_IN_SLOT = 65536;
+    constexpr int SLOT_BYTES = 69632;
+
+    // From byte 0 of shared memory, 2 slots of 69632 bytes: b at 0, a_f16 at 32768, b_scales at 65536.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 69632 bytes: b at 0, a_f16 at 32768, b_scales at 65536.
+
+    // > kernel.py:12: for g in tw.grid(tw.each(len(c))):
     int g_tiles = 8;
     int next_item = block;
     #pragma nounroll
-    for (int item = 0; item < (g_tiles); item += 1) {
+    for (int item = 0; item < g_tiles; ++item) {
         int g = item;
-        int c_shape0 = (g == 7) ? c_7_shape0 : ((g == 6) ? c_6_shape0 : ((g == 5) ? c_5_shape0 : ((g == 4) ? c_4_shape0 : ((g == 3) ? c_3_shape0 : ((g == 2) ? c_2_shape0 : ((g == 1) ? c_1_shape0 : c_0_shape0))))));
-        int c_shape1 = (g == 7) ? c_7_shape1 : ((g == 6) ? c_6_shape1 : ((g == 5) ? c_5_shape1 : ((g == 4) ? c_4_shape1 : ((g == 3) ? c_3_shape1 : ((g == 2) ? c_2_shape1 : ((g == 1) ? c_1_shape1 : c_0_shape1))))));
-        long c = (g == 7) ? c_7 : ((g == 6) ? c_6 : ((g == 5) ? c_5 : ((g == 4) ? c_4 : ((g == 3) ? c_3 : ((g == 2) ? c_2 : ((g == 1) ? c_1 : c_0))))));
-        long c_stride0 = (g == 7) ? c_7_stride0 : ((g == 6) ? c_6_stride0 : ((g == 5) ? c_5_stride0 : ((g == 4) ? c_4_stride0 : ((g == 3) ? c_3_stride0 : ((g == 2) ? c_2_stride0 : ((g == 1) ? c_1_stride0 : c_0_stride0))))));
-        int a_shape1 = (g == 7) ? a_7_shape1 : ((g == 6) ? a_6_shape1 : ((g == 5) ? a_5_shape1 : ((g == 4) ? a_4_shape1 : ((g == 3) ? a_3_shape1 : ((g == 2) ? a_2_shape1 : ((g == 1) ? a_1_shape1 : a_0_shape1))))));
-        int b_shape0 = (g == 7) ? b_7_shape0 : ((g == 6) ? b_6_shape0 : ((g == 5) ? b_5_shape0 : ((g == 4) ? b_4_shape0 : ((g == 3) ? b_3_shape0 : ((g == 2) ? b_2_shape0 : ((g == 1) ? b_1_shape0 : b_0_shape0))))));
-        long b = (g == 7) ? b_7 : ((g == 6) ? b_6 : ((g == 5) ? b_5 : ((g == 4) ? b_4 : ((g == 3) ? b_3 : ((g == 2) ? b_2 : ((g == 1) ? b_1 : b_0))))));
-        long b_stride0 = (g == 7) ? b_7_stride0 : ((g == 6) ? b_6_stride0 : ((g == 5) ? b_5_stride0 : ((g == 4) ? b_4_stride0 : ((g == 3) ? b_3_stride0 : ((g == 2) ? b_2_stride0 : ((g == 1) ? b_1_stride0 : b_0_stride0))))));
-        long b_scales = (g == 7) ? b_7_scales : ((g == 6) ? b_6_scales : ((g == 5) ? b_5_scales : ((g == 4) ? b_4_scales : ((g == 3) ? b_3_scales : ((g == 2) ? b_2_scales : ((g == 1) ? b_1_scales : b_0_scales))))));
-        long b_scales_stride0 = (g == 7) ? b_7_scales_stride0 : ((g == 6) ? b_6_scales_stride0 : ((g == 5) ? b_5_scales_stride0 : ((g == 4) ? b_4_scales_stride0 : ((g == 3) ? b_3_scales_stride0 : ((g == 2) ? b_2_scales_stride0 : ((g == 1) ? b_1_scales_stride0 : b_0_scales_stride0))))));
-        long a_f16 = (g == 7) ? a_f16_7 : ((g == 6) ? a_f16_6 : ((g == 5) ? a_f16_5 : ((g == 4) ? a_f16_4 : ((g == 3) ? a_f16_3 : ((g == 2) ? a_f16_2 : ((g == 1) ? a_f16_1 : a_f16_0))))));
+
+        // > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+        int c_shape0 = choose_i32(
+            g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0, c_7_shape0
+        );
+        int c_shape1 = choose_i32(
+            g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1, c_7_shape1
+        );
+        long c = choose_i64(g, c_0, c_1, c_2, c_3, c_4, c_5, c_6, c_7);
+        long c_stride0 = choose_i64(
+            g, c_0_stride0, c_1_stride0, c_2_stride0, c_3_stride0, c_4_stride0, c_5_stride0, c_6_stride0, c_7_stride0
+        );
+
+        // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+        int a_shape1 = choose_i32(
+            g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1
+        );
+
+        // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+        int b_shape0 = choose_i32(
+            g, b_0_shape0, b_1_shape0, b_2_shape0, b_3_shape0, b_4_shape0, b_5_shape0, b_6_shape0, b_7_shape0
+        );
+        long b = choose_i64(g, b_0, b_1, b_2, b_3, b_4, b_5, b_6, b_7);
+        long b_stride0 = choose_i64(
+            g, b_0_stride0, b_1_stride0, b_2_stride0, b_3_stride0, b_4_stride0, b_5_stride0, b_6_stride0, b_7_stride0
+        );
+        long b_scales = choose_i64(
+            g, b_0_scales, b_1_scales, b_2_scales, b_3_scales, b_4_scales, b_5_scales, b_6_scales, b_7_scales
+        );
+        long b_scales_stride0 = choose_i64(
+            g, b_0_scales_stride0, b_1_scales_stride0, b_2_scales_stride0, b_3_scales_stride0, b_4_scales_stride0,
+            b_5_scales_stride0, b_6_scales_stride0, b_7_scales_stride0
+        );
+        long a_f16 = choose_i64(g, a_f16_0, a_f16_1, a_f16_2, a_f16_3, a_f16_4, a_f16_5, a_f16_6, a_f16_7);
+
+        // > kernel.py:13: for m, n in tw.grid(*c[g].shape):
         int m_tiles = (c_shape0 + 63) >> 6;
         int n_tiles = c_shape1 >> 8;
         int first_item = next_item;
         int items = m_tiles * n_tiles;
         #pragma nounroll
-        for (int item_2 = first_item; item_2 < (items); item_2 += 8 * processors) {
+        for (int item_2 = first_item; item_2 < items; item_2 += 8 * processors) {
             int band = 32 * (item_2 / (32 * n_tiles));
             int height = min_i32(m_tiles - band, 32);
             int within = item_2 - band * n_tiles;
@@ -391,90 +345,142 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
             int row = band + within - column * height;
             int n0 = 256 * column;
             int m0 = 64 * row;
+
+            // > kernel.py:14: acc = tw.zeros(m, n)
             float acc[32] = {};
+
+            // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
             int k_iterations = a_shape1 >> 8;
             int current = 0;
-            int free = 69632;
+            int free = SLOT_BYTES;
+
+            // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
             long b_corner = b + long(n0) * b_stride0;
-            int b_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int b_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
-                    lds, shared + 8192 * i + 1024 * warp,
+                    lds,
+                    shared + 8192 * i + 1024 * warp,
                     b_corner,
                     b_limit,
-                    ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                    (n0 + 64 * i + (thread >> 3) < b_shape0)
+                    ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                    : 0x7FFFFFF0
+                );
             }
             long b_scales_corner = b_scales + long(n0 >> 7) * b_scales_stride0;
-            int b_scales_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int b_scales_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 copy_to_lds_4(
-                    lds, shared + 2048 * i + 256 * warp + 65536,
+                    lds,
+                    shared + 2048 * i + 256 * warp + B_SCALES_IN_SLOT,
                     b_scales_corner,
                     b_scales_limit,
-                    (((n0 >> 7) + (thread >> 8)) < ((b_shape0 + 127) >> 7)) ? (4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + (thread >> 8) * int(b_scales_stride0) + 512 * ((thread >> 7) & 1) + 1024 * i) : 0x7FFFFFF0);
+                    ((n0 >> 7) + (thread >> 8) < ((b_shape0 + 127) >> 7))
+                    ? (
+                        4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31)
+                        + (thread >> 8) * int(b_scales_stride0) + 512 * ((thread >> 7) & 1) + 1024 * i
+                    )
+                    : 0x7FFFFFF0
+                );
             }
             long a_f16_corner = a_f16 + long(m0) * (2 * long(a_shape1));
-            int a_f16_limit = (0 < k_iterations) ? 0x7FFFFFF0 : 0;
+            int a_f16_limit = (k_iterations > 0) ? 0x7FFFFFF0 : 0;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 copy_to_lds_16(
-                    lds, shared + 8192 * i + 1024 * warp + 32768,
+                    lds,
+                    shared + 8192 * i + 1024 * warp + A_F16_IN_SLOT,
                     a_f16_corner,
                     a_f16_limit,
-                    ((m0 + (thread >> 3)) < c_shape0) ? (16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i + (thread >> 3) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
+                    (m0 + (thread >> 3) < c_shape0)
+                    ? (16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i + (thread >> 3) * int(2 * long(a_shape1)))
+                    : 0x7FFFFFF0
+                );
             }
+
+            // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
             #pragma nounroll
-            for (int k = 0; k < (k_iterations); k += 1) {
+            for (int k = 0; k < k_iterations; ++k) {
                 copy_wait_0();
                 sync_block();
+
+                // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
                 long b_corner_2 = b + long(n0) * b_stride0 + long(128 * k + 128);
-                int b_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int b_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     copy_to_lds_16(
-                        lds, shared + free + 8192 * i + 1024 * warp,
+                        lds,
+                        shared + free + 8192 * i + 1024 * warp,
                         b_corner_2,
                         b_limit_2,
-                        ((n0 + 64 * i + (thread >> 3)) < b_shape0) ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                        (n0 + 64 * i + (thread >> 3) < b_shape0)
+                        ? ((64 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7)))
+                        : 0x7FFFFFF0
+                    );
                 }
                 long b_scales_corner_2 = b_scales + long(n0 >> 7) * b_scales_stride0 + 512 * long(4 * k + 4);
-                int b_scales_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int b_scales_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
                     copy_to_lds_4(
-                        lds, shared + free + 2048 * i + 256 * warp + 65536,
+                        lds,
+                        shared + free + 2048 * i + 256 * warp + B_SCALES_IN_SLOT,
                         b_scales_corner_2,
                         b_scales_limit_2,
-                        (((n0 >> 7) + (thread >> 8)) < ((b_shape0 + 127) >> 7)) ? (4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31) + (thread >> 8) * int(b_scales_stride0) + 512 * ((thread >> 7) & 1) + 1024 * i) : 0x7FFFFFF0);
+                        ((n0 >> 7) + (thread >> 8) < ((b_shape0 + 127) >> 7))
+                        ? (
+                            4 * (thread & 1) + 8 * ((thread >> 6) & 1) + 16 * ((thread >> 1) & 31)
+                            + (thread >> 8) * int(b_scales_stride0) + 512 * ((thread >> 7) & 1) + 1024 * i
+                        )
+                        : 0x7FFFFFF0
+                    );
                 }
                 long a_f16_corner_2 = a_f16 + long(m0) * (2 * long(a_shape1)) + 512 * long(k + 1);
-                int a_f16_limit_2 = ((k + 1) < k_iterations) ? 0x7FFFFFF0 : 0;
+                int a_f16_limit_2 = (k + 1 < k_iterations) ? 0x7FFFFFF0 : 0;
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     copy_to_lds_16(
-                        lds, shared + free + 8192 * i + 1024 * warp + 32768,
+                        lds,
+                        shared + free + 8192 * i + 1024 * warp + A_F16_IN_SLOT,
                         a_f16_corner_2,
                         a_f16_limit_2,
-                        ((m0 + (thread >> 3)) < c_shape0) ? (16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i + (thread >> 3) * int(2 * long(a_shape1))) : 0x7FFFFFF0);
+                        (m0 + (thread >> 3) < c_shape0)
+                        ? (
+                            16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 128 * i
+                            + (thread >> 3) * int(2 * long(a_shape1))
+                        )
+                        : 0x7FFFFFF0
+                    );
                 }
+
+                // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                 free = current;
                 int slot = shared + free;
-                current = 69632 - free;
+                current = SLOT_BYTES - free;
+
+                // > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
                 int b_tile[16];
                 int row_2 = slot + 128 * (lane & 15) + 4096 * warp;
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     load_shared_16_i32(
-                        lds, &b_tile[4 * i],
-                        row_2 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                        lds, &b_tile[4 * i], row_2 + 2048 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+                    );
                 }
                 int b_scales_tile[4];
-                int row_3 = slot + 256 * ((warp >> 1) & 1) + 512 * (lane >> 5) + 1024 * (warp >> 2) + 2 * ((lane >> 4) & 1) + 4 * (warp & 1) + 8 * (lane & 15);
+                int row_3 = (
+                    slot + 256 * ((warp >> 1) & 1) + 512 * (lane >> 5) + 1024 * (warp >> 2) + 2 * ((lane >> 4) & 1)
+                    + 4 * (warp & 1) + 8 * (lane & 15)
+                );
                 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    load_shared_2_i32(lds, &b_scales_tile[i], row_3 + 128 * (i % 2) + 2048 * (i / 2) + 65536);
+                    load_shared_2_i32(
+                        lds, &b_scales_tile[i], row_3 + 128 * (i % 2) + 2048 * (i / 2) + B_SCALES_IN_SLOT
+                    );
                 }
                 int row_4 = slot + 128 * (lane & 15);
                 #pragma unroll
@@ -483,15 +489,18 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     #pragma unroll
                     for (int i = 0; i < 4; ++i) {
                         load_shared_16_i32(
-                            lds, &a_f16_tile[4 * i],
-                            row_4 + 2048 * i + 8192 * (subtile / 2) + 16 * (((lane >> 4) + 4 * (subtile % 2)) ^ (lane & 7)) + 32768);
+                            lds,
+                            &a_f16_tile[4 * i],
+                            row_4 + 2048 * i + 8192 * (subtile / 2)
+                            + 16 * (((lane >> 4) + 4 * (subtile % 2)) ^ (lane & 7)) + A_F16_IN_SLOT
+                        );
                     }
                     int scales[2];
                     #pragma unroll
                     for (int i = 0; i < 2; ++i) {
                         spread_scale_ue4m3_f16(
-                            scales[i],
-                            b_scales_tile[i + 2 * (subtile / 4)] >> (8 * ((subtile / 2) % 2)));
+                            scales[i], b_scales_tile[i + 2 * (subtile / 4)] >> (8 * (subtile / 2 % 2))
+                        );
                     }
                     int decoded[8];
                     #pragma unroll
@@ -500,26 +509,33 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void m
                     }
                     #pragma unroll
                     for (int i = 0; i < 8; ++i) {
-                        mfma_32_f16_f16(&acc[4 * i], &a_f16_tile[4 * (i / 2)], &decoded[4 * (i % 2)]);
+                        mfma_k32_f16(&acc[4 * i], &a_f16_tile[4 * (i / 2)], &decoded[4 * (i % 2)]);
                     }
                 }
             }
+
+            // > kernel.py:15: for k in tw.loop(a[g].shape[1]):
             copy_wait_0();
             sync_block();
+
+            // > kernel.py:17: c[g][m, n] = acc
             int c_out[32];
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
-                c_out[i] = pack_f16(acc[(i / 2) % 4 + 4 * (i % 2) + 8 * (i / 8)], 0.0f);
+                c_out[i] = pack_f16(acc[i / 2 % 4 + 4 * (i % 2) + 8 * (i / 8)], 0.0f);
             }
             int m_left = c_shape0 - m0 - 4 * (lane >> 4);
             long c_at = c + long(m0 + 4 * (lane >> 4)) * int(c_stride0) + 2 * long(n0 + (lane & 15) + 32 * warp);
             #pragma unroll
             for (int i = 0; i < 32; ++i) {
                 store_global_2_i32(
-                    c_at + long((i / 2) % 4 + 16 * (i / 8)) * int(c_stride0) + 32 * (i % 2),
+                    c_at + long(i / 2 % 4 + 16 * (i / 8)) * int(c_stride0) + 32 * (i % 2),
                     &c_out[i],
-                    ((i / 2) % 4 + 16 * (i / 8)) < m_left);
+                    i / 2 % 4 + 16 * (i / 8) < m_left
+                );
             }
+
+            // > kernel.py:13: for m, n in tw.grid(*c[g].shape):
             next_item = item_2 + 8 * processors;
         }
         next_item = next_item - items;

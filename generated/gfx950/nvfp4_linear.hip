@@ -3,11 +3,12 @@
 // Schedule: m=16, n=64, k=256, warps=4, stages=3, cluster=1, split_k=2, swap=True, prepass=()
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   matmul_kernel: (2 * ((c_shape0 + 15) / 16)) * (c_shape1 / 64) workgroups of 256
-//   join_k: ((c_shape0 + 15) / 16) * (c_shape1 / 64) workgroups of 128
-// acc_parts is a workspace of 2 * ((4 * long(c_shape1)) * c_shape0) bytes.
+//   matmul_kernel: 2 * ((c_shape0 + 15) / 16) * (c_shape1 / 64) workgroups of 256
+//   join_k: (c_shape0 + 15) / 16 * (c_shape1 / 64) workgroups of 128
+// acc_parts is a workspace of 2 * (4 * long(c_shape1) * c_shape0) bytes.
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -37,7 +38,9 @@ DEVICE int add_i32(int x, int y) { return (unsigned int)x + y; }
 DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 16, offset, 0, 0, 0);
@@ -48,7 +51,9 @@ DEVICE void copy_to_lds_16(char *lds, int destination, long base, int limit, int
 DEVICE void copy_to_lds_4(char *lds, int destination, long base, int limit, int offset) {
     auto buffer = __builtin_amdgcn_make_buffer_rsrc((void *)base, 0, limit, 0x27000);
 #if __clang_major__ < 21  // it has the instruction, but no builtin for it
-    __attribute__((device)) void intrinsic(decltype(buffer), SHARED void *, int, int, int, int, int) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
+    __attribute__((device)) void intrinsic(
+        decltype(buffer), SHARED void *, int, int, int, int, int
+    ) asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
     intrinsic(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
 #else
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (SHARED void *)(lds + destination), 4, offset, 0, 0, 0);
@@ -95,7 +100,7 @@ DEVICE void decode_e2m1_f16_ue4m3(int *words, int codes, int scale) {
     words[3] = bit_cast<int>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, 1.0f, 3) * factor);
 }
 
-DEVICE void mfma_32_f16_f16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_f16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<_Float16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -136,29 +141,23 @@ DEVICE void store_global_8_i32(long address, const int *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void matmul_kernel(
-    int a_shape0,
-    int a_shape1,
-    long a,
-    long a_stride0,
-    int b_shape0,
-    int b_shape1,
-    long b,
-    long b_stride0,
-    long b_scales,
-    long b_scales_stride0,
-    long b_global_scale,
-    int c_shape0,
-    int c_shape1,
-    long acc_parts
+extern "C" KERNEL(256) void matmul_kernel(
+    int a_shape0, int a_shape1, long a, long a_stride0, int b_shape0, int b_shape1, long b, long b_stride0,
+    long b_scales, long b_scales_stride0, long b_global_scale, int c_shape0, int c_shape1, long acc_parts
 ) {
     __attribute__((shared, aligned(1024))) char lds[52224];
+    constexpr int A_IN_SLOT = 8192;
+    constexpr int B_SCALES_IN_SLOT = 16384;
+    constexpr int SLOT_BYTES = 17408;
+
+    // From byte 0 of shared memory, 3 slots of 17408 bytes: b at 0, a at 8192, b_scales at 16384.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 3 slots of 17408 bytes: b at 0, a at 8192, b_scales at 16384.
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int m_tiles = (c_shape0 + 15) >> 4;
     int n_tiles = c_shape1 >> 6;
     int item = block;
@@ -169,84 +168,153 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
     int part = longer;
     int n0 = 64 * n_tile;
     int m0 = 16 * rest;
+
+    // > kernel.py:13: acc += a[m, k] @ b[n, k].T
     float b_global_scale_tile[1];
     load_global_4_f32(b_global_scale_tile, b_global_scale, true);
-    float number = b_global_scale_tile[0];
-    int number_2 = mul_i32(part, ((a_shape1 >> 8) + 1) >> 1);
-    int number_3 = min_i32(number_2, a_shape1 >> 8);
-    int k_first = number_3;
-    int number_4 = sub_i32(a_shape1 >> 8, number_3);
-    int number_5 = min_i32(((a_shape1 >> 8) + 1) >> 1, number_4);
-    int number_6 = add_i32(number_3, number_5);
-    int k_last = number_6;
+    float b_global_scale_value = b_global_scale_tile[0];
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
+    int part_scaled = mul_i32(part, ((a_shape1 >> 8) + 1) >> 1);
+    int part_min = min_i32(part_scaled, a_shape1 >> 8);
+    int k_first = part_min;
+    int part_difference = sub_i32(a_shape1 >> 8, part_min);
+    int part_min_2 = min_i32(((a_shape1 >> 8) + 1) >> 1, part_difference);
+    int part_sum = add_i32(part_min, part_min_2);
+    int k_last = part_sum;
     float acc[4] = {};
     int k_iterations = (min_i32(256 * k_last, a_shape1) >> 8) - k_first;
     int current = 0;
-    int free = 34816;
+    int free = 2 * SLOT_BYTES;
     #pragma unroll
     for (int ahead = 0; ahead < 2; ++ahead) {
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * k_first + 256 * ahead);
         int a_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 17408 * ahead + 4096 * i + 1024 * warp + 8192,
+                lds,
+                shared + ahead * SLOT_BYTES + 4096 * i + 1024 * warp + A_IN_SLOT,
                 a_corner,
                 a_limit,
-                (((m0 + ((thread >> 3) & 15)) < a_shape0) & ((256 * k_first + 256 * ahead + 32 * ((thread >> 2) & 1) + 16 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 8 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i + 64 * (thread >> 7)) < a_shape1)) ? (((thread >> 3) & 15) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 256 * i + 128 * (thread >> 7)) : 0x7FFFFFF0);
+                (
+                    (m0 + ((thread >> 3) & 15) < a_shape0)
+                    & (
+                        256 * k_first + 256 * ahead + 32 * ((thread >> 2) & 1)
+                        + 16 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 8 * ((thread & 1) ^ ((thread >> 4) & 1))
+                        + 128 * i + 64 * (thread >> 7)
+                        < a_shape1
+                    )
+                )
+                ? (
+                    ((thread >> 3) & 15) * int(a_stride0) + 64 * ((thread >> 2) & 1)
+                    + 32 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1))
+                    + 256 * i + 128 * (thread >> 7)
+                )
+                : 0x7FFFFFF0
+            );
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * k_first + 128 * ahead);
         int b_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + 17408 * ahead + 4096 * i + 1024 * warp,
+                lds,
+                shared + ahead * SLOT_BYTES + 4096 * i + 1024 * warp,
                 b_corner,
                 b_limit,
-                (((n0 + 32 * i + (thread >> 3)) < b_shape0) & ((128 * k_first + 128 * ahead + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) < (b_shape1 >> 1))) ? ((32 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (n0 + 32 * i + (thread >> 3) < b_shape0)
+                    & (128 * k_first + 128 * ahead + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) < (b_shape1 >> 1))
+                )
+                ? ((32 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + long(16 * k_first + 16 * ahead);
         int b_scales_limit = (ahead < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + 17408 * ahead + 256 * warp + 16384,
+            lds,
+            shared + ahead * SLOT_BYTES + 256 * warp + B_SCALES_IN_SLOT,
             b_scales_corner,
             b_scales_limit,
-            (((n0 + ((thread >> 1) & 63)) < b_shape0) & ((16 * k_first + 16 * ahead + 4 * (thread & 1) + 8 * (thread >> 7)) < (b_shape1 >> 4))) ? (((thread >> 1) & 63) * int(b_scales_stride0) + 4 * (thread & 1) + 8 * (thread >> 7)) : 0x7FFFFFF0);
+            (
+                (n0 + ((thread >> 1) & 63) < b_shape0)
+                & (16 * k_first + 16 * ahead + 4 * (thread & 1) + 8 * (thread >> 7) < (b_shape1 >> 4))
+            )
+            ? (((thread >> 1) & 63) * int(b_scales_stride0) + 4 * (thread & 1) + 8 * (thread >> 7)) : 0x7FFFFFF0
+        );
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     #pragma nounroll
-    for (int k = 0; k < (k_iterations); k += 1) {
+    for (int k = 0; k < k_iterations; ++k) {
         copy_wait_5();
         sync_block();
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         long a_corner = a + long(m0) * a_stride0 + 2 * long(256 * k_first + 256 * k + 512);
-        int a_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int a_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 4096 * i + 1024 * warp + 8192,
+                lds,
+                shared + free + 4096 * i + 1024 * warp + A_IN_SLOT,
                 a_corner,
                 a_limit,
-                (((m0 + ((thread >> 3) & 15)) < a_shape0) & ((256 * k_first + 256 * k + 32 * ((thread >> 2) & 1) + 16 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 8 * ((thread & 1) ^ ((thread >> 4) & 1)) + 128 * i + 64 * (thread >> 7) + 512) < a_shape1)) ? (((thread >> 3) & 15) * int(a_stride0) + 64 * ((thread >> 2) & 1) + 32 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1)) + 256 * i + 128 * (thread >> 7)) : 0x7FFFFFF0);
+                (
+                    (m0 + ((thread >> 3) & 15) < a_shape0)
+                    & (
+                        256 * k_first + 256 * k + 32 * ((thread >> 2) & 1)
+                        + 16 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 8 * ((thread & 1) ^ ((thread >> 4) & 1))
+                        + 128 * i + 64 * (thread >> 7) + 512
+                        < a_shape1
+                    )
+                )
+                ? (
+                    ((thread >> 3) & 15) * int(a_stride0) + 64 * ((thread >> 2) & 1)
+                    + 32 * (((thread >> 1) & 1) ^ ((thread >> 6) & 1)) + 16 * ((thread & 1) ^ ((thread >> 4) & 1))
+                    + 256 * i + 128 * (thread >> 7)
+                )
+                : 0x7FFFFFF0
+            );
         }
         long b_corner = b + long(n0) * b_stride0 + long(128 * k_first + 128 * k + 256);
-        int b_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             copy_to_lds_16(
-                lds, shared + free + 4096 * i + 1024 * warp,
+                lds,
+                shared + free + 4096 * i + 1024 * warp,
                 b_corner,
                 b_limit,
-                (((n0 + 32 * i + (thread >> 3)) < b_shape0) & ((128 * k_first + 128 * k + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 256) < (b_shape1 >> 1))) ? ((32 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0);
+                (
+                    (n0 + 32 * i + (thread >> 3) < b_shape0)
+                    & (128 * k_first + 128 * k + 16 * ((thread & 7) ^ ((thread >> 3) & 7)) + 256 < (b_shape1 >> 1))
+                )
+                ? ((32 * i + (thread >> 3)) * int(b_stride0) + 16 * ((thread & 7) ^ ((thread >> 3) & 7))) : 0x7FFFFFF0
+            );
         }
         long b_scales_corner = b_scales + long(n0) * b_scales_stride0 + long(16 * k_first + 16 * k + 32);
-        int b_scales_limit = ((k + 2) < k_iterations) ? 0x7FFFFFF0 : 0;
+        int b_scales_limit = (k + 2 < k_iterations) ? 0x7FFFFFF0 : 0;
         copy_to_lds_4(
-            lds, shared + free + 256 * warp + 16384,
+            lds,
+            shared + free + 256 * warp + B_SCALES_IN_SLOT,
             b_scales_corner,
             b_scales_limit,
-            (((n0 + ((thread >> 1) & 63)) < b_shape0) & ((16 * k_first + 16 * k + 4 * (thread & 1) + 8 * (thread >> 7) + 32) < (b_shape1 >> 4))) ? (((thread >> 1) & 63) * int(b_scales_stride0) + 4 * (thread & 1) + 8 * (thread >> 7)) : 0x7FFFFFF0);
+            (
+                (n0 + ((thread >> 1) & 63) < b_shape0)
+                & (16 * k_first + 16 * k + 4 * (thread & 1) + 8 * (thread >> 7) + 32 < (b_shape1 >> 4))
+            )
+            ? (((thread >> 1) & 63) * int(b_scales_stride0) + 4 * (thread & 1) + 8 * (thread >> 7)) : 0x7FFFFFF0
+        );
+
+        // > kernel.py:12: for k in tw.loop(a.shape[1]):
         free = current;
         int slot = shared + free;
-        current = (free == 34816) ? 0 : (free + 17408);
+        current = (free == 2 * SLOT_BYTES) ? 0 : (free + SLOT_BYTES);
+
+        // > kernel.py:13: acc += a[m, k] @ b[n, k].T
         int b_tile[8];
         int row = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
@@ -257,74 +325,84 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256))) void m
         int row_2 = slot + 128 * warp + 2 * (lane >> 4) + 8 * (lane & 15);
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            load_shared_2_i32(lds, &b_scales_tile[i], row_2 + 512 * i + 16384);
+            load_shared_2_i32(lds, &b_scales_tile[i], row_2 + 512 * i + B_SCALES_IN_SLOT);
         }
         int row_3 = slot + 64 * ((lane >> 4) & 1) + 128 * (lane & 15) + 2048 * (lane >> 5);
         #pragma unroll
         for (int subtile = 0; subtile < 8; ++subtile) {
             int scales[1];
-            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 4] >> (8 * ((subtile / 2) % 2)));
+            spread_scale_ue4m3_f16(scales[0], b_scales_tile[subtile / 4] >> (8 * (subtile / 2 % 2)));
             int decoded[4];
             decode_e2m1_f16_ue4m3(decoded, b_tile[subtile], scales[0]);
             int a_tile[4];
             load_shared_16_i32(
-                lds, a_tile,
-                row_3 + 4096 * (subtile / 4) + 32 * (((subtile / 2) % 2) ^ ((lane >> 3) & 1)) + 16 * ((subtile % 2) ^ ((lane >> 1) & 1)) + 8192);
-            mfma_32_f16_f16(acc, decoded, a_tile);
+                lds,
+                a_tile,
+                row_3 + 4096 * (subtile / 4) + 32 * ((subtile / 2 % 2) ^ ((lane >> 3) & 1))
+                + 16 * ((subtile % 2) ^ ((lane >> 1) & 1)) + A_IN_SLOT
+            );
+            mfma_k32_f16(acc, decoded, a_tile);
         }
     }
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     copy_wait_0();
     sync_block();
-    bool number_7 = (256 * k_first) < min_i32(256 * k_last, a_shape1);
-    float number_8 = number_7 ? number : 0.0f;
+    bool test = 256 * k_first < min_i32(256 * k_last, a_shape1);
+    float b_global_scale_chosen = test ? b_global_scale_value : 0.0f;
     float acc_parts_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        acc_parts_out[i] = acc[i] * number_8;
+        acc_parts_out[i] = acc[i] * b_global_scale_chosen;
     }
     store_global_16_f32(
-        acc_parts + part * ((4 * long(c_shape1)) * c_shape0) + (m0 + (lane & 15)) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane >> 4) + 16 * warp),
+        acc_parts + part * (4 * long(c_shape1) * c_shape0) + (m0 + (lane & 15)) * (4 * long(c_shape1))
+        + 4 * long(n0 + 4 * (lane >> 4) + 16 * warp),
         acc_parts_out,
-        0 < (c_shape0 - m0 - (lane & 15)));
+        c_shape0 - m0 - (lane & 15) > 0
+    );
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void join_k(
-    int c_shape0,
-    int c_shape1,
-    long c,
-    long c_stride0,
-    long acc_parts
-) {
+extern "C" KERNEL(128) void join_k(int c_shape0, int c_shape1, long c, long c_stride0, long acc_parts) {
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m, n in tw.grid(*c.shape):
     int n_tiles = c_shape1 >> 6;
     int item = block;
     int rest = item / n_tiles;
     int n_tile = item - rest * n_tiles;
     int n0 = 64 * n_tile;
     int m0 = 16 * rest;
+
+    // > kernel.py:12: for k in tw.loop(a.shape[1]):
     float acc[16];
     int m_left = c_shape0 - m0 - (lane >> 4) - 4 * warp;
-    long acc_parts_at = acc_parts + (m0 + (lane >> 4) + 4 * warp) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane & 15));
+    long acc_parts_at = (
+        acc_parts + (m0 + (lane >> 4) + 4 * warp) * (4 * long(c_shape1)) + 4 * long(n0 + 4 * (lane & 15))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         load_global_16_f32_once(
             &acc[4 * i],
-            acc_parts_at + (i / 2) * ((4 * long(c_shape1)) * c_shape0) + (8 * (i % 2)) * (4 * long(c_shape1)),
-            (8 * (i % 2)) < m_left);
+            acc_parts_at + i / 2 * (4 * long(c_shape1) * c_shape0) + 8 * (i % 2) * (4 * long(c_shape1)),
+            8 * (i % 2) < m_left
+        );
     }
-    float total[8] = {};
+    float acc_sum[8] = {};
     #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        total[i % 8] = total[i % 8] + acc[i];
+        acc_sum[i % 8] = acc_sum[i % 8] + acc[i];
     }
     float acc_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        acc_2[i] = 0.0f + total[i];
+        acc_2[i] = 0.0f + acc_sum[i];
     }
+
+    // > kernel.py:14: c[m, n] = acc
     int c_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -334,6 +412,6 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void j
     long c_at = c + long(m0 + (lane >> 4) + 4 * warp) * int(c_stride0) + 2 * long(n0 + 4 * (lane & 15));
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_8_i32(c_at + long(8 * i) * int(c_stride0), &c_out[2 * i], (8 * i) < m_left_2);
+        store_global_8_i32(c_at + long(8 * i) * int(c_stride0), &c_out[2 * i], 8 * i < m_left_2);
     }
 }

@@ -3,9 +3,10 @@
 // Schedule: j=128, warps=8, stages=2, cluster=1, split_k=1, swap=False, prepass=(), overlap=True
 //
 // It needs no header. Tensors arrive as addresses, and strides count bytes. Launch, in order:
-//   decode_kernel: (o_shape1 * o_shape2) * o_shape0 workgroups of 512
+//   decode_kernel: o_shape1 * o_shape2 * o_shape0 workgroups of 512
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -17,7 +18,9 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE int floordiv_i32(int x, int y) { return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0); }
+DEVICE int floordiv_i32(int x, int y) {
+    return y == 0 ? 0 : y == -1 ? -(unsigned int)x : x / y - (x % y != 0 && (x ^ y) < 0);
+}
 
 DEVICE int max_i32(int x, int y) { return x < y ? y : x; }
 
@@ -62,7 +65,7 @@ DEVICE void load_shared_16_i32(char *lds, int *words, int address) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void mfma_32_bf16_bf16(float *acc, const int *a, const int *b) {
+DEVICE void mfma_k32_bf16(float *acc, const int *a, const int *b) {
     auto x = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{a[0], a[1], a[2], a[3]});
     auto y = bit_cast<Vector<__bf16, 8>>(Vector<int, 4>{b[0], b[1], b[2], b[3]});
     Vector<float, 4> sums;
@@ -116,7 +119,7 @@ DEVICE void load_shared_8_i32(char *lds, int *words, int address) {
 }
 
 // Without `__restrict__`, the compiler would first wait for every copy in flight.
-DEVICE void load_transposed_16_8(char *lds, int *__restrict__ words, int address) {
+DEVICE void load_transposed_b16_8(char *lds, int *__restrict__ words, int address) {
     using Chunk = Vector<short, 4>;
     auto chunk = bit_cast<Vector<int, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((SHARED Chunk *)(lds + address)));
     for (int i = 0; i < 2; ++i) words[i] = chunk[i];
@@ -138,60 +141,34 @@ DEVICE void store_global_8_f32(long address, const float *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void decode_kernel(
-    int q_shape2,
-    int q_shape3,
-    long q,
-    long q_stride0,
-    long q_stride1,
-    long q_stride2,
-    int keys_shape0,
-    int keys_shape1,
-    int keys_shape3,
-    long keys,
-    long keys_stride0,
-    long keys_stride1,
-    long keys_stride2,
-    int values_shape0,
-    int values_shape1,
-    int values_shape3,
-    long values,
-    long values_stride0,
-    long values_stride1,
-    long values_stride2,
-    int table_shape1,
-    long table,
-    long table_stride0,
-    long lens,
-    int o_shape0,
-    int o_shape1,
-    int o_shape2,
-    int o_shape3,
-    int o_shape4,
-    long o,
-    long o_stride0,
-    long o_stride1,
-    long o_stride2,
-    long o_stride3,
-    int lse_shape3,
-    long lse,
-    long lse_stride0,
-    long lse_stride1,
-    long lse_stride2,
-    float scale
+extern "C" KERNEL(512) void decode_kernel(
+    int q_shape2, int q_shape3, long q, long q_stride0, long q_stride1, long q_stride2, int keys_shape0,
+    int keys_shape1, int keys_shape3, long keys, long keys_stride0, long keys_stride1, long keys_stride2,
+    int values_shape0, int values_shape1, int values_shape3, long values, long values_stride0, long values_stride1,
+    long values_stride2, int table_shape1, long table, long table_stride0, long lens, int o_shape0, int o_shape1,
+    int o_shape2, int o_shape3, int o_shape4, long o, long o_stride0, long o_stride1, long o_stride2, long o_stride3,
+    int lse_shape3, long lse, long lse_stride0, long lse_stride1, long lse_stride2, float scale
 ) {
     __attribute__((shared, aligned(1024))) char lds[136704];
+    constexpr int P_TILE_BUFFER = 132096;
+    constexpr int QUERY_MAX_BUFFER = 131072;
+    constexpr int SLOT_BYTES = 65536;
+    constexpr int TOTAL_BUFFER = 136192;
+    constexpr int VALUES_IN_SLOT = 32768;
+
+    // From byte 0 of shared memory, 2 slots of 65536 bytes: keys at 0, values at 32768.
     int shared = 0;
     int thread = __builtin_amdgcn_workitem_id_x();
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
-    // From byte 0, 2 slots of 65536 bytes: keys at 0, values at 32768.
+
+    // > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
     int b_tiles = o_shape1;
     int h_tiles = o_shape2;
     int s_tiles = o_shape0;
     int item = block;
-    int section_planes = floordiv_i32(b_tiles * h_tiles - 1, max_i32(((b_tiles * h_tiles) * s_tiles + 256) >> 9, 1)) + 1;
+    int section_planes = floordiv_i32(b_tiles * h_tiles - 1, max_i32((b_tiles * h_tiles * s_tiles + 256) >> 9, 1)) + 1;
     int section = item / (section_planes * s_tiles);
     int own_planes = min_i32(b_tiles * h_tiles - section * section_planes, section_planes);
     int place = item - section * (section_planes * s_tiles);
@@ -202,63 +179,89 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
     int s = longer;
     int h = h_tile;
     int b = rest;
+
+    // > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
     int query[16];
     int whole4_left = q_shape2 - (lane & 15);
     int whole128_left = q_shape3 - 8 * (lane >> 4);
-    long q_at = q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(lane & 15) * int(q_stride2) + 2 * long(8 * (lane >> 4));
+    long q_at = (
+        q + long(b) * int(q_stride0) + long(h) * int(q_stride1) + long(lane & 15) * int(q_stride2)
+        + 2 * long(8 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        load_global_16_i32(&query[4 * i], q_at + 64 * i, (0 < whole4_left) & ((32 * i) < whole128_left));
+        load_global_16_i32(&query[4 * i], q_at + 64 * i, (whole4_left > 0) & (32 * i < whole128_left));
     }
     float factor = scale * 1.4426950216293335f;
+
+    // > paged.py:42: length = tw.minimum(lens[b], room)
     int lens_tile[1];
     load_global_4_i32(lens_tile, lens + 4 * long(b), true);
-    int number = lens_tile[0];
-    int length = min_i32(number, table_shape1 * keys_shape1);
-    int number_2 = add_i32(length, 128 * o_shape0);
-    int number_3 = sub_i32(number_2, int(1));
-    int number_4 = floordiv_i32(number_3, 128 * o_shape0);
-    int share = mul_i32(number_4, int(128));
+    int lens_value = lens_tile[0];
+    int length = min_i32(lens_value, table_shape1 * keys_shape1);
+
+    // > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+    int length_sum = add_i32(length, 128 * o_shape0);
+    int length_difference = sub_i32(length_sum, int(1));
+    int length_quotient = floordiv_i32(length_difference, 128 * o_shape0);
+    int share = mul_i32(length_quotient, int(128));
+
+    // > paged.py:45: start = s * share if window is None else s * share + length - seen
     int start = mul_i32(s, share);
+
+    // > paged.py:46: return length, start, start + share
     int stop = add_i32(start, share);
-    int number_5 = max_i32(length, int(0));
-    int number_6 = min_i32(number_5, int(0x7FFF0000));
-    int number_7 = max_i32(start, int(0));
-    int number_8 = min_i32(number_7, int(0x7FFF0000));
-    int number_9 = max_i32(stop, int(0));
-    int number_10 = min_i32(number_9, number_6);
-    int number_11 = max_i32(number_10, number_8);
-    int j_start = number_8;
-    int j_stop = number_11;
-    float number_12 = factor * 0.5f;
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    int length_max = max_i32(length, int(0));
+    int length_min = min_i32(length_max, int(0x7FFF0000));
+    int start_max = max_i32(start, int(0));
+    int start_min = min_i32(start_max, int(0x7FFF0000));
+    int stop_max = max_i32(stop, int(0));
+    int stop_min = min_i32(stop_max, length_min);
+    int stop_max_2 = max_i32(stop_min, start_min);
+    int j_start = start_min;
+    int j_stop = stop_max_2;
+
+    // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+    float factor_scaled = factor * 0.5f;
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     float decay[4] = {};
-    int carried[16] = {};
+    int p_tile[16] = {};
+
+    // > paged.py:68: top, total, acc = tw.full(group, value=-math.inf), tw.zeros(group), tw.zeros(group, depth)
     float top[4];
     for (auto &top__ : top) top__ = (-__builtin_inff());
     float total[4] = {};
     float acc[4] = {};
+
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     int j_iterations = ((j_stop + 127) >> 7) - (j_start >> 7);
     int j_full = max_i32(max_i32(min_i32(j_stop, j_stop) - j_start, 0) >> 7, 1);
     int current = 0;
-    int free = 65536;
+    int free = SLOT_BYTES;
     int keys_next[16] = {};
     int values_next[16] = {};
-    if (0 < j_iterations) {
-        int common[4];
+
+    // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, top, t ...
+    if (j_iterations > 0) {
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[4];
         int j_first = j_start + (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = j_first + 32 * i;
+            j_index[i] = j_first + 32 * i;
         }
-        int common_2[4];
+        int j_sum[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = add_i32(common[i], int(0));
+            j_sum[i] = add_i32(j_index[i], int(0));
         }
-        int common_3[4];
+        int j_shifted[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = common_2[i] >> int(4);
+            j_shifted[i] = j_sum[i] >> int(4);
         }
         int table_tile[4];
         int j_left = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -267,14 +270,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_4_i32(
                 &table_tile[i],
-                table_at + 4 * long(common_3[i]),
-                ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i) < j_left));
+                table_at + 4 * long(j_shifted[i]),
+                ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i < j_left)
+            );
         }
-        int common_4[4];
+        int j_and[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = common_2[i] & int(15);
+            j_and[i] = j_sum[i] & int(15);
         }
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_2[16];
         int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
         int j_left_2 = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -283,30 +289,39 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &keys_2[4 * i],
-                keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((32 * i) < j_left_2));
+                keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(j_and[i]), int(keys_stride1)),
+                (
+                    (
+                        (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                        & (j_and[i] < keys_shape1)
+                    )
+                    & (whole128_left_2 > 0)
+                )
+                & (32 * i < j_left_2)
+            );
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             keys_next[i] = keys_2[i];
         }
     }
-    if (0 < j_iterations) {
-        int common[4];
+    if (j_iterations > 0) {
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[4];
         int j_first = j_start + (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = j_first + 32 * i;
+            j_index[i] = j_first + 32 * i;
         }
-        int common_2[4];
+        int j_sum[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_2[i] = add_i32(common[i], int(0));
+            j_sum[i] = add_i32(j_index[i], int(0));
         }
-        int common_3[4];
+        int j_shifted[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_3[i] = common_2[i] >> int(4);
+            j_shifted[i] = j_sum[i] >> int(4);
         }
         int table_tile[4];
         int j_left = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -315,14 +330,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_4_i32(
                 &table_tile[i],
-                table_at + 4 * long(common_3[i]),
-                ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i) < j_left));
+                table_at + 4 * long(j_shifted[i]),
+                ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i < j_left)
+            );
         }
-        int common_4[4];
+        int j_and[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_4[i] = common_2[i] & int(15);
+            j_and[i] = j_sum[i] & int(15);
         }
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int values_2[16];
         int whole128_left_2 = values_shape3 - 8 * (lane & 15);
         int j_left_2 = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -331,42 +349,65 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         for (int i = 0; i < 4; ++i) {
             load_global_16_i32(
                 &values_2[4 * i],
-                values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((32 * i) < j_left_2)) & ((j_start + 32 * i + (lane >> 4) + 4 * warp) < j_stop));
+                values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                + mul_i32(long(j_and[i]), int(values_stride1)),
+                (
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < values_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (32 * i < j_left_2)
+                )
+                & (j_start + 32 * i + (lane >> 4) + 4 * warp < j_stop)
+            );
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
             values_next[i] = values_2[i];
         }
     }
+
     // The first tile starts.
-    if (0 < j_iterations) {
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    if (j_iterations > 0) {
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 4096 * i, &keys_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row_2 = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 4096 * i + 32768, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 4096 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
-        if (1 < j_iterations) {
-            int common[4];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j_iterations > 1) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 32 * i + 128;
+                j_index[i] = j_first + 32 * i + 128;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -375,14 +416,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i + 128) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i + 128 < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[16];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -391,30 +435,40 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((32 * i + 128) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (32 * i + 128 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 keys_next[i] = keys_2[i];
             }
         }
-        if (0 < j_iterations) {
-            int common[4];
+        if (j_iterations > 0) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 32 * i;
+                j_index[i] = j_first + 32 * i;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -423,14 +477,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[16];
             int whole128_left_2 = values_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - (lane >> 4) - 4 * warp;
@@ -439,124 +496,167 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((32 * i) < j_left_2)) & ((j_start + 32 * i + (lane >> 4) + 4 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (32 * i < j_left_2)
+                    )
+                    & (j_start + 32 * i + (lane >> 4) + 4 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &keys_tile[4 * i],
-                row_3 + 16384 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &keys_tile[4 * i], row_3 + 16384 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[4] = {};
+        float query_product[4] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            mfma_32_bf16_bf16(product, &query[4 * subtile], &keys_tile[4 * subtile]);
+            mfma_k32_bf16(query_product, &query[4 * subtile], &keys_tile[4 * subtile]);
         }
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[1];
-        common[0] = j_start + (lane & 15) + 16 * warp;
-        bool common_2[1];
-        common_2[0] = common[0] < j_stop;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[4];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[1];
+        j_index[0] = j_start + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside[1];
+        j_inside[0] = j_index[0] < j_stop;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_fmaxf(total_2[i], common_2[0] ? product[i] : __builtin_nanf(""));
+            query_max[i] = __builtin_fmaxf(query_max[i], j_inside[0] ? query_product[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 32 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_4_f32(lds, partials + 128 * i + 131072, &total_2[i]);
+            store_shared_4_f32(lds, partials + 128 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 32 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j = 0; j < 8; ++j) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j + 131072);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile[4];
-        int common_3[1];
-        common_3[0] = j_start + (lane & 15) + 16 * warp;
-        bool common_4[1];
-        common_4[0] = common_3[0] < j_stop;
-        float common_5[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[4];
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index_2[1];
+        j_index_2[0] = j_start + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[1];
+        j_inside_2[0] = j_index_2[0] < j_stop;
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_5[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - (new_top[i] * 0.5f));
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top[i] * 0.5f);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common_5[i] * common_5[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile[i] = common_4[0] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[0] ? p[i] : 0.0f;
         }
-        float total_3[4] = {};
+        float p_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[i] = total_3[i] + tile[i];
+            p_sum[i] = p_sum[i] + p_masked[i];
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_out[i] = pack_bf16(tile[i], 0.0f);
+            tile_out[i] = pack_bf16(p_masked[i], 0.0f);
         }
         int row_4 = shared + 512 * (lane >> 4) + 2048 * (warp >> 2) + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_2_i32(
-                lds, row_4 + 128 * i + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + 132096,
-                &tile_out[i]);
+                lds,
+                row_4 + 128 * i + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i))
+                + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[16];
@@ -564,16 +664,20 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i],
-                row_5 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + 132096);
+                lds,
+                &shared_tile[2 * i],
+                row_5 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -581,38 +685,49 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The tiles that need no mask.
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = 1; j < (j_full); j += 1) {
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+    for (int j = 1; j < j_full; ++j) {
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 4096 * i, &keys_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row_2 = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 4096 * i + 32768, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 4096 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
-        if ((j + 1) < j_iterations) {
-            int common[4];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j + 1 < j_iterations) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 128 * j + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 32 * i + 128;
+                j_index[i] = j_first + 32 * i + 128;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -621,14 +736,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i + 128) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i + 128 < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[16];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -637,8 +755,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((32 * i + 128) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (32 * i + 128 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -646,21 +773,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             }
         }
         if (j < j_iterations) {
-            int common[4];
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 128 * j + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 32 * i;
+                j_index[i] = j_first + 32 * i;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -669,14 +797,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[16];
             int whole128_left_2 = values_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -685,131 +816,171 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((32 * i) < j_left_2)) & ((j_start + 128 * j + 32 * i + (lane >> 4) + 4 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (32 * i < j_left_2)
+                    )
+                    & (j_start + 128 * j + 32 * i + (lane >> 4) + 4 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &keys_tile[4 * i],
-                row_3 + 16384 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &keys_tile[4 * i], row_3 + 16384 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[4] = {};
+        float query_product[4] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            mfma_32_bf16_bf16(product, &query[4 * subtile], &keys_tile[4 * subtile]);
+            mfma_k32_bf16(query_product, &query[4 * subtile], &keys_tile[4 * subtile]);
         }
         int values_tile[16];
-        int row_4 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 16 * ((2 * (warp & 3) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 8 * (lane & 1);
+        int row_4 = (
+            slot + 128 * (lane >> 2) + 16384 * (warp >> 2)
+            + 16 * ((2 * (warp & 3) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 8 * (lane & 1)
+        );
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_transposed_16_8(lds, &values_tile[2 * i], row_4 + 2048 * i + 32768);
+            load_transposed_b16_8(lds, &values_tile[2 * i], row_4 + 2048 * i + VALUES_IN_SLOT);
         }
-        float tile[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile[i] = acc[i] * decay[i];
+            acc_scaled[i] = acc[i] * decay[i];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            mfma_32_bf16_bf16(tile, &carried[4 * subtile], &values_tile[4 * subtile]);
+            mfma_k32_bf16(acc_scaled, &p_tile[4 * subtile], &values_tile[4 * subtile]);
         }
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[4];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_fmaxf(total_2[i], product[i]);
+            query_max[i] = __builtin_fmaxf(query_max[i], query_product[i]);
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 32 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_4_f32(lds, partials + 128 * i + 131072, &total_2[i]);
+            store_shared_4_f32(lds, partials + 128 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 32 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j_2 = 0; j_2 < 8; ++j_2) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j_2 + 131072);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j_2 + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[4];
-        float common[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_f32[4];
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - (new_top[i] * 0.5f));
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top[i] * 0.5f);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common[i] * common[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = p[i];
+            p_f32[i] = p[i];
         }
-        float total_3[4] = {};
+        float p_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[i] = total_3[i] + tile_2[i];
+            p_sum[i] = p_sum[i] + p_f32[i];
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_out[i] = pack_bf16(tile_2[i], 0.0f);
+            tile_out[i] = pack_bf16(p_f32[i], 0.0f);
         }
         int row_5 = shared + 512 * (lane >> 4) + 2048 * (warp >> 2) + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_2_i32(
-                lds, row_5 + 128 * i + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + 132096,
-                &tile_out[i]);
+                lds,
+                row_5 + 128 * i + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i))
+                + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[16];
@@ -817,20 +988,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i],
-                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + 132096);
+                lds,
+                &shared_tile[2 * i],
+                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -838,38 +1013,49 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The tile at the edge, if there is one.
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
     #pragma nounroll
-    for (int j = j_full; j < (j_iterations); j += 1) {
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+    for (int j = j_full; j < j_iterations; ++j) {
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 4096 * i, &keys_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row_2 = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 4096 * i + 32768, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 4096 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
-        if ((j + 1) < j_iterations) {
-            int common[4];
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
+        if (j + 1 < j_iterations) {
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 128 * j + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 32 * i + 128;
+                j_index[i] = j_first + 32 * i + 128;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -878,14 +1064,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i + 128) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i + 128 < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int keys_2[16];
             int whole128_left_2 = keys_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -894,8 +1083,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &keys_2[4 * i],
-                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0)) + mul_i32(long(common_4[i]), int(keys_stride1)),
-                    (((((0 <= table_tile[i]) & (table_tile[i] < keys_shape0)) & (0 <= common_4[i])) & (common_4[i] < keys_shape1)) & (0 < whole128_left_2)) & ((32 * i + 128) < j_left_2));
+                    keys_at + mul_i32(long(table_tile[i]), int(keys_stride0))
+                    + mul_i32(long(j_and[i]), int(keys_stride1)),
+                    (
+                        (
+                            (((table_tile[i] >= 0) & (table_tile[i] < keys_shape0)) & (j_and[i] >= 0))
+                            & (j_and[i] < keys_shape1)
+                        )
+                        & (whole128_left_2 > 0)
+                    )
+                    & (32 * i + 128 < j_left_2)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
@@ -903,21 +1101,22 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             }
         }
         if (j < j_iterations) {
-            int common[4];
+            // > paged.py:70: at = table[b, j.index // page], j.index % page
+            int j_index[4];
             int j_first = j_start + 128 * j + (lane >> 4) + 4 * warp;
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common[i] = j_first + 32 * i;
+                j_index[i] = j_first + 32 * i;
             }
-            int common_2[4];
+            int j_sum[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_2[i] = add_i32(common[i], int(0));
+                j_sum[i] = add_i32(j_index[i], int(0));
             }
-            int common_3[4];
+            int j_shifted[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_3[i] = common_2[i] >> int(4);
+                j_shifted[i] = j_sum[i] >> int(4);
             }
             int table_tile[4];
             int j_left = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -926,14 +1125,17 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_4_i32(
                     &table_tile[i],
-                    table_at + 4 * long(common_3[i]),
-                    ((0 <= common_3[i]) & (common_3[i] < table_shape1)) & ((32 * i) < j_left));
+                    table_at + 4 * long(j_shifted[i]),
+                    ((j_shifted[i] >= 0) & (j_shifted[i] < table_shape1)) & (32 * i < j_left)
+                );
             }
-            int common_4[4];
+            int j_and[4];
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                common_4[i] = common_2[i] & int(15);
+                j_and[i] = j_sum[i] & int(15);
             }
+
+            // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype ...
             int values_2[16];
             int whole128_left_2 = values_shape3 - 8 * (lane & 15);
             int j_left_2 = j_stop - j_start - 128 * j - (lane >> 4) - 4 * warp;
@@ -942,139 +1144,187 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
             for (int i = 0; i < 4; ++i) {
                 load_global_16_i32(
                     &values_2[4 * i],
-                    values_at + mul_i32(long(table_tile[i]), int(values_stride0)) + mul_i32(long(common_4[i]), int(values_stride1)),
-                    ((((((0 <= table_tile[i]) & (table_tile[i] < values_shape0)) & (0 <= common_4[i])) & (common_4[i] < values_shape1)) & (0 < whole128_left_2)) & ((32 * i) < j_left_2)) & ((j_start + 128 * j + 32 * i + (lane >> 4) + 4 * warp) < j_stop));
+                    values_at + mul_i32(long(table_tile[i]), int(values_stride0))
+                    + mul_i32(long(j_and[i]), int(values_stride1)),
+                    (
+                        (
+                            (
+                                (((table_tile[i] >= 0) & (table_tile[i] < values_shape0)) & (j_and[i] >= 0))
+                                & (j_and[i] < values_shape1)
+                            )
+                            & (whole128_left_2 > 0)
+                        )
+                        & (32 * i < j_left_2)
+                    )
+                    & (j_start + 128 * j + 32 * i + (lane >> 4) + 4 * warp < j_stop)
+                );
             }
             #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 values_next[i] = values_2[i];
             }
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int keys_tile[16];
         int row_3 = slot + 128 * (lane & 15) + 2048 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             load_shared_16_i32(
-                lds, &keys_tile[4 * i],
-                row_3 + 16384 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7)));
+                lds, &keys_tile[4 * i], row_3 + 16384 * (i / 2) + 16 * ((4 * (i % 2) + (lane >> 4)) ^ (lane & 7))
+            );
         }
-        float product[4] = {};
+        float query_product[4] = {};
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            mfma_32_bf16_bf16(product, &query[4 * subtile], &keys_tile[4 * subtile]);
+            mfma_k32_bf16(query_product, &query[4 * subtile], &keys_tile[4 * subtile]);
         }
         int values_tile[16];
-        int row_4 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 16 * ((2 * (warp & 3) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 8 * (lane & 1);
+        int row_4 = (
+            slot + 128 * (lane >> 2) + 16384 * (warp >> 2)
+            + 16 * ((2 * (warp & 3) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 8 * (lane & 1)
+        );
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_transposed_16_8(lds, &values_tile[2 * i], row_4 + 2048 * i + 32768);
+            load_transposed_b16_8(lds, &values_tile[2 * i], row_4 + 2048 * i + VALUES_IN_SLOT);
         }
-        float tile[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile[i] = acc[i] * decay[i];
+            acc_scaled[i] = acc[i] * decay[i];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            mfma_32_bf16_bf16(tile, &carried[4 * subtile], &values_tile[4 * subtile]);
+            mfma_k32_bf16(acc_scaled, &p_tile[4 * subtile], &values_tile[4 * subtile]);
         }
-        float total_2[4];
-        for (auto &total_2__ : total_2) total_2__ = __builtin_nanf("");
-        int common[1];
-        common[0] = j_start + 128 * j + (lane & 15) + 16 * warp;
-        bool common_2[1];
-        common_2[0] = common[0] < j_stop;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        float query_max[4];
+        for (auto &query_max__ : query_max) query_max__ = __builtin_nanf("");
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index[1];
+        j_index[0] = j_start + 128 * j + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside[1];
+        j_inside[0] = j_index[0] < j_stop;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_fmaxf(total_2[i], common_2[0] ? product[i] : __builtin_nanf(""));
+            query_max[i] = __builtin_fmaxf(query_max[i], j_inside[0] ? query_product[i] : __builtin_nanf(""));
         }
         #pragma unroll
         for (int step = 0; step < 4; ++step) {
             #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 float other[1];
-                shuffle_xor_f32(other[0], total_2[i], 1 << step);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                shuffle_xor_f32(other[0], query_max[i], 1 << step);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
         sync_block();
         int partials = shared + 32 * (lane >> 4) + 4 * warp;
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_4_f32(lds, partials + 128 * i + 131072, &total_2[i]);
+            store_shared_4_f32(lds, partials + 128 * i + QUERY_MAX_BUFFER, &query_max[i]);
         }
         sync_block();
         int partials_2 = shared + 32 * (lane >> 4);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_2[i] = __builtin_nanf("");
+            query_max[i] = __builtin_nanf("");
             #pragma unroll
             for (int j_2 = 0; j_2 < 8; ++j_2) {
                 float other[1];
-                load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j_2 + 131072);
-                total_2[i] = __builtin_fmaxf(total_2[i], other[0]);
+                load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j_2 + QUERY_MAX_BUFFER);
+                query_max[i] = __builtin_fmaxf(query_max[i], other[0]);
             }
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         float new_top[4];
+
+        // > softmax.py:20: peak = score.max(1) * scale
         float peak[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            peak[i] = total_2[i] * factor;
+            peak[i] = query_max[i] * factor;
         }
+
+        // > softmax.py:23: new_top = tw.maximum(top, peak)
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             new_top[i] = __builtin_fmaxf(top[i], peak[i]);
         }
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
         float decay_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             decay_2[i] = __builtin_exp2f(top[i] - new_top[i]);
         }
-        float tile_2[4];
-        int common_3[1];
-        common_3[0] = j_start + 128 * j + (lane & 15) + 16 * warp;
-        bool common_4[1];
-        common_4[0] = common_3[0] < j_stop;
-        float common_5[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float p_masked[4];
+
+        // > paged.py:70: at = table[b, j.index // page], j.index % page
+        int j_index_2[1];
+        j_index_2[0] = j_start + 128 * j + (lane & 15) + 16 * warp;
+
+        // > softmax.py:20: peak = score.max(1) * scale
+        bool j_inside_2[1];
+        j_inside_2[0] = j_index_2[0] < j_stop;
+
+        // > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+        float new_top_exp2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            common_5[i] = __builtin_amdgcn_exp2f((product[i] * number_12) - (new_top[i] * 0.5f));
+            new_top_exp2[i] = __builtin_amdgcn_exp2f(query_product[i] * factor_scaled - new_top[i] * 0.5f);
         }
         float p[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            p[i] = common_5[i] * common_5[i];
+            p[i] = new_top_exp2[i] * new_top_exp2[i];
         }
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_2[i] = common_4[0] ? p[i] : 0.0f;
+            p_masked[i] = j_inside_2[0] ? p[i] : 0.0f;
         }
-        float total_3[4] = {};
+        float p_sum[4] = {};
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_3[i] = total_3[i] + tile_2[i];
+            p_sum[i] = p_sum[i] + p_masked[i];
         }
-        float total_4[4];
+        float total_2[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total_4[i] = (total[i] * decay_2[i]) + total_3[i];
+            total_2[i] = total[i] * decay_2[i] + p_sum[i];
         }
         sync_block();
         int tile_out[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile_out[i] = pack_bf16(tile_2[i], 0.0f);
+            tile_out[i] = pack_bf16(p_masked[i], 0.0f);
         }
         int row_5 = shared + 512 * (lane >> 4) + 2048 * (warp >> 2) + 2 * (lane & 7);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_2_i32(
-                lds, row_5 + 128 * i + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i)) + 132096,
-                &tile_out[i]);
+                lds,
+                row_5 + 128 * i + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (4 * ((lane >> 4) & 1) + i))
+                + P_TILE_BUFFER,
+                &tile_out[i]
+            );
         }
         sync_block();
         int shared_tile[16];
@@ -1082,20 +1332,24 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
             load_shared_8_i32(
-                lds, &shared_tile[2 * i],
-                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + 132096);
+                lds,
+                &shared_tile[2 * i],
+                row_6 + 2048 * (i / 4) + 16 * ((2 * (i % 4) + (lane >> 5)) ^ (lane & 7)) + P_TILE_BUFFER
+            );
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             top[i] = new_top[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            total[i] = total_4[i];
+            total[i] = total_2[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -1103,46 +1357,65 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         }
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            carried[i] = shared_tile[i];
+            p_tile[i] = shared_tile[i];
         }
     }
+
     // The last tile ends.
-    if (0 < j_iterations) {
-        int row = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+    // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+    if (j_iterations > 0) {
+        int row = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
             store_shared_16_i32(lds, row + 4096 * i, &keys_next[4 * i]);
         }
-        int row_2 = shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)));
+        int row_2 = (
+            shared + current + 128 * (lane >> 4) + 512 * warp + 16384 * ((lane >> 3) & 1)
+            + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 4)))
+        );
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            store_shared_16_i32(lds, row_2 + 4096 * i + 32768, &values_next[4 * i]);
+            store_shared_16_i32(lds, row_2 + 4096 * i + VALUES_IN_SLOT, &values_next[4 * i]);
         }
         sync_block();
         free = current;
         int slot = shared + free;
-        current = 65536 - free;
+        current = SLOT_BYTES - free;
+
+        // > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dtype, to ...
         int values_tile[16];
-        int row_3 = slot + 128 * (lane >> 2) + 16384 * (warp >> 2) + 16 * ((2 * (warp & 3) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 8 * (lane & 1);
+        int row_3 = (
+            slot + 128 * (lane >> 2) + 16384 * (warp >> 2)
+            + 16 * ((2 * (warp & 3) + ((lane >> 1) & 1)) ^ ((lane >> 2) & 7)) + 8 * (lane & 1)
+        );
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            load_transposed_16_8(lds, &values_tile[2 * i], row_3 + 2048 * i + 32768);
+            load_transposed_b16_8(lds, &values_tile[2 * i], row_3 + 2048 * i + VALUES_IN_SLOT);
         }
-        float tile[4];
+
+        // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+        float acc_scaled[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            tile[i] = acc[i] * decay[i];
+            acc_scaled[i] = acc[i] * decay[i];
         }
         #pragma unroll
         for (int subtile = 0; subtile < 4; ++subtile) {
-            mfma_32_bf16_bf16(tile, &carried[4 * subtile], &values_tile[4 * subtile]);
+            mfma_k32_bf16(acc_scaled, &p_tile[4 * subtile], &values_tile[4 * subtile]);
         }
+
+        // > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            acc[i] = tile[i];
+            acc[i] = acc_scaled[i];
         }
     }
     sync_block();
+
+    // > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
         #pragma unroll
@@ -1156,7 +1429,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
     int partials = shared + 32 * (lane >> 4) + 4 * warp;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_shared_4_f32(lds, partials + 128 * i + 136192, &total[i]);
+        store_shared_4_f32(lds, partials + 128 * i + TOTAL_BUFFER, &total[i]);
     }
     sync_block();
     int partials_2 = shared + 32 * (lane >> 4);
@@ -1166,10 +1439,12 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
         #pragma unroll
         for (int j = 0; j < 8; ++j) {
             float other[1];
-            load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j + 136192);
+            load_shared_4_f32(lds, other, partials_2 + 128 * i + 4 * j + TOTAL_BUFFER);
             total[i] = total[i] + other[0];
         }
     }
+
+    // > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
     int o_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -1177,21 +1452,27 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(512, 512))) void d
     }
     int whole4_left_2 = o_shape3 - 4 * (lane >> 4);
     int whole128_left_2 = o_shape4 - (lane & 15) - 16 * warp;
-    long o_at = o + long(s) * int(o_stride0) + long(b) * int(o_stride1) + long(h) * int(o_stride2) + long(4 * (lane >> 4)) * int(o_stride3) + 2 * long((lane & 15) + 16 * warp);
+    long o_at = (
+        o + long(s) * int(o_stride0) + long(b) * int(o_stride1) + long(h) * int(o_stride2)
+        + long(4 * (lane >> 4)) * int(o_stride3) + 2 * long((lane & 15) + 16 * warp)
+    );
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_2_i32(o_at + long(i) * int(o_stride3), &o_out[i], (i < whole4_left_2) & (0 < whole128_left_2));
+        store_global_2_i32(o_at + long(i) * int(o_stride3), &o_out[i], (i < whole4_left_2) & (whole128_left_2 > 0));
     }
-    bool is_owner = ((lane - 16 * (lane >> 4)) == 0) & (warp == 0);
+    bool is_owner = (lane - 16 * (lane >> 4) == 0) & (warp == 0);
     float lse_out[4];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         lse_out[i] = (top[i] + __builtin_log2f(total[i])) * 0.6931471824645996f;
     }
     int whole4_left_3 = lse_shape3 - 4 * (lane >> 4);
-    long lse_at = lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + long(h) * int(lse_stride2) + 4 * long(4 * (lane >> 4));
+    long lse_at = (
+        lse + long(s) * int(lse_stride0) + long(b) * int(lse_stride1) + long(h) * int(lse_stride2)
+        + 4 * long(4 * (lane >> 4))
+    );
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_8_f32(lse_at + 8 * i, &lse_out[2 * i], ((2 * i) < whole4_left_3) & is_owner);
+        store_global_8_f32(lse_at + 8 * i, &lse_out[2 * i], (2 * i < whole4_left_3) & is_owner);
     }
 }

@@ -6,6 +6,7 @@
 //   sort_kernel: x_shape0 workgroups of 128
 
 #define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
 #ifndef GLOBAL
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3)))
@@ -80,16 +81,9 @@ DEVICE void store_global_16_i64(long address, const long *words, bool valid) {
 
 // ---- Kernels ----
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void sort_kernel(
-    int x_shape1,
-    long x,
-    long x_stride0,
-    int values_shape1,
-    long values,
-    long values_stride0,
-    int indices_shape1,
-    long indices,
-    long indices_stride0
+extern "C" KERNEL(128) void sort_kernel(
+    int x_shape1, long x, long x_stride0, int values_shape1, long values, long values_stride0, int indices_shape1,
+    long indices, long indices_stride0
 ) {
     __attribute__((shared, aligned(1024))) char lds[8192];
     int shared = 0;
@@ -97,37 +91,52 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
     int lane = thread & 63;
     int block = __builtin_amdgcn_workgroup_id_x();
     int warp = __builtin_amdgcn_readfirstlane(thread >> 6);
+
+    // > kernel.py:10: for m in tw.grid(x.shape[0]):
     int item = block;
     int m0 = item;
+
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long keys[8];
     float x_tile[8];
     int whole1024_left = x_shape1 - 4 * lane - 256 * warp;
     long x_at = x + long(m0) * int(x_stride0) + 4 * long(4 * lane + 256 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        load_global_16_f32(&x_tile[4 * i], x_at + 2048 * i, (512 * i) < whole1024_left);
+        load_global_16_f32(&x_tile[4 * i], x_at + 2048 * i, 512 * i < whole1024_left);
     }
-    int common[8];
+    int x_bits[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common[i] = bit_cast<int>(x_tile[i]);
+        x_bits[i] = bit_cast<int>(x_tile[i]);
     }
-    int common_2[8];
+    int x_shifted[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        common_2[i] = common[i] >> int(31);
+        x_shifted[i] = x_bits[i] >> int(31);
     }
     int whole1024_first = 4 * lane + 256 * warp;
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        keys[i] = (long((x_tile[i] == x_tile[i]) ? sub_i32((common[i] & int(0x7FFFFFFF)) ^ common_2[i], common_2[i]) : int(0x7FFFFFFF)) << long(32)) | long(sub_i32(mul_i32(whole1024_first + i % 4 + 512 * (i / 4), int(2)), common_2[i]));
+        keys[i] = (
+            (
+                long(
+                    (x_tile[i] == x_tile[i]) ? sub_i32((x_bits[i] & int(0x7FFFFFFF)) ^ x_shifted[i], x_shifted[i])
+                    : int(0x7FFFFFFF)
+                )
+                << long(32)
+            )
+            | long(sub_i32(mul_i32(whole1024_first + i % 4 + 512 * (i / 4), int(2)), x_shifted[i]))
+        );
     }
     long keys_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
         keys_2[i] = keys[i];
     }
+
     // Runs of 2.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         bool swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i];
@@ -135,7 +144,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 4.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         bool swaps = keys_2[(4 * (i / 2) + i % 2) ^ 3] < keys_2[4 * (i / 2) + i % 2];
@@ -150,7 +161,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 8.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
         bool swaps = keys_2[i ^ 7] < keys_2[i];
@@ -172,7 +185,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 16.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -205,7 +220,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 32.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others_2[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -249,7 +266,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 64.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others_4[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -304,7 +323,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 128.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others_7[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -370,7 +391,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 256.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others_11[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -447,7 +470,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 512.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others_16[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -535,7 +560,9 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
+
     // Runs of 1024.
+    // > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     long others_22[8];
     int partner = (lane ^ 63) - 64 * warp + 64;
     sync_block();
@@ -641,31 +668,31 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(128, 128))) void s
         keys_2[(2 * i) ^ 1] = swaps ? keys_2[2 * i] : keys_2[(2 * i) ^ 1];
         keys_2[2 * i] = lesser;
     }
-    int tile[8];
+    int keys_i32[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        tile[i] = int(keys_2[i]);
+        keys_i32[i] = int(keys_2[i]);
     }
     float values_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        values_out[i] = bit_cast<float>(abs_i32(int(keys_2[i] >> long(32))) | (tile[i] << int(31)));
+        values_out[i] = bit_cast<float>(abs_i32(int(keys_2[i] >> long(32))) | (keys_i32[i] << int(31)));
     }
     int whole1024_left_2 = values_shape1 - 8 * lane - 512 * warp;
     long values_at = values + long(m0) * int(values_stride0) + 4 * long(8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        store_global_16_f32(values_at + 16 * i, &values_out[4 * i], (4 * i) < whole1024_left_2);
+        store_global_16_f32(values_at + 16 * i, &values_out[4 * i], 4 * i < whole1024_left_2);
     }
     long indices_out[8];
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        indices_out[i] = long(tile[i] >> int(1));
+        indices_out[i] = long(keys_i32[i] >> int(1));
     }
     int whole1024_left_3 = indices_shape1 - 8 * lane - 512 * warp;
     long indices_at = indices + long(m0) * int(indices_stride0) + 8 * long(8 * lane + 512 * warp);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        store_global_16_i64(indices_at + 16 * i, &indices_out[2 * i], (2 * i) < whole1024_left_3);
+        store_global_16_i64(indices_at + 16 * i, &indices_out[2 * i], 2 * i < whole1024_left_3);
     }
 }

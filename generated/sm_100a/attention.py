@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -50,7 +60,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def tmem_alloc_512(address):
+def tmem_alloc_512_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -79,11 +89,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -92,16 +97,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def floordiv_i32(x, y):
@@ -116,7 +117,7 @@ def floordiv_i32(x, y):
     return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
-def tma_load_4_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4, $5, $6}], [$2], 3;"
@@ -128,12 +129,17 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def tcgen05_mma_f16(sums, a, b, instruction, adds):
     text = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $2, $3, $4;"
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_2(barrier):
+def tcgen05_commit_2_blocks(barrier):
     text = """{
         .reg .b16 blocks;  mov.b16 blocks, 3;
         tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [$0], blocks;
@@ -141,7 +147,7 @@ def tcgen05_commit_2(barrier):
     ptx(text, barrier)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -149,7 +155,7 @@ def set_registers_232_increase():
     ptx("setmaxnreg.inc.sync.aligned.u32 232;")
 
 
-def tmem_load_16(address):
+def tmem_load_x16(address):
     words = ", ".join(f"${i}" for i in range(64))
     text = "tcgen05.ld.sync.aligned.16x256b.x16.b32 {" + words + "}, [$64];"
     return ptx(text, address, outputs=[Float32] * 64)
@@ -197,7 +203,7 @@ def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -205,7 +211,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -228,7 +234,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def tma_store_4(tensor_map, source, *coordinates):
+def tma_store_4d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -237,61 +243,100 @@ def store_global_4_f32(address, words, valid):
     ptx("@$1 st.global.b32 [$0], $2;", address, valid, *words)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_512(base):
+def tmem_free_512_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, i_tiles, h_tiles, rank):
+    """Where the tiles of a work item start."""
+    rest = floordiv_plain(item, i_tiles)
+    i_tile = item - rest * i_tiles
+    rest_2 = floordiv_plain(rest, h_tiles)
+    h_tile = rest - rest_2 * h_tiles
+    i0 = 256 * i_tile + 128 * rank
+    h = h_tile
+    b = rest_2
+    return b, h, i0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def forward_kernel(
-    o_map: cute.CopyAtom,
-    q_map: cute.CopyAtom,
-    k_map: cute.CopyAtom,
-    v_map: cute.CopyAtom,
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    scale: Float32,
-    processors: Int32,
+    o_map: cute.CopyAtom, q_map: cute.CopyAtom, k_map: cute.CopyAtom, v_map: cute.CopyAtom, q_shape0: Int32,
+    q_shape1: Int32, q_shape2: Int32, k_shape1: Int32, k_shape2: Int32, lse: Int64, lse_stride0: Int64,
+    lse_stride1: Int64, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", q_shape0, q_shape1, q_shape2, k_shape1, k_shape2, lse)
     ptx("", lse_stride0, lse_stride1, scale, processors)
+
+    ACC_BARRIERS = 229488
+    ACC_COLUMN = 256
+    ACC_SLOT_COLUMNS = 128
+    ACC_STAGES = 2
+    K_BARRIERS = 229392
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    K_RING = 32768
+    K_SLOT_BYTES = 32768
+    K_STAGES = 2
+    MMA_128X128X16 = 0x8200490  # the instruction descriptor: bf16 by bf16
+    MMA_128X128X16_2 = 0x8210490  # the instruction descriptor: bf16 by bf16
+    MN_MAJOR_128 = 0x4000404004000000  # swizzle 128, leading offset 16384, stride 1024
+    OPERAND_BARRIERS = 229520
+    OPERAND_RING = 196608
+    OPERAND_SLOT_BYTES = 32768
+    OPERAND_STAGES = 1
+    O_STAGING = 163840
+    Q_BARRIERS = 229376
+    Q_SLOT_BYTES = 32768
+    Q_STAGES = 1
+    SCORE_BARRIERS = 229456
+    SCORE_SLOT_COLUMNS = 128
+    SCORE_STAGES = 2
+    TENSOR_BASE = 229536
+    V_BARRIERS = 229424
+    V_RING = 98304
+    V_SLOT_BYTES = 32768
+    V_STAGES = 2
+
+    # From byte 0 of shared memory, 1 slot of 32768 bytes: q at 0.
+    # From byte 32768 of shared memory, 2 slots of 32768 bytes: k at 0.
+    # From byte 98304 of shared memory, 2 slots of 32768 bytes: v at 0.
+    # From byte 196608 of shared memory, 1 slot of 32768 bytes: tile at 0.
+    # From column 0 of tensor memory, 2 slots of 128 columns.
+    # From column 256 of tensor memory, 2 slots of 128 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 1 slots of 32768 bytes: q at 0.
-    # From byte 32768, 2 slots of 32768 bytes: k at 0.
-    # From byte 98304, 2 slots of 32768 bytes: v at 0.
-    # From byte 196608, 1 slots of 32768 bytes: a tile at 0.
-    # From column 0 of tensor memory, 2 slots of 128 columns.
-    # From column 256 of tensor memory, 2 slots of 128 columns.
-    full = shared + 229376
-    empty = full + 8
-    full_2 = shared + 229392
-    empty_2 = full_2 + 16
-    full_3 = shared + 229424
-    empty_3 = full_3 + 16
-    acc_full = shared + 229456
-    acc_empty = acc_full + 16
-    acc_full_2 = shared + 229488
-    acc_empty_2 = acc_full_2 + 16
-    operand_full = shared + 229520
-    operand_empty = operand_full + 8
+    q_full = shared + Q_BARRIERS
+    q_empty = q_full + 8 * Q_STAGES
+    k_full = shared + K_BARRIERS
+    k_empty = k_full + 8 * K_STAGES
+    v_full = shared + V_BARRIERS
+    v_empty = v_full + 8 * V_STAGES
+    score_full = shared + SCORE_BARRIERS
+    score_empty = score_full + 8 * SCORE_STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(o_map))
@@ -300,698 +345,744 @@ def forward_kernel(
             tma_prefetch(map_address(v_map))
     if warp == 0:
         with cute.arch.elect_one():
-            mbarrier_init(full, 1)
-            mbarrier_init(empty, 1)
+            mbarrier_init(q_full, 1)
+            mbarrier_init(q_empty, 1)
             for i in range_constexpr(2):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 2)
+                mbarrier_init(k_full + 8 * i, 1)
+                mbarrier_init(k_empty + 8 * i, 2)
             for i in range_constexpr(2):
-                mbarrier_init(full_3 + 8 * i, 1)
-                mbarrier_init(empty_3 + 8 * i, 2)
+                mbarrier_init(v_full + 8 * i, 1)
+                mbarrier_init(v_empty + 8 * i, 2)
+            for i in range_constexpr(2):
+                mbarrier_init(score_full + 8 * i, 1)
+                mbarrier_init(score_empty + 8 * i, 8)
             for i in range_constexpr(2):
                 mbarrier_init(acc_full + 8 * i, 1)
                 mbarrier_init(acc_empty + 8 * i, 8)
-            for i in range_constexpr(2):
-                mbarrier_init(acc_full_2 + 8 * i, 1)
-                mbarrier_init(acc_empty_2 + 8 * i, 8)
             mbarrier_init(operand_full, 8)
             mbarrier_init(operand_empty, 1)
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
-        tmem_alloc_512(shared + 229536)
+        tmem_alloc_512_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 229536)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load q and k and v.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
-                stage_3 = Int32(0)
-                phase_3 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                k_stage = Int32(0)
+                k_phase = Int32(0)
+                v_stage = Int32(0)
+                v_phase = Int32(0)
+
+                # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
                 b_tiles = q_shape0
                 h_tiles = q_shape1
                 i_tiles = (q_shape2 + 255) >> 8
-                for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-                    rest = floordiv_plain(item, i_tiles)
-                    i_tile = item - rest * i_tiles
-                    rest_2 = floordiv_plain(rest, h_tiles)
-                    h_tile = rest - rest_2 * h_tiles
-                    i0 = 256 * i_tile + 128 * rank
-                    h = h_tile
-                    b = rest_2
-                    slot = shared + 32768 * stage
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 32768)
+                for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+                    b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+                    # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+                    q_slot = shared + q_stage * Q_SLOT_BYTES
+                    mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                    q_barrier = q_full + 8 * q_stage
+                    mbarrier_expect(q_barrier, Q_SLOT_BYTES)
                     for panel in range_constexpr(2):
-                        tma_load_4_1(slot + 16384 * panel, map_address(q_map), barrier, 64 * panel, i0, h, b)
-                    phase = select_i32(stage == 0, phase ^ 1, phase)
-                    stage = select_i32(stage == 0, 0, stage + 1)
+                        tma_load_4d(q_slot + 16384 * panel, map_address(q_map), q_barrier, 64 * panel, i0, h, b)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
                     shared_2 = floordiv_i32(h, floordiv_plain(q_shape1, k_shape1))
+
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     j_iterations = (k_shape2 + 127) >> 7
+
                     # The first tile starts.
-                    if 0 < j_iterations:
-                        slot_2 = shared + 32768 * stage_2 + 32768
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 32768)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    if j_iterations > 0:
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                        k_barrier = k_full + 8 * k_stage
+                        mbarrier_expect(k_barrier, K_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_2 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                k_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(k_map),
-                                barrier_2,
+                                k_barrier,
                                 64 * panel_2,
                                 64 * rank,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
                     # Each tile starts as the one before it ends.
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     for j in cutlass.range(1, j_iterations, unroll=1):
-                        slot_2 = shared + 32768 * stage_2 + 32768
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 32768)
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                        k_barrier = k_full + 8 * k_stage
+                        mbarrier_expect(k_barrier, K_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_2 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                k_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(k_map),
-                                barrier_2,
+                                k_barrier,
                                 64 * panel_2,
                                 128 * j + 64 * rank,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                        slot_3 = shared + 32768 * stage_3 + 98304
-                        mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                        barrier_3 = full_3 + 8 * stage_3
-                        mbarrier_expect(barrier_3, 32768)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                        # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.d ...
+                        v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+                        mbarrier_wait(v_empty + 8 * v_stage, v_phase ^ 1)
+                        v_barrier = v_full + 8 * v_stage
+                        mbarrier_expect(v_barrier, V_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_3 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                v_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(v_map),
-                                barrier_3,
+                                v_barrier,
                                 64 * panel_2,
                                 128 * j + 64 * rank - 128,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                        v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+
                     # The last tile ends.
-                    if 0 < j_iterations:
-                        slot_2 = shared + 32768 * stage_3 + 98304
-                        mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                        barrier_2 = full_3 + 8 * stage_3
-                        mbarrier_expect(barrier_2, 32768)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    if j_iterations > 0:
+                        # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.d ...
+                        v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+                        mbarrier_wait(v_empty + 8 * v_stage, v_phase ^ 1)
+                        v_barrier = v_full + 8 * v_stage
+                        mbarrier_expect(v_barrier, V_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_2 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                v_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(v_map),
-                                barrier_2,
+                                v_barrier,
                                 64 * panel_2,
                                 128 * j_iterations + 64 * rank - 128,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                for last in cutlass.range(1, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 0, phase ^ 1, phase)
-                    stage = select_i32(stage == 0, 0, stage + 1)
-                for last in cutlass.range(2, unroll=1):
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                for last in cutlass.range(2, unroll=1):
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                        v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(Q_STAGES, unroll=1):
+                    mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(K_STAGES, unroll=1):
+                    mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                    k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(V_STAGES, unroll=1):
+                    mbarrier_wait(v_empty + 8 * v_stage, v_phase ^ 1)
+                    v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
         else:
             # Warp 9: multiply.
             if warp == 9:
                 wait_for_predecessor()
                 release_successor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
-                stage_3 = Int32(0)
-                phase_3 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                k_stage = Int32(0)
+                k_phase = Int32(0)
+                v_stage = Int32(0)
+                v_phase = Int32(0)
+                score_stage = Int32(0)
+                score_phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
-                acc_stage_2 = Int32(0)
-                acc_phase_2 = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
                 b_tiles = q_shape0
                 h_tiles = q_shape1
                 i_tiles = (q_shape2 + 255) >> 8
-                for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-                    mbarrier_wait(full + 8 * stage, phase)
+                for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+                    # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+                    mbarrier_wait(q_full + 8 * q_stage, q_phase)
                     tcgen05_fence_after()
-                    slot = shared + 32768 * stage
+                    q_slot = shared + q_stage * Q_SLOT_BYTES
+
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     j_iterations = (k_shape2 + 127) >> 7
+
                     # The first tile starts.
-                    if 0 < j_iterations:
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    if j_iterations > 0:
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        mbarrier_wait(k_full + 8 * k_stage, k_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 32768 * stage_2 + 32768
-                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(score_empty + 8 * score_stage, score_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 128 * acc_stage
+                        acc_at = tensor_memory + score_stage * SCORE_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            q_descriptor = Int64((slot >> 4) & 16383)
-                            k_descriptor = Int64((slot_2 >> 4) & 16383)
+                            q_descriptor = descriptor(q_slot)
+                            k_descriptor = descriptor(k_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    k_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    0x8200490,
-                                    0 < (adds + step),
+                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    k_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X128X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
+                            tcgen05_commit_2_blocks(k_empty + 8 * k_stage)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                            tcgen05_commit(score_full + 8 * score_stage)
+                        score_phase, score_stage = advance(score_phase, score_stage, SCORE_STAGES)
+
                     # Each tile starts as the one before it ends.
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     for j in cutlass.range(1, j_iterations, unroll=1):
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        mbarrier_wait(k_full + 8 * k_stage, k_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 32768 * stage_2 + 32768
-                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(score_empty + 8 * score_stage, score_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 128 * acc_stage
+                        acc_at = tensor_memory + score_stage * SCORE_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            q_descriptor = Int64((slot >> 4) & 16383)
-                            k_descriptor = Int64((slot_2 >> 4) & 16383)
+                            q_descriptor = descriptor(q_slot)
+                            k_descriptor = descriptor(k_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    k_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    0x8200490,
-                                    0 < (adds + step),
+                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    k_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X128X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
+                            tcgen05_commit_2_blocks(k_empty + 8 * k_stage)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                        mbarrier_wait(full_3 + 8 * stage_3, phase_3)
+                            tcgen05_commit(score_full + 8 * score_stage)
+                        score_phase, score_stage = advance(score_phase, score_stage, SCORE_STAGES)
+
+                        # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.d ...
+                        mbarrier_wait(v_full + 8 * v_stage, v_phase)
                         tcgen05_fence_after()
-                        slot_3 = shared + 32768 * stage_3 + 98304
+                        v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 32768 * operand_stage + 196608
-                        mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds_2 = Int32(0)
-                        acc_at_2 = tensor_memory + 128 * acc_stage_2 + 256
+                        acc_at_2 = tensor_memory + acc_stage * ACC_SLOT_COLUMNS + ACC_COLUMN
                         with cute.arch.elect_one():
-                            tile_descriptor = Int64((operands >> 4) & 16383)
-                            v_descriptor = Int64((slot_3 >> 4) & 16383)
+                            tile_descriptor = descriptor(operand_slot)
+                            v_descriptor = descriptor(v_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at_2,
-                                    tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    v_descriptor + 128 * step + 0x4000404004000000,
-                                    0x8210490,
-                                    0 < (adds_2 + step),
+                                    tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    v_descriptor + 128 * step + MN_MAJOR_128,
+                                    MMA_128X128X16_2,
+                                    adds_2 + step > 0
                                 )
                         adds_2 = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2(empty_3 + 8 * stage_3)
-                        phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                            tcgen05_commit_2_blocks(v_empty + 8 * v_stage)
+                        v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
                     # The last tile ends.
-                    if 0 < j_iterations:
-                        mbarrier_wait(full_3 + 8 * stage_3, phase_3)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    if j_iterations > 0:
+                        # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.d ...
+                        mbarrier_wait(v_full + 8 * v_stage, v_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 32768 * stage_3 + 98304
+                        v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 32768 * operand_stage + 196608
-                        mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                        mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 128 * acc_stage_2 + 256
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS + ACC_COLUMN
                         with cute.arch.elect_one():
-                            tile_descriptor = Int64((operands >> 4) & 16383)
-                            v_descriptor = Int64((slot_2 >> 4) & 16383)
+                            tile_descriptor = descriptor(operand_slot)
+                            v_descriptor = descriptor(v_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    v_descriptor + 128 * step + 0x4000404004000000,
-                                    0x8210490,
-                                    0 < (adds + step),
+                                    tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    v_descriptor + 128 * step + MN_MAJOR_128,
+                                    MMA_128X128X16_2,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2(empty_3 + 8 * stage_3)
-                        phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                            tcgen05_commit_2_blocks(v_empty + 8 * v_stage)
+                        v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(empty + 8 * stage)
-                    phase = select_i32(stage == 0, phase ^ 1, phase)
-                    stage = select_i32(stage == 0, 0, stage + 1)
+                        tcgen05_commit(q_empty + 8 * q_stage)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
         wait_for_predecessor()
         release_successor()
+        score_stage = Int32(0)
+        score_phase = Int32(0)
         acc_stage = Int32(0)
         acc_phase = Int32(0)
-        acc_stage_2 = Int32(0)
-        acc_phase_2 = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
         b_tiles = q_shape0
         h_tiles = q_shape1
         i_tiles = (q_shape2 + 255) >> 8
-        for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-            rest = floordiv_plain(item, i_tiles)
-            i_tile = item - rest * i_tiles
-            rest_2 = floordiv_plain(rest, h_tiles)
-            h_tile = rest - rest_2 * h_tiles
-            i0 = 256 * i_tile + 128 * rank
-            h = h_tile
-            b = rest_2
+        for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+            b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+            # > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
             factor = scale * Float32(1.4426950216293335)
-            number = factor * Float32(0.5)
+
+            # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            factor_scaled = factor * Float32(0.5)
+
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             decay = [Float32(0.0)] * 2
-            carried = [Int32(0)] * 32
-            top = [Float32(float("-inf"))] * 2
+            p_bf16 = [Int32(0)] * 32
+
+            # > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.s ...
+            top = [Float32(-INF)] * 2
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
+
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             j_iterations = (k_shape2 + 127) >> 7
             j_full = cutlass.max(cutlass.min(k_shape2, k_shape2) >> 7, 1)
+
             # The first tile starts.
-            if 0 < j_iterations:
-                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+            if j_iterations > 0:
+                # > softmax.py:20: peak = score.max(1) * scale
+                mbarrier_wait(score_full + 8 * score_stage, score_phase)
                 tcgen05_fence_after()
-                score = [None] * 64
-                acc_at = tensor_memory + 128 * acc_stage
-                score = tmem_load_16(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + score_stage * SCORE_SLOT_COLUMNS
+                score = tmem_load_x16(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 score = pin(score)
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive(score_empty + 8 * score_stage)
+                score_phase, score_stage = advance(score_phase, score_stage, SCORE_STAGES)
+                score_max = [Float32(NAN)] * 2
                 j_first = 2 * (lane & 3)
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
+                    j_index = [j_first + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(float("nan"))))
+                        score_max[i // 2 % 2] = max_f32(
+                            score_max[i // 2 % 2],
+                            select_f32(j_inside[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(NAN))
+                        )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 64
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 j_first_2 = 2 * (lane & 3)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 32
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_index = [j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_4[i] = flushed_exp2((score[32 * subtile + i] * number) - common_3[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(32):
-                        tile[32 * subtile + i] = select_f32(common_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[32 * subtile + i] = select_f32(j_inside[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 32
-                for i in range_constexpr(32):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(32):
-                    carried[i] = tile_2[i]
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[32 * subtile + i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(32)]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                top = list(new_top)
+                total = list(total_2)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tiles that need no mask.
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             for j in cutlass.range(1, j_full, unroll=1):
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 32768 * operand_stage + 196608
-                row = operands + 4096 * (warp & 3) + 2048 * (warp >> 2) + 128 * (lane & 15)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                row = operand_slot + 4096 * (warp & 3) + 2048 * (warp >> 2) + 128 * (lane & 15)
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(4):
-                        store_matrix_4(
+                        store_matrix_x4(
                             row + 16384 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                            carried[16 * subtile + 4 * i : 16 * subtile + 4 * i + 4],
+                            p_bf16[16 * subtile + 4 * i : 16 * subtile + 4 * i + 4]
                         )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
-                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                mbarrier_wait(score_full + 8 * score_stage, score_phase)
                 tcgen05_fence_after()
-                score = [None] * 64
-                acc_at = tensor_memory + 128 * acc_stage
-                score = tmem_load_16(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + score_stage * SCORE_SLOT_COLUMNS
+                score = tmem_load_x16(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 score = pin(score)
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive(score_empty + 8 * score_stage)
+                score_phase, score_stage = advance(score_phase, score_stage, SCORE_STAGES)
+                score_max = [Float32(NAN)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], score[32 * subtile + i])
+                        score_max[i // 2 % 2] = max_f32(score_max[i // 2 % 2], score[32 * subtile + i])
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_f32 = [None] * 64
                 for subtile in range_constexpr(2):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = new_top[i] * Float32(0.5)
-                    common_2 = [None] * 32
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_2[i] = flushed_exp2((score[32 * subtile + i] * number) - common[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_2[i] * common_2[i]
-                    for i in range_constexpr(32):
-                        tile[32 * subtile + i] = p[i]
-                total_3 = [Float32(0.0)] * 2
+                        p_f32[32 * subtile + i] = p[i]
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 32
-                for i in range_constexpr(32):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_f32[32 * subtile + i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]) for i in range(32)]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 acc_2 = [None] * 64
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    acc_3 = [None] * 32
-                    acc_at_2 = tensor_memory + 128 * acc_stage_2 + 256
-                    acc_3 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    acc_at_2 = tensor_memory + acc_stage * ACC_SLOT_COLUMNS + ACC_COLUMN
+                    acc_3 = tmem_load_x8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
                     acc_3 = pin(acc_3)
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_3[i]
+                        acc_2[32 * subtile + i] = acc[32 * subtile + i] * decay[i // 2 % 2] + acc_3[i]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(32):
-                    carried[i] = tile_2[i]
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_2)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tile at the edge, if there is one.
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             for j in cutlass.range(j_full, j_iterations, unroll=1):
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 32768 * operand_stage + 196608
-                row = operands + 4096 * (warp & 3) + 2048 * (warp >> 2) + 128 * (lane & 15)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                row = operand_slot + 4096 * (warp & 3) + 2048 * (warp >> 2) + 128 * (lane & 15)
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(4):
-                        store_matrix_4(
+                        store_matrix_x4(
                             row + 16384 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                            carried[16 * subtile + 4 * i : 16 * subtile + 4 * i + 4],
+                            p_bf16[16 * subtile + 4 * i : 16 * subtile + 4 * i + 4]
                         )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
-                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                mbarrier_wait(score_full + 8 * score_stage, score_phase)
                 tcgen05_fence_after()
-                score = [None] * 64
-                acc_at = tensor_memory + 128 * acc_stage
-                score = tmem_load_16(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + score_stage * SCORE_SLOT_COLUMNS
+                score = tmem_load_x16(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 score = pin(score)
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive(score_empty + 8 * score_stage)
+                score_phase, score_stage = advance(score_phase, score_stage, SCORE_STAGES)
+                score_max = [Float32(NAN)] * 2
                 j_first = 128 * j + 2 * (lane & 3)
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
+                    j_index = [j_first + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(float("nan"))))
+                        score_max[i // 2 % 2] = max_f32(
+                            score_max[i // 2 % 2],
+                            select_f32(j_inside[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(NAN))
+                        )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 64
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 j_first_2 = 128 * j + 2 * (lane & 3)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 32
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_index = [j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_4[i] = flushed_exp2((score[32 * subtile + i] * number) - common_3[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(32):
-                        tile[32 * subtile + i] = select_f32(common_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[32 * subtile + i] = select_f32(j_inside[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 32
-                for i in range_constexpr(32):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[32 * subtile + i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(32)]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 acc_2 = [None] * 64
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    acc_3 = [None] * 32
-                    acc_at_2 = tensor_memory + 128 * acc_stage_2 + 256
-                    acc_3 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    acc_at_2 = tensor_memory + acc_stage * ACC_SLOT_COLUMNS + ACC_COLUMN
+                    acc_3 = tmem_load_x8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
                     acc_3 = pin(acc_3)
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_3[i]
+                        acc_2[32 * subtile + i] = acc[32 * subtile + i] * decay[i // 2 % 2] + acc_3[i]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(32):
-                    carried[i] = tile_2[i]
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_2)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The last tile ends.
-            if 0 < j_iterations:
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+            if j_iterations > 0:
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 32768 * operand_stage + 196608
-                row = operands + 4096 * (warp & 3) + 2048 * (warp >> 2) + 128 * (lane & 15)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                row = operand_slot + 4096 * (warp & 3) + 2048 * (warp >> 2) + 128 * (lane & 15)
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(4):
-                        store_matrix_4(
+                        store_matrix_x4(
                             row + 16384 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                            carried[16 * subtile + 4 * i : 16 * subtile + 4 * i + 4],
+                            p_bf16[16 * subtile + 4 * i : 16 * subtile + 4 * i + 4]
                         )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
-                mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 acc_2 = [None] * 64
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    acc_3 = [None] * 32
-                    acc_at = tensor_memory + 128 * acc_stage_2 + 256
-                    acc_3 = tmem_load_8(lanes + acc_at + 64 * subtile)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS + ACC_COLUMN
+                    acc_3 = tmem_load_x8(lanes + acc_at + 64 * subtile)
                     tmem_wait()
                     acc_3 = pin(acc_3)
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_3[i]
+                        acc_2[32 * subtile + i] = acc[32 * subtile + i] * decay[i // 2 % 2] + acc_3[i]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
+                mbarrier_arrive(acc_empty + 8 * acc_stage)
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                acc = list(acc_2)
+
+            # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             for step in range_constexpr(2):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 1 << step)
-                    total[i] = total[i] + other[0]
-            staging = shared + 4096 * warp + 163840
+                    other = shuffle_xor_f32(total[i], 1 << step)
+                    total[i] = total[i] + other
+
+            # > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale,  ...
+            staging = shared + 4096 * warp + O_STAGING
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = total[i] == Float32(0.0)
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = div_f32(Float32(1.0), total[i])
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-                o_out = [None] * 16
-                for i in range_constexpr(16):
-                    o_out[i] = pack_bf16(acc[32 * subtile + 2 * i] * common_3[i % 2], acc[32 * subtile + 2 * i + 1] * common_3[i % 2])
+                # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(tot ...
+                total_test = [total[i] == Float32(0.0) for i in range(2)]
+                total_quotient = [div_f32(Float32(1.0), total[i]) for i in range(2)]
+                total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+                # > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_sca ...
+                o_out = [
+                    pack_bf16(
+                        acc[32 * subtile + 2 * i] * total_chosen[i % 2],
+                        acc[32 * subtile + 2 * i + 1] * total_chosen[i % 2]
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        o_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), o_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(
+                    tma_store_4d(
                         map_address(o_map),
                         staging + 2048 * subtile,
                         64 * subtile,
                         i0 + 32 * (warp & 3) + 16 * (warp >> 2),
                         h,
-                        b,
+                        b
                     )
-            is_owner = (lane - 4 * (lane >> 2)) == 0
-            lse_out = [None] * 2
-            for i in range_constexpr(2):
-                lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
-            lse_at = lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1) + 4 * Int64(i0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+            is_owner = lane - 4 * (lane >> 2) == 0
+            lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(2)]
+            lse_at = (
+                lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1)
+                + 4 * Int64(i0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+            )
             for i in range_constexpr(2):
                 store_global_4_f32(lse_at + 32 * i, lse_out[i : i + 1], is_owner)
-        for last in cutlass.range(1, unroll=1):
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
         tma_store_wait_0()
-        sync_warps_256()
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_512(tensor_memory)
+            tmem_free_512_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -1000,7 +1091,8 @@ def forward_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -1009,62 +1101,51 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def forward(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    k_shape0: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    k_shape3: Int32,
-    k: Int64,
-    k_stride0: Int64,
-    k_stride1: Int64,
-    k_stride2: Int64,
-    v_shape0: Int32,
-    v_shape1: Int32,
-    v_shape2: Int32,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, k_shape0: Int32, k_shape1: Int32, k_shape2: Int32, k_shape3: Int32, k: Int64, k_stride0: Int64,
+    k_stride1: Int64, k_stride2: Int64, v_shape0: Int32, v_shape1: Int32, v_shape2: Int32, v_shape3: Int32, v: Int64,
+    v_stride0: Int64, v_stride1: Int64, v_stride2: Int64, o_shape0: Int32, o_shape1: Int32, o_shape2: Int32,
+    o_shape3: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64, o_stride2: Int64, lse: Int64, lse_stride0: Int64,
+    lse_stride1: Int64, scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     o_map = tensor_map(
-        o, cutlass.Uint16, (o_shape3, o_shape2, o_shape1, o_shape0), (o_stride2, o_stride1, o_stride0,), box=(64, 16, 1, 1), swizzle=128
+        o,
+        cutlass.Uint16,
+        (o_shape3, o_shape2, o_shape1, o_shape0),
+        (o_stride2, o_stride1, o_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     q_map = tensor_map(
-        q, cutlass.Uint16, (q_shape3, q_shape2, q_shape1, q_shape0), (q_stride2, q_stride1, q_stride0,), box=(64, 128, 1, 1), swizzle=128
+        q,
+        cutlass.Uint16,
+        (q_shape3, q_shape2, q_shape1, q_shape0),
+        (q_stride2, q_stride1, q_stride0),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     k_map = tensor_map(
-        k, cutlass.Uint16, (k_shape3, k_shape2, k_shape1, k_shape0), (k_stride2, k_stride1, k_stride0,), box=(64, 64, 1, 1), swizzle=128
+        k,
+        cutlass.Uint16,
+        (k_shape3, k_shape2, k_shape1, k_shape0),
+        (k_stride2, k_stride1, k_stride0),
+        box=(64, 64, 1, 1),
+        swizzle=128
     )
     v_map = tensor_map(
-        v, cutlass.Uint16, (v_shape3, v_shape2, v_shape1, v_shape0), (v_stride2, v_stride1, v_stride0,), box=(64, 64, 1, 1), swizzle=128
+        v,
+        cutlass.Uint16,
+        (v_shape3, v_shape2, v_shape1, v_shape0),
+        (v_stride2, v_stride1, v_stride0),
+        box=(64, 64, 1, 1),
+        swizzle=128
     )
     forward_kernel(
         o_map, q_map, k_map, v_map, q_shape0, q_shape1, q_shape2, k_shape1, k_shape2, lse, lse_stride0, lse_stride1,
         scale, processors
     ).launch(
-        grid=(2 * cutlass.min((q_shape0 * q_shape1) * ((q_shape2 + 255) >> 8), (processors + 1) >> 1), 1, 1),
+        grid=(2 * cutlass.min(q_shape0 * q_shape1 * ((q_shape2 + 255) >> 8), (processors + 1) >> 1), 1, 1),
         block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=229540,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -25,6 +26,11 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def wait_for_predecessor():
@@ -45,11 +51,6 @@ def store_shared_4_f32(address, words):
 
 def sync_block():
     ptx("bar.sync 0;")
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def prefetch_global(address, valid):
@@ -107,58 +108,28 @@ def merge_global_add_f32(address, value, valid):
 # ---- Kernels ----
 
 
+def tile_origin(item, j_tiles, h_tiles):
+    """Where the tiles of a work item start."""
+    rest = floordiv_plain(item, j_tiles)
+    j_tile = item - rest * j_tiles
+    rest_2 = floordiv_plain(rest, h_tiles)
+    h_tile = rest - rest_2 * h_tiles
+    j0 = j_tile
+    h = h_tile
+    b = rest_2
+    return b, h, j0
+
+
 @cute.kernel
 def backward_kernel(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    k_shape2: Int32,
-    k_shape3: Int32,
-    k: Int64,
-    k_stride0: Int64,
-    k_stride1: Int64,
-    k_stride2: Int64,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    grad_shape3: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    grad_stride1: Int64,
-    grad_stride2: Int64,
-    lse2: Int64,
-    lse2_stride0: Int64,
-    lse2_stride1: Int64,
-    delta: Int64,
-    delta_stride0: Int64,
-    delta_stride1: Int64,
-    dq_shape0: Int32,
-    dq_shape1: Int32,
-    dq_shape2: Int32,
-    dq_shape3: Int32,
-    dq: Int64,
-    dq_stride0: Int64,
-    dq_stride1: Int64,
-    dq_stride2: Int64,
-    dk_shape3: Int32,
-    dk: Int64,
-    dk_stride0: Int64,
-    dk_stride1: Int64,
-    dk_stride2: Int64,
-    dv_shape3: Int32,
-    dv: Int64,
-    dv_stride0: Int64,
-    dv_stride1: Int64,
-    dv_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, k_shape2: Int32, k_shape3: Int32, k: Int64, k_stride0: Int64, k_stride1: Int64, k_stride2: Int64,
+    v_shape3: Int32, v: Int64, v_stride0: Int64, v_stride1: Int64, v_stride2: Int64, grad_shape3: Int32, grad: Int64,
+    grad_stride0: Int64, grad_stride1: Int64, grad_stride2: Int64, lse2: Int64, lse2_stride0: Int64,
+    lse2_stride1: Int64, delta: Int64, delta_stride0: Int64, delta_stride1: Int64, dq_shape0: Int32, dq_shape1: Int32,
+    dq_shape2: Int32, dq_shape3: Int32, dq: Int64, dq_stride0: Int64, dq_stride1: Int64, dq_stride2: Int64,
+    dk_shape3: Int32, dk: Int64, dk_stride0: Int64, dk_stride1: Int64, dk_stride2: Int64, dv_shape3: Int32, dv: Int64,
+    dv_stride0: Int64, dv_stride1: Int64, dv_stride2: Int64, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", q_shape0, q_shape1, q_shape2, q_shape3, q, q_stride0)
@@ -170,6 +141,7 @@ def backward_kernel(
     ptx("", dq_stride1, dq_stride2, dk_shape3, dk, dk_stride0, dk_stride1)
     ptx("", dk_stride2, dv_shape3, dv, dv_stride0, dv_stride1, dv_stride2)
     ptx("", scale, processors)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -177,163 +149,204 @@ def backward_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
-    elements = cutlass.min(cutlass.min(cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097) * cutlass.min(dq_shape2, 4097), 4097) * cutlass.min(dq_shape3, 4097), 4097)
-    dq_entries = select_i32(4096 < elements, 0, elements)
+    elements = cutlass.min(
+        cutlass.min(
+            cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097)
+            * cutlass.min(dq_shape2, 4097),
+            4097
+        )
+        * cutlass.min(dq_shape3, 4097),
+        4097
+    )
+    dq_entries = select_i32(elements > 4096, 0, elements)
     for first in cutlass.range(0, dq_entries, 128, unroll=1):
         entry = first + thread
         word = [None] * 1
         word[0] = Float32(0.0)
         store_shared_4_f32(shared + 4 * entry, word)
     sync_block()
+
+    # > attention_kernels.py:127: for b, h, j in tw.grid(tw.each(batches), tw.each(heads), k.shape[2]):
     b_tiles = q_shape0
     h_tiles = q_shape1
     j_tiles = k_shape2
-    for item in cutlass.range(block, (b_tiles * h_tiles) * j_tiles, select_i32((cutlass.min(cutlass.min(cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097) * cutlass.min(dq_shape2, 4097), 4097) * cutlass.min(dq_shape3, 4097), 4097) - 4096) < 1, 4 * processors, 0x100000), unroll=1):
-        later = item + select_i32((cutlass.min(cutlass.min(cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097) * cutlass.min(dq_shape2, 4097), 4097) * cutlass.min(dq_shape3, 4097), 4097) - 4096) < 1, 4 * processors, 0x100000)
-        rest = floordiv_plain(later, j_tiles)
-        j_tile = later - rest * j_tiles
-        rest_2 = floordiv_plain(rest, h_tiles)
-        h_tile = rest - rest_2 * h_tiles
-        j0 = j_tile
-        h = h_tile
-        b = rest_2
-        is_wanted = later < ((b_tiles * h_tiles) * j_tiles)
+    for item in cutlass.range(
+        block,
+        b_tiles * h_tiles * j_tiles,
+        select_i32(
+            cutlass.min(
+                cutlass.min(
+                    cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097)
+                    * cutlass.min(dq_shape2, 4097),
+                    4097
+                )
+                * cutlass.min(dq_shape3, 4097),
+                4097
+            )
+            - 4096
+            < 1,
+            4 * processors,
+            0x100000
+        ),
+        unroll=1
+    ):
+        item_2 = (
+            item
+            + select_i32(
+                cutlass.min(
+                    cutlass.min(
+                        cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097)
+                        * cutlass.min(dq_shape2, 4097),
+                        4097
+                    )
+                    * cutlass.min(dq_shape3, 4097),
+                    4097
+                )
+                - 4096
+                < 1,
+                4 * processors,
+                0x100000
+            )
+        )
+        b, h, j0 = tile_origin(item_2, j_tiles, h_tiles)
+        is_wanted = item_2 < b_tiles * h_tiles * j_tiles
         prefetch_global(
-            k + Int64(b) * Int32(k_stride0) + Int64(h) * Int32(k_stride1) + Int64(j0) * Int32(k_stride2) + 2 * Int64(8 * (lane & 15)),
-            (0 < (k_shape3 - 8 * (lane & 15))) & is_wanted,
+            k + Int64(b) * Int32(k_stride0) + Int64(h) * Int32(k_stride1) + Int64(j0) * Int32(k_stride2)
+            + 2 * Int64(8 * (lane & 15)),
+            (k_shape3 - 8 * (lane & 15) > 0) & is_wanted
         )
         prefetch_global(
-            v + Int64(b) * Int32(v_stride0) + Int64(h) * Int32(v_stride1) + Int64(j0) * Int32(v_stride2) + 2 * Int64(8 * (lane & 15)),
-            (0 < (v_shape3 - 8 * (lane & 15))) & is_wanted,
+            v + Int64(b) * Int32(v_stride0) + Int64(h) * Int32(v_stride1) + Int64(j0) * Int32(v_stride2)
+            + 2 * Int64(8 * (lane & 15)),
+            (v_shape3 - 8 * (lane & 15) > 0) & is_wanted
         )
-        rest_3 = floordiv_plain(item, j_tiles)
-        j_tile_2 = item - rest_3 * j_tiles
-        rest_4 = floordiv_plain(rest_3, h_tiles)
-        h_tile_2 = rest_3 - rest_4 * h_tiles
-        j0_2 = j_tile_2
-        h_2 = h_tile_2
-        b_2 = rest_4
+        b_2, h_2, j0_2 = tile_origin(item, j_tiles, h_tiles)
+
+        # > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
         key = load_global_16_i32(
-            k + Int64(b_2) * Int32(k_stride0) + Int64(h_2) * Int32(k_stride1) + Int64(j0_2) * Int32(k_stride2) + 2 * Int64(8 * (lane & 15)),
-            0 < (k_shape3 - 8 * (lane & 15)),
+            k + Int64(b_2) * Int32(k_stride0) + Int64(h_2) * Int32(k_stride1) + Int64(j0_2) * Int32(k_stride2)
+            + 2 * Int64(8 * (lane & 15)),
+            k_shape3 - 8 * (lane & 15) > 0
         )
         value = load_global_16_i32(
-            v + Int64(b_2) * Int32(v_stride0) + Int64(h_2) * Int32(v_stride1) + Int64(j0_2) * Int32(v_stride2) + 2 * Int64(8 * (lane & 15)),
-            0 < (v_shape3 - 8 * (lane & 15)),
+            v + Int64(b_2) * Int32(v_stride0) + Int64(h_2) * Int32(v_stride1) + Int64(j0_2) * Int32(v_stride2)
+            + 2 * Int64(8 * (lane & 15)),
+            v_shape3 - 8 * (lane & 15) > 0
         )
-        number = scale * Float32(1.4426950216293335)
-        number_2 = number * Float32(0.5)
+
+        # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+        scale_scaled = scale * Float32(1.4426950216293335)
+        scale_scaled_2 = scale_scaled * Float32(0.5)
+
+        # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not causal)):
         dvalue = [Float32(0.0)] * 8
         dkey = [Float32(0.0)] * 8
         for i in cutlass.range(q_shape2, unroll=1):
-            tile = [None] * 8
+            # > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
             query = load_global_16_i32(
-                q + Int64(b_2) * Int32(q_stride0) + Int64(h_2) * Int32(q_stride1) + Int64(i) * Int32(q_stride2) + 2 * Int64(8 * (lane & 15)),
-                0 < (q_shape3 - 8 * (lane & 15)),
+                q + Int64(b_2) * Int32(q_stride0) + Int64(h_2) * Int32(q_stride1) + Int64(i) * Int32(q_stride2)
+                + 2 * Int64(8 * (lane & 15)),
+                q_shape3 - 8 * (lane & 15) > 0
             )
+
+            # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+            query_f32 = [widen_bf16(query[i_2 // 2] >> (16 * (i_2 % 2))) for i_2 in range(8)]
+            key_f32 = [widen_bf16(key[i_2 // 2] >> (16 * (i_2 % 2))) for i_2 in range(8)]
+            query_sum = Float32(0.0)
             for i_2 in range_constexpr(8):
-                tile[i_2] = widen_bf16(query[i_2 // 2] >> (16 * (i_2 % 2)))
-            tile_2 = [None] * 8
-            for i_2 in range_constexpr(8):
-                tile_2[i_2] = widen_bf16(key[i_2 // 2] >> (16 * (i_2 % 2)))
-            total = [Float32(0.0)] * 1
-            for i_2 in range_constexpr(8):
-                total[0] = total[0] + (tile[i_2] * tile_2[i_2])
+                query_sum = query_sum + query_f32[i_2] * key_f32[i_2]
             for step in range_constexpr(4):
-                other = [None] * 1
-                other[0] = shuffle_xor_f32(total[0], 1 << step)
-                total[0] = total[0] + other[0]
-            p = [None] * 1
+                other = shuffle_xor_f32(query_sum, 1 << step)
+                query_sum = query_sum + other
             lse2_tile = load_global_4_f32(
-                lse2 + Int64(b_2) * Int32(lse2_stride0) + Int64(h_2) * Int32(lse2_stride1) + 4 * Int64(i),
-                True,
+                lse2 + Int64(b_2) * Int32(lse2_stride0) + Int64(h_2) * Int32(lse2_stride1) + 4 * Int64(i), True
             )
-            common = [None] * 1
-            common[0] = flushed_exp2((total[0] * number_2) - (lse2_tile[0] * Float32(0.5)))
-            p[0] = common[0] * common[0]
-            tile_3 = [None] * 8
+            lse2_exp2 = flushed_exp2(query_sum * scale_scaled_2 - lse2_tile[0] * Float32(0.5))
+            p = lse2_exp2 * lse2_exp2
+
+            # > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
             g = load_global_16_i32(
-                grad + Int64(b_2) * Int32(grad_stride0) + Int64(h_2) * Int32(grad_stride1) + Int64(i) * Int32(grad_stride2) + 2 * Int64(8 * (lane & 15)),
-                0 < (grad_shape3 - 8 * (lane & 15)),
+                grad + Int64(b_2) * Int32(grad_stride0) + Int64(h_2) * Int32(grad_stride1)
+                + Int64(i) * Int32(grad_stride2) + 2 * Int64(8 * (lane & 15)),
+                grad_shape3 - 8 * (lane & 15) > 0
             )
+
+            # > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+            g_f32 = [widen_bf16(g[i_2 // 2] >> (16 * (i_2 % 2))) for i_2 in range(8)]
+            g_sum = Float32(0.0)
             for i_2 in range_constexpr(8):
-                tile_3[i_2] = widen_bf16(g[i_2 // 2] >> (16 * (i_2 % 2)))
-            total_2 = [Float32(0.0)] * 1
-            for i_2 in range_constexpr(8):
-                total_2[0] = total_2[0] + (tile_3[i_2] * widen_bf16(value[i_2 // 2] >> (16 * (i_2 % 2))))
+                g_sum = g_sum + g_f32[i_2] * widen_bf16(value[i_2 // 2] >> (16 * (i_2 % 2)))
             for step in range_constexpr(4):
-                other = [None] * 1
-                other[0] = shuffle_xor_f32(total_2[0], 1 << step)
-                total_2[0] = total_2[0] + other[0]
-            total_3 = [Float32(0.0)] * 8
-            common_2 = [None] * 1
-            common_2[0] = pack_bf16(p[0], Float32(0.0))
-            common_3 = [None] * 1
-            common_3[0] = widen_bf16(common_2[0])
-            for i_2 in range_constexpr(8):
-                total_3[i_2] = total_3[i_2] + (tile_3[i_2] * common_3[0])
-            dvalue_2 = [None] * 8
-            for i_2 in range_constexpr(8):
-                dvalue_2[i_2] = dvalue[i_2] + total_3[i_2]
-            tile_4 = [None] * 1
+                other = shuffle_xor_f32(g_sum, 1 << step)
+                g_sum = g_sum + other
+
+            # > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
+            g_sum_2 = [Float32(0.0)] * 8
+            p_bf16 = pack_bf16(p, Float32(0.0))
+            p_f32 = widen_bf16(p_bf16)
+            g_sum_2 = [g_sum_2[i_2] + g_f32[i_2] * p_f32 for i_2 in range(8)]
+            dvalue_2 = [dvalue[i_2] + g_sum_2[i_2] for i_2 in range(8)]
+
+            # > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
             delta_tile = load_global_4_f32(
-                delta + Int64(b_2) * Int32(delta_stride0) + Int64(h_2) * Int32(delta_stride1) + 4 * Int64(i),
-                True,
+                delta + Int64(b_2) * Int32(delta_stride0) + Int64(h_2) * Int32(delta_stride1) + 4 * Int64(i), True
             )
-            ds = [None] * 1
-            ds[0] = pack_bf16(p[0] * (total_2[0] - delta_tile[0]), Float32(0.0))
-            tile_4[0] = widen_bf16(ds[0])
-            total_4 = [Float32(0.0)] * 8
-            for i_2 in range_constexpr(8):
-                total_4[i_2] = total_4[i_2] + (tile[i_2] * tile_4[0])
-            dkey_2 = [None] * 8
-            for i_2 in range_constexpr(8):
-                dkey_2[i_2] = dkey[i_2] + total_4[i_2]
-            total_5 = [Float32(0.0)] * 8
-            for i_2 in range_constexpr(8):
-                total_5[i_2] = total_5[i_2] + (tile_2[i_2] * tile_4[0])
-            if 0 < dq_entries:
-                is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
+            ds = pack_bf16(p * (g_sum - delta_tile[0]), Float32(0.0))
+
+            # > attention_kernels.py:118: dkey += ds @ query
+            ds_f32 = widen_bf16(ds)
+            query_sum_2 = [Float32(0.0)] * 8
+            query_sum_2 = [query_sum_2[i_2] + query_f32[i_2] * ds_f32 for i_2 in range(8)]
+            dkey_2 = [dkey[i_2] + query_sum_2[i_2] for i_2 in range(8)]
+
+            # > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+            key_sum = [Float32(0.0)] * 8
+            key_sum = [key_sum[i_2] + key_f32[i_2] * ds_f32 for i_2 in range(8)]
+            if dq_entries > 0:
+                is_owner = (lane - (lane & 15) == 0) & (warp == 0)
                 whole128_left = dq_shape3 - 8 * (lane & 15)
                 for i_3 in range_constexpr(8):
                     merge_shared_add_f32(
-                        shared + (((((((b_2 * dq_shape1) + h_2) * dq_shape2) + i) * dq_shape3) + (i_3 + 8 * (lane & 15))) * 4),
-                        total_5[i_3],
-                        (i_3 < whole128_left) & is_owner,
+                        shared + (((b_2 * dq_shape1 + h_2) * dq_shape2 + i) * dq_shape3 + (i_3 + 8 * (lane & 15))) * 4,
+                        key_sum[i_3],
+                        (i_3 < whole128_left) & is_owner
                     )
             else:
-                is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
+                is_owner = (lane - (lane & 15) == 0) & (warp == 0)
                 whole128_left = dq_shape3 - 8 * (lane & 15)
-                dq_at = dq + Int64(b_2) * Int32(dq_stride0) + Int64(h_2) * Int32(dq_stride1) + Int64(i) * Int32(dq_stride2) + 4 * Int64(8 * (lane & 15))
+                dq_at = (
+                    dq + Int64(b_2) * Int32(dq_stride0) + Int64(h_2) * Int32(dq_stride1) + Int64(i) * Int32(dq_stride2)
+                    + 4 * Int64(8 * (lane & 15))
+                )
                 for i_3 in range_constexpr(2):
                     add_global_16_f32(
-                        dq_at + 16 * i_3,
-                        total_5[4 * i_3 : 4 * i_3 + 4],
-                        ((4 * i_3) < whole128_left) & is_owner,
+                        dq_at + 16 * i_3, key_sum[4 * i_3 : 4 * i_3 + 4], (4 * i_3 < whole128_left) & is_owner
                     )
-            for i_2 in range_constexpr(8):
-                dvalue[i_2] = dvalue_2[i_2]
-            for i_2 in range_constexpr(8):
-                dkey[i_2] = dkey_2[i_2]
-        is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
-        dk_out = [None] * 4
-        for i in range_constexpr(4):
-            dk_out[i] = pack_bf16(dkey[2 * i] * scale, dkey[2 * i + 1] * scale)
+
+            # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not caus ...
+            dvalue = list(dvalue_2)
+            dkey = list(dkey_2)
+
+        # > attention_kernels.py:124: dk[b, h, j, :], dv[b, h, j, :] = dkey * scale, dvalue
+        is_owner = (lane - (lane & 15) == 0) & (warp == 0)
+        dk_out = [pack_bf16(dkey[2 * i] * scale, dkey[2 * i + 1] * scale) for i in range(4)]
         store_global_16_i32(
-            dk + Int64(b_2) * Int32(dk_stride0) + Int64(h_2) * Int32(dk_stride1) + Int64(j0_2) * Int32(dk_stride2) + 2 * Int64(8 * (lane & 15)),
+            dk + Int64(b_2) * Int32(dk_stride0) + Int64(h_2) * Int32(dk_stride1) + Int64(j0_2) * Int32(dk_stride2)
+            + 2 * Int64(8 * (lane & 15)),
             dk_out,
-            (0 < (dk_shape3 - 8 * (lane & 15))) & is_owner,
+            (dk_shape3 - 8 * (lane & 15) > 0) & is_owner
         )
-        is_owner_2 = ((lane - (lane & 15)) == 0) & (warp == 0)
-        dv_out = [None] * 4
-        for i in range_constexpr(4):
-            dv_out[i] = pack_bf16(dvalue[2 * i], dvalue[2 * i + 1])
+        is_owner_2 = (lane - (lane & 15) == 0) & (warp == 0)
+        dv_out = [pack_bf16(dvalue[2 * i], dvalue[2 * i + 1]) for i in range(4)]
         store_global_16_i32(
-            dv + Int64(b_2) * Int32(dv_stride0) + Int64(h_2) * Int32(dv_stride1) + Int64(j0_2) * Int32(dv_stride2) + 2 * Int64(8 * (lane & 15)),
+            dv + Int64(b_2) * Int32(dv_stride0) + Int64(h_2) * Int32(dv_stride1) + Int64(j0_2) * Int32(dv_stride2)
+            + 2 * Int64(8 * (lane & 15)),
             dv_out,
-            (0 < (dv_shape3 - 8 * (lane & 15))) & is_owner_2,
+            (dv_shape3 - 8 * (lane & 15) > 0) & is_owner_2
         )
     sync_block()
+
+    # > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
     for first in cutlass.range(0, dq_entries, 128, unroll=1):
         entry = first + thread
         word = load_shared_4_f32(shared + 4 * entry)
@@ -344,9 +357,10 @@ def backward_kernel(
         coordinate_3 = rest_2 - rest_2 // dq_shape1 * dq_shape1
         rest_3 = floordiv_plain(rest_2, dq_shape1)
         merge_global_add_f32(
-            dq + Int64(rest_3) * Int32(dq_stride0) + Int64(coordinate_3) * Int32(dq_stride1) + Int64(coordinate_2) * Int32(dq_stride2) + 4 * Int64(coordinate),
+            dq + Int64(rest_3) * Int32(dq_stride0) + Int64(coordinate_3) * Int32(dq_stride1)
+            + Int64(coordinate_2) * Int32(dq_stride2) + 4 * Int64(coordinate),
             word[0],
-            (entry < dq_entries) & ((word[0] == Float32(0.0)) ^ True),
+            (entry < dq_entries) & ((word[0] == Float32(0.0)) ^ True)
         )
 
 
@@ -355,66 +369,45 @@ def backward_kernel(
 
 @cute.jit
 def backward(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    k_shape2: Int32,
-    k_shape3: Int32,
-    k: Int64,
-    k_stride0: Int64,
-    k_stride1: Int64,
-    k_stride2: Int64,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    grad_shape3: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    grad_stride1: Int64,
-    grad_stride2: Int64,
-    lse2: Int64,
-    lse2_stride0: Int64,
-    lse2_stride1: Int64,
-    delta: Int64,
-    delta_stride0: Int64,
-    delta_stride1: Int64,
-    dq_shape0: Int32,
-    dq_shape1: Int32,
-    dq_shape2: Int32,
-    dq_shape3: Int32,
-    dq: Int64,
-    dq_stride0: Int64,
-    dq_stride1: Int64,
-    dq_stride2: Int64,
-    dk_shape3: Int32,
-    dk: Int64,
-    dk_stride0: Int64,
-    dk_stride1: Int64,
-    dk_stride2: Int64,
-    dv_shape3: Int32,
-    dv: Int64,
-    dv_stride0: Int64,
-    dv_stride1: Int64,
-    dv_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, k_shape2: Int32, k_shape3: Int32, k: Int64, k_stride0: Int64, k_stride1: Int64, k_stride2: Int64,
+    v_shape3: Int32, v: Int64, v_stride0: Int64, v_stride1: Int64, v_stride2: Int64, grad_shape3: Int32, grad: Int64,
+    grad_stride0: Int64, grad_stride1: Int64, grad_stride2: Int64, lse2: Int64, lse2_stride0: Int64,
+    lse2_stride1: Int64, delta: Int64, delta_stride0: Int64, delta_stride1: Int64, dq_shape0: Int32, dq_shape1: Int32,
+    dq_shape2: Int32, dq_shape3: Int32, dq: Int64, dq_stride0: Int64, dq_stride1: Int64, dq_stride2: Int64,
+    dk_shape3: Int32, dk: Int64, dk_stride0: Int64, dk_stride1: Int64, dk_stride2: Int64, dv_shape3: Int32, dv: Int64,
+    dv_stride0: Int64, dv_stride1: Int64, dv_stride2: Int64, scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     backward_kernel(
         q_shape0, q_shape1, q_shape2, q_shape3, q, q_stride0, q_stride1, q_stride2, k_shape2, k_shape3, k, k_stride0,
         k_stride1, k_stride2, v_shape3, v, v_stride0, v_stride1, v_stride2, grad_shape3, grad, grad_stride0,
         grad_stride1, grad_stride2, lse2, lse2_stride0, lse2_stride1, delta, delta_stride0, delta_stride1, dq_shape0,
-        dq_shape1, dq_shape2, dq_shape3, dq, dq_stride0, dq_stride1, dq_stride2, dk_shape3, dk, dk_stride0,
-        dk_stride1, dk_stride2, dv_shape3, dv, dv_stride0, dv_stride1, dv_stride2, scale, processors
+        dq_shape1, dq_shape2, dq_shape3, dq, dq_stride0, dq_stride1, dq_stride2, dk_shape3, dk, dk_stride0, dk_stride1,
+        dk_stride2, dv_shape3, dv, dv_stride0, dv_stride1, dv_stride2, scale, processors
     ).launch(
-        grid=(cutlass.min((q_shape0 * q_shape1) * k_shape2, select_i32((cutlass.min(cutlass.min(cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097) * cutlass.min(dq_shape2, 4097), 4097) * cutlass.min(dq_shape3, 4097), 4097) - 4096) < 1, 4 * processors, 0x100000)), 1, 1),
+        grid=(
+            cutlass.min(
+                q_shape0 * q_shape1 * k_shape2,
+                select_i32(
+                    cutlass.min(
+                        cutlass.min(
+                            cutlass.min(cutlass.min(dq_shape0, 4097) * cutlass.min(dq_shape1, 4097), 4097)
+                            * cutlass.min(dq_shape2, 4097),
+                            4097
+                        )
+                        * cutlass.min(dq_shape3, 4097),
+                        4097
+                    )
+                    - 4096
+                    < 1,
+                    4 * processors,
+                    0x100000
+                )
+            ),
+            1,
+            1
+        ),
         block=(128, 1, 1),
         smem=16384,
         use_pdl=True,

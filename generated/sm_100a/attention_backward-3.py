@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -58,31 +59,23 @@ def store_global_8_i32(address, words, valid):
 
 @cute.kernel
 def round_sums_kernel(
-    sums_shape2: Int32,
-    sums_shape3: Int32,
-    sums: Int64,
-    sums_stride0: Int64,
-    sums_stride1: Int64,
-    sums_stride2: Int64,
-    y_shape1: Int32,
-    y_shape2: Int32,
-    y_shape3: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    y_stride1: Int64,
-    y_stride2: Int64,
-    scale: Float32,
+    sums_shape2: Int32, sums_shape3: Int32, sums: Int64, sums_stride0: Int64, sums_stride1: Int64, sums_stride2: Int64,
+    y_shape1: Int32, y_shape2: Int32, y_shape3: Int32, y: Int64, y_stride0: Int64, y_stride1: Int64, y_stride2: Int64,
+    scale: Float32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", sums_shape2, sums_shape3, sums, sums_stride0, sums_stride1, sums_stride2)
     ptx("", y_shape1, y_shape2, y_shape3, y, y_stride0, y_stride1)
     ptx("", y_stride2, scale)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > attention_kernels.py:136: for b, h, i in tw.grid(tw.each(y.shape[0]), tw.each(y.shape[1]), y.shape[2]):
     h_tiles = y_shape1
     i_tiles = (y_shape2 + 31) >> 5
     item = block
@@ -93,26 +86,29 @@ def round_sums_kernel(
     i0 = 32 * i_tile
     h = h_tile
     b = rest_2
+
+    # > attention_kernels.py:137: y[b, h, i, :] = sums[b, h, i, :] * scale
     sums_tile = [None] * 32
     i_left = sums_shape2 - i0 - warp
     whole128_left = sums_shape3 - 4 * lane
-    sums_at = sums + Int64(b) * Int32(sums_stride0) + Int64(h) * Int32(sums_stride1) + Int64(i0 + warp) * Int32(sums_stride2) + 4 * Int64(4 * lane)
+    sums_at = (
+        sums + Int64(b) * Int32(sums_stride0) + Int64(h) * Int32(sums_stride1) + Int64(i0 + warp) * Int32(sums_stride2)
+        + 4 * Int64(4 * lane)
+    )
     for i in range_constexpr(8):
         sums_tile[4 * i : 4 * i + 4] = load_global_16_f32(
-            sums_at + Int64(4 * i) * Int32(sums_stride2),
-            ((4 * i) < i_left) & (0 < whole128_left),
+            sums_at + Int64(4 * i) * Int32(sums_stride2), (4 * i < i_left) & (whole128_left > 0)
         )
-    y_out = [None] * 16
-    for i in range_constexpr(16):
-        y_out[i] = pack_bf16(sums_tile[2 * i] * scale, sums_tile[2 * i + 1] * scale)
+    y_out = [pack_bf16(sums_tile[2 * i] * scale, sums_tile[2 * i + 1] * scale) for i in range(16)]
     i_left_2 = y_shape2 - i0 - warp
     whole128_left_2 = y_shape3 - 4 * lane
-    y_at = y + Int64(b) * Int32(y_stride0) + Int64(h) * Int32(y_stride1) + Int64(i0 + warp) * Int32(y_stride2) + 2 * Int64(4 * lane)
+    y_at = (
+        y + Int64(b) * Int32(y_stride0) + Int64(h) * Int32(y_stride1) + Int64(i0 + warp) * Int32(y_stride2)
+        + 2 * Int64(4 * lane)
+    )
     for i in range_constexpr(8):
         store_global_8_i32(
-            y_at + Int64(4 * i) * Int32(y_stride2),
-            y_out[2 * i : 2 * i + 2],
-            ((4 * i) < i_left_2) & (0 < whole128_left_2),
+            y_at + Int64(4 * i) * Int32(y_stride2), y_out[2 * i : 2 * i + 2], (4 * i < i_left_2) & (whole128_left_2 > 0)
         )
 
 
@@ -121,28 +117,16 @@ def round_sums_kernel(
 
 @cute.jit
 def round_sums(
-    sums_shape2: Int32,
-    sums_shape3: Int32,
-    sums: Int64,
-    sums_stride0: Int64,
-    sums_stride1: Int64,
-    sums_stride2: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y_shape2: Int32,
-    y_shape3: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    y_stride1: Int64,
-    y_stride2: Int64,
-    scale: Float32,
+    sums_shape2: Int32, sums_shape3: Int32, sums: Int64, sums_stride0: Int64, sums_stride1: Int64, sums_stride2: Int64,
+    y_shape0: Int32, y_shape1: Int32, y_shape2: Int32, y_shape3: Int32, y: Int64, y_stride0: Int64, y_stride1: Int64,
+    y_stride2: Int64, scale: Float32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     round_sums_kernel(
         sums_shape2, sums_shape3, sums, sums_stride0, sums_stride1, sums_stride2, y_shape1, y_shape2, y_shape3, y,
         y_stride0, y_stride1, y_stride2, scale
     ).launch(
-        grid=((y_shape0 * y_shape1) * ((y_shape2 + 31) >> 5), 1, 1),
+        grid=(y_shape0 * y_shape1 * ((y_shape2 + 31) >> 5), 1, 1),
         block=(128, 1, 1),
         smem=0,
         use_pdl=True,

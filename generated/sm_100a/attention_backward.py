@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -71,34 +72,11 @@ def store_global_16_f32(address, words, valid):
 
 @cute.kernel
 def prepare_backward_kernel(
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    grad_shape2: Int32,
-    grad_shape3: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    grad_stride1: Int64,
-    grad_stride2: Int64,
-    lse2: Int64,
-    lse2_stride0: Int64,
-    lse2_stride1: Int64,
-    delta: Int64,
-    delta_stride0: Int64,
-    delta_stride1: Int64,
-    dq_shape2: Int32,
-    dq_shape3: Int32,
-    dq: Int64,
-    dq_stride0: Int64,
-    dq_stride1: Int64,
-    dq_stride2: Int64,
+    o_shape1: Int32, o_shape2: Int32, o_shape3: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64, o_stride2: Int64,
+    lse: Int64, lse_stride0: Int64, lse_stride1: Int64, grad_shape2: Int32, grad_shape3: Int32, grad: Int64,
+    grad_stride0: Int64, grad_stride1: Int64, grad_stride2: Int64, lse2: Int64, lse2_stride0: Int64,
+    lse2_stride1: Int64, delta: Int64, delta_stride0: Int64, delta_stride1: Int64, dq_shape2: Int32, dq_shape3: Int32,
+    dq: Int64, dq_stride0: Int64, dq_stride1: Int64, dq_stride2: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", o_shape1, o_shape2, o_shape3, o, o_stride0, o_stride1)
@@ -106,12 +84,15 @@ def prepare_backward_kernel(
     ptx("", grad, grad_stride0, grad_stride1, grad_stride2, lse2, lse2_stride0)
     ptx("", lse2_stride1, delta, delta_stride0, delta_stride1, dq_shape2, dq_shape3)
     ptx("", dq, dq_stride0, dq_stride1, dq_stride2)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > attention_kernels.py:81: for b, h, i in tw.grid(tw.each(o.shape[0]), tw.each(o.shape[1]), o.shape[2]):
     h_tiles = o_shape1
     i_tiles = (o_shape2 + 31) >> 5
     item = block
@@ -122,58 +103,69 @@ def prepare_backward_kernel(
     i0 = 32 * i_tile
     h = h_tile
     b = rest_2
+
+    # > attention_kernels.py:82: mean = (o[b, h, i, :] * grad[b, h, i, :]).sum(1)
     o_tile = [None] * 16
     i_left = o_shape2 - i0 - warp
     whole128_left = o_shape3 - 4 * lane
-    o_at = o + Int64(b) * Int32(o_stride0) + Int64(h) * Int32(o_stride1) + Int64(i0 + warp) * Int32(o_stride2) + 2 * Int64(4 * lane)
+    o_at = (
+        o + Int64(b) * Int32(o_stride0) + Int64(h) * Int32(o_stride1) + Int64(i0 + warp) * Int32(o_stride2)
+        + 2 * Int64(4 * lane)
+    )
     for i in range_constexpr(8):
         o_tile[2 * i : 2 * i + 2] = load_global_8_i32(
-            o_at + Int64(4 * i) * Int32(o_stride2),
-            ((4 * i) < i_left) & (0 < whole128_left),
+            o_at + Int64(4 * i) * Int32(o_stride2), (4 * i < i_left) & (whole128_left > 0)
         )
     grad_tile = [None] * 16
     i_left_2 = grad_shape2 - i0 - warp
     whole128_left_2 = grad_shape3 - 4 * lane
-    grad_at = grad + Int64(b) * Int32(grad_stride0) + Int64(h) * Int32(grad_stride1) + Int64(i0 + warp) * Int32(grad_stride2) + 2 * Int64(4 * lane)
+    grad_at = (
+        grad + Int64(b) * Int32(grad_stride0) + Int64(h) * Int32(grad_stride1) + Int64(i0 + warp) * Int32(grad_stride2)
+        + 2 * Int64(4 * lane)
+    )
     for i in range_constexpr(8):
         grad_tile[2 * i : 2 * i + 2] = load_global_8_i32(
-            grad_at + Int64(4 * i) * Int32(grad_stride2),
-            ((4 * i) < i_left_2) & (0 < whole128_left_2),
+            grad_at + Int64(4 * i) * Int32(grad_stride2), (4 * i < i_left_2) & (whole128_left_2 > 0)
         )
     mean = [Float32(0.0)] * 8
     for i in range_constexpr(32):
-        mean[i // 4] = mean[i // 4] + (widen_bf16(o_tile[i // 2] >> (16 * (i % 2))) * widen_bf16(grad_tile[i // 2] >> (16 * (i % 2))))
+        mean[i // 4] = (
+            mean[i // 4]
+            + widen_bf16(o_tile[i // 2] >> (16 * (i % 2))) * widen_bf16(grad_tile[i // 2] >> (16 * (i % 2)))
+        )
     for step in range_constexpr(5):
         for i in range_constexpr(8):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(mean[i], 1 << step)
-            mean[i] = mean[i] + other[0]
+            other = shuffle_xor_f32(mean[i], 1 << step)
+            mean[i] = mean[i] + other
+
+    # > attention_kernels.py:83: delta[b, h, i] = mean if grad_lse is None else mean - grad_lse[b, h, i]
     is_owner = lane == 0
     delta_at = delta + Int64(b) * Int32(delta_stride0) + Int64(h) * Int32(delta_stride1) + 4 * Int64(i0 + warp)
     for i in range_constexpr(8):
         store_global_4_f32(delta_at + 16 * i, mean[i : i + 1], is_owner)
+
+    # > attention_kernels.py:84: lse2[b, h, i], dq[b, h, i, :] = lse[b, h, i] * LOG2_E, 0
     is_owner_2 = lane == 0
     lse_tile = [None] * 8
     lse_at = lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1) + 4 * Int64(i0 + warp)
     for i in range_constexpr(8):
         lse_tile[i : i + 1] = load_global_4_f32(lse_at + 16 * i, True)
-    lse2_out = [None] * 8
-    for i in range_constexpr(8):
-        lse2_out[i] = lse_tile[i] * Float32(1.4426950216293335)
+    lse2_out = [lse_tile[i] * Float32(1.4426950216293335) for i in range(8)]
     lse2_at = lse2 + Int64(b) * Int32(lse2_stride0) + Int64(h) * Int32(lse2_stride1) + 4 * Int64(i0 + warp)
     for i in range_constexpr(8):
         store_global_4_f32(lse2_at + 16 * i, lse2_out[i : i + 1], is_owner_2)
-    dq_out = [None] * 32
-    for i in range_constexpr(32):
-        dq_out[i] = Float32(0.0)
+    dq_out = [Float32(0.0) for i in range(32)]
     i_left_3 = dq_shape2 - i0 - warp
     whole128_left_3 = dq_shape3 - 4 * lane
-    dq_at = dq + Int64(b) * Int32(dq_stride0) + Int64(h) * Int32(dq_stride1) + Int64(i0 + warp) * Int32(dq_stride2) + 4 * Int64(4 * lane)
+    dq_at = (
+        dq + Int64(b) * Int32(dq_stride0) + Int64(h) * Int32(dq_stride1) + Int64(i0 + warp) * Int32(dq_stride2)
+        + 4 * Int64(4 * lane)
+    )
     for i in range_constexpr(8):
         store_global_16_f32(
             dq_at + Int64(4 * i) * Int32(dq_stride2),
             dq_out[4 * i : 4 * i + 4],
-            ((4 * i) < i_left_3) & (0 < whole128_left_3),
+            (4 * i < i_left_3) & (whole128_left_3 > 0)
         )
 
 
@@ -182,35 +174,11 @@ def prepare_backward_kernel(
 
 @cute.jit
 def prepare_backward(
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    grad_shape2: Int32,
-    grad_shape3: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    grad_stride1: Int64,
-    grad_stride2: Int64,
-    lse2: Int64,
-    lse2_stride0: Int64,
-    lse2_stride1: Int64,
-    delta: Int64,
-    delta_stride0: Int64,
-    delta_stride1: Int64,
-    dq_shape2: Int32,
-    dq_shape3: Int32,
-    dq: Int64,
-    dq_stride0: Int64,
-    dq_stride1: Int64,
-    dq_stride2: Int64,
+    o_shape0: Int32, o_shape1: Int32, o_shape2: Int32, o_shape3: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64,
+    o_stride2: Int64, lse: Int64, lse_stride0: Int64, lse_stride1: Int64, grad_shape2: Int32, grad_shape3: Int32,
+    grad: Int64, grad_stride0: Int64, grad_stride1: Int64, grad_stride2: Int64, lse2: Int64, lse2_stride0: Int64,
+    lse2_stride1: Int64, delta: Int64, delta_stride0: Int64, delta_stride1: Int64, dq_shape2: Int32, dq_shape3: Int32,
+    dq: Int64, dq_stride0: Int64, dq_stride1: Int64, dq_stride2: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     prepare_backward_kernel(
@@ -218,7 +186,7 @@ def prepare_backward(
         grad_shape3, grad, grad_stride0, grad_stride1, grad_stride2, lse2, lse2_stride0, lse2_stride1, delta,
         delta_stride0, delta_stride1, dq_shape2, dq_shape3, dq, dq_stride0, dq_stride1, dq_stride2
     ).launch(
-        grid=((o_shape0 * o_shape1) * ((o_shape2 + 31) >> 5), 1, 1),
+        grid=(o_shape0 * o_shape1 * ((o_shape2 + 31) >> 5), 1, 1),
         block=(128, 1, 1),
         smem=0,
         use_pdl=True,

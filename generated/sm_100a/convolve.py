@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -50,7 +60,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def tmem_alloc_512_pair(address):
+def tmem_alloc_512_columns_pair(address):
     ptx("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;")
 
@@ -75,13 +85,10 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mulhi_i32(x, y):
-    return ptx("{ .reg .b64 both; mul.wide.u32 both, $1, $2; mov.b64 {_, $0}, both; }", x, y, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b64 both; mul.wide.u32 both, $1, $2; mov.b64 {_, $0}, both; }", x, y, outputs=[Int32], pure=True
+    )[0]
 
 
 def mbarrier_wait(barrier, parity):
@@ -92,7 +99,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1_pair(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d_pair(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
@@ -100,12 +107,13 @@ def tma_load_4_1_pair(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier & ~(1 << 24), *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tcgen05_mma_f16_pair(sums, a, b, instruction, adds):
@@ -113,7 +121,7 @@ def tcgen05_mma_f16_pair(sums, a, b, instruction, adds):
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_2_pair(barrier):
+def tcgen05_commit_2_blocks_pair(barrier):
     text = """{
         .reg .b16 blocks;  mov.b16 blocks, 3;
         tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [$0], blocks;
@@ -125,7 +133,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_4(address):
+def tmem_load_x4(address):
     words = ", ".join(f"${i}" for i in range(16))
     text = "tcgen05.ld.sync.aligned.16x256b.x4.b32 {" + words + "}, [$16];"
     return ptx(text, address, outputs=[Float32] * 16)
@@ -152,7 +160,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -160,7 +168,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_4(tensor_map, source, *coordinates):
+def tma_store_4d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -170,42 +178,73 @@ def mbarrier_arrive_first(barrier):
     ptx(text, barrier & ~(1 << 24))
 
 
-def tmem_free_512_pair(base):
+def tmem_free_512_columns_pair(base):
     ptx("tcgen05.dealloc.cta_group::2.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, m_tiles, n_tiles, h_tiles, rank):
+    """Where the tiles of a work item start."""
+    plane = floordiv_plain(item, m_tiles * n_tiles)
+    place = item - plane * (m_tiles * n_tiles)
+    band = 256 * floordiv_plain(place, 256 * n_tiles)
+    height = cutlass.min(m_tiles - band, 256)
+    within = place - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    rest = floordiv_plain(plane, h_tiles)
+    h_tile = plane - rest * h_tiles
+    n0 = 256 * column + 128 * rank
+    m0 = 8 * row
+    h0 = 28 * h_tile
+    b = rest
+    return b, h0, m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def convolve_kernel(
-    y_map: cute.CopyAtom,
-    x_map: cute.CopyAtom,
-    w_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x_shape2: Int32,
-    x_shape3: Int32,
-    y_shape1: Int32,
-    y_shape2: Int32,
-    y_shape3: Int32,
-    processors: Int32,
+    y_map: cute.CopyAtom, x_map: cute.CopyAtom, w_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, x_shape2: Int32,
+    x_shape3: Int32, y_shape1: Int32, y_shape2: Int32, y_shape3: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x_shape2, x_shape3, y_shape1, y_shape2)
     ptx("", y_shape3, processors)
+
+    ACC_BARRIERS = 223344
+    ACC_SLOT_COLUMNS = 224
+    ACC_STAGES = 2
+    BARRIERS = 223232
+    EXPECTED_BYTES = 61440
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_256X224X16 = 0x10380490  # the instruction descriptor: bf16 by bf16
+    SLOT_BYTES = 30720
+    STAGES = 7
+    TENSOR_BASE = 223376
+    W_IN_SLOT = 14336
+    Y_STAGING = 215040
+
+    # From byte 0 of shared memory, 7 slots of 30720 bytes: x at 0, w at 14336.
+    # From column 0 of tensor memory, 2 slots of 224 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 7 slots of 30720 bytes: x at 0, w at 14336.
-    # From column 0 of tensor memory, 2 slots of 224 columns.
-    full = shared + 223232
-    empty = full + 56
-    acc_full = shared + 223344
-    acc_empty = acc_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(y_map))
@@ -222,72 +261,72 @@ def convolve_kernel(
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
-        tmem_alloc_512_pair(shared + 223376)
+        tmem_alloc_512_columns_pair(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 223376)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load x and w.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
                 b_tiles = x_shape0
                 h_tiles = floordiv_plain(y_shape1 + 27, 28)
                 m_tiles = (y_shape2 + 7) >> 3
                 n_tiles = y_shape3 >> 8
-                for item in cutlass.range(block >> 1, ((b_tiles * h_tiles) * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-                    plane = floordiv_plain(item, m_tiles * n_tiles)
-                    place = item - plane * (m_tiles * n_tiles)
-                    band = 256 * floordiv_plain(place, 256 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 256)
-                    within = place - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    rest = floordiv_plain(plane, h_tiles)
-                    h_tile = plane - rest * h_tiles
-                    n0 = 256 * column + 128 * rank
-                    m0 = 8 * row
-                    h0 = 28 * h_tile
-                    b = rest
+                for item in cutlass.range(
+                    block >> 1, b_tiles * h_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1
+                ):
+                    b, h0, m0, n0 = tile_origin(item, m_tiles, n_tiles, h_tiles, rank)
+
+                    # > kernel.py:12: for tap in tw.loop(tw.each(9)):
                     for tap in cutlass.range(9, unroll=1):
-                        number = tap >> Int32(31)
-                        number_2 = tap ^ number
-                        number_3 = mulhi_i32(number_2, Int32(-0x55555555))
-                        number_4 = number_3 >> Int32(1)
-                        number_5 = number_4 ^ number
-                        number_6 = number_5 - Int32(1)
-                        h_shift = number_6
-                        number_7 = number_5 * Int32(3)
-                        number_8 = tap - number_7
-                        number_9 = number_8 - Int32(1)
-                        m_shift = number_9
+                        # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap / ...
+                        tap_shifted = tap >> Int32(31)
+                        tap_xor = tap ^ tap_shifted
+                        tap_mulhi = mulhi_i32(tap_xor, Int32(-0x55555555))
+                        tap_shifted_2 = tap_mulhi >> Int32(1)
+                        tap_xor_2 = tap_shifted_2 ^ tap_shifted
+                        tap_difference = tap_xor_2 - Int32(1)
+                        h_shift = tap_difference
+                        tap_scaled = tap_xor_2 * Int32(3)
+                        tap_difference_2 = tap - tap_scaled
+                        tap_difference_3 = tap_difference_2 - Int32(1)
+                        m_shift = tap_difference_3
+
+                        # > kernel.py:13: for k in tw.loop(x.shape[3]):
                         k_iterations = x_shape3 >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 30720 * stage
+                            # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, t ...
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
                             if rank == 0:
-                                mbarrier_expect(barrier, 61440)
-                            tma_load_4_1_pair(
+                                mbarrier_expect(barrier, EXPECTED_BYTES)
+                            tma_load_4d_pair(
                                 slot,
                                 map_address(x_map),
                                 barrier,
                                 64 * k,
                                 Int32(cutlass.min(cutlass.max(Int64(m0) + m_shift, -8), x_shape2)),
                                 Int32(cutlass.min(cutlass.max(Int64(h0) + h_shift, -28), x_shape1)) + 14 * rank,
-                                b,
+                                b
                             )
-                            tma_load_4_1_pair(slot + 14336, map_address(w_map), barrier, 64 * k, n0, number_8, number_5)
-                            phase = select_i32(stage == 6, phase ^ 1, phase)
-                            stage = select_i32(stage == 6, 0, stage + 1)
-                for last in cutlass.range(7, unroll=1):
+                            tma_load_4d_pair(
+                                slot + W_IN_SLOT, map_address(w_map), barrier, 64 * k, n0, tap_difference_2, tap_xor_2
+                            )
+                            phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 6, phase ^ 1, phase)
-                    stage = select_i32(stage == 6, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 5: multiply.
             if (warp == 5) & (rank == 0):
@@ -297,132 +336,144 @@ def convolve_kernel(
                 phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
+
+                # > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
                 b_tiles = x_shape0
                 h_tiles = floordiv_plain(y_shape1 + 27, 28)
                 m_tiles = (y_shape2 + 7) >> 3
                 n_tiles = y_shape3 >> 8
-                for item in cutlass.range(block >> 1, ((b_tiles * h_tiles) * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
+                for item in cutlass.range(
+                    block >> 1, b_tiles * h_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1
+                ):
+                    # > kernel.py:12: for tap in tw.loop(tw.each(9)):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     for tap in cutlass.range(9, unroll=1):
-                        number = tap >> Int32(31)
-                        number_2 = tap ^ number
-                        number_3 = mulhi_i32(number_2, Int32(-0x55555555))
-                        number_4 = number_3 >> Int32(1)
-                        number_5 = number_4 ^ number
-                        number_6 = number_5 - Int32(1)
-                        h_shift = number_6
-                        number_7 = number_5 * Int32(3)
-                        number_8 = tap - number_7
-                        number_9 = number_8 - Int32(1)
-                        m_shift = number_9
+                        # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap / ...
+                        tap_shifted = tap >> Int32(31)
+                        tap_xor = tap ^ tap_shifted
+                        tap_mulhi = mulhi_i32(tap_xor, Int32(-0x55555555))
+                        tap_shifted_2 = tap_mulhi >> Int32(1)
+                        tap_xor_2 = tap_shifted_2 ^ tap_shifted
+                        tap_difference = tap_xor_2 - Int32(1)
+                        h_shift = tap_difference
+                        tap_scaled = tap_xor_2 * Int32(3)
+                        tap_difference_2 = tap - tap_scaled
+                        tap_difference_3 = tap_difference_2 - Int32(1)
+                        m_shift = tap_difference_3
+
+                        # > kernel.py:13: for k in tw.loop(x.shape[3]):
                         k_iterations = x_shape3 >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
+                            # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, t ...
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
-                            slot = shared + 30720 * stage
-                            acc_at = tensor_memory + 224 * acc_stage
+                            slot = shared + stage * SLOT_BYTES
+                            acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                             with cute.arch.elect_one():
-                                w_descriptor = Int64(((slot >> 4) + 896) & 16383)
-                                x_descriptor = Int64((slot >> 4) & 16383)
+                                w_descriptor = descriptor(slot, W_IN_SLOT)
+                                x_descriptor = descriptor(slot)
                                 for step in range_constexpr(4):
                                     tcgen05_mma_f16_pair(
                                         acc_at,
-                                        w_descriptor + 2 * step + 0x4000404000010000,
-                                        x_descriptor + 2 * step + 0x4000404000010000,
-                                        0x10380490,
-                                        0 < (adds + step),
+                                        w_descriptor + 2 * step + K_MAJOR_128,
+                                        x_descriptor + 2 * step + K_MAJOR_128,
+                                        MMA_256X224X16,
+                                        adds + step > 0
                                     )
                             adds = Int32(1)
                             with cute.arch.elect_one():
-                                tcgen05_commit_2_pair(empty + 8 * stage)
-                            phase = select_i32(stage == 6, phase ^ 1, phase)
-                            stage = select_i32(stage == 6, 0, stage + 1)
+                                tcgen05_commit_2_blocks_pair(empty + 8 * stage)
+                            phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:12: for tap in tw.loop(tw.each(9)):
                     with cute.arch.elect_one():
-                        tcgen05_commit_2_pair(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                for last in cutlass.range(2, unroll=1):
+                        tcgen05_commit_2_blocks_pair(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(ACC_STAGES, unroll=1):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         acc_stage = Int32(0)
         acc_phase = Int32(0)
+
+        # > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
         b_tiles = x_shape0
         h_tiles = floordiv_plain(y_shape1 + 27, 28)
         m_tiles = (y_shape2 + 7) >> 3
         n_tiles = y_shape3 >> 8
-        for item in cutlass.range(block >> 1, ((b_tiles * h_tiles) * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-            plane = floordiv_plain(item, m_tiles * n_tiles)
-            place = item - plane * (m_tiles * n_tiles)
-            band = 256 * floordiv_plain(place, 256 * n_tiles)
-            height = cutlass.min(m_tiles - band, 256)
-            within = place - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            rest = floordiv_plain(plane, h_tiles)
-            h_tile = plane - rest * h_tiles
-            n0 = 256 * column + 128 * rank
-            m0 = 8 * row
-            h0 = 28 * h_tile
-            b = rest
+        for item in cutlass.range(block >> 1, b_tiles * h_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+            b, h0, m0, n0 = tile_origin(item, m_tiles, n_tiles, h_tiles, rank)
+
+            # > kernel.py:12: for tap in tw.loop(tw.each(9)):
             for tap in cutlass.range(9, unroll=1):
-                number = tap >> Int32(31)
-                number_2 = tap ^ number
-                number_3 = mulhi_i32(number_2, Int32(-0x55555555))
-                number_4 = number_3 >> Int32(1)
-                number_5 = number_4 ^ number
-                number_6 = number_5 - Int32(1)
-                h_shift = number_6
-                number_7 = number_5 * Int32(3)
-                number_8 = tap - number_7
-                number_9 = number_8 - Int32(1)
-                m_shift = number_9
+                # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap ...
+                tap_shifted = tap >> Int32(31)
+                tap_xor = tap ^ tap_shifted
+                tap_mulhi = mulhi_i32(tap_xor, Int32(-0x55555555))
+                tap_shifted_2 = tap_mulhi >> Int32(1)
+                tap_xor_2 = tap_shifted_2 ^ tap_shifted
+                tap_difference = tap_xor_2 - Int32(1)
+                h_shift = tap_difference
+                tap_scaled = tap_xor_2 * Int32(3)
+                tap_difference_2 = tap - tap_scaled
+                tap_difference_3 = tap_difference_2 - Int32(1)
+                m_shift = tap_difference_3
+
+            # > kernel.py:12: for tap in tw.loop(tw.each(9)):
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            staging = shared + 2048 * warp + 215040
+
+            # > kernel.py:15: y[b, h, m, n] = acc
+            staging = shared + 2048 * warp + Y_STAGING
             tma_store_wait_0()
+
+            # > kernel.py:12: for tap in tw.loop(tw.each(9)):
             lanes = 2097152 * warp
-            row_2 = staging + 32 * (lane & 7) + 256 * (lane >> 4) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
+
+            # > kernel.py:15: y[b, h, m, n] = acc
+            row = staging + 32 * (lane & 7) + 256 * (lane >> 4) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
             for subtile in range_constexpr(14):
-                acc = [None] * 16
-                acc_at = tensor_memory + 224 * acc_stage
-                acc = tmem_load_4(lanes + acc_at + 1048576 * (subtile // 7) + 32 * (subtile % 7))
+                # > kernel.py:12: for tap in tw.loop(tw.each(9)):
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc = tmem_load_x4(lanes + acc_at + 1048576 * (subtile // 7) + 32 * (subtile % 7))
                 tmem_wait()
                 acc = pin(acc)
-                y_out = [None] * 8
-                for i in range_constexpr(8):
-                    y_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1])
+
+                # > kernel.py:15: y[b, h, m, n] = acc
+                y_out = [pack_bf16(acc[2 * i], acc[2 * i + 1]) for i in range(8)]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(2):
-                    store_matrix_4_transposed(row_2 + 1024 * (subtile % 2) + 512 * i, y_out[4 * i : 4 * i + 4])
+                    store_matrix_x4_transposed(row + 1024 * (subtile % 2) + 512 * i, y_out[4 * i : 4 * i + 4])
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(
+                    tma_store_4d(
                         map_address(y_map),
                         staging + 1024 * (subtile % 2),
                         n0 + 32 * warp + 16 * (subtile // 7),
                         m0,
                         h0 + 4 * (subtile % 7),
-                        b,
+                        b
                     )
+
+            # > kernel.py:12: for tap in tw.loop(tw.each(9)):
             tcgen05_fence()
             mbarrier_arrive_first(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
         tma_store_wait_0()
     sync_cluster()
     if warp == 2:
         tcgen05_fence_after()
-        tmem_free_512_pair(tensor_memory)
+        tmem_free_512_columns_pair(tensor_memory)
 
 
 # ---- Host ----
@@ -431,7 +482,8 @@ def convolve_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -440,46 +492,48 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def convolve(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x_shape2: Int32,
-    x_shape3: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_stride1: Int64,
-    x_stride2: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w_shape2: Int32,
-    w_shape3: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    w_stride1: Int64,
-    w_stride2: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y_shape2: Int32,
-    y_shape3: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    y_stride1: Int64,
-    y_stride2: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x_shape2: Int32, x_shape3: Int32, x: Int64, x_stride0: Int64, x_stride1: Int64,
+    x_stride2: Int64, w_shape0: Int32, w_shape1: Int32, w_shape2: Int32, w_shape3: Int32, w: Int64, w_stride0: Int64,
+    w_stride1: Int64, w_stride2: Int64, y_shape0: Int32, y_shape1: Int32, y_shape2: Int32, y_shape3: Int32, y: Int64,
+    y_stride0: Int64, y_stride1: Int64, y_stride2: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     y_map = tensor_map(
-        y, cutlass.Uint16, (y_shape3, y_shape2, y_shape1, y_shape0), (y_stride2, y_stride1, y_stride0,), box=(16, 8, 4, 1), swizzle=32
+        y,
+        cutlass.Uint16,
+        (y_shape3, y_shape2, y_shape1, y_shape0),
+        (y_stride2, y_stride1, y_stride0),
+        box=(16, 8, 4, 1),
+        swizzle=32
     )
     x_map = tensor_map(
-        x, cutlass.Uint16, (x_shape3, x_shape2, x_shape1, x_shape0), (x_stride2, x_stride1, x_stride0,), box=(64, 8, 14, 1), swizzle=128
+        x,
+        cutlass.Uint16,
+        (x_shape3, x_shape2, x_shape1, x_shape0),
+        (x_stride2, x_stride1, x_stride0),
+        box=(64, 8, 14, 1),
+        swizzle=128
     )
     w_map = tensor_map(
-        w, cutlass.Uint16, (w_shape3, w_shape0, w_shape2, w_shape1), (w_stride0, w_stride2, w_stride1,), box=(64, 128, 1, 1), swizzle=128
+        w,
+        cutlass.Uint16,
+        (w_shape3, w_shape0, w_shape2, w_shape1),
+        (w_stride0, w_stride2, w_stride1),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     convolve_kernel(
         y_map, x_map, w_map, x_shape0, x_shape1, x_shape2, x_shape3, y_shape1, y_shape2, y_shape3, processors
     ).launch(
-        grid=(2 * cutlass.min(((x_shape0 * floordiv_plain(y_shape1 + 27, 28)) * ((y_shape2 + 7) >> 3)) * (y_shape3 >> 8), (processors + 1) >> 1), 1, 1),
+        grid=(
+            2
+            * cutlass.min(
+                x_shape0 * floordiv_plain(y_shape1 + 27, 28) * ((y_shape2 + 7) >> 3) * (y_shape3 >> 8),
+                (processors + 1) >> 1
+            ),
+            1,
+            1
+        ),
         block=(192, 1, 1),
         cluster=(2, 1, 1),
         smem=223380,

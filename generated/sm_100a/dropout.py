@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -46,7 +47,9 @@ def load_global_8_i64(address, valid):
 
 
 def mulhi_i32(x, y):
-    return ptx("{ .reg .b64 both; mul.wide.u32 both, $1, $2; mov.b64 {_, $0}, both; }", x, y, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b64 both; mul.wide.u32 both, $1, $2; mov.b64 {_, $0}, both; }", x, y, outputs=[Int32], pure=True
+    )[0]
 
 
 def select_i32(condition, x, y):
@@ -84,323 +87,178 @@ def store_global_16_i32(address, words, valid):
 
 @cute.kernel
 def dropout_kernel(
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    seed_shape0: Int32,
-    seed: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    p: Float32,
+    x_shape1: Int32, x: Int64, x_stride0: Int64, seed_shape0: Int32, seed: Int64, y_shape1: Int32, y: Int64,
+    y_stride0: Int64, p: Float32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, x, x_stride0, seed_shape0, seed, y_shape1)
     ptx("", y, y_stride0, p)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m, n in tw.grid(*x.shape):
     n_tiles = (x_shape1 + 4095) >> 12
     item = block
     rest = floordiv_plain(item, n_tiles)
     n_tile = item - rest * n_tiles
     n0 = 4096 * n_tile
     m0 = rest
-    seed_tile = load_global_8_i64(seed, 0 < seed_shape0)
-    number = seed_tile[0]
-    number_2 = number >> Int64(32)
-    number_3 = Int32(number)
-    number_4 = Int32(number_2)
-    number_5 = number_3 + Int32(-0x61C88647)
-    number_6 = number_4 + Int32(-0x4498517B)
-    number_7 = number_5 + Int32(-0x61C88647)
-    number_8 = number_6 + Int32(-0x4498517B)
-    number_9 = number_7 + Int32(-0x61C88647)
-    number_10 = number_8 + Int32(-0x4498517B)
-    number_11 = number_9 + Int32(-0x61C88647)
-    number_12 = number_10 + Int32(-0x4498517B)
-    number_13 = number_11 + Int32(-0x61C88647)
-    number_14 = number_12 + Int32(-0x4498517B)
-    number_15 = number_13 + Int32(-0x61C88647)
-    number_16 = number_14 + Int32(-0x4498517B)
-    number_17 = number_15 + Int32(-0x61C88647)
-    number_18 = number_16 + Int32(-0x4498517B)
-    number_19 = number_17 + Int32(-0x61C88647)
-    number_20 = number_18 + Int32(-0x4498517B)
-    number_21 = number_19 + Int32(-0x61C88647)
-    number_22 = number_20 + Int32(-0x4498517B)
-    number_23 = Float32(1.0) - p
-    common = [None] * 32
+
+    # > kernel.py:11: kept = tw.random(seed[0], m.index[:, None], n.index[None, :]) >= p
+    seed_tile = load_global_8_i64(seed, seed_shape0 > 0)
+    seed_value = seed_tile[0]
+    seed_shifted = seed_value >> Int64(32)
+    seed_i32 = Int32(seed_value)
+    seed_i32_2 = Int32(seed_shifted)
+    seed_sum = seed_i32 + Int32(-0x61C88647)
+    seed_sum_2 = seed_i32_2 + Int32(-0x4498517B)
+    seed_sum_3 = seed_sum + Int32(-0x61C88647)
+    seed_sum_4 = seed_sum_2 + Int32(-0x4498517B)
+    seed_sum_5 = seed_sum_3 + Int32(-0x61C88647)
+    seed_sum_6 = seed_sum_4 + Int32(-0x4498517B)
+    seed_sum_7 = seed_sum_5 + Int32(-0x61C88647)
+    seed_sum_8 = seed_sum_6 + Int32(-0x4498517B)
+    seed_sum_9 = seed_sum_7 + Int32(-0x61C88647)
+    seed_sum_10 = seed_sum_8 + Int32(-0x4498517B)
+    seed_sum_11 = seed_sum_9 + Int32(-0x61C88647)
+    seed_sum_12 = seed_sum_10 + Int32(-0x4498517B)
+    seed_sum_13 = seed_sum_11 + Int32(-0x61C88647)
+    seed_sum_14 = seed_sum_12 + Int32(-0x4498517B)
+    seed_sum_15 = seed_sum_13 + Int32(-0x61C88647)
+    seed_sum_16 = seed_sum_14 + Int32(-0x4498517B)
+    seed_sum_17 = seed_sum_15 + Int32(-0x61C88647)
+    seed_sum_18 = seed_sum_16 + Int32(-0x4498517B)
+
+    # > kernel.py:12: y[m, n] = tw.where(kept, x[m, n] / (1 - p), 0)
+    p_difference = Float32(1.0) - p
+
+    # > kernel.py:11: kept = tw.random(seed[0], m.index[:, None], n.index[None, :]) >= p
     n_first = n0 + 8 * lane + 256 * warp
-    for i in range_constexpr(32):
-        common[i] = n_first + i % 8 + 1024 * (i // 8)
-    common_2 = [None] * 32
-    for i in range_constexpr(32):
-        common_2[i] = ((common[i] & Int32(1)) == Int32(0)) ^ True
-    common_3 = [None] * 1
-    common_3[0] = m0
-    common_4 = [None] * 1
-    common_4[0] = mulhi_i32(common_3[0], Int32(-0x326172A9))
-    common_5 = [None] * 8
-    for i in range_constexpr(8):
-        common_5[i] = common[4 * i] >> Int32(2)
-    common_6 = [None] * 8
-    for i in range_constexpr(8):
-        common_6[i] = common_5[i] >> Int32(31)
-    common_7 = [None] * 8
-    for i in range_constexpr(8):
-        common_7[i] = common_6[i] ^ number_3
-    common_8 = [None] * 8
-    for i in range_constexpr(8):
-        common_8[i] = common_4[0] ^ common_7[i]
-    common_9 = [None] * 8
-    for i in range_constexpr(8):
-        common_9[i] = mulhi_i32(common_8[i], Int32(-0x2DAEE0AD))
-    common_10 = [None] * 8
-    for i in range_constexpr(8):
-        common_10[i] = common_5[i] * Int32(-0x2DAEE0AD)
-    common_11 = [None] * 8
-    for i in range_constexpr(8):
-        common_11[i] = common_10[i] ^ number_6
-    common_12 = [None] * 8
-    for i in range_constexpr(8):
-        common_12[i] = common_9[i] ^ common_11[i]
-    common_13 = [None] * 8
-    for i in range_constexpr(8):
-        common_13[i] = mulhi_i32(common_12[i], Int32(-0x326172A9))
-    common_14 = [None] * 8
-    for i in range_constexpr(8):
-        common_14[i] = mulhi_i32(common_5[i], Int32(-0x2DAEE0AD))
-    common_15 = [None] * 1
-    common_15[0] = common_3[0] >> Int32(31)
-    common_16 = [None] * 1
-    common_16[0] = common_15[0] ^ number_4
-    common_17 = [None] * 8
-    for i in range_constexpr(8):
-        common_17[i] = common_14[i] ^ common_16[0]
-    common_18 = [None] * 8
-    for i in range_constexpr(8):
-        common_18[i] = common_17[i] * Int32(-0x326172A9)
-    common_19 = [None] * 8
-    for i in range_constexpr(8):
-        common_19[i] = common_18[i] ^ number_7
-    common_20 = [None] * 8
-    for i in range_constexpr(8):
-        common_20[i] = common_13[i] ^ common_19[i]
-    common_21 = [None] * 8
-    for i in range_constexpr(8):
-        common_21[i] = mulhi_i32(common_20[i], Int32(-0x2DAEE0AD))
-    common_22 = [None] * 8
-    for i in range_constexpr(8):
-        common_22[i] = mulhi_i32(common_17[i], Int32(-0x326172A9))
-    common_23 = [None] * 1
-    common_23[0] = common_3[0] * Int32(-0x326172A9)
-    common_24 = [None] * 1
-    common_24[0] = common_23[0] ^ number_5
-    common_25 = [None] * 8
-    for i in range_constexpr(8):
-        common_25[i] = common_22[i] ^ common_24[0]
-    common_26 = [None] * 8
-    for i in range_constexpr(8):
-        common_26[i] = common_25[i] * Int32(-0x2DAEE0AD)
-    common_27 = [None] * 8
-    for i in range_constexpr(8):
-        common_27[i] = common_26[i] ^ number_10
-    common_28 = [None] * 8
-    for i in range_constexpr(8):
-        common_28[i] = common_21[i] ^ common_27[i]
-    common_29 = [None] * 8
-    for i in range_constexpr(8):
-        common_29[i] = mulhi_i32(common_28[i], Int32(-0x326172A9))
-    common_30 = [None] * 8
-    for i in range_constexpr(8):
-        common_30[i] = mulhi_i32(common_25[i], Int32(-0x2DAEE0AD))
-    common_31 = [None] * 8
-    for i in range_constexpr(8):
-        common_31[i] = common_8[i] * Int32(-0x2DAEE0AD)
-    common_32 = [None] * 8
-    for i in range_constexpr(8):
-        common_32[i] = common_31[i] ^ number_8
-    common_33 = [None] * 8
-    for i in range_constexpr(8):
-        common_33[i] = common_30[i] ^ common_32[i]
-    common_34 = [None] * 8
-    for i in range_constexpr(8):
-        common_34[i] = common_33[i] * Int32(-0x326172A9)
-    common_35 = [None] * 8
-    for i in range_constexpr(8):
-        common_35[i] = common_34[i] ^ number_11
-    common_36 = [None] * 8
-    for i in range_constexpr(8):
-        common_36[i] = common_29[i] ^ common_35[i]
-    common_37 = [None] * 8
-    for i in range_constexpr(8):
-        common_37[i] = mulhi_i32(common_36[i], Int32(-0x2DAEE0AD))
-    common_38 = [None] * 8
-    for i in range_constexpr(8):
-        common_38[i] = mulhi_i32(common_33[i], Int32(-0x326172A9))
-    common_39 = [None] * 8
-    for i in range_constexpr(8):
-        common_39[i] = common_12[i] * Int32(-0x326172A9)
-    common_40 = [None] * 8
-    for i in range_constexpr(8):
-        common_40[i] = common_39[i] ^ number_9
-    common_41 = [None] * 8
-    for i in range_constexpr(8):
-        common_41[i] = common_38[i] ^ common_40[i]
-    common_42 = [None] * 8
-    for i in range_constexpr(8):
-        common_42[i] = common_41[i] * Int32(-0x2DAEE0AD)
-    common_43 = [None] * 8
-    for i in range_constexpr(8):
-        common_43[i] = common_42[i] ^ number_14
-    common_44 = [None] * 8
-    for i in range_constexpr(8):
-        common_44[i] = common_37[i] ^ common_43[i]
-    common_45 = [None] * 8
-    for i in range_constexpr(8):
-        common_45[i] = mulhi_i32(common_44[i], Int32(-0x326172A9))
-    common_46 = [None] * 8
-    for i in range_constexpr(8):
-        common_46[i] = mulhi_i32(common_41[i], Int32(-0x2DAEE0AD))
-    common_47 = [None] * 8
-    for i in range_constexpr(8):
-        common_47[i] = common_20[i] * Int32(-0x2DAEE0AD)
-    common_48 = [None] * 8
-    for i in range_constexpr(8):
-        common_48[i] = common_47[i] ^ number_12
-    common_49 = [None] * 8
-    for i in range_constexpr(8):
-        common_49[i] = common_46[i] ^ common_48[i]
-    common_50 = [None] * 8
-    for i in range_constexpr(8):
-        common_50[i] = common_49[i] * Int32(-0x326172A9)
-    common_51 = [None] * 8
-    for i in range_constexpr(8):
-        common_51[i] = common_50[i] ^ number_15
-    common_52 = [None] * 8
-    for i in range_constexpr(8):
-        common_52[i] = common_45[i] ^ common_51[i]
-    common_53 = [None] * 8
-    for i in range_constexpr(8):
-        common_53[i] = mulhi_i32(common_52[i], Int32(-0x2DAEE0AD))
-    common_54 = [None] * 8
-    for i in range_constexpr(8):
-        common_54[i] = mulhi_i32(common_49[i], Int32(-0x326172A9))
-    common_55 = [None] * 8
-    for i in range_constexpr(8):
-        common_55[i] = common_28[i] * Int32(-0x326172A9)
-    common_56 = [None] * 8
-    for i in range_constexpr(8):
-        common_56[i] = common_55[i] ^ number_13
-    common_57 = [None] * 8
-    for i in range_constexpr(8):
-        common_57[i] = common_54[i] ^ common_56[i]
-    common_58 = [None] * 8
-    for i in range_constexpr(8):
-        common_58[i] = common_57[i] * Int32(-0x2DAEE0AD)
-    common_59 = [None] * 8
-    for i in range_constexpr(8):
-        common_59[i] = common_58[i] ^ number_18
-    common_60 = [None] * 8
-    for i in range_constexpr(8):
-        common_60[i] = common_53[i] ^ common_59[i]
-    common_61 = [None] * 8
-    for i in range_constexpr(8):
-        common_61[i] = mulhi_i32(common_60[i], Int32(-0x326172A9))
-    common_62 = [None] * 8
-    for i in range_constexpr(8):
-        common_62[i] = mulhi_i32(common_57[i], Int32(-0x2DAEE0AD))
-    common_63 = [None] * 8
-    for i in range_constexpr(8):
-        common_63[i] = common_36[i] * Int32(-0x2DAEE0AD)
-    common_64 = [None] * 8
-    for i in range_constexpr(8):
-        common_64[i] = common_63[i] ^ number_16
-    common_65 = [None] * 8
-    for i in range_constexpr(8):
-        common_65[i] = common_62[i] ^ common_64[i]
-    common_66 = [None] * 8
-    for i in range_constexpr(8):
-        common_66[i] = common_65[i] * Int32(-0x326172A9)
-    common_67 = [None] * 8
-    for i in range_constexpr(8):
-        common_67[i] = common_66[i] ^ number_19
-    common_68 = [None] * 8
-    for i in range_constexpr(8):
-        common_68[i] = common_61[i] ^ common_67[i]
-    common_69 = [None] * 8
-    for i in range_constexpr(8):
-        common_69[i] = common_68[i] * Int32(-0x2DAEE0AD)
-    common_70 = [None] * 8
-    for i in range_constexpr(8):
-        common_70[i] = mulhi_i32(common_68[i], Int32(-0x2DAEE0AD))
-    common_71 = [None] * 8
-    for i in range_constexpr(8):
-        common_71[i] = mulhi_i32(common_65[i], Int32(-0x326172A9))
-    common_72 = [None] * 8
-    for i in range_constexpr(8):
-        common_72[i] = common_44[i] * Int32(-0x326172A9)
-    common_73 = [None] * 8
-    for i in range_constexpr(8):
-        common_73[i] = common_72[i] ^ number_17
-    common_74 = [None] * 8
-    for i in range_constexpr(8):
-        common_74[i] = common_71[i] ^ common_73[i]
-    common_75 = [None] * 8
-    for i in range_constexpr(8):
-        common_75[i] = common_74[i] * Int32(-0x2DAEE0AD)
-    common_76 = [None] * 8
-    for i in range_constexpr(8):
-        common_76[i] = common_75[i] ^ number_22
-    common_77 = [None] * 8
-    for i in range_constexpr(8):
-        common_77[i] = common_70[i] ^ common_76[i]
-    common_78 = [None] * 8
-    for i in range_constexpr(8):
-        common_78[i] = mulhi_i32(common_74[i], Int32(-0x2DAEE0AD))
-    common_79 = [None] * 8
-    for i in range_constexpr(8):
-        common_79[i] = common_52[i] * Int32(-0x2DAEE0AD)
-    common_80 = [None] * 8
-    for i in range_constexpr(8):
-        common_80[i] = common_79[i] ^ number_20
-    common_81 = [None] * 8
-    for i in range_constexpr(8):
-        common_81[i] = common_78[i] ^ common_80[i]
-    common_82 = [None] * 8
-    for i in range_constexpr(8):
-        common_82[i] = common_81[i] * Int32(-0x326172A9)
-    common_83 = [None] * 8
-    for i in range_constexpr(8):
-        common_83[i] = mulhi_i32(common_81[i], Int32(-0x326172A9))
-    common_84 = [None] * 8
-    for i in range_constexpr(8):
-        common_84[i] = common_60[i] * Int32(-0x326172A9)
-    common_85 = [None] * 8
-    for i in range_constexpr(8):
-        common_85[i] = common_84[i] ^ number_21
-    common_86 = [None] * 8
-    for i in range_constexpr(8):
-        common_86[i] = common_83[i] ^ common_85[i]
-    kept = [None] * 32
-    for i in range_constexpr(32):
-        kept[i] = p <= (Float32((select_i32(((common[i] & Int32(2)) == Int32(0)) ^ True, select_i32(common_2[i], common_69[i // 4], common_77[i // 4]), select_i32(common_2[i], common_82[i // 4], common_86[i // 4])) >> Int32(8)) & Int32(0xFFFFFF)) * Float32(5.960464477539063e-08))
+    n_index = [n_first + i % 8 + 1024 * (i // 8) for i in range(32)]
+    n_test = [((n_index[i] & Int32(1)) == Int32(0)) ^ True for i in range(32)]
+    m_index = m0
+    m_mulhi = mulhi_i32(m_index, Int32(-0x326172A9))
+    n_shifted = [n_index[4 * i] >> Int32(2) for i in range(8)]
+    n_shifted_2 = [n_shifted[i] >> Int32(31) for i in range(8)]
+    seed_xor = [n_shifted_2[i] ^ seed_i32 for i in range(8)]
+    m_xor = [m_mulhi ^ seed_xor[i] for i in range(8)]
+    m_mulhi_2 = [mulhi_i32(m_xor[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    n_scaled = [n_shifted[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    n_xor = [n_scaled[i] ^ seed_sum_2 for i in range(8)]
+    m_xor_2 = [m_mulhi_2[i] ^ n_xor[i] for i in range(8)]
+    m_mulhi_3 = [mulhi_i32(m_xor_2[i], Int32(-0x326172A9)) for i in range(8)]
+    n_mulhi = [mulhi_i32(n_shifted[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    m_shifted = m_index >> Int32(31)
+    m_xor_3 = m_shifted ^ seed_i32_2
+    n_xor_2 = [n_mulhi[i] ^ m_xor_3 for i in range(8)]
+    n_scaled_2 = [n_xor_2[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_2 = [n_scaled_2[i] ^ seed_sum_3 for i in range(8)]
+    seed_xor_3 = [m_mulhi_3[i] ^ seed_xor_2[i] for i in range(8)]
+    seed_mulhi = [mulhi_i32(seed_xor_3[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    n_mulhi_2 = [mulhi_i32(n_xor_2[i], Int32(-0x326172A9)) for i in range(8)]
+    m_scaled = m_index * Int32(-0x326172A9)
+    m_xor_4 = m_scaled ^ seed_sum
+    m_xor_5 = [n_mulhi_2[i] ^ m_xor_4 for i in range(8)]
+    m_scaled_2 = [m_xor_5[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    m_xor_6 = [m_scaled_2[i] ^ seed_sum_6 for i in range(8)]
+    m_xor_7 = [seed_mulhi[i] ^ m_xor_6[i] for i in range(8)]
+    m_mulhi_4 = [mulhi_i32(m_xor_7[i], Int32(-0x326172A9)) for i in range(8)]
+    m_mulhi_5 = [mulhi_i32(m_xor_5[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    m_scaled_3 = [m_xor[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    m_xor_8 = [m_scaled_3[i] ^ seed_sum_4 for i in range(8)]
+    m_xor_9 = [m_mulhi_5[i] ^ m_xor_8[i] for i in range(8)]
+    m_scaled_4 = [m_xor_9[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_4 = [m_scaled_4[i] ^ seed_sum_7 for i in range(8)]
+    seed_xor_5 = [m_mulhi_4[i] ^ seed_xor_4[i] for i in range(8)]
+    seed_mulhi_2 = [mulhi_i32(seed_xor_5[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    m_mulhi_6 = [mulhi_i32(m_xor_9[i], Int32(-0x326172A9)) for i in range(8)]
+    m_scaled_5 = [m_xor_2[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_6 = [m_scaled_5[i] ^ seed_sum_5 for i in range(8)]
+    seed_xor_7 = [m_mulhi_6[i] ^ seed_xor_6[i] for i in range(8)]
+    seed_scaled = [seed_xor_7[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_xor_8 = [seed_scaled[i] ^ seed_sum_10 for i in range(8)]
+    seed_xor_9 = [seed_mulhi_2[i] ^ seed_xor_8[i] for i in range(8)]
+    seed_mulhi_3 = [mulhi_i32(seed_xor_9[i], Int32(-0x326172A9)) for i in range(8)]
+    seed_mulhi_4 = [mulhi_i32(seed_xor_7[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    seed_scaled_2 = [seed_xor_3[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_xor_10 = [seed_scaled_2[i] ^ seed_sum_8 for i in range(8)]
+    seed_xor_11 = [seed_mulhi_4[i] ^ seed_xor_10[i] for i in range(8)]
+    seed_scaled_3 = [seed_xor_11[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_12 = [seed_scaled_3[i] ^ seed_sum_11 for i in range(8)]
+    seed_xor_13 = [seed_mulhi_3[i] ^ seed_xor_12[i] for i in range(8)]
+    seed_mulhi_5 = [mulhi_i32(seed_xor_13[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    seed_mulhi_6 = [mulhi_i32(seed_xor_11[i], Int32(-0x326172A9)) for i in range(8)]
+    m_scaled_6 = [m_xor_7[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_14 = [m_scaled_6[i] ^ seed_sum_9 for i in range(8)]
+    seed_xor_15 = [seed_mulhi_6[i] ^ seed_xor_14[i] for i in range(8)]
+    seed_scaled_4 = [seed_xor_15[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_xor_16 = [seed_scaled_4[i] ^ seed_sum_14 for i in range(8)]
+    seed_xor_17 = [seed_mulhi_5[i] ^ seed_xor_16[i] for i in range(8)]
+    seed_mulhi_7 = [mulhi_i32(seed_xor_17[i], Int32(-0x326172A9)) for i in range(8)]
+    seed_mulhi_8 = [mulhi_i32(seed_xor_15[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    seed_scaled_5 = [seed_xor_5[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_xor_18 = [seed_scaled_5[i] ^ seed_sum_12 for i in range(8)]
+    seed_xor_19 = [seed_mulhi_8[i] ^ seed_xor_18[i] for i in range(8)]
+    seed_scaled_6 = [seed_xor_19[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_20 = [seed_scaled_6[i] ^ seed_sum_15 for i in range(8)]
+    seed_xor_21 = [seed_mulhi_7[i] ^ seed_xor_20[i] for i in range(8)]
+    seed_scaled_7 = [seed_xor_21[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_mulhi_9 = [mulhi_i32(seed_xor_21[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    seed_mulhi_10 = [mulhi_i32(seed_xor_19[i], Int32(-0x326172A9)) for i in range(8)]
+    seed_scaled_8 = [seed_xor_9[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_22 = [seed_scaled_8[i] ^ seed_sum_13 for i in range(8)]
+    seed_xor_23 = [seed_mulhi_10[i] ^ seed_xor_22[i] for i in range(8)]
+    seed_scaled_9 = [seed_xor_23[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_xor_24 = [seed_scaled_9[i] ^ seed_sum_18 for i in range(8)]
+    seed_xor_25 = [seed_mulhi_9[i] ^ seed_xor_24[i] for i in range(8)]
+    seed_mulhi_11 = [mulhi_i32(seed_xor_23[i], Int32(-0x2DAEE0AD)) for i in range(8)]
+    seed_scaled_10 = [seed_xor_13[i] * Int32(-0x2DAEE0AD) for i in range(8)]
+    seed_xor_26 = [seed_scaled_10[i] ^ seed_sum_16 for i in range(8)]
+    seed_xor_27 = [seed_mulhi_11[i] ^ seed_xor_26[i] for i in range(8)]
+    seed_scaled_11 = [seed_xor_27[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_mulhi_12 = [mulhi_i32(seed_xor_27[i], Int32(-0x326172A9)) for i in range(8)]
+    seed_scaled_12 = [seed_xor_17[i] * Int32(-0x326172A9) for i in range(8)]
+    seed_xor_28 = [seed_scaled_12[i] ^ seed_sum_17 for i in range(8)]
+    seed_xor_29 = [seed_mulhi_12[i] ^ seed_xor_28[i] for i in range(8)]
+    kept = [
+        p
+        <= Float32(
+            (
+                select_i32(
+                    ((n_index[i] & Int32(2)) == Int32(0)) ^ True,
+                    select_i32(n_test[i], seed_scaled_7[i // 4], seed_xor_25[i // 4]),
+                    select_i32(n_test[i], seed_scaled_11[i // 4], seed_xor_29[i // 4])
+                )
+                >> Int32(8)
+            )
+            & Int32(0xFFFFFF)
+        )
+        * Float32(5.960464477539063e-08)
+        for i in range(32)
+    ]
+
+    # > kernel.py:12: y[m, n] = tw.where(kept, x[m, n] / (1 - p), 0)
     x_tile = [None] * 16
     n_left = x_shape1 - n0 - 8 * lane - 256 * warp
     x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(n0 + 8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 2048 * i, (1024 * i) < n_left)
-    y_out = [None] * 16
-    for i in range_constexpr(16):
-        y_out[i] = pack_bf16(select_f32(kept[2 * i], div_f32(widen_bf16(x_tile[i]), number_23), Float32(0.0)), select_f32(kept[2 * i + 1], div_f32(widen_bf16(x_tile[i] >> 16), number_23), Float32(0.0)))
+        x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 2048 * i, 1024 * i < n_left)
+    y_out = [
+        pack_bf16(
+            select_f32(kept[2 * i], div_f32(widen_bf16(x_tile[i]), p_difference), Float32(0.0)),
+            select_f32(kept[2 * i + 1], div_f32(widen_bf16(x_tile[i] >> 16), p_difference), Float32(0.0))
+        )
+        for i in range(16)
+    ]
     n_left_2 = y_shape1 - n0 - 8 * lane - 256 * warp
     y_at = y + Int64(m0) * Int32(y_stride0) + 2 * Int64(n0 + 8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        store_global_16_i32(y_at + 2048 * i, y_out[4 * i : 4 * i + 4], (1024 * i) < n_left_2)
+        store_global_16_i32(y_at + 2048 * i, y_out[4 * i : 4 * i + 4], 1024 * i < n_left_2)
 
 
 # ---- Host ----
@@ -408,21 +266,11 @@ def dropout_kernel(
 
 @cute.jit
 def dropout(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    seed_shape0: Int32,
-    seed: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    p: Float32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, seed_shape0: Int32, seed: Int64, y_shape1: Int32,
+    y: Int64, y_stride0: Int64, p: Float32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    dropout_kernel(
-        x_shape1, x, x_stride0, seed_shape0, seed, y_shape1, y, y_stride0, p
-    ).launch(
+    dropout_kernel(x_shape1, x, x_stride0, seed_shape0, seed, y_shape1, y, y_stride0, p).launch(
         grid=(x_shape0 * ((x_shape1 + 4095) >> 12), 1, 1),
         block=(128, 1, 1),
         smem=0,

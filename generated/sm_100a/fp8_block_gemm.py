@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -50,7 +60,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def tmem_alloc_512_pair(address):
+def tmem_alloc_512_columns_pair(address):
     ptx("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;")
 
@@ -79,11 +89,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -92,7 +97,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1_pair(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d_pair(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -100,12 +105,13 @@ def tma_load_2_1_pair(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier & ~(1 << 24), *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tcgen05_mma_f8f6f4_pair(sums, a, b, instruction, adds):
@@ -113,7 +119,7 @@ def tcgen05_mma_f8f6f4_pair(sums, a, b, instruction, adds):
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_2_pair(barrier):
+def tcgen05_commit_2_blocks_pair(barrier):
     text = """{
         .reg .b16 blocks;  mov.b16 blocks, 3;
         tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [$0], blocks;
@@ -125,7 +131,7 @@ def set_registers_232_increase():
     ptx("setmaxnreg.inc.sync.aligned.u32 232;")
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -166,7 +172,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -174,49 +180,73 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
 
-def tmem_free_512_pair(base):
+def tmem_free_512_columns_pair(base):
     ptx("tcgen05.dealloc.cta_group::2.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, rank):
+    """Where the tiles of a work item start."""
+    band = 8 * floordiv_plain(item, 8 * n_tiles)
+    height = cutlass.min(m_tiles - band, 8)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 192 * column
+    m0 = 256 * row + 128 * rank
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a_scales: Int64,
-    a_scales_stride1: Int64,
-    b_shape0: Int32,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, a_shape0: Int32, a_shape1: Int32, a_scales: Int64,
+    a_scales_stride1: Int64, b_shape0: Int32, b_scales: Int64, b_scales_stride0: Int64, c_shape0: Int32,
+    c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape0, a_shape1, a_scales, a_scales_stride1, b_shape0, b_scales)
     ptx("", b_scales_stride0, c_shape0, c_shape1, processors)
+
+    ACC_BARRIERS = 204896
+    ACC_SLOT_COLUMNS = 192
+    ACC_STAGES = 2
+    BARRIERS = 204800
+    B_IN_SLOT = 16384
+    C_STAGING = 172032
+    EXPECTED_BYTES = 57344
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_256X192X32 = 0x10300010  # the instruction descriptor: e4m3 by e4m3
+    SLOT_BYTES = 28672
+    STAGES = 6
+    TENSOR_BASE = 204928
+
+    # From byte 0 of shared memory, 6 slots of 28672 bytes: a at 0, b at 16384.
+    # From column 0 of tensor memory, 2 slots of 192 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 6 slots of 28672 bytes: a at 0, b at 16384.
-    # From column 0 of tensor memory, 2 slots of 192 columns.
-    full = shared + 204800
-    empty = full + 48
-    acc_full = shared + 204896
-    acc_empty = acc_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -233,45 +263,45 @@ def matmul_kernel(
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
-        tmem_alloc_512_pair(shared + 204928)
+        tmem_alloc_512_columns_pair(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 204928)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:13: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = floordiv_plain(c_shape1 + 191, 192)
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    band = 8 * floordiv_plain(item, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 192 * column
-                    m0 = 256 * row + 128 * rank
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+                    # > kernel.py:15: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 7
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 28672 * stage
+                        # > kernel.py:16: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         if rank == 0:
-                            mbarrier_expect(barrier, 57344)
-                        tma_load_2_1_pair(slot, map_address(a_map), barrier, 128 * k, m0)
-                        tma_load_2_1_pair(slot + 16384, map_address(b_map), barrier, 128 * k, n0 + 96 * rank)
-                        phase = select_i32(stage == 5, phase ^ 1, phase)
-                        stage = select_i32(stage == 5, 0, stage + 1)
-                for last in cutlass.range(6, unroll=1):
+                            mbarrier_expect(barrier, EXPECTED_BYTES)
+                        tma_load_2d_pair(slot, map_address(a_map), barrier, 128 * k, m0)
+                        tma_load_2d_pair(slot + B_IN_SLOT, map_address(b_map), barrier, 128 * k, n0 + 96 * rank)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 5, phase ^ 1, phase)
-                    stage = select_i32(stage == 5, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 9: multiply.
             if (warp == 9) & (rank == 0):
@@ -281,43 +311,46 @@ def matmul_kernel(
                 phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
+
+                # > kernel.py:13: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = floordiv_plain(c_shape1 + 191, 192)
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+                    # > kernel.py:15: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 7
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:16: acc += a[m, k] @ b[n, k].T
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 28672 * stage
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 192 * acc_stage
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            a_descriptor = Int64((slot >> 4) & 16383)
-                            b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                            a_descriptor = descriptor(slot)
+                            b_descriptor = descriptor(slot, B_IN_SLOT)
                             for step in range_constexpr(4):
                                 tcgen05_mma_f8f6f4_pair(
                                     acc_at,
-                                    a_descriptor + 2 * step + 0x4000404000010000,
-                                    b_descriptor + 2 * step + 0x4000404000010000,
-                                    0x10300010,
-                                    0 < (adds + step),
+                                    a_descriptor + 2 * step + K_MAJOR_128,
+                                    b_descriptor + 2 * step + K_MAJOR_128,
+                                    MMA_256X192X32,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2_pair(empty + 8 * stage)
-                        phase = select_i32(stage == 5, phase ^ 1, phase)
-                        stage = select_i32(stage == 5, 0, stage + 1)
+                            tcgen05_commit_2_blocks_pair(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2_pair(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                for last in cutlass.range(2, unroll=1):
+                            tcgen05_commit_2_blocks_pair(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(ACC_STAGES, unroll=1):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -325,19 +358,20 @@ def matmul_kernel(
         release_successor()
         acc_stage = Int32(0)
         acc_phase = Int32(0)
+
+        # > kernel.py:13: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = floordiv_plain(c_shape1 + 191, 192)
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-            band = 8 * floordiv_plain(item, 8 * n_tiles)
-            height = cutlass.min(m_tiles - band, 8)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 192 * column
-            m0 = 256 * row + 128 * rank
+            m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+            # > kernel.py:14: acc = tw.zeros(m, n)
             acc = [Float32(0.0)] * 96
+
+            # > kernel.py:15: for k in tw.loop(a.shape[1]):
             k_iterations = a_shape1 >> 7
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:16: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 acc_2 = [None] * 96
@@ -345,61 +379,60 @@ def matmul_kernel(
                 n_left = b_shape0 - n0 - 2 * (lane & 3)
                 b_scales_at = b_scales + 4 * Int64(k)
                 m_left = a_shape0 - m0 - (lane >> 2) - 32 * (warp & 3) - 16 * (warp >> 2)
-                a_scales_at = a_scales + 4 * Int64(m0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2)) + Int64(k) * Int32(a_scales_stride1)
+                a_scales_at = (
+                    a_scales + 4 * Int64(m0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+                    + Int64(k) * Int32(a_scales_stride1)
+                )
                 for subtile in range_constexpr(3):
-                    acc_3 = [None] * 32
-                    acc_at = tensor_memory + 192 * acc_stage
-                    acc_3 = tmem_load_8(lanes + acc_at + 64 * subtile)
+                    acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                    acc_3 = tmem_load_x8(lanes + acc_at + 64 * subtile)
                     tmem_wait()
                     acc_3 = pin(acc_3)
                     b_scales_tile = load_global_4_f32(
-                        b_scales_at + Int64(((n0 >> 6) + subtile) >> 1) * Int32(b_scales_stride0),
-                        (64 * subtile) < n_left,
+                        b_scales_at + Int64(((n0 >> 6) + subtile) >> 1) * Int32(b_scales_stride0), 64 * subtile < n_left
                     )
-                    common = [None] * 1
-                    common[0] = b_scales_tile[0]
+                    b_scales_tile_2 = b_scales_tile[0]
                     a_scales_tile = [None] * 2
                     for i in range_constexpr(2):
-                        a_scales_tile[i : i + 1] = load_global_4_f32(a_scales_at + 32 * i, (8 * i) < m_left)
-                    common_2 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_2[i] = a_scales_tile[i]
+                        a_scales_tile[i : i + 1] = load_global_4_f32(a_scales_at + 32 * i, 8 * i < m_left)
+                    a_scales_tile_2 = list(a_scales_tile)
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = acc[32 * subtile + i] + ((acc_3[i] * common[0]) * common_2[(i // 2) % 2])
+                        acc_2[32 * subtile + i] = (
+                            acc[32 * subtile + i] + acc_3[i] * b_scales_tile_2 * a_scales_tile_2[i // 2 % 2]
+                        )
                 tcgen05_fence()
                 mbarrier_arrive_first(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                for i in range_constexpr(96):
-                    acc[i] = acc_2[i]
-            staging = shared + 4096 * warp + 172032
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # > kernel.py:15: for k in tw.loop(a.shape[1]):
+                acc = list(acc_2)
+
+            # > kernel.py:17: c[m, n] = acc
+            staging = shared + 4096 * warp + C_STAGING
             tma_store_wait_0()
-            row_2 = staging + 128 * (lane & 15)
+            row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(3):
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_bf16(acc[32 * subtile + 2 * i], acc[32 * subtile + 2 * i + 1])
+                c_out = [pack_bf16(acc[32 * subtile + 2 * i], acc[32 * subtile + 2 * i + 1]) for i in range(16)]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        c_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(
+                    tma_store_2d(
                         map_address(c_map),
                         staging + 2048 * (subtile % 2),
                         n0 + 64 * subtile,
-                        m0 + 32 * (warp & 3) + 16 * (warp >> 2),
+                        m0 + 32 * (warp & 3) + 16 * (warp >> 2)
                     )
         tma_store_wait_0()
     sync_cluster()
     if warp == 2:
         tcgen05_fence_after()
-        tmem_free_512_pair(tensor_memory)
+        tmem_free_512_columns_pair(tensor_memory)
 
 
 # ---- Host ----
@@ -408,7 +441,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -417,39 +451,21 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride1: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride1: Int64,
+    b_shape0: Int32, b_shape1: Int32, b: Int64, b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64,
+    c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1, a_shape0), (a_stride0,), box=(128, 128), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1, b_shape0), (b_stride0,), box=(128, 96), swizzle=128
-    )
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1, a_shape0), (a_stride0,), box=(128, 128), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1, b_shape0), (b_stride0,), box=(128, 96), swizzle=128)
     matmul_kernel(
         c_map, a_map, b_map, a_shape0, a_shape1, a_scales, a_scales_stride1, b_shape0, b_scales, b_scales_stride0,
         c_shape0, c_shape1, processors
     ).launch(
-        grid=(2 * cutlass.min(((c_shape0 + 255) >> 8) * floordiv_plain(c_shape1 + 191, 192), (processors + 1) >> 1), 1, 1),
+        grid=(
+            2 * cutlass.min(((c_shape0 + 255) >> 8) * floordiv_plain(c_shape1 + 191, 192), (processors + 1) >> 1), 1, 1
+        ),
         block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=204932,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -49,54 +50,51 @@ def store_global_16_f32(address, words, valid):
 
 @cute.kernel
 def grayscale_kernel(
-    pixels_shape0: Int32,
-    pixels_shape1: Int32,
-    pixels: Int64,
-    pixels_stride0: Int64,
-    luma_shape0: Int32,
-    luma: Int64,
+    pixels_shape0: Int32, pixels_shape1: Int32, pixels: Int64, pixels_stride0: Int64, luma_shape0: Int32, luma: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", pixels_shape0, pixels_shape1, pixels, pixels_stride0, luma_shape0, luma)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for i in tw.grid(*luma.shape):
     item = block
     i0 = 512 * item
+
+    # > kernel.py:11: luma[i] = 0.2989 * pixels[i, 0] + 0.587 * pixels[i, 1] + 0.114 * pixels[i, 2]
     pixels_tile = [None] * 4
     i_left = pixels_shape0 - i0 - 4 * lane - 128 * warp
     pixels_at = pixels + Int64(i0 + 4 * lane + 128 * warp) * Int32(pixels_stride0)
     for i in range_constexpr(4):
         pixels_tile[i : i + 1] = load_global_4_f32(
-            pixels_at + Int64(i) * Int32(pixels_stride0),
-            (i < i_left) & (0 < pixels_shape1),
+            pixels_at + Int64(i) * Int32(pixels_stride0), (i < i_left) & (pixels_shape1 > 0)
         )
     pixels_tile_2 = [None] * 4
     i_left_2 = pixels_shape0 - i0 - 4 * lane - 128 * warp
     pixels_at_2 = pixels + Int64(i0 + 4 * lane + 128 * warp) * Int32(pixels_stride0)
     for i in range_constexpr(4):
         pixels_tile_2[i : i + 1] = load_global_4_f32(
-            pixels_at_2 + Int64(i) * Int32(pixels_stride0) + 4,
-            (i < i_left_2) & (1 < pixels_shape1),
+            pixels_at_2 + Int64(i) * Int32(pixels_stride0) + 4, (i < i_left_2) & (pixels_shape1 > 1)
         )
     pixels_tile_3 = [None] * 4
     i_left_3 = pixels_shape0 - i0 - 4 * lane - 128 * warp
     pixels_at_3 = pixels + Int64(i0 + 4 * lane + 128 * warp) * Int32(pixels_stride0)
     for i in range_constexpr(4):
         pixels_tile_3[i : i + 1] = load_global_4_f32(
-            pixels_at_3 + Int64(i) * Int32(pixels_stride0) + 8,
-            (i < i_left_3) & (2 < pixels_shape1),
+            pixels_at_3 + Int64(i) * Int32(pixels_stride0) + 8, (i < i_left_3) & (pixels_shape1 > 2)
         )
-    luma_out = [None] * 4
-    for i in range_constexpr(4):
-        luma_out[i] = ((Float32(0.2989000082015991) * pixels_tile[i]) + (Float32(0.5870000123977661) * pixels_tile_2[i])) + (Float32(0.11400000005960464) * pixels_tile_3[i])
+    luma_out = [
+        Float32(0.2989000082015991) * pixels_tile[i] + Float32(0.5870000123977661) * pixels_tile_2[i]
+        + Float32(0.11400000005960464) * pixels_tile_3[i]
+        for i in range(4)
+    ]
     store_global_16_f32(
-        luma + 4 * Int64(i0 + 4 * lane + 128 * warp),
-        luma_out,
-        0 < (luma_shape0 - i0 - 4 * lane - 128 * warp),
+        luma + 4 * Int64(i0 + 4 * lane + 128 * warp), luma_out, luma_shape0 - i0 - 4 * lane - 128 * warp > 0
     )
 
 
@@ -105,17 +103,10 @@ def grayscale_kernel(
 
 @cute.jit
 def grayscale(
-    pixels_shape0: Int32,
-    pixels_shape1: Int32,
-    pixels: Int64,
-    pixels_stride0: Int64,
-    luma_shape0: Int32,
-    luma: Int64,
+    pixels_shape0: Int32, pixels_shape1: Int32, pixels: Int64, pixels_stride0: Int64, luma_shape0: Int32, luma: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    grayscale_kernel(
-        pixels_shape0, pixels_shape1, pixels, pixels_stride0, luma_shape0, luma
-    ).launch(
+    grayscale_kernel(pixels_shape0, pixels_shape1, pixels, pixels_stride0, luma_shape0, luma).launch(
         grid=((luma_shape0 + 511) >> 9, 1, 1),
         block=(128, 1, 1),
         smem=0,

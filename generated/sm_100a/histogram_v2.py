@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -43,23 +44,24 @@ def store_global_16_i64(address, words, valid):
 
 
 @cute.kernel
-def clear_kernel(
-    counts: Int64,
-):
+def clear_kernel(counts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", counts)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for n in tw.grid(counts.shape[0]):
     item = block
     n0 = 64 * item
+
+    # > kernel.py:11: counts[n] = 0
     is_owner = warp == 0
-    counts_out = [None] * 2
-    for i in range_constexpr(2):
-        counts_out[i] = Int64(0)
+    counts_out = [Int64(0) for i in range(2)]
     store_global_16_i64(counts + 8 * Int64(n0 + 2 * lane), counts_out, is_owner)
 
 
@@ -67,14 +69,9 @@ def clear_kernel(
 
 
 @cute.jit
-def clear(
-    counts_shape0: Int32,
-    counts: Int64,
-):
+def clear(counts_shape0: Int32, counts: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    clear_kernel(
-        counts
-    ).launch(
+    clear_kernel(counts).launch(
         grid=(counts_shape0 >> 6, 1, 1),
         block=(64, 1, 1),
         smem=0,

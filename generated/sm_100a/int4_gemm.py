@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +56,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_32(address):
+def tmem_alloc_32_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 32;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,11 +81,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -84,7 +89,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -92,12 +97,13 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tcgen05_mma_f16(sums, a, b, instruction, adds):
@@ -105,7 +111,7 @@ def tcgen05_mma_f16(sums, a, b, instruction, adds):
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -162,7 +168,7 @@ def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -214,53 +220,85 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_2_transposed(address, words):
+def store_matrix_x2_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [$0], {$1, $2};", address, *words)
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_32(base):
+def tmem_free_32_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 32;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, m_tiles):
+    """Where the tiles of a work item start."""
+    column = floordiv_plain(item, m_tiles)
+    row = item - column * m_tiles
+    n0 = 128 * column
+    m0 = 16 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    b_zeros_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, b_scales_map: cute.CopyAtom,
+    b_zeros_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0)
+
+    ACC_BARRIERS = 196736
+    ACC_SLOT_COLUMNS = 16
+    ACC_STAGES = 1
+    BARRIERS = 196608
+    B_IN_SLOT = 4096
+    B_SCALES_IN_SLOT = 12288
+    B_ZEROS_IN_SLOT = 14336
+    C_STAGING = 4096
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MAILBOX_BARRIER = 196784
+    MMA_128X16X16 = 0x8040490  # the instruction descriptor: bf16 by bf16
+    OPERAND_BARRIERS = 196752
+    OPERAND_RING = 131072
+    OPERAND_SLOT_BYTES = 32768
+    OPERAND_STAGES = 2
+    SLOT_BYTES = 16384
+    STAGES = 8
+    TENSOR_BASE = 196792
+
+    # From byte 0 of shared memory, 8 slots of 16384 bytes: a at 0, b at 4096, b_scales at 12288, b_zeros at 14336.
+    # From byte 131072 of shared memory, 2 slots of 32768 bytes: b_tile at 0.
+    # From column 0 of tensor memory, 1 slot of 16 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 16384 bytes: a at 0, b at 4096, b_scales at 12288, b_zeros at 14336.
-    # From byte 131072, 2 slots of 32768 bytes: a tile at 0.
-    # From column 0 of tensor memory, 1 slots of 16 columns.
-    full = shared + 196608
-    empty = full + 64
-    acc_full = shared + 196736
-    acc_empty = acc_full + 8
-    operand_full = shared + 196752
-    operand_empty = operand_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -278,45 +316,47 @@ def matmul_kernel(
             for i in range_constexpr(2):
                 mbarrier_init(operand_full + 8 * i, 8)
                 mbarrier_init(operand_empty + 8 * i, 1)
-            mbarrier_init(shared + 196784, 1)
+            mbarrier_init(shared + MAILBOX_BARRIER, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_32(shared + 196792)
+        tmem_alloc_32_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 196792)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:12: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 item = block >> 1
-                column = floordiv_plain(item, m_tiles)
-                row = item - column * m_tiles
-                n0 = 128 * column
-                m0 = 16 * row
+                m0, n0 = tile_origin(item, m_tiles)
+
+                # > kernel.py:14: for k in tw.loop(a.shape[1]):
                 k_iterations = a_shape1 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    slot = shared + 16384 * stage
+                    # > kernel.py:15: acc += a[m, k] @ b[n, k].T
+                    slot = shared + stage * SLOT_BYTES
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 16384)
+                    mbarrier_expect(barrier, SLOT_BYTES)
                     for panel in range_constexpr(2):
-                        tma_load_2_1(slot + 2048 * panel, map_address(a_map), barrier, 128 * k + 64 * panel, m0)
-                    tma_load_2_1(slot + 4096, map_address(b_map), barrier, 64 * k, n0)
-                    tma_load_2_1(slot + 12288, map_address(b_scales_map), barrier, 8 * (k >> 3), n0)
-                    tma_load_2_1(slot + 14336, map_address(b_zeros_map), barrier, 16 * (k >> 4), n0)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
-                for last in cutlass.range(8, unroll=1):
+                        tma_load_2d(slot + 2048 * panel, map_address(a_map), barrier, 128 * k + 64 * panel, m0)
+                    tma_load_2d(slot + B_IN_SLOT, map_address(b_map), barrier, 64 * k, n0)
+                    tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 8 * (k >> 3), n0)
+                    tma_load_2d(slot + B_ZEROS_IN_SLOT, map_address(b_zeros_map), barrier, 16 * (k >> 4), n0)
+                    phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 9: multiply.
             if warp == 9:
@@ -328,44 +368,46 @@ def matmul_kernel(
                 acc_phase = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > kernel.py:12: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 item = block >> 1
+
+                # > kernel.py:14: for k in tw.loop(a.shape[1]):
                 k_iterations = a_shape1 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
+                    # > kernel.py:15: acc += a[m, k] @ b[n, k].T
                     mbarrier_wait(full + 8 * stage, phase)
                     tcgen05_fence_after()
-                    slot = shared + 16384 * stage
+                    slot = shared + stage * SLOT_BYTES
                     mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                     tcgen05_fence_after()
-                    operands = shared + 32768 * operand_stage + 131072
+                    operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
-                    acc_at = tensor_memory + 16 * acc_stage
+                    acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                     with cute.arch.elect_one():
-                        tile_descriptor = Int64((operands >> 4) & 16383)
-                        a_descriptor = Int64((slot >> 4) & 16383)
+                        b_tile_descriptor = descriptor(operand_slot)
+                        a_descriptor = descriptor(slot)
                         for step in range_constexpr(8):
                             tcgen05_mma_f16(
                                 acc_at,
-                                tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                a_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                0x8040490,
-                                0 < (adds + step),
+                                b_tile_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                a_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                MMA_128X16X16,
+                                adds + step > 0
                             )
                     adds = Int32(1)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(empty + 8 * stage)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
+                        tcgen05_commit(empty + 8 * stage)
+                    phase, stage = advance(phase, stage, STAGES)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                    operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                    operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                        tcgen05_commit(operand_empty + 8 * operand_stage)
+                    operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
+                        tcgen05_commit(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
@@ -376,120 +418,117 @@ def matmul_kernel(
         acc_phase = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > kernel.py:12: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 15) >> 4
         item = block >> 1
-        column = floordiv_plain(item, m_tiles)
-        row = item - column * m_tiles
-        n0 = 128 * column
-        m0 = 16 * row
+        m0, n0 = tile_origin(item, m_tiles)
+
+        # > kernel.py:14: for k in tw.loop(a.shape[1]):
         acc = [Float32(0.0)] * 8
         k_iterations = a_shape1 >> 7
         for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
+            # > kernel.py:15: acc += a[m, k] @ b[n, k].T
             mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 16384 * stage
+            slot = shared + stage * SLOT_BYTES
             b_tile = [None] * 8
-            row_2 = slot + 512 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
+            row = slot + 512 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
             for i in range_constexpr(2):
-                b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 4096 * i + 4096)
+                b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 4096 * i + B_IN_SLOT)
             b_scales_tile = [None] * 2
-            row_3 = slot + 16 * (lane >> 2) + 512 * (warp & 3) + 256 * (warp >> 2) + 2 * (k & 7)
+            row_2 = slot + 16 * (lane >> 2) + 512 * (warp & 3) + 256 * (warp >> 2) + 2 * (k & 7)
             for i in range_constexpr(2):
-                b_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 12288)
+                b_scales_tile[i : i + 1] = load_shared_2_i32(row_2 + 128 * i + B_SCALES_IN_SLOT)
             b_zeros_tile = [None] * 2
-            row_4 = slot + 16 * (lane >> 2) + 128 * warp + (k & 15)
+            row_3 = slot + 16 * (lane >> 2) + 128 * warp + (k & 15)
             for i in range_constexpr(2):
-                b_zeros_tile[i : i + 1] = load_shared_1_i32(row_4 + 1024 * i + 14336)
+                b_zeros_tile[i : i + 1] = load_shared_1_i32(row_3 + 1024 * i + B_ZEROS_IN_SLOT)
             fence_async()
             mbarrier_arrive(empty + 8 * stage)
-            phase = select_i32(stage == 7, phase ^ 1, phase)
-            stage = select_i32(stage == 7, 0, stage + 1)
+            phase, stage = advance(phase, stage, STAGES)
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operands = shared + 32768 * operand_stage + 131072
-            row_5 = operands + 128 * (lane >> 2) + 1024 * warp + 16384 * ((lane >> 1) & 1)
+            operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+            row_4 = operand_slot + 128 * (lane >> 2) + 1024 * warp + 16384 * ((lane >> 1) & 1)
             for subtile in range_constexpr(2):
-                common = [None] * 1
-                common[0] = b_zeros_tile[subtile] & 255
-                zeros = [None] * 1
-                zeros[0] = spread_zero_u4_bf16(common[0])
+                b_zeros_i32 = b_zeros_tile[subtile] & 255
+                zeros = spread_zero_u4_bf16(b_zeros_i32)
                 decoded = [None] * 16
                 for i in range_constexpr(4):
-                    decoded[4 * i : 4 * i + 4] = center_u4_bf16(b_tile[i + 4 * subtile], zeros[0])
-                tile_out = [None] * 16
-                for i in range_constexpr(16):
-                    tile_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
+                    decoded[4 * i : 4 * i + 4] = center_u4_bf16(b_tile[i + 4 * subtile], zeros)
+                tile_out = [
+                    pick_bytes(
+                        decoded[2 * (i % 2) + 4 * (i // 4)],
+                        decoded[2 * (i % 2) + 4 * (i // 4) + 1],
+                        8738 * (i // 2 % 2) + 21520
+                    )
+                    for i in range(16)
+                ]
                 for i in range_constexpr(4):
                     store_shared_16_i32(
-                        row_5 + 8192 * subtile + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)),
-                        tile_out[4 * i : 4 * i + 4],
+                        row_4 + 8192 * subtile + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)), tile_out[4 * i : 4 * i + 4]
                     )
             fence_async()
             mbarrier_arrive(operand_full + 8 * operand_stage)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            acc_2 = [None] * 8
-            acc_3 = [None] * 8
-            acc_at = tensor_memory + 16 * acc_stage
-            acc_3 = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+            acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+            acc_3 = tmem_load_x2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
             tmem_wait()
             acc_3 = pin(acc_3)
-            common = [None] * 1
-            common[0] = (b_scales_tile[0] & 65535) | ((b_scales_tile[1] & 65535) << 16)
-            common_2 = [None] * 2
-            for i in range_constexpr(2):
-                common_2[i] = widen_bf16(common[0] >> (16 * i))
-            for i in range_constexpr(8):
-                acc_2[i] = acc[i] + (acc_3[i] * common_2[(i // 2) % 2])
+            b_scales_tile_2 = (b_scales_tile[0] & 65535) | ((b_scales_tile[1] & 65535) << 16)
+            b_scales_f32 = [widen_bf16(b_scales_tile_2 >> (16 * i)) for i in range(2)]
+            acc_2 = [acc[i] + acc_3[i] * b_scales_f32[i // 2 % 2] for i in range(8)]
             tcgen05_fence()
             mbarrier_arrive(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
-            for i in range_constexpr(8):
-                acc[i] = acc_2[i]
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+            # > kernel.py:14: for k in tw.loop(a.shape[1]):
+            acc = list(acc_2)
         mailbox = shared + 16 * thread
         if warp == 0:
             with cute.arch.elect_one():
-                mbarrier_expect(shared + 196784, 4096)
+                mbarrier_expect(shared + MAILBOX_BARRIER, 4096)
+
         # The rings become mailboxes once every block has left the loop.
+        # > kernel.py:14: for k in tw.loop(a.shape[1]):
         sync_cluster()
         acc_2 = [Float32(0.0)] * 4
         for owner in range_constexpr(2):
             if rank == owner:
-                for i in range_constexpr(4):
-                    acc_2[i] = acc[i + 4 * owner]
+                acc_2 = [acc[i + 4 * owner] for i in range(4)]
             else:
                 st_async(
                     mailbox + 4096 * ((rank - owner + 1) & 1),
-                    shared + 196784,
+                    shared + MAILBOX_BARRIER,
                     owner,
-                    acc[4 * owner : 4 * owner + 4],
+                    acc[4 * owner : 4 * owner + 4]
                 )
-        mbarrier_wait(shared + 196784, 0)
+        mbarrier_wait(shared + MAILBOX_BARRIER, 0)
         theirs = load_shared_16_f32(mailbox)
-        for j in range_constexpr(4):
-            acc_2[j] = acc_2[j] + theirs[j]
-        staging = shared + 2048 * warp + 4096
+        acc_2 = [acc_2[j] + theirs[j] for j in range(4)]
+
+        # > kernel.py:16: c[m, n] = acc
+        staging = shared + 2048 * warp + C_STAGING
         tma_store_wait_0()
-        c_out = [None] * 2
-        for i in range_constexpr(2):
-            c_out[i] = pack_bf16(acc_2[2 * i], acc_2[2 * i + 1])
+        c_out = [pack_bf16(acc_2[2 * i], acc_2[2 * i + 1]) for i in range(2)]
         tma_store_wait_1()
         sync_warp()
-        store_matrix_2_transposed(staging + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)), c_out)
+        store_matrix_x2_transposed(staging + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)), c_out)
         fence_async()
         sync_warp()
         with cute.arch.elect_one():
-            tma_store_2(map_address(c_map), staging, n0 + 32 * (warp & 3) + 16 * (warp >> 2), m0 + 8 * rank)
-        for last in cutlass.range(2, unroll=1):
+            tma_store_2d(map_address(c_map), staging, n0 + 32 * (warp & 3) + 16 * (warp >> 2), m0 + 8 * rank)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
         tma_store_wait_0()
-        sync_warps_256()
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_32(tensor_memory)
+            tmem_free_32_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -498,7 +537,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -507,42 +547,21 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    b_zeros: Int64,
-    b_zeros_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, b_shape0: Int32, b_shape1: Int32, b: Int64,
+    b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64, b_zeros: Int64, b_zeros_stride0: Int64, c_shape0: Int32,
+    c_shape1: Int32, c: Int64, c_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 8), swizzle=32
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 16), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(64, 128), swizzle=64
-    )
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 8), swizzle=32)
+    a_map = tensor_map(a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 16), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(64, 128), swizzle=64)
     b_scales_map = tensor_map(
         b_scales, cutlass.Uint16, (b_shape1 >> 7, b_shape0), (b_scales_stride0,), box=(8, 128), swizzle=16
     )
     b_zeros_map = tensor_map(
         b_zeros, cutlass.Uint8, (b_shape1 >> 7, b_shape0), (b_zeros_stride0,), box=(16, 128), swizzle=16
     )
-    matmul_kernel(
-        c_map, a_map, b_map, b_scales_map, b_zeros_map, a_shape1, c_shape0
-    ).launch(
+    matmul_kernel(c_map, a_map, b_map, b_scales_map, b_zeros_map, a_shape1, c_shape0).launch(
         grid=(2 * (((c_shape0 + 15) >> 4) * (c_shape1 >> 7)), 1, 1),
         block=(320, 1, 1),
         cluster=(2, 1, 1),

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -50,7 +60,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def tmem_alloc_512_pair(address):
+def tmem_alloc_512_columns_pair(address):
     ptx("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;")
 
@@ -75,11 +85,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -88,7 +93,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1_pair(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d_pair(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -96,12 +101,13 @@ def tma_load_2_1_pair(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier & ~(1 << 24), *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tcgen05_mma_i8_pair(sums, a, b, instruction, adds):
@@ -109,7 +115,7 @@ def tcgen05_mma_i8_pair(sums, a, b, instruction, adds):
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_2_pair(barrier):
+def tcgen05_commit_2_blocks_pair(barrier):
     text = """{
         .reg .b16 blocks;  mov.b16 blocks, 3;
         tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [$0], blocks;
@@ -121,7 +127,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -162,7 +168,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -170,7 +176,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -180,39 +186,66 @@ def mbarrier_arrive_first(barrier):
     ptx(text, barrier & ~(1 << 24))
 
 
-def tmem_free_512_pair(base):
+def tmem_free_512_columns_pair(base):
     ptx("tcgen05.dealloc.cta_group::2.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, rank):
+    """Where the tiles of a work item start."""
+    band = 8 * floordiv_plain(item, 8 * n_tiles)
+    height = cutlass.min(m_tiles - band, 8)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 256 * column
+    m0 = 256 * row + 128 * rank
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def scaled_matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    a_shape1: Int32,
-    a_scale: Int64,
-    b_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, a_shape1: Int32, a_scale: Int64, b_scale: Int64,
+    c_shape0: Int32, c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, a_scale, b_scale, c_shape0, c_shape1, processors)
+
+    ACC_BARRIERS = 213088
+    ACC_SLOT_COLUMNS = 256
+    ACC_STAGES = 2
+    BARRIERS = 212992
+    B_IN_SLOT = 16384
+    C_STAGING = 196608
+    EXPECTED_BYTES = 65536
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_256X256X32 = 0x104004A0  # the instruction descriptor: i8 by i8
+    SLOT_BYTES = 32768
+    STAGES = 6
+    TENSOR_BASE = 213120
+
+    # From byte 0 of shared memory, 6 slots of 32768 bytes: a at 0, b at 16384.
+    # From column 0 of tensor memory, 2 slots of 256 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 6 slots of 32768 bytes: a at 0, b at 16384.
-    # From column 0 of tensor memory, 2 slots of 256 columns.
-    full = shared + 212992
-    empty = full + 48
-    acc_full = shared + 213088
-    acc_empty = acc_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -229,44 +262,43 @@ def scaled_matmul_kernel(
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
-        tmem_alloc_512_pair(shared + 213120)
+        tmem_alloc_512_columns_pair(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 213120)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load a and b.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = c_shape1 >> 8
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    band = 8 * floordiv_plain(item, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 256 * column
-                    m0 = 256 * row + 128 * rank
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 7
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 32768 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         if rank == 0:
-                            mbarrier_expect(barrier, 65536)
-                        tma_load_2_1_pair(slot, map_address(a_map), barrier, 128 * k, m0)
-                        tma_load_2_1_pair(slot + 16384, map_address(b_map), barrier, 128 * k, n0 + 128 * rank)
-                        phase = select_i32(stage == 5, phase ^ 1, phase)
-                        stage = select_i32(stage == 5, 0, stage + 1)
-                for last in cutlass.range(6, unroll=1):
+                            mbarrier_expect(barrier, EXPECTED_BYTES)
+                        tma_load_2d_pair(slot, map_address(a_map), barrier, 128 * k, m0)
+                        tma_load_2d_pair(slot + B_IN_SLOT, map_address(b_map), barrier, 128 * k, n0 + 128 * rank)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 5, phase ^ 1, phase)
-                    stage = select_i32(stage == 5, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 5: multiply.
             if (warp == 5) & (rank == 0):
@@ -276,110 +308,112 @@ def scaled_matmul_kernel(
                 phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = c_shape1 >> 8
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     k_iterations = a_shape1 >> 7
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 32768 * stage
-                        acc_at = tensor_memory + 256 * acc_stage
+                        slot = shared + stage * SLOT_BYTES
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            a_descriptor = Int64((slot >> 4) & 16383)
-                            b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                            a_descriptor = descriptor(slot)
+                            b_descriptor = descriptor(slot, B_IN_SLOT)
                             for step in range_constexpr(4):
                                 tcgen05_mma_i8_pair(
                                     acc_at,
-                                    a_descriptor + 2 * step + 0x4000404000010000,
-                                    b_descriptor + 2 * step + 0x4000404000010000,
-                                    0x104004A0,
-                                    0 < (adds + step),
+                                    a_descriptor + 2 * step + K_MAJOR_128,
+                                    b_descriptor + 2 * step + K_MAJOR_128,
+                                    MMA_256X256X32,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2_pair(empty + 8 * stage)
-                        phase = select_i32(stage == 5, phase ^ 1, phase)
-                        stage = select_i32(stage == 5, 0, stage + 1)
+                            tcgen05_commit_2_blocks_pair(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     with cute.arch.elect_one():
-                        tcgen05_commit_2_pair(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                for last in cutlass.range(2, unroll=1):
+                        tcgen05_commit_2_blocks_pair(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(ACC_STAGES, unroll=1):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         acc_stage = Int32(0)
         acc_phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = c_shape1 >> 8
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-            band = 8 * floordiv_plain(item, 8 * n_tiles)
-            height = cutlass.min(m_tiles - band, 8)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 256 * column
-            m0 = 256 * row + 128 * rank
+            m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+            # > kernel.py:14: c[m, n] = acc * a_scale[m][:, None] * b_scale[n][None, :]
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            staging = shared + 4096 * warp + 196608
+            staging = shared + 4096 * warp + C_STAGING
             tma_store_wait_0()
             lanes = 2097152 * warp
             a_scale_at = a_scale + 4 * Int64(m0 + (lane >> 2) + 32 * warp)
             b_scale_at = b_scale + 4 * Int64(n0 + 2 * (lane & 3))
-            row_2 = staging + 128 * (lane & 15)
+            row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(8):
-                acc = [None] * 32
-                acc_at = tensor_memory + 256 * acc_stage
-                acc = tmem_load_8(lanes + acc_at + 1048576 * (subtile // 4) + 64 * (subtile % 4))
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc = tmem_load_x8(lanes + acc_at + 1048576 * (subtile // 4) + 64 * (subtile % 4))
                 tmem_wait()
                 acc = pin(acc)
-                acc_2 = [None] * 32
-                for i in range_constexpr(32):
-                    acc_2[i] = bits_f32(acc[i])
+                acc_2 = [bits_f32(acc[i]) for i in range(32)]
                 a_scale_tile = [None] * 2
                 for i in range_constexpr(2):
                     a_scale_tile[i : i + 1] = load_global_4_f32(a_scale_at + 64 * (subtile // 4) + 32 * i, True)
                 b_scale_tile = [None] * 16
                 for i in range_constexpr(8):
                     b_scale_tile[2 * i : 2 * i + 2] = load_global_8_f32(b_scale_at + 256 * (subtile % 4) + 32 * i, True)
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_bf16((Float32(acc_2[2 * i]) * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2)], (Float32(acc_2[2 * i + 1]) * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2) + 1])
+                c_out = [
+                    pack_bf16(
+                        Float32(acc_2[2 * i]) * a_scale_tile[i % 2] * b_scale_tile[2 * (i // 2)],
+                        Float32(acc_2[2 * i + 1]) * a_scale_tile[i % 2] * b_scale_tile[2 * (i // 2) + 1]
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        c_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(
+                    tma_store_2d(
                         map_address(c_map),
                         staging + 2048 * (subtile % 2),
                         n0 + 64 * (subtile % 4),
-                        m0 + 32 * warp + 16 * (subtile // 4),
+                        m0 + 32 * warp + 16 * (subtile // 4)
                     )
             tcgen05_fence()
             mbarrier_arrive_first(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
         tma_store_wait_0()
     sync_cluster()
     if warp == 2:
         tcgen05_fence_after()
-        tmem_free_512_pair(tensor_memory)
+        tmem_free_512_columns_pair(tensor_memory)
 
 
 # ---- Host ----
@@ -388,7 +422,8 @@ def scaled_matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -397,35 +432,15 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def scaled_matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scale: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scale: Int64, b_shape0: Int32, b_shape1: Int32,
+    b: Int64, b_stride0: Int64, b_scale: Int64, c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64,
+    processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1, a_shape0), (a_stride0,), box=(128, 128), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1, b_shape0), (b_stride0,), box=(128, 128), swizzle=128
-    )
-    scaled_matmul_kernel(
-        c_map, a_map, b_map, a_shape1, a_scale, b_scale, c_shape0, c_shape1, processors
-    ).launch(
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1, a_shape0), (a_stride0,), box=(128, 128), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1, b_shape0), (b_stride0,), box=(128, 128), swizzle=128)
+    scaled_matmul_kernel(c_map, a_map, b_map, a_shape1, a_scale, b_scale, c_shape0, c_shape1, processors).launch(
         grid=(2 * cutlass.min(((c_shape0 + 255) >> 8) * (c_shape1 >> 8), (processors + 1) >> 1), 1, 1),
         block=(192, 1, 1),
         cluster=(2, 1, 1),

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -84,118 +85,104 @@ def store_global_8_f32(address, words, valid):
 
 @cute.kernel
 def join_kernel(
-    parts_shape0: Int32,
-    parts_shape1: Int32,
-    parts_shape2: Int32,
-    parts: Int64,
-    parts_stride0: Int64,
-    parts_stride1: Int64,
-    part_lse_shape0: Int32,
-    part_lse: Int64,
-    part_lse_stride0: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    lse: Int64,
+    parts_shape0: Int32, parts_shape1: Int32, parts_shape2: Int32, parts: Int64, parts_stride0: Int64,
+    parts_stride1: Int64, part_lse_shape0: Int32, part_lse: Int64, part_lse_stride0: Int64, o_shape0: Int32,
+    o_shape1: Int32, o: Int64, o_stride0: Int64, lse: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", parts_shape0, parts_shape1, parts_shape2, parts, parts_stride0, parts_stride1)
     ptx("", part_lse_shape0, part_lse, part_lse_stride0, o_shape0, o_shape1, o)
     ptx("", o_stride0, lse)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > paged.py:104: for m in tw.grid(o.shape[0]):
     item = block
     m0 = 2 * item
+
+    # > paged.py:105: top, total, acc = tw.full(m, value=torch.finfo(torch.float32).min), tw.zeros(m), tw.zeros(m, o ...
     acc = [Float32(0.0)] * 8
     top = [Float32(-3.4028234663852886e+38)] * 2
     total = [Float32(0.0)] * 2
+
+    # > paged.py:106: for s in tw.loop(parts.shape[0]):
     s_iterations = (parts_shape0 + 1) >> 1
     for s in cutlass.range(s_iterations, unroll=1):
-        own = [None] * 4
+        # > paged.py:107: own = part_lse[s, m] * LOG2_E
         part_lse_tile = [None] * 4
         s_left = part_lse_shape0 - 2 * s
         part_lse_at = part_lse + Int64(2 * s) * Int32(part_lse_stride0) + 4 * Int64(m0)
         for i in range_constexpr(2):
             part_lse_tile[2 * i : 2 * i + 2] = load_global_8_f32(
-                part_lse_at + Int64(i) * Int32(part_lse_stride0),
-                i < s_left,
+                part_lse_at + Int64(i) * Int32(part_lse_stride0), i < s_left
             )
-        for i in range_constexpr(4):
-            own[i] = part_lse_tile[i] * Float32(1.4426950216293335)
-        tile = [None] * 2
+        own = [part_lse_tile[i] * Float32(1.4426950216293335) for i in range(4)]
+
+        # > paged.py:108: new_top = tw.maximum(top, own.max(0))
         s_first = 2 * s
-        for i in range_constexpr(2):
-            tile[i] = (s_first + i) < parts_shape0
-        total_2 = [Float32(float("nan"))] * 2
+        s_inside = [s_first + i < parts_shape0 for i in range(2)]
+        own_max = [Float32(NAN)] * 2
         for i in range_constexpr(4):
-            total_2[i % 2] = max_f32(total_2[i % 2], select_f32(tile[i // 2], own[i], Float32(float("nan"))))
-        new_top = [None] * 2
-        for i in range_constexpr(2):
-            new_top[i] = max_f32(top[i], total_2[i])
-        weight = [None] * 4
-        for i in range_constexpr(4):
-            weight[i] = exp2_f32(own[i] - new_top[i % 2])
-        decay = [None] * 2
-        for i in range_constexpr(2):
-            decay[i] = exp2_f32(top[i] - new_top[i])
+            own_max[i % 2] = max_f32(own_max[i % 2], select_f32(s_inside[i // 2], own[i], Float32(NAN)))
+        new_top = [max_f32(top[i], own_max[i]) for i in range(2)]
+
+        # > paged.py:109: weight, decay = tw.exp2(own - new_top[None, :]), tw.exp2(top - new_top)
+        weight = [exp2_f32(own[i] - new_top[i % 2]) for i in range(4)]
+        decay = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+        # > paged.py:110: acc = acc * decay[:, None] + (weight[:, :, None] * parts[s, m, :]).sum(0)
         parts_tile = [None] * 16
         s_left_2 = parts_shape0 - 2 * s
         m_left = parts_shape1 - m0
         whole512_left = parts_shape2 - 4 * lane - 128 * warp
-        parts_at = parts + Int64(2 * s) * Int32(parts_stride0) + Int64(m0) * Int32(parts_stride1) + 4 * Int64(4 * lane + 128 * warp)
+        parts_at = (
+            parts + Int64(2 * s) * Int32(parts_stride0) + Int64(m0) * Int32(parts_stride1)
+            + 4 * Int64(4 * lane + 128 * warp)
+        )
         for i in range_constexpr(4):
             parts_tile[4 * i : 4 * i + 4] = load_global_16_f32_once(
                 parts_at + Int64(i // 2) * Int32(parts_stride0) + Int64(i % 2) * Int32(parts_stride1),
-                (((i // 2) < s_left_2) & ((i % 2) < m_left)) & (0 < whole512_left),
+                ((i // 2 < s_left_2) & (i % 2 < m_left)) & (whole512_left > 0)
             )
-        total_3 = [Float32(0.0)] * 8
+        weight_sum = [Float32(0.0)] * 8
         for i in range_constexpr(16):
-            total_3[i % 8] = total_3[i % 8] + select_f32(tile[i // 8], weight[i // 4] * parts_tile[i], Float32(0.0))
-        acc_2 = [None] * 8
-        for i in range_constexpr(8):
-            acc_2[i] = (acc[i] * decay[i // 4]) + total_3[i]
-        total_4 = [Float32(0.0)] * 2
+            weight_sum[i % 8] = (
+                weight_sum[i % 8] + select_f32(s_inside[i // 8], weight[i // 4] * parts_tile[i], Float32(0.0))
+            )
+        acc_2 = [acc[i] * decay[i // 4] + weight_sum[i] for i in range(8)]
+
+        # > paged.py:111: top, total = new_top, total * decay + weight.sum(0)
+        weight_sum_2 = [Float32(0.0)] * 2
         for i in range_constexpr(4):
-            total_4[i % 2] = total_4[i % 2] + select_f32(tile[i // 2], weight[i], Float32(0.0))
-        total_5 = [None] * 2
-        for i in range_constexpr(2):
-            total_5[i] = (total[i] * decay[i]) + total_4[i]
-        for i in range_constexpr(8):
-            acc[i] = acc_2[i]
-        for i in range_constexpr(2):
-            top[i] = new_top[i]
-        for i in range_constexpr(2):
-            total[i] = total_5[i]
-    common = [None] * 2
-    for i in range_constexpr(2):
-        common[i] = total[i] == Float32(0.0)
-    common_2 = [None] * 2
-    for i in range_constexpr(2):
-        common_2[i] = div_f32(Float32(1.0), total[i])
-    common_3 = [None] * 2
-    for i in range_constexpr(2):
-        common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-    o_out = [None] * 4
-    for i in range_constexpr(4):
-        o_out[i] = pack_bf16(acc[2 * i] * common_3[i // 2], acc[2 * i + 1] * common_3[i // 2])
+            weight_sum_2[i % 2] = weight_sum_2[i % 2] + select_f32(s_inside[i // 2], weight[i], Float32(0.0))
+        total_2 = [total[i] * decay[i] + weight_sum_2[i] for i in range(2)]
+
+        # > paged.py:106: for s in tw.loop(parts.shape[0]):
+        acc = list(acc_2)
+        top = list(new_top)
+        total = list(total_2)
+
+    # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(total)) * math. ...
+    total_test = [total[i] == Float32(0.0) for i in range(2)]
+    total_quotient = [div_f32(Float32(1.0), total[i]) for i in range(2)]
+    total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+    # > paged.py:112: o[m, :], lse[m] = finish(top, total, acc)
+    o_out = [pack_bf16(acc[2 * i] * total_chosen[i // 2], acc[2 * i + 1] * total_chosen[i // 2]) for i in range(4)]
     m_left = o_shape0 - m0
     whole512_left = o_shape1 - 4 * lane - 128 * warp
     o_at = o + Int64(m0) * Int32(o_stride0) + 2 * Int64(4 * lane + 128 * warp)
     for i in range_constexpr(2):
         store_global_8_i32(
-            o_at + Int64(i) * Int32(o_stride0),
-            o_out[2 * i : 2 * i + 2],
-            (i < m_left) & (0 < whole512_left),
+            o_at + Int64(i) * Int32(o_stride0), o_out[2 * i : 2 * i + 2], (i < m_left) & (whole512_left > 0)
         )
     is_owner = (lane == 0) & (warp == 0)
-    lse_out = [None] * 2
-    for i in range_constexpr(2):
-        lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
+    lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(2)]
     store_global_8_f32(lse + 4 * Int64(m0), lse_out, is_owner)
 
 
@@ -204,20 +191,9 @@ def join_kernel(
 
 @cute.jit
 def join(
-    parts_shape0: Int32,
-    parts_shape1: Int32,
-    parts_shape2: Int32,
-    parts: Int64,
-    parts_stride0: Int64,
-    parts_stride1: Int64,
-    part_lse_shape0: Int32,
-    part_lse: Int64,
-    part_lse_stride0: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    lse: Int64,
+    parts_shape0: Int32, parts_shape1: Int32, parts_shape2: Int32, parts: Int64, parts_stride0: Int64,
+    parts_stride1: Int64, part_lse_shape0: Int32, part_lse: Int64, part_lse_stride0: Int64, o_shape0: Int32,
+    o_shape1: Int32, o: Int64, o_stride0: Int64, lse: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     join_kernel(

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,27 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def floordiv_i32(x, y):
+    """Floors, and gives 0 for a divisor of 0."""
+    text = """{
+        .reg .pred off, zero; .reg .s32 q, r, signs;
+        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
+        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
+        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
+        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
+    }"""
+    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +68,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_256(address):
+def tmem_alloc_256_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 256;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,25 +93,9 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def load_global_4_i32(address, valid):
     zeros = [Int32(0)] * 1
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
-
-
-def floordiv_i32(x, y):
-    """Floors, and gives 0 for a divisor of 0."""
-    text = """{
-        .reg .pred off, zero; .reg .s32 q, r, signs;
-        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
-        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
-        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
-        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
-    }"""
-    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
 def store_shared_4_i32(address, words):
@@ -100,11 +106,6 @@ def select_bool(condition, x, y):
     return Boolean(cutlass.select_(Boolean(condition), Boolean(x), Boolean(y)))
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -113,7 +114,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
@@ -129,12 +130,17 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def tcgen05_mma_f16(sums, a, b, instruction, adds):
     text = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $2, $3, $4;"
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -154,7 +160,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -181,7 +187,7 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def sync_warps_128():
+def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
 
@@ -210,7 +216,7 @@ def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -231,63 +237,95 @@ def store_global_8_f32(address, words, valid):
     ptx("@$1 st.global.v2.b32 [$0], {$2, $3};", address, valid, *words)
 
 
-def tmem_free_256(base):
+def tmem_free_256_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 256;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_place(item, processors, s_tiles, h_tiles, b_tiles):
+    """A work item's place along each axis. One of them counts from the longest loop down."""
+    lap = floordiv_plain(item, processors)
+    last_lap = floordiv_i32(s_tiles * h_tiles * b_tiles - 1, processors)
+    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
+    longer = floordiv_plain(dealt, s_tiles * h_tiles)
+    plane = dealt - longer * (s_tiles * h_tiles)
+    rest = floordiv_plain(plane, h_tiles)
+    h_tile = plane - rest * h_tiles
+    b_place = longer
+    h_place = h_tile
+    s_place = rest
+    return b_place, s_place, h_place
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def decode_latent_kernel(
-    q_map: cute.CopyAtom,
-    cache_map: cute.CopyAtom,
-    cache_shape0: Int32,
-    cache_shape1: Int32,
-    table_shape1: Int32,
-    table: Int64,
-    table_stride0: Int64,
-    lens: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse_shape2: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_map: cute.CopyAtom, cache_map: cute.CopyAtom, cache_shape0: Int32, cache_shape1: Int32, table_shape1: Int32,
+    table: Int64, table_stride0: Int64, lens: Int64, o_shape0: Int32, o_shape1: Int32, o_shape2: Int32, o_shape3: Int32,
+    o: Int64, o_stride0: Int64, o_stride1: Int64, o_stride2: Int64, lse_shape2: Int32, lse: Int64, lse_stride0: Int64,
+    lse_stride1: Int64, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", cache_shape0, cache_shape1, table_shape1, table, table_stride0, lens)
     ptx("", o_shape0, o_shape1, o_shape2, o_shape3, o, o_stride0)
     ptx("", o_stride1, o_stride2, lse_shape2, lse, lse_stride0, lse_stride1)
     ptx("", scale, processors)
+
+    ACC_BARRIERS = 195120
+    ACC_BARRIERS_2 = 195152
+    ACC_COLUMN = 32
+    ACC_SLOT_COLUMNS = 16
+    ACC_SLOT_COLUMNS_2 = 64
+    ACC_STAGES = 2
+    CACHE_BARRIERS = 195104
+    CACHE_RING = 36864
+    CACHE_SLOT_BYTES = 147456
+    CACHE_STAGES = 1
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MAX_BUFFER = 192512
+    MMA_128X16X16 = 0x8040490  # the instruction descriptor: bf16 by bf16
+    MMA_128X16X16_2 = 0x8048490  # the instruction descriptor: bf16 by bf16
+    MN_MAJOR_128 = 0x4000404004000000  # swizzle 128, leading offset 16384, stride 1024
+    OPERAND_BARRIERS = 195184
+    OPERAND_RING = 184320
+    OPERAND_SLOT_BYTES = 4096
+    OPERAND_STAGES = 2
+    Q_BARRIERS = 195072
+    Q_SLOT_BYTES = 18432
+    Q_STAGES = 2
+    RANK_TABLES = 193024
+    TENSOR_BASE = 195216
+    TOTAL_BUFFER = 192768
+
+    # From byte 0 of shared memory, 2 slots of 18432 bytes: q at 0.
+    # From byte 36864 of shared memory, 1 slot of 147456 bytes: cache at 0.
+    # From byte 184320 of shared memory, 2 slots of 4096 bytes: p_tile at 0.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
+    # From column 32 of tensor memory, 2 slots of 64 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 2 slots of 18432 bytes: q at 0.
-    # From byte 36864, 1 slots of 147456 bytes: cache at 0.
-    # From byte 184320, 2 slots of 4096 bytes: a tile at 0.
-    # From column 0 of tensor memory, 2 slots of 16 columns.
-    # From column 32 of tensor memory, 2 slots of 64 columns.
-    full = shared + 195072
-    empty = full + 16
-    full_2 = shared + 195104
-    empty_2 = full_2 + 8
-    acc_full = shared + 195120
-    acc_empty = acc_full + 16
-    acc_full_2 = shared + 195152
-    acc_empty_2 = acc_full_2 + 16
-    operand_full = shared + 195184
-    operand_empty = operand_full + 16
+    q_full = shared + Q_BARRIERS
+    q_empty = q_full + 8 * Q_STAGES
+    cache_full = shared + CACHE_BARRIERS
+    cache_empty = cache_full + 8 * CACHE_STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    acc_full_2 = shared + ACC_BARRIERS_2
+    acc_empty_2 = acc_full_2 + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(q_map))
@@ -295,10 +333,10 @@ def decode_latent_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(2):
-                mbarrier_init(full + 8 * i, 1)
-                mbarrier_init(empty + 8 * i, 1)
-            mbarrier_init(full_2, 1)
-            mbarrier_init(empty_2, 1)
+                mbarrier_init(q_full + 8 * i, 1)
+                mbarrier_init(q_empty + 8 * i, 1)
+            mbarrier_init(cache_full, 1)
+            mbarrier_init(cache_empty, 1)
             for i in range_constexpr(2):
                 mbarrier_init(acc_full + 8 * i, 1)
                 mbarrier_init(acc_empty + 8 * i, 4)
@@ -310,335 +348,374 @@ def decode_latent_kernel(
                 mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_256(shared + 195216)
+        tmem_alloc_256_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 195216)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
+
     # The order of b, from its longest loop down.
     wait_for_predecessor()
-    ranked = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape0) * ((o_shape2 + 15) >> 4))), o_shape1, 0)
+    ranked = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape0 * ((o_shape2 + 15) >> 4)), o_shape1, 0)
     for first in cutlass.range(warp * 32, ranked, 192, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
+
+        # > paged.py:91: for b, s, h in tw.grid(tw.each(batches), tw.each(parts), heads):
         s = Int32(0)
+
+        # > paged.py:42: length = tw.minimum(lens[b], room)
         lens_tile = load_global_4_i32(lens + 4 * Int64(index), True)
-        number = lens_tile[0]
-        length = cutlass.min(number, table_shape1 * cache_shape1)
-        number_2 = length + (128 * o_shape0)
-        number_3 = number_2 - Int32(1)
-        number_4 = floordiv_i32(number_3, 128 * o_shape0)
-        share = number_4 * Int32(128)
+        lens_value = lens_tile[0]
+        length = cutlass.min(lens_value, table_shape1 * cache_shape1)
+
+        # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+        length_sum = length + 128 * o_shape0
+        length_difference = length_sum - Int32(1)
+        length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+        share = length_quotient * Int32(128)
+
+        # > paged.py:45: start = s * share if window is None else s * share + length - seen
         start = s * share
+
+        # > paged.py:46: return length, start, start + share
         stop = start + share
-        number_5 = cutlass.max(length, Int32(0))
-        number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-        number_7 = cutlass.max(start, Int32(0))
-        number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-        number_9 = cutlass.max(stop, Int32(0))
-        number_10 = cutlass.min(number_9, number_6)
-        number_11 = cutlass.max(number_10, number_8)
-        j_start = number_8
-        j_stop = number_11
+
+        # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+        length_max = cutlass.max(length, Int32(0))
+        length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+        start_max = cutlass.max(start, Int32(0))
+        start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+        stop_max = cutlass.max(stop, Int32(0))
+        stop_min = cutlass.min(stop_max, length_min)
+        stop_max_2 = cutlass.max(stop_min, start_min)
+        j_start = start_min
+        j_stop = stop_max_2
         word_2 = [j_stop - j_start] * 1
-        store_shared_4_i32(shared + 4 * index + 193024, word_2)
+        store_shared_4_i32(shared + 4 * index + RANK_TABLES, word_2)
     sync_block()
     for first in cutlass.range(warp * 32, ranked, 192, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
-        length = load_shared_4_i32(shared + 4 * index + 193024)
+        length = load_shared_4_i32(shared + 4 * index + RANK_TABLES)
         place = Int32(0)
         for other in cutlass.range(ranked, unroll=1):
-            theirs = load_shared_4_i32(shared + 4 * other + 193024)
+            theirs = load_shared_4_i32(shared + 4 * other + RANK_TABLES)
             place = place + select_i32(select_bool(other < index, length[0] <= theirs[0], length[0] < theirs[0]), 1, 0)
         word_2 = [index] * 1
-        store_shared_4_i32(shared + 4 * place + 194048, word_2)
+        store_shared_4_i32(shared + 4 * place + RANK_TABLES + 1024, word_2)
     sync_block()
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load q and cache.
         if warp == 4:
             wait_for_predecessor()
-            stage = Int32(0)
-            phase = Int32(0)
-            stage_2 = Int32(0)
-            phase_2 = Int32(0)
+            q_stage = Int32(0)
+            q_phase = Int32(0)
+            cache_stage = Int32(0)
+            cache_phase = Int32(0)
+
+            # > paged.py:91: for b, s, h in tw.grid(tw.each(batches), tw.each(parts), heads):
             b_tiles = o_shape1
             s_tiles = o_shape0
             h_tiles = (o_shape2 + 15) >> 4
-            for item in cutlass.range(block, (b_tiles * s_tiles) * h_tiles, processors, unroll=1):
-                lap = floordiv_plain(item, processors)
-                last_lap = floordiv_i32((s_tiles * h_tiles) * b_tiles - 1, processors)
-                dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                longer = floordiv_plain(dealt, s_tiles * h_tiles)
-                plane = dealt - longer * (s_tiles * h_tiles)
-                rest = floordiv_plain(plane, h_tiles)
-                h_tile = plane - rest * h_tiles
-                b_ranked = longer
-                ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape0) * ((o_shape2 + 15) >> 4))), o_shape1, 0)
-                if 0 < ranked_2:
-                    index = load_shared_4_i32(shared + 4 * b_ranked + 194048)
-                    b_ranked = index[0]
-                b = b_ranked
-                h0 = 16 * h_tile
-                s = rest
-                slot = shared + 18432 * stage
-                mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                barrier = full + 8 * stage
+            for item in cutlass.range(block, b_tiles * s_tiles * h_tiles, processors, unroll=1):
+                b_place, s_place, h_place = tile_place(item, processors, s_tiles, h_tiles, b_tiles)
+                ranked_2 = select_i32(
+                    (o_shape1 < 257) & (processors < o_shape1 * o_shape0 * ((o_shape2 + 15) >> 4)), o_shape1, 0
+                )
+                if ranked_2 > 0:
+                    index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                    b_place = index[0]
+                b = b_place
+                h0 = 16 * h_place
+                s = s_place
+
+                # > paged.py:92: query, factor = q[b, h, :], scaled(scale * LOG2_E, k_scale, 0)
+                q_slot = shared + q_stage * Q_SLOT_BYTES
+                mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                q_barrier = q_full + 8 * q_stage
                 with cute.arch.elect_one():
-                    mbarrier_expect(barrier, 18432)
+                    mbarrier_expect(q_barrier, Q_SLOT_BYTES)
                     for panel in range_constexpr(9):
-                        tma_load_3_1(slot + 2048 * panel, map_address(q_map), barrier, 64 * panel, h0, b)
-                phase = select_i32(stage == 1, phase ^ 1, phase)
-                stage = select_i32(stage == 1, 0, stage + 1)
+                        tma_load_3d(q_slot + 2048 * panel, map_address(q_map), q_barrier, 64 * panel, h0, b)
+                q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+                # > paged.py:42: length = tw.minimum(lens[b], room)
                 lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-                number = lens_tile[0]
-                length = cutlass.min(number, table_shape1 * cache_shape1)
-                number_2 = length + (128 * o_shape0)
-                number_3 = number_2 - Int32(1)
-                number_4 = floordiv_i32(number_3, 128 * o_shape0)
-                share = number_4 * Int32(128)
+                lens_value = lens_tile[0]
+                length = cutlass.min(lens_value, table_shape1 * cache_shape1)
+
+                # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+                length_sum = length + 128 * o_shape0
+                length_difference = length_sum - Int32(1)
+                length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+                share = length_quotient * Int32(128)
+
+                # > paged.py:45: start = s * share if window is None else s * share + length - seen
                 start = s * share
+
+                # > paged.py:46: return length, start, start + share
                 stop = start + share
-                number_5 = cutlass.max(length, Int32(0))
-                number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-                number_7 = cutlass.max(start, Int32(0))
-                number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-                number_9 = cutlass.max(stop, Int32(0))
-                number_10 = cutlass.min(number_9, number_6)
-                number_11 = cutlass.max(number_10, number_8)
-                j_start = number_8
-                j_stop = number_11
+
+                # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+                length_max = cutlass.max(length, Int32(0))
+                length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+                start_max = cutlass.max(start, Int32(0))
+                start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+                stop_max = cutlass.max(stop, Int32(0))
+                stop_min = cutlass.min(stop_max, length_min)
+                stop_max_2 = cutlass.max(stop_min, start_min)
+                j_start = start_min
+                j_stop = stop_max_2
                 j_iterations = ((j_stop + 127) >> 7) - (j_start >> 7)
                 for j in cutlass.range(j_iterations, unroll=1):
-                    slot_2 = shared + 147456 * stage_2 + 36864
-                    common = [None] * 1
-                    common[0] = (j_start + 128 * j + 64 * (lane & 1)) + Int32(0)
+                    # > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+                    cache_slot = shared + cache_stage * CACHE_SLOT_BYTES + CACHE_RING
+                    j_sum = j_start + 128 * j + 64 * (lane & 1) + Int32(0)
                     table_tile = load_global_4_i32(
-                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(common[0] >> Int32(6)),
-                        ((0 <= (common[0] >> Int32(6))) & ((common[0] >> Int32(6)) < table_shape1)) & (0 < (j_stop - j_start - 128 * j - 64 * (lane & 1))),
+                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(j_sum >> Int32(6)),
+                        (((j_sum >> Int32(6)) >= 0) & ((j_sum >> Int32(6)) < table_shape1))
+                        & (j_stop - j_start - 128 * j - 64 * (lane & 1) > 0)
                     )
                     row = j_start + 128 * j + 64 * (lane & 1)
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(63)
-                    starts = [None] * 1
-                    starts[0] = select_i32(row < j_stop, position, cache_shape0)
-                    starts_2 = [None] * 1
-                    starts_2[0] = select_i32(row < j_stop, position_2, cache_shape1)
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    barrier_2 = full_2 + 8 * stage_2
+                    position_2 = j_sum & Int32(63)
+                    starts = select_i32(row < j_stop, position, cache_shape0)
+                    starts_2 = select_i32(row < j_stop, position_2, cache_shape1)
+                    mbarrier_wait(cache_empty + 8 * cache_stage, cache_phase ^ 1)
+                    cache_barrier = cache_full + 8 * cache_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 147456)
+                        mbarrier_expect(cache_barrier, CACHE_SLOT_BYTES)
                     for run in cutlass.range(2, unroll=1):
                         corner = [None] * 2
-                        corner[0] = shuffle_i32(starts[0], run)
-                        corner[1] = shuffle_i32(starts_2[0], run)
+                        corner[0] = shuffle_i32(starts, run)
+                        corner[1] = shuffle_i32(starts_2, run)
                         with cute.arch.elect_one():
                             for panel_2 in range_constexpr(9):
-                                tma_load_3_1(
-                                    slot_2 + 16384 * panel_2 + 8192 * run,
+                                tma_load_3d(
+                                    cache_slot + 16384 * panel_2 + 8192 * run,
                                     map_address(cache_map),
-                                    barrier_2,
+                                    cache_barrier,
                                     64 * panel_2,
                                     corner[1],
-                                    corner[0],
+                                    corner[0]
                                 )
-                    phase_2 = select_i32(stage_2 == 0, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 0, 0, stage_2 + 1)
-            for last in cutlass.range(2, unroll=1):
-                mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                phase = select_i32(stage == 1, phase ^ 1, phase)
-                stage = select_i32(stage == 1, 0, stage + 1)
-            for last in cutlass.range(1, unroll=1):
-                mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                phase_2 = select_i32(stage_2 == 0, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 0, 0, stage_2 + 1)
+                    cache_phase, cache_stage = advance(cache_phase, cache_stage, CACHE_STAGES)
+
+            # The block must outlive the arrivals that are still on their way to it.
+            for last in cutlass.range(Q_STAGES, unroll=1):
+                mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+            # The block must outlive the arrivals that are still on their way to it.
+            for last in cutlass.range(CACHE_STAGES, unroll=1):
+                mbarrier_wait(cache_empty + 8 * cache_stage, cache_phase ^ 1)
+                cache_phase, cache_stage = advance(cache_phase, cache_stage, CACHE_STAGES)
         else:
             # Warp 5: multiply.
             if warp == 5:
                 wait_for_predecessor()
                 release_successor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                cache_stage = Int32(0)
+                cache_phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
                 acc_stage_2 = Int32(0)
                 acc_phase_2 = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > paged.py:91: for b, s, h in tw.grid(tw.each(batches), tw.each(parts), heads):
                 b_tiles = o_shape1
                 s_tiles = o_shape0
                 h_tiles = (o_shape2 + 15) >> 4
-                for item in cutlass.range(block, (b_tiles * s_tiles) * h_tiles, processors, unroll=1):
-                    lap = floordiv_plain(item, processors)
-                    last_lap = floordiv_i32((s_tiles * h_tiles) * b_tiles - 1, processors)
-                    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                    longer = floordiv_plain(dealt, s_tiles * h_tiles)
-                    plane = dealt - longer * (s_tiles * h_tiles)
-                    rest = floordiv_plain(plane, h_tiles)
-                    b_ranked = longer
-                    ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape0) * ((o_shape2 + 15) >> 4))), o_shape1, 0)
-                    if 0 < ranked_2:
-                        index = load_shared_4_i32(shared + 4 * b_ranked + 194048)
-                        b_ranked = index[0]
-                    b = b_ranked
-                    s = rest
-                    mbarrier_wait(full + 8 * stage, phase)
+                for item in cutlass.range(block, b_tiles * s_tiles * h_tiles, processors, unroll=1):
+                    b_place, s_place, h_place = tile_place(item, processors, s_tiles, h_tiles, b_tiles)
+                    ranked_2 = select_i32(
+                        (o_shape1 < 257) & (processors < o_shape1 * o_shape0 * ((o_shape2 + 15) >> 4)), o_shape1, 0
+                    )
+                    if ranked_2 > 0:
+                        index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                        b_place = index[0]
+                    b = b_place
+                    s = s_place
+
+                    # > paged.py:92: query, factor = q[b, h, :], scaled(scale * LOG2_E, k_scale, 0)
+                    mbarrier_wait(q_full + 8 * q_stage, q_phase)
                     tcgen05_fence_after()
-                    slot = shared + 18432 * stage
+                    q_slot = shared + q_stage * Q_SLOT_BYTES
+
+                    # > paged.py:42: length = tw.minimum(lens[b], room)
                     lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-                    number = lens_tile[0]
-                    length = cutlass.min(number, table_shape1 * cache_shape1)
-                    number_2 = length + (128 * o_shape0)
-                    number_3 = number_2 - Int32(1)
-                    number_4 = floordiv_i32(number_3, 128 * o_shape0)
-                    share = number_4 * Int32(128)
+                    lens_value = lens_tile[0]
+                    length = cutlass.min(lens_value, table_shape1 * cache_shape1)
+
+                    # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+                    length_sum = length + 128 * o_shape0
+                    length_difference = length_sum - Int32(1)
+                    length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+                    share = length_quotient * Int32(128)
+
+                    # > paged.py:45: start = s * share if window is None else s * share + length - seen
                     start = s * share
+
+                    # > paged.py:46: return length, start, start + share
                     stop = start + share
-                    number_5 = cutlass.max(length, Int32(0))
-                    number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-                    number_7 = cutlass.max(start, Int32(0))
-                    number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-                    number_9 = cutlass.max(stop, Int32(0))
-                    number_10 = cutlass.min(number_9, number_6)
-                    number_11 = cutlass.max(number_10, number_8)
-                    j_start = number_8
-                    j_stop = number_11
+
+                    # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+                    length_max = cutlass.max(length, Int32(0))
+                    length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+                    start_max = cutlass.max(start, Int32(0))
+                    start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+                    stop_max = cutlass.max(stop, Int32(0))
+                    stop_min = cutlass.min(stop_max, length_min)
+                    stop_max_2 = cutlass.max(stop_min, start_min)
+                    j_start = start_min
+                    j_stop = stop_max_2
                     j_iterations = ((j_stop + 127) >> 7) - (j_start >> 7)
                     j_full = cutlass.max(cutlass.min(j_stop, j_stop) - j_start, 0) >> 7
+
                     # The tiles that need no mask.
+                    # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
                     for j in cutlass.range(j_full, unroll=1):
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                        # > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+                        mbarrier_wait(cache_full + 8 * cache_stage, cache_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 147456 * stage_2 + 36864
+                        cache_slot = shared + cache_stage * CACHE_SLOT_BYTES + CACHE_RING
+
+                        # > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype,  ...
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 16 * acc_stage
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            cache_descriptor = Int64((slot_2 >> 4) & 16383)
-                            q_descriptor = Int64((slot >> 4) & 16383)
+                            cache_descriptor = descriptor(cache_slot)
+                            q_descriptor = descriptor(q_slot)
                             for step in range_constexpr(36):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    cache_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    q_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                    0x8040490,
-                                    0 < (adds + step),
+                                    cache_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    q_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X16X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 4096 * operand_stage + 184320
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                         mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
                         tcgen05_fence_after()
                         adds_2 = Int32(0)
-                        acc_at_2 = tensor_memory + 64 * acc_stage_2 + 32
+                        acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
-                            cache_descriptor = Int64((slot_2 >> 4) & 16383)
-                            tile_descriptor = Int64((operands >> 4) & 16383)
+                            cache_descriptor = descriptor(cache_slot)
+                            p_tile_descriptor = descriptor(operand_slot)
                             for step in range_constexpr(8):
                                 for i in range_constexpr(4):
                                     tcgen05_mma_f16(
                                         acc_at_2 + 16 * i,
-                                        cache_descriptor + 128 * step + 2048 * i + 0x4000404004000000,
-                                        tile_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                        0x8048490,
-                                        0 < (adds_2 + step),
+                                        cache_descriptor + 128 * step + 2048 * i + MN_MAJOR_128,
+                                        p_tile_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                        MMA_128X16X16_2,
+                                        adds_2 + step > 0
                                     )
                         adds_2 = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 0, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 0, 0, stage_2 + 1)
+                            tcgen05_commit(cache_empty + 8 * cache_stage)
+                        cache_phase, cache_stage = advance(cache_phase, cache_stage, CACHE_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full_2 + 8 * acc_stage_2)
+                        acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
                     # The tile at the edge, if there is one.
+                    # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
                     for j in cutlass.range(j_full, j_iterations, unroll=1):
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                        # > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
+                        mbarrier_wait(cache_full + 8 * cache_stage, cache_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 147456 * stage_2 + 36864
-                        number_12 = j_start + 128 * j
-                        number_13 = number_12 + Int32(127)
-                        number_14 = number_13 < j_stop
-                        if number_14 ^ True:
+                        cache_slot = shared + cache_stage * CACHE_SLOT_BYTES + CACHE_RING
+                        value = j_start + 128 * j
+                        sum = value + Int32(127)
+                        inside = sum < j_stop
+                        if inside ^ True:
                             for first in cutlass.range(0, 9216, 32, unroll=1):
                                 chunk = cutlass.min(first + lane, 9215)
-                                words = [None] * 4
-                                address = slot_2 + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
+                                address = cache_slot + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
                                 words = load_shared_16_i32(address)
                                 position = j_start + 128 * j + ((chunk >> 3) & 127)
-                                for i in range_constexpr(4):
-                                    words[i] = select_i32(((j_start - 1) < position) & (position < j_stop), words[i], 0)
+                                words = [
+                                    select_i32((j_start - 1 < position) & (position < j_stop), words[i], 0)
+                                    for i in range(4)
+                                ]
                                 store_shared_16_i32(address, words)
                             fence_async()
                             sync_warp()
+
+                        # > paged.py:97: top, total, acc = attend(query @ rows.T, factor, rows[:, :depth], q.dtype,  ...
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 16 * acc_stage
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            cache_descriptor = Int64((slot_2 >> 4) & 16383)
-                            q_descriptor = Int64((slot >> 4) & 16383)
+                            cache_descriptor = descriptor(cache_slot)
+                            q_descriptor = descriptor(q_slot)
                             for step in range_constexpr(36):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    cache_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    q_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                    0x8040490,
-                                    0 < (adds + step),
+                                    cache_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    q_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X16X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 4096 * operand_stage + 184320
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                         mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
                         tcgen05_fence_after()
                         adds_2 = Int32(0)
-                        acc_at_2 = tensor_memory + 64 * acc_stage_2 + 32
+                        acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
-                            cache_descriptor = Int64((slot_2 >> 4) & 16383)
-                            tile_descriptor = Int64((operands >> 4) & 16383)
+                            cache_descriptor = descriptor(cache_slot)
+                            p_tile_descriptor = descriptor(operand_slot)
                             for step in range_constexpr(8):
                                 for i in range_constexpr(4):
                                     tcgen05_mma_f16(
                                         acc_at_2 + 16 * i,
-                                        cache_descriptor + 128 * step + 2048 * i + 0x4000404004000000,
-                                        tile_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                        0x8048490,
-                                        0 < (adds_2 + step),
+                                        cache_descriptor + 128 * step + 2048 * i + MN_MAJOR_128,
+                                        p_tile_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                        MMA_128X16X16_2,
+                                        adds_2 + step > 0
                                     )
                         adds_2 = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 0, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 0, 0, stage_2 + 1)
+                            tcgen05_commit(cache_empty + 8 * cache_stage)
+                        cache_phase, cache_stage = advance(cache_phase, cache_stage, CACHE_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full_2 + 8 * acc_stage_2)
+                        acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
+                    # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(empty + 8 * stage)
-                    phase = select_i32(stage == 1, phase ^ 1, phase)
-                    stage = select_i32(stage == 1, 0, stage + 1)
+                        tcgen05_commit(q_empty + 8 * q_stage)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
@@ -649,320 +726,327 @@ def decode_latent_kernel(
         acc_phase_2 = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > paged.py:91: for b, s, h in tw.grid(tw.each(batches), tw.each(parts), heads):
         b_tiles = o_shape1
         s_tiles = o_shape0
         h_tiles = (o_shape2 + 15) >> 4
-        for item in cutlass.range(block, (b_tiles * s_tiles) * h_tiles, processors, unroll=1):
-            lap = floordiv_plain(item, processors)
-            last_lap = floordiv_i32((s_tiles * h_tiles) * b_tiles - 1, processors)
-            dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-            longer = floordiv_plain(dealt, s_tiles * h_tiles)
-            plane = dealt - longer * (s_tiles * h_tiles)
-            rest = floordiv_plain(plane, h_tiles)
-            h_tile = plane - rest * h_tiles
-            b_ranked = longer
-            ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape0) * ((o_shape2 + 15) >> 4))), o_shape1, 0)
-            if 0 < ranked_2:
-                index = load_shared_4_i32(shared + 4 * b_ranked + 194048)
-                b_ranked = index[0]
-            b = b_ranked
-            h0 = 16 * h_tile
-            s = rest
+        for item in cutlass.range(block, b_tiles * s_tiles * h_tiles, processors, unroll=1):
+            b_place, s_place, h_place = tile_place(item, processors, s_tiles, h_tiles, b_tiles)
+            ranked_2 = select_i32(
+                (o_shape1 < 257) & (processors < o_shape1 * o_shape0 * ((o_shape2 + 15) >> 4)), o_shape1, 0
+            )
+            if ranked_2 > 0:
+                index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                b_place = index[0]
+            b = b_place
+            h0 = 16 * h_place
+            s = s_place
+
+            # > paged.py:92: query, factor = q[b, h, :], scaled(scale * LOG2_E, k_scale, 0)
             factor = scale * Float32(1.4426950216293335)
+
+            # > paged.py:42: length = tw.minimum(lens[b], room)
             lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-            number = lens_tile[0]
-            length = cutlass.min(number, table_shape1 * cache_shape1)
-            number_2 = length + (128 * o_shape0)
-            number_3 = number_2 - Int32(1)
-            number_4 = floordiv_i32(number_3, 128 * o_shape0)
-            share = number_4 * Int32(128)
+            lens_value = lens_tile[0]
+            length = cutlass.min(lens_value, table_shape1 * cache_shape1)
+
+            # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+            length_sum = length + 128 * o_shape0
+            length_difference = length_sum - Int32(1)
+            length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+            share = length_quotient * Int32(128)
+
+            # > paged.py:45: start = s * share if window is None else s * share + length - seen
             start = s * share
+
+            # > paged.py:46: return length, start, start + share
             stop = start + share
-            number_5 = cutlass.max(length, Int32(0))
-            number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-            number_7 = cutlass.max(start, Int32(0))
-            number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-            number_9 = cutlass.max(stop, Int32(0))
-            number_10 = cutlass.min(number_9, number_6)
-            number_11 = cutlass.max(number_10, number_8)
-            j_start = number_8
-            j_stop = number_11
-            number_12 = factor * Float32(0.5)
-            top = [Float32(float("-inf"))] * 4
+
+            # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+            length_max = cutlass.max(length, Int32(0))
+            length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+            start_max = cutlass.max(start, Int32(0))
+            start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+            stop_max = cutlass.max(stop, Int32(0))
+            stop_min = cutlass.min(stop_max, length_min)
+            stop_max_2 = cutlass.max(stop_min, start_min)
+            j_start = start_min
+            j_stop = stop_max_2
+
+            # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            factor_scaled = factor * Float32(0.5)
+
+            # > paged.py:94: top, total, acc = tw.full(h, value=-math.inf), tw.zeros(h), tw.zeros(h, depth)
+            top = [Float32(-INF)] * 4
             total = [Float32(0.0)] * 4
             acc = [Float32(0.0)] * 64
+
+            # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
             j_iterations = ((j_stop + 127) >> 7) - (j_start >> 7)
             j_full = cutlass.max(cutlass.min(j_stop, j_stop) - j_start, 0) >> 7
+
             # The tiles that need no mask.
+            # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
             for j in cutlass.range(j_full, unroll=1):
+                # > softmax.py:20: peak = score.max(1) * scale
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 acc_2 = [None] * 16
-                acc_at = tensor_memory + 16 * acc_stage
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                 lanes = acc_at + 2097152 * warp
                 for i in range_constexpr(2):
-                    acc_2[8 * i : 8 * i + 8] = tmem_load_2(lanes + 1048576 * i)
+                    acc_2[8 * i : 8 * i + 8] = tmem_load_x2(lanes + 1048576 * i)
                 tmem_wait()
                 acc_2 = pin(acc_2)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 4
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                max_2 = [Float32(NAN)] * 4
                 for i in range_constexpr(16):
-                    total_2[i % 2 + 2 * ((i // 4) % 2)] = max_f32(total_2[i % 2 + 2 * ((i // 4) % 2)], acc_2[i])
+                    max_2[i % 2 + 2 * (i // 4 % 2)] = max_f32(max_2[i % 2 + 2 * (i // 4 % 2)], acc_2[i])
                 for step in range_constexpr(3):
                     for i in range_constexpr(4):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 4 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                sync_warps_128()
+                        other = shuffle_xor_f32(max_2[i], 4 << step)
+                        max_2[i] = max_f32(max_2[i], other)
+                sync_warps_128_threads()
                 partials = shared + 16 * (lane & 3) + 4 * warp
                 for i in range_constexpr(4):
-                    store_shared_4_f32(partials + 64 * i + 192512, total_2[i : i + 1])
-                sync_warps_128()
+                    store_shared_4_f32(partials + 64 * i + MAX_BUFFER, max_2[i : i + 1])
+                sync_warps_128_threads()
                 partials_2 = shared + 16 * (lane & 3)
                 for i in range_constexpr(4):
-                    total_2[i] = Float32(float("nan"))
+                    max_2[i] = Float32(NAN)
                     for j_2 in range_constexpr(4):
-                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + 192512)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 4
-                peak = [None] * 4
-                for i in range_constexpr(4):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(4):
-                    new_top[i] = max_f32(top[i], peak[i])
-                tile = [None] * 16
-                common = [None] * 4
-                for i in range_constexpr(4):
-                    common[i] = new_top[i] * Float32(0.5)
-                common_2 = [None] * 16
+                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + MAX_BUFFER)
+                        max_2[i] = max_f32(max_2[i], other[0])
+                peak = [max_2[i] * factor for i in range(4)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(4)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                new_top_scaled = [new_top[i] * Float32(0.5) for i in range(4)]
+                new_top_exp2 = [
+                    flushed_exp2(acc_2[i] * factor_scaled - new_top_scaled[i % 2 + 2 * (i // 4 % 2)]) for i in range(16)
+                ]
+                p = [new_top_exp2[i] * new_top_exp2[i] for i in range(16)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_f32 = list(p)
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay = [exp2_f32(top[i] - new_top[i]) for i in range(4)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_sum = [Float32(0.0)] * 4
                 for i in range_constexpr(16):
-                    common_2[i] = flushed_exp2((acc_2[i] * number_12) - common[i % 2 + 2 * ((i // 4) % 2)])
-                p = [None] * 16
-                for i in range_constexpr(16):
-                    p[i] = common_2[i] * common_2[i]
-                for i in range_constexpr(16):
-                    tile[i] = p[i]
-                decay = [None] * 4
-                for i in range_constexpr(4):
-                    decay[i] = exp2_f32(top[i] - new_top[i])
-                total_3 = [Float32(0.0)] * 4
-                for i in range_constexpr(16):
-                    total_3[i % 2 + 2 * ((i // 4) % 2)] = total_3[i % 2 + 2 * ((i // 4) % 2)] + tile[i]
-                total_4 = [None] * 4
-                for i in range_constexpr(4):
-                    total_4[i] = (total[i] * decay[i]) + total_3[i]
+                    p_sum[i % 2 + 2 * (i // 4 % 2)] = p_sum[i % 2 + 2 * (i // 4 % 2)] + p_f32[i]
+                total_2 = [total[i] * decay[i] + p_sum[i] for i in range(4)]
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 4096 * operand_stage + 184320
-                tile_out = [None] * 8
-                for i in range_constexpr(8):
-                    tile_out[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                row = operands + 1024 * (lane >> 4) + 128 * (lane & 7) + 2048 * (warp >> 1)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                tile_out = [pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]) for i in range(8)]
+                row = operand_slot + 1024 * (lane >> 4) + 128 * (lane & 7) + 2048 * (warp >> 1)
                 for i in range_constexpr(2):
-                    store_matrix_4_transposed(
+                    store_matrix_x4_transposed(
                         row + 16 * ((4 * (warp & 1) + ((lane >> 3) & 1) + 2 * i) ^ (lane & 7)),
-                        tile_out[4 * i : 4 * i + 4],
+                        tile_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
                 acc_3 = [None] * 64
                 lanes_2 = 2097152 * warp
                 for subtile in range_constexpr(2):
                     acc_4 = [None] * 32
-                    acc_at_2 = tensor_memory + 64 * acc_stage_2 + 32
+                    acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                     for i in range_constexpr(4):
-                        acc_4[8 * i : 8 * i + 8] = tmem_load_2(
-                            lanes_2 + acc_at_2 + 1048576 * (i % 2) + 32 * subtile + 16 * (i // 2),
+                        acc_4[8 * i : 8 * i + 8] = tmem_load_x2(
+                            lanes_2 + acc_at_2 + 1048576 * (i % 2) + 32 * subtile + 16 * (i // 2)
                         )
                     tmem_wait()
                     acc_4 = pin(acc_4)
                     for i in range_constexpr(32):
-                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[i % 2 + 2 * ((i // 4) % 2)]) + acc_4[i]
+                        acc_3[32 * subtile + i] = acc[32 * subtile + i] * decay[i % 2 + 2 * (i // 4 % 2)] + acc_4[i]
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(4):
-                    top[i] = new_top[i]
-                for i in range_constexpr(4):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_3[i]
+                acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
+                # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_3)
+
             # The tile at the edge, if there is one.
+            # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
             for j in cutlass.range(j_full, j_iterations, unroll=1):
+                # > softmax.py:20: peak = score.max(1) * scale
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
                 acc_2 = [None] * 16
-                acc_at = tensor_memory + 16 * acc_stage
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                 lanes = acc_at + 2097152 * warp
                 for i in range_constexpr(2):
-                    acc_2[8 * i : 8 * i + 8] = tmem_load_2(lanes + 1048576 * i)
+                    acc_2[8 * i : 8 * i + 8] = tmem_load_x2(lanes + 1048576 * i)
                 tmem_wait()
                 acc_2 = pin(acc_2)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 4
-                common = [None] * 4
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                max_2 = [Float32(NAN)] * 4
+
+                # > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
                 j_first = j_start + 128 * j + (lane >> 2) + 32 * warp
-                for i in range_constexpr(4):
-                    common[i] = j_first + 8 * i
-                common_2 = [None] * 4
-                for i in range_constexpr(4):
-                    common_2[i] = common[i] < j_stop
+                j_index = [j_first + 8 * i for i in range(4)]
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                j_inside = [j_index[i] < j_stop for i in range(4)]
                 for i in range_constexpr(16):
-                    total_2[i % 2 + 2 * ((i // 4) % 2)] = max_f32(total_2[i % 2 + 2 * ((i // 4) % 2)], select_f32(common_2[(i // 2) % 2 + 2 * (i // 8)], acc_2[i], Float32(float("nan"))))
+                    max_2[i % 2 + 2 * (i // 4 % 2)] = max_f32(
+                        max_2[i % 2 + 2 * (i // 4 % 2)],
+                        select_f32(j_inside[i // 2 % 2 + 2 * (i // 8)], acc_2[i], Float32(NAN))
+                    )
                 for step in range_constexpr(3):
                     for i in range_constexpr(4):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 4 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                sync_warps_128()
+                        other = shuffle_xor_f32(max_2[i], 4 << step)
+                        max_2[i] = max_f32(max_2[i], other)
+                sync_warps_128_threads()
                 partials = shared + 16 * (lane & 3) + 4 * warp
                 for i in range_constexpr(4):
-                    store_shared_4_f32(partials + 64 * i + 192512, total_2[i : i + 1])
-                sync_warps_128()
+                    store_shared_4_f32(partials + 64 * i + MAX_BUFFER, max_2[i : i + 1])
+                sync_warps_128_threads()
                 partials_2 = shared + 16 * (lane & 3)
                 for i in range_constexpr(4):
-                    total_2[i] = Float32(float("nan"))
+                    max_2[i] = Float32(NAN)
                     for j_2 in range_constexpr(4):
-                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + 192512)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 4
-                peak = [None] * 4
-                for i in range_constexpr(4):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(4):
-                    new_top[i] = max_f32(top[i], peak[i])
-                tile = [None] * 16
-                common_3 = [None] * 4
+                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + MAX_BUFFER)
+                        max_2[i] = max_f32(max_2[i], other[0])
+                peak = [max_2[i] * factor for i in range(4)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(4)]
+
+                # > paged.py:96: rows = cache[table[b, j.index // page], j.index % page, *head, :]
                 j_first_2 = j_start + 128 * j + (lane >> 2) + 32 * warp
-                for i in range_constexpr(4):
-                    common_3[i] = j_first_2 + 8 * i
-                common_4 = [None] * 4
-                for i in range_constexpr(4):
-                    common_4[i] = common_3[i] < j_stop
-                common_5 = [None] * 4
-                for i in range_constexpr(4):
-                    common_5[i] = new_top[i] * Float32(0.5)
-                common_6 = [None] * 16
+                j_index_2 = [j_first_2 + 8 * i for i in range(4)]
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                j_inside_2 = [j_index_2[i] < j_stop for i in range(4)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                new_top_scaled = [new_top[i] * Float32(0.5) for i in range(4)]
+                new_top_exp2 = [
+                    flushed_exp2(acc_2[i] * factor_scaled - new_top_scaled[i % 2 + 2 * (i // 4 % 2)]) for i in range(16)
+                ]
+                p = [new_top_exp2[i] * new_top_exp2[i] for i in range(16)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [select_f32(j_inside_2[i // 2 % 2 + 2 * (i // 8)], p[i], Float32(0.0)) for i in range(16)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay = [exp2_f32(top[i] - new_top[i]) for i in range(4)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_sum = [Float32(0.0)] * 4
                 for i in range_constexpr(16):
-                    common_6[i] = flushed_exp2((acc_2[i] * number_12) - common_5[i % 2 + 2 * ((i // 4) % 2)])
-                p = [None] * 16
-                for i in range_constexpr(16):
-                    p[i] = common_6[i] * common_6[i]
-                for i in range_constexpr(16):
-                    tile[i] = select_f32(common_4[(i // 2) % 2 + 2 * (i // 8)], p[i], Float32(0.0))
-                decay = [None] * 4
-                for i in range_constexpr(4):
-                    decay[i] = exp2_f32(top[i] - new_top[i])
-                total_3 = [Float32(0.0)] * 4
-                for i in range_constexpr(16):
-                    total_3[i % 2 + 2 * ((i // 4) % 2)] = total_3[i % 2 + 2 * ((i // 4) % 2)] + tile[i]
-                total_4 = [None] * 4
-                for i in range_constexpr(4):
-                    total_4[i] = (total[i] * decay[i]) + total_3[i]
+                    p_sum[i % 2 + 2 * (i // 4 % 2)] = p_sum[i % 2 + 2 * (i // 4 % 2)] + p_masked[i]
+                total_2 = [total[i] * decay[i] + p_sum[i] for i in range(4)]
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 4096 * operand_stage + 184320
-                tile_out = [None] * 8
-                for i in range_constexpr(8):
-                    tile_out[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                row = operands + 1024 * (lane >> 4) + 128 * (lane & 7) + 2048 * (warp >> 1)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                tile_out = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(8)]
+                row = operand_slot + 1024 * (lane >> 4) + 128 * (lane & 7) + 2048 * (warp >> 1)
                 for i in range_constexpr(2):
-                    store_matrix_4_transposed(
+                    store_matrix_x4_transposed(
                         row + 16 * ((4 * (warp & 1) + ((lane >> 3) & 1) + 2 * i) ^ (lane & 7)),
-                        tile_out[4 * i : 4 * i + 4],
+                        tile_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
                 acc_3 = [None] * 64
                 lanes_2 = 2097152 * warp
                 for subtile in range_constexpr(2):
                     acc_4 = [None] * 32
-                    acc_at_2 = tensor_memory + 64 * acc_stage_2 + 32
+                    acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                     for i in range_constexpr(4):
-                        acc_4[8 * i : 8 * i + 8] = tmem_load_2(
-                            lanes_2 + acc_at_2 + 1048576 * (i % 2) + 32 * subtile + 16 * (i // 2),
+                        acc_4[8 * i : 8 * i + 8] = tmem_load_x2(
+                            lanes_2 + acc_at_2 + 1048576 * (i % 2) + 32 * subtile + 16 * (i // 2)
                         )
                     tmem_wait()
                     acc_4 = pin(acc_4)
                     for i in range_constexpr(32):
-                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[i % 2 + 2 * ((i // 4) % 2)]) + acc_4[i]
+                        acc_3[32 * subtile + i] = acc[32 * subtile + i] * decay[i % 2 + 2 * (i // 4 % 2)] + acc_4[i]
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(4):
-                    top[i] = new_top[i]
-                for i in range_constexpr(4):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_3[i]
+                acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
+                # > paged.py:95: for j in tw.loop(length, start=start, stop=stop):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_3)
+
+            # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             for step in range_constexpr(3):
                 for i in range_constexpr(4):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 4 << step)
-                    total[i] = total[i] + other[0]
-            sync_warps_128()
+                    other = shuffle_xor_f32(total[i], 4 << step)
+                    total[i] = total[i] + other
+            sync_warps_128_threads()
             partials = shared + 16 * (lane & 3) + 4 * warp
             for i in range_constexpr(4):
-                store_shared_4_f32(partials + 64 * i + 192768, total[i : i + 1])
-            sync_warps_128()
+                store_shared_4_f32(partials + 64 * i + TOTAL_BUFFER, total[i : i + 1])
+            sync_warps_128_threads()
             partials_2 = shared + 16 * (lane & 3)
             for i in range_constexpr(4):
                 total[i] = Float32(0.0)
                 for j in range_constexpr(4):
-                    other = load_shared_4_f32(partials_2 + 64 * i + 4 * j + 192768)
+                    other = load_shared_4_f32(partials_2 + 64 * i + 4 * j + TOTAL_BUFFER)
                     total[i] = total[i] + other[0]
+
+            # > paged.py:98: o[s, b, h, :], lse[s, b, h] = finish(top, total, acc, scaled(1.0, k_scale, 0))
             h_left = o_shape2 - h0 - 2 * (lane & 3)
             whole512_left = o_shape3 - (lane >> 2) - 32 * warp
-            o_at = o + Int64(s) * Int32(o_stride0) + Int64(b) * Int32(o_stride1) + Int64(h0 + 2 * (lane & 3)) * Int32(o_stride2) + 4 * Int64((lane >> 2) + 32 * warp)
+            o_at = (
+                o + Int64(s) * Int32(o_stride0) + Int64(b) * Int32(o_stride1)
+                + Int64(h0 + 2 * (lane & 3)) * Int32(o_stride2) + 4 * Int64((lane >> 2) + 32 * warp)
+            )
             for subtile in range_constexpr(2):
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = total[i + 2 * subtile] == Float32(0.0)
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = div_f32(Float32(1.0), total[i + 2 * subtile])
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-                o_out = [None] * 32
-                for i in range_constexpr(32):
-                    o_out[i] = acc[i // 16 + 2 * (i % 2) + 4 * subtile + 8 * ((i // 2) % 8)] * common_3[i // 16]
+                # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(tot ...
+                total_test = [total[i + 2 * subtile] == Float32(0.0) for i in range(2)]
+                total_quotient = [div_f32(Float32(1.0), total[i + 2 * subtile]) for i in range(2)]
+                total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+                # > paged.py:98: o[s, b, h, :], lse[s, b, h] = finish(top, total, acc, scaled(1.0, k_scale, 0))
+                o_out = [
+                    acc[i // 16 + 2 * (i % 2) + 4 * subtile + 8 * (i // 2 % 8)] * total_chosen[i // 16]
+                    for i in range(32)
+                ]
                 for i in range_constexpr(32):
                     store_global_4_f32(
-                        o_at + Int64(8 * subtile + i // 16) * Int32(o_stride2) + 32 * (i % 4) + 512 * ((i // 4) % 4),
+                        o_at + Int64(8 * subtile + i // 16) * Int32(o_stride2) + 32 * (i % 4) + 512 * (i // 4 % 4),
                         o_out[i : i + 1],
-                        ((8 * subtile + i // 16) < h_left) & ((8 * (i % 4) + 128 * ((i // 4) % 4)) < whole512_left),
+                        (8 * subtile + i // 16 < h_left) & (8 * (i % 4) + 128 * (i // 4 % 4) < whole512_left)
                     )
-            is_owner = ((lane - (lane & 3)) == 0) & (warp == 0)
-            lse_out = [None] * 4
-            for i in range_constexpr(4):
-                lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
+            is_owner = (lane - (lane & 3) == 0) & (warp == 0)
+            lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(4)]
             h_left_2 = lse_shape2 - h0 - 2 * (lane & 3)
-            lse_at = lse + Int64(s) * Int32(lse_stride0) + Int64(b) * Int32(lse_stride1) + 4 * Int64(h0 + 2 * (lane & 3))
+            lse_at = (
+                lse + Int64(s) * Int32(lse_stride0) + Int64(b) * Int32(lse_stride1) + 4 * Int64(h0 + 2 * (lane & 3))
+            )
             for i in range_constexpr(2):
-                store_global_8_f32(lse_at + 32 * i, lse_out[2 * i : 2 * i + 2], ((8 * i) < h_left_2) & is_owner)
-        for last in cutlass.range(2, unroll=1):
+                store_global_8_f32(lse_at + 32 * i, lse_out[2 * i : 2 * i + 2], (8 * i < h_left_2) & is_owner)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
-        sync_warps_128()
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+        sync_warps_128_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_256(tensor_memory)
+            tmem_free_256_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -971,7 +1055,8 @@ def decode_latent_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -980,50 +1065,30 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def decode_latent(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    cache_shape0: Int32,
-    cache_shape1: Int32,
-    cache_shape2: Int32,
-    cache: Int64,
-    cache_stride0: Int64,
-    cache_stride1: Int64,
-    table_shape1: Int32,
-    table: Int64,
-    table_stride0: Int64,
-    lens: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse_shape2: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    cache_shape0: Int32, cache_shape1: Int32, cache_shape2: Int32, cache: Int64, cache_stride0: Int64,
+    cache_stride1: Int64, table_shape1: Int32, table: Int64, table_stride0: Int64, lens: Int64, o_shape0: Int32,
+    o_shape1: Int32, o_shape2: Int32, o_shape3: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64, o_stride2: Int64,
+    lse_shape2: Int32, lse: Int64, lse_stride0: Int64, lse_stride1: Int64, scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     q_map = tensor_map(
-        q, cutlass.Uint16, (q_shape2, q_shape1, q_shape0), (q_stride1, q_stride0,), box=(64, 16, 1), swizzle=128
+        q, cutlass.Uint16, (q_shape2, q_shape1, q_shape0), (q_stride1, q_stride0), box=(64, 16, 1), swizzle=128
     )
     cache_map = tensor_map(
-        cache, cutlass.Uint16, (cache_shape2, cache_shape1, cache_shape0), (cache_stride1, cache_stride0,), box=(64, 64, 1), swizzle=128
+        cache,
+        cutlass.Uint16,
+        (cache_shape2, cache_shape1, cache_shape0),
+        (cache_stride1, cache_stride0),
+        box=(64, 64, 1),
+        swizzle=128
     )
     decode_latent_kernel(
         q_map, cache_map, cache_shape0, cache_shape1, table_shape1, table, table_stride0, lens, o_shape0, o_shape1,
         o_shape2, o_shape3, o, o_stride0, o_stride1, o_stride2, lse_shape2, lse, lse_stride0, lse_stride1, scale,
         processors
     ).launch(
-        grid=(cutlass.min((o_shape1 * o_shape0) * ((o_shape2 + 15) >> 4), processors), 1, 1),
+        grid=(cutlass.min(o_shape1 * o_shape0 * ((o_shape2 + 15) >> 4), processors), 1, 1),
         block=(192, 1, 1),
         smem=195220,
         min_blocks_per_mp=1,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -43,29 +44,27 @@ def store_global_16_f32(address, words, valid):
 
 
 @cute.kernel
-def clear_kernel(
-    dw: Int64,
-    db: Int64,
-):
+def clear_kernel(dw: Int64, db: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", dw, db)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for n in tw.grid(dw.shape[0]):
     item = block
     n0 = 64 * item
-    is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
-    dw_out = [None] * 4
-    for i in range_constexpr(4):
-        dw_out[i] = Float32(0.0)
+
+    # > kernel.py:11: dw[n] = db[n] = 0
+    is_owner = (lane - (lane & 15) == 0) & (warp == 0)
+    dw_out = [Float32(0.0) for i in range(4)]
     store_global_16_f32(dw + 4 * Int64(n0 + 4 * (lane & 15)), dw_out, is_owner)
-    is_owner_2 = ((lane - (lane & 15)) == 0) & (warp == 0)
-    db_out = [None] * 4
-    for i in range_constexpr(4):
-        db_out[i] = Float32(0.0)
+    is_owner_2 = (lane - (lane & 15) == 0) & (warp == 0)
+    db_out = [Float32(0.0) for i in range(4)]
     store_global_16_f32(db + 4 * Int64(n0 + 4 * (lane & 15)), db_out, is_owner_2)
 
 
@@ -73,15 +72,9 @@ def clear_kernel(
 
 
 @cute.jit
-def clear(
-    dw_shape0: Int32,
-    dw: Int64,
-    db: Int64,
-):
+def clear(dw_shape0: Int32, dw: Int64, db: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    clear_kernel(
-        dw, db
-    ).launch(
+    clear_kernel(dw, db).launch(
         grid=(dw_shape0 >> 6, 1, 1),
         block=(64, 1, 1),
         smem=0,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +56,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_32(address):
+def tmem_alloc_32_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 32;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,11 +81,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -84,7 +89,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -92,12 +97,13 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tcgen05_mma_f16(sums, a, b, instruction, adds):
@@ -105,7 +111,7 @@ def tcgen05_mma_f16(sums, a, b, instruction, adds):
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -113,7 +119,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -140,7 +146,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -148,7 +154,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -157,40 +163,69 @@ def mbarrier_arrive(barrier):
     ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
 
 
-def sync_warps_128():
+def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
 
-def tmem_free_32(base):
+def tmem_free_32_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 32;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 16 * floordiv_plain(item, 16 * n_tiles)
+    height = cutlass.min(m_tiles - band, 16)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 16 * column
+    m0 = 128 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32, c_shape1: Int32,
+    processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
+
+    ACC_BARRIERS = 155776
+    ACC_SLOT_COLUMNS = 16
+    ACC_STAGES = 2
+    BARRIERS = 155648
+    B_IN_SLOT = 16384
+    C_STAGING = 147456
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_128X16X16 = 0x8050010  # the instruction descriptor: f16 by f16
+    MN_MAJOR_32 = -0x3FFFBFF000000000  # swizzle 32, leading offset 0, stride 256
+    SLOT_BYTES = 18432
+    STAGES = 8
+    TENSOR_BASE = 155808
+
+    # From byte 0 of shared memory, 8 slots of 18432 bytes: a at 0, b at 16384.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 18432 bytes: a at 0, b at 16384.
-    # From column 0 of tensor memory, 2 slots of 16 columns.
-    full = shared + 155648
-    empty = full + 64
-    acc_full = shared + 155776
-    acc_empty = acc_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -206,43 +241,42 @@ def matmul_kernel(
                 mbarrier_init(acc_empty + 8 * i, 4)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_32(shared + 155808)
+        tmem_alloc_32_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 155808)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load a and b.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 127) >> 7
                 n_tiles = c_shape1 >> 4
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 16 * floordiv_plain(item, 16 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 16)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 16 * column
-                    m0 = 128 * row
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 18432 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[k, n]
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 18432)
-                        tma_load_2_1(slot, map_address(a_map), barrier, 64 * k, m0)
-                        tma_load_2_1(slot + 16384, map_address(b_map), barrier, n0, 64 * k)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
-                for last in cutlass.range(8, unroll=1):
+                        mbarrier_expect(barrier, SLOT_BYTES)
+                        tma_load_2d(slot, map_address(a_map), barrier, 64 * k, m0)
+                        tma_load_2d(slot + B_IN_SLOT, map_address(b_map), barrier, n0, 64 * k)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 5: multiply.
             if warp == 5:
@@ -252,86 +286,93 @@ def matmul_kernel(
                 phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 127) >> 7
                 n_tiles = c_shape1 >> 4
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     k_iterations = a_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:13: acc += a[m, k] @ b[k, n]
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 18432 * stage
-                        acc_at = tensor_memory + 16 * acc_stage
+                        slot = shared + stage * SLOT_BYTES
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            a_descriptor = Int64((slot >> 4) & 16383)
-                            b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                            a_descriptor = descriptor(slot)
+                            b_descriptor = descriptor(slot, B_IN_SLOT)
                             for step in range_constexpr(4):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    a_descriptor + 2 * step + 0x4000404000010000,
-                                    b_descriptor + 32 * step - 0x3FFFBFF000000000,
-                                    0x8050010,
-                                    0 < (adds + step),
+                                    a_descriptor + 2 * step + K_MAJOR_128,
+                                    b_descriptor + 32 * step + MN_MAJOR_32,
+                                    MMA_128X16X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty + 8 * stage)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
+                            tcgen05_commit(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                        tcgen05_commit(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         acc_stage = Int32(0)
         acc_phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 127) >> 7
         n_tiles = c_shape1 >> 4
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-            band = 16 * floordiv_plain(item, 16 * n_tiles)
-            height = cutlass.min(m_tiles - band, 16)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 16 * column
-            m0 = 128 * row
+            m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            staging = shared + 2048 * warp + 147456
+
+            # > kernel.py:14: c[m, n] = acc
+            staging = shared + 2048 * warp + C_STAGING
             tma_store_wait_0()
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             acc = [None] * 16
-            acc_at = tensor_memory + 16 * acc_stage
+            acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
             lanes = acc_at + 2097152 * warp
             for i in range_constexpr(2):
-                acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 1048576 * i)
+                acc[8 * i : 8 * i + 8] = tmem_load_x2(lanes + 1048576 * i)
             tmem_wait()
             acc = pin(acc)
-            c_out = [None] * 8
-            for i in range_constexpr(8):
-                c_out[i] = pack_f16(acc[2 * i], acc[2 * i + 1])
+
+            # > kernel.py:14: c[m, n] = acc
+            c_out = [pack_f16(acc[2 * i], acc[2 * i + 1]) for i in range(8)]
             tma_store_wait_1()
             sync_warp()
-            row_2 = staging + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1))
+            row = staging + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1))
             for i in range_constexpr(2):
-                store_matrix_4(row_2 + 512 * i, c_out[4 * i : 4 * i + 4])
+                store_matrix_x4(row + 512 * i, c_out[4 * i : 4 * i + 4])
             fence_async()
             sync_warp()
             with cute.arch.elect_one():
-                tma_store_2(map_address(c_map), staging, n0, m0 + 32 * warp)
+                tma_store_2d(map_address(c_map), staging, n0, m0 + 32 * warp)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             tcgen05_fence()
             mbarrier_arrive(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
         tma_store_wait_0()
-        sync_warps_128()
+        sync_warps_128_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_32(tensor_memory)
+            tmem_free_32_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -340,7 +381,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -349,33 +391,14 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, b_shape0: Int32, b_shape1: Int32, b: Int64,
+    b_stride0: Int64, c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 32), swizzle=32
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 128), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint16, (b_shape1, b_shape0), (b_stride0,), box=(16, 64), swizzle=32
-    )
-    matmul_kernel(
-        c_map, a_map, b_map, a_shape1, c_shape0, c_shape1, processors
-    ).launch(
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 32), swizzle=32)
+    a_map = tensor_map(a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 128), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint16, (b_shape1, b_shape0), (b_stride0,), box=(16, 64), swizzle=32)
+    matmul_kernel(c_map, a_map, b_map, a_shape1, c_shape0, c_shape1, processors).launch(
         grid=(cutlass.min(((c_shape0 + 127) >> 7) * (c_shape1 >> 4), processors), 1, 1),
         block=(192, 1, 1),
         smem=155812,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -50,7 +60,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def tmem_alloc_128(address):
+def tmem_alloc_128_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 128;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -80,10 +90,6 @@ def load_global_4_i32(address, valid):
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def shuffle_i32(value, lane):
     return cute.arch.shuffle_sync(value, lane)
 
@@ -104,11 +110,6 @@ def floordiv_i32(x, y):
     return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -117,7 +118,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_3_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4, $5}], [$2], 3;"
@@ -163,16 +164,21 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def tmem_copy(address, descriptor):
     ptx("tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;", address, descriptor)
 
 
-def tcgen05_mma_mxf4_32(sums, a, b, instruction, adds, a_scales, b_scales):
+def tcgen05_mma_mxf4_block32(sums, a, b, instruction, adds, a_scales, b_scales):
     text = "tcgen05.mma.cta_group::1.kind::mxf4.block_scale.block32 [$0], $1, $2, $3, [$5], [$6], $4;"
     ptx(text, sums, a, b, instruction, adds, a_scales, b_scales)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -196,7 +202,7 @@ def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -205,7 +211,7 @@ def mbarrier_arrive_if_2(barrier, lane, condition):
     ptx(text, barrier, lane, condition)
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -239,7 +245,7 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
@@ -284,7 +290,9 @@ def store_global_16_i32(address, words, valid):
 
 
 def pack_e8m0(low, high):
-    return ptx("{ .reg .b16 h; cvt.rz.ue8m0x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b16 h; cvt.rz.ue8m0x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True
+    )[0]
 
 
 def if_finite_f32(x, y):
@@ -295,59 +303,101 @@ def store_global_1_i32(address, words, valid):
     ptx("@$1 st.global.u8 [$0], $2;", address, valid, *words)
 
 
-def tmem_free_128(base):
+def tmem_free_128_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 128;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, m_start, rank):
+    """Where the tiles of a work item start."""
+    band = 64 * floordiv_plain(item, 64 * n_tiles)
+    height = cutlass.min(m_tiles - band, 64)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 128 * column
+    m0 = m_start + 32 * row + 16 * rank
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def up_kernel(
-    w_map: cute.CopyAtom,
-    w_scales_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_scales: Int64,
-    x_scales_stride0: Int64,
-    tokens_shape0: Int32,
-    tokens: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    hidden_shape1: Int32,
-    hidden: Int64,
-    hidden_stride0: Int64,
-    hidden_scales: Int64,
-    hidden_scales_stride0: Int64,
-    processors: Int32,
+    w_map: cute.CopyAtom, w_scales_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64,
+    x_scales: Int64, x_scales_stride0: Int64, tokens_shape0: Int32, tokens: Int64, ends_shape0: Int32, ends: Int64,
+    hidden_shape1: Int32, hidden: Int64, hidden_stride0: Int64, hidden_scales: Int64, hidden_scales_stride0: Int64,
+    processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, x_scales, x_scales_stride0)
     ptx("", tokens_shape0, tokens, ends_shape0, ends, hidden_shape1, hidden)
     ptx("", hidden_stride0, hidden_scales, hidden_scales_stride0, processors)
+
+    BLOCK_MAX_BUFFER = 185344
+    ITEM_LIST = 194560
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    LEFT_RIGHT_BARRIERS = 198752
+    LEFT_RIGHT_SLOT_COLUMNS = 32
+    LEFT_RIGHT_STAGES = 2
+    MMA_128X16X64 = 0x8840480  # the instruction descriptor: e2m1 by e2m1
+    MULTIPLIER_TILE_BUFFER = 186368
+    OPERAND_BARRIERS = 198784
+    OPERAND_BARRIERS_2 = 198816
+    OPERAND_RING = 113664
+    OPERAND_RING_2 = 150528
+    OPERAND_SLOT_BYTES = 17408
+    OPERAND_SLOT_BYTES_2 = 18432
+    OPERAND_STAGES = 2
+    SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
+    TENSOR_BASE = 198848
+    W_BARRIERS = 198704
+    W_IN_SLOT = 17408
+    W_RING = 9216
+    W_SCALES_IN_SLOT = 16384
+    W_SCALES_IN_SLOT_2 = 33792
+    W_SCALES_TILE_COLUMN = 64
+    W_SCALES_TILE_COLUMN_2 = 80
+    W_SCALES_TILE_IN_SLOT = 16384
+    W_SLOT_BYTES = 34816
+    W_STAGES = 3
+    X_BARRIERS = 198656
+    X_SCALES_IN_SLOT = 2048
+    X_SCALES_TILE_COLUMN = 72
+    X_SCALES_TILE_IN_SLOT = 17408
+    X_SLOT_BYTES = 3072
+    X_STAGES = 3
+
+    # From byte 0 of shared memory, 3 slots of 3072 bytes: x at 0, x_scales at 2048.
+    # From byte 9216 of shared memory, 3 slots of 34816 bytes: w at 0, w_scales at 16384, w at 17408, w_scales at 33792.
+    # From byte 113664 of shared memory, 2 slots of 18432 bytes: w_tile at 0, w_scales_tile at 16384, x_scales_tile at
+    # 17408.
+    # From byte 150528 of shared memory, 2 slots of 17408 bytes: w_tile at 0, w_scales_tile at 16384.
+    # From column 0 of tensor memory, 2 slots of 32 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 3 slots of 3072 bytes: x at 0, x_scales at 2048.
-    # From byte 9216, 3 slots of 34816 bytes: w at 0, w_scales at 16384, w at 17408, w_scales at 33792.
-    # From byte 113664, 2 slots of 18432 bytes: a tile at 0, a tile at 16384, a tile at 17408.
-    # From byte 150528, 2 slots of 17408 bytes: a tile at 0, a tile at 16384.
-    # From column 0 of tensor memory, 2 slots of 32 columns.
-    full = shared + 198656
-    empty = full + 24
-    full_2 = shared + 198704
-    empty_2 = full_2 + 24
-    acc_full = shared + 198752
-    acc_empty = acc_full + 16
-    operand_full = shared + 198784
-    operand_empty = operand_full + 16
-    operand_full_2 = shared + 198816
-    operand_empty_2 = operand_full_2 + 16
+    x_full = shared + X_BARRIERS
+    x_empty = x_full + 8 * X_STAGES
+    w_full = shared + W_BARRIERS
+    w_empty = w_full + 8 * W_STAGES
+    left_right_full = shared + LEFT_RIGHT_BARRIERS
+    left_right_empty = left_right_full + 8 * LEFT_RIGHT_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
+    operand_full_2 = shared + OPERAND_BARRIERS_2
+    operand_empty_2 = operand_full_2 + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(w_map))
@@ -355,14 +405,14 @@ def up_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(3):
-                mbarrier_init(full + 8 * i, 64)
-                mbarrier_init(empty + 8 * i, 9)
+                mbarrier_init(x_full + 8 * i, 64)
+                mbarrier_init(x_empty + 8 * i, 9)
             for i in range_constexpr(3):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 16)
+                mbarrier_init(w_full + 8 * i, 1)
+                mbarrier_init(w_empty + 8 * i, 16)
             for i in range_constexpr(2):
-                mbarrier_init(acc_full + 8 * i, 1)
-                mbarrier_init(acc_empty + 8 * i, 8)
+                mbarrier_init(left_right_full + 8 * i, 1)
+                mbarrier_init(left_right_empty + 8 * i, 8)
             for i in range_constexpr(2):
                 mbarrier_init(operand_full + 8 * i, 8)
                 mbarrier_init(operand_empty + 8 * i, 1)
@@ -372,249 +422,262 @@ def up_kernel(
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
-        tmem_alloc_128(shared + 198848)
+        tmem_alloc_128_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 198848)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
+
     # This block's work items.
     listed = Int32(-1)
-    if (16 < ends_shape0) & (ends_shape0 < 769):
+    if (ends_shape0 > 16) & (ends_shape0 < 769):
         wait_for_predecessor()
         for first in cutlass.range(warp * 32, ends_shape0, 384, unroll=1):
             group = cutlass.min(first + lane, ends_shape0 - 1)
             e_tiles = ends_shape0
             e = group
+
+            # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
             ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-            number = ends_tile[0]
-            number_2 = e - Int32(1)
+            ends_value = ends_tile[0]
+            e_difference = e - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, tokens_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, tokens_shape0)
-            m_start = number_5
-            m_stop = number_7
-            running = [select_i32((first + lane) < ends_shape0, cutlass.min(cutlass.max(((m_stop - m_start + 31) >> 5) * (hidden_shape1 >> 7), 0), 0x200000), 0)] * 1
-            other = [None] * 1
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, tokens_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
+            running = select_i32(
+                first + lane < ends_shape0,
+                cutlass.min(cutlass.max(((m_stop - m_start + 31) >> 5) * (hidden_shape1 >> 7), 0), 0x200000),
+                0
+            )
+            other = None
             for step in range_constexpr(5):
-                other[0] = shuffle_i32(running[0], cutlass.max(lane - (1 << step), 0))
-                running[0] = running[0] + select_i32(lane < (1 << step), 0, other[0])
-            word_2 = [running[0]] * 1
-            store_shared_4_i32(shared + 4 * first + 4 * lane + 194560, word_2)
+                other = shuffle_i32(running, cutlass.max(lane - (1 << step), 0))
+                running = running + select_i32(lane < (1 << step), 0, other)
+            word_2 = [running] * 1
+            store_shared_4_i32(shared + 4 * first + 4 * lane + ITEM_LIST, word_2)
         sync_block()
         total = Int32(0)
         for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-            count = load_shared_4_i32(shared + 4 * run + 194684)
+            count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
             total = total + count[0]
         listed = floordiv_i32(total + ((processors + 1) >> 1) - (block >> 1) - 1, (processors + 1) >> 1)
-        listed = select_i32(256 < listed, -1, listed)
+        listed = select_i32(listed > 256, -1, listed)
         for first in cutlass.range(warp * 32, listed, 384, unroll=1):
             number = cutlass.min(first + lane, listed - 1)
             group = Int32(0)
             within = number * ((processors + 1) >> 1) + (block >> 1)
             for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-                count = load_shared_4_i32(shared + 4 * run + 194684)
+                count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
                 is_later = (group == run) & (count[0] <= within)
                 within = select_i32(is_later, within - count[0], within)
                 group = select_i32(is_later, run + 32, group)
             before = Int32(0)
             for step in range_constexpr(5):
-                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + 194556)
+                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4)
                 is_later = count[0] <= within
                 before = select_i32(is_later, count[0], before)
                 group = select_i32(is_later, group + (16 >> step), group)
             word_2 = [1024 * within + group - 1024 * before] * 1
-            store_shared_4_i32(shared + 4 * number + 197632, word_2)
+            store_shared_4_i32(shared + 4 * number + ITEM_LIST + 3072, word_2)
         sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load w.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
+                w_stage = Int32(0)
+                w_phase = Int32(0)
+
+                # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                 e_tiles = ends_shape0
                 next_item = block >> 1
                 for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
                     item = visit
-                    if (-1) < listed:
-                        entry = load_shared_4_i32(shared + 4 * visit + 197632)
+                    if listed > -1:
+                        entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                         entry_2 = entry[0]
                         item = entry_2 & 1023
                         next_item = entry_2 >> 10
                     e = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                    number = ends_tile[0]
-                    number_2 = e - Int32(1)
+                    ends_value = ends_tile[0]
+                    e_difference = e - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, tokens_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, tokens_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, tokens_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 31) >> 5
                     n_tiles = hidden_shape1 >> 7
                     first_item = next_item
                     items = m_tiles * n_tiles
-                    for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1):
-                        band = 64 * floordiv_plain(item_2, 64 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 64)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        n0 = 128 * column
+                    for item_2 in cutlass.range(
+                        first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1
+                    ):
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start, rank)
+
+                        # > experts.py:73: for k in tw.loop(x.shape[1]):
                         k_iterations = x_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 34816 * stage + 9216
-                            mbarrier_wait(empty_2 + 8 * stage, phase ^ 1)
-                            barrier = full_2 + 8 * stage
-                            mbarrier_expect(barrier, 34816)
+                            # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
+                            w_slot = shared + w_stage * W_SLOT_BYTES + W_RING
+                            mbarrier_wait(w_empty + 8 * w_stage, w_phase ^ 1)
+                            w_barrier = w_full + 8 * w_stage
+                            mbarrier_expect(w_barrier, W_SLOT_BYTES)
                             for panel in range_constexpr(2):
-                                tma_load_3_2(
-                                    slot + 8192 * panel + 4096 * rank,
+                                tma_load_3d_multicast2(
+                                    w_slot + 8192 * panel + 4096 * rank,
                                     map_address(w_map),
-                                    barrier,
+                                    w_barrier,
                                     512 * k + 256 * panel,
                                     (n0 >> 4) + 4 * rank,
-                                    e,
+                                    e
                                 )
-                            tma_load_3_2(
-                                slot + 512 * rank + 16384,
+                            tma_load_3d_multicast2(
+                                w_slot + 512 * rank + W_SCALES_IN_SLOT,
                                 map_address(w_scales_map),
-                                barrier,
+                                w_barrier,
                                 64 * k,
                                 (n0 >> 5) + 2 * rank,
-                                e,
+                                e
                             )
                             for panel in range_constexpr(2):
-                                tma_load_3_2(
-                                    slot + 8192 * panel + 4096 * rank + 17408,
+                                tma_load_3d_multicast2(
+                                    w_slot + 8192 * panel + 4096 * rank + W_IN_SLOT,
                                     map_address(w_map),
-                                    barrier,
+                                    w_barrier,
                                     512 * k + 256 * panel,
                                     (n0 >> 4) + (hidden_shape1 >> 4) + 4 * rank,
-                                    e,
+                                    e
                                 )
-                            tma_load_3_2(
-                                slot + 512 * rank + 33792,
+                            tma_load_3d_multicast2(
+                                w_slot + 512 * rank + W_SCALES_IN_SLOT_2,
                                 map_address(w_scales_map),
-                                barrier,
+                                w_barrier,
                                 64 * k,
                                 (n0 >> 5) + (hidden_shape1 >> 5) + 2 * rank,
-                                e,
+                                e
                             )
-                            phase = select_i32(stage == 2, phase ^ 1, phase)
-                            stage = select_i32(stage == 2, 0, stage + 1)
+                            w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
+
+                        # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                         next_item = item_2 + ((processors + 1) >> 1)
                     next_item = next_item - items
-                for last in cutlass.range(3, unroll=1):
-                    mbarrier_wait(empty_2 + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 2, phase ^ 1, phase)
-                    stage = select_i32(stage == 2, 0, stage + 1)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(W_STAGES, unroll=1):
+                    mbarrier_wait(w_empty + 8 * w_stage, w_phase ^ 1)
+                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
         else:
             # Warps 9 and 10: load x.
             if (warp == 9) | (warp == 10):
                 own_warp = warp - 9
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
+                x_stage = Int32(0)
+                x_phase = Int32(0)
+
+                # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                 e_tiles = ends_shape0
                 next_item = block >> 1
                 for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
                     item = visit
-                    if (-1) < listed:
-                        entry = load_shared_4_i32(shared + 4 * visit + 197632)
+                    if listed > -1:
+                        entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                         entry_2 = entry[0]
                         item = entry_2 & 1023
                         next_item = entry_2 >> 10
                     e = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                    number = ends_tile[0]
-                    number_2 = e - Int32(1)
+                    ends_value = ends_tile[0]
+                    e_difference = e - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, tokens_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, tokens_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, tokens_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 31) >> 5
                     n_tiles = hidden_shape1 >> 7
                     first_item = next_item
                     items = m_tiles * n_tiles
-                    for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1):
-                        band = 64 * floordiv_plain(item_2, 64 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 64)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        row = band + within - column * height
-                        m0 = m_start + 32 * row + 16 * rank
+                    for item_2 in cutlass.range(
+                        first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1
+                    ):
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start, rank)
+
+                        # > experts.py:73: for k in tw.loop(x.shape[1]):
                         k_iterations = x_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 3072 * stage
+                            # > experts.py:74: rows = x[tokens[m], k]
+                            x_slot = shared + x_stage * X_SLOT_BYTES
                             tokens_tile = load_global_4_i32(
                                 tokens + 4 * Int64(m0 + (lane & 7) + 8 * own_warp),
-                                0 < (m_stop - m0 - (lane & 7) - 8 * own_warp),
+                                m_stop - m0 - (lane & 7) - 8 * own_warp > 0
                             )
-                            row_2 = m0 + (lane & 7) + 8 * own_warp
+                            row = m0 + (lane & 7) + 8 * own_warp
                             position = tokens_tile[0]
-                            row_offsets = [None] * 1
-                            is_inside = ((row_2 < m_stop) & (0 <= position)) & (position < x_shape0)
-                            row_offsets[0] = select_i64(is_inside, Int64(select_i32(is_inside, position, 0)) * x_stride0, -1)
+                            is_inside = ((row < m_stop) & (position >= 0)) & (position < x_shape0)
+                            row_offsets = select_i64(
+                                is_inside, Int64(select_i32(is_inside, position, 0)) * x_stride0, -1
+                            )
                             tokens_tile_2 = load_global_4_i32(
                                 tokens + 4 * Int64(m0 + (lane & 7) + 8 * own_warp),
-                                0 < (m_stop - m0 - (lane & 7) - 8 * own_warp),
+                                m_stop - m0 - (lane & 7) - 8 * own_warp > 0
                             )
-                            row_3 = m0 + (lane & 7) + 8 * own_warp
+                            row_2 = m0 + (lane & 7) + 8 * own_warp
                             position_2 = tokens_tile_2[0]
-                            row_offsets_2 = [None] * 1
-                            is_inside_2 = ((row_3 < m_stop) & (0 <= position_2)) & (position_2 < x_shape0)
-                            row_offsets_2[0] = select_i64(is_inside_2, Int64(select_i32(is_inside_2, position_2, 0)) * x_scales_stride0, -1)
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
+                            is_inside_2 = ((row_2 < m_stop) & (position_2 >= 0)) & (position_2 < x_shape0)
+                            row_offsets_2 = select_i64(
+                                is_inside_2, Int64(select_i32(is_inside_2, position_2, 0)) * x_scales_stride0, -1
+                            )
+                            mbarrier_wait(x_empty + 8 * x_stage, x_phase ^ 1)
                             x_corner = x + Int64(128 * k)
                             x_at = x_corner + Int64(16 * (lane & 7))
-                            row_4 = slot + 1024 * own_warp + 128 * (lane >> 3)
+                            row_3 = x_slot + 1024 * own_warp + 128 * (lane >> 3)
                             for i in range_constexpr(2):
-                                row_offset = [None] * 1
-                                row_offset[0] = shuffle_i64(row_offsets[0], 4 * i + (lane >> 3))
+                                row_offset = shuffle_i64(row_offsets, 4 * i + (lane >> 3))
                                 copy_async_16(
-                                    row_4 + 512 * i + 16 * ((lane & 7) ^ (4 * i + (lane >> 3))),
-                                    x_at + row_offset[0],
-                                    0 <= row_offset[0],
-                                    True,
+                                    row_3 + 512 * i + 16 * ((lane & 7) ^ (4 * i + (lane >> 3))),
+                                    x_at + row_offset,
+                                    row_offset >= 0,
+                                    True
                                 )
                             x_scales_corner = x_scales + Int64(8 * k)
-                            row_offset = [None] * 1
-                            row_offset[0] = shuffle_i64(row_offsets_2[0], cutlass.min(lane, 7))
+                            row_offset = shuffle_i64(row_offsets_2, cutlass.min(lane, 7))
                             copy_async_8(
-                                slot + 64 * own_warp + 8 * cutlass.min(lane, 7) + 2048,
-                                x_scales_corner + row_offset[0],
-                                0 <= row_offset[0],
-                                lane < 8,
+                                x_slot + 64 * own_warp + 8 * cutlass.min(lane, 7) + X_SCALES_IN_SLOT,
+                                x_scales_corner + row_offset,
+                                row_offset >= 0,
+                                lane < 8
                             )
-                            copy_arrive(full + 8 * stage)
-                            phase = select_i32(stage == 2, phase ^ 1, phase)
-                            stage = select_i32(stage == 2, 0, stage + 1)
+                            copy_arrive(x_full + 8 * x_stage)
+                            x_phase, x_stage = advance(x_phase, x_stage, X_STAGES)
+
+                        # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                         next_item = item_2 + ((processors + 1) >> 1)
                     next_item = next_item - items
-                for last in cutlass.range(3, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 2, phase ^ 1, phase)
-                    stage = select_i32(stage == 2, 0, stage + 1)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(X_STAGES, unroll=1):
+                    mbarrier_wait(x_empty + 8 * x_stage, x_phase ^ 1)
+                    x_phase, x_stage = advance(x_phase, x_stage, X_STAGES)
                 copy_commit()
                 copy_wait_0()
             else:
@@ -622,340 +685,396 @@ def up_kernel(
                 if warp == 11:
                     wait_for_predecessor()
                     release_successor()
-                    stage = Int32(0)
-                    phase = Int32(0)
-                    acc_stage = Int32(0)
-                    acc_phase = Int32(0)
+                    x_stage = Int32(0)
+                    x_phase = Int32(0)
+                    left_right_stage = Int32(0)
+                    left_right_phase = Int32(0)
                     operand_stage = Int32(0)
                     operand_phase = Int32(0)
                     operand_stage_2 = Int32(0)
                     operand_phase_2 = Int32(0)
+
+                    # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                     e_tiles = ends_shape0
                     next_item = block >> 1
                     for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
                         item = visit
-                        if (-1) < listed:
-                            entry = load_shared_4_i32(shared + 4 * visit + 197632)
+                        if listed > -1:
+                            entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                             entry_2 = entry[0]
                             item = entry_2 & 1023
                             next_item = entry_2 >> 10
                         e = item
                         ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                        number = ends_tile[0]
-                        number_2 = e - Int32(1)
+                        ends_value = ends_tile[0]
+                        e_difference = e - Int32(1)
                         ends_tile_2 = load_global_4_i32(
-                            ends + 4 * Int64(number_2),
-                            (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                            ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                         )
-                        number_3 = ends_tile_2[0]
-                        number_4 = cutlass.max(number_3, Int32(0))
-                        number_5 = cutlass.min(number_4, tokens_shape0)
-                        number_6 = cutlass.max(number, number_5)
-                        number_7 = cutlass.min(number_6, tokens_shape0)
-                        m_start = number_5
-                        m_stop = number_7
+                        ends_value_2 = ends_tile_2[0]
+                        ends_max = cutlass.max(ends_value_2, Int32(0))
+                        ends_min = cutlass.min(ends_max, tokens_shape0)
+                        ends_max_2 = cutlass.max(ends_value, ends_min)
+                        ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+                        m_start = ends_min
+                        m_stop = ends_min_2
                         m_tiles = (m_stop - m_start + 31) >> 5
                         n_tiles = hidden_shape1 >> 7
                         first_item = next_item
                         items = m_tiles * n_tiles
-                        for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1):
-                            mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
+                        for item_2 in cutlass.range(
+                            first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1
+                        ):
+                            # > experts.py:73: for k in tw.loop(x.shape[1]):
+                            mbarrier_wait(left_right_empty + 8 * left_right_stage, left_right_phase ^ 1)
                             tcgen05_fence_after()
                             adds = Int32(0)
                             adds_2 = Int32(0)
                             k_iterations = x_shape1 >> 8
                             for k in cutlass.range(k_iterations, unroll=1):
-                                mbarrier_wait(full + 8 * stage, phase)
+                                # > experts.py:74: rows = x[tokens[m], k]
+                                mbarrier_wait(x_full + 8 * x_stage, x_phase)
                                 tcgen05_fence_after()
                                 fence_async()
                                 tcgen05_fence_after()
-                                slot = shared + 3072 * stage
+                                x_slot = shared + x_stage * X_SLOT_BYTES
+
+                                # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
                                 mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                                 tcgen05_fence_after()
-                                operands = shared + 18432 * operand_stage + 113664
-                                acc_at = tensor_memory + 32 * acc_stage
+                                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES_2 + OPERAND_RING
+                                acc_at = tensor_memory + left_right_stage * LEFT_RIGHT_SLOT_COLUMNS
                                 with cute.arch.elect_one():
-                                    chunks = Int64(((operands >> 4) + 1024) & 16383)
+                                    w_scales_tile_descriptor = descriptor(operand_slot, W_SCALES_TILE_IN_SLOT)
                                     for step in range_constexpr(2):
-                                        tmem_copy(tensor_memory + 4 * step + 64, chunks + 32 * step + 0x400800010000)
-                                    chunks_2 = Int64(((operands >> 4) + 1088) & 16383)
+                                        tmem_copy(
+                                            tensor_memory + 4 * step + W_SCALES_TILE_COLUMN,
+                                            w_scales_tile_descriptor + 32 * step + SCALE_CHUNK
+                                        )
+                                    x_scales_tile_descriptor = descriptor(operand_slot, X_SCALES_TILE_IN_SLOT)
                                     for step in range_constexpr(2):
-                                        tmem_copy(tensor_memory + 4 * step + 72, chunks_2 + 32 * step + 0x400800010000)
-                                    tile_descriptor = Int64((operands >> 4) & 16383)
-                                    x_descriptor = Int64((slot >> 4) & 16383)
+                                        tmem_copy(
+                                            tensor_memory + 4 * step + X_SCALES_TILE_COLUMN,
+                                            x_scales_tile_descriptor + 32 * step + SCALE_CHUNK
+                                        )
+                                    w_tile_descriptor = descriptor(operand_slot)
+                                    x_descriptor = descriptor(x_slot)
                                     for step in range_constexpr(4):
-                                        tcgen05_mma_mxf4_32(
+                                        tcgen05_mma_mxf4_block32(
                                             acc_at,
-                                            tile_descriptor + 2 * step + 0x4000404000010000,
-                                            x_descriptor + 2 * step + 0x4000404000010000,
-                                            1073741856 * (step % 2) + 0x8840480,
-                                            0 < (adds + step),
-                                            tensor_memory + 4 * (step // 2) + 64,
-                                            tensor_memory + 4 * (step // 2) + 72,
+                                            w_tile_descriptor + 2 * step + K_MAJOR_128,
+                                            x_descriptor + 2 * step + K_MAJOR_128,
+                                            1073741856 * (step % 2) + MMA_128X16X64,
+                                            adds + step > 0,
+                                            tensor_memory + 4 * (step // 2) + W_SCALES_TILE_COLUMN,
+                                            tensor_memory + 4 * (step // 2) + X_SCALES_TILE_COLUMN
                                         )
                                 adds = Int32(1)
+
+                                # > experts.py:76: right += rows @ (w[e, n.offset(width), k] if odd is None else odd ...
                                 mbarrier_wait(operand_full_2 + 8 * operand_stage_2, operand_phase_2)
                                 tcgen05_fence_after()
-                                operands_2 = shared + 17408 * operand_stage_2 + 150528
-                                acc_at_2 = tensor_memory + 32 * acc_stage + 16
+                                operand_slot_2 = shared + operand_stage_2 * OPERAND_SLOT_BYTES + OPERAND_RING_2
+                                acc_at_2 = tensor_memory + left_right_stage * LEFT_RIGHT_SLOT_COLUMNS + 16
                                 with cute.arch.elect_one():
-                                    chunks = Int64(((operands_2 >> 4) + 1024) & 16383)
+                                    w_scales_tile_descriptor = descriptor(operand_slot_2, W_SCALES_TILE_IN_SLOT)
                                     for step in range_constexpr(2):
-                                        tmem_copy(tensor_memory + 4 * step + 80, chunks + 32 * step + 0x400800010000)
-                                    tile_descriptor = Int64((operands_2 >> 4) & 16383)
-                                    x_descriptor = Int64((slot >> 4) & 16383)
+                                        tmem_copy(
+                                            tensor_memory + 4 * step + W_SCALES_TILE_COLUMN_2,
+                                            w_scales_tile_descriptor + 32 * step + SCALE_CHUNK
+                                        )
+                                    w_tile_descriptor = descriptor(operand_slot_2)
+                                    x_descriptor = descriptor(x_slot)
                                     for step in range_constexpr(4):
-                                        tcgen05_mma_mxf4_32(
+                                        tcgen05_mma_mxf4_block32(
                                             acc_at_2,
-                                            tile_descriptor + 2 * step + 0x4000404000010000,
-                                            x_descriptor + 2 * step + 0x4000404000010000,
-                                            1073741856 * (step % 2) + 0x8840480,
-                                            0 < (adds_2 + step),
-                                            tensor_memory + 4 * (step // 2) + 80,
-                                            tensor_memory + 4 * (step // 2) + 72,
+                                            w_tile_descriptor + 2 * step + K_MAJOR_128,
+                                            x_descriptor + 2 * step + K_MAJOR_128,
+                                            1073741856 * (step % 2) + MMA_128X16X64,
+                                            adds_2 + step > 0,
+                                            tensor_memory + 4 * (step // 2) + W_SCALES_TILE_COLUMN_2,
+                                            tensor_memory + 4 * (step // 2) + X_SCALES_TILE_COLUMN
                                         )
                                 adds_2 = Int32(1)
                                 with cute.arch.elect_one():
-                                    tcgen05_commit_1(empty + 8 * stage)
-                                phase = select_i32(stage == 2, phase ^ 1, phase)
-                                stage = select_i32(stage == 2, 0, stage + 1)
+                                    tcgen05_commit(x_empty + 8 * x_stage)
+                                x_phase, x_stage = advance(x_phase, x_stage, X_STAGES)
                                 with cute.arch.elect_one():
-                                    tcgen05_commit_1(operand_empty_2 + 8 * operand_stage_2)
-                                operand_phase_2 = select_i32(operand_stage_2 == 1, operand_phase_2 ^ 1, operand_phase_2)
-                                operand_stage_2 = select_i32(operand_stage_2 == 1, 0, operand_stage_2 + 1)
+                                    tcgen05_commit(operand_empty_2 + 8 * operand_stage_2)
+                                operand_phase_2, operand_stage_2 = advance(
+                                    operand_phase_2, operand_stage_2, OPERAND_STAGES
+                                )
                                 with cute.arch.elect_one():
-                                    tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                                    tcgen05_commit(operand_empty + 8 * operand_stage)
+                                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                            # > experts.py:73: for k in tw.loop(x.shape[1]):
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(acc_full + 8 * acc_stage)
-                            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                                tcgen05_commit(left_right_full + 8 * left_right_stage)
+                            left_right_phase, left_right_stage = advance(
+                                left_right_phase, left_right_stage, LEFT_RIGHT_STAGES
+                            )
+
+                            # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                             next_item = item_2 + ((processors + 1) >> 1)
                         next_item = next_item - items
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
-        acc_stage = Int32(0)
-        acc_phase = Int32(0)
+        x_stage = Int32(0)
+        x_phase = Int32(0)
+        w_stage = Int32(0)
+        w_phase = Int32(0)
+        left_right_stage = Int32(0)
+        left_right_phase = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
         operand_stage_2 = Int32(0)
         operand_phase_2 = Int32(0)
+
+        # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
         e_tiles = ends_shape0
         next_item = block >> 1
         for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
             item = visit
-            if (-1) < listed:
-                entry = load_shared_4_i32(shared + 4 * visit + 197632)
+            if listed > -1:
+                entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                 entry_2 = entry[0]
                 item = entry_2 & 1023
                 next_item = entry_2 >> 10
             e = item
             ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-            number = ends_tile[0]
-            number_2 = e - Int32(1)
+            ends_value = ends_tile[0]
+            e_difference = e - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, tokens_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, tokens_shape0)
-            m_start = number_5
-            m_stop = number_7
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, tokens_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
             m_tiles = (m_stop - m_start + 31) >> 5
             n_tiles = hidden_shape1 >> 7
             first_item = next_item
             items = m_tiles * n_tiles
-            for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1):
-                band = 64 * floordiv_plain(item_2, 64 * n_tiles)
-                height = cutlass.min(m_tiles - band, 64)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 128 * column
-                m0 = m_start + 32 * row + 16 * rank
+            for item_2 in cutlass.range(
+                first_item, select_i32(listed < 0, items, first_item + 1), (processors + 1) >> 1, unroll=1
+            ):
+                m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start, rank)
+
+                # > experts.py:73: for k in tw.loop(x.shape[1]):
                 k_iterations = x_shape1 >> 8
                 for k in cutlass.range(k_iterations, unroll=1):
-                    mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 3072 * stage
-                    x_scales_tile = load_shared_8_i32(slot + 8 * (lane & 15) + 2048)
+                    # > experts.py:74: rows = x[tokens[m], k]
+                    mbarrier_wait(x_full + 8 * x_stage, x_phase)
+                    x_slot = shared + x_stage * X_SLOT_BYTES
+                    x_scales_tile = load_shared_8_i32(x_slot + 8 * (lane & 15) + X_SCALES_IN_SLOT)
                     fence_async()
-                    mbarrier_arrive(empty + 8 * stage)
-                    phase = select_i32(stage == 2, phase ^ 1, phase)
-                    stage = select_i32(stage == 2, 0, stage + 1)
-                    mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                    slot_2 = shared + 34816 * stage_2 + 9216
+                    mbarrier_arrive(x_empty + 8 * x_stage)
+                    x_phase, x_stage = advance(x_phase, x_stage, X_STAGES)
+
+                    # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
+                    mbarrier_wait(w_full + 8 * w_stage, w_phase)
+                    w_slot = shared + w_stage * W_SLOT_BYTES + W_RING
                     w_tile = [None] * 16
-                    row_2 = slot_2 + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
+                    row = w_slot + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
                     for i in range_constexpr(4):
-                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 16 * i)
+                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 16 * i)
                     w_scales_tile = [None] * 8
-                    row_3 = slot_2 + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
+                    row_2 = w_slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
                     for i in range_constexpr(8):
-                        w_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 64 * (i // 2) + 2 * (i % 2) + 16384)
+                        w_scales_tile[i : i + 1] = load_shared_1_i32(
+                            row_2 + 64 * (i // 2) + 2 * (i % 2) + W_SCALES_IN_SLOT
+                        )
                     mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                    operands = shared + 18432 * operand_stage + 113664
-                    row_4 = operands + 512 * (lane >> 3) + 2048 * warp
+                    operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES_2 + OPERAND_RING
+                    row_3 = operand_slot + 512 * (lane >> 3) + 2048 * warp
                     for subtile in range_constexpr(4):
                         store_shared_16_i32(
-                            row_4 + 128 * subtile + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + subtile)),
-                            w_tile[4 * subtile : 4 * subtile + 4],
+                            row_3 + 128 * subtile + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + subtile)),
+                            w_tile[4 * subtile : 4 * subtile + 4]
                         )
-                    if (warp - (warp & 3)) == 0:
-                        tile_out = [None] * 2
+                    if warp - (warp & 3) == 0:
+                        tile_out = [
+                            (
+                                ((w_scales_tile[i_2] & 255) | ((w_scales_tile[i_2 + 2] & 255) << 8))
+                                | ((w_scales_tile[i_2 + 4] & 255) << 16)
+                            )
+                            | ((w_scales_tile[i_2 + 6] & 255) << 24)
+                            for i_2 in range(2)
+                        ]
+                        row_4 = operand_slot + 16 * lane + 4 * (warp & 3)
                         for i_2 in range_constexpr(2):
-                            tile_out[i_2] = (((w_scales_tile[i_2] & 255) | ((w_scales_tile[i_2 + 2] & 255) << 8)) | ((w_scales_tile[i_2 + 4] & 255) << 16)) | ((w_scales_tile[i_2 + 6] & 255) << 24)
-                        row_5 = operands + 16 * lane + 4 * (warp & 3)
-                        for i_2 in range_constexpr(2):
-                            store_shared_4_i32(row_5 + 512 * i_2 + 16384, tile_out[i_2 : i_2 + 1])
+                            store_shared_4_i32(row_4 + 512 * i_2 + W_SCALES_TILE_IN_SLOT, tile_out[i_2 : i_2 + 1])
                     if warp == 0:
-                        row_5 = operands + 16 * (lane & 15)
+                        row_4 = operand_slot + 16 * (lane & 15)
                         for i_2 in range_constexpr(2):
-                            store_shared_4_i32(row_5 + 512 * i_2 + 17408, x_scales_tile[i_2 : i_2 + 1])
+                            store_shared_4_i32(row_4 + 512 * i_2 + X_SCALES_TILE_IN_SLOT, x_scales_tile[i_2 : i_2 + 1])
                     fence_async()
                     mbarrier_arrive(operand_full + 8 * operand_stage)
-                    operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                    operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                    operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                    # > experts.py:76: right += rows @ (w[e, n.offset(width), k] if odd is None else odd[e, n, k]).T
                     w_tile_2 = [None] * 16
-                    row_5 = slot_2 + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
+                    row_4 = w_slot + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
                     for i in range_constexpr(4):
-                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(row_5 + 16 * i + 17408)
+                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(row_4 + 16 * i + W_IN_SLOT)
                     w_scales_tile_2 = [None] * 8
-                    row_6 = slot_2 + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
+                    row_5 = w_slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
                     for i in range_constexpr(8):
-                        w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_6 + 64 * (i // 2) + 2 * (i % 2) + 33792)
+                        w_scales_tile_2[i : i + 1] = load_shared_1_i32(
+                            row_5 + 64 * (i // 2) + 2 * (i % 2) + W_SCALES_IN_SLOT_2
+                        )
                     fence_async()
-                    mbarrier_arrive_if_2(empty_2 + 8 * stage_2, lane, True)
-                    phase_2 = select_i32(stage_2 == 2, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 2, 0, stage_2 + 1)
+                    mbarrier_arrive_if_2_blocks(w_empty + 8 * w_stage, lane, True)
+                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
                     mbarrier_wait(operand_empty_2 + 8 * operand_stage_2, operand_phase_2 ^ 1)
-                    operands_2 = shared + 17408 * operand_stage_2 + 150528
-                    row_7 = operands_2 + 512 * (lane >> 3) + 2048 * warp
+                    operand_slot_2 = shared + operand_stage_2 * OPERAND_SLOT_BYTES + OPERAND_RING_2
+                    row_6 = operand_slot_2 + 512 * (lane >> 3) + 2048 * warp
                     for subtile in range_constexpr(4):
                         store_shared_16_i32(
-                            row_7 + 128 * subtile + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + subtile)),
-                            w_tile_2[4 * subtile : 4 * subtile + 4],
+                            row_6 + 128 * subtile + 16 * ((lane & 7) ^ (4 * ((lane >> 3) & 1) + subtile)),
+                            w_tile_2[4 * subtile : 4 * subtile + 4]
                         )
-                    if (warp - (warp & 3)) == 0:
-                        tile_out = [None] * 2
+                    if warp - (warp & 3) == 0:
+                        tile_out = [
+                            (
+                                ((w_scales_tile_2[i_2] & 255) | ((w_scales_tile_2[i_2 + 2] & 255) << 8))
+                                | ((w_scales_tile_2[i_2 + 4] & 255) << 16)
+                            )
+                            | ((w_scales_tile_2[i_2 + 6] & 255) << 24)
+                            for i_2 in range(2)
+                        ]
+                        row_7 = operand_slot_2 + 16 * lane + 4 * (warp & 3)
                         for i_2 in range_constexpr(2):
-                            tile_out[i_2] = (((w_scales_tile_2[i_2] & 255) | ((w_scales_tile_2[i_2 + 2] & 255) << 8)) | ((w_scales_tile_2[i_2 + 4] & 255) << 16)) | ((w_scales_tile_2[i_2 + 6] & 255) << 24)
-                        row_8 = operands_2 + 16 * lane + 4 * (warp & 3)
-                        for i_2 in range_constexpr(2):
-                            store_shared_4_i32(row_8 + 512 * i_2 + 16384, tile_out[i_2 : i_2 + 1])
+                            store_shared_4_i32(row_7 + 512 * i_2 + W_SCALES_TILE_IN_SLOT, tile_out[i_2 : i_2 + 1])
                     fence_async()
                     mbarrier_arrive(operand_full_2 + 8 * operand_stage_2)
-                    operand_phase_2 = select_i32(operand_stage_2 == 1, operand_phase_2 ^ 1, operand_phase_2)
-                    operand_stage_2 = select_i32(operand_stage_2 == 1, 0, operand_stage_2 + 1)
-                mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
+                    operand_phase_2, operand_stage_2 = advance(operand_phase_2, operand_stage_2, OPERAND_STAGES)
+
+                # > experts.py:73: for k in tw.loop(x.shape[1]):
+                mbarrier_wait(left_right_full + 8 * left_right_stage, left_right_phase)
                 tcgen05_fence_after()
-                tile = [None] * 8
-                left = [None] * 8
-                acc_at = tensor_memory + 32 * acc_stage
-                left = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + left_right_stage * LEFT_RIGHT_SLOT_COLUMNS
+                left = tmem_load_x2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 left = pin(left)
-                right = [None] * 8
-                acc_at_2 = tensor_memory + 32 * acc_stage + 16
-                right = tmem_load_2(acc_at_2 + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at_2 = tensor_memory + left_right_stage * LEFT_RIGHT_SLOT_COLUMNS + 16
+                right = tmem_load_x2(acc_at_2 + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 right = pin(right)
-                for i in range_constexpr(8):
-                    tile[i] = (left[i] * sigmoid_f32(left[i])) * right[i]
+
+                # > experts.py:80: hidden[m, n] = act(left) * right
+                right_scaled = [left[i] * sigmoid_f32(left[i]) * right[i] for i in range(8)]
+
+                # > experts.py:73: for k in tw.loop(x.shape[1]):
                 tcgen05_fence()
-                mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total = [Float32(float("-inf"))] * 4
+                mbarrier_arrive(left_right_empty + 8 * left_right_stage)
+                left_right_phase, left_right_stage = advance(left_right_phase, left_right_stage, LEFT_RIGHT_STAGES)
+
+                # > experts.py:80: hidden[m, n] = act(left) * right
+                block_max = [Float32(-INF)] * 4
                 for i in range_constexpr(8):
-                    total[i % 2 + 2 * (i // 4)] = max_nan_f32(total[i % 2 + 2 * (i // 4)], abs_f32(tile[i]))
+                    block_max[i % 2 + 2 * (i // 4)] = max_nan_f32(
+                        block_max[i % 2 + 2 * (i // 4)], abs_f32(right_scaled[i])
+                    )
                 for step in range_constexpr(3):
                     for i in range_constexpr(4):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total[i], 4 << step)
-                        total[i] = max_nan_f32(total[i], other[0])
-                sync_warps_256()
+                        other = shuffle_xor_f32(block_max[i], 4 << step)
+                        block_max[i] = max_nan_f32(block_max[i], other)
+                sync_warps_256_threads()
                 partials = shared + 8 * (lane & 3) + 128 * (warp & 3) + 4 * (warp >> 2)
                 for i in range_constexpr(4):
-                    store_shared_4_f32(partials + 32 * i + 185344, total[i : i + 1])
-                sync_warps_256()
+                    store_shared_4_f32(partials + 32 * i + BLOCK_MAX_BUFFER, block_max[i : i + 1])
+                sync_warps_256_threads()
                 partials_2 = shared + 8 * (lane & 3) + 128 * (warp & 3)
                 for i in range_constexpr(4):
-                    total[i] = Float32(float("-inf"))
+                    block_max[i] = Float32(-INF)
                     for j in range_constexpr(2):
-                        other = load_shared_4_f32(partials_2 + 32 * i + 4 * j + 185344)
-                        total[i] = max_nan_f32(total[i], other[0])
-                tile_2 = [None] * 4
-                for i in range_constexpr(4):
-                    tile_2[i] = cutlass.max(((bits_f32(max_f32(total[i], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0)) << Int32(23)
-                sync_warps_256()
-                common = [None] * 4
-                for i in range_constexpr(4):
-                    common[i] = Int32(0x7F000000) - tile_2[i]
-                common_2 = [None] * 4
-                for i in range_constexpr(4):
-                    common_2[i] = cutlass.max(common[i], Int32(0x400000))
-                common_3 = [None] * 4
-                for i in range_constexpr(4):
-                    common_3[i] = from_bits_i32(common_2[i])
-                tile_out = [None] * 8
-                for i in range_constexpr(8):
-                    tile_out[i] = tile[(i // 2) % 2 + 2 * (i % 2) + 4 * (i // 4)] * common_3[i // 2]
-                row_2 = shared + 256 * (lane & 3) + 2048 * (warp & 3) + 4 * ((lane >> 2) & 3)
+                        other = load_shared_4_f32(partials_2 + 32 * i + 4 * j + BLOCK_MAX_BUFFER)
+                        block_max[i] = max_nan_f32(block_max[i], other[0])
+                exponent_field = [
+                    cutlass.max(
+                        ((bits_f32(max_f32(block_max[i], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2),
+                        Int32(0)
+                    )
+                    << Int32(23)
+                    for i in range(4)
+                ]
+                sync_warps_256_threads()
+                exponent_field_difference = [Int32(0x7F000000) - exponent_field[i] for i in range(4)]
+                exponent_field_max = [cutlass.max(exponent_field_difference[i], Int32(0x400000)) for i in range(4)]
+                multiplier = [from_bits_i32(exponent_field_max[i]) for i in range(4)]
+                tile_out = [
+                    right_scaled[i // 2 % 2 + 2 * (i % 2) + 4 * (i // 4)] * multiplier[i // 2] for i in range(8)
+                ]
+                row = shared + 256 * (lane & 3) + 2048 * (warp & 3) + 4 * ((lane >> 2) & 3)
                 for i in range_constexpr(8):
                     store_shared_4_f32(
-                        row_2 + 128 * ((i // 2) % 2) + 1024 * (i // 4) + 16 * ((2 * (i % 2) + 4 * (warp >> 2) + (lane >> 4)) ^ ((i // 2) % 2 + 2 * (lane & 3))) + 186368,
-                        tile_out[i : i + 1],
+                        row + 128 * (i // 2 % 2) + 1024 * (i // 4)
+                        + 16 * ((2 * (i % 2) + 4 * (warp >> 2) + (lane >> 4)) ^ (i // 2 % 2 + 2 * (lane & 3)))
+                        + MULTIPLIER_TILE_BUFFER,
+                        tile_out[i : i + 1]
                     )
-                sync_warps_256()
+                sync_warps_256_threads()
                 shared_tile = [None] * 32
-                row_3 = shared + 128 * (lane >> 2) + 1024 * (warp & 1) + 2048 * (lane & 3)
+                row_2 = shared + 128 * (lane >> 2) + 1024 * (warp & 1) + 2048 * (lane & 3)
                 for i in range_constexpr(8):
-                    shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(row_3 + 16 * (i ^ (lane >> 2)) + 186368)
-                is_owner = (warp - (warp & 1)) == 0
-                hidden_out = [None] * 4
-                for i in range_constexpr(4):
-                    hidden_out[i] = pack_e2m1(shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3], shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7])
+                    shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(
+                        row_2 + 16 * (i ^ (lane >> 2)) + MULTIPLIER_TILE_BUFFER
+                    )
+                is_owner = warp - (warp & 1) == 0
+                hidden_out = [
+                    pack_e2m1(
+                        shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3],
+                        shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7]
+                    )
+                    for i in range(4)
+                ]
                 store_global_16_i32(
-                    hidden + Int64(m0 + (lane >> 2) + 8 * (warp & 1)) * Int32(hidden_stride0) + Int64((n0 >> 1) + 16 * (lane & 3)),
+                    hidden + Int64(m0 + (lane >> 2) + 8 * (warp & 1)) * Int32(hidden_stride0)
+                    + Int64((n0 >> 1) + 16 * (lane & 3)),
                     hidden_out,
-                    (0 < (m_stop - m0 - (lane >> 2) - 8 * (warp & 1))) & is_owner,
+                    (m_stop - m0 - (lane >> 2) - 8 * (warp & 1) > 0) & is_owner
                 )
-                is_owner_2 = ((lane - (lane & 3)) == 0) & ((warp - (warp & 3)) == 0)
-                hidden_scales_out = [None] * 4
-                for i in range_constexpr(4):
-                    hidden_scales_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_2[i]), total[i]), Float32(0.0))
+                is_owner_2 = (lane - (lane & 3) == 0) & (warp - (warp & 3) == 0)
+                hidden_scales_out = [
+                    pack_e8m0(if_finite_f32(from_bits_i32(exponent_field[i]), block_max[i]), Float32(0.0))
+                    for i in range(4)
+                ]
                 m_left = m_stop - m0 - 2 * (lane & 3)
-                hidden_scales_at = hidden_scales + Int64(m0 + 2 * (lane & 3)) * Int32(hidden_scales_stride0) + Int64((n0 >> 5) + (warp & 3))
+                hidden_scales_at = (
+                    hidden_scales + Int64(m0 + 2 * (lane & 3)) * Int32(hidden_scales_stride0)
+                    + Int64((n0 >> 5) + (warp & 3))
+                )
                 for i in range_constexpr(4):
                     store_global_1_i32(
                         hidden_scales_at + Int64(i % 2 + 8 * (i // 2)) * Int32(hidden_scales_stride0),
                         hidden_scales_out[i : i + 1],
-                        ((i % 2 + 8 * (i // 2)) < m_left) & is_owner_2,
+                        (i % 2 + 8 * (i // 2) < m_left) & is_owner_2
                     )
+
+                # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                 next_item = item_2 + ((processors + 1) >> 1)
             next_item = next_item - items
-        for last in cutlass.range(2, unroll=1):
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
-        for last in cutlass.range(2, unroll=1):
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty_2 + 8 * operand_stage_2, operand_phase_2 ^ 1)
-            operand_phase_2 = select_i32(operand_stage_2 == 1, operand_phase_2 ^ 1, operand_phase_2)
-            operand_stage_2 = select_i32(operand_stage_2 == 1, 0, operand_stage_2 + 1)
-        sync_warps_256()
+            operand_phase_2, operand_stage_2 = advance(operand_phase_2, operand_stage_2, OPERAND_STAGES)
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_128(tensor_memory)
+            tmem_free_128_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -964,7 +1083,8 @@ def up_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -973,38 +1093,28 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def up(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_scales: Int64,
-    x_scales_stride0: Int64,
-    tokens_shape0: Int32,
-    tokens: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w_shape2: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    w_stride1: Int64,
-    w_scales: Int64,
-    w_scales_stride0: Int64,
-    w_scales_stride1: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    hidden_shape1: Int32,
-    hidden: Int64,
-    hidden_stride0: Int64,
-    hidden_scales: Int64,
-    hidden_scales_stride0: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, x_scales: Int64, x_scales_stride0: Int64,
+    tokens_shape0: Int32, tokens: Int64, w_shape0: Int32, w_shape1: Int32, w_shape2: Int32, w: Int64, w_stride0: Int64,
+    w_stride1: Int64, w_scales: Int64, w_scales_stride0: Int64, w_scales_stride1: Int64, ends_shape0: Int32,
+    ends: Int64, hidden_shape1: Int32, hidden: Int64, hidden_stride0: Int64, hidden_scales: Int64,
+    hidden_scales_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     w_map = tensor_map(
-        w, cutlass.Uint32, (64 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0), (w_stride1, w_stride0,), box=(256, 4, 1), swizzle=16
+        w,
+        cutlass.Uint32,
+        (64 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0),
+        (w_stride1, w_stride0),
+        box=(256, 4, 1),
+        swizzle=16
     )
     w_scales_map = tensor_map(
-        w_scales, cutlass.Uint32, (64 * (w_shape2 >> 8), (w_shape1 + 31) >> 5, w_shape0), (w_scales_stride1, w_scales_stride0,), box=(64, 2, 1), swizzle=16
+        w_scales,
+        cutlass.Uint32,
+        (64 * (w_shape2 >> 8), (w_shape1 + 31) >> 5, w_shape0),
+        (w_scales_stride1, w_scales_stride0),
+        box=(64, 2, 1),
+        swizzle=16
     )
     up_kernel(
         w_map, w_scales_map, x_shape0, x_shape1, x, x_stride0, x_scales, x_scales_stride0, tokens_shape0, tokens,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +56,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_128(address):
+def tmem_alloc_128_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 128;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -76,10 +86,6 @@ def load_global_4_i32(address, valid):
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def shuffle_i32(value, lane):
     return cute.arch.shuffle_sync(value, lane)
 
@@ -100,11 +106,6 @@ def floordiv_i32(x, y):
     return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -113,7 +114,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -121,7 +122,7 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
@@ -150,16 +151,21 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def tmem_copy(address, descriptor):
     ptx("tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;", address, descriptor)
 
 
-def tcgen05_mma_mxf4_32(sums, a, b, instruction, adds, a_scales, b_scales):
+def tcgen05_mma_mxf4_block32(sums, a, b, instruction, adds, a_scales, b_scales):
     text = "tcgen05.mma.cta_group::1.kind::mxf4.block_scale.block32 [$0], $1, $2, $3, [$5], [$6], $4;"
     ptx(text, sums, a, b, instruction, adds, a_scales, b_scales)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -191,7 +197,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -218,11 +224,11 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -231,55 +237,92 @@ def store_global_2_i32(address, words, valid):
     ptx("@$1 st.global.u16 [$0], $2;", address, valid, *words)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_128(base):
+def tmem_free_128_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 128;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, m_start):
+    """Where the tiles of a work item start."""
+    band = 128 * floordiv_plain(item, 128 * n_tiles)
+    height = cutlass.min(m_tiles - band, 128)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 256 * column
+    m0 = m_start + 16 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def grouped_by_rows_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, b_scales_map: cute.CopyAtom, a_shape0: Int32,
+    a_shape1: Int32, a_scales: Int64, a_scales_stride0: Int64, ends_shape0: Int32, ends: Int64, c_shape0: Int32,
+    c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape0, a_shape1, a_scales, a_scales_stride0, ends_shape0, ends)
     ptx("", c_shape0, c_shape1, c, c_stride0, processors)
+
+    AB_BARRIERS = 207872
+    AB_SLOT_BYTES = 36864
+    AB_STAGES = 4
+    ACC_BARRIERS = 208000
+    ACC_SLOT_COLUMNS = 32
+    ACC_STAGES = 2
+    A_BARRIERS = 207936
+    A_RING = 147456
+    A_SCALES_TILE_COLUMN = 80
+    A_SCALES_TILE_IN_SLOT = 34816
+    A_SLOT_BYTES = 1024
+    A_STAGES = 4
+    B_IN_SLOT = 2048
+    B_SCALES_IN_SLOT = 34816
+    B_SCALES_TILE_COLUMN = 64
+    B_SCALES_TILE_IN_SLOT = 32768
+    C_STAGING = 151552
+    ITEM_LIST = 203776
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_128X16X64 = 0x8840480  # the instruction descriptor: e2m1 by e2m1
+    OPERAND_BARRIERS = 208032
+    OPERAND_RING = 167936
+    OPERAND_SLOT_BYTES = 35840
+    OPERAND_STAGES = 1
+    SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
+    TENSOR_BASE = 208048
+
+    # From byte 0 of shared memory, 4 slots of 36864 bytes: a at 0, b at 2048, b_scales at 34816.
+    # From byte 147456 of shared memory, 4 slots of 1024 bytes: a_scales at 0.
+    # From byte 167936 of shared memory, 1 slot of 35840 bytes: b_tile at 0, b_scales_tile at 32768, a_scales_tile at
+    # 34816.
+    # From column 0 of tensor memory, 2 slots of 32 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 36864 bytes: a at 0, b at 2048, b_scales at 34816.
-    # From byte 147456, 4 slots of 1024 bytes: a_scales at 0.
-    # From byte 167936, 1 slots of 35840 bytes: a tile at 0, a tile at 32768, a tile at 34816.
-    # From column 0 of tensor memory, 2 slots of 32 columns.
-    full = shared + 207872
-    empty = full + 32
-    full_2 = shared + 207936
-    empty_2 = full_2 + 32
-    acc_full = shared + 208000
-    acc_empty = acc_full + 16
-    operand_full = shared + 208032
-    operand_empty = operand_full + 8
+    ab_full = shared + AB_BARRIERS
+    ab_empty = ab_full + 8 * AB_STAGES
+    a_full = shared + A_BARRIERS
+    a_empty = a_full + 8 * A_STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -289,11 +332,11 @@ def grouped_by_rows_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(4):
-                mbarrier_init(full + 8 * i, 1)
-                mbarrier_init(empty + 8 * i, 9)
+                mbarrier_init(ab_full + 8 * i, 1)
+                mbarrier_init(ab_empty + 8 * i, 9)
             for i in range_constexpr(4):
-                mbarrier_init(full_2 + 8 * i, 64)
-                mbarrier_init(empty_2 + 8 * i, 8)
+                mbarrier_init(a_full + 8 * i, 64)
+                mbarrier_init(a_empty + 8 * i, 8)
             for i in range_constexpr(2):
                 mbarrier_init(acc_full + 8 * i, 1)
                 mbarrier_init(acc_empty + 8 * i, 8)
@@ -301,190 +344,202 @@ def grouped_by_rows_kernel(
             mbarrier_init(operand_empty, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_128(shared + 208048)
+        tmem_alloc_128_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 208048)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
+
     # This block's work items.
     listed = Int32(-1)
-    if (16 < ends_shape0) & (ends_shape0 < 769):
+    if (ends_shape0 > 16) & (ends_shape0 < 769):
         wait_for_predecessor()
         for first in cutlass.range(warp * 32, ends_shape0, 384, unroll=1):
             group = cutlass.min(first + lane, ends_shape0 - 1)
             g_tiles = ends_shape0
             g = group
+
+            # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
             ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-            number = ends_tile[0]
-            number_2 = g - Int32(1)
+            ends_value = ends_tile[0]
+            g_difference = g - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, c_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, c_shape0)
-            m_start = number_5
-            m_stop = number_7
-            running = [select_i32((first + lane) < ends_shape0, cutlass.min(cutlass.max(((m_stop - m_start + 15) >> 4) * (c_shape1 >> 8), 0), 0x200000), 0)] * 1
-            other = [None] * 1
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, c_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, c_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
+            running = select_i32(
+                first + lane < ends_shape0,
+                cutlass.min(cutlass.max(((m_stop - m_start + 15) >> 4) * (c_shape1 >> 8), 0), 0x200000),
+                0
+            )
+            other = None
             for step in range_constexpr(5):
-                other[0] = shuffle_i32(running[0], cutlass.max(lane - (1 << step), 0))
-                running[0] = running[0] + select_i32(lane < (1 << step), 0, other[0])
-            word_2 = [running[0]] * 1
-            store_shared_4_i32(shared + 4 * first + 4 * lane + 203776, word_2)
+                other = shuffle_i32(running, cutlass.max(lane - (1 << step), 0))
+                running = running + select_i32(lane < (1 << step), 0, other)
+            word_2 = [running] * 1
+            store_shared_4_i32(shared + 4 * first + 4 * lane + ITEM_LIST, word_2)
         sync_block()
         total = Int32(0)
         for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-            count = load_shared_4_i32(shared + 4 * run + 203900)
+            count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
             total = total + count[0]
         listed = floordiv_i32(total + processors - block - 1, processors)
-        listed = select_i32(256 < listed, -1, listed)
+        listed = select_i32(listed > 256, -1, listed)
         for first in cutlass.range(warp * 32, listed, 384, unroll=1):
             number = cutlass.min(first + lane, listed - 1)
             group = Int32(0)
             within = number * processors + block
             for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-                count = load_shared_4_i32(shared + 4 * run + 203900)
+                count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
                 is_later = (group == run) & (count[0] <= within)
                 within = select_i32(is_later, within - count[0], within)
                 group = select_i32(is_later, run + 32, group)
             before = Int32(0)
             for step in range_constexpr(5):
-                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + 203772)
+                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4)
                 is_later = count[0] <= within
                 before = select_i32(is_later, count[0], before)
                 group = select_i32(is_later, group + (16 >> step), group)
             word_2 = [1024 * within + group - 1024 * before] * 1
-            store_shared_4_i32(shared + 4 * number + 206848, word_2)
+            store_shared_4_i32(shared + 4 * number + ITEM_LIST + 3072, word_2)
         sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
+                ab_stage = Int32(0)
+                ab_phase = Int32(0)
+
+                # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
                 g_tiles = ends_shape0
                 next_item = block
                 for visit in cutlass.range(select_i32(listed < 0, g_tiles, listed), unroll=1):
                     item = visit
-                    if (-1) < listed:
-                        entry = load_shared_4_i32(shared + 4 * visit + 206848)
+                    if listed > -1:
+                        entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                         entry_2 = entry[0]
                         item = entry_2 & 1023
                         next_item = entry_2 >> 10
                     g = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-                    number = ends_tile[0]
-                    number_2 = g - Int32(1)
+                    ends_value = ends_tile[0]
+                    g_difference = g - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, c_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, c_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, c_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, c_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 15) >> 4
                     n_tiles = c_shape1 >> 8
                     first_item = next_item
                     items = m_tiles * n_tiles
-                    for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                        band = 128 * floordiv_plain(item_2, 128 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 128)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        row = band + within - column * height
-                        n0 = 256 * column
-                        m0 = m_start + 16 * row
+                    for item_2 in cutlass.range(
+                        first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+                    ):
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                        # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 36864 * stage
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                            barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 36864)
-                            tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
+                            # > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
+                            ab_slot = shared + ab_stage * AB_SLOT_BYTES
+                            mbarrier_wait(ab_empty + 8 * ab_stage, ab_phase ^ 1)
+                            ab_barrier = ab_full + 8 * ab_stage
+                            mbarrier_expect(ab_barrier, AB_SLOT_BYTES)
+                            tma_load_2d(ab_slot, map_address(a_map), ab_barrier, 128 * k, m0)
                             for panel in range_constexpr(2):
-                                tma_load_3_1(
-                                    slot + 16384 * panel + 2048,
+                                tma_load_3d(
+                                    ab_slot + 16384 * panel + B_IN_SLOT,
                                     map_address(b_map),
-                                    barrier,
+                                    ab_barrier,
                                     512 * k + 256 * panel,
                                     n0 >> 4,
-                                    g,
+                                    g
                                 )
-                            tma_load_3_1(slot + 34816, map_address(b_scales_map), barrier, 64 * k, n0 >> 5, g)
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                            tma_load_3d(
+                                ab_slot + B_SCALES_IN_SLOT, map_address(b_scales_map), ab_barrier, 64 * k, n0 >> 5, g
+                            )
+                            ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
+
+                        # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
                         next_item = item_2 + processors
                     next_item = next_item - items
-                for last in cutlass.range(4, unroll=1):
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(AB_STAGES, unroll=1):
+                    mbarrier_wait(ab_empty + 8 * ab_stage, ab_phase ^ 1)
+                    ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
         else:
             # Warps 9 and 10: load a.
             if (warp == 9) | (warp == 10):
                 own_warp = warp - 9
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
+                a_stage = Int32(0)
+                a_phase = Int32(0)
+
+                # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
                 g_tiles = ends_shape0
                 next_item = block
                 for visit in cutlass.range(select_i32(listed < 0, g_tiles, listed), unroll=1):
                     item = visit
-                    if (-1) < listed:
-                        entry = load_shared_4_i32(shared + 4 * visit + 206848)
+                    if listed > -1:
+                        entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                         entry_2 = entry[0]
                         item = entry_2 & 1023
                         next_item = entry_2 >> 10
                     g = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-                    number = ends_tile[0]
-                    number_2 = g - Int32(1)
+                    ends_value = ends_tile[0]
+                    g_difference = g - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, c_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, c_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, c_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, c_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 15) >> 4
                     n_tiles = c_shape1 >> 8
                     first_item = next_item
                     items = m_tiles * n_tiles
-                    for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                        band = 128 * floordiv_plain(item_2, 128 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 128)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        row = band + within - column * height
-                        m0 = m_start + 16 * row
+                    for item_2 in cutlass.range(
+                        first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+                    ):
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                        # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 1024 * stage + 147456
-                            mbarrier_wait(empty_2 + 8 * stage, phase ^ 1)
+                            # > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
+                            a_slot = shared + a_stage * A_SLOT_BYTES + A_RING
+                            mbarrier_wait(a_empty + 8 * a_stage, a_phase ^ 1)
                             a_scales_corner = a_scales + Int64(m0) * a_scales_stride0 + Int64(8 * k)
                             copy_async_8(
-                                slot + 64 * own_warp + 8 * cutlass.min(lane, 7),
+                                a_slot + 64 * own_warp + 8 * cutlass.min(lane, 7),
                                 a_scales_corner + Int64(8 * own_warp + cutlass.min(lane, 7)) * a_scales_stride0,
-                                (m0 + 8 * own_warp + cutlass.min(lane, 7)) < a_shape0,
-                                lane < 8,
+                                m0 + 8 * own_warp + cutlass.min(lane, 7) < a_shape0,
+                                lane < 8
                             )
-                            copy_arrive(full_2 + 8 * stage)
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                            copy_arrive(a_full + 8 * a_stage)
+                            a_phase, a_stage = advance(a_phase, a_stage, A_STAGES)
+
+                        # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
                         next_item = item_2 + processors
                     next_item = next_item - items
                 copy_commit()
@@ -494,244 +549,280 @@ def grouped_by_rows_kernel(
                 if warp == 11:
                     wait_for_predecessor()
                     release_successor()
-                    stage = Int32(0)
-                    phase = Int32(0)
+                    ab_stage = Int32(0)
+                    ab_phase = Int32(0)
                     acc_stage = Int32(0)
                     acc_phase = Int32(0)
                     operand_stage = Int32(0)
                     operand_phase = Int32(0)
+
+                    # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
                     g_tiles = ends_shape0
                     next_item = block
                     for visit in cutlass.range(select_i32(listed < 0, g_tiles, listed), unroll=1):
                         item = visit
-                        if (-1) < listed:
-                            entry = load_shared_4_i32(shared + 4 * visit + 206848)
+                        if listed > -1:
+                            entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                             entry_2 = entry[0]
                             item = entry_2 & 1023
                             next_item = entry_2 >> 10
                         g = item
                         ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-                        number = ends_tile[0]
-                        number_2 = g - Int32(1)
+                        ends_value = ends_tile[0]
+                        g_difference = g - Int32(1)
                         ends_tile_2 = load_global_4_i32(
-                            ends + 4 * Int64(number_2),
-                            (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                            ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
                         )
-                        number_3 = ends_tile_2[0]
-                        number_4 = cutlass.max(number_3, Int32(0))
-                        number_5 = cutlass.min(number_4, c_shape0)
-                        number_6 = cutlass.max(number, number_5)
-                        number_7 = cutlass.min(number_6, c_shape0)
-                        m_start = number_5
-                        m_stop = number_7
+                        ends_value_2 = ends_tile_2[0]
+                        ends_max = cutlass.max(ends_value_2, Int32(0))
+                        ends_min = cutlass.min(ends_max, c_shape0)
+                        ends_max_2 = cutlass.max(ends_value, ends_min)
+                        ends_min_2 = cutlass.min(ends_max_2, c_shape0)
+                        m_start = ends_min
+                        m_stop = ends_min_2
                         m_tiles = (m_stop - m_start + 15) >> 4
                         n_tiles = c_shape1 >> 8
                         first_item = next_item
                         items = m_tiles * n_tiles
-                        for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
+                        for item_2 in cutlass.range(
+                            first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+                        ):
+                            # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                             mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                             tcgen05_fence_after()
                             adds = Int32(0)
                             k_iterations = a_shape1 >> 8
                             for k in cutlass.range(k_iterations, unroll=1):
-                                mbarrier_wait(full + 8 * stage, phase)
+                                # > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
+                                mbarrier_wait(ab_full + 8 * ab_stage, ab_phase)
                                 tcgen05_fence_after()
-                                slot = shared + 36864 * stage
+                                ab_slot = shared + ab_stage * AB_SLOT_BYTES
                                 mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                                 tcgen05_fence_after()
-                                operands = shared + 35840 * operand_stage + 167936
-                                acc_at = tensor_memory + 32 * acc_stage
+                                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                                 with cute.arch.elect_one():
-                                    chunks = Int64(((operands >> 4) + 2048) & 16383)
+                                    b_scales_tile_descriptor = descriptor(operand_slot, B_SCALES_TILE_IN_SLOT)
                                     for step in range_constexpr(2):
                                         for i in range_constexpr(2):
                                             tmem_copy(
-                                                tensor_memory + 8 * step + 4 * i + 64,
-                                                chunks + 32 * step + 64 * i + 0x400800010000,
+                                                tensor_memory + 8 * step + 4 * i + B_SCALES_TILE_COLUMN,
+                                                b_scales_tile_descriptor + 32 * step + 64 * i + SCALE_CHUNK
                                             )
-                                    chunks_2 = Int64(((operands >> 4) + 2176) & 16383)
+                                    a_scales_tile_descriptor = descriptor(operand_slot, A_SCALES_TILE_IN_SLOT)
                                     for step in range_constexpr(2):
-                                        tmem_copy(tensor_memory + 4 * step + 80, chunks_2 + 32 * step + 0x400800010000)
-                                    tile_descriptor = Int64((operands >> 4) & 16383)
-                                    a_descriptor = Int64((slot >> 4) & 16383)
+                                        tmem_copy(
+                                            tensor_memory + 4 * step + A_SCALES_TILE_COLUMN,
+                                            a_scales_tile_descriptor + 32 * step + SCALE_CHUNK
+                                        )
+                                    b_tile_descriptor = descriptor(operand_slot)
+                                    a_descriptor = descriptor(ab_slot)
                                     for step in range_constexpr(4):
                                         for i in range_constexpr(2):
-                                            tcgen05_mma_mxf4_32(
+                                            tcgen05_mma_mxf4_block32(
                                                 acc_at + 16 * i,
-                                                tile_descriptor + 2 * step + 1024 * i + 0x4000404000010000,
-                                                a_descriptor + 2 * step + 0x4000404000010000,
-                                                1073741856 * (step % 2) + 0x8840480,
-                                                0 < (adds + step),
-                                                tensor_memory + 4 * i + 8 * (step // 2) + 64,
-                                                tensor_memory + 4 * (step // 2) + 80,
+                                                b_tile_descriptor + 2 * step + 1024 * i + K_MAJOR_128,
+                                                a_descriptor + 2 * step + K_MAJOR_128,
+                                                1073741856 * (step % 2) + MMA_128X16X64,
+                                                adds + step > 0,
+                                                tensor_memory + 4 * i + 8 * (step // 2) + B_SCALES_TILE_COLUMN,
+                                                tensor_memory + 4 * (step // 2) + A_SCALES_TILE_COLUMN
                                             )
                                 adds = Int32(1)
                                 with cute.arch.elect_one():
-                                    tcgen05_commit_1(empty + 8 * stage)
-                                phase = select_i32(stage == 3, phase ^ 1, phase)
-                                stage = select_i32(stage == 3, 0, stage + 1)
+                                    tcgen05_commit(ab_empty + 8 * ab_stage)
+                                ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
                                 with cute.arch.elect_one():
-                                    tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                                operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                                operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+                                    tcgen05_commit(operand_empty + 8 * operand_stage)
+                                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                            # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(acc_full + 8 * acc_stage)
-                            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                                tcgen05_commit(acc_full + 8 * acc_stage)
+                            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                            # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape ...
                             next_item = item_2 + processors
                         next_item = next_item - items
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
+        ab_stage = Int32(0)
+        ab_phase = Int32(0)
+        a_stage = Int32(0)
+        a_phase = Int32(0)
         acc_stage = Int32(0)
         acc_phase = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
         g_tiles = ends_shape0
         next_item = block
         for visit in cutlass.range(select_i32(listed < 0, g_tiles, listed), unroll=1):
             item = visit
-            if (-1) < listed:
-                entry = load_shared_4_i32(shared + 4 * visit + 206848)
+            if listed > -1:
+                entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                 entry_2 = entry[0]
                 item = entry_2 & 1023
                 next_item = entry_2 >> 10
             g = item
             ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-            number = ends_tile[0]
-            number_2 = g - Int32(1)
+            ends_value = ends_tile[0]
+            g_difference = g - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, c_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, c_shape0)
-            m_start = number_5
-            m_stop = number_7
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, c_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, c_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
             m_tiles = (m_stop - m_start + 15) >> 4
             n_tiles = c_shape1 >> 8
             first_item = next_item
             items = m_tiles * n_tiles
-            for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                band = 128 * floordiv_plain(item_2, 128 * n_tiles)
-                height = cutlass.min(m_tiles - band, 128)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 256 * column
-                m0 = m_start + 16 * row
+            for item_2 in cutlass.range(
+                first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+            ):
+                m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                 k_iterations = a_shape1 >> 8
                 for k in cutlass.range(k_iterations, unroll=1):
-                    mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 36864 * stage
-                    mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                    slot_2 = shared + 1024 * stage_2 + 147456
-                    a_scales_tile = load_shared_8_i32(slot_2 + 8 * (lane & 15))
+                    # > scaled_products.py:64: acc += a[m, k] @ b[g, n, k].T
+                    mbarrier_wait(ab_full + 8 * ab_stage, ab_phase)
+                    ab_slot = shared + ab_stage * AB_SLOT_BYTES
+                    mbarrier_wait(a_full + 8 * a_stage, a_phase)
+                    a_slot = shared + a_stage * A_SLOT_BYTES + A_RING
+                    a_scales_tile = load_shared_8_i32(a_slot + 8 * (lane & 15))
                     fence_async()
-                    mbarrier_arrive(empty_2 + 8 * stage_2)
-                    phase_2 = select_i32(stage_2 == 3, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 3, 0, stage_2 + 1)
+                    mbarrier_arrive(a_empty + 8 * a_stage)
+                    a_phase, a_stage = advance(a_phase, a_stage, A_STAGES)
                     b_tile = [None] * 32
-                    row_2 = slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 16384 * ((warp >> 1) & 1)
+                    row = ab_slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 16384 * ((warp >> 1) & 1)
                     for i in range_constexpr(8):
-                        b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 2048 * i + 2048)
+                        b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 2048 * i + B_IN_SLOT)
                     b_scales_tile = [None] * 8
-                    row_3 = slot + 256 * warp + (lane >> 4) + 4 * (lane & 15)
+                    row_2 = ab_slot + 256 * warp + (lane >> 4) + 4 * (lane & 15)
                     for i in range_constexpr(8):
-                        b_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 64 * (i // 2) + 2 * (i % 2) + 34816)
+                        b_scales_tile[i : i + 1] = load_shared_1_i32(
+                            row_2 + 64 * (i // 2) + 2 * (i % 2) + B_SCALES_IN_SLOT
+                        )
                     fence_async()
-                    mbarrier_arrive(empty + 8 * stage)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    mbarrier_arrive(ab_empty + 8 * ab_stage)
+                    ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
                     mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                    operands = shared + 35840 * operand_stage + 167936
-                    row_4 = operands + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
+                    operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                    row_3 = (
+                        operand_slot + 128 * (lane & 15) + 2048 * (warp >> 2)
+                        + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
+                    )
                     for subtile in range_constexpr(8):
-                        store_shared_16_i32(row_4 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
-                    tile_out = [None] * 2
+                        store_shared_16_i32(row_3 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
+                    tile_out = [
+                        (
+                            ((b_scales_tile[i] & 255) | ((b_scales_tile[i + 2] & 255) << 8))
+                            | ((b_scales_tile[i + 4] & 255) << 16)
+                        )
+                        | ((b_scales_tile[i + 6] & 255) << 24)
+                        for i in range(2)
+                    ]
+                    row_4 = operand_slot + 16 * lane + 1024 * (warp >> 2) + 4 * (warp & 3)
                     for i in range_constexpr(2):
-                        tile_out[i] = (((b_scales_tile[i] & 255) | ((b_scales_tile[i + 2] & 255) << 8)) | ((b_scales_tile[i + 4] & 255) << 16)) | ((b_scales_tile[i + 6] & 255) << 24)
-                    row_5 = operands + 16 * lane + 1024 * (warp >> 2) + 4 * (warp & 3)
-                    for i in range_constexpr(2):
-                        store_shared_4_i32(row_5 + 512 * i + 32768, tile_out[i : i + 1])
+                        store_shared_4_i32(row_4 + 512 * i + B_SCALES_TILE_IN_SLOT, tile_out[i : i + 1])
                     if warp == 0:
-                        row_6 = operands + 16 * (lane & 15)
+                        row_5 = operand_slot + 16 * (lane & 15)
                         for i_2 in range_constexpr(2):
-                            store_shared_4_i32(row_6 + 512 * i_2 + 34816, a_scales_tile[i_2 : i_2 + 1])
+                            store_shared_4_i32(row_5 + 512 * i_2 + A_SCALES_TILE_IN_SLOT, a_scales_tile[i_2 : i_2 + 1])
                     fence_async()
                     mbarrier_arrive(operand_full + 8 * operand_stage)
-                    operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-                    operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+                    operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
-                if (m0 + 15) < m_stop:
-                    staging = shared + 2048 * warp + 151552
+
+                # > scaled_products.py:67: c[m, n] = storable(acc, c)
+                if m0 + 15 < m_stop:
+                    staging = shared + 2048 * warp + C_STAGING
                     tma_store_wait_0()
+
+                    # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                     lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
-                    row_2 = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
+
+                    # > scaled_products.py:67: c[m, n] = storable(acc, c)
+                    row = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
                     for subtile in range_constexpr(2):
-                        acc = [None] * 8
-                        acc_at = tensor_memory + 32 * acc_stage
-                        acc = tmem_load_2(lanes + acc_at + 16 * subtile)
+                        # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                        acc = tmem_load_x2(lanes + acc_at + 16 * subtile)
                         tmem_wait()
                         acc = pin(acc)
-                        c_out = [None] * 4
-                        for i in range_constexpr(4):
-                            c_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1])
+
+                        # > scaled_products.py:67: c[m, n] = storable(acc, c)
+                        c_out = [pack_bf16(acc[2 * i], acc[2 * i + 1]) for i in range(4)]
                         tma_store_wait_1()
                         sync_warp()
-                        store_matrix_4_transposed(row_2 + 1024 * subtile, c_out)
+                        store_matrix_x4_transposed(row + 1024 * subtile, c_out)
                         fence_async()
                         sync_warp()
                         with cute.arch.elect_one():
-                            tma_store_2(
+                            tma_store_2d(
                                 map_address(c_map),
                                 staging + 1024 * subtile,
                                 n0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * subtile,
-                                m0,
+                                m0
                             )
                 else:
+                    # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                     acc = [None] * 16
-                    acc_at = tensor_memory + 32 * acc_stage
+                    acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                     lanes = acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                     for i in range_constexpr(2):
-                        acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 16 * i)
+                        acc[8 * i : 8 * i + 8] = tmem_load_x2(lanes + 16 * i)
                     tmem_wait()
                     acc = pin(acc)
-                    c_out = [None] * 16
-                    for i in range_constexpr(16):
-                        c_out[i] = pack_bf16(acc[(i // 4) % 2 + 2 * (i % 2) + 4 * (i // 8) + 8 * ((i // 2) % 2)], Float32(0.0))
+
+                    # > scaled_products.py:67: c[m, n] = storable(acc, c)
+                    c_out = [
+                        pack_bf16(acc[i // 4 % 2 + 2 * (i % 2) + 4 * (i // 8) + 8 * (i // 2 % 2)], Float32(0.0))
+                        for i in range(16)
+                    ]
                     m_left = m_stop - m0 - 2 * (lane & 3)
-                    c_at = c + Int64(m0 + 2 * (lane & 3)) * Int32(c_stride0) + 2 * Int64(n0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+                    c_at = (
+                        c + Int64(m0 + 2 * (lane & 3)) * Int32(c_stride0)
+                        + 2 * Int64(n0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+                    )
                     for i in range_constexpr(16):
                         store_global_2_i32(
-                            c_at + Int64((i // 4) % 2 + 8 * (i // 8)) * Int32(c_stride0) + 16 * (i % 2) + 256 * ((i // 2) % 2),
+                            c_at + Int64(i // 4 % 2 + 8 * (i // 8)) * Int32(c_stride0) + 16 * (i % 2)
+                            + 256 * (i // 2 % 2),
                             c_out[i : i + 1],
-                            ((i // 4) % 2 + 8 * (i // 8)) < m_left,
+                            i // 4 % 2 + 8 * (i // 8) < m_left
                         )
+
+                # > scaled_products.py:63: for k in tw.loop(a.shape[1]):
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # > scaled_products.py:61: for (g, m), n in tw.grid(tw.ragged(c.shape[0], ends), c.shape[1]):
                 next_item = item_2 + processors
             next_item = next_item - items
-        for last in cutlass.range(1, unroll=1):
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 0, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 0, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
         tma_store_wait_0()
-        sync_warps_256()
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_128(tensor_memory)
+            tmem_free_128_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -740,7 +831,8 @@ def grouped_by_rows_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -749,45 +841,33 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def grouped_by_rows(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b_shape2: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_stride1: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    b_scales_stride1: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride0: Int64,
+    b_shape0: Int32, b_shape1: Int32, b_shape2: Int32, b: Int64, b_stride0: Int64, b_stride1: Int64, b_scales: Int64,
+    b_scales_stride0: Int64, b_scales_stride1: Int64, ends_shape0: Int32, ends: Int64, c_shape0: Int32, c_shape1: Int32,
+    c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 16), swizzle=128
-    )
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 16), swizzle=128)
     b_map = tensor_map(
-        b, cutlass.Uint32, (64 * (b_shape2 >> 5), (b_shape1 + 15) >> 4, b_shape0), (b_stride1, b_stride0,), box=(256, 16, 1), swizzle=16
+        b,
+        cutlass.Uint32,
+        (64 * (b_shape2 >> 5), (b_shape1 + 15) >> 4, b_shape0),
+        (b_stride1, b_stride0),
+        box=(256, 16, 1),
+        swizzle=16
     )
     b_scales_map = tensor_map(
-        b_scales, cutlass.Uint32, (64 * (b_shape2 >> 8), (b_shape1 + 31) >> 5, b_shape0), (b_scales_stride1, b_scales_stride0,), box=(64, 8, 1), swizzle=16
+        b_scales,
+        cutlass.Uint32,
+        (64 * (b_shape2 >> 8), (b_shape1 + 31) >> 5, b_shape0),
+        (b_scales_stride1, b_scales_stride0),
+        box=(64, 8, 1),
+        swizzle=16
     )
     grouped_by_rows_kernel(
-        c_map, a_map, b_map, b_scales_map, a_shape0, a_shape1, a_scales, a_scales_stride0, ends_shape0, ends,
-        c_shape0, c_shape1, c, c_stride0, processors
+        c_map, a_map, b_map, b_scales_map, a_shape0, a_shape1, a_scales, a_scales_stride0, ends_shape0, ends, c_shape0,
+        c_shape1, c, c_stride0, processors
     ).launch(
         grid=(processors, 1, 1),
         block=(384, 1, 1),

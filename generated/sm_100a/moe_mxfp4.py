@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -85,19 +86,15 @@ def floordiv_i32(x, y):
 
 @cute.kernel
 def sort_pairs_kernel(
-    experts_shape0: Int32,
-    experts: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    places_shape0: Int32,
-    places: Int64,
-    tokens_shape0: Int32,
-    tokens: Int64,
-    top_k: Int32,
+    experts_shape0: Int32, experts: Int64, ends_shape0: Int32, ends: Int64, places_shape0: Int32, places: Int64,
+    tokens_shape0: Int32, tokens: Int64, top_k: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", experts_shape0, experts, ends_shape0, ends, places_shape0, places)
     ptx("", tokens_shape0, tokens, top_k)
+
+    BEFORE_BUFFER = 16
+    RUNNING_TILE_BUFFER = 32
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -105,38 +102,47 @@ def sort_pairs_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > experts.py:31: for e in tw.grid(tw.each(count + 1)):
     item = block
     e = item
+
+    # > experts.py:33: for i in tw.loop(experts.shape[0]):
     before = [Int32(0)] * 1
     own = [Int32(0)] * 1
     i_iterations = (experts_shape0 + 255) >> 8
     for i in cutlass.range(i_iterations, unroll=1):
-        expert = [None] * 4
+        # > experts.py:34: expert = tw.where(experts[i] >= 0, tw.minimum(experts[i], count), count)
         experts_tile = load_global_16_i32(
             experts + 4 * Int64(256 * i + 4 * lane + 128 * (warp & 1)),
-            0 < (experts_shape0 - 256 * i - 4 * lane - 128 * (warp & 1)),
+            experts_shape0 - 256 * i - 4 * lane - 128 * (warp & 1) > 0
         )
-        for i_2 in range_constexpr(4):
-            expert[i_2] = select_i32(Int32(0) <= experts_tile[i_2], cutlass.min(experts_tile[i_2], ends_shape0), ends_shape0)
-        tile = [None] * 4
+        expert = [
+            select_i32(Int32(0) <= experts_tile[i_2], cutlass.min(experts_tile[i_2], ends_shape0), ends_shape0)
+            for i_2 in range(4)
+        ]
+
+        # > experts.py:35: before, own = before + (expert < e).sum(), own + (expert == e).sum()
         i_first = 256 * i + 4 * lane + 128 * (warp & 1)
+        i_inside = [i_first + i_2 < experts_shape0 for i_2 in range(4)]
+        expert_sum = Int32(0)
         for i_2 in range_constexpr(4):
-            tile[i_2] = (i_first + i_2) < experts_shape0
-        total = [Int32(0)] * 1
+            expert_sum = expert_sum + select_i32(i_inside[i_2], Int32(select_i32(expert[i_2] < e, 1, 0)), Int32(0))
+        before_2 = before[0] + expert_sum
+        e_sum = Int32(0)
         for i_2 in range_constexpr(4):
-            total[0] = total[0] + select_i32(tile[i_2], Int32(select_i32(expert[i_2] < e, 1, 0)), Int32(0))
-        before_2 = before[0] + total[0]
-        total_2 = [Int32(0)] * 1
-        for i_2 in range_constexpr(4):
-            total_2[0] = total_2[0] + select_i32(tile[i_2], Int32(select_i32(e == expert[i_2], 1, 0)), Int32(0))
-        own_2 = own[0] + total_2[0]
+            e_sum = e_sum + select_i32(i_inside[i_2], Int32(select_i32(e == expert[i_2], 1, 0)), Int32(0))
+        own_2 = own[0] + e_sum
+
+        # > experts.py:33: for i in tw.loop(experts.shape[0]):
         before[0] = before_2
         own[0] = own_2
+
+    # > experts.py:35: before, own = before + (expert < e).sum(), own + (expert == e).sum()
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_i32(own[0], 1 << step)
-        own[0] = own[0] + other[0]
-    if (warp - (warp & 1)) == 0:
+        other = shuffle_xor_i32(own[0], 1 << step)
+        own[0] = own[0] + other
+    if warp - (warp & 1) == 0:
         store_shared_4_i32(shared + 4 * (warp & 1), own)
     sync_block()
     own[0] = Int32(0)
@@ -144,103 +150,120 @@ def sort_pairs_kernel(
         other = load_shared_4_i32(shared + 4 * j)
         own[0] = own[0] + other[0]
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_i32(before[0], 1 << step)
-        before[0] = before[0] + other[0]
-    if (warp - (warp & 1)) == 0:
-        store_shared_4_i32(shared + 4 * (warp & 1) + 16, before)
+        other = shuffle_xor_i32(before[0], 1 << step)
+        before[0] = before[0] + other
+    if warp - (warp & 1) == 0:
+        store_shared_4_i32(shared + 4 * (warp & 1) + BEFORE_BUFFER, before)
     sync_block()
     before[0] = Int32(0)
     for j in range_constexpr(2):
-        other = load_shared_4_i32(shared + 4 * j + 16)
+        other = load_shared_4_i32(shared + 4 * j + BEFORE_BUFFER)
         before[0] = before[0] + other[0]
-    number = before[0] + own[0]
+
+    # > experts.py:36: ends[e.index] = before + own
+    before_sum = before[0] + own[0]
     is_owner = (lane == 0) & (warp == 0)
     ends_out = [None] * 1
-    ends_out[0] = number
-    store_global_4_i32(ends + 4 * Int64(e), ends_out, (0 < (ends_shape0 - e)) & is_owner)
-    number_2 = e < ends_shape0
-    running = [Int32(0)] * 1
+    ends_out[0] = before_sum
+    store_global_4_i32(ends + 4 * Int64(e), ends_out, (ends_shape0 - e > 0) & is_owner)
+
+    # > experts.py:40: places[tw.where(is_own, i.index, -1)] = tw.where(e < count, place, -1)
+    e_test = e < ends_shape0
+
+    # > experts.py:33: for i in tw.loop(experts.shape[0]):
+    running = Int32(0)
+
+    # > experts.py:37: for i in tw.loop(experts.shape[0]):
     i_iterations_2 = (experts_shape0 + 255) >> 8
     for i in cutlass.range(i_iterations_2, unroll=1):
-        is_own = [None] * 4
+        # > experts.py:38: is_own = tw.where(experts[i] >= 0, tw.minimum(experts[i], count), count) == e
         experts_tile = load_global_16_i32(
             experts + 4 * Int64(256 * i + 4 * lane + 128 * (warp & 1)),
-            0 < (experts_shape0 - 256 * i - 4 * lane - 128 * (warp & 1)),
+            experts_shape0 - 256 * i - 4 * lane - 128 * (warp & 1) > 0
         )
-        for i_2 in range_constexpr(4):
-            is_own[i_2] = e == select_i32(Int32(0) <= experts_tile[i_2], cutlass.min(experts_tile[i_2], ends_shape0), ends_shape0)
-        tile = [None] * 4
-        for i_2 in range_constexpr(4):
-            tile[i_2] = Int32(select_i32(is_own[i_2], 1, 0))
-        sums = [None] * 4
-        for i_2 in range_constexpr(4):
-            sums[i_2] = tile[i_2]
-        total = [None] * 1
+        is_own = [
+            e == select_i32(Int32(0) <= experts_tile[i_2], cutlass.min(experts_tile[i_2], ends_shape0), ends_shape0)
+            for i_2 in range(4)
+        ]
+
+        # > experts.py:39: place = before + is_own.cumsum(0) - 1
+        is_own_i32 = [Int32(select_i32(is_own[i_2], 1, 0)) for i_2 in range(4)]
+        sums = list(is_own_i32)
         for j_2 in range_constexpr(3):
             sums[j_2 + 1] = sums[j_2] + sums[j_2 + 1]
-        total[0] = sums[3]
-        before_2 = [Int32(0)] * 1
+        total = sums[3]
+        before_2 = Int32(0)
         total_2 = [Int32(0)] * 1
-        total_2[0] = total[0]
+        total_2[0] = total
         for step_2 in range_constexpr(5):
-            other_2 = [None] * 1
-            other_2[0] = shuffle_xor_i32(total_2[0], 1 << step_2)
-            before_2[0] = select_i32(((lane & (1 << step_2)) == 0) ^ True, other_2[0] + before_2[0], before_2[0])
-            total_2[0] = total_2[0] + other_2[0]
-        before_3 = [Int32(0)] * 1
-        total_3 = [Int32(0)] * 1
+            other_2 = shuffle_xor_i32(total_2[0], 1 << step_2)
+            before_2 = select_i32(((lane & (1 << step_2)) == 0) ^ True, other_2 + before_2, before_2)
+            total_2[0] = total_2[0] + other_2
+        before_3 = Int32(0)
+        total_3 = Int32(0)
         sync_block()
-        if (warp - (warp & 1)) == 0:
-            store_shared_4_i32(shared + 4 * (warp & 1) + 32, total_2)
+        if warp - (warp & 1) == 0:
+            store_shared_4_i32(shared + 4 * (warp & 1) + RUNNING_TILE_BUFFER, total_2)
         sync_block()
         for j_2 in range_constexpr(2):
-            other_2 = load_shared_4_i32(shared + 4 * j_2 + 32)
-            before_3[0] = select_i32((warp & 1) == j_2, total_3[0], before_3[0])
-            total_3[0] = total_3[0] + other_2[0]
-        running_2 = [None] * 1
-        running_2[0] = total_3[0]
-        running_2[0] = running_2[0] + running[0]
-        before_3[0] = before_3[0] + running[0]
-        before_2[0] = before_2[0] + before_3[0]
-        for i_2 in range_constexpr(4):
-            sums[i_2] = sums[i_2] + before_2[0]
-        place = [None] * 4
-        for i_2 in range_constexpr(4):
-            place[i_2] = (before[0] + sums[i_2]) - Int32(1)
+            other_2 = load_shared_4_i32(shared + 4 * j_2 + RUNNING_TILE_BUFFER)
+            before_3 = select_i32((warp & 1) == j_2, total_3, before_3)
+            total_3 = total_3 + other_2[0]
+        running_2 = total_3
+        running_2 = running_2 + running
+        before_3 = before_3 + running
+        before_2 = before_2 + before_3
+        sums = [sums[i_2] + before_2 for i_2 in range(4)]
+        place = [before[0] + sums[i_2] - Int32(1) for i_2 in range(4)]
+
+        # > experts.py:40: places[tw.where(is_own, i.index, -1)] = tw.where(e < count, place, -1)
         fence_global()
         sync_block()
-        is_owner_2 = (warp - (warp & 1)) == 0
-        common = [None] * 4
+        is_owner_2 = warp - (warp & 1) == 0
         i_first = 256 * i + 4 * lane + 128 * (warp & 1)
-        for i_2 in range_constexpr(4):
-            common[i_2] = i_first + i_2
-        places_out = [None] * 4
-        for i_2 in range_constexpr(4):
-            places_out[i_2] = select_i32(number_2, place[i_2], Int32(-1))
+        i_index = [i_first + i_2 for i_2 in range(4)]
+        places_out = [select_i32(e_test, place[i_2], Int32(-1)) for i_2 in range(4)]
         i_left = experts_shape0 - 256 * i - 4 * lane - 128 * (warp & 1)
         for i_2 in range_constexpr(4):
             store_global_4_i32(
-                places + 4 * Int64(select_i32(is_own[i_2], common[i_2], Int32(-1))),
+                places + 4 * Int64(select_i32(is_own[i_2], i_index[i_2], Int32(-1))),
                 places_out[i_2 : i_2 + 1],
-                (((0 <= select_i32(is_own[i_2], common[i_2], Int32(-1))) & (select_i32(is_own[i_2], common[i_2], Int32(-1)) < places_shape0)) & (i_2 < i_left)) & is_owner_2,
+                (
+                    (
+                        (select_i32(is_own[i_2], i_index[i_2], Int32(-1)) >= 0)
+                        & (select_i32(is_own[i_2], i_index[i_2], Int32(-1)) < places_shape0)
+                    )
+                    & (i_2 < i_left)
+                )
+                & is_owner_2
             )
-        is_owner_3 = (warp - (warp & 1)) == 0
-        common_2 = [None] * 4
+
+        # > experts.py:41: tokens[tw.where(is_own, place, -1)] = i.index // top_k
+        is_owner_3 = warp - (warp & 1) == 0
+
+        # > experts.py:40: places[tw.where(is_own, i.index, -1)] = tw.where(e < count, place, -1)
         i_first_2 = 256 * i + 4 * lane + 128 * (warp & 1)
-        for i_2 in range_constexpr(4):
-            common_2[i_2] = i_first_2 + i_2
-        tokens_out = [None] * 4
-        for i_2 in range_constexpr(4):
-            tokens_out[i_2] = floordiv_i32(common_2[i_2], top_k)
+        i_index_2 = [i_first_2 + i_2 for i_2 in range(4)]
+
+        # > experts.py:41: tokens[tw.where(is_own, place, -1)] = i.index // top_k
+        tokens_out = [floordiv_i32(i_index_2[i_2], top_k) for i_2 in range(4)]
         i_left_2 = experts_shape0 - 256 * i - 4 * lane - 128 * (warp & 1)
         for i_2 in range_constexpr(4):
             store_global_4_i32(
                 tokens + 4 * Int64(select_i32(is_own[i_2], place[i_2], Int32(-1))),
                 tokens_out[i_2 : i_2 + 1],
-                (((0 <= select_i32(is_own[i_2], place[i_2], Int32(-1))) & (select_i32(is_own[i_2], place[i_2], Int32(-1)) < tokens_shape0)) & (i_2 < i_left_2)) & is_owner_3,
+                (
+                    (
+                        (select_i32(is_own[i_2], place[i_2], Int32(-1)) >= 0)
+                        & (select_i32(is_own[i_2], place[i_2], Int32(-1)) < tokens_shape0)
+                    )
+                    & (i_2 < i_left_2)
+                )
+                & is_owner_3
             )
-        running[0] = running_2[0]
+
+        # > experts.py:37: for i in tw.loop(experts.shape[0]):
+        running = running_2
 
 
 # ---- Host ----
@@ -248,15 +271,8 @@ def sort_pairs_kernel(
 
 @cute.jit
 def sort_pairs(
-    experts_shape0: Int32,
-    experts: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    places_shape0: Int32,
-    places: Int64,
-    tokens_shape0: Int32,
-    tokens: Int64,
-    top_k: Int32,
+    experts_shape0: Int32, experts: Int64, ends_shape0: Int32, ends: Int64, places_shape0: Int32, places: Int64,
+    tokens_shape0: Int32, tokens: Int64, top_k: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     sort_pairs_kernel(

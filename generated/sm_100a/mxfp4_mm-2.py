@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +56,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_64(address):
+def tmem_alloc_64_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 64;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,11 +81,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -84,7 +89,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -92,24 +97,25 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tmem_copy(address, descriptor):
     ptx("tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;", address, descriptor)
 
 
-def tcgen05_mma_mxf4_32(sums, a, b, instruction, adds, a_scales, b_scales):
+def tcgen05_mma_mxf4_block32(sums, a, b, instruction, adds, a_scales, b_scales):
     text = "tcgen05.mma.cta_group::1.kind::mxf4.block_scale.block32 [$0], $1, $2, $3, [$5], [$6], $4;"
     ptx(text, sums, a, b, instruction, adds, a_scales, b_scales)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -145,7 +151,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -172,54 +178,93 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_64(base):
+def tmem_free_64_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 64;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 128 * floordiv_plain(item, 128 * n_tiles)
+    height = cutlass.min(m_tiles - band, 128)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 128 * column
+    m0 = 16 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    a_scales_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, a_scales_map: cute.CopyAtom, b_map: cute.CopyAtom,
+    b_scales_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32, c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
+
+    ACC_BARRIERS = 217216
+    ACC_SLOT_COLUMNS = 16
+    ACC_STAGES = 2
+    A_SCALES_IN_SLOT = 2048
+    A_SCALES_TILE_COLUMN = 40
+    A_SCALES_TILE_IN_SLOT = 17408
+    BARRIERS = 217088
+    B_IN_SLOT = 2304
+    B_SCALES_IN_SLOT = 18688
+    B_SCALES_TILE_COLUMN = 32
+    B_SCALES_TILE_IN_SLOT = 16384
+    C_STAGING = 163840
+    EXPECTED_BYTES = 19712
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_128X16X64 = 0x8840480  # the instruction descriptor: e2m1 by e2m1
+    OPERAND_BARRIERS = 217248
+    OPERAND_RING = 180224
+    OPERAND_SLOT_BYTES = 18432
+    OPERAND_STAGES = 2
+    SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
+    SLOT_BYTES = 20480
+    STAGES = 8
+    TENSOR_BASE = 217280
+
+    # From byte 0 of shared memory, 8 slots of 20480 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 18688.
+    # From byte 180224 of shared memory, 2 slots of 18432 bytes: b_tile at 0, b_scales_tile at 16384, a_scales_tile at
+    # 17408.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 20480 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 18688.
-    # From byte 180224, 2 slots of 18432 bytes: a tile at 0, a tile at 16384, a tile at 17408.
-    # From column 0 of tensor memory, 2 slots of 16 columns.
-    full = shared + 217088
-    empty = full + 64
-    acc_full = shared + 217216
-    acc_empty = acc_full + 16
-    operand_full = shared + 217248
-    operand_empty = operand_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -240,52 +285,48 @@ def matmul_kernel(
                 mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_64(shared + 217280)
+        tmem_alloc_64_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 217280)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:18: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = (c_shape1 + 127) >> 7
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 128 * floordiv_plain(item, 128 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 128)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 128 * column
-                    m0 = 16 * row
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:20: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 20480 * stage
+                        # > kernel.py:21: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 19712)
-                        tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
-                        tma_load_2_1(slot + 2048, map_address(a_scales_map), barrier, 16 * (k >> 1), m0)
+                        mbarrier_expect(barrier, EXPECTED_BYTES)
+                        tma_load_2d(slot, map_address(a_map), barrier, 128 * k, m0)
+                        tma_load_2d(slot + A_SCALES_IN_SLOT, map_address(a_scales_map), barrier, 16 * (k >> 1), m0)
                         for panel in range_constexpr(2):
-                            tma_load_2_1(
-                                slot + 8192 * panel + 2304,
-                                map_address(b_map),
-                                barrier,
-                                512 * k + 256 * panel,
-                                n0 >> 4,
+                            tma_load_2d(
+                                slot + 8192 * panel + B_IN_SLOT, map_address(b_map), barrier, 512 * k + 256 * panel,
+                                n0 >> 4
                             )
-                        tma_load_2_1(slot + 18688, map_address(b_scales_map), barrier, 64 * k, n0 >> 5)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
-                for last in cutlass.range(8, unroll=1):
+                        tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 64 * k, n0 >> 5)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 9: multiply.
             if warp == 9:
@@ -297,53 +338,62 @@ def matmul_kernel(
                 acc_phase = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > kernel.py:18: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = (c_shape1 + 127) >> 7
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
+                    # > kernel.py:20: for k in tw.loop(a.shape[1]):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     k_iterations = a_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:21: acc += a[m, k] @ b[n, k].T
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 20480 * stage
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 18432 * operand_stage + 180224
-                        acc_at = tensor_memory + 16 * acc_stage
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            chunks = Int64(((operands >> 4) + 1024) & 16383)
+                            b_scales_tile_descriptor = descriptor(operand_slot, B_SCALES_TILE_IN_SLOT)
                             for step in range_constexpr(2):
-                                tmem_copy(tensor_memory + 4 * step + 32, chunks + 32 * step + 0x400800010000)
-                            chunks_2 = Int64(((operands >> 4) + 1088) & 16383)
+                                tmem_copy(
+                                    tensor_memory + 4 * step + B_SCALES_TILE_COLUMN,
+                                    b_scales_tile_descriptor + 32 * step + SCALE_CHUNK
+                                )
+                            a_scales_tile_descriptor = descriptor(operand_slot, A_SCALES_TILE_IN_SLOT)
                             for step in range_constexpr(2):
-                                tmem_copy(tensor_memory + 4 * step + 40, chunks_2 + 32 * step + 0x400800010000)
-                            tile_descriptor = Int64((operands >> 4) & 16383)
-                            a_descriptor = Int64((slot >> 4) & 16383)
+                                tmem_copy(
+                                    tensor_memory + 4 * step + A_SCALES_TILE_COLUMN,
+                                    a_scales_tile_descriptor + 32 * step + SCALE_CHUNK
+                                )
+                            b_tile_descriptor = descriptor(operand_slot)
+                            a_descriptor = descriptor(slot)
                             for step in range_constexpr(4):
-                                tcgen05_mma_mxf4_32(
+                                tcgen05_mma_mxf4_block32(
                                     acc_at,
-                                    tile_descriptor + 2 * step + 0x4000404000010000,
-                                    a_descriptor + 2 * step + 0x4000404000010000,
-                                    1073741856 * (step % 2) + 0x8840480,
-                                    0 < (adds + step),
-                                    tensor_memory + 4 * (step // 2) + 32,
-                                    tensor_memory + 4 * (step // 2) + 40,
+                                    b_tile_descriptor + 2 * step + K_MAJOR_128,
+                                    a_descriptor + 2 * step + K_MAJOR_128,
+                                    1073741856 * (step % 2) + MMA_128X16X64,
+                                    adds + step > 0,
+                                    tensor_memory + 4 * (step // 2) + B_SCALES_TILE_COLUMN,
+                                    tensor_memory + 4 * (step // 2) + A_SCALES_TILE_COLUMN
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty + 8 * stage)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
+                            tcgen05_commit(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                    # > kernel.py:20: for k in tw.loop(a.shape[1]):
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                        tcgen05_commit(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
@@ -354,88 +404,99 @@ def matmul_kernel(
         acc_phase = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > kernel.py:18: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 15) >> 4
         n_tiles = (c_shape1 + 127) >> 7
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-            band = 128 * floordiv_plain(item, 128 * n_tiles)
-            height = cutlass.min(m_tiles - band, 128)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 128 * column
-            m0 = 16 * row
+            m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+            # > kernel.py:20: for k in tw.loop(a.shape[1]):
             k_iterations = a_shape1 >> 8
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:21: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 20480 * stage
-                a_scales_tile = load_shared_8_i32(slot + 16 * (lane & 15) + 8 * (k & 1) + 2048)
+                slot = shared + stage * SLOT_BYTES
+                a_scales_tile = load_shared_8_i32(slot + 16 * (lane & 15) + 8 * (k & 1) + A_SCALES_IN_SLOT)
                 b_tile = [None] * 16
-                row_2 = slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 8192 * ((warp >> 1) & 1)
+                row = slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 8192 * ((warp >> 1) & 1)
                 for i in range_constexpr(4):
-                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 2048 * i + 2304)
+                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 2048 * i + B_IN_SLOT)
                 b_scales_tile = [None] * 8
-                row_3 = slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
+                row_2 = slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
                 for i in range_constexpr(8):
-                    b_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 64 * (i // 2) + 2 * (i % 2) + 18688)
+                    b_scales_tile[i : i + 1] = load_shared_1_i32(row_2 + 64 * (i // 2) + 2 * (i % 2) + B_SCALES_IN_SLOT)
                 fence_async()
                 mbarrier_arrive(empty + 8 * stage)
-                phase = select_i32(stage == 7, phase ^ 1, phase)
-                stage = select_i32(stage == 7, 0, stage + 1)
+                phase, stage = advance(phase, stage, STAGES)
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 18432 * operand_stage + 180224
-                row_4 = operands + 128 * (lane & 15) + 2048 * (warp >> 2) + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                row_3 = (
+                    operand_slot + 128 * (lane & 15) + 2048 * (warp >> 2)
+                    + 16 * (((lane >> 4) + 2 * (warp & 3)) ^ (lane & 7))
+                )
                 for subtile in range_constexpr(4):
-                    store_shared_16_i32(row_4 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
-                if (warp - (warp & 3)) == 0:
-                    tile_out = [None] * 2
+                    store_shared_16_i32(row_3 + 4096 * subtile, b_tile[4 * subtile : 4 * subtile + 4])
+                if warp - (warp & 3) == 0:
+                    tile_out = [
+                        (
+                            ((b_scales_tile[i_2] & 255) | ((b_scales_tile[i_2 + 2] & 255) << 8))
+                            | ((b_scales_tile[i_2 + 4] & 255) << 16)
+                        )
+                        | ((b_scales_tile[i_2 + 6] & 255) << 24)
+                        for i_2 in range(2)
+                    ]
+                    row_4 = operand_slot + 16 * lane + 4 * (warp & 3)
                     for i_2 in range_constexpr(2):
-                        tile_out[i_2] = (((b_scales_tile[i_2] & 255) | ((b_scales_tile[i_2 + 2] & 255) << 8)) | ((b_scales_tile[i_2 + 4] & 255) << 16)) | ((b_scales_tile[i_2 + 6] & 255) << 24)
-                    row_5 = operands + 16 * lane + 4 * (warp & 3)
-                    for i_2 in range_constexpr(2):
-                        store_shared_4_i32(row_5 + 512 * i_2 + 16384, tile_out[i_2 : i_2 + 1])
+                        store_shared_4_i32(row_4 + 512 * i_2 + B_SCALES_TILE_IN_SLOT, tile_out[i_2 : i_2 + 1])
                 if warp == 0:
-                    row_5 = operands + 16 * (lane & 15)
+                    row_4 = operand_slot + 16 * (lane & 15)
                     for i_2 in range_constexpr(2):
-                        store_shared_4_i32(row_5 + 512 * i_2 + 17408, a_scales_tile[i_2 : i_2 + 1])
+                        store_shared_4_i32(row_4 + 512 * i_2 + A_SCALES_TILE_IN_SLOT, a_scales_tile[i_2 : i_2 + 1])
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+            # > kernel.py:20: for k in tw.loop(a.shape[1]):
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            staging = shared + 2048 * warp + 163840
+
+            # > kernel.py:22: c[m, n] = acc
+            staging = shared + 2048 * warp + C_STAGING
             tma_store_wait_0()
-            acc = [None] * 8
-            acc_at = tensor_memory + 16 * acc_stage
-            acc = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+
+            # > kernel.py:20: for k in tw.loop(a.shape[1]):
+            acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+            acc = tmem_load_x2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
             tmem_wait()
             acc = pin(acc)
-            c_out = [None] * 4
-            for i in range_constexpr(4):
-                c_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1])
+
+            # > kernel.py:22: c[m, n] = acc
+            c_out = [pack_bf16(acc[2 * i], acc[2 * i + 1]) for i in range(4)]
             tma_store_wait_1()
             sync_warp()
-            store_matrix_4_transposed(
-                staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)),
-                c_out,
+            store_matrix_x4_transposed(
+                staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)), c_out
             )
             fence_async()
             sync_warp()
             with cute.arch.elect_one():
-                tma_store_2(map_address(c_map), staging, n0 + 32 * (warp & 3) + 16 * (warp >> 2), m0)
+                tma_store_2d(map_address(c_map), staging, n0 + 32 * (warp & 3) + 16 * (warp >> 2), m0)
+
+            # > kernel.py:20: for k in tw.loop(a.shape[1]):
             tcgen05_fence()
             mbarrier_arrive(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-        for last in cutlass.range(2, unroll=1):
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
         tma_store_wait_0()
-        sync_warps_256()
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_64(tensor_memory)
+            tmem_free_64_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -444,7 +505,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -453,31 +515,13 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride0: Int64,
+    b_shape0: Int32, b_shape1: Int32, b: Int64, b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64,
+    c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 16), swizzle=128
-    )
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 16), swizzle=128)
     a_scales_map = tensor_map(
         a_scales, cutlass.Uint8, (a_shape1 >> 5, a_shape0), (a_scales_stride0,), box=(16, 16), swizzle=16
     )
@@ -485,11 +529,14 @@ def matmul(
         b, cutlass.Uint32, (64 * (b_shape1 >> 5), (b_shape0 + 15) >> 4), (b_stride0,), box=(256, 8), swizzle=16
     )
     b_scales_map = tensor_map(
-        b_scales, cutlass.Uint32, (64 * (b_shape1 >> 8), (b_shape0 + 31) >> 5), (b_scales_stride0,), box=(64, 4), swizzle=16
+        b_scales,
+        cutlass.Uint32,
+        (64 * (b_shape1 >> 8), (b_shape0 + 31) >> 5),
+        (b_scales_stride0,),
+        box=(64, 4),
+        swizzle=16
     )
-    matmul_kernel(
-        c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape1, c_shape0, c_shape1, processors
-    ).launch(
+    matmul_kernel(c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape1, c_shape0, c_shape1, processors).launch(
         grid=(cutlass.min(((c_shape0 + 15) >> 4) * ((c_shape1 + 127) >> 7), processors), 1, 1),
         block=(320, 1, 1),
         smem=217284,

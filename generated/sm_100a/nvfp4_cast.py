@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -80,7 +81,13 @@ def select_f32(condition, x, y):
 
 
 def pack_ue4m3(low, high):
-    return ptx("{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }",
+        low,
+        high,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def if_finite_f32(x, y):
@@ -124,85 +131,95 @@ def store_global_1_i32(address, words, valid):
 
 @cute.kernel
 def cast_kernel(
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    by_row_shape1: Int32,
-    by_row: Int64,
-    by_row_stride0: Int64,
-    by_row_scales: Int64,
-    by_row_scales_stride0: Int64,
-    by_row_amax: Int64,
+    x_shape1: Int32, x: Int64, x_stride0: Int64, by_row_shape1: Int32, by_row: Int64, by_row_stride0: Int64,
+    by_row_scales: Int64, by_row_scales_stride0: Int64, by_row_amax: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, x, x_stride0, by_row_shape1, by_row, by_row_stride0)
     ptx("", by_row_scales, by_row_scales_stride0, by_row_amax)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     n_tiles = (x_shape1 + 4095) >> 12
     item = block
     rest = floordiv_plain(item, n_tiles)
     n_tile = item - rest * n_tiles
     n0 = 4096 * n_tile
     m0 = rest
-    tile = [None] * 32
+
+    # > activations.py:102: v = x[*rows, n]
     v = [None] * 16
     n_left = x_shape1 - n0 - 8 * lane - 256 * warp
     x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(n0 + 8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        v[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 2048 * i, (1024 * i) < n_left)
+        v[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 2048 * i, 1024 * i < n_left)
+
+    # > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    v_f32 = [widen_bf16(v[i // 2] >> (16 * (i % 2))) for i in range(32)]
+    amax = load_global_4_f32(by_row_amax, True)
+    amax_2 = amax[0]
+    block_max = [Float32(-INF)] * 4
     for i in range_constexpr(32):
-        tile[i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
-    by_row_amax_tile = load_global_4_f32(by_row_amax, True)
-    number = by_row_amax_tile[0]
-    total = [Float32(float("-inf"))] * 4
-    for i in range_constexpr(32):
-        total[i // 8] = max_nan_f32(total[i // 8], abs_f32(tile[i]))
+        block_max[i // 8] = max_nan_f32(block_max[i // 8], abs_f32(v_f32[i]))
     for i in range_constexpr(4):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[i], 1 << 0)
-        total[i] = max_nan_f32(total[i], other[0])
-    number_2 = div_f32(Float32(2688.0), number)
-    number_3 = min_f32(number_2, Float32(3.4028234663852886e+38))
-    number_4 = number == Float32(0.0)
-    number_5 = number_3 == Float32(0.0)
-    number_6 = number_4 | number_5
-    number_7 = select_f32(number_6, Float32(1.0), number_3)
-    number_8 = div_f32(Float32(1.0), number_7)
-    number_9 = number_7 * Float32(0.1666666716337204)
-    tile_2 = [None] * 1
-    tile_2[0] = pack_ue4m3(if_finite_f32(max_f32(total[0], Float32(0.0)) * number_9, total[0]), if_finite_f32(max_f32(total[1], Float32(0.0)) * number_9, total[1])) + (pack_ue4m3(if_finite_f32(max_f32(total[2], Float32(0.0)) * number_9, total[2]), if_finite_f32(max_f32(total[3], Float32(0.0)) * number_9, total[3])) << 16)
-    common = [None] * 4
-    for i in range_constexpr(4):
-        common[i] = widen_ue4m3(tile_2[0] >> (8 * i))
-    common_2 = [None] * 4
-    for i in range_constexpr(4):
-        common_2[i] = common[i] * number_8
-    common_3 = [None] * 4
-    for i in range_constexpr(4):
-        common_3[i] = div_f32(Float32(1.0), common_2[i])
-    common_4 = [None] * 4
-    for i in range_constexpr(4):
-        common_4[i] = min_f32(common_3[i], Float32(3.4028234663852886e+38))
-    by_row_out = [None] * 4
-    for i in range_constexpr(4):
-        by_row_out[i] = pack_e2m1(tile[8 * i] * common_4[i], tile[8 * i + 1] * common_4[i], tile[8 * i + 2] * common_4[i], tile[8 * i + 3] * common_4[i], tile[8 * i + 4] * common_4[i], tile[8 * i + 5] * common_4[i], tile[8 * i + 6] * common_4[i], tile[8 * i + 7] * common_4[i])
+        other = shuffle_xor_f32(block_max[i], 1 << 0)
+        block_max[i] = max_nan_f32(block_max[i], other)
+    amax_quotient = div_f32(Float32(2688.0), amax_2)
+    stretch = min_f32(amax_quotient, Float32(3.4028234663852886e+38))
+    amax_test = amax_2 == Float32(0.0)
+    stretch_test = stretch == Float32(0.0)
+    is_extreme = amax_test | stretch_test
+    encode = select_f32(is_extreme, Float32(1.0), stretch)
+    global_scale = div_f32(Float32(1.0), encode)
+    encode_scaled = encode * Float32(0.1666666716337204)
+    block_max_ue4m3 = (
+        pack_ue4m3(
+            if_finite_f32(max_f32(block_max[0], Float32(0.0)) * encode_scaled, block_max[0]),
+            if_finite_f32(max_f32(block_max[1], Float32(0.0)) * encode_scaled, block_max[1])
+        )
+        + (
+            pack_ue4m3(
+                if_finite_f32(max_f32(block_max[2], Float32(0.0)) * encode_scaled, block_max[2]),
+                if_finite_f32(max_f32(block_max[3], Float32(0.0)) * encode_scaled, block_max[3])
+            )
+            << 16
+        )
+    )
+    block_max_f32 = [widen_ue4m3(block_max_ue4m3 >> (8 * i)) for i in range(4)]
+    global_scale_scaled = [block_max_f32[i] * global_scale for i in range(4)]
+    global_scale_quotient = [div_f32(Float32(1.0), global_scale_scaled[i]) for i in range(4)]
+    multiplier = [min_f32(global_scale_quotient[i], Float32(3.4028234663852886e+38)) for i in range(4)]
+    by_row_out = [
+        pack_e2m1(
+            v_f32[8 * i] * multiplier[i],
+            v_f32[8 * i + 1] * multiplier[i],
+            v_f32[8 * i + 2] * multiplier[i],
+            v_f32[8 * i + 3] * multiplier[i],
+            v_f32[8 * i + 4] * multiplier[i],
+            v_f32[8 * i + 5] * multiplier[i],
+            v_f32[8 * i + 6] * multiplier[i],
+            v_f32[8 * i + 7] * multiplier[i]
+        )
+        for i in range(4)
+    ]
     n_left_2 = by_row_shape1 - n0 - 8 * lane - 256 * warp
     by_row_at = by_row + Int64(m0) * Int32(by_row_stride0) + Int64((n0 >> 1) + 4 * lane + 128 * warp)
     for i in range_constexpr(4):
-        store_global_4_i32(by_row_at + 512 * i, by_row_out[i : i + 1], (1024 * i) < n_left_2)
-    is_owner = (lane - 2 * (lane >> 1)) == 0
-    by_row_scales_out = [None] * 4
-    for i in range_constexpr(4):
-        by_row_scales_out[i] = tile_2[0] >> (8 * i)
+        store_global_4_i32(by_row_at + 512 * i, by_row_out[i : i + 1], 1024 * i < n_left_2)
+    is_owner = lane - 2 * (lane >> 1) == 0
+    by_row_scales_out = [block_max_ue4m3 >> (8 * i) for i in range(4)]
     n_left_3 = by_row_shape1 - n0 - 8 * lane - 256 * warp
-    by_row_scales_at = by_row_scales + Int64(m0) * Int32(by_row_scales_stride0) + Int64((n0 >> 4) + 16 * warp + (lane >> 1))
+    by_row_scales_at = (
+        by_row_scales + Int64(m0) * Int32(by_row_scales_stride0) + Int64((n0 >> 4) + 16 * warp + (lane >> 1))
+    )
     for i in range_constexpr(4):
-        store_global_1_i32(by_row_scales_at + 64 * i, by_row_scales_out[i : i + 1], ((1024 * i) < n_left_3) & is_owner)
+        store_global_1_i32(by_row_scales_at + 64 * i, by_row_scales_out[i : i + 1], (1024 * i < n_left_3) & is_owner)
 
 
 # ---- Host ----
@@ -210,21 +227,12 @@ def cast_kernel(
 
 @cute.jit
 def cast(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    by_row_shape1: Int32,
-    by_row: Int64,
-    by_row_stride0: Int64,
-    by_row_scales: Int64,
-    by_row_scales_stride0: Int64,
-    by_row_amax: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, by_row_shape1: Int32, by_row: Int64,
+    by_row_stride0: Int64, by_row_scales: Int64, by_row_scales_stride0: Int64, by_row_amax: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     cast_kernel(
-        x_shape1, x, x_stride0, by_row_shape1, by_row, by_row_stride0, by_row_scales, by_row_scales_stride0,
-        by_row_amax
+        x_shape1, x, x_stride0, by_row_shape1, by_row, by_row_stride0, by_row_scales, by_row_scales_stride0, by_row_amax
     ).launch(
         grid=(x_shape0 * ((x_shape1 + 4095) >> 12), 1, 1),
         block=(128, 1, 1),

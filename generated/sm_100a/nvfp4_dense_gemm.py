@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +56,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_512(address):
+def tmem_alloc_512_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,11 +81,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -84,7 +89,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -92,24 +97,25 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tmem_copy(address, descriptor):
     ptx("tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;", address, descriptor)
 
 
-def tcgen05_mma_mxf4nvf4_16(sums, a, b, instruction, adds, a_scales, b_scales):
+def tcgen05_mma_mxf4nvf4_block16(sums, a, b, instruction, adds, a_scales, b_scales):
     text = "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16 [$0], $1, $2, $3, [$5], [$6], $4;"
     ptx(text, sums, a, b, instruction, adds, a_scales, b_scales)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -133,7 +139,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -160,54 +166,90 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_512(base):
+def tmem_free_512_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 8 * floordiv_plain(item, 8 * n_tiles)
+    height = cutlass.min(m_tiles - band, 8)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 192 * column
+    m0 = 256 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    a_scales_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, a_scales_map: cute.CopyAtom, b_map: cute.CopyAtom,
+    b_scales_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32, c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
+
+    ACC_BARRIERS = 178208
+    ACC_SLOT_COLUMNS = 384
+    ACC_STAGES = 1
+    A_SCALES_IN_SLOT = 57344
+    A_SCALES_TILE_COLUMN = 384
+    BARRIERS = 178176
+    B_IN_SLOT = 32768
+    B_SCALES_IN_SLOT = 61440
+    B_SCALES_TILE_COLUMN = 416
+    B_SCALES_TILE_IN_SLOT = 4096
+    C_STAGING = 129024
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_128X192X64 = 0x8300480  # the instruction descriptor: e2m1 by e2m1
+    OPERAND_BARRIERS = 178224
+    OPERAND_RING = 161792
+    OPERAND_SLOT_BYTES = 8192
+    OPERAND_STAGES = 2
+    SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
+    SLOT_BYTES = 64512
+    STAGES = 2
+    TENSOR_BASE = 178256
+
+    # From byte 0 of shared memory, 2 slots of 64512 bytes: a at 0, b at 32768, a_scales at 57344, b_scales at 61440.
+    # From byte 161792 of shared memory, 2 slots of 8192 bytes: a_scales_tile at 0, b_scales_tile at 4096.
+    # From column 0 of tensor memory, 1 slot of 384 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 2 slots of 64512 bytes: a at 0, b at 32768, a_scales at 57344, b_scales at 61440.
-    # From byte 161792, 2 slots of 8192 bytes: a tile at 0, a tile at 4096.
-    # From column 0 of tensor memory, 1 slots of 384 columns.
-    full = shared + 178176
-    empty = full + 16
-    acc_full = shared + 178208
-    acc_empty = acc_full + 8
-    operand_full = shared + 178224
-    operand_empty = operand_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -227,45 +269,44 @@ def matmul_kernel(
                 mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_512(shared + 178256)
+        tmem_alloc_512_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 178256)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = floordiv_plain(c_shape1 + 191, 192)
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 8 * floordiv_plain(item, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 192 * column
-                    m0 = 256 * row
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 64512 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 64512)
-                        tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
-                        tma_load_2_1(slot + 57344, map_address(a_scales_map), barrier, 16 * k, m0)
-                        tma_load_2_1(slot + 32768, map_address(b_map), barrier, 128 * k, n0)
-                        tma_load_2_1(slot + 61440, map_address(b_scales_map), barrier, 16 * k, n0)
-                        phase = select_i32(stage == 1, phase ^ 1, phase)
-                        stage = select_i32(stage == 1, 0, stage + 1)
-                for last in cutlass.range(2, unroll=1):
+                        mbarrier_expect(barrier, SLOT_BYTES)
+                        tma_load_2d(slot, map_address(a_map), barrier, 128 * k, m0)
+                        tma_load_2d(slot + A_SCALES_IN_SLOT, map_address(a_scales_map), barrier, 16 * k, m0)
+                        tma_load_2d(slot + B_IN_SLOT, map_address(b_map), barrier, 128 * k, n0)
+                        tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 16 * k, n0)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 1, phase ^ 1, phase)
-                    stage = select_i32(stage == 1, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 9: multiply.
             if warp == 9:
@@ -277,62 +318,65 @@ def matmul_kernel(
                 acc_phase = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = floordiv_plain(c_shape1 + 191, 192)
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     k_iterations = a_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 64512 * stage
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 8192 * operand_stage + 161792
-                        acc_at = tensor_memory + 384 * acc_stage
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            chunks = Int64((operands >> 4) & 16383)
+                            a_scales_tile_descriptor = descriptor(operand_slot)
                             for step in range_constexpr(4):
                                 for i in range_constexpr(2):
                                     tmem_copy(
-                                        tensor_memory + 8 * step + 4 * i + 384,
-                                        chunks + 32 * step + 128 * i + 0x400800010000,
+                                        tensor_memory + 8 * step + 4 * i + A_SCALES_TILE_COLUMN,
+                                        a_scales_tile_descriptor + 32 * step + 128 * i + SCALE_CHUNK
                                     )
-                            chunks_2 = Int64(((operands >> 4) + 256) & 16383)
+                            b_scales_tile_descriptor = descriptor(operand_slot, B_SCALES_TILE_IN_SLOT)
                             for step in range_constexpr(4):
                                 for i in range_constexpr(2):
                                     tmem_copy(
-                                        tensor_memory + 8 * step + 4 * i + 416,
-                                        chunks_2 + 32 * step + 128 * i + 0x400800010000,
+                                        tensor_memory + 8 * step + 4 * i + B_SCALES_TILE_COLUMN,
+                                        b_scales_tile_descriptor + 32 * step + 128 * i + SCALE_CHUNK
                                     )
-                            a_descriptor = Int64((slot >> 4) & 16383)
-                            b_descriptor = Int64(((slot >> 4) + 2048) & 16383)
+                            a_descriptor = descriptor(slot)
+                            b_descriptor = descriptor(slot, B_IN_SLOT)
                             for step in range_constexpr(4):
                                 for i in range_constexpr(2):
-                                    tcgen05_mma_mxf4nvf4_16(
+                                    tcgen05_mma_mxf4nvf4_block16(
                                         acc_at + 192 * i,
-                                        a_descriptor + 2 * step + 1024 * i + 0x4000404000010000,
-                                        b_descriptor + 2 * step + 0x4000404000010000,
-                                        0x8300480,
-                                        0 < (adds + step),
-                                        tensor_memory + 4 * i + 8 * step + 384,
-                                        tensor_memory + 8 * step + 416,
+                                        a_descriptor + 2 * step + 1024 * i + K_MAJOR_128,
+                                        b_descriptor + 2 * step + K_MAJOR_128,
+                                        MMA_128X192X64,
+                                        adds + step > 0,
+                                        tensor_memory + 4 * i + 8 * step + A_SCALES_TILE_COLUMN,
+                                        tensor_memory + 8 * step + B_SCALES_TILE_COLUMN
                                     )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty + 8 * stage)
-                        phase = select_i32(stage == 1, phase ^ 1, phase)
-                        stage = select_i32(stage == 1, 0, stage + 1)
+                            tcgen05_commit(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
+                        tcgen05_commit(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
@@ -343,89 +387,96 @@ def matmul_kernel(
         acc_phase = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = floordiv_plain(c_shape1 + 191, 192)
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-            band = 8 * floordiv_plain(item, 8 * n_tiles)
-            height = cutlass.min(m_tiles - band, 8)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 192 * column
-            m0 = 256 * row
+            m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             k_iterations = a_shape1 >> 8
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 64512 * stage
-                a_scales_tile = load_shared_16_i32(slot + 16 * lane + 512 * warp + 57344)
+                slot = shared + stage * SLOT_BYTES
+                a_scales_tile = load_shared_16_i32(slot + 16 * lane + 512 * warp + A_SCALES_IN_SLOT)
                 b_scales_tile = [None] * 12
-                row_2 = slot + 16 * lane + 512 * (warp & 1)
+                row = slot + 16 * lane + 512 * (warp & 1)
                 for i in range_constexpr(3):
-                    b_scales_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 1024 * i + 61440)
+                    b_scales_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 1024 * i + B_SCALES_IN_SLOT)
                 fence_async()
                 mbarrier_arrive(empty + 8 * stage)
-                phase = select_i32(stage == 1, phase ^ 1, phase)
-                stage = select_i32(stage == 1, 0, stage + 1)
+                phase, stage = advance(phase, stage, STAGES)
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 8192 * operand_stage + 161792
-                row_3 = operands + 16 * lane + 2048 * (warp >> 2) + 4 * (warp & 3)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                row_2 = operand_slot + 16 * lane + 2048 * (warp >> 2) + 4 * (warp & 3)
                 for i in range_constexpr(4):
-                    store_shared_4_i32(row_3 + 512 * i, a_scales_tile[i : i + 1])
-                if (warp - (warp & 1)) == 0:
-                    row_4 = operands + 16 * lane + 4 * (warp & 1)
+                    store_shared_4_i32(row_2 + 512 * i, a_scales_tile[i : i + 1])
+                if warp - (warp & 1) == 0:
+                    row_3 = operand_slot + 16 * lane + 4 * (warp & 1)
                     for subtile in range_constexpr(12):
                         store_shared_4_i32(
-                            row_4 + 512 * (subtile // 3) + 2048 * ((subtile % 3) // 2) + 8 * ((subtile % 3) % 2) + 4096,
-                            b_scales_tile[subtile // 3 + 4 * (subtile % 3) : subtile // 3 + 4 * (subtile % 3) + 1],
+                            row_3 + 512 * (subtile // 3) + 2048 * (subtile % 3 // 2) + 8 * (subtile % 3 % 2)
+                            + B_SCALES_TILE_IN_SLOT,
+                            b_scales_tile[subtile // 3 + 4 * (subtile % 3) : subtile // 3 + 4 * (subtile % 3) + 1]
                         )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            staging = shared + 4096 * warp + 129024
+
+            # > kernel.py:14: c[m, n] = acc
+            staging = shared + 4096 * warp + C_STAGING
             tma_store_wait_0()
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
-            row_2 = staging + 128 * (lane & 15)
+
+            # > kernel.py:14: c[m, n] = acc
+            row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(6):
-                acc = [None] * 32
-                acc_at = tensor_memory + 384 * acc_stage
-                acc = tmem_load_8(lanes + acc_at + 64 * subtile)
+                # > kernel.py:12: for k in tw.loop(a.shape[1]):
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc = tmem_load_x8(lanes + acc_at + 64 * subtile)
                 tmem_wait()
                 acc = pin(acc)
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1])
+
+                # > kernel.py:14: c[m, n] = acc
+                c_out = [pack_bf16(acc[2 * i], acc[2 * i + 1]) for i in range(16)]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        c_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(
+                    tma_store_2d(
                         map_address(c_map),
                         staging + 2048 * (subtile % 2),
                         n0 + 64 * (subtile % 3),
-                        m0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * (subtile // 3),
+                        m0 + 32 * (warp & 3) + 16 * (warp >> 2) + 128 * (subtile // 3)
                     )
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             tcgen05_fence()
             mbarrier_arrive(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
-        for last in cutlass.range(2, unroll=1):
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
         tma_store_wait_0()
-        sync_warps_256()
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_512(tensor_memory)
+            tmem_free_512_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -434,7 +485,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -443,43 +495,21 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride0: Int64,
+    b_shape0: Int32, b_shape1: Int32, b: Int64, b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64,
+    c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 256), swizzle=128
-    )
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 256), swizzle=128)
     a_scales_map = tensor_map(
         a_scales, cutlass.Uint8, (a_shape1 >> 4, a_shape0), (a_scales_stride0,), box=(16, 256), swizzle=16
     )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(128, 192), swizzle=128
-    )
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(128, 192), swizzle=128)
     b_scales_map = tensor_map(
         b_scales, cutlass.Uint8, (b_shape1 >> 4, b_shape0), (b_scales_stride0,), box=(16, 192), swizzle=16
     )
-    matmul_kernel(
-        c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape1, c_shape0, c_shape1, processors
-    ).launch(
+    matmul_kernel(c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape1, c_shape0, c_shape1, processors).launch(
         grid=(cutlass.min(((c_shape0 + 255) >> 8) * floordiv_plain(c_shape1 + 191, 192), processors), 1, 1),
         block=(320, 1, 1),
         smem=178260,

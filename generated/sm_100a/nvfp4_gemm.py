@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -50,7 +60,7 @@ def sync_cluster():
     ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def tmem_alloc_256_pair(address):
+def tmem_alloc_256_columns_pair(address):
     ptx("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [$0], 256;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;")
 
@@ -75,11 +85,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -88,7 +93,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_3_1_pair(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d_pair(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
         " [$0], [$1, {$3, $4, $5}], [$2];"
@@ -96,24 +101,25 @@ def tma_load_3_1_pair(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier & ~(1 << 24), *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tmem_copy_pair(address, descriptor):
     ptx("tcgen05.cp.cta_group::2.32x128b.warpx4 [$0], $1;", address, descriptor)
 
 
-def tcgen05_mma_mxf4nvf4_16_pair(sums, a, b, instruction, adds, a_scales, b_scales):
+def tcgen05_mma_mxf4nvf4_block16_pair(sums, a, b, instruction, adds, a_scales, b_scales):
     text = "tcgen05.mma.cta_group::2.kind::mxf4nvf4.block_scale.block16 [$0], $1, $2, $3, [$5], [$6], $4;"
     ptx(text, sums, a, b, instruction, adds, a_scales, b_scales)
 
 
-def tcgen05_commit_2_pair(barrier):
+def tcgen05_commit_2_blocks_pair(barrier):
     text = """{
         .reg .b16 blocks;  mov.b16 blocks, 3;
         tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [$0], blocks;
@@ -125,7 +131,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -152,7 +158,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -160,7 +166,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_3(tensor_map, source, *coordinates):
+def tma_store_3d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$2, $3, $4}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -170,40 +176,74 @@ def mbarrier_arrive_first(barrier):
     ptx(text, barrier & ~(1 << 24))
 
 
-def tmem_free_256_pair(base):
+def tmem_free_256_columns_pair(base):
     ptx("tcgen05.dealloc.cta_group::2.sync.aligned.b32 $0, 256;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, m_tiles, n_tiles, rank):
+    """Where the tiles of a work item start."""
+    plane = floordiv_plain(item, m_tiles * n_tiles)
+    place = item - plane * (m_tiles * n_tiles)
+    band = 8 * floordiv_plain(place, 8 * n_tiles)
+    height = cutlass.min(m_tiles - band, 8)
+    within = place - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 64 * column
+    m0 = 256 * row + 128 * rank
+    batch = plane
+    return batch, m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    a_scales_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_shape2: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c_shape2: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, a_scales_map: cute.CopyAtom, b_map: cute.CopyAtom,
+    b_scales_map: cute.CopyAtom, a_shape2: Int32, c_shape0: Int32, c_shape1: Int32, c_shape2: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape2, c_shape0, c_shape1, c_shape2, processors)
+
+    ACC_BARRIERS = 213120
+    ACC_SLOT_COLUMNS = 64
+    ACC_STAGES = 2
+    A_SCALES_COLUMN = 128
+    A_SCALES_IN_SLOT = 20480
+    BARRIERS = 212992
+    B_IN_SLOT = 16384
+    B_SCALES_COLUMN = 144
+    B_SCALES_IN_SLOT = 22528
+    C_STAGING = 196608
+    EXPECTED_BYTES = 49152
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_256X64X64 = 0x10100480  # the instruction descriptor: e2m1 by e2m1
+    SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
+    SLOT_BYTES = 24576
+    STAGES = 8
+    TENSOR_BASE = 213152
+
+    # From byte 0 of shared memory, 8 slots of 24576 bytes: a at 0, b at 16384, a_scales at 20480, b_scales at 22528.
+    # From column 0 of tensor memory, 2 slots of 64 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 24576 bytes: a at 0, b at 16384, a_scales at 20480, b_scales at 22528.
-    # From column 0 of tensor memory, 2 slots of 64 columns.
-    full = shared + 212992
-    empty = full + 64
-    acc_full = shared + 213120
-    acc_empty = acc_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -222,66 +262,62 @@ def matmul_kernel(
             mbarrier_publish()
     sync_cluster()
     if warp == 2:
-        tmem_alloc_256_pair(shared + 213152)
+        tmem_alloc_256_columns_pair(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 213152)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load a and b.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
                 batch_tiles = c_shape0
                 m_tiles = (c_shape1 + 255) >> 8
                 n_tiles = c_shape2 >> 6
-                for item in cutlass.range(block >> 1, (batch_tiles * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-                    plane = floordiv_plain(item, m_tiles * n_tiles)
-                    place = item - plane * (m_tiles * n_tiles)
-                    band = 8 * floordiv_plain(place, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = place - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 64 * column
-                    m0 = 256 * row + 128 * rank
-                    batch = plane
+                for item in cutlass.range(block >> 1, batch_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+                    batch, m0, n0 = tile_origin(item, m_tiles, n_tiles, rank)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[2]):
                     k_iterations = a_shape2 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 24576 * stage
+                        # > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
                         if rank == 0:
-                            mbarrier_expect(barrier, 49152)
-                        tma_load_3_1_pair(slot, map_address(a_map), barrier, 128 * k, m0, batch)
+                            mbarrier_expect(barrier, EXPECTED_BYTES)
+                        tma_load_3d_pair(slot, map_address(a_map), barrier, 128 * k, m0, batch)
                         for panel in range_constexpr(2):
-                            tma_load_3_1_pair(
-                                slot + 1024 * panel + 20480,
+                            tma_load_3d_pair(
+                                slot + 1024 * panel + A_SCALES_IN_SLOT,
                                 map_address(a_scales_map),
                                 barrier,
                                 512 * k + 256 * panel,
                                 m0 >> 7,
-                                batch,
+                                batch
                             )
-                        tma_load_3_1_pair(slot + 16384, map_address(b_map), barrier, 128 * k, n0 + 32 * rank, batch)
+                        tma_load_3d_pair(slot + B_IN_SLOT, map_address(b_map), barrier, 128 * k, n0 + 32 * rank, batch)
                         for panel in range_constexpr(2):
-                            tma_load_3_1_pair(
-                                slot + 1024 * panel + 22528,
+                            tma_load_3d_pair(
+                                slot + 1024 * panel + B_SCALES_IN_SLOT,
                                 map_address(b_scales_map),
                                 barrier,
                                 512 * k + 256 * panel,
                                 n0 >> 7,
-                                batch,
+                                batch
                             )
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
-                for last in cutlass.range(8, unroll=1):
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 5: multiply.
             if (warp == 5) & (rank == 0):
@@ -291,115 +327,122 @@ def matmul_kernel(
                 phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
+
+                # > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
                 batch_tiles = c_shape0
                 m_tiles = (c_shape1 + 255) >> 8
                 n_tiles = c_shape2 >> 6
-                for item in cutlass.range(block >> 1, (batch_tiles * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-                    plane = floordiv_plain(item, m_tiles * n_tiles)
-                    place = item - plane * (m_tiles * n_tiles)
-                    band = 8 * floordiv_plain(place, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = place - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    n0 = 64 * column
+                for item in cutlass.range(block >> 1, batch_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+                    batch, m0, n0 = tile_origin(item, m_tiles, n_tiles, rank)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[2]):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     k_iterations = a_shape2 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:13: acc += a[batch, m, k] @ b[batch, n, k].T
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 24576 * stage
-                        acc_at = tensor_memory + 64 * acc_stage
+                        slot = shared + stage * SLOT_BYTES
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            chunks = Int64(((slot >> 4) + 1280) & 16383)
+                            a_scales_descriptor = descriptor(slot, A_SCALES_IN_SLOT)
                             for step in range_constexpr(4):
-                                tmem_copy_pair(tensor_memory + 4 * step + 128, chunks + 32 * step + 0x400800010000)
-                            chunks_2 = Int64(((slot >> 4) + 1408) & 16383)
+                                tmem_copy_pair(
+                                    tensor_memory + 4 * step + A_SCALES_COLUMN,
+                                    a_scales_descriptor + 32 * step + SCALE_CHUNK
+                                )
+                            b_scales_descriptor = descriptor(slot, B_SCALES_IN_SLOT)
                             for step in range_constexpr(4):
-                                tmem_copy_pair(tensor_memory + 4 * step + 144, chunks_2 + 32 * step + 0x400800010000)
+                                tmem_copy_pair(
+                                    tensor_memory + 4 * step + B_SCALES_COLUMN,
+                                    b_scales_descriptor + 32 * step + SCALE_CHUNK
+                                )
                             scales_at = tensor_memory + ((n0 >> 5) & 3)
-                            a_descriptor = Int64((slot >> 4) & 16383)
-                            b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                            a_descriptor = descriptor(slot)
+                            b_descriptor = descriptor(slot, B_IN_SLOT)
                             for step in range_constexpr(4):
-                                tcgen05_mma_mxf4nvf4_16_pair(
+                                tcgen05_mma_mxf4nvf4_block16_pair(
                                     acc_at,
-                                    a_descriptor + 2 * step + 0x4000404000010000,
-                                    b_descriptor + 2 * step + 0x4000404000010000,
-                                    0x10100480,
-                                    0 < (adds + step),
-                                    tensor_memory + 4 * step + 128,
-                                    scales_at + 4 * step + 144,
+                                    a_descriptor + 2 * step + K_MAJOR_128,
+                                    b_descriptor + 2 * step + K_MAJOR_128,
+                                    MMA_256X64X64,
+                                    adds + step > 0,
+                                    tensor_memory + 4 * step + A_SCALES_COLUMN,
+                                    scales_at + 4 * step + B_SCALES_COLUMN
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_2_pair(empty + 8 * stage)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
+                            tcgen05_commit_2_blocks_pair(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[2]):
                     with cute.arch.elect_one():
-                        tcgen05_commit_2_pair(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                for last in cutlass.range(2, unroll=1):
+                        tcgen05_commit_2_blocks_pair(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(ACC_STAGES, unroll=1):
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         acc_stage = Int32(0)
         acc_phase = Int32(0)
+
+        # > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
         batch_tiles = c_shape0
         m_tiles = (c_shape1 + 255) >> 8
         n_tiles = c_shape2 >> 6
-        for item in cutlass.range(block >> 1, (batch_tiles * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-            plane = floordiv_plain(item, m_tiles * n_tiles)
-            place = item - plane * (m_tiles * n_tiles)
-            band = 8 * floordiv_plain(place, 8 * n_tiles)
-            height = cutlass.min(m_tiles - band, 8)
-            within = place - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 64 * column
-            m0 = 256 * row + 128 * rank
-            batch = plane
+        for item in cutlass.range(block >> 1, batch_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+            batch, m0, n0 = tile_origin(item, m_tiles, n_tiles, rank)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[2]):
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
-            staging = shared + 4096 * warp + 196608
+
+            # > kernel.py:14: c[batch, m, n] = acc
+            staging = shared + 4096 * warp + C_STAGING
             tma_store_wait_0()
+
+            # > kernel.py:12: for k in tw.loop(a.shape[2]):
             lanes = 2097152 * warp
-            row_2 = staging + 128 * (lane & 15)
+
+            # > kernel.py:14: c[batch, m, n] = acc
+            row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                acc = [None] * 32
-                acc_at = tensor_memory + 64 * acc_stage
-                acc = tmem_load_8(lanes + acc_at + 1048576 * subtile)
+                # > kernel.py:12: for k in tw.loop(a.shape[2]):
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc = tmem_load_x8(lanes + acc_at + 1048576 * subtile)
                 tmem_wait()
                 acc = pin(acc)
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_f16(acc[2 * i], acc[2 * i + 1])
+
+                # > kernel.py:14: c[batch, m, n] = acc
+                c_out = [pack_f16(acc[2 * i], acc[2 * i + 1]) for i in range(16)]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        c_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_3(map_address(c_map), staging + 2048 * subtile, n0, m0 + 32 * warp + 16 * subtile, batch)
+                    tma_store_3d(map_address(c_map), staging + 2048 * subtile, n0, m0 + 32 * warp + 16 * subtile, batch)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[2]):
             tcgen05_fence()
             mbarrier_arrive_first(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
         tma_store_wait_0()
     sync_cluster()
     if warp == 2:
         tcgen05_fence_after()
-        tmem_free_256_pair(tensor_memory)
+        tmem_free_256_columns_pair(tensor_memory)
 
 
 # ---- Host ----
@@ -408,7 +451,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -417,52 +461,41 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a_shape2: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_stride1: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    a_scales_stride1: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b_shape2: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_stride1: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    b_scales_stride1: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c_shape2: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    c_stride1: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a_shape2: Int32, a: Int64, a_stride0: Int64, a_stride1: Int64, a_scales: Int64,
+    a_scales_stride0: Int64, a_scales_stride1: Int64, b_shape0: Int32, b_shape1: Int32, b_shape2: Int32, b: Int64,
+    b_stride0: Int64, b_stride1: Int64, b_scales: Int64, b_scales_stride0: Int64, b_scales_stride1: Int64,
+    c_shape0: Int32, c_shape1: Int32, c_shape2: Int32, c: Int64, c_stride0: Int64, c_stride1: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape2, c_shape1, c_shape0), (c_stride1, c_stride0,), box=(64, 16, 1), swizzle=128
+        c, cutlass.Uint16, (c_shape2, c_shape1, c_shape0), (c_stride1, c_stride0), box=(64, 16, 1), swizzle=128
     )
     a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape2 >> 1, a_shape1, a_shape0), (a_stride1, a_stride0,), box=(128, 128, 1), swizzle=128
+        a, cutlass.Uint8, (a_shape2 >> 1, a_shape1, a_shape0), (a_stride1, a_stride0), box=(128, 128, 1), swizzle=128
     )
     a_scales_map = tensor_map(
-        a_scales, cutlass.Uint32, (128 * (a_shape2 >> 6), (a_shape1 + 127) >> 7, a_shape0), (a_scales_stride1, a_scales_stride0,), box=(256, 1, 1), swizzle=16
+        a_scales,
+        cutlass.Uint32,
+        (128 * (a_shape2 >> 6), (a_shape1 + 127) >> 7, a_shape0),
+        (a_scales_stride1, a_scales_stride0),
+        box=(256, 1, 1),
+        swizzle=16
     )
     b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape2 >> 1, b_shape1, b_shape0), (b_stride1, b_stride0,), box=(128, 32, 1), swizzle=128
+        b, cutlass.Uint8, (b_shape2 >> 1, b_shape1, b_shape0), (b_stride1, b_stride0), box=(128, 32, 1), swizzle=128
     )
     b_scales_map = tensor_map(
-        b_scales, cutlass.Uint32, (128 * (b_shape2 >> 6), (b_shape1 + 127) >> 7, b_shape0), (b_scales_stride1, b_scales_stride0,), box=(256, 1, 1), swizzle=16
+        b_scales,
+        cutlass.Uint32,
+        (128 * (b_shape2 >> 6), (b_shape1 + 127) >> 7, b_shape0),
+        (b_scales_stride1, b_scales_stride0),
+        box=(256, 1, 1),
+        swizzle=16
     )
     matmul_kernel(
         c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape2, c_shape0, c_shape1, c_shape2, processors
     ).launch(
-        grid=(2 * cutlass.min((c_shape0 * ((c_shape1 + 255) >> 8)) * (c_shape2 >> 6), (processors + 1) >> 1), 1, 1),
+        grid=(2 * cutlass.min(c_shape0 * ((c_shape1 + 255) >> 8) * (c_shape2 >> 6), (processors + 1) >> 1), 1, 1),
         block=(192, 1, 1),
         cluster=(2, 1, 1),
         smem=213156,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -123,28 +124,15 @@ def store_global_8_i32(address, words, valid):
 
 @cute.kernel
 def gemv_kernel(
-    a_shape1: Int32,
-    a_shape2: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_stride1: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    a_scales_stride1: Int64,
-    b_shape1: Int32,
-    b_shape2: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
+    a_shape1: Int32, a_shape2: Int32, a: Int64, a_stride0: Int64, a_stride1: Int64, a_scales: Int64,
+    a_scales_stride0: Int64, a_scales_stride1: Int64, b_shape1: Int32, b_shape2: Int32, b: Int64, b_stride0: Int64,
+    b_scales: Int64, b_scales_stride0: Int64, c_shape1: Int32, c: Int64, c_stride0: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, a_shape2, a, a_stride0, a_stride1, a_scales)
     ptx("", a_scales_stride0, a_scales_stride1, b_shape1, b_shape2, b, b_stride0)
     ptx("", b_scales, b_scales_stride0, c_shape1, c, c_stride0)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -152,42 +140,51 @@ def gemv_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for batch, m in tw.grid(tw.each(c.shape[0]), c.shape[1]):
     m_tiles = c_shape1 >> 2
     item = block
     rest = floordiv_plain(item, m_tiles)
     m_tile = item - rest * m_tiles
     m0 = 4 * m_tile
     batch = rest
+
+    # > kernel.py:12: for k in tw.loop(a.shape[2]):
     acc = [Float32(0.0)] * 4
     k_iterations = (a_shape2 + 8191) >> 13
     for k in cutlass.range(k_iterations, unroll=1):
+        # > kernel.py:13: acc += a[batch, m, k] @ b[batch, 0, k]
         a_tile = [None] * 16
         m_left = a_shape1 - m0
         k_left = a_shape2 - 8192 * k - 32 * lane - 1024 * warp
-        a_at = a + Int64(batch) * Int32(a_stride0) + Int64(m0) * Int32(a_stride1) + Int64(4096 * k + 16 * lane + 512 * warp)
+        a_at = (
+            a + Int64(batch) * Int32(a_stride0) + Int64(m0) * Int32(a_stride1)
+            + Int64(4096 * k + 16 * lane + 512 * warp)
+        )
         for i in range_constexpr(4):
             a_tile[4 * i : 4 * i + 4] = load_global_16_i32_once(
-                a_at + Int64(i) * Int32(a_stride1),
-                (i < m_left) & (0 < k_left),
+                a_at + Int64(i) * Int32(a_stride1), (i < m_left) & (k_left > 0)
             )
         a_scales_tile = [None] * 4
         m_left_2 = a_shape1 - m0
         k_left_2 = a_shape2 - 8192 * k - 32 * lane - 1024 * warp
-        a_scales_at = a_scales + Int64(batch) * Int32(a_scales_stride0) + Int64(m0) * Int32(a_scales_stride1) + Int64(512 * k + 2 * lane + 64 * warp)
+        a_scales_at = (
+            a_scales + Int64(batch) * Int32(a_scales_stride0) + Int64(m0) * Int32(a_scales_stride1)
+            + Int64(512 * k + 2 * lane + 64 * warp)
+        )
         for i in range_constexpr(4):
             a_scales_tile[i : i + 1] = load_global_2_i32(
-                a_scales_at + Int64(i) * Int32(a_scales_stride1),
-                (i < m_left_2) & (0 < k_left_2),
+                a_scales_at + Int64(i) * Int32(a_scales_stride1), (i < m_left_2) & (k_left_2 > 0)
             )
         b_tile = load_global_16_i32(
             b + Int64(batch) * Int32(b_stride0) + Int64(4096 * k + 16 * lane + 512 * warp),
-            (0 < b_shape1) & (0 < (b_shape2 - 8192 * k - 32 * lane - 1024 * warp)),
+            (b_shape1 > 0) & (b_shape2 - 8192 * k - 32 * lane - 1024 * warp > 0)
         )
         b_scales_tile = load_global_2_i32(
             b_scales + Int64(batch) * Int32(b_scales_stride0) + Int64(512 * k + 2 * lane + 64 * warp),
-            (0 < b_shape1) & (0 < (b_shape2 - 8192 * k - 32 * lane - 1024 * warp)),
+            (b_shape1 > 0) & (b_shape2 - 8192 * k - 32 * lane - 1024 * warp > 0)
         )
-        total = [Float32(0.0)] * 4
+        a_sum = [Float32(0.0)] * 4
         spread = [None] * 16
         for i in range_constexpr(4):
             spread[4 * i : 4 * i + 4] = spread_codes_e2m1_f16(b_tile[i])
@@ -195,25 +192,25 @@ def gemv_kernel(
         for i in range_constexpr(8):
             for j in range_constexpr(2):
                 sums[i] = dot_codes_e2m1_f16(
-                    sums[i],
-                    a_tile[j + 2 * i],
-                    spread[8 * (i % 2) + 4 * j : 8 * (i % 2) + 4 * j + 4],
+                    sums[i], a_tile[j + 2 * i], spread[8 * (i % 2) + 4 * j : 8 * (i % 2) + 4 * j + 4]
                 )
-        common = [None] * 2
-        for i in range_constexpr(2):
-            common[i] = widen_ue4m3(b_scales_tile[0] >> (8 * i))
+        b_scales_f32 = [widen_ue4m3(b_scales_tile[0] >> (8 * i)) for i in range(2)]
         for i in range_constexpr(8):
-            total[i // 2] = total[i // 2] + ((widen_f16(sums[i]) + widen_f16(sums[i] >> 16)) * (widen_ue4m3(a_scales_tile[i // 2] >> (8 * (i % 2))) * common[i % 2]))
-        acc_2 = [None] * 4
-        for i in range_constexpr(4):
-            acc_2[i] = acc[i] + total[i]
-        for i in range_constexpr(4):
-            acc[i] = acc_2[i]
+            a_sum[i // 2] = (
+                a_sum[i // 2]
+                + (widen_f16(sums[i]) + widen_f16(sums[i] >> 16))
+                * (widen_ue4m3(a_scales_tile[i // 2] >> (8 * (i % 2))) * b_scales_f32[i % 2])
+            )
+        acc_2 = [acc[i] + a_sum[i] for i in range(4)]
+
+        # > kernel.py:12: for k in tw.loop(a.shape[2]):
+        acc = list(acc_2)
+
+    # > kernel.py:13: acc += a[batch, m, k] @ b[batch, 0, k]
     for step in range_constexpr(5):
         for i in range_constexpr(4):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(acc[i], 1 << step)
-            acc[i] = acc[i] + other[0]
+            other = shuffle_xor_f32(acc[i], 1 << step)
+            acc[i] = acc[i] + other
     sync_block()
     partials = shared + 4 * warp
     for i in range_constexpr(4):
@@ -224,10 +221,10 @@ def gemv_kernel(
         for j in range_constexpr(8):
             other = load_shared_4_f32(shared + 32 * i + 4 * j)
             acc[i] = acc[i] + other[0]
+
+    # > kernel.py:14: c[batch, m] = acc
     is_owner = (lane == 0) & (warp == 0)
-    c_out = [None] * 2
-    for i in range_constexpr(2):
-        c_out[i] = pack_f16(acc[2 * i], acc[2 * i + 1])
+    c_out = [pack_f16(acc[2 * i], acc[2 * i + 1]) for i in range(2)]
     store_global_8_i32(c + Int64(batch) * Int32(c_stride0) + 2 * Int64(m0), c_out, is_owner)
 
 
@@ -236,24 +233,9 @@ def gemv_kernel(
 
 @cute.jit
 def gemv(
-    a_shape1: Int32,
-    a_shape2: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_stride1: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    a_scales_stride1: Int64,
-    b_shape1: Int32,
-    b_shape2: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
+    a_shape1: Int32, a_shape2: Int32, a: Int64, a_stride0: Int64, a_stride1: Int64, a_scales: Int64,
+    a_scales_stride0: Int64, a_scales_stride1: Int64, b_shape1: Int32, b_shape2: Int32, b: Int64, b_stride0: Int64,
+    b_scales: Int64, b_scales_stride0: Int64, c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     gemv_kernel(

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +56,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_512(address):
+def tmem_alloc_512_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,13 +81,18 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+def choose_i32(position, chosen, *others):
+    """A list's item. Registers and parameters can't be indexed at run time."""
+    for i, other in enumerate(others, 1):
+        chosen = Int32(cutlass.select_(Boolean(position == i), Int32(other), Int32(chosen)))
+    return Int32(chosen)
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+def choose_i64(position, chosen, *others):
+    """A list's item. Registers and parameters can't be indexed at run time."""
+    for i, other in enumerate(others, 1):
+        chosen = Int64(cutlass.select_(Boolean(position == i), Int64(other), Int64(chosen)))
+    return Int64(chosen)
 
 
 def mbarrier_wait(barrier, parity):
@@ -88,7 +103,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -96,24 +111,25 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def select_i64(condition, x, y):
-    return Int64(cutlass.select_(Boolean(condition), Int64(x), Int64(y)))
-
-
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
+
+
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def tmem_copy(address, descriptor):
     ptx("tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;", address, descriptor)
 
 
-def tcgen05_mma_mxf4nvf4_16(sums, a, b, instruction, adds, a_scales, b_scales):
+def tcgen05_mma_mxf4nvf4_block16(sums, a, b, instruction, adds, a_scales, b_scales):
     text = "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16 [$0], $1, $2, $3, [$5], [$6], $4;"
     ptx(text, sums, a, b, instruction, adds, a_scales, b_scales)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -121,7 +137,7 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -144,7 +160,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -152,7 +168,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -161,84 +177,54 @@ def mbarrier_arrive(barrier):
     ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
 
 
-def sync_warps_128():
+def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
 
-def tmem_free_512(base):
+def tmem_free_512_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 16 * floordiv_plain(item, 16 * n_tiles)
+    height = cutlass.min(m_tiles - band, 16)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 256 * column
+    m0 = 128 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_each_kernel(
-    c_0_map: cute.CopyAtom,
-    c_1_map: cute.CopyAtom,
-    c_2_map: cute.CopyAtom,
-    c_3_map: cute.CopyAtom,
-    c_4_map: cute.CopyAtom,
-    c_5_map: cute.CopyAtom,
-    c_6_map: cute.CopyAtom,
-    c_7_map: cute.CopyAtom,
-    a_0_map: cute.CopyAtom,
-    a_1_map: cute.CopyAtom,
-    a_2_map: cute.CopyAtom,
-    a_3_map: cute.CopyAtom,
-    a_4_map: cute.CopyAtom,
-    a_5_map: cute.CopyAtom,
-    a_6_map: cute.CopyAtom,
-    a_7_map: cute.CopyAtom,
-    a_0_scales_map: cute.CopyAtom,
-    a_1_scales_map: cute.CopyAtom,
-    a_2_scales_map: cute.CopyAtom,
-    a_3_scales_map: cute.CopyAtom,
-    a_4_scales_map: cute.CopyAtom,
-    a_5_scales_map: cute.CopyAtom,
-    a_6_scales_map: cute.CopyAtom,
-    a_7_scales_map: cute.CopyAtom,
-    b_0_map: cute.CopyAtom,
-    b_1_map: cute.CopyAtom,
-    b_2_map: cute.CopyAtom,
-    b_3_map: cute.CopyAtom,
-    b_4_map: cute.CopyAtom,
-    b_5_map: cute.CopyAtom,
-    b_6_map: cute.CopyAtom,
-    b_7_map: cute.CopyAtom,
-    b_0_scales_map: cute.CopyAtom,
-    b_1_scales_map: cute.CopyAtom,
-    b_2_scales_map: cute.CopyAtom,
-    b_3_scales_map: cute.CopyAtom,
-    b_4_scales_map: cute.CopyAtom,
-    b_5_scales_map: cute.CopyAtom,
-    b_6_scales_map: cute.CopyAtom,
-    b_7_scales_map: cute.CopyAtom,
-    a_0_shape1: Int32,
-    a_1_shape1: Int32,
-    a_2_shape1: Int32,
-    a_3_shape1: Int32,
-    a_4_shape1: Int32,
-    a_5_shape1: Int32,
-    a_6_shape1: Int32,
-    a_7_shape1: Int32,
-    c_0_shape0: Int32,
-    c_0_shape1: Int32,
-    c_1_shape0: Int32,
-    c_1_shape1: Int32,
-    c_2_shape0: Int32,
-    c_2_shape1: Int32,
-    c_3_shape0: Int32,
-    c_3_shape1: Int32,
-    c_4_shape0: Int32,
-    c_4_shape1: Int32,
-    c_5_shape0: Int32,
-    c_5_shape1: Int32,
-    c_6_shape0: Int32,
-    c_6_shape1: Int32,
-    c_7_shape0: Int32,
-    c_7_shape1: Int32,
-    processors: Int32,
+    c_0_map: cute.CopyAtom, c_1_map: cute.CopyAtom, c_2_map: cute.CopyAtom, c_3_map: cute.CopyAtom,
+    c_4_map: cute.CopyAtom, c_5_map: cute.CopyAtom, c_6_map: cute.CopyAtom, c_7_map: cute.CopyAtom,
+    a_0_map: cute.CopyAtom, a_1_map: cute.CopyAtom, a_2_map: cute.CopyAtom, a_3_map: cute.CopyAtom,
+    a_4_map: cute.CopyAtom, a_5_map: cute.CopyAtom, a_6_map: cute.CopyAtom, a_7_map: cute.CopyAtom,
+    a_0_scales_map: cute.CopyAtom, a_1_scales_map: cute.CopyAtom, a_2_scales_map: cute.CopyAtom,
+    a_3_scales_map: cute.CopyAtom, a_4_scales_map: cute.CopyAtom, a_5_scales_map: cute.CopyAtom,
+    a_6_scales_map: cute.CopyAtom, a_7_scales_map: cute.CopyAtom, b_0_map: cute.CopyAtom, b_1_map: cute.CopyAtom,
+    b_2_map: cute.CopyAtom, b_3_map: cute.CopyAtom, b_4_map: cute.CopyAtom, b_5_map: cute.CopyAtom,
+    b_6_map: cute.CopyAtom, b_7_map: cute.CopyAtom, b_0_scales_map: cute.CopyAtom, b_1_scales_map: cute.CopyAtom,
+    b_2_scales_map: cute.CopyAtom, b_3_scales_map: cute.CopyAtom, b_4_scales_map: cute.CopyAtom,
+    b_5_scales_map: cute.CopyAtom, b_6_scales_map: cute.CopyAtom, b_7_scales_map: cute.CopyAtom, a_0_shape1: Int32,
+    a_1_shape1: Int32, a_2_shape1: Int32, a_3_shape1: Int32, a_4_shape1: Int32, a_5_shape1: Int32, a_6_shape1: Int32,
+    a_7_shape1: Int32, c_0_shape0: Int32, c_0_shape1: Int32, c_1_shape0: Int32, c_1_shape1: Int32, c_2_shape0: Int32,
+    c_2_shape1: Int32, c_3_shape0: Int32, c_3_shape1: Int32, c_4_shape0: Int32, c_4_shape1: Int32, c_5_shape0: Int32,
+    c_5_shape1: Int32, c_6_shape0: Int32, c_6_shape1: Int32, c_7_shape0: Int32, c_7_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1)
@@ -246,17 +232,35 @@ def matmul_each_kernel(
     ptx("", c_2_shape0, c_2_shape1, c_3_shape0, c_3_shape1, c_4_shape0, c_4_shape1)
     ptx("", c_5_shape0, c_5_shape1, c_6_shape0, c_6_shape1, c_7_shape0, c_7_shape1)
     ptx("", processors)
+
+    ACC_BARRIERS = 229440
+    ACC_SLOT_COLUMNS = 256
+    ACC_STAGES = 1
+    A_SCALES_COLUMN = 256
+    A_SCALES_IN_SLOT = 49152
+    BARRIERS = 229376
+    B_IN_SLOT = 16384
+    B_SCALES_COLUMN = 272
+    B_SCALES_IN_SLOT = 51200
+    C_STAGING = 221184
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_128X256X64 = 0x8400480  # the instruction descriptor: e2m1 by e2m1
+    SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
+    SLOT_BYTES = 55296
+    STAGES = 4
+    TENSOR_BASE = 229456
+
+    # From byte 0 of shared memory, 4 slots of 55296 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 51200.
+    # From column 0 of tensor memory, 1 slot of 256 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 55296 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 51200.
-    # From column 0 of tensor memory, 1 slots of 256 columns.
-    full = shared + 229376
-    empty = full + 32
-    acc_full = shared + 229440
-    acc_empty = acc_full + 8
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_0_map))
@@ -308,82 +312,106 @@ def matmul_each_kernel(
             mbarrier_init(acc_empty, 4)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_512(shared + 229456)
+        tmem_alloc_512_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 229456)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load a and b.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:12: for g in tw.grid(tw.each(len(c))):
                 g_tiles = Int32(8)
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
                     g = item
-                    c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-                    c_shape1 = select_i32(g == 7, c_7_shape1, select_i32(g == 6, c_6_shape1, select_i32(g == 5, c_5_shape1, select_i32(g == 4, c_4_shape1, select_i32(g == 3, c_3_shape1, select_i32(g == 2, c_2_shape1, select_i32(g == 1, c_1_shape1, c_0_shape1)))))))
-                    a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+                    c_shape0 = choose_i32(
+                        g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0,
+                        c_7_shape0
+                    )
+                    c_shape1 = choose_i32(
+                        g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1,
+                        c_7_shape1
+                    )
+
+                    # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+                    a_map = choose_i64(
+                        g, map_address(a_0_map), map_address(a_1_map), map_address(a_2_map), map_address(a_3_map),
+                        map_address(a_4_map), map_address(a_5_map), map_address(a_6_map), map_address(a_7_map)
+                    )
+                    a_scales_map = choose_i64(
+                        g, map_address(a_0_scales_map), map_address(a_1_scales_map), map_address(a_2_scales_map),
+                        map_address(a_3_scales_map), map_address(a_4_scales_map), map_address(a_5_scales_map),
+                        map_address(a_6_scales_map), map_address(a_7_scales_map)
+                    )
+                    a_shape1 = choose_i32(
+                        g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1,
+                        a_7_shape1
+                    )
+
+                    # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+                    b_map = choose_i64(
+                        g, map_address(b_0_map), map_address(b_1_map), map_address(b_2_map), map_address(b_3_map),
+                        map_address(b_4_map), map_address(b_5_map), map_address(b_6_map), map_address(b_7_map)
+                    )
+                    b_scales_map = choose_i64(
+                        g, map_address(b_0_scales_map), map_address(b_1_scales_map), map_address(b_2_scales_map),
+                        map_address(b_3_scales_map), map_address(b_4_scales_map), map_address(b_5_scales_map),
+                        map_address(b_6_scales_map), map_address(b_7_scales_map)
+                    )
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                     m_tiles = (c_shape0 + 127) >> 7
                     n_tiles = c_shape1 >> 8
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        band = 16 * floordiv_plain(item_2, 16 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 16)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        row = band + within - column * height
-                        n0 = 256 * column
-                        m0 = 128 * row
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles)
+
+                        # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 55296 * stage
+                            # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 55296)
-                            tma_load_2_1(
-                                slot,
-                                select_i64(g == 7, map_address(a_7_map), select_i64(g == 6, map_address(a_6_map), select_i64(g == 5, map_address(a_5_map), select_i64(g == 4, map_address(a_4_map), select_i64(g == 3, map_address(a_3_map), select_i64(g == 2, map_address(a_2_map), select_i64(g == 1, map_address(a_1_map), map_address(a_0_map)))))))),
-                                barrier,
-                                128 * k,
-                                m0,
-                            )
+                            mbarrier_expect(barrier, SLOT_BYTES)
+                            tma_load_2d(slot, a_map, barrier, 128 * k, m0)
                             for panel in range_constexpr(2):
-                                tma_load_2_1(
-                                    slot + 1024 * panel + 49152,
-                                    select_i64(g == 7, map_address(a_7_scales_map), select_i64(g == 6, map_address(a_6_scales_map), select_i64(g == 5, map_address(a_5_scales_map), select_i64(g == 4, map_address(a_4_scales_map), select_i64(g == 3, map_address(a_3_scales_map), select_i64(g == 2, map_address(a_2_scales_map), select_i64(g == 1, map_address(a_1_scales_map), map_address(a_0_scales_map)))))))),
+                                tma_load_2d(
+                                    slot + 1024 * panel + A_SCALES_IN_SLOT,
+                                    a_scales_map,
                                     barrier,
                                     512 * k + 256 * panel,
-                                    m0 >> 7,
+                                    m0 >> 7
                                 )
-                            tma_load_2_1(
-                                slot + 16384,
-                                select_i64(g == 7, map_address(b_7_map), select_i64(g == 6, map_address(b_6_map), select_i64(g == 5, map_address(b_5_map), select_i64(g == 4, map_address(b_4_map), select_i64(g == 3, map_address(b_3_map), select_i64(g == 2, map_address(b_2_map), select_i64(g == 1, map_address(b_1_map), map_address(b_0_map)))))))),
-                                barrier,
-                                128 * k,
-                                n0,
-                            )
+                            tma_load_2d(slot + B_IN_SLOT, b_map, barrier, 128 * k, n0)
                             for panel in range_constexpr(2):
-                                tma_load_2_1(
-                                    slot + 2048 * panel + 51200,
-                                    select_i64(g == 7, map_address(b_7_scales_map), select_i64(g == 6, map_address(b_6_scales_map), select_i64(g == 5, map_address(b_5_scales_map), select_i64(g == 4, map_address(b_4_scales_map), select_i64(g == 3, map_address(b_3_scales_map), select_i64(g == 2, map_address(b_2_scales_map), select_i64(g == 1, map_address(b_1_scales_map), map_address(b_0_scales_map)))))))),
+                                tma_load_2d(
+                                    slot + 2048 * panel + B_SCALES_IN_SLOT,
+                                    b_scales_map,
                                     barrier,
                                     512 * k + 256 * panel,
-                                    n0 >> 7,
+                                    n0 >> 7
                                 )
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                            phase, stage = advance(phase, stage, STAGES)
+
+                        # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                         next_item = item_2 + processors
                     next_item = next_item - items
-                for last in cutlass.range(4, unroll=1):
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 5: multiply.
             if warp == 5:
@@ -393,59 +421,84 @@ def matmul_each_kernel(
                 phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
+
+                # > kernel.py:12: for g in tw.grid(tw.each(len(c))):
                 g_tiles = Int32(8)
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
                     g = item
-                    c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-                    c_shape1 = select_i32(g == 7, c_7_shape1, select_i32(g == 6, c_6_shape1, select_i32(g == 5, c_5_shape1, select_i32(g == 4, c_4_shape1, select_i32(g == 3, c_3_shape1, select_i32(g == 2, c_2_shape1, select_i32(g == 1, c_1_shape1, c_0_shape1)))))))
-                    a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+                    c_shape0 = choose_i32(
+                        g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0,
+                        c_7_shape0
+                    )
+                    c_shape1 = choose_i32(
+                        g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1,
+                        c_7_shape1
+                    )
+
+                    # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+                    a_shape1 = choose_i32(
+                        g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1,
+                        a_7_shape1
+                    )
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                     m_tiles = (c_shape0 + 127) >> 7
                     n_tiles = c_shape1 >> 8
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
+                        # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
+                            # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
                             mbarrier_wait(full + 8 * stage, phase)
                             tcgen05_fence_after()
-                            slot = shared + 55296 * stage
-                            acc_at = tensor_memory + 256 * acc_stage
+                            slot = shared + stage * SLOT_BYTES
+                            acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                             with cute.arch.elect_one():
-                                chunks = Int64(((slot >> 4) + 3072) & 16383)
+                                a_scales_descriptor = descriptor(slot, A_SCALES_IN_SLOT)
                                 for step in range_constexpr(4):
-                                    tmem_copy(tensor_memory + 4 * step + 256, chunks + 32 * step + 0x400800010000)
-                                chunks_2 = Int64(((slot >> 4) + 3200) & 16383)
+                                    tmem_copy(
+                                        tensor_memory + 4 * step + A_SCALES_COLUMN,
+                                        a_scales_descriptor + 32 * step + SCALE_CHUNK
+                                    )
+                                b_scales_descriptor = descriptor(slot, B_SCALES_IN_SLOT)
                                 for step in range_constexpr(4):
                                     for i in range_constexpr(2):
                                         tmem_copy(
-                                            tensor_memory + 8 * step + 4 * i + 272,
-                                            chunks_2 + 32 * (step % 2) + 64 * i + 128 * (step // 2) + 0x400800010000,
+                                            tensor_memory + 8 * step + 4 * i + B_SCALES_COLUMN,
+                                            b_scales_descriptor + 32 * (step % 2) + 64 * i + 128 * (step // 2)
+                                            + SCALE_CHUNK
                                         )
-                                a_descriptor = Int64((slot >> 4) & 16383)
-                                b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                                a_descriptor = descriptor(slot)
+                                b_descriptor = descriptor(slot, B_IN_SLOT)
                                 for step in range_constexpr(4):
-                                    tcgen05_mma_mxf4nvf4_16(
+                                    tcgen05_mma_mxf4nvf4_block16(
                                         acc_at,
-                                        a_descriptor + 2 * step + 0x4000404000010000,
-                                        b_descriptor + 2 * step + 0x4000404000010000,
-                                        0x8400480,
-                                        0 < (adds + step),
-                                        tensor_memory + 4 * step + 256,
-                                        tensor_memory + 8 * step + 272,
+                                        a_descriptor + 2 * step + K_MAJOR_128,
+                                        b_descriptor + 2 * step + K_MAJOR_128,
+                                        MMA_128X256X64,
+                                        adds + step > 0,
+                                        tensor_memory + 4 * step + A_SCALES_COLUMN,
+                                        tensor_memory + 8 * step + B_SCALES_COLUMN
                                     )
                             adds = Int32(1)
                             with cute.arch.elect_one():
-                                tcgen05_commit_1(empty + 8 * stage)
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                                tcgen05_commit(empty + 8 * stage)
+                            phase, stage = advance(phase, stage, STAGES)
+
+                        # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                        # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                         next_item = item_2 + processors
                     next_item = next_item - items
     else:
@@ -454,64 +507,82 @@ def matmul_each_kernel(
         release_successor()
         acc_stage = Int32(0)
         acc_phase = Int32(0)
+
+        # > kernel.py:12: for g in tw.grid(tw.each(len(c))):
         g_tiles = Int32(8)
         next_item = block
         for item in cutlass.range(g_tiles, unroll=1):
             g = item
-            c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-            c_shape1 = select_i32(g == 7, c_7_shape1, select_i32(g == 6, c_6_shape1, select_i32(g == 5, c_5_shape1, select_i32(g == 4, c_4_shape1, select_i32(g == 3, c_3_shape1, select_i32(g == 2, c_2_shape1, select_i32(g == 1, c_1_shape1, c_0_shape1)))))))
-            a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
+
+            # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+            c_map = choose_i64(
+                g, map_address(c_0_map), map_address(c_1_map), map_address(c_2_map), map_address(c_3_map),
+                map_address(c_4_map), map_address(c_5_map), map_address(c_6_map), map_address(c_7_map)
+            )
+            c_shape0 = choose_i32(
+                g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0, c_7_shape0
+            )
+            c_shape1 = choose_i32(
+                g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1, c_7_shape1
+            )
+
+            # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+            a_shape1 = choose_i32(
+                g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1
+            )
+
+            # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
             m_tiles = (c_shape0 + 127) >> 7
             n_tiles = c_shape1 >> 8
             first_item = next_item
             items = m_tiles * n_tiles
             for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                band = 16 * floordiv_plain(item_2, 16 * n_tiles)
-                height = cutlass.min(m_tiles - band, 16)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 256 * column
-                m0 = 128 * row
+                m0, n0 = tile_origin(item_2, n_tiles, m_tiles)
+
+                # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
-                staging = shared + 2048 * warp + 221184
+
+                # > kernel.py:17: c[g][m, n] = acc
+                staging = shared + 2048 * warp + C_STAGING
                 tma_store_wait_0()
+
+                # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                 lanes = 2097152 * warp
-                row_2 = staging + 128 * (lane & 15)
+
+                # > kernel.py:17: c[g][m, n] = acc
+                row = staging + 128 * (lane & 15)
                 for subtile in range_constexpr(8):
-                    acc = [None] * 32
-                    acc_at = tensor_memory + 256 * acc_stage
-                    acc = tmem_load_8(lanes + acc_at + 1048576 * (subtile // 4) + 64 * (subtile % 4))
+                    # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+                    acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                    acc = tmem_load_x8(lanes + acc_at + 1048576 * (subtile // 4) + 64 * (subtile % 4))
                     tmem_wait()
                     acc = pin(acc)
-                    c_out = [None] * 16
-                    for i in range_constexpr(16):
-                        c_out[i] = pack_f16(acc[2 * i], acc[2 * i + 1])
+
+                    # > kernel.py:17: c[g][m, n] = acc
+                    c_out = [pack_f16(acc[2 * i], acc[2 * i + 1]) for i in range(16)]
                     tma_store_wait_0()
                     sync_warp()
                     for i in range_constexpr(4):
-                        store_matrix_4(row_2 + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4])
+                        store_matrix_x4(row + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4])
                     fence_async()
                     sync_warp()
                     with cute.arch.elect_one():
-                        tma_store_2(
-                            select_i64(g == 7, map_address(c_7_map), select_i64(g == 6, map_address(c_6_map), select_i64(g == 5, map_address(c_5_map), select_i64(g == 4, map_address(c_4_map), select_i64(g == 3, map_address(c_3_map), select_i64(g == 2, map_address(c_2_map), select_i64(g == 1, map_address(c_1_map), map_address(c_0_map)))))))),
-                            staging,
-                            n0 + 64 * (subtile % 4),
-                            m0 + 32 * warp + 16 * (subtile // 4),
-                        )
+                        tma_store_2d(c_map, staging, n0 + 64 * (subtile % 4), m0 + 32 * warp + 16 * (subtile // 4))
+
+                # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 0, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 0, 0, acc_stage + 1)
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+                # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()
-        sync_warps_128()
+        sync_warps_128_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_512(tensor_memory)
+            tmem_free_512_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -520,7 +591,8 @@ def matmul_each_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -529,256 +601,181 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul_each(
-    a_0_shape0: Int32,
-    a_0_shape1: Int32,
-    a_0: Int64,
-    a_0_stride0: Int64,
-    a_0_scales: Int64,
-    a_0_scales_stride0: Int64,
-    a_1_shape0: Int32,
-    a_1_shape1: Int32,
-    a_1: Int64,
-    a_1_stride0: Int64,
-    a_1_scales: Int64,
-    a_1_scales_stride0: Int64,
-    a_2_shape0: Int32,
-    a_2_shape1: Int32,
-    a_2: Int64,
-    a_2_stride0: Int64,
-    a_2_scales: Int64,
-    a_2_scales_stride0: Int64,
-    a_3_shape0: Int32,
-    a_3_shape1: Int32,
-    a_3: Int64,
-    a_3_stride0: Int64,
-    a_3_scales: Int64,
-    a_3_scales_stride0: Int64,
-    a_4_shape0: Int32,
-    a_4_shape1: Int32,
-    a_4: Int64,
-    a_4_stride0: Int64,
-    a_4_scales: Int64,
-    a_4_scales_stride0: Int64,
-    a_5_shape0: Int32,
-    a_5_shape1: Int32,
-    a_5: Int64,
-    a_5_stride0: Int64,
-    a_5_scales: Int64,
-    a_5_scales_stride0: Int64,
-    a_6_shape0: Int32,
-    a_6_shape1: Int32,
-    a_6: Int64,
-    a_6_stride0: Int64,
-    a_6_scales: Int64,
-    a_6_scales_stride0: Int64,
-    a_7_shape0: Int32,
-    a_7_shape1: Int32,
-    a_7: Int64,
-    a_7_stride0: Int64,
-    a_7_scales: Int64,
-    a_7_scales_stride0: Int64,
-    b_0_shape0: Int32,
-    b_0_shape1: Int32,
-    b_0: Int64,
-    b_0_stride0: Int64,
-    b_0_scales: Int64,
-    b_0_scales_stride0: Int64,
-    b_1_shape0: Int32,
-    b_1_shape1: Int32,
-    b_1: Int64,
-    b_1_stride0: Int64,
-    b_1_scales: Int64,
-    b_1_scales_stride0: Int64,
-    b_2_shape0: Int32,
-    b_2_shape1: Int32,
-    b_2: Int64,
-    b_2_stride0: Int64,
-    b_2_scales: Int64,
-    b_2_scales_stride0: Int64,
-    b_3_shape0: Int32,
-    b_3_shape1: Int32,
-    b_3: Int64,
-    b_3_stride0: Int64,
-    b_3_scales: Int64,
-    b_3_scales_stride0: Int64,
-    b_4_shape0: Int32,
-    b_4_shape1: Int32,
-    b_4: Int64,
-    b_4_stride0: Int64,
-    b_4_scales: Int64,
-    b_4_scales_stride0: Int64,
-    b_5_shape0: Int32,
-    b_5_shape1: Int32,
-    b_5: Int64,
-    b_5_stride0: Int64,
-    b_5_scales: Int64,
-    b_5_scales_stride0: Int64,
-    b_6_shape0: Int32,
-    b_6_shape1: Int32,
-    b_6: Int64,
-    b_6_stride0: Int64,
-    b_6_scales: Int64,
-    b_6_scales_stride0: Int64,
-    b_7_shape0: Int32,
-    b_7_shape1: Int32,
-    b_7: Int64,
-    b_7_stride0: Int64,
-    b_7_scales: Int64,
-    b_7_scales_stride0: Int64,
-    c_0_shape0: Int32,
-    c_0_shape1: Int32,
-    c_0: Int64,
-    c_0_stride0: Int64,
-    c_1_shape0: Int32,
-    c_1_shape1: Int32,
-    c_1: Int64,
-    c_1_stride0: Int64,
-    c_2_shape0: Int32,
-    c_2_shape1: Int32,
-    c_2: Int64,
-    c_2_stride0: Int64,
-    c_3_shape0: Int32,
-    c_3_shape1: Int32,
-    c_3: Int64,
-    c_3_stride0: Int64,
-    c_4_shape0: Int32,
-    c_4_shape1: Int32,
-    c_4: Int64,
-    c_4_stride0: Int64,
-    c_5_shape0: Int32,
-    c_5_shape1: Int32,
-    c_5: Int64,
-    c_5_stride0: Int64,
-    c_6_shape0: Int32,
-    c_6_shape1: Int32,
-    c_6: Int64,
-    c_6_stride0: Int64,
-    c_7_shape0: Int32,
-    c_7_shape1: Int32,
-    c_7: Int64,
-    c_7_stride0: Int64,
-    processors: Int32,
+    a_0_shape0: Int32, a_0_shape1: Int32, a_0: Int64, a_0_stride0: Int64, a_0_scales: Int64, a_0_scales_stride0: Int64,
+    a_1_shape0: Int32, a_1_shape1: Int32, a_1: Int64, a_1_stride0: Int64, a_1_scales: Int64, a_1_scales_stride0: Int64,
+    a_2_shape0: Int32, a_2_shape1: Int32, a_2: Int64, a_2_stride0: Int64, a_2_scales: Int64, a_2_scales_stride0: Int64,
+    a_3_shape0: Int32, a_3_shape1: Int32, a_3: Int64, a_3_stride0: Int64, a_3_scales: Int64, a_3_scales_stride0: Int64,
+    a_4_shape0: Int32, a_4_shape1: Int32, a_4: Int64, a_4_stride0: Int64, a_4_scales: Int64, a_4_scales_stride0: Int64,
+    a_5_shape0: Int32, a_5_shape1: Int32, a_5: Int64, a_5_stride0: Int64, a_5_scales: Int64, a_5_scales_stride0: Int64,
+    a_6_shape0: Int32, a_6_shape1: Int32, a_6: Int64, a_6_stride0: Int64, a_6_scales: Int64, a_6_scales_stride0: Int64,
+    a_7_shape0: Int32, a_7_shape1: Int32, a_7: Int64, a_7_stride0: Int64, a_7_scales: Int64, a_7_scales_stride0: Int64,
+    b_0_shape0: Int32, b_0_shape1: Int32, b_0: Int64, b_0_stride0: Int64, b_0_scales: Int64, b_0_scales_stride0: Int64,
+    b_1_shape0: Int32, b_1_shape1: Int32, b_1: Int64, b_1_stride0: Int64, b_1_scales: Int64, b_1_scales_stride0: Int64,
+    b_2_shape0: Int32, b_2_shape1: Int32, b_2: Int64, b_2_stride0: Int64, b_2_scales: Int64, b_2_scales_stride0: Int64,
+    b_3_shape0: Int32, b_3_shape1: Int32, b_3: Int64, b_3_stride0: Int64, b_3_scales: Int64, b_3_scales_stride0: Int64,
+    b_4_shape0: Int32, b_4_shape1: Int32, b_4: Int64, b_4_stride0: Int64, b_4_scales: Int64, b_4_scales_stride0: Int64,
+    b_5_shape0: Int32, b_5_shape1: Int32, b_5: Int64, b_5_stride0: Int64, b_5_scales: Int64, b_5_scales_stride0: Int64,
+    b_6_shape0: Int32, b_6_shape1: Int32, b_6: Int64, b_6_stride0: Int64, b_6_scales: Int64, b_6_scales_stride0: Int64,
+    b_7_shape0: Int32, b_7_shape1: Int32, b_7: Int64, b_7_stride0: Int64, b_7_scales: Int64, b_7_scales_stride0: Int64,
+    c_0_shape0: Int32, c_0_shape1: Int32, c_0: Int64, c_0_stride0: Int64, c_1_shape0: Int32, c_1_shape1: Int32,
+    c_1: Int64, c_1_stride0: Int64, c_2_shape0: Int32, c_2_shape1: Int32, c_2: Int64, c_2_stride0: Int64,
+    c_3_shape0: Int32, c_3_shape1: Int32, c_3: Int64, c_3_stride0: Int64, c_4_shape0: Int32, c_4_shape1: Int32,
+    c_4: Int64, c_4_stride0: Int64, c_5_shape0: Int32, c_5_shape1: Int32, c_5: Int64, c_5_stride0: Int64,
+    c_6_shape0: Int32, c_6_shape1: Int32, c_6: Int64, c_6_stride0: Int64, c_7_shape0: Int32, c_7_shape1: Int32,
+    c_7: Int64, c_7_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_0_map = tensor_map(
-        c_0, cutlass.Uint16, (c_0_shape1, c_0_shape0), (c_0_stride0,), box=(64, 16), swizzle=128
-    )
-    c_1_map = tensor_map(
-        c_1, cutlass.Uint16, (c_1_shape1, c_1_shape0), (c_1_stride0,), box=(64, 16), swizzle=128
-    )
-    c_2_map = tensor_map(
-        c_2, cutlass.Uint16, (c_2_shape1, c_2_shape0), (c_2_stride0,), box=(64, 16), swizzle=128
-    )
-    c_3_map = tensor_map(
-        c_3, cutlass.Uint16, (c_3_shape1, c_3_shape0), (c_3_stride0,), box=(64, 16), swizzle=128
-    )
-    c_4_map = tensor_map(
-        c_4, cutlass.Uint16, (c_4_shape1, c_4_shape0), (c_4_stride0,), box=(64, 16), swizzle=128
-    )
-    c_5_map = tensor_map(
-        c_5, cutlass.Uint16, (c_5_shape1, c_5_shape0), (c_5_stride0,), box=(64, 16), swizzle=128
-    )
-    c_6_map = tensor_map(
-        c_6, cutlass.Uint16, (c_6_shape1, c_6_shape0), (c_6_stride0,), box=(64, 16), swizzle=128
-    )
-    c_7_map = tensor_map(
-        c_7, cutlass.Uint16, (c_7_shape1, c_7_shape0), (c_7_stride0,), box=(64, 16), swizzle=128
-    )
-    a_0_map = tensor_map(
-        a_0, cutlass.Uint8, (a_0_shape1 >> 1, a_0_shape0), (a_0_stride0,), box=(128, 128), swizzle=128
-    )
-    a_1_map = tensor_map(
-        a_1, cutlass.Uint8, (a_1_shape1 >> 1, a_1_shape0), (a_1_stride0,), box=(128, 128), swizzle=128
-    )
-    a_2_map = tensor_map(
-        a_2, cutlass.Uint8, (a_2_shape1 >> 1, a_2_shape0), (a_2_stride0,), box=(128, 128), swizzle=128
-    )
-    a_3_map = tensor_map(
-        a_3, cutlass.Uint8, (a_3_shape1 >> 1, a_3_shape0), (a_3_stride0,), box=(128, 128), swizzle=128
-    )
-    a_4_map = tensor_map(
-        a_4, cutlass.Uint8, (a_4_shape1 >> 1, a_4_shape0), (a_4_stride0,), box=(128, 128), swizzle=128
-    )
-    a_5_map = tensor_map(
-        a_5, cutlass.Uint8, (a_5_shape1 >> 1, a_5_shape0), (a_5_stride0,), box=(128, 128), swizzle=128
-    )
-    a_6_map = tensor_map(
-        a_6, cutlass.Uint8, (a_6_shape1 >> 1, a_6_shape0), (a_6_stride0,), box=(128, 128), swizzle=128
-    )
-    a_7_map = tensor_map(
-        a_7, cutlass.Uint8, (a_7_shape1 >> 1, a_7_shape0), (a_7_stride0,), box=(128, 128), swizzle=128
-    )
+    c_0_map = tensor_map(c_0, cutlass.Uint16, (c_0_shape1, c_0_shape0), (c_0_stride0,), box=(64, 16), swizzle=128)
+    c_1_map = tensor_map(c_1, cutlass.Uint16, (c_1_shape1, c_1_shape0), (c_1_stride0,), box=(64, 16), swizzle=128)
+    c_2_map = tensor_map(c_2, cutlass.Uint16, (c_2_shape1, c_2_shape0), (c_2_stride0,), box=(64, 16), swizzle=128)
+    c_3_map = tensor_map(c_3, cutlass.Uint16, (c_3_shape1, c_3_shape0), (c_3_stride0,), box=(64, 16), swizzle=128)
+    c_4_map = tensor_map(c_4, cutlass.Uint16, (c_4_shape1, c_4_shape0), (c_4_stride0,), box=(64, 16), swizzle=128)
+    c_5_map = tensor_map(c_5, cutlass.Uint16, (c_5_shape1, c_5_shape0), (c_5_stride0,), box=(64, 16), swizzle=128)
+    c_6_map = tensor_map(c_6, cutlass.Uint16, (c_6_shape1, c_6_shape0), (c_6_stride0,), box=(64, 16), swizzle=128)
+    c_7_map = tensor_map(c_7, cutlass.Uint16, (c_7_shape1, c_7_shape0), (c_7_stride0,), box=(64, 16), swizzle=128)
+    a_0_map = tensor_map(a_0, cutlass.Uint8, (a_0_shape1 >> 1, a_0_shape0), (a_0_stride0,), box=(128, 128), swizzle=128)
+    a_1_map = tensor_map(a_1, cutlass.Uint8, (a_1_shape1 >> 1, a_1_shape0), (a_1_stride0,), box=(128, 128), swizzle=128)
+    a_2_map = tensor_map(a_2, cutlass.Uint8, (a_2_shape1 >> 1, a_2_shape0), (a_2_stride0,), box=(128, 128), swizzle=128)
+    a_3_map = tensor_map(a_3, cutlass.Uint8, (a_3_shape1 >> 1, a_3_shape0), (a_3_stride0,), box=(128, 128), swizzle=128)
+    a_4_map = tensor_map(a_4, cutlass.Uint8, (a_4_shape1 >> 1, a_4_shape0), (a_4_stride0,), box=(128, 128), swizzle=128)
+    a_5_map = tensor_map(a_5, cutlass.Uint8, (a_5_shape1 >> 1, a_5_shape0), (a_5_stride0,), box=(128, 128), swizzle=128)
+    a_6_map = tensor_map(a_6, cutlass.Uint8, (a_6_shape1 >> 1, a_6_shape0), (a_6_stride0,), box=(128, 128), swizzle=128)
+    a_7_map = tensor_map(a_7, cutlass.Uint8, (a_7_shape1 >> 1, a_7_shape0), (a_7_stride0,), box=(128, 128), swizzle=128)
     a_0_scales_map = tensor_map(
-        a_0_scales, cutlass.Uint32, (128 * (a_0_shape1 >> 6), (a_0_shape0 + 127) >> 7), (a_0_scales_stride0,), box=(256, 1), swizzle=16
+        a_0_scales,
+        cutlass.Uint32,
+        (128 * (a_0_shape1 >> 6), (a_0_shape0 + 127) >> 7),
+        (a_0_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_1_scales_map = tensor_map(
-        a_1_scales, cutlass.Uint32, (128 * (a_1_shape1 >> 6), (a_1_shape0 + 127) >> 7), (a_1_scales_stride0,), box=(256, 1), swizzle=16
+        a_1_scales,
+        cutlass.Uint32,
+        (128 * (a_1_shape1 >> 6), (a_1_shape0 + 127) >> 7),
+        (a_1_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_2_scales_map = tensor_map(
-        a_2_scales, cutlass.Uint32, (128 * (a_2_shape1 >> 6), (a_2_shape0 + 127) >> 7), (a_2_scales_stride0,), box=(256, 1), swizzle=16
+        a_2_scales,
+        cutlass.Uint32,
+        (128 * (a_2_shape1 >> 6), (a_2_shape0 + 127) >> 7),
+        (a_2_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_3_scales_map = tensor_map(
-        a_3_scales, cutlass.Uint32, (128 * (a_3_shape1 >> 6), (a_3_shape0 + 127) >> 7), (a_3_scales_stride0,), box=(256, 1), swizzle=16
+        a_3_scales,
+        cutlass.Uint32,
+        (128 * (a_3_shape1 >> 6), (a_3_shape0 + 127) >> 7),
+        (a_3_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_4_scales_map = tensor_map(
-        a_4_scales, cutlass.Uint32, (128 * (a_4_shape1 >> 6), (a_4_shape0 + 127) >> 7), (a_4_scales_stride0,), box=(256, 1), swizzle=16
+        a_4_scales,
+        cutlass.Uint32,
+        (128 * (a_4_shape1 >> 6), (a_4_shape0 + 127) >> 7),
+        (a_4_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_5_scales_map = tensor_map(
-        a_5_scales, cutlass.Uint32, (128 * (a_5_shape1 >> 6), (a_5_shape0 + 127) >> 7), (a_5_scales_stride0,), box=(256, 1), swizzle=16
+        a_5_scales,
+        cutlass.Uint32,
+        (128 * (a_5_shape1 >> 6), (a_5_shape0 + 127) >> 7),
+        (a_5_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_6_scales_map = tensor_map(
-        a_6_scales, cutlass.Uint32, (128 * (a_6_shape1 >> 6), (a_6_shape0 + 127) >> 7), (a_6_scales_stride0,), box=(256, 1), swizzle=16
+        a_6_scales,
+        cutlass.Uint32,
+        (128 * (a_6_shape1 >> 6), (a_6_shape0 + 127) >> 7),
+        (a_6_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_7_scales_map = tensor_map(
-        a_7_scales, cutlass.Uint32, (128 * (a_7_shape1 >> 6), (a_7_shape0 + 127) >> 7), (a_7_scales_stride0,), box=(256, 1), swizzle=16
+        a_7_scales,
+        cutlass.Uint32,
+        (128 * (a_7_shape1 >> 6), (a_7_shape0 + 127) >> 7),
+        (a_7_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
-    b_0_map = tensor_map(
-        b_0, cutlass.Uint8, (b_0_shape1 >> 1, b_0_shape0), (b_0_stride0,), box=(128, 256), swizzle=128
-    )
-    b_1_map = tensor_map(
-        b_1, cutlass.Uint8, (b_1_shape1 >> 1, b_1_shape0), (b_1_stride0,), box=(128, 256), swizzle=128
-    )
-    b_2_map = tensor_map(
-        b_2, cutlass.Uint8, (b_2_shape1 >> 1, b_2_shape0), (b_2_stride0,), box=(128, 256), swizzle=128
-    )
-    b_3_map = tensor_map(
-        b_3, cutlass.Uint8, (b_3_shape1 >> 1, b_3_shape0), (b_3_stride0,), box=(128, 256), swizzle=128
-    )
-    b_4_map = tensor_map(
-        b_4, cutlass.Uint8, (b_4_shape1 >> 1, b_4_shape0), (b_4_stride0,), box=(128, 256), swizzle=128
-    )
-    b_5_map = tensor_map(
-        b_5, cutlass.Uint8, (b_5_shape1 >> 1, b_5_shape0), (b_5_stride0,), box=(128, 256), swizzle=128
-    )
-    b_6_map = tensor_map(
-        b_6, cutlass.Uint8, (b_6_shape1 >> 1, b_6_shape0), (b_6_stride0,), box=(128, 256), swizzle=128
-    )
-    b_7_map = tensor_map(
-        b_7, cutlass.Uint8, (b_7_shape1 >> 1, b_7_shape0), (b_7_stride0,), box=(128, 256), swizzle=128
-    )
+    b_0_map = tensor_map(b_0, cutlass.Uint8, (b_0_shape1 >> 1, b_0_shape0), (b_0_stride0,), box=(128, 256), swizzle=128)
+    b_1_map = tensor_map(b_1, cutlass.Uint8, (b_1_shape1 >> 1, b_1_shape0), (b_1_stride0,), box=(128, 256), swizzle=128)
+    b_2_map = tensor_map(b_2, cutlass.Uint8, (b_2_shape1 >> 1, b_2_shape0), (b_2_stride0,), box=(128, 256), swizzle=128)
+    b_3_map = tensor_map(b_3, cutlass.Uint8, (b_3_shape1 >> 1, b_3_shape0), (b_3_stride0,), box=(128, 256), swizzle=128)
+    b_4_map = tensor_map(b_4, cutlass.Uint8, (b_4_shape1 >> 1, b_4_shape0), (b_4_stride0,), box=(128, 256), swizzle=128)
+    b_5_map = tensor_map(b_5, cutlass.Uint8, (b_5_shape1 >> 1, b_5_shape0), (b_5_stride0,), box=(128, 256), swizzle=128)
+    b_6_map = tensor_map(b_6, cutlass.Uint8, (b_6_shape1 >> 1, b_6_shape0), (b_6_stride0,), box=(128, 256), swizzle=128)
+    b_7_map = tensor_map(b_7, cutlass.Uint8, (b_7_shape1 >> 1, b_7_shape0), (b_7_stride0,), box=(128, 256), swizzle=128)
     b_0_scales_map = tensor_map(
-        b_0_scales, cutlass.Uint32, (128 * (b_0_shape1 >> 6), (b_0_shape0 + 127) >> 7), (b_0_scales_stride0,), box=(256, 2), swizzle=16
+        b_0_scales,
+        cutlass.Uint32,
+        (128 * (b_0_shape1 >> 6), (b_0_shape0 + 127) >> 7),
+        (b_0_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_1_scales_map = tensor_map(
-        b_1_scales, cutlass.Uint32, (128 * (b_1_shape1 >> 6), (b_1_shape0 + 127) >> 7), (b_1_scales_stride0,), box=(256, 2), swizzle=16
+        b_1_scales,
+        cutlass.Uint32,
+        (128 * (b_1_shape1 >> 6), (b_1_shape0 + 127) >> 7),
+        (b_1_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_2_scales_map = tensor_map(
-        b_2_scales, cutlass.Uint32, (128 * (b_2_shape1 >> 6), (b_2_shape0 + 127) >> 7), (b_2_scales_stride0,), box=(256, 2), swizzle=16
+        b_2_scales,
+        cutlass.Uint32,
+        (128 * (b_2_shape1 >> 6), (b_2_shape0 + 127) >> 7),
+        (b_2_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_3_scales_map = tensor_map(
-        b_3_scales, cutlass.Uint32, (128 * (b_3_shape1 >> 6), (b_3_shape0 + 127) >> 7), (b_3_scales_stride0,), box=(256, 2), swizzle=16
+        b_3_scales,
+        cutlass.Uint32,
+        (128 * (b_3_shape1 >> 6), (b_3_shape0 + 127) >> 7),
+        (b_3_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_4_scales_map = tensor_map(
-        b_4_scales, cutlass.Uint32, (128 * (b_4_shape1 >> 6), (b_4_shape0 + 127) >> 7), (b_4_scales_stride0,), box=(256, 2), swizzle=16
+        b_4_scales,
+        cutlass.Uint32,
+        (128 * (b_4_shape1 >> 6), (b_4_shape0 + 127) >> 7),
+        (b_4_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_5_scales_map = tensor_map(
-        b_5_scales, cutlass.Uint32, (128 * (b_5_shape1 >> 6), (b_5_shape0 + 127) >> 7), (b_5_scales_stride0,), box=(256, 2), swizzle=16
+        b_5_scales,
+        cutlass.Uint32,
+        (128 * (b_5_shape1 >> 6), (b_5_shape0 + 127) >> 7),
+        (b_5_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_6_scales_map = tensor_map(
-        b_6_scales, cutlass.Uint32, (128 * (b_6_shape1 >> 6), (b_6_shape0 + 127) >> 7), (b_6_scales_stride0,), box=(256, 2), swizzle=16
+        b_6_scales,
+        cutlass.Uint32,
+        (128 * (b_6_shape1 >> 6), (b_6_shape0 + 127) >> 7),
+        (b_6_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     b_7_scales_map = tensor_map(
-        b_7_scales, cutlass.Uint32, (128 * (b_7_shape1 >> 6), (b_7_shape0 + 127) >> 7), (b_7_scales_stride0,), box=(256, 2), swizzle=16
+        b_7_scales,
+        cutlass.Uint32,
+        (128 * (b_7_shape1 >> 6), (b_7_shape0 + 127) >> 7),
+        (b_7_scales_stride0,),
+        box=(256, 2),
+        swizzle=16
     )
     matmul_each_kernel(
         c_0_map, c_1_map, c_2_map, c_3_map, c_4_map, c_5_map, c_6_map, c_7_map, a_0_map, a_1_map, a_2_map, a_3_map,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,27 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def floordiv_i32(x, y):
+    """Floors, and gives 0 for a divisor of 0."""
+    text = """{
+        .reg .pred off, zero; .reg .s32 q, r, signs;
+        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
+        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
+        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
+        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
+    }"""
+    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +68,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_64(address):
+def tmem_alloc_64_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 64;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,27 +93,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
-def floordiv_i32(x, y):
-    """Floors, and gives 0 for a divisor of 0."""
-    text = """{
-        .reg .pred off, zero; .reg .s32 q, r, signs;
-        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
-        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
-        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
-        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
-    }"""
-    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -100,7 +101,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -112,12 +113,17 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def tcgen05_mma_f16(sums, a, b, instruction, adds):
     text = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $2, $3, $4;"
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -175,7 +181,7 @@ def select_f32(condition, x, y):
     return Float32(cutlass.select_(Boolean(condition), Float32(x), Float32(y)))
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -194,11 +200,11 @@ def store_global_4_f32(address, words, valid):
     ptx("@$1 st.global.b32 [$0], $2;", address, valid, *words)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_64(base):
+def tmem_free_64_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 64;", base)
 
 
@@ -218,34 +224,67 @@ def store_global_8_i32(address, words, valid):
 # ---- Kernels ----
 
 
+def tile_origin(item, processors, m_tiles, n_tiles, part_tiles):
+    """Where the tiles of a work item start."""
+    lap = floordiv_plain(item, processors)
+    last_lap = floordiv_i32(m_tiles * n_tiles * part_tiles - 1, processors)
+    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
+    longer = floordiv_plain(dealt, m_tiles * n_tiles)
+    plane = dealt - longer * (m_tiles * n_tiles)
+    rest = floordiv_plain(plane, n_tiles)
+    n_tile = plane - rest * n_tiles
+    part = longer
+    n0 = 256 * n_tile
+    m0 = 16 * rest
+    return part, m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_shape1: Int32,
-    b_global_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    acc_parts: Int64,
-    processors: Int32,
+    a_map: cute.CopyAtom, b_map: cute.CopyAtom, b_scales_map: cute.CopyAtom, a_shape1: Int32, b_global_scale: Int64,
+    c_shape0: Int32, c_shape1: Int32, acc_parts: Int64, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, b_global_scale, c_shape0, c_shape1, acc_parts, processors)
+
+    ACC_BARRIERS = 229440
+    ACC_SLOT_COLUMNS = 32
+    ACC_STAGES = 2
+    BARRIERS = 229376
+    B_IN_SLOT = 4096
+    B_SCALES_IN_SLOT = 20480
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    MMA_128X16X16 = 0x8040010  # the instruction descriptor: f16 by f16
+    OPERAND_BARRIERS = 229472
+    OPERAND_RING = 98304
+    OPERAND_SLOT_BYTES = 65536
+    OPERAND_STAGES = 2
+    SLOT_BYTES = 24576
+    STAGES = 4
+    TENSOR_BASE = 229504
+
+    # From byte 0 of shared memory, 4 slots of 24576 bytes: a at 0, b at 4096, b_scales at 20480.
+    # From byte 98304 of shared memory, 2 slots of 65536 bytes: b_tile at 0.
+    # From column 0 of tensor memory, 2 slots of 32 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 24576 bytes: a at 0, b at 4096, b_scales at 20480.
-    # From byte 98304, 2 slots of 65536 bytes: a tile at 0.
-    # From column 0 of tensor memory, 2 slots of 32 columns.
-    full = shared + 229376
-    empty = full + 32
-    acc_full = shared + 229440
-    acc_empty = acc_full + 16
-    operand_full = shared + 229472
-    operand_empty = operand_full + 16
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(a_map))
@@ -264,62 +303,60 @@ def matmul_kernel(
                 mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_64(shared + 229504)
+        tmem_alloc_64_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 229504)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 part_tiles = Int32(5)
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = c_shape1 >> 8
-                for item in cutlass.range(block, (part_tiles * m_tiles) * n_tiles, processors, unroll=1):
-                    lap = floordiv_plain(item, processors)
-                    last_lap = floordiv_i32((m_tiles * n_tiles) * part_tiles - 1, processors)
-                    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                    longer = floordiv_plain(dealt, m_tiles * n_tiles)
-                    plane = dealt - longer * (m_tiles * n_tiles)
-                    rest = floordiv_plain(plane, n_tiles)
-                    n_tile = plane - rest * n_tiles
-                    part = longer
-                    n0 = 256 * n_tile
-                    m0 = 16 * rest
-                    number = part * floordiv_plain((a_shape1 >> 7) + 4, 5)
-                    number_2 = cutlass.min(number, a_shape1 >> 7)
-                    k_first = number_2
-                    number_3 = (a_shape1 >> 7) - number_2
-                    number_4 = cutlass.min(floordiv_plain((a_shape1 >> 7) + 4, 5), number_3)
-                    number_5 = number_2 + number_4
-                    k_last = number_5
+                for item in cutlass.range(block, part_tiles * m_tiles * n_tiles, processors, unroll=1):
+                    part, m0, n0 = tile_origin(item, processors, m_tiles, n_tiles, part_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
+                    part_scaled = part * floordiv_plain((a_shape1 >> 7) + 4, 5)
+                    part_min = cutlass.min(part_scaled, a_shape1 >> 7)
+                    k_first = part_min
+                    part_difference = (a_shape1 >> 7) - part_min
+                    part_min_2 = cutlass.min(floordiv_plain((a_shape1 >> 7) + 4, 5), part_difference)
+                    part_sum = part_min + part_min_2
+                    k_last = part_sum
                     k_iterations = (cutlass.min(128 * k_last, a_shape1) >> 7) - k_first
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 24576 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 24576)
+                        mbarrier_expect(barrier, SLOT_BYTES)
                         for panel in range_constexpr(2):
-                            tma_load_2_1(
+                            tma_load_2d(
                                 slot + 2048 * panel,
                                 map_address(a_map),
                                 barrier,
                                 128 * k_first + 128 * k + 64 * panel,
-                                m0,
+                                m0
                             )
-                        tma_load_2_1(slot + 4096, map_address(b_map), barrier, 64 * k_first + 64 * k, n0)
-                        tma_load_2_1(slot + 20480, map_address(b_scales_map), barrier, 16 * ((k_first + k) >> 1), n0)
-                        phase = select_i32(stage == 3, phase ^ 1, phase)
-                        stage = select_i32(stage == 3, 0, stage + 1)
-                for last in cutlass.range(4, unroll=1):
+                        tma_load_2d(slot + B_IN_SLOT, map_address(b_map), barrier, 64 * k_first + 64 * k, n0)
+                        tma_load_2d(
+                            slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 16 * ((k_first + k) >> 1), n0
+                        )
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
         else:
             # Warp 9: multiply.
             if warp == 9:
@@ -331,59 +368,60 @@ def matmul_kernel(
                 acc_phase = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 part_tiles = Int32(5)
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = c_shape1 >> 8
-                for item in cutlass.range(block, (part_tiles * m_tiles) * n_tiles, processors, unroll=1):
-                    lap = floordiv_plain(item, processors)
-                    last_lap = floordiv_i32((m_tiles * n_tiles) * part_tiles - 1, processors)
-                    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                    longer = floordiv_plain(dealt, m_tiles * n_tiles)
-                    part = longer
-                    number = part * floordiv_plain((a_shape1 >> 7) + 4, 5)
-                    number_2 = cutlass.min(number, a_shape1 >> 7)
-                    k_first = number_2
-                    number_3 = (a_shape1 >> 7) - number_2
-                    number_4 = cutlass.min(floordiv_plain((a_shape1 >> 7) + 4, 5), number_3)
-                    number_5 = number_2 + number_4
-                    k_last = number_5
+                for item in cutlass.range(block, part_tiles * m_tiles * n_tiles, processors, unroll=1):
+                    part, m0, n0 = tile_origin(item, processors, m_tiles, n_tiles, part_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
+                    part_scaled = part * floordiv_plain((a_shape1 >> 7) + 4, 5)
+                    part_min = cutlass.min(part_scaled, a_shape1 >> 7)
+                    k_first = part_min
+                    part_difference = (a_shape1 >> 7) - part_min
+                    part_min_2 = cutlass.min(floordiv_plain((a_shape1 >> 7) + 4, 5), part_difference)
+                    part_sum = part_min + part_min_2
+                    k_last = part_sum
                     mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                     tcgen05_fence_after()
                     adds = Int32(0)
                     k_iterations = (cutlass.min(128 * k_last, a_shape1) >> 7) - k_first
                     for k in cutlass.range(k_iterations, unroll=1):
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                         mbarrier_wait(full + 8 * stage, phase)
                         tcgen05_fence_after()
-                        slot = shared + 24576 * stage
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 65536 * operand_stage + 98304
-                        acc_at = tensor_memory + 32 * acc_stage
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            tile_descriptor = Int64((operands >> 4) & 16383)
-                            a_descriptor = Int64((slot >> 4) & 16383)
+                            b_tile_descriptor = descriptor(operand_slot)
+                            a_descriptor = descriptor(slot)
                             for step in range_constexpr(8):
                                 for i in range_constexpr(2):
                                     tcgen05_mma_f16(
                                         acc_at + 16 * i,
-                                        tile_descriptor + 2 * (step % 4) + 1024 * i + 2048 * (step // 4) + 0x4000404000010000,
-                                        a_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                        0x8040010,
-                                        0 < (adds + step),
+                                        b_tile_descriptor + 2 * (step % 4) + 1024 * i + 2048 * (step // 4)
+                                        + K_MAJOR_128,
+                                        a_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                        MMA_128X16X16,
+                                        adds + step > 0
                                     )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty + 8 * stage)
-                        phase = select_i32(stage == 3, phase ^ 1, phase)
-                        stage = select_i32(stage == 3, 0, stage + 1)
+                            tcgen05_commit(empty + 8 * stage)
+                        phase, stage = advance(phase, stage, STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(acc_full + 8 * acc_stage)
-                    acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                    acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                        tcgen05_commit(acc_full + 8 * acc_stage)
+                    acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
     else:
         # Warps 0 to 7: compute.
         wait_for_predecessor()
@@ -394,48 +432,45 @@ def matmul_kernel(
         acc_phase = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         part_tiles = Int32(5)
         m_tiles = (c_shape0 + 15) >> 4
         n_tiles = c_shape1 >> 8
-        for item in cutlass.range(block, (part_tiles * m_tiles) * n_tiles, processors, unroll=1):
-            lap = floordiv_plain(item, processors)
-            last_lap = floordiv_i32((m_tiles * n_tiles) * part_tiles - 1, processors)
-            dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-            longer = floordiv_plain(dealt, m_tiles * n_tiles)
-            plane = dealt - longer * (m_tiles * n_tiles)
-            rest = floordiv_plain(plane, n_tiles)
-            n_tile = plane - rest * n_tiles
-            part = longer
-            n0 = 256 * n_tile
-            m0 = 16 * rest
+        for item in cutlass.range(block, part_tiles * m_tiles * n_tiles, processors, unroll=1):
+            part, m0, n0 = tile_origin(item, processors, m_tiles, n_tiles, part_tiles)
+
+            # > kernel.py:13: acc += a[m, k] @ b[n, k].T
             b_global_scale_tile = load_global_4_f32(b_global_scale, True)
-            number = b_global_scale_tile[0]
-            number_2 = part * floordiv_plain((a_shape1 >> 7) + 4, 5)
-            number_3 = cutlass.min(number_2, a_shape1 >> 7)
-            k_first = number_3
-            number_4 = (a_shape1 >> 7) - number_3
-            number_5 = cutlass.min(floordiv_plain((a_shape1 >> 7) + 4, 5), number_4)
-            number_6 = number_3 + number_5
-            k_last = number_6
+            b_global_scale_value = b_global_scale_tile[0]
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
+            part_scaled = part * floordiv_plain((a_shape1 >> 7) + 4, 5)
+            part_min = cutlass.min(part_scaled, a_shape1 >> 7)
+            k_first = part_min
+            part_difference = (a_shape1 >> 7) - part_min
+            part_min_2 = cutlass.min(floordiv_plain((a_shape1 >> 7) + 4, 5), part_difference)
+            part_sum = part_min + part_min_2
+            k_last = part_sum
             k_iterations = (cutlass.min(128 * k_last, a_shape1) >> 7) - k_first
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 24576 * stage
+                slot = shared + stage * SLOT_BYTES
                 b_tile = [None] * 16
                 row = slot + 512 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
                 for i in range_constexpr(4):
-                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 4096 * i + 4096)
+                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 4096 * i + B_IN_SLOT)
                 b_scales_tile = [None] * 4
                 row_2 = slot + 16 * (lane >> 2) + 128 * warp + 2 * (lane & 3) + 8 * ((k_first + k) & 1)
                 for i in range_constexpr(4):
-                    b_scales_tile[i : i + 1] = load_shared_2_i32(row_2 + 1024 * i + 20480)
+                    b_scales_tile[i : i + 1] = load_shared_2_i32(row_2 + 1024 * i + B_SCALES_IN_SLOT)
                 fence_async()
                 mbarrier_arrive(empty + 8 * stage)
-                phase = select_i32(stage == 3, phase ^ 1, phase)
-                stage = select_i32(stage == 3, 0, stage + 1)
+                phase, stage = advance(phase, stage, STAGES)
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 65536 * operand_stage + 98304
-                row_3 = operands + 128 * (lane >> 2) + 1024 * warp + 32768 * ((lane >> 1) & 1)
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                row_3 = operand_slot + 128 * (lane >> 2) + 1024 * warp + 32768 * ((lane >> 1) & 1)
                 for subtile in range_constexpr(4):
                     scales = [None] * 2
                     for i in range_constexpr(2):
@@ -446,93 +481,95 @@ def matmul_kernel(
                     for i in range_constexpr(4):
                         store_shared_16_i32(
                             row_3 + 8192 * subtile + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)),
-                            decoded[4 * i : 4 * i + 4],
+                            decoded[4 * i : 4 * i + 4]
                         )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
-            number_7 = (128 * k_first) < cutlass.min(128 * k_last, a_shape1)
-            number_8 = select_f32(number_7, number, Float32(0.0))
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
+            test = 128 * k_first < cutlass.min(128 * k_last, a_shape1)
+            b_global_scale_chosen = select_f32(test, b_global_scale_value, Float32(0.0))
             mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
             tcgen05_fence_after()
             k_iterations_2 = (cutlass.min(128 * k_last, a_shape1) >> 7) - k_first
             acc = [Float32(0.0)] * 16
-            acc_at = tensor_memory + 32 * acc_stage
-            if 0 < k_iterations_2:
+            acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+            if k_iterations_2 > 0:
                 lanes = acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2)
                 for i in range_constexpr(2):
-                    acc[8 * i : 8 * i + 8] = tmem_load_2(lanes + 16 * i)
+                    acc[8 * i : 8 * i + 8] = tmem_load_x2(lanes + 16 * i)
                 tmem_wait()
                 acc = pin(acc)
-            acc_parts_out = [None] * 16
-            for i in range_constexpr(16):
-                acc_parts_out[i] = acc[(i // 4) % 2 + 2 * (i % 2) + 4 * (i // 8) + 8 * ((i // 2) % 2)] * number_8
+            acc_parts_out = [
+                acc[i // 4 % 2 + 2 * (i % 2) + 4 * (i // 8) + 8 * (i // 2 % 2)] * b_global_scale_chosen
+                for i in range(16)
+            ]
             m_left = c_shape0 - m0 - 2 * (lane & 3)
-            acc_parts_at = acc_parts + part * ((4 * Int64(c_shape1)) * c_shape0) + (m0 + 2 * (lane & 3)) * (4 * Int64(c_shape1)) + 4 * Int64(n0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+            acc_parts_at = (
+                acc_parts + part * (4 * Int64(c_shape1) * c_shape0) + (m0 + 2 * (lane & 3)) * (4 * Int64(c_shape1))
+                + 4 * Int64(n0 + (lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+            )
             for i in range_constexpr(16):
                 store_global_4_f32(
-                    acc_parts_at + ((i // 4) % 2 + 8 * (i // 8)) * (4 * Int64(c_shape1)) + 32 * (i % 2) + 512 * ((i // 2) % 2),
+                    acc_parts_at + (i // 4 % 2 + 8 * (i // 8)) * (4 * Int64(c_shape1)) + 32 * (i % 2)
+                    + 512 * (i // 2 % 2),
                     acc_parts_out[i : i + 1],
-                    ((i // 4) % 2 + 8 * (i // 8)) < m_left,
+                    i // 4 % 2 + 8 * (i // 8) < m_left
                 )
             tcgen05_fence()
             mbarrier_arrive(acc_empty + 8 * acc_stage)
-            acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-            acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-        for last in cutlass.range(2, unroll=1):
+            acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
-        sync_warps_256()
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_64(tensor_memory)
+            tmem_free_64_columns(tensor_memory)
 
 
 @cute.kernel
-def join_k(
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    acc_parts: Int64,
-):
+def join_k(c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, acc_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", c_shape0, c_shape1, c, c_stride0, acc_parts)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m, n in tw.grid(*c.shape):
     n_tiles = c_shape1 >> 8
     item = block
     rest = floordiv_plain(item, n_tiles)
     n_tile = item - rest * n_tiles
     n0 = 256 * n_tile
     m0 = 2 * rest
+
+    # > kernel.py:12: for k in tw.loop(a.shape[1]):
     acc = [None] * 32
     m_left = c_shape0 - m0 - (warp >> 1)
     acc_parts_at = acc_parts + (m0 + (warp >> 1)) * (4 * Int64(c_shape1)) + 4 * Int64(n0 + 4 * lane + 128 * (warp & 1))
     for i in range_constexpr(8):
         acc[4 * i : 4 * i + 4] = load_global_16_f32_once(
-            acc_parts_at + i * ((4 * Int64(c_shape1)) * c_shape0),
-            (i < 5) & (0 < m_left),
+            acc_parts_at + i * (4 * Int64(c_shape1) * c_shape0), (i < 5) & (m_left > 0)
         )
-    total = [Float32(0.0)] * 4
+    acc_sum = [Float32(0.0)] * 4
     for i in range_constexpr(32):
-        total[i % 4] = total[i % 4] + acc[i]
-    acc_2 = [None] * 4
-    for i in range_constexpr(4):
-        acc_2[i] = Float32(0.0) + total[i]
-    c_out = [None] * 2
-    for i in range_constexpr(2):
-        c_out[i] = pack_f16(acc_2[2 * i], acc_2[2 * i + 1])
+        acc_sum[i % 4] = acc_sum[i % 4] + acc[i]
+    acc_2 = [Float32(0.0) + acc_sum[i] for i in range(4)]
+
+    # > kernel.py:14: c[m, n] = acc
+    c_out = [pack_f16(acc_2[2 * i], acc_2[2 * i + 1]) for i in range(2)]
     store_global_8_i32(
         c + Int64(m0 + (warp >> 1)) * Int32(c_stride0) + 2 * Int64(n0 + 4 * lane + 128 * (warp & 1)),
         c_out,
-        0 < (c_shape0 - m0 - (warp >> 1)),
+        c_shape0 - m0 - (warp >> 1) > 0
     )
 
 
@@ -542,7 +579,8 @@ def join_k(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -551,47 +589,27 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    b_global_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    acc_parts: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, b_shape0: Int32, b_shape1: Int32, b: Int64,
+    b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64, b_global_scale: Int64, c_shape0: Int32, c_shape1: Int32,
+    c: Int64, c_stride0: Int64, acc_parts: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # acc_parts is a workspace of 5 * ((4 * Int64(c_shape1)) * c_shape0) bytes.
-    a_map = tensor_map(
-        a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 16), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(64, 256), swizzle=64
-    )
+    # acc_parts is a workspace of 5 * (4 * Int64(c_shape1) * c_shape0) bytes.
+    a_map = tensor_map(a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 16), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(64, 256), swizzle=64)
     b_scales_map = tensor_map(
         b_scales, cutlass.Uint8, (b_shape1 >> 4, b_shape0), (b_scales_stride0,), box=(16, 256), swizzle=16
     )
     matmul_kernel(
         a_map, b_map, b_scales_map, a_shape1, b_global_scale, c_shape0, c_shape1, acc_parts, processors
     ).launch(
-        grid=(cutlass.min((5 * ((c_shape0 + 15) >> 4)) * (c_shape1 >> 8), processors), 1, 1),
+        grid=(cutlass.min(5 * ((c_shape0 + 15) >> 4) * (c_shape1 >> 8), processors), 1, 1),
         block=(320, 1, 1),
         smem=229508,
         min_blocks_per_mp=1,
         use_pdl=True,
     )
-    join_k(
-        c_shape0, c_shape1, c, c_stride0, acc_parts
-    ).launch(
+    join_k(c_shape0, c_shape1, c, c_stride0, acc_parts).launch(
         grid=(((c_shape0 + 1) >> 1) * (c_shape1 >> 8), 1, 1),
         block=(128, 1, 1),
         smem=0,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,27 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def floordiv_i32(x, y):
+    """Floors, and gives 0 for a divisor of 0."""
+    text = """{
+        .reg .pred off, zero; .reg .s32 q, r, signs;
+        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
+        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
+        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
+        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
+    }"""
+    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -46,7 +68,7 @@ def mbarrier_publish():
     ptx("fence.mbarrier_init.release.cluster;")
 
 
-def tmem_alloc_512(address):
+def tmem_alloc_512_columns(address):
     ptx("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], 512;", address)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -71,25 +93,9 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def load_global_4_i32(address, valid):
     zeros = [Int32(0)] * 1
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
-
-
-def floordiv_i32(x, y):
-    """Floors, and gives 0 for a divisor of 0."""
-    text = """{
-        .reg .pred off, zero; .reg .s32 q, r, signs;
-        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
-        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
-        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
-        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
-    }"""
-    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
 def store_shared_4_i32(address, words):
@@ -104,11 +110,6 @@ def set_registers_56():
     ptx("setmaxnreg.dec.sync.aligned.u32 56;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -117,7 +118,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
@@ -133,12 +134,17 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def tcgen05_mma_f16(sums, a, b, instruction, adds):
     text = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $2, $3, $4;"
     ptx(text, sums, a, b, instruction, adds)
 
 
-def tcgen05_commit_1(barrier):
+def tcgen05_commit(barrier):
     ptx("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
@@ -162,7 +168,7 @@ def set_registers_224_increase():
     ptx("setmaxnreg.inc.sync.aligned.u32 224;")
 
 
-def tmem_load_2(address):
+def tmem_load_x2(address):
     words = ", ".join(f"${i}" for i in range(8))
     text = "tcgen05.ld.sync.aligned.16x256b.x2.b32 {" + words + "}, [$8];"
     return ptx(text, address, outputs=[Float32] * 8)
@@ -210,11 +216,11 @@ def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tmem_load_8(address):
+def tmem_load_x8(address):
     words = ", ".join(f"${i}" for i in range(32))
     text = "tcgen05.ld.sync.aligned.16x256b.x8.b32 {" + words + "}, [$32];"
     return ptx(text, address, outputs=[Float32] * 32)
@@ -233,7 +239,7 @@ def tma_store_wait_1():
     ptx("cp.async.bulk.wait_group.read 1;")
 
 
-def tma_store_5(tensor_map, source, *coordinates):
+def tma_store_5d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5, $6}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -242,69 +248,105 @@ def store_global_4_f32(address, words, valid):
     ptx("@$1 st.global.b32 [$0], $2;", address, valid, *words)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def tmem_free_512(base):
+def tmem_free_512_columns(base):
     ptx("tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, 512;", base)
 
 
 # ---- Kernels ----
 
 
+def tile_place(item, processors, h_tiles, s_tiles, b_tiles):
+    """A work item's place along each axis. One of them counts from the longest loop down."""
+    lap = floordiv_plain(item, processors)
+    last_lap = floordiv_i32(h_tiles * s_tiles * b_tiles - 1, processors)
+    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
+    longer = floordiv_plain(dealt, h_tiles * s_tiles)
+    plane = dealt - longer * (h_tiles * s_tiles)
+    rest = floordiv_plain(plane, s_tiles)
+    s_tile = plane - rest * s_tiles
+    b_place = longer
+    s_place = s_tile
+    h_place = rest
+    return b_place, h_place, s_place
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def decode_kernel(
-    o_map: cute.CopyAtom,
-    q_map: cute.CopyAtom,
-    keys_map: cute.CopyAtom,
-    values_map: cute.CopyAtom,
-    keys_shape0: Int32,
-    keys_shape1: Int32,
-    values_shape0: Int32,
-    values_shape1: Int32,
-    table_shape1: Int32,
-    table: Int64,
-    table_stride0: Int64,
-    lens: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    lse_shape3: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    lse_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    o_map: cute.CopyAtom, q_map: cute.CopyAtom, keys_map: cute.CopyAtom, values_map: cute.CopyAtom, keys_shape0: Int32,
+    keys_shape1: Int32, values_shape0: Int32, values_shape1: Int32, table_shape1: Int32, table: Int64,
+    table_stride0: Int64, lens: Int64, o_shape0: Int32, o_shape1: Int32, o_shape2: Int32, lse_shape3: Int32, lse: Int64,
+    lse_stride0: Int64, lse_stride1: Int64, lse_stride2: Int64, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", keys_shape0, keys_shape1, values_shape0, values_shape1, table_shape1, table)
     ptx("", table_stride0, lens, o_shape0, o_shape1, o_shape2, lse_shape3)
     ptx("", lse, lse_stride0, lse_stride1, lse_stride2, scale, processors)
+
+    ACC_BARRIERS = 174368
+    ACC_BARRIERS_2 = 174400
+    ACC_COLUMN = 32
+    ACC_SLOT_COLUMNS = 16
+    ACC_SLOT_COLUMNS_2 = 128
+    ACC_STAGES = 2
+    KEYS_BARRIERS = 174112
+    KEYS_RING = 65536
+    KEYS_SLOT_BYTES = 4096
+    KEYS_STAGES = 8
+    K_MAJOR_128 = 0x4000404000010000  # swizzle 128, leading offset 16, stride 1024
+    K_MAJOR_32 = -0x3FFFBFEFFFFF0000  # swizzle 32, leading offset 16, stride 256
+    MMA_128X128X16 = 0x8210490  # the instruction descriptor: bf16 by bf16
+    MMA_128X16X16 = 0x8040490  # the instruction descriptor: bf16 by bf16
+    MN_MAJOR_128 = 0x4000404000800000  # swizzle 128, leading offset 2048, stride 1024
+    OPERAND_BARRIERS = 174432
+    OPERAND_RING = 163840
+    OPERAND_SLOT_BYTES = 4096
+    OPERAND_STAGES = 2
+    O_STAGING = 131072
+    Q_BARRIERS = 174080
+    Q_SLOT_BYTES = 32768
+    Q_STAGES = 2
+    RANK_TABLES = 172032
+    TENSOR_BASE = 174464
+    VALUES_BARRIERS = 174240
+    VALUES_RING = 98304
+    VALUES_SLOT_BYTES = 4096
+    VALUES_STAGES = 8
+
+    # From byte 0 of shared memory, 2 slots of 32768 bytes: q at 0.
+    # From byte 65536 of shared memory, 8 slots of 4096 bytes: keys at 0.
+    # From byte 98304 of shared memory, 8 slots of 4096 bytes: values at 0.
+    # From byte 163840 of shared memory, 2 slots of 4096 bytes: tile at 0.
+    # From column 0 of tensor memory, 2 slots of 16 columns.
+    # From column 32 of tensor memory, 2 slots of 128 columns.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 2 slots of 32768 bytes: q at 0.
-    # From byte 65536, 8 slots of 4096 bytes: keys at 0.
-    # From byte 98304, 8 slots of 4096 bytes: values at 0.
-    # From byte 163840, 2 slots of 4096 bytes: a tile at 0.
-    # From column 0 of tensor memory, 2 slots of 16 columns.
-    # From column 32 of tensor memory, 2 slots of 128 columns.
-    full = shared + 174080
-    empty = full + 16
-    full_2 = shared + 174112
-    empty_2 = full_2 + 64
-    full_3 = shared + 174240
-    empty_3 = full_3 + 64
-    acc_full = shared + 174368
-    acc_empty = acc_full + 16
-    acc_full_2 = shared + 174400
-    acc_empty_2 = acc_full_2 + 16
-    operand_full = shared + 174432
-    operand_empty = operand_full + 16
+    q_full = shared + Q_BARRIERS
+    q_empty = q_full + 8 * Q_STAGES
+    keys_full = shared + KEYS_BARRIERS
+    keys_empty = keys_full + 8 * KEYS_STAGES
+    values_full = shared + VALUES_BARRIERS
+    values_empty = values_full + 8 * VALUES_STAGES
+    acc_full = shared + ACC_BARRIERS
+    acc_empty = acc_full + 8 * ACC_STAGES
+    acc_full_2 = shared + ACC_BARRIERS_2
+    acc_empty_2 = acc_full_2 + 8 * ACC_STAGES
+    operand_full = shared + OPERAND_BARRIERS
+    operand_empty = operand_full + 8 * OPERAND_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(o_map))
@@ -314,14 +356,14 @@ def decode_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(2):
-                mbarrier_init(full + 8 * i, 1)
-                mbarrier_init(empty + 8 * i, 1)
+                mbarrier_init(q_full + 8 * i, 1)
+                mbarrier_init(q_empty + 8 * i, 1)
             for i in range_constexpr(8):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 1)
+                mbarrier_init(keys_full + 8 * i, 1)
+                mbarrier_init(keys_empty + 8 * i, 1)
             for i in range_constexpr(8):
-                mbarrier_init(full_3 + 8 * i, 1)
-                mbarrier_init(empty_3 + 8 * i, 1)
+                mbarrier_init(values_full + 8 * i, 1)
+                mbarrier_init(values_empty + 8 * i, 1)
             for i in range_constexpr(2):
                 mbarrier_init(acc_full + 8 * i, 1)
                 mbarrier_init(acc_empty + 8 * i, 8)
@@ -333,538 +375,586 @@ def decode_kernel(
                 mbarrier_init(operand_empty + 8 * i, 1)
             mbarrier_publish()
     if warp == 2:
-        tmem_alloc_512(shared + 174464)
+        tmem_alloc_512_columns(shared + TENSOR_BASE)
     tcgen05_fence()
     sync_block()
     tcgen05_fence_after()
-    word = load_shared_4_i32(shared + 174464)
+    word = load_shared_4_i32(shared + TENSOR_BASE)
     tensor_memory = word[0]
+
     # The order of b, from its longest loop down.
     wait_for_predecessor()
-    ranked = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
+    ranked = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
     for first in cutlass.range(warp * 32, ranked, 384, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
+
+        # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
         s = Int32(0)
+
+        # > paged.py:42: length = tw.minimum(lens[b], room)
         lens_tile = load_global_4_i32(lens + 4 * Int64(index), True)
-        number = lens_tile[0]
-        length = cutlass.min(number, table_shape1 * keys_shape1)
-        number_2 = length + (128 * o_shape0)
-        number_3 = number_2 - Int32(1)
-        number_4 = floordiv_i32(number_3, 128 * o_shape0)
-        share = number_4 * Int32(128)
+        lens_value = lens_tile[0]
+        length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+        # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+        length_sum = length + 128 * o_shape0
+        length_difference = length_sum - Int32(1)
+        length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+        share = length_quotient * Int32(128)
+
+        # > paged.py:45: start = s * share if window is None else s * share + length - seen
         start = s * share
+
+        # > paged.py:46: return length, start, start + share
         stop = start + share
-        number_5 = cutlass.max(length, Int32(0))
-        number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-        number_7 = cutlass.max(start, Int32(0))
-        number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-        number_9 = cutlass.max(stop, Int32(0))
-        number_10 = cutlass.min(number_9, number_6)
-        number_11 = cutlass.max(number_10, number_8)
-        j_start = number_8
-        j_stop = number_11
+
+        # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+        length_max = cutlass.max(length, Int32(0))
+        length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+        start_max = cutlass.max(start, Int32(0))
+        start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+        stop_max = cutlass.max(stop, Int32(0))
+        stop_min = cutlass.min(stop_max, length_min)
+        stop_max_2 = cutlass.max(stop_min, start_min)
+        j_start = start_min
+        j_stop = stop_max_2
         word_2 = [j_stop - j_start] * 1
-        store_shared_4_i32(shared + 4 * index + 172032, word_2)
+        store_shared_4_i32(shared + 4 * index + RANK_TABLES, word_2)
     sync_block()
     for first in cutlass.range(warp * 32, ranked, 384, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
-        length = load_shared_4_i32(shared + 4 * index + 172032)
+        length = load_shared_4_i32(shared + 4 * index + RANK_TABLES)
         place = Int32(0)
         for other in cutlass.range(ranked, unroll=1):
-            theirs = load_shared_4_i32(shared + 4 * other + 172032)
+            theirs = load_shared_4_i32(shared + 4 * other + RANK_TABLES)
             place = place + select_i32(select_bool(other < index, length[0] <= theirs[0], length[0] < theirs[0]), 1, 0)
         word_2 = [index] * 1
-        store_shared_4_i32(shared + 4 * place + 173056, word_2)
+        store_shared_4_i32(shared + 4 * place + RANK_TABLES + 1024, word_2)
     sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_56()
+
         # Warp 8: load q and keys and values.
         if warp == 8:
             wait_for_predecessor()
-            stage = Int32(0)
-            phase = Int32(0)
-            stage_2 = Int32(0)
-            phase_2 = Int32(0)
-            stage_3 = Int32(0)
-            phase_3 = Int32(0)
+            q_stage = Int32(0)
+            q_phase = Int32(0)
+            keys_stage = Int32(0)
+            keys_phase = Int32(0)
+            values_stage = Int32(0)
+            values_phase = Int32(0)
+
+            # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
             b_tiles = o_shape1
             h_tiles = o_shape2
             s_tiles = o_shape0
-            for item in cutlass.range(block, (b_tiles * h_tiles) * s_tiles, processors, unroll=1):
-                lap = floordiv_plain(item, processors)
-                last_lap = floordiv_i32((h_tiles * s_tiles) * b_tiles - 1, processors)
-                dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                longer = floordiv_plain(dealt, h_tiles * s_tiles)
-                plane = dealt - longer * (h_tiles * s_tiles)
-                rest = floordiv_plain(plane, s_tiles)
-                s_tile = plane - rest * s_tiles
-                b_ranked = longer
-                ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
-                if 0 < ranked_2:
-                    index = load_shared_4_i32(shared + 4 * b_ranked + 173056)
-                    b_ranked = index[0]
-                b = b_ranked
-                s = s_tile
-                h = rest
-                slot = shared + 32768 * stage
-                mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                barrier = full + 8 * stage
+            for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
+                b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
+                ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
+                if ranked_2 > 0:
+                    index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                    b_place = index[0]
+                b = b_place
+                s = s_place
+                h = h_place
+
+                # > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
+                q_slot = shared + q_stage * Q_SLOT_BYTES
+                mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                q_barrier = q_full + 8 * q_stage
                 with cute.arch.elect_one():
-                    mbarrier_expect(barrier, 32768)
+                    mbarrier_expect(q_barrier, Q_SLOT_BYTES)
                     for panel in range_constexpr(2):
-                        tma_load_4_1(slot + 16384 * panel, map_address(q_map), barrier, 64 * panel, 0, h, b)
-                phase = select_i32(stage == 1, phase ^ 1, phase)
-                stage = select_i32(stage == 1, 0, stage + 1)
+                        tma_load_4d(q_slot + 16384 * panel, map_address(q_map), q_barrier, 64 * panel, 0, h, b)
+                q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+                # > paged.py:42: length = tw.minimum(lens[b], room)
                 lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-                number = lens_tile[0]
-                length = cutlass.min(number, table_shape1 * keys_shape1)
-                number_2 = length + (128 * o_shape0)
-                number_3 = number_2 - Int32(1)
-                number_4 = floordiv_i32(number_3, 128 * o_shape0)
-                share = number_4 * Int32(128)
+                lens_value = lens_tile[0]
+                length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+                # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+                length_sum = length + 128 * o_shape0
+                length_difference = length_sum - Int32(1)
+                length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+                share = length_quotient * Int32(128)
+
+                # > paged.py:45: start = s * share if window is None else s * share + length - seen
                 start = s * share
+
+                # > paged.py:46: return length, start, start + share
                 stop = start + share
-                number_5 = cutlass.max(length, Int32(0))
-                number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-                number_7 = cutlass.max(start, Int32(0))
-                number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-                number_9 = cutlass.max(stop, Int32(0))
-                number_10 = cutlass.min(number_9, number_6)
-                number_11 = cutlass.max(number_10, number_8)
-                j_start = number_8
-                j_stop = number_11
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                length_max = cutlass.max(length, Int32(0))
+                length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+                start_max = cutlass.max(start, Int32(0))
+                start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+                stop_max = cutlass.max(stop, Int32(0))
+                stop_min = cutlass.min(stop_max, length_min)
+                stop_max_2 = cutlass.max(stop_min, start_min)
+                j_start = start_min
+                j_stop = stop_max_2
                 j_iterations = ((j_stop + 15) >> 4) - (j_start >> 4)
+
                 # The first tile starts.
-                if 0 < j_iterations:
-                    slot_2 = shared + 4096 * stage_2 + 65536
-                    common = [None] * 1
-                    common[0] = j_start + Int32(0)
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                if j_iterations > 0:
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
+                    keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_sum = j_start + Int32(0)
                     table_tile = load_global_4_i32(
-                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(common[0] >> Int32(4)),
-                        ((0 <= (common[0] >> Int32(4))) & ((common[0] >> Int32(4)) < table_shape1)) & (0 < (j_stop - j_start)),
+                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(j_sum >> Int32(4)),
+                        (((j_sum >> Int32(4)) >= 0) & ((j_sum >> Int32(4)) < table_shape1)) & (j_stop - j_start > 0)
                     )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(15)
-                    starts = [None] * 1
-                    starts[0] = select_i32(j_start < j_stop, position, keys_shape0)
-                    starts_2 = [None] * 1
-                    starts_2[0] = select_i32(j_start < j_stop, position_2, keys_shape1)
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    barrier_2 = full_2 + 8 * stage_2
+                    position_2 = j_sum & Int32(15)
+                    starts = select_i32(j_start < j_stop, position, keys_shape0)
+                    starts_2 = select_i32(j_start < j_stop, position_2, keys_shape1)
+                    mbarrier_wait(keys_empty + 8 * keys_stage, keys_phase ^ 1)
+                    keys_barrier = keys_full + 8 * keys_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 4096)
+                        mbarrier_expect(keys_barrier, KEYS_SLOT_BYTES)
                     for run in cutlass.range(1, unroll=1):
                         corner = [None] * 2
-                        corner[0] = shuffle_i32(starts[0], run)
-                        corner[1] = shuffle_i32(starts_2[0], run)
+                        corner[0] = shuffle_i32(starts, run)
+                        corner[1] = shuffle_i32(starts_2, run)
                         with cute.arch.elect_one():
                             for panel_2 in range_constexpr(2):
-                                tma_load_4_1(
-                                    slot_2 + 2048 * panel_2 + 2048 * run,
+                                tma_load_4d(
+                                    keys_slot + 2048 * panel_2 + 2048 * run,
                                     map_address(keys_map),
-                                    barrier_2,
+                                    keys_barrier,
                                     64 * panel_2,
                                     corner[1],
                                     h,
-                                    corner[0],
+                                    corner[0]
                                 )
-                    phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
+                    keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+
                 # Each tile starts as the one before it ends.
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 for j in cutlass.range(1, j_iterations, unroll=1):
-                    slot_2 = shared + 4096 * stage_2 + 65536
-                    common = [None] * 1
-                    common[0] = (j_start + 16 * j) + Int32(0)
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
+                    keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_sum = j_start + 16 * j + Int32(0)
                     table_tile = load_global_4_i32(
-                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(common[0] >> Int32(4)),
-                        ((0 <= (common[0] >> Int32(4))) & ((common[0] >> Int32(4)) < table_shape1)) & (0 < (j_stop - j_start - 16 * j)),
+                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(j_sum >> Int32(4)),
+                        (((j_sum >> Int32(4)) >= 0) & ((j_sum >> Int32(4)) < table_shape1))
+                        & (j_stop - j_start - 16 * j > 0)
                     )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row = j_start + 16 * j
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(15)
-                    starts = [None] * 1
-                    starts[0] = select_i32(row < j_stop, position, keys_shape0)
-                    starts_2 = [None] * 1
-                    starts_2[0] = select_i32(row < j_stop, position_2, keys_shape1)
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    barrier_2 = full_2 + 8 * stage_2
+                    position_2 = j_sum & Int32(15)
+                    starts = select_i32(row < j_stop, position, keys_shape0)
+                    starts_2 = select_i32(row < j_stop, position_2, keys_shape1)
+                    mbarrier_wait(keys_empty + 8 * keys_stage, keys_phase ^ 1)
+                    keys_barrier = keys_full + 8 * keys_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 4096)
+                        mbarrier_expect(keys_barrier, KEYS_SLOT_BYTES)
                     for run in cutlass.range(1, unroll=1):
                         corner = [None] * 2
-                        corner[0] = shuffle_i32(starts[0], run)
-                        corner[1] = shuffle_i32(starts_2[0], run)
+                        corner[0] = shuffle_i32(starts, run)
+                        corner[1] = shuffle_i32(starts_2, run)
                         with cute.arch.elect_one():
                             for panel_2 in range_constexpr(2):
-                                tma_load_4_1(
-                                    slot_2 + 2048 * panel_2 + 2048 * run,
+                                tma_load_4d(
+                                    keys_slot + 2048 * panel_2 + 2048 * run,
                                     map_address(keys_map),
-                                    barrier_2,
+                                    keys_barrier,
                                     64 * panel_2,
                                     corner[1],
                                     h,
-                                    corner[0],
+                                    corner[0]
                                 )
-                    phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
-                    slot_3 = shared + 4096 * stage_3 + 98304
-                    common_2 = [None] * 1
-                    common_2[0] = (j_start + 16 * j - 16) + Int32(0)
+                    keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+                    values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_sum_2 = j_start + 16 * j - 16 + Int32(0)
                     table_tile_2 = load_global_4_i32(
-                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(common_2[0] >> Int32(4)),
-                        ((0 <= (common_2[0] >> Int32(4))) & ((common_2[0] >> Int32(4)) < table_shape1)) & ((-16) < (j_stop - j_start - 16 * j)),
+                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(j_sum_2 >> Int32(4)),
+                        (((j_sum_2 >> Int32(4)) >= 0) & ((j_sum_2 >> Int32(4)) < table_shape1))
+                        & (j_stop - j_start - 16 * j > -16)
                     )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row_2 = j_start + 16 * j - 16
                     position_3 = table_tile_2[0]
-                    position_4 = common_2[0] & Int32(15)
-                    starts_3 = [None] * 1
-                    starts_3[0] = select_i32(row_2 < j_stop, position_3, values_shape0)
-                    starts_4 = [None] * 1
-                    starts_4[0] = select_i32(row_2 < j_stop, position_4, values_shape1)
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    barrier_3 = full_3 + 8 * stage_3
+                    position_4 = j_sum_2 & Int32(15)
+                    starts_3 = select_i32(row_2 < j_stop, position_3, values_shape0)
+                    starts_4 = select_i32(row_2 < j_stop, position_4, values_shape1)
+                    mbarrier_wait(values_empty + 8 * values_stage, values_phase ^ 1)
+                    values_barrier = values_full + 8 * values_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_3, 4096)
+                        mbarrier_expect(values_barrier, VALUES_SLOT_BYTES)
                     for run in cutlass.range(1, unroll=1):
                         corner = [None] * 2
-                        corner[0] = shuffle_i32(starts_3[0], run)
-                        corner[1] = shuffle_i32(starts_4[0], run)
+                        corner[0] = shuffle_i32(starts_3, run)
+                        corner[1] = shuffle_i32(starts_4, run)
                         with cute.arch.elect_one():
                             for panel_2 in range_constexpr(2):
-                                tma_load_4_1(
-                                    slot_3 + 2048 * panel_2 + 2048 * run,
+                                tma_load_4d(
+                                    values_slot + 2048 * panel_2 + 2048 * run,
                                     map_address(values_map),
-                                    barrier_3,
+                                    values_barrier,
                                     64 * panel_2,
                                     corner[1],
                                     h,
-                                    corner[0],
+                                    corner[0]
                                 )
-                    phase_3 = select_i32(stage_3 == 7, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 7, 0, stage_3 + 1)
+                    values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
+
                 # The last tile ends.
-                if 0 < j_iterations:
-                    slot_2 = shared + 4096 * stage_3 + 98304
-                    common = [None] * 1
-                    common[0] = (j_start + 16 * j_iterations - 16) + Int32(0)
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                if j_iterations > 0:
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
+                    values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_sum = j_start + 16 * j_iterations - 16 + Int32(0)
                     table_tile = load_global_4_i32(
-                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(common[0] >> Int32(4)),
-                        ((0 <= (common[0] >> Int32(4))) & ((common[0] >> Int32(4)) < table_shape1)) & ((-16) < (j_stop - j_start - 16 * j_iterations)),
+                        table + Int64(b) * Int32(table_stride0) + 4 * Int64(j_sum >> Int32(4)),
+                        (((j_sum >> Int32(4)) >= 0) & ((j_sum >> Int32(4)) < table_shape1))
+                        & (j_stop - j_start - 16 * j_iterations > -16)
                     )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row = j_start + 16 * j_iterations - 16
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(15)
-                    starts = [None] * 1
-                    starts[0] = select_i32(row < j_stop, position, values_shape0)
-                    starts_2 = [None] * 1
-                    starts_2[0] = select_i32(row < j_stop, position_2, values_shape1)
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    barrier_2 = full_3 + 8 * stage_3
+                    position_2 = j_sum & Int32(15)
+                    starts = select_i32(row < j_stop, position, values_shape0)
+                    starts_2 = select_i32(row < j_stop, position_2, values_shape1)
+                    mbarrier_wait(values_empty + 8 * values_stage, values_phase ^ 1)
+                    values_barrier = values_full + 8 * values_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 4096)
+                        mbarrier_expect(values_barrier, VALUES_SLOT_BYTES)
                     for run in cutlass.range(1, unroll=1):
                         corner = [None] * 2
-                        corner[0] = shuffle_i32(starts[0], run)
-                        corner[1] = shuffle_i32(starts_2[0], run)
+                        corner[0] = shuffle_i32(starts, run)
+                        corner[1] = shuffle_i32(starts_2, run)
                         with cute.arch.elect_one():
                             for panel_2 in range_constexpr(2):
-                                tma_load_4_1(
-                                    slot_2 + 2048 * panel_2 + 2048 * run,
+                                tma_load_4d(
+                                    values_slot + 2048 * panel_2 + 2048 * run,
                                     map_address(values_map),
-                                    barrier_2,
+                                    values_barrier,
                                     64 * panel_2,
                                     corner[1],
                                     h,
-                                    corner[0],
+                                    corner[0]
                                 )
-                    phase_3 = select_i32(stage_3 == 7, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 7, 0, stage_3 + 1)
-            for last in cutlass.range(2, unroll=1):
-                mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                phase = select_i32(stage == 1, phase ^ 1, phase)
-                stage = select_i32(stage == 1, 0, stage + 1)
-            for last in cutlass.range(8, unroll=1):
-                mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
-            for last in cutlass.range(8, unroll=1):
-                mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                phase_3 = select_i32(stage_3 == 7, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 7, 0, stage_3 + 1)
+                    values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
+
+            # The block must outlive the arrivals that are still on their way to it.
+            for last in cutlass.range(Q_STAGES, unroll=1):
+                mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+            # The block must outlive the arrivals that are still on their way to it.
+            for last in cutlass.range(KEYS_STAGES, unroll=1):
+                mbarrier_wait(keys_empty + 8 * keys_stage, keys_phase ^ 1)
+                keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+
+            # The block must outlive the arrivals that are still on their way to it.
+            for last in cutlass.range(VALUES_STAGES, unroll=1):
+                mbarrier_wait(values_empty + 8 * values_stage, values_phase ^ 1)
+                values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
         else:
             # Warp 9: multiply.
             if warp == 9:
                 wait_for_predecessor()
                 release_successor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
-                stage_3 = Int32(0)
-                phase_3 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                keys_stage = Int32(0)
+                keys_phase = Int32(0)
+                values_stage = Int32(0)
+                values_phase = Int32(0)
                 acc_stage = Int32(0)
                 acc_phase = Int32(0)
                 acc_stage_2 = Int32(0)
                 acc_phase_2 = Int32(0)
                 operand_stage = Int32(0)
                 operand_phase = Int32(0)
+
+                # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
                 b_tiles = o_shape1
                 h_tiles = o_shape2
                 s_tiles = o_shape0
-                for item in cutlass.range(block, (b_tiles * h_tiles) * s_tiles, processors, unroll=1):
-                    lap = floordiv_plain(item, processors)
-                    last_lap = floordiv_i32((h_tiles * s_tiles) * b_tiles - 1, processors)
-                    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                    longer = floordiv_plain(dealt, h_tiles * s_tiles)
-                    plane = dealt - longer * (h_tiles * s_tiles)
-                    rest = floordiv_plain(plane, s_tiles)
-                    s_tile = plane - rest * s_tiles
-                    b_ranked = longer
-                    ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
-                    if 0 < ranked_2:
-                        index = load_shared_4_i32(shared + 4 * b_ranked + 173056)
-                        b_ranked = index[0]
-                    b = b_ranked
-                    s = s_tile
-                    mbarrier_wait(full + 8 * stage, phase)
+                for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
+                    b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
+                    ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
+                    if ranked_2 > 0:
+                        index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                        b_place = index[0]
+                    b = b_place
+                    s = s_place
+
+                    # > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
+                    mbarrier_wait(q_full + 8 * q_stage, q_phase)
                     tcgen05_fence_after()
-                    slot = shared + 32768 * stage
+                    q_slot = shared + q_stage * Q_SLOT_BYTES
+
+                    # > paged.py:42: length = tw.minimum(lens[b], room)
                     lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-                    number = lens_tile[0]
-                    length = cutlass.min(number, table_shape1 * keys_shape1)
-                    number_2 = length + (128 * o_shape0)
-                    number_3 = number_2 - Int32(1)
-                    number_4 = floordiv_i32(number_3, 128 * o_shape0)
-                    share = number_4 * Int32(128)
+                    lens_value = lens_tile[0]
+                    length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+                    # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+                    length_sum = length + 128 * o_shape0
+                    length_difference = length_sum - Int32(1)
+                    length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+                    share = length_quotient * Int32(128)
+
+                    # > paged.py:45: start = s * share if window is None else s * share + length - seen
                     start = s * share
+
+                    # > paged.py:46: return length, start, start + share
                     stop = start + share
-                    number_5 = cutlass.max(length, Int32(0))
-                    number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-                    number_7 = cutlass.max(start, Int32(0))
-                    number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-                    number_9 = cutlass.max(stop, Int32(0))
-                    number_10 = cutlass.min(number_9, number_6)
-                    number_11 = cutlass.max(number_10, number_8)
-                    j_start = number_8
-                    j_stop = number_11
+
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                    length_max = cutlass.max(length, Int32(0))
+                    length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+                    start_max = cutlass.max(start, Int32(0))
+                    start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+                    stop_max = cutlass.max(stop, Int32(0))
+                    stop_min = cutlass.min(stop_max, length_min)
+                    stop_max_2 = cutlass.max(stop_min, start_min)
+                    j_start = start_min
+                    j_stop = stop_max_2
                     j_iterations = ((j_stop + 15) >> 4) - (j_start >> 4)
                     j_full = cutlass.max(cutlass.max(cutlass.min(j_stop, j_stop) - j_start, 0) >> 4, 1)
+
                     # The first tile starts.
-                    if 0 < j_iterations:
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                    if j_iterations > 0:
+                        # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h,  ...
+                        mbarrier_wait(keys_full + 8 * keys_stage, keys_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 4096 * stage_2 + 65536
+                        keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 16 * acc_stage
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            q_descriptor = Int64((slot >> 4) & 16383)
-                            keys_descriptor = Int64((slot_2 >> 4) & 16383)
+                            q_descriptor = descriptor(q_slot)
+                            keys_descriptor = descriptor(keys_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    keys_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                    0x8040490,
-                                    0 < (adds + step),
+                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    keys_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X16X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
+                            tcgen05_commit(keys_empty + 8 * keys_stage)
+                        keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+
                     # The tiles that need no mask.
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                     for j in cutlass.range(1, j_full, unroll=1):
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                        # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h,  ...
+                        mbarrier_wait(keys_full + 8 * keys_stage, keys_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 4096 * stage_2 + 65536
+                        keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 16 * acc_stage
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            q_descriptor = Int64((slot >> 4) & 16383)
-                            keys_descriptor = Int64((slot_2 >> 4) & 16383)
+                            q_descriptor = descriptor(q_slot)
+                            keys_descriptor = descriptor(keys_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    keys_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                    0x8040490,
-                                    0 < (adds + step),
+                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    keys_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X16X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
+                            tcgen05_commit(keys_empty + 8 * keys_stage)
+                        keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                        mbarrier_wait(full_3 + 8 * stage_3, phase_3)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                        mbarrier_wait(values_full + 8 * values_stage, values_phase)
                         tcgen05_fence_after()
-                        slot_3 = shared + 4096 * stage_3 + 98304
+                        values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 4096 * operand_stage + 163840
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                         mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
                         tcgen05_fence_after()
                         adds_2 = Int32(0)
-                        acc_at_2 = tensor_memory + 128 * acc_stage_2 + 32
+                        acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
                             tcgen05_mma_f16(
                                 acc_at_2,
-                                Int64((operands >> 4) & 16383) - 0x3FFFBFEFFFFF0000,
-                                Int64((slot_3 >> 4) & 16383) + 0x4000404000800000,
-                                0x8210490,
-                                0 < adds_2,
+                                descriptor(operand_slot) + K_MAJOR_32,
+                                descriptor(values_slot) + MN_MAJOR_128,
+                                MMA_128X128X16,
+                                adds_2 > 0
                             )
                         adds_2 = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_3 + 8 * stage_3)
-                        phase_3 = select_i32(stage_3 == 7, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 7, 0, stage_3 + 1)
+                            tcgen05_commit(values_empty + 8 * values_stage)
+                        values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full_2 + 8 * acc_stage_2)
+                        acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
                     # The tile at the edge, if there is one.
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                     for j in cutlass.range(j_full, j_iterations, unroll=1):
-                        mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                        # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h,  ...
+                        mbarrier_wait(keys_full + 8 * keys_stage, keys_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 4096 * stage_2 + 65536
+                        keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
                         mbarrier_wait(acc_empty + 8 * acc_stage, acc_phase ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 16 * acc_stage
+                        acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            q_descriptor = Int64((slot >> 4) & 16383)
-                            keys_descriptor = Int64((slot_2 >> 4) & 16383)
+                            q_descriptor = descriptor(q_slot)
+                            keys_descriptor = descriptor(keys_slot)
                             for step in range_constexpr(8):
                                 tcgen05_mma_f16(
                                     acc_at,
-                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + 0x4000404000010000,
-                                    keys_descriptor + 2 * (step % 4) + 128 * (step // 4) + 0x4000404000010000,
-                                    0x8040490,
-                                    0 < (adds + step),
+                                    q_descriptor + 2 * (step % 4) + 1024 * (step // 4) + K_MAJOR_128,
+                                    keys_descriptor + 2 * (step % 4) + 128 * (step // 4) + K_MAJOR_128,
+                                    MMA_128X16X16,
+                                    adds + step > 0
                                 )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_2 + 8 * stage_2)
-                        phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
+                            tcgen05_commit(keys_empty + 8 * keys_stage)
+                        keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full + 8 * acc_stage)
-                        acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                        acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                        mbarrier_wait(full_3 + 8 * stage_3, phase_3)
+                            tcgen05_commit(acc_full + 8 * acc_stage)
+                        acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                        mbarrier_wait(values_full + 8 * values_stage, values_phase)
                         tcgen05_fence_after()
-                        slot_3 = shared + 4096 * stage_3 + 98304
-                        number_12 = j_start + 16 * j - 16
-                        number_13 = number_12 + Int32(15)
-                        number_14 = number_13 < j_stop
-                        if number_14 ^ True:
+                        values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+                        value = j_start + 16 * j - 16
+                        sum = value + Int32(15)
+                        inside = sum < j_stop
+                        if inside ^ True:
                             for first in cutlass.range(0, 256, 32, unroll=1):
                                 chunk = cutlass.min(first + lane, 255)
-                                words = [None] * 4
-                                address = slot_3 + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
+                                address = values_slot + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
                                 words = load_shared_16_i32(address)
                                 position = j_start + 16 * j + ((chunk >> 3) & 15)
-                                for i in range_constexpr(4):
-                                    words[i] = select_i32(((j_start - 1) < (position - 16)) & ((position - 16) < j_stop), words[i], 0)
+                                words = [
+                                    select_i32((j_start - 1 < position - 16) & (position - 16 < j_stop), words[i], 0)
+                                    for i in range(4)
+                                ]
                                 store_shared_16_i32(address, words)
                             fence_async()
                             sync_warp()
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 4096 * operand_stage + 163840
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                         mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
                         tcgen05_fence_after()
                         adds_2 = Int32(0)
-                        acc_at_2 = tensor_memory + 128 * acc_stage_2 + 32
+                        acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
                             tcgen05_mma_f16(
                                 acc_at_2,
-                                Int64((operands >> 4) & 16383) - 0x3FFFBFEFFFFF0000,
-                                Int64((slot_3 >> 4) & 16383) + 0x4000404000800000,
-                                0x8210490,
-                                0 < adds_2,
+                                descriptor(operand_slot) + K_MAJOR_32,
+                                descriptor(values_slot) + MN_MAJOR_128,
+                                MMA_128X128X16,
+                                adds_2 > 0
                             )
                         adds_2 = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_3 + 8 * stage_3)
-                        phase_3 = select_i32(stage_3 == 7, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 7, 0, stage_3 + 1)
+                            tcgen05_commit(values_empty + 8 * values_stage)
+                        values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full_2 + 8 * acc_stage_2)
+                        acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
                     # The last tile ends.
-                    if 0 < j_iterations:
-                        mbarrier_wait(full_3 + 8 * stage_3, phase_3)
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                    if j_iterations > 0:
+                        # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h,  ...
+                        mbarrier_wait(values_full + 8 * values_stage, values_phase)
                         tcgen05_fence_after()
-                        slot_2 = shared + 4096 * stage_3 + 98304
-                        number_12 = j_start + 16 * j_iterations - 16
-                        number_13 = number_12 + Int32(15)
-                        number_14 = number_13 < j_stop
-                        if number_14 ^ True:
+                        values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+                        value = j_start + 16 * j_iterations - 16
+                        sum = value + Int32(15)
+                        inside = sum < j_stop
+                        if inside ^ True:
                             for first in cutlass.range(0, 256, 32, unroll=1):
                                 chunk = cutlass.min(first + lane, 255)
-                                words = [None] * 4
-                                address = slot_2 + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
+                                address = values_slot + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
                                 words = load_shared_16_i32(address)
                                 position = j_start + 16 * j_iterations + ((chunk >> 3) & 15)
-                                for i in range_constexpr(4):
-                                    words[i] = select_i32(((j_start - 1) < (position - 16)) & ((position - 16) < j_stop), words[i], 0)
+                                words = [
+                                    select_i32((j_start - 1 < position - 16) & (position - 16 < j_stop), words[i], 0)
+                                    for i in range(4)
+                                ]
                                 store_shared_16_i32(address, words)
                             fence_async()
                             sync_warp()
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
                         mbarrier_wait(operand_full + 8 * operand_stage, operand_phase)
                         tcgen05_fence_after()
-                        operands = shared + 4096 * operand_stage + 163840
+                        operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                         mbarrier_wait(acc_empty_2 + 8 * acc_stage_2, acc_phase_2 ^ 1)
                         tcgen05_fence_after()
                         adds = Int32(0)
-                        acc_at = tensor_memory + 128 * acc_stage_2 + 32
+                        acc_at = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
                             tcgen05_mma_f16(
                                 acc_at,
-                                Int64((operands >> 4) & 16383) - 0x3FFFBFEFFFFF0000,
-                                Int64((slot_2 >> 4) & 16383) + 0x4000404000800000,
-                                0x8210490,
-                                0 < adds,
+                                descriptor(operand_slot) + K_MAJOR_32,
+                                descriptor(values_slot) + MN_MAJOR_128,
+                                MMA_128X128X16,
+                                adds > 0
                             )
                         adds = Int32(1)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(empty_3 + 8 * stage_3)
-                        phase_3 = select_i32(stage_3 == 7, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 7, 0, stage_3 + 1)
+                            tcgen05_commit(values_empty + 8 * values_stage)
+                        values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(operand_empty + 8 * operand_stage)
-                        operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                        operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                            tcgen05_commit(operand_empty + 8 * operand_stage)
+                        operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
                         with cute.arch.elect_one():
-                            tcgen05_commit_1(acc_full_2 + 8 * acc_stage_2)
-                        acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                        acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
+                            tcgen05_commit(acc_full_2 + 8 * acc_stage_2)
+                        acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                     with cute.arch.elect_one():
-                        tcgen05_commit_1(empty + 8 * stage)
-                    phase = select_i32(stage == 1, phase ^ 1, phase)
-                    stage = select_i32(stage == 1, 0, stage + 1)
+                        tcgen05_commit(q_empty + 8 * q_stage)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_224_increase()
@@ -876,400 +966,419 @@ def decode_kernel(
         acc_phase_2 = Int32(0)
         operand_stage = Int32(0)
         operand_phase = Int32(0)
+
+        # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
         b_tiles = o_shape1
         h_tiles = o_shape2
         s_tiles = o_shape0
-        for item in cutlass.range(block, (b_tiles * h_tiles) * s_tiles, processors, unroll=1):
-            lap = floordiv_plain(item, processors)
-            last_lap = floordiv_i32((h_tiles * s_tiles) * b_tiles - 1, processors)
-            dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-            longer = floordiv_plain(dealt, h_tiles * s_tiles)
-            plane = dealt - longer * (h_tiles * s_tiles)
-            rest = floordiv_plain(plane, s_tiles)
-            s_tile = plane - rest * s_tiles
-            b_ranked = longer
-            ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
-            if 0 < ranked_2:
-                index = load_shared_4_i32(shared + 4 * b_ranked + 173056)
-                b_ranked = index[0]
-            b = b_ranked
-            s = s_tile
-            h = rest
+        for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
+            b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
+            ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
+            if ranked_2 > 0:
+                index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                b_place = index[0]
+            b = b_place
+            s = s_place
+            h = h_place
+
+            # > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
             factor = scale * Float32(1.4426950216293335)
+
+            # > paged.py:42: length = tw.minimum(lens[b], room)
             lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-            number = lens_tile[0]
-            length = cutlass.min(number, table_shape1 * keys_shape1)
-            number_2 = length + (128 * o_shape0)
-            number_3 = number_2 - Int32(1)
-            number_4 = floordiv_i32(number_3, 128 * o_shape0)
-            share = number_4 * Int32(128)
+            lens_value = lens_tile[0]
+            length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+            # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+            length_sum = length + 128 * o_shape0
+            length_difference = length_sum - Int32(1)
+            length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+            share = length_quotient * Int32(128)
+
+            # > paged.py:45: start = s * share if window is None else s * share + length - seen
             start = s * share
+
+            # > paged.py:46: return length, start, start + share
             stop = start + share
-            number_5 = cutlass.max(length, Int32(0))
-            number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-            number_7 = cutlass.max(start, Int32(0))
-            number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-            number_9 = cutlass.max(stop, Int32(0))
-            number_10 = cutlass.min(number_9, number_6)
-            number_11 = cutlass.max(number_10, number_8)
-            j_start = number_8
-            j_stop = number_11
-            number_12 = factor * Float32(0.5)
+
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+            length_max = cutlass.max(length, Int32(0))
+            length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+            start_max = cutlass.max(start, Int32(0))
+            start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+            stop_max = cutlass.max(stop, Int32(0))
+            stop_min = cutlass.min(stop_max, length_min)
+            stop_max_2 = cutlass.max(stop_min, start_min)
+            j_start = start_min
+            j_stop = stop_max_2
+
+            # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            factor_scaled = factor * Float32(0.5)
+
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             decay = [Float32(0.0)] * 2
-            carried = [Int32(0)] * 4
-            top = [Float32(float("-inf"))] * 2
+            p_bf16 = [Int32(0)] * 4
+
+            # > paged.py:68: top, total, acc = tw.full(group, value=-math.inf), tw.zeros(group), tw.zeros(group, depth)
+            top = [Float32(-INF)] * 2
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
+
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             j_iterations = ((j_stop + 15) >> 4) - (j_start >> 4)
             j_full = cutlass.max(cutlass.max(cutlass.min(j_stop, j_stop) - j_start, 0) >> 4, 1)
+
             # The first tile starts.
-            if 0 < j_iterations:
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+            if j_iterations > 0:
+                # > softmax.py:20: peak = score.max(1) * scale
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
-                acc_2 = [None] * 8
-                acc_at = tensor_memory + 16 * acc_stage
-                acc_2 = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc_2 = tmem_load_x2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 acc_2 = pin(acc_2)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 2
-                common = [None] * 4
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                max_2 = [Float32(NAN)] * 2
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first = j_start + 2 * (lane & 3)
-                for i in range_constexpr(4):
-                    common[i] = j_first + i % 2 + 8 * (i // 2)
-                common_2 = [None] * 4
-                for i in range_constexpr(4):
-                    common_2[i] = common[i] < j_stop
+                j_index = [j_first + i % 2 + 8 * (i // 2) for i in range(4)]
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                j_inside = [j_index[i] < j_stop for i in range(4)]
                 for i in range_constexpr(8):
-                    total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], acc_2[i], Float32(float("nan"))))
+                    max_2[i // 2 % 2] = max_f32(
+                        max_2[i // 2 % 2], select_f32(j_inside[i % 2 + 2 * (i // 4)], acc_2[i], Float32(NAN))
+                    )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 8
-                common_3 = [None] * 4
+                        other = shuffle_xor_f32(max_2[i], 1 << step)
+                        max_2[i] = max_f32(max_2[i], other)
+                peak = [max_2[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first_2 = j_start + 2 * (lane & 3)
-                for i in range_constexpr(4):
-                    common_3[i] = j_first_2 + i % 2 + 8 * (i // 2)
-                common_4 = [None] * 4
-                for i in range_constexpr(4):
-                    common_4[i] = common_3[i] < j_stop
-                common_5 = [None] * 2
-                for i in range_constexpr(2):
-                    common_5[i] = new_top[i] * Float32(0.5)
-                common_6 = [None] * 8
+                j_index_2 = [j_first_2 + i % 2 + 8 * (i // 2) for i in range(4)]
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                j_inside_2 = [j_index_2[i] < j_stop for i in range(4)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                new_top_exp2 = [flushed_exp2(acc_2[i] * factor_scaled - new_top_scaled[i // 2 % 2]) for i in range(8)]
+                p = [new_top_exp2[i] * new_top_exp2[i] for i in range(8)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [select_f32(j_inside_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0)) for i in range(8)]
+                p_sum = [Float32(0.0)] * 2
                 for i in range_constexpr(8):
-                    common_6[i] = flushed_exp2((acc_2[i] * number_12) - common_5[(i // 2) % 2])
-                p = [None] * 8
-                for i in range_constexpr(8):
-                    p[i] = common_6[i] * common_6[i]
-                for i in range_constexpr(8):
-                    tile[i] = select_f32(common_4[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
-                for i in range_constexpr(8):
-                    total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 4
-                for i in range_constexpr(4):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(4):
-                    carried[i] = tile_2[i]
+                    p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(4)]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                top = list(new_top)
+                total = list(total_2)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tiles that need no mask.
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             for j in cutlass.range(1, j_full, unroll=1):
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 4096 * operand_stage + 163840
-                store_matrix_4(
-                    operands + 1024 * (warp & 3) + 512 * (warp >> 2) + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)),
-                    carried,
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                store_matrix_x4(
+                    operand_slot + 1024 * (warp & 3) + 512 * (warp >> 2) + 32 * (lane & 15)
+                    + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)),
+                    p_bf16
                 )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
-                acc_2 = [None] * 8
-                acc_at = tensor_memory + 16 * acc_stage
-                acc_2 = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc_2 = tmem_load_x2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 acc_2 = pin(acc_2)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                max_2 = [Float32(NAN)] * 2
                 for i in range_constexpr(8):
-                    total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], acc_2[i])
+                    max_2[i // 2 % 2] = max_f32(max_2[i // 2 % 2], acc_2[i])
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 8
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = new_top[i] * Float32(0.5)
-                common_2 = [None] * 8
+                        other = shuffle_xor_f32(max_2[i], 1 << step)
+                        max_2[i] = max_f32(max_2[i], other)
+                peak = [max_2[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+                new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                new_top_exp2 = [flushed_exp2(acc_2[i] * factor_scaled - new_top_scaled[i // 2 % 2]) for i in range(8)]
+                p = [new_top_exp2[i] * new_top_exp2[i] for i in range(8)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_f32 = list(p)
+                p_sum = [Float32(0.0)] * 2
                 for i in range_constexpr(8):
-                    common_2[i] = flushed_exp2((acc_2[i] * number_12) - common[(i // 2) % 2])
-                p = [None] * 8
-                for i in range_constexpr(8):
-                    p[i] = common_2[i] * common_2[i]
-                for i in range_constexpr(8):
-                    tile[i] = p[i]
-                total_3 = [Float32(0.0)] * 2
-                for i in range_constexpr(8):
-                    total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 4
-                for i in range_constexpr(4):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
+                    p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_f32[i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]) for i in range(4)]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 acc_3 = [None] * 64
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    acc_4 = [None] * 32
-                    acc_at_2 = tensor_memory + 128 * acc_stage_2 + 32
-                    acc_4 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                    acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
+                    acc_4 = tmem_load_x8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
                     acc_4 = pin(acc_4)
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_4[i]
+                        acc_3[32 * subtile + i] = acc[32 * subtile + i] * decay[i // 2 % 2] + acc_4[i]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_3[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(4):
-                    carried[i] = tile_2[i]
+                acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_3)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tile at the edge, if there is one.
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             for j in cutlass.range(j_full, j_iterations, unroll=1):
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 4096 * operand_stage + 163840
-                store_matrix_4(
-                    operands + 1024 * (warp & 3) + 512 * (warp >> 2) + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)),
-                    carried,
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                store_matrix_x4(
+                    operand_slot + 1024 * (warp & 3) + 512 * (warp >> 2) + 32 * (lane & 15)
+                    + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)),
+                    p_bf16
                 )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 mbarrier_wait(acc_full + 8 * acc_stage, acc_phase)
                 tcgen05_fence_after()
-                acc_2 = [None] * 8
-                acc_at = tensor_memory + 16 * acc_stage
-                acc_2 = tmem_load_2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
+                acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
+                acc_2 = tmem_load_x2(acc_at + 2097152 * (warp & 3) + 1048576 * (warp >> 2))
                 tmem_wait()
                 acc_2 = pin(acc_2)
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty + 8 * acc_stage)
-                acc_phase = select_i32(acc_stage == 1, acc_phase ^ 1, acc_phase)
-                acc_stage = select_i32(acc_stage == 1, 0, acc_stage + 1)
-                total_2 = [Float32(float("nan"))] * 2
-                common = [None] * 4
+                acc_phase, acc_stage = advance(acc_phase, acc_stage, ACC_STAGES)
+                max_2 = [Float32(NAN)] * 2
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first = j_start + 16 * j + 2 * (lane & 3)
-                for i in range_constexpr(4):
-                    common[i] = j_first + i % 2 + 8 * (i // 2)
-                common_2 = [None] * 4
-                for i in range_constexpr(4):
-                    common_2[i] = common[i] < j_stop
+                j_index = [j_first + i % 2 + 8 * (i // 2) for i in range(4)]
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                j_inside = [j_index[i] < j_stop for i in range(4)]
                 for i in range_constexpr(8):
-                    total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], acc_2[i], Float32(float("nan"))))
+                    max_2[i // 2 % 2] = max_f32(
+                        max_2[i // 2 % 2], select_f32(j_inside[i % 2 + 2 * (i // 4)], acc_2[i], Float32(NAN))
+                    )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 8
-                common_3 = [None] * 4
+                        other = shuffle_xor_f32(max_2[i], 1 << step)
+                        max_2[i] = max_f32(max_2[i], other)
+                peak = [max_2[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first_2 = j_start + 16 * j + 2 * (lane & 3)
-                for i in range_constexpr(4):
-                    common_3[i] = j_first_2 + i % 2 + 8 * (i // 2)
-                common_4 = [None] * 4
-                for i in range_constexpr(4):
-                    common_4[i] = common_3[i] < j_stop
-                common_5 = [None] * 2
-                for i in range_constexpr(2):
-                    common_5[i] = new_top[i] * Float32(0.5)
-                common_6 = [None] * 8
+                j_index_2 = [j_first_2 + i % 2 + 8 * (i // 2) for i in range(4)]
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                j_inside_2 = [j_index_2[i] < j_stop for i in range(4)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                new_top_exp2 = [flushed_exp2(acc_2[i] * factor_scaled - new_top_scaled[i // 2 % 2]) for i in range(8)]
+                p = [new_top_exp2[i] * new_top_exp2[i] for i in range(8)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [select_f32(j_inside_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0)) for i in range(8)]
+                p_sum = [Float32(0.0)] * 2
                 for i in range_constexpr(8):
-                    common_6[i] = flushed_exp2((acc_2[i] * number_12) - common_5[(i // 2) % 2])
-                p = [None] * 8
-                for i in range_constexpr(8):
-                    p[i] = common_6[i] * common_6[i]
-                for i in range_constexpr(8):
-                    tile[i] = select_f32(common_4[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
-                for i in range_constexpr(8):
-                    total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 4
-                for i in range_constexpr(4):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
+                    p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(4)]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 acc_3 = [None] * 64
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    acc_4 = [None] * 32
-                    acc_at_2 = tensor_memory + 128 * acc_stage_2 + 32
-                    acc_4 = tmem_load_8(lanes + acc_at_2 + 64 * subtile)
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                    acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
+                    acc_4 = tmem_load_x8(lanes + acc_at_2 + 64 * subtile)
                     tmem_wait()
                     acc_4 = pin(acc_4)
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        acc_3[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_4[i]
+                        acc_3[32 * subtile + i] = acc[32 * subtile + i] * decay[i // 2 % 2] + acc_4[i]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_3[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(4):
-                    carried[i] = tile_2[i]
+                acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_3)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The last tile ends.
-            if 0 < j_iterations:
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+            if j_iterations > 0:
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-                operands = shared + 4096 * operand_stage + 163840
-                store_matrix_4(
-                    operands + 1024 * (warp & 3) + 512 * (warp >> 2) + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)),
-                    carried,
+                operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
+                store_matrix_x4(
+                    operand_slot + 1024 * (warp & 3) + 512 * (warp >> 2) + 32 * (lane & 15)
+                    + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)),
+                    p_bf16
                 )
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
-                operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-                operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+                operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 mbarrier_wait(acc_full_2 + 8 * acc_stage_2, acc_phase_2)
                 tcgen05_fence_after()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 acc_2 = [None] * 64
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 lanes = 2097152 * (warp & 3) + 1048576 * (warp >> 2)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    acc_3 = [None] * 32
-                    acc_at = tensor_memory + 128 * acc_stage_2 + 32
-                    acc_3 = tmem_load_8(lanes + acc_at + 64 * subtile)
+                    # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                    acc_at = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
+                    acc_3 = tmem_load_x8(lanes + acc_at + 64 * subtile)
                     tmem_wait()
                     acc_3 = pin(acc_3)
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + acc_3[i]
+                        acc_2[32 * subtile + i] = acc[32 * subtile + i] * decay[i // 2 % 2] + acc_3[i]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 tcgen05_fence()
                 mbarrier_arrive(acc_empty_2 + 8 * acc_stage_2)
-                acc_phase_2 = select_i32(acc_stage_2 == 1, acc_phase_2 ^ 1, acc_phase_2)
-                acc_stage_2 = select_i32(acc_stage_2 == 1, 0, acc_stage_2 + 1)
-                for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
+                acc_phase_2, acc_stage_2 = advance(acc_phase_2, acc_stage_2, ACC_STAGES)
+                acc = list(acc_2)
+
+            # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             for step in range_constexpr(2):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 1 << step)
-                    total[i] = total[i] + other[0]
-            staging = shared + 4096 * warp + 131072
+                    other = shuffle_xor_f32(total[i], 1 << step)
+                    total[i] = total[i] + other
+
+            # > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
+            staging = shared + 4096 * warp + O_STAGING
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = total[i] == Float32(0.0)
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = div_f32(Float32(1.0), total[i])
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-                o_out = [None] * 16
-                for i in range_constexpr(16):
-                    o_out[i] = pack_bf16(acc[32 * subtile + 2 * i] * common_3[i % 2], acc[32 * subtile + 2 * i + 1] * common_3[i % 2])
+                # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(tot ...
+                total_test = [total[i] == Float32(0.0) for i in range(2)]
+                total_quotient = [div_f32(Float32(1.0), total[i]) for i in range(2)]
+                total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+                # > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
+                o_out = [
+                    pack_bf16(
+                        acc[32 * subtile + 2 * i] * total_chosen[i % 2],
+                        acc[32 * subtile + 2 * i + 1] * total_chosen[i % 2]
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        o_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), o_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_5(
+                    tma_store_5d(
                         map_address(o_map),
                         staging + 2048 * subtile,
                         64 * subtile,
                         32 * (warp & 3) + 16 * (warp >> 2),
                         h,
                         b,
-                        s,
+                        s
                     )
-            is_owner = (lane - 4 * (lane >> 2)) == 0
-            lse_out = [None] * 2
-            for i in range_constexpr(2):
-                lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
+            is_owner = lane - 4 * (lane >> 2) == 0
+            lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(2)]
             whole4_left = lse_shape3 - (lane >> 2) - 32 * (warp & 3) - 16 * (warp >> 2)
-            lse_at = lse + Int64(s) * Int32(lse_stride0) + Int64(b) * Int32(lse_stride1) + Int64(h) * Int32(lse_stride2) + 4 * Int64((lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+            lse_at = (
+                lse + Int64(s) * Int32(lse_stride0) + Int64(b) * Int32(lse_stride1) + Int64(h) * Int32(lse_stride2)
+                + 4 * Int64((lane >> 2) + 32 * (warp & 3) + 16 * (warp >> 2))
+            )
             for i in range_constexpr(2):
-                store_global_4_f32(lse_at + 32 * i, lse_out[i : i + 1], ((8 * i) < whole4_left) & is_owner)
-        for last in cutlass.range(2, unroll=1):
+                store_global_4_f32(lse_at + 32 * i, lse_out[i : i + 1], (8 * i < whole4_left) & is_owner)
+
+        # The block must outlive the arrivals that are still on their way to it.
+        for last in cutlass.range(OPERAND_STAGES, unroll=1):
             mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
-            operand_phase = select_i32(operand_stage == 1, operand_phase ^ 1, operand_phase)
-            operand_stage = select_i32(operand_stage == 1, 0, operand_stage + 1)
+            operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)
         tma_store_wait_0()
-        sync_warps_256()
+        sync_warps_256_threads()
         if warp == 2:
             tcgen05_fence_after()
-            tmem_free_512(tensor_memory)
+            tmem_free_512_columns(tensor_memory)
 
 
 # ---- Host ----
@@ -1278,7 +1387,8 @@ def decode_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -1287,71 +1397,54 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def decode(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    keys_shape0: Int32,
-    keys_shape1: Int32,
-    keys_shape2: Int32,
-    keys_shape3: Int32,
-    keys: Int64,
-    keys_stride0: Int64,
-    keys_stride1: Int64,
-    keys_stride2: Int64,
-    values_shape0: Int32,
-    values_shape1: Int32,
-    values_shape2: Int32,
-    values_shape3: Int32,
-    values: Int64,
-    values_stride0: Int64,
-    values_stride1: Int64,
-    values_stride2: Int64,
-    table_shape1: Int32,
-    table: Int64,
-    table_stride0: Int64,
-    lens: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o_shape4: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    o_stride3: Int64,
-    lse_shape3: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    lse_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, keys_shape0: Int32, keys_shape1: Int32, keys_shape2: Int32, keys_shape3: Int32, keys: Int64,
+    keys_stride0: Int64, keys_stride1: Int64, keys_stride2: Int64, values_shape0: Int32, values_shape1: Int32,
+    values_shape2: Int32, values_shape3: Int32, values: Int64, values_stride0: Int64, values_stride1: Int64,
+    values_stride2: Int64, table_shape1: Int32, table: Int64, table_stride0: Int64, lens: Int64, o_shape0: Int32,
+    o_shape1: Int32, o_shape2: Int32, o_shape3: Int32, o_shape4: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64,
+    o_stride2: Int64, o_stride3: Int64, lse_shape3: Int32, lse: Int64, lse_stride0: Int64, lse_stride1: Int64,
+    lse_stride2: Int64, scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     o_map = tensor_map(
-        o, cutlass.Uint16, (o_shape4, o_shape3, o_shape2, o_shape1, o_shape0), (o_stride3, o_stride2, o_stride1, o_stride0,), box=(64, 16, 1, 1, 1), swizzle=128
+        o,
+        cutlass.Uint16,
+        (o_shape4, o_shape3, o_shape2, o_shape1, o_shape0),
+        (o_stride3, o_stride2, o_stride1, o_stride0),
+        box=(64, 16, 1, 1, 1),
+        swizzle=128
     )
     q_map = tensor_map(
-        q, cutlass.Uint16, (q_shape3, q_shape2, q_shape1, q_shape0), (q_stride2, q_stride1, q_stride0,), box=(64, 128, 1, 1), swizzle=128
+        q,
+        cutlass.Uint16,
+        (q_shape3, q_shape2, q_shape1, q_shape0),
+        (q_stride2, q_stride1, q_stride0),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     keys_map = tensor_map(
-        keys, cutlass.Uint16, (keys_shape3, keys_shape1, keys_shape2, keys_shape0), (keys_stride1, keys_stride2, keys_stride0,), box=(64, 16, 1, 1), swizzle=128
+        keys,
+        cutlass.Uint16,
+        (keys_shape3, keys_shape1, keys_shape2, keys_shape0),
+        (keys_stride1, keys_stride2, keys_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     values_map = tensor_map(
-        values, cutlass.Uint16, (values_shape3, values_shape1, values_shape2, values_shape0), (values_stride1, values_stride2, values_stride0,), box=(64, 16, 1, 1), swizzle=128
+        values,
+        cutlass.Uint16,
+        (values_shape3, values_shape1, values_shape2, values_shape0),
+        (values_stride1, values_stride2, values_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     decode_kernel(
-        o_map, q_map, keys_map, values_map, keys_shape0, keys_shape1, values_shape0, values_shape1, table_shape1,
-        table, table_stride0, lens, o_shape0, o_shape1, o_shape2, lse_shape3, lse, lse_stride0, lse_stride1,
-        lse_stride2, scale, processors
+        o_map, q_map, keys_map, values_map, keys_shape0, keys_shape1, values_shape0, values_shape1, table_shape1, table,
+        table_stride0, lens, o_shape0, o_shape1, o_shape2, lse_shape3, lse, lse_stride0, lse_stride1, lse_stride2,
+        scale, processors
     ).launch(
-        grid=(cutlass.min((o_shape1 * o_shape2) * o_shape0, processors), 1, 1),
+        grid=(cutlass.min(o_shape1 * o_shape2 * o_shape0, processors), 1, 1),
         block=(384, 1, 1),
         smem=174468,
         min_blocks_per_mp=1,

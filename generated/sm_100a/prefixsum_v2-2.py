@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -56,61 +57,51 @@ def store_global_16_f32(address, words, valid):
 
 
 @cute.kernel
-def running_totals_kernel(
-    totals_shape0: Int32,
-    totals: Int64,
-    running: Int64,
-):
+def running_totals_kernel(totals_shape0: Int32, totals: Int64, running: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", totals_shape0, totals, running)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
-    running_2 = [Float32(0.0)] * 1
+
+    # > kernel.py:19: for c in tw.loop(*totals.shape):
+    running_2 = Float32(0.0)
     c_iterations = totals_shape0 >> 6
     for c in cutlass.range(c_iterations, unroll=1):
+        # > kernel.py:20: running[c] = totals[c].cumsum(0)
         totals_tile = load_global_16_f32(totals + 4 * Int64(64 * c + 4 * (lane & 15)), True)
-        sums = [None] * 4
-        for i in range_constexpr(4):
-            sums[i] = totals_tile[i]
-        total = [None] * 1
+        sums = list(totals_tile)
         for j in range_constexpr(3):
             sums[j + 1] = sums[j] + sums[j + 1]
-        total[0] = sums[3]
-        before = [Float32(0.0)] * 1
-        total_2 = [Float32(0.0)] * 1
-        total_2[0] = total[0]
+        total = sums[3]
+        before = Float32(0.0)
+        total_2 = Float32(0.0)
+        total_2 = total
         for step in range_constexpr(4):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total_2[0], 1 << step)
-            before[0] = select_f32(((lane & (1 << step)) == 0) ^ True, other[0] + before[0], before[0])
-            total_2[0] = total_2[0] + other[0]
-        running_3 = [None] * 1
-        running_3[0] = total_2[0]
-        running_3[0] = running_3[0] + running_2[0]
-        before[0] = before[0] + running_2[0]
-        for i in range_constexpr(4):
-            sums[i] = sums[i] + before[0]
-        is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
+            other = shuffle_xor_f32(total_2, 1 << step)
+            before = select_f32(((lane & (1 << step)) == 0) ^ True, other + before, before)
+            total_2 = total_2 + other
+        running_3 = total_2
+        running_3 = running_3 + running_2
+        before = before + running_2
+        sums = [sums[i] + before for i in range(4)]
+        is_owner = (lane - (lane & 15) == 0) & (warp == 0)
         store_global_16_f32(running + 4 * Int64(64 * c + 4 * (lane & 15)), sums, is_owner)
-        running_2[0] = running_3[0]
+
+        # > kernel.py:19: for c in tw.loop(*totals.shape):
+        running_2 = running_3
 
 
 # ---- Host ----
 
 
 @cute.jit
-def running_totals(
-    totals_shape0: Int32,
-    totals: Int64,
-    running: Int64,
-):
+def running_totals(totals_shape0: Int32, totals: Int64, running: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    running_totals_kernel(
-        totals_shape0, totals, running
-    ).launch(
+    running_totals_kernel(totals_shape0, totals, running).launch(
         grid=(1, 1, 1),
         block=(64, 1, 1),
         smem=0,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -73,16 +74,10 @@ def store_global_16_f32(address, words, valid):
 
 
 @cute.kernel
-def running_sums_kernel(
-    x_shape0: Int32,
-    x: Int64,
-    running_shape0: Int32,
-    running: Int64,
-    y_shape0: Int32,
-    y: Int64,
-):
+def running_sums_kernel(x_shape0: Int32, x: Int64, running_shape0: Int32, running: Int64, y_shape0: Int32, y: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x, running_shape0, running, y_shape0, y)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -90,21 +85,25 @@ def running_sums_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:25: for c, t in tw.grid(tw.chunks(x.shape[0], CHUNK)):
     item = block
     c = item
-    number = c * Int32(4096)
-    t_start = number
-    number_2 = c - Int32(1)
-    running_tile = load_global_4_f32(running + 4 * Int64(number_2), (0 <= number_2) & (0 < (running_shape0 - number_2)))
-    number_3 = running_tile[0]
+    c_scaled = c * Int32(4096)
+    t_start = c_scaled
+
+    # > kernel.py:26: y[t] = running[c - 1] + x[t].cumsum(0)  # before the first, a load gives zero
+    c_difference = c - Int32(1)
+    running_tile = load_global_4_f32(
+        running + 4 * Int64(c_difference), (c_difference >= 0) & (running_shape0 - c_difference > 0)
+    )
+    running_value = running_tile[0]
     x_tile = [None] * 32
     x_left = x_shape0 - 4 * lane - 128 * warp - t_start
     x_at = x + 4 * Int64(4 * lane + 128 * warp + t_start)
     for i in range_constexpr(8):
-        x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 2048 * i, (512 * i) < x_left)
-    sums = [None] * 32
-    for i in range_constexpr(32):
-        sums[i] = x_tile[i]
+        x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 2048 * i, 512 * i < x_left)
+    sums = list(x_tile)
     total = [None] * 8
     for i in range_constexpr(8):
         for j in range_constexpr(3):
@@ -112,14 +111,12 @@ def running_sums_kernel(
         total[i] = sums[4 * i + 3]
     before = [Float32(0.0)] * 8
     total_2 = [Float32(0.0)] * 8
-    for i in range_constexpr(8):
-        total_2[i] = total[i]
+    total_2 = list(total)
     for step in range_constexpr(5):
         for i in range_constexpr(8):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-            before[i] = select_f32(((lane & (1 << step)) == 0) ^ True, other[0] + before[i], before[i])
-            total_2[i] = total_2[i] + other[0]
+            other = shuffle_xor_f32(total_2[i], 1 << step)
+            before[i] = select_f32(((lane & (1 << step)) == 0) ^ True, other + before[i], before[i])
+            total_2[i] = total_2[i] + other
     before_2 = [Float32(0.0)] * 8
     total_3 = [Float32(0.0)] * 8
     sync_block()
@@ -133,41 +130,27 @@ def running_sums_kernel(
             before_2[i] = select_f32(warp == j, total_3[i], before_2[i])
             total_3[i] = total_3[i] + other[0]
     before_3 = [Float32(0.0)] * 8
-    total_4 = [Float32(0.0)] * 1
+    total_4 = Float32(0.0)
     for j in range_constexpr(8):
-        before_3[j] = total_4[0]
-        total_4[0] = total_4[0] + total_3[j]
-    for i in range_constexpr(8):
-        before_2[i] = before_2[i] + before_3[i]
-    for i in range_constexpr(8):
-        before[i] = before[i] + before_2[i]
-    for i in range_constexpr(32):
-        sums[i] = sums[i] + before[i // 4]
-    y_out = [None] * 32
-    for i in range_constexpr(32):
-        y_out[i] = number_3 + sums[i]
+        before_3[j] = total_4
+        total_4 = total_4 + total_3[j]
+    before_2 = [before_2[i] + before_3[i] for i in range(8)]
+    before = [before[i] + before_2[i] for i in range(8)]
+    sums = [sums[i] + before[i // 4] for i in range(32)]
+    y_out = [running_value + sums[i] for i in range(32)]
     y_left = y_shape0 - 4 * lane - 128 * warp - t_start
     y_at = y + 4 * Int64(4 * lane + 128 * warp + t_start)
     for i in range_constexpr(8):
-        store_global_16_f32(y_at + 2048 * i, y_out[4 * i : 4 * i + 4], (512 * i) < y_left)
+        store_global_16_f32(y_at + 2048 * i, y_out[4 * i : 4 * i + 4], 512 * i < y_left)
 
 
 # ---- Host ----
 
 
 @cute.jit
-def running_sums(
-    x_shape0: Int32,
-    x: Int64,
-    running_shape0: Int32,
-    running: Int64,
-    y_shape0: Int32,
-    y: Int64,
-):
+def running_sums(x_shape0: Int32, x: Int64, running_shape0: Int32, running: Int64, y_shape0: Int32, y: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    running_sums_kernel(
-        x_shape0, x, running_shape0, running, y_shape0, y
-    ).launch(
+    running_sums_kernel(x_shape0, x, running_shape0, running, y_shape0, y).launch(
         grid=((x_shape0 + 4095) >> 12, 1, 1),
         block=(128, 1, 1),
         smem=128,

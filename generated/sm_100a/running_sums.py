@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -68,16 +69,10 @@ def store_global_16_f32(address, words, valid):
 
 
 @cute.kernel
-def running_sums_kernel(
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-):
+def running_sums_kernel(x_shape1: Int32, x: Int64, x_stride0: Int64, y_shape1: Int32, y: Int64, y_stride0: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, x, x_stride0, y_shape1, y, y_stride0)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -85,19 +80,22 @@ def running_sums_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m in tw.grid(x.shape[0]):
     item = block
     m0 = item
-    running = [Float32(0.0)] * 1
+
+    # > kernel.py:11: for n in tw.loop(x.shape[1]):
+    running = Float32(0.0)
     n_iterations = (x_shape1 + 8191) >> 13
     for n in cutlass.range(n_iterations, unroll=1):
+        # > kernel.py:12: y[m, n] = x[m, n].cumsum(1)
         x_tile = [None] * 32
         n_left = x_shape1 - 8192 * n - 4 * lane - 128 * warp
         x_at = x + Int64(m0) * Int32(x_stride0) + 4 * Int64(8192 * n + 4 * lane + 128 * warp)
         for i in range_constexpr(8):
-            x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 4096 * i, (1024 * i) < n_left)
-        sums = [None] * 32
-        for i in range_constexpr(32):
-            sums[i] = x_tile[i]
+            x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 4096 * i, 1024 * i < n_left)
+        sums = list(x_tile)
         total = [None] * 8
         for i in range_constexpr(8):
             for j in range_constexpr(3):
@@ -105,14 +103,12 @@ def running_sums_kernel(
             total[i] = sums[4 * i + 3]
         before = [Float32(0.0)] * 8
         total_2 = [Float32(0.0)] * 8
-        for i in range_constexpr(8):
-            total_2[i] = total[i]
+        total_2 = list(total)
         for step in range_constexpr(5):
             for i in range_constexpr(8):
-                other = [None] * 1
-                other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                before[i] = select_f32(((lane & (1 << step)) == 0) ^ True, other[0] + before[i], before[i])
-                total_2[i] = total_2[i] + other[0]
+                other = shuffle_xor_f32(total_2[i], 1 << step)
+                before[i] = select_f32(((lane & (1 << step)) == 0) ^ True, other + before[i], before[i])
+                total_2[i] = total_2[i] + other
         before_2 = [Float32(0.0)] * 8
         total_3 = [Float32(0.0)] * 8
         sync_block()
@@ -126,26 +122,23 @@ def running_sums_kernel(
                 before_2[i] = select_f32(warp == j, total_3[i], before_2[i])
                 total_3[i] = total_3[i] + other[0]
         before_3 = [Float32(0.0)] * 8
-        total_4 = [Float32(0.0)] * 1
+        total_4 = Float32(0.0)
         for j in range_constexpr(8):
-            before_3[j] = total_4[0]
-            total_4[0] = total_4[0] + total_3[j]
-        running_2 = [None] * 1
-        running_2[0] = total_4[0]
-        running_2[0] = running_2[0] + running[0]
-        for i in range_constexpr(8):
-            before_3[i] = before_3[i] + running[0]
-        for i in range_constexpr(8):
-            before_2[i] = before_2[i] + before_3[i]
-        for i in range_constexpr(8):
-            before[i] = before[i] + before_2[i]
-        for i in range_constexpr(32):
-            sums[i] = sums[i] + before[i // 4]
+            before_3[j] = total_4
+            total_4 = total_4 + total_3[j]
+        running_2 = total_4
+        running_2 = running_2 + running
+        before_3 = [before_3[i] + running for i in range(8)]
+        before_2 = [before_2[i] + before_3[i] for i in range(8)]
+        before = [before[i] + before_2[i] for i in range(8)]
+        sums = [sums[i] + before[i // 4] for i in range(32)]
         n_left_2 = y_shape1 - 8192 * n - 4 * lane - 128 * warp
         y_at = y + Int64(m0) * Int32(y_stride0) + 4 * Int64(8192 * n + 4 * lane + 128 * warp)
         for i in range_constexpr(8):
-            store_global_16_f32(y_at + 4096 * i, sums[4 * i : 4 * i + 4], (1024 * i) < n_left_2)
-        running[0] = running_2[0]
+            store_global_16_f32(y_at + 4096 * i, sums[4 * i : 4 * i + 4], 1024 * i < n_left_2)
+
+        # > kernel.py:11: for n in tw.loop(x.shape[1]):
+        running = running_2
 
 
 # ---- Host ----
@@ -153,18 +146,10 @@ def running_sums_kernel(
 
 @cute.jit
 def running_sums(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, y_shape1: Int32, y: Int64, y_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    running_sums_kernel(
-        x_shape1, x, x_stride0, y_shape1, y, y_stride0
-    ).launch(
+    running_sums_kernel(x_shape1, x, x_stride0, y_shape1, y, y_stride0).launch(
         grid=(x_shape0, 1, 1),
         block=(256, 1, 1),
         smem=256,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -113,16 +114,11 @@ def store_global_16_i32(address, words, valid):
 
 
 @cute.kernel
-def softmax_kernel(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    total_parts: Int64,
-    top_parts: Int64,
-):
+def softmax_kernel(x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, total_parts: Int64, top_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, total_parts, top_parts)
+
+    TOTAL_BUFFER = 32
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -130,71 +126,79 @@ def softmax_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:12: for m in tw.grid(x.shape[0]):
     m_tiles = x_shape0
     item = block
     longer = floordiv_plain(item, m_tiles)
     plane = item - longer * m_tiles
     part = longer
     m0 = plane
-    number = part * ((((x_shape1 + 8191) >> 13) + 31) >> 5)
-    number_2 = cutlass.min(number, (x_shape1 + 8191) >> 13)
-    n_first = number_2
-    number_3 = ((x_shape1 + 8191) >> 13) - number_2
-    number_4 = cutlass.min((((x_shape1 + 8191) >> 13) + 31) >> 5, number_3)
-    number_5 = number_2 + number_4
-    n_last = number_5
+
+    # > kernel.py:14: for n in tw.loop(x.shape[1]):
+    part_scaled = part * ((((x_shape1 + 8191) >> 13) + 31) >> 5)
+    part_min = cutlass.min(part_scaled, (x_shape1 + 8191) >> 13)
+    n_first = part_min
+    part_difference = ((x_shape1 + 8191) >> 13) - part_min
+    part_min_2 = cutlass.min((((x_shape1 + 8191) >> 13) + 31) >> 5, part_difference)
+    part_sum = part_min + part_min_2
+    n_last = part_sum
     total = [Float32(0.0)] * 1
-    top = [Float32(float("-inf"))] * 1
+
+    # > kernel.py:13: top, total = tw.full(m, value=LOWEST), tw.zeros(m)
+    top = [Float32(-3.4028234663852886e+38)] * 1
+
+    # > kernel.py:14: for n in tw.loop(x.shape[1]):
     n_iterations = ((cutlass.min(8192 * n_last, x_shape1) + 8191) >> 13) - n_first
     for n in cutlass.range(n_iterations, unroll=1):
-        tile = [None] * 32
+        # > kernel.py:15: new_top = tw.maximum(top, x[m, n].max(1))
         x_tile = [None] * 16
         n_left = cutlass.min(8192 * n_last, x_shape1) - 8192 * n_first - 8192 * n - 8 * lane - 256 * warp
         x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(8192 * n_first + 8192 * n + 8 * lane + 256 * warp)
         for i in range_constexpr(4):
-            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, (2048 * i) < n_left)
-        for i in range_constexpr(32):
-            tile[i] = widen_bf16(x_tile[i // 2] >> (16 * (i % 2)))
-        tile_2 = [None] * 32
+            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, 2048 * i < n_left)
+        x_f32 = [widen_bf16(x_tile[i // 2] >> (16 * (i % 2))) for i in range(32)]
         n_first_2 = 8192 * n_first + 8192 * n + 8 * lane + 256 * warp
+        n_inside = [n_first_2 + i % 8 + 2048 * (i // 8) < x_shape1 for i in range(32)]
+        x_max = [Float32(NAN)] * 1
         for i in range_constexpr(32):
-            tile_2[i] = (n_first_2 + i % 8 + 2048 * (i // 8)) < x_shape1
-        total_2 = [Float32(float("nan"))] * 1
-        for i in range_constexpr(32):
-            total_2[0] = max_f32(total_2[0], select_f32(tile_2[i], tile[i], Float32(float("nan"))))
+            x_max[0] = max_f32(x_max[0], select_f32(n_inside[i], x_f32[i], Float32(NAN)))
         for step in range_constexpr(5):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total_2[0], 1 << step)
-            total_2[0] = max_f32(total_2[0], other[0])
+            other = shuffle_xor_f32(x_max[0], 1 << step)
+            x_max[0] = max_f32(x_max[0], other)
         sync_block()
-        store_shared_4_f32(shared + 4 * warp, total_2)
+        store_shared_4_f32(shared + 4 * warp, x_max)
         sync_block()
-        total_2[0] = Float32(float("nan"))
+        x_max[0] = Float32(NAN)
         for j in range_constexpr(8):
             other = load_shared_4_f32(shared + 4 * j)
-            total_2[0] = max_f32(total_2[0], other[0])
-        new_top = [None] * 1
-        new_top[0] = max_f32(top[0], total_2[0])
-        tile_3 = [None] * 1
-        tile_3[0] = select_f32(new_top[0] == Float32(float("-inf")), Float32(0.0), new_top[0])
-        total_3 = [Float32(0.0)] * 1
+            x_max[0] = max_f32(x_max[0], other[0])
+        new_top = max_f32(top[0], x_max[0])
+        new_top_chosen = select_f32(new_top == Float32(-INF), Float32(0.0), new_top)
+
+        # > kernel.py:16: total = total * tw.exp(top - new_top) + tw.exp(x[m, n] - new_top[:, None]).sum(1)
+        x_sum = Float32(0.0)
         for i in range_constexpr(32):
-            total_3[0] = total_3[0] + select_f32(tile_2[i], falling_exp(tile[i] - tile_3[0]), Float32(0.0))
-        total_4 = [None] * 1
-        total_4[0] = (total[0] * Float32(cute.math.exp(top[0] - tile_3[0]))) + total_3[0]
-        total[0] = total_4[0]
-        top[0] = new_top[0]
+            x_sum = x_sum + select_f32(n_inside[i], falling_exp(x_f32[i] - new_top_chosen), Float32(0.0))
+        total_2 = total[0] * Float32(cute.math.exp(top[0] - new_top_chosen)) + x_sum
+
+        # > kernel.py:14: for n in tw.loop(x.shape[1]):
+        total[0] = total_2
+        top[0] = new_top
+
+    # > kernel.py:16: total = total * tw.exp(top - new_top) + tw.exp(x[m, n] - new_top[:, None]).sum(1)
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = total[0] + other[0]
+        other = shuffle_xor_f32(total[0], 1 << step)
+        total[0] = total[0] + other
     sync_block()
-    store_shared_4_f32(shared + 4 * warp + 32, total)
+    store_shared_4_f32(shared + 4 * warp + TOTAL_BUFFER, total)
     sync_block()
     total[0] = Float32(0.0)
     for j in range_constexpr(8):
-        other = load_shared_4_f32(shared + 4 * j + 32)
+        other = load_shared_4_f32(shared + 4 * j + TOTAL_BUFFER)
         total[0] = total[0] + other[0]
+
+    # > kernel.py:14: for n in tw.loop(x.shape[1]):
     is_owner = (lane == 0) & (warp == 0)
     store_global_4_f32(total_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), total, is_owner)
     is_owner_2 = (lane == 0) & (warp == 0)
@@ -203,85 +207,79 @@ def softmax_kernel(
 
 @cute.kernel
 def join_n(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y: Int64,
-    y_stride0: Int64,
-    total_parts: Int64,
-    top_parts: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, y: Int64, y_stride0: Int64, total_parts: Int64,
+    top_parts: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, y, y_stride0)
     ptx("", total_parts, top_parts)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:12: for m in tw.grid(x.shape[0]):
     m_tiles = x_shape0
     item = block
     longer = floordiv_plain(item, m_tiles)
     plane = item - longer * m_tiles
     part = longer
     m0 = plane
+
+    # > kernel.py:14: for n in tw.loop(x.shape[1]):
     total = load_global_4_f32(total_parts + lane * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), True)
     top = load_global_4_f32(top_parts + lane * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), True)
-    total_2 = [Float32(float("nan"))] * 1
-    total_2[0] = max_f32(total_2[0], top[0])
+    top_max = Float32(NAN)
+    top_max = max_f32(top_max, top[0])
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total_2[0], 1 << step)
-        total_2[0] = max_f32(total_2[0], other[0])
-    top_2 = [None] * 1
-    top_2[0] = max_f32(Float32(float("-inf")), total_2[0])
-    tile = [None] * 1
-    tile[0] = select_f32(top_2[0] == Float32(float("-inf")), Float32(0.0), top_2[0])
-    total_3 = [Float32(0.0)] * 1
-    total_3[0] = total_3[0] + (total[0] * falling_exp(top[0] - tile[0]))
+        other = shuffle_xor_f32(top_max, 1 << step)
+        top_max = max_f32(top_max, other)
+    top_2 = max_f32(Float32(-3.4028234663852886e+38), top_max)
+    top_chosen = select_f32(top_2 == Float32(-INF), Float32(0.0), top_2)
+    total_sum = Float32(0.0)
+    total_sum = total_sum + total[0] * falling_exp(top[0] - top_chosen)
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total_3[0], 1 << step)
-        total_3[0] = total_3[0] + other[0]
-    total_4 = [None] * 1
-    total_4[0] = (Float32(0.0) * Float32(cute.math.exp(Float32(float("-inf")) - tile[0]))) + total_3[0]
-    number = part * ((((x_shape1 + 8191) >> 13) + 31) >> 5)
-    number_2 = cutlass.min(number, (x_shape1 + 8191) >> 13)
-    n_first = number_2
-    number_3 = ((x_shape1 + 8191) >> 13) - number_2
-    number_4 = cutlass.min((((x_shape1 + 8191) >> 13) + 31) >> 5, number_3)
-    number_5 = number_2 + number_4
-    n_last = number_5
+        other = shuffle_xor_f32(total_sum, 1 << step)
+        total_sum = total_sum + other
+    total_2 = Float32(0.0) * Float32(cute.math.exp(Float32(-3.4028234663852886e+38) - top_chosen)) + total_sum
+
+    # > kernel.py:18: for n in tw.loop(x.shape[1]):
+    part_scaled = part * ((((x_shape1 + 8191) >> 13) + 31) >> 5)
+    part_min = cutlass.min(part_scaled, (x_shape1 + 8191) >> 13)
+    n_first = part_min
+    part_difference = ((x_shape1 + 8191) >> 13) - part_min
+    part_min_2 = cutlass.min((((x_shape1 + 8191) >> 13) + 31) >> 5, part_difference)
+    part_sum = part_min + part_min_2
+    n_last = part_sum
     n_iterations = ((cutlass.min(8192 * n_last, x_shape1) + 8191) >> 13) - n_first
     for n in cutlass.range(n_iterations, unroll=1):
+        # > kernel.py:19: y[m, n] = tw.exp(x[m, n] - top[:, None]) / total[:, None]
         x_tile = [None] * 16
         n_left = cutlass.min(8192 * n_last, x_shape1) - 8192 * n_first - 8192 * n - 8 * lane - 256 * warp
         x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(8192 * n_first + 8192 * n + 8 * lane + 256 * warp)
         for i in range_constexpr(4):
-            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, (2048 * i) < n_left)
-        common = [None] * 1
-        common[0] = abs_f32(total_4[0])
-        common_2 = [None] * 1
-        common_2[0] = common[0] < Float32(5.421010862427522e-20)
-        common_3 = [None] * 1
-        common_3[0] = Float32(1.8446744073709552e+19) < common[0]
-        common_4 = [None] * 1
-        common_4[0] = select_f32(common_3[0], Float32(5.421010862427522e-20), Float32(1.0))
-        common_5 = [None] * 1
-        common_5[0] = select_f32(common_2[0], Float32(1.8446744073709552e+19), common_4[0])
-        common_6 = [None] * 1
-        common_6[0] = total_4[0] * common_5[0]
-        common_7 = [None] * 1
-        common_7[0] = div_f32(Float32(1.0), common_6[0])
-        y_out = [None] * 16
-        for i in range_constexpr(16):
-            y_out[i] = pack_bf16((Float32(cute.math.exp(widen_bf16(x_tile[i]) - top_2[0])) * common_5[0]) * common_7[0], (Float32(cute.math.exp(widen_bf16(x_tile[i] >> 16) - top_2[0])) * common_5[0]) * common_7[0])
+            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, 2048 * i < n_left)
+        total_abs = abs_f32(total_2)
+        total_test = total_abs < Float32(5.421010862427522e-20)
+        total_test_2 = total_abs > Float32(1.8446744073709552e+19)
+        total_chosen = select_f32(total_test_2, Float32(5.421010862427522e-20), Float32(1.0))
+        total_chosen_2 = select_f32(total_test, Float32(1.8446744073709552e+19), total_chosen)
+        total_scaled = total_2 * total_chosen_2
+        total_quotient = div_f32(Float32(1.0), total_scaled)
+        y_out = [
+            pack_bf16(
+                Float32(cute.math.exp(widen_bf16(x_tile[i]) - top_2)) * total_chosen_2 * total_quotient,
+                Float32(cute.math.exp(widen_bf16(x_tile[i] >> 16) - top_2)) * total_chosen_2 * total_quotient
+            )
+            for i in range(16)
+        ]
         n_left_2 = cutlass.min(8192 * n_last, x_shape1) - 8192 * n_first - 8192 * n - 8 * lane - 256 * warp
         y_at = y + Int64(m0) * Int32(y_stride0) + 2 * Int64(8192 * n_first + 8192 * n + 8 * lane + 256 * warp)
         for i in range_constexpr(4):
-            store_global_16_i32(y_at + 4096 * i, y_out[4 * i : 4 * i + 4], (2048 * i) < n_left_2)
+            store_global_16_i32(y_at + 4096 * i, y_out[4 * i : 4 * i + 4], 2048 * i < n_left_2)
 
 
 # ---- Host ----
@@ -289,29 +287,19 @@ def join_n(
 
 @cute.jit
 def softmax(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y: Int64,
-    y_stride0: Int64,
-    total_parts: Int64,
-    top_parts: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, y: Int64, y_stride0: Int64, total_parts: Int64,
+    top_parts: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     # total_parts is a workspace of 128 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
     # top_parts is a workspace of 128 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
-    softmax_kernel(
-        x_shape0, x_shape1, x, x_stride0, total_parts, top_parts
-    ).launch(
+    softmax_kernel(x_shape0, x_shape1, x, x_stride0, total_parts, top_parts).launch(
         grid=(32 * x_shape0, 1, 1),
         block=(256, 1, 1),
         smem=64,
         use_pdl=True,
     )
-    join_n(
-        x_shape0, x_shape1, x, x_stride0, y, y_stride0, total_parts, top_parts
-    ).launch(
+    join_n(x_shape0, x_shape1, x, x_stride0, y, y_stride0, total_parts, top_parts).launch(
         grid=(32 * x_shape0, 1, 1),
         block=(256, 1, 1),
         smem=0,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -52,41 +53,12 @@ def load_global_4_i32(address, valid):
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
 
 
-def load_global_16_f32(address, valid):
-    zeros = [Float32(0)] * 4
-    return ptx("@$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address, valid, updates=zeros)
-
-
-def select_f32(condition, x, y):
-    return Float32(cutlass.select_(Boolean(condition), Float32(x), Float32(y)))
-
-
-def sync_block():
-    ptx("bar.sync 0;")
-
-
-def store_shared_16_f32(address, words):
-    ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
-
-
-def load_shared_4_f32(address):
-    return ptx("ld.shared.b32 $0, [$1];", address, outputs=[Float32] * 1)
-
-
 def select_i32(condition, x, y):
     return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
-def min_f32(x, y):
-    return ptx("min.f32 $0, $1, $2;", x, y, outputs=[Float32], pure=True)[0]
-
-
-def bits_f32(x):
-    return ptx("mov.b32 $0, $1;", x, outputs=[Int32], pure=True)[0]
-
-
-def shuffle_xor_i32(value, mask):
-    return cute.arch.shuffle_sync_bfly(value, mask)
+def sync_block():
+    ptx("bar.sync 0;")
 
 
 def store_shared_4_i32(address, words):
@@ -97,12 +69,12 @@ def load_shared_4_i32(address):
     return ptx("ld.shared.b32 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def from_bits_i32(word):
-    return ptx("mov.b32 $0, $1;", word, outputs=[Float32], pure=True)[0]
+def shuffle_xor_i32(value, mask):
+    return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def store_global_16_f32(address, words, valid):
-    ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
+def store_global_4_i32(address, words, valid):
+    ptx("@$1 st.global.b32 [$0], $2;", address, valid, *words)
 
 
 # ---- Kernels ----
@@ -110,15 +82,12 @@ def store_global_16_f32(address, words, valid):
 
 @cute.kernel
 def merge_kernel(
-    x_shape0: Int32,
-    x: Int64,
-    cuts: Int64,
-    y_shape0: Int32,
-    y: Int64,
-    run: Int32,
+    keys_shape0: Int32, keys: Int64, cuts_shape0: Int32, cuts: Int64, y_shape0: Int32, y: Int64, run: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
-    ptx("", x_shape0, x, cuts, y_shape0, y, run)
+    ptx("", keys_shape0, keys, cuts_shape0, cuts, y_shape0, y)
+    ptx("", run)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -126,430 +95,256 @@ def merge_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:56: for c in tw.grid(tw.each(cuts.shape[0])):
     item = block
     c = item
-    number = c * Int32(512)
-    number_2 = Int32(2) * run
-    before = mod_i32(number, number_2)
-    left = number - before
-    cuts_tile = load_global_4_i32(cuts + 4 * Int64(c), True)
-    number_3 = cuts_tile[0]
-    number_4 = left + number_3
-    number_5 = Int32(0) + number_4
-    number_6 = left + run
-    number_7 = cutlass.min(number_6, x_shape0)
-    first = number_5
-    number_8 = number_6 + before
-    number_9 = number_8 - number_3
-    number_10 = Int32(0) + number_9
-    number_11 = left + number_2
-    number_12 = cutlass.min(number_11, x_shape0)
-    first_2 = number_10
-    theirs = [None] * 4
-    places = [None] * 4
-    whole512_first = 4 * lane + 128 * warp
-    for i in range_constexpr(4):
-        places[i] = whole512_first + i
-    x_tile = load_global_16_f32(
-        x + 4 * Int64(4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first_2 >> 2), -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first_2 >> 2), -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 128 * warp - cutlass.min(cutlass.max(4 * (first_2 >> 2), -512), 4 * (x_shape0 >> 2)))),
+
+    # > kernel.py:57: places = tw.arange(2)
+    places = [Int32(i) for i in range(2)]
+    places_2 = warp >> 1
+    places_3 = warp & 1
+    places_4 = lane >> 4
+    places_5 = (lane >> 3) & 1
+    places_6 = (lane >> 2) & 1
+    places_7 = (lane >> 1) & 1
+    places_8 = lane & 1
+
+    # > kernel.py:59: places = 2 * places[..., None] + tw.arange(2)
+    places_tile = list(places)
+    places_tile_2 = list(places)
+    places_tile_3 = places_2
+    places_tile_4 = places_3
+    places_tile_5 = list(places)
+    places_tile_6 = list(places)
+    places_tile_7 = places_4
+    places_tile_8 = places_5
+    places_tile_9 = places_6
+    places_tile_10 = places_7
+    places_tile_11 = places_8
+    places_scaled = [Int32(2) * places[i] for i in range(2)]
+    places_10 = [places_scaled[i % 2] + places_tile[i // 2] for i in range(4)]
+    places_scaled_2 = [Int32(2) * places_10[i] for i in range(4)]
+    places_11 = [places_scaled_2[i % 2 + 2 * (i // 4)] + places_tile_2[i // 2 % 2] for i in range(8)]
+    places_scaled_3 = [Int32(2) * places_11[i] for i in range(8)]
+    places_12 = [places_scaled_3[i] + places_tile_3 for i in range(8)]
+    places_scaled_4 = [Int32(2) * places_12[i] for i in range(8)]
+    places_13 = [places_scaled_4[i] + places_tile_4 for i in range(8)]
+    places_scaled_5 = [Int32(2) * places_13[i] for i in range(8)]
+    places_14 = [places_scaled_5[i % 8] + places_tile_5[i // 8] for i in range(16)]
+    places_scaled_6 = [Int32(2) * places_14[i] for i in range(16)]
+    places_15 = [places_scaled_6[i % 8 + 8 * (i // 16)] + places_tile_6[i // 8 % 2] for i in range(32)]
+    places_16 = [Int32(2) * places_15[i] + places_tile_7 for i in range(32)]
+    places_17 = [Int32(2) * places_16[i] + places_tile_8 for i in range(32)]
+    places_18 = [Int32(2) * places_17[i] + places_tile_9 for i in range(32)]
+    places_19 = [Int32(2) * places_18[i] + places_tile_10 for i in range(32)]
+    places_9 = [Int32(2) * places_19[i] + places_tile_11 for i in range(32)]
+
+    # > kernel.py:60: before = c * CHUNK % (2 * run)
+    c_scaled = c * Int32(4096)
+    run_scaled = Int32(2) * run
+    before = mod_i32(c_scaled, run_scaled)
+
+    # > kernel.py:61: left, cut = c * CHUNK - before, tw.where(before == 0, 0, cuts[c - 1])
+    left = c_scaled - before
+    before_test = before == Int32(0)
+    c_difference = c - Int32(1)
+    cuts_tile = load_global_4_i32(
+        cuts + 4 * Int64(c_difference), (c_difference >= 0) & (cuts_shape0 - c_difference > 0)
     )
-    x_tile_2 = load_global_16_f32(
-        x + 4 * Int64(4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first_2 >> 2) + 4, -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first_2 >> 2) + 4, -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 128 * warp - cutlass.min(cutlass.max(4 * (first_2 >> 2) + 4, -512), 4 * (x_shape0 >> 2)))),
-    )
-    x_tile_3 = [None] * 4
-    word = select_f32(((first_2 >> 1) & 1) == 0, x_tile[0], x_tile[2])
-    word_2 = select_f32(((first_2 >> 1) & 1) == 0, x_tile[1], x_tile[3])
-    word_3 = select_f32(((first_2 >> 1) & 1) == 0, x_tile[2], x_tile_2[0])
-    word_4 = select_f32(((first_2 >> 1) & 1) == 0, x_tile[3], x_tile_2[1])
-    word_5 = select_f32(((first_2 >> 1) & 1) == 0, x_tile_2[0], x_tile_2[2])
-    word_6 = select_f32((first_2 & 1) == 0, word, word_2)
-    word_7 = select_f32((first_2 & 1) == 0, word_2, word_3)
-    word_8 = select_f32((first_2 & 1) == 0, word_3, word_4)
-    word_9 = select_f32((first_2 & 1) == 0, word_4, word_5)
-    x_tile_3[0] = word_6
-    x_tile_3[1] = word_7
-    x_tile_3[2] = word_8
-    x_tile_3[3] = word_9
-    for i in range_constexpr(4):
-        theirs[i] = select_f32((number_9 + places[i]) < number_12, x_tile_3[i], Float32(float("inf")))
-    tile = [None] * 4
-    places_2 = [None] * 4
-    whole512_first_2 = 4 * lane + 128 * warp
-    for i in range_constexpr(4):
-        places_2[i] = whole512_first_2 + i
-    for i in range_constexpr(4):
-        tile[i] = (places_2[i] * Int32(-1)) + Int32(511)
-    sync_block()
-    store_shared_16_f32(shared + 16 * lane + 512 * warp, theirs)
-    sync_block()
-    gathered = [None] * 4
-    for i in range_constexpr(4):
-        position = tile[i]
-        is_inside = (0 <= position) & (position < 512)
-        gathered[i : i + 1] = load_shared_4_f32(shared + 4 * select_i32(is_inside, position, 0))
-        gathered[i] = select_f32(is_inside, gathered[i], Float32(0.0))
-    keys = [None] * 4
-    places_3 = [None] * 4
-    whole512_first_3 = 4 * lane + 128 * warp
-    for i in range_constexpr(4):
-        places_3[i] = whole512_first_3 + i
-    x_tile_4 = load_global_16_f32(
-        x + 4 * Int64(4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first >> 2), -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first >> 2), -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 128 * warp - cutlass.min(cutlass.max(4 * (first >> 2), -512), 4 * (x_shape0 >> 2)))),
-    )
-    x_tile_5 = load_global_16_f32(
-        x + 4 * Int64(4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first >> 2) + 4, -512), 4 * (x_shape0 >> 2))),
-        (0 <= (4 * lane + 128 * warp + cutlass.min(cutlass.max(4 * (first >> 2) + 4, -512), 4 * (x_shape0 >> 2)))) & (0 < (x_shape0 - 4 * lane - 128 * warp - cutlass.min(cutlass.max(4 * (first >> 2) + 4, -512), 4 * (x_shape0 >> 2)))),
-    )
-    x_tile_6 = [None] * 4
-    word_10 = select_f32(((first >> 1) & 1) == 0, x_tile_4[0], x_tile_4[2])
-    word_11 = select_f32(((first >> 1) & 1) == 0, x_tile_4[1], x_tile_4[3])
-    word_12 = select_f32(((first >> 1) & 1) == 0, x_tile_4[2], x_tile_5[0])
-    word_13 = select_f32(((first >> 1) & 1) == 0, x_tile_4[3], x_tile_5[1])
-    word_14 = select_f32(((first >> 1) & 1) == 0, x_tile_5[0], x_tile_5[2])
-    word_15 = select_f32((first & 1) == 0, word_10, word_11)
-    word_16 = select_f32((first & 1) == 0, word_11, word_12)
-    word_17 = select_f32((first & 1) == 0, word_12, word_13)
-    word_18 = select_f32((first & 1) == 0, word_13, word_14)
-    x_tile_6[0] = word_15
-    x_tile_6[1] = word_16
-    x_tile_6[2] = word_17
-    x_tile_6[3] = word_18
-    ours = [None] * 4
-    for i in range_constexpr(4):
-        ours[i] = select_f32((number_4 + places_3[i]) < number_7, x_tile_6[i], Float32(float("inf")))
-    common = [None] * 4
-    for i in range_constexpr(4):
-        common[i] = min_f32(ours[i], gathered[i])
-    common_2 = [None] * 4
-    for i in range_constexpr(4):
-        common_2[i] = bits_f32(common[i])
-    for i in range_constexpr(4):
-        keys[i] = select_i32(common[i] == common[i], (common_2[i] & Int32(0x7FFFFFFF)) ^ (common_2[i] >> Int32(31)), Int32(0x7FFFFFFF))
-    keys_2 = [None] * 4
-    for i in range_constexpr(4):
-        keys_2[i] = keys[i]
+    cuts_value = cuts_tile[0]
+    cut = select_i32(before_test, Int32(0), cuts_value)
+
+    # > kernel.py:62: rising, falling = left + cut + places, left + run + before - cut + CHUNK - 1 - places
+    left_sum = left + cut
+    left_sum_2 = left + run
+    before_sum = left_sum_2 + before
+    cut_difference = before_sum - cut
+    cut_sum = cut_difference + Int32(4096)
+    cut_difference_2 = cut_sum - Int32(1)
+
+    # > kernel.py:63: chunk = key_at(keys, tw.where(places < cuts[c] - cut, rising, falling))
+    cuts_tile_2 = load_global_4_i32(cuts + 4 * Int64(c), True)
+    cuts_value_2 = cuts_tile_2[0]
+    cuts_difference = cuts_value_2 - cut
+
+    # > kernel.py:62: rising, falling = left + cut + places, left + run + before - cut + CHUNK - 1 - places
+    rising = [left_sum + places_9[i] for i in range(32)]
+    falling = [cut_difference_2 - places_9[i] for i in range(32)]
+
+    # > kernel.py:63: chunk = key_at(keys, tw.where(places < cuts[c] - cut, rising, falling))
+    rising_chosen = [select_i32(places_9[i] < cuts_difference, rising[i], falling[i]) for i in range(32)]
+
+    # > kernel.py:23: return tw.where(at < keys.shape[0], keys[at], GREATEST)
+    keys_tile = [None] * 32
+    for i in range_constexpr(32):
+        keys_tile[i : i + 1] = load_global_4_i32(
+            keys + 4 * Int64(rising_chosen[i]), (rising_chosen[i] >= 0) & (rising_chosen[i] < keys_shape0)
+        )
+    chunk = [select_i32(rising_chosen[i] < keys_shape0, keys_tile[i], Int32(0x7FFFFFFF)) for i in range(32)]
+
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    keys_2 = list(chunk)
+    keys_3 = list(keys_2)
+
     # Runs of 2.
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 4.
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 3])
-        keys_2[i ^ 3] = cutlass.max(keys_2[i], keys_2[i ^ 3])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 8.
-    others = [None] * 4
-    for i in range_constexpr(4):
-        others[i] = shuffle_xor_i32(keys_2[i ^ 3], 1)
-    is_upper = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others[i] < keys_2[i]) ^ is_upper
-        keys_2[i] = select_i32(takes, others[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 16.
-    others_2 = [None] * 4
-    for i in range_constexpr(4):
-        others_2[i] = shuffle_xor_i32(keys_2[i ^ 3], 3)
-    is_upper_2 = ((lane >> 1) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_2[i] < keys_2[i]) ^ is_upper_2
-        keys_2[i] = select_i32(takes, others_2[i], keys_2[i])
-    others_3 = [None] * 4
-    for i in range_constexpr(4):
-        others_3[i] = shuffle_xor_i32(keys_2[i], 1)
-    is_upper_3 = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_3[i] < keys_2[i]) ^ is_upper_3
-        keys_2[i] = select_i32(takes, others_3[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 32.
-    others_4 = [None] * 4
-    for i in range_constexpr(4):
-        others_4[i] = shuffle_xor_i32(keys_2[i ^ 3], 7)
-    is_upper_4 = ((lane >> 2) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_4[i] < keys_2[i]) ^ is_upper_4
-        keys_2[i] = select_i32(takes, others_4[i], keys_2[i])
-    others_5 = [None] * 4
-    for i in range_constexpr(4):
-        others_5[i] = shuffle_xor_i32(keys_2[i], 2)
-    is_upper_5 = ((lane >> 1) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_5[i] < keys_2[i]) ^ is_upper_5
-        keys_2[i] = select_i32(takes, others_5[i], keys_2[i])
-    others_6 = [None] * 4
-    for i in range_constexpr(4):
-        others_6[i] = shuffle_xor_i32(keys_2[i], 1)
-    is_upper_6 = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_6[i] < keys_2[i]) ^ is_upper_6
-        keys_2[i] = select_i32(takes, others_6[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 64.
-    others_7 = [None] * 4
-    for i in range_constexpr(4):
-        others_7[i] = shuffle_xor_i32(keys_2[i ^ 3], 15)
-    is_upper_7 = ((lane >> 3) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_7[i] < keys_2[i]) ^ is_upper_7
-        keys_2[i] = select_i32(takes, others_7[i], keys_2[i])
-    others_8 = [None] * 4
-    for i in range_constexpr(4):
-        others_8[i] = shuffle_xor_i32(keys_2[i], 4)
-    is_upper_8 = ((lane >> 2) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_8[i] < keys_2[i]) ^ is_upper_8
-        keys_2[i] = select_i32(takes, others_8[i], keys_2[i])
-    others_9 = [None] * 4
-    for i in range_constexpr(4):
-        others_9[i] = shuffle_xor_i32(keys_2[i], 2)
-    is_upper_9 = ((lane >> 1) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_9[i] < keys_2[i]) ^ is_upper_9
-        keys_2[i] = select_i32(takes, others_9[i], keys_2[i])
-    others_10 = [None] * 4
-    for i in range_constexpr(4):
-        others_10[i] = shuffle_xor_i32(keys_2[i], 1)
-    is_upper_10 = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_10[i] < keys_2[i]) ^ is_upper_10
-        keys_2[i] = select_i32(takes, others_10[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 128.
-    others_11 = [None] * 4
-    for i in range_constexpr(4):
-        others_11[i] = shuffle_xor_i32(keys_2[i ^ 3], 31)
-    is_upper_11 = (lane >> 4) == 1
-    for i in range_constexpr(4):
-        takes = (others_11[i] < keys_2[i]) ^ is_upper_11
-        keys_2[i] = select_i32(takes, others_11[i], keys_2[i])
-    others_12 = [None] * 4
-    for i in range_constexpr(4):
-        others_12[i] = shuffle_xor_i32(keys_2[i], 8)
-    is_upper_12 = ((lane >> 3) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_12[i] < keys_2[i]) ^ is_upper_12
-        keys_2[i] = select_i32(takes, others_12[i], keys_2[i])
-    others_13 = [None] * 4
-    for i in range_constexpr(4):
-        others_13[i] = shuffle_xor_i32(keys_2[i], 4)
-    is_upper_13 = ((lane >> 2) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_13[i] < keys_2[i]) ^ is_upper_13
-        keys_2[i] = select_i32(takes, others_13[i], keys_2[i])
-    others_14 = [None] * 4
-    for i in range_constexpr(4):
-        others_14[i] = shuffle_xor_i32(keys_2[i], 2)
-    is_upper_14 = ((lane >> 1) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_14[i] < keys_2[i]) ^ is_upper_14
-        keys_2[i] = select_i32(takes, others_14[i], keys_2[i])
-    others_15 = [None] * 4
-    for i in range_constexpr(4):
-        others_15[i] = shuffle_xor_i32(keys_2[i], 1)
-    is_upper_15 = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_15[i] < keys_2[i]) ^ is_upper_15
-        keys_2[i] = select_i32(takes, others_15[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 256.
-    others_16 = [None] * 4
-    partner = 32 * warp + (lane ^ 31) - 64 * (warp & 1) + 32
-    sync_block()
-    for i in range_constexpr(4):
-        store_shared_4_i32(shared + 512 * i + 4 * thread, keys_2[i ^ 3 : (i ^ 3) + 1])
-    sync_block()
-    for i in range_constexpr(4):
-        others_16[i : i + 1] = load_shared_4_i32(shared + 512 * i + 4 * partner)
-    is_upper_16 = (warp & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_16[i] < keys_2[i]) ^ is_upper_16
-        keys_2[i] = select_i32(takes, others_16[i], keys_2[i])
-    others_17 = [None] * 4
-    for i in range_constexpr(4):
-        others_17[i] = shuffle_xor_i32(keys_2[i], 16)
-    is_upper_17 = (lane >> 4) == 1
-    for i in range_constexpr(4):
-        takes = (others_17[i] < keys_2[i]) ^ is_upper_17
-        keys_2[i] = select_i32(takes, others_17[i], keys_2[i])
-    others_18 = [None] * 4
-    for i in range_constexpr(4):
-        others_18[i] = shuffle_xor_i32(keys_2[i], 8)
-    is_upper_18 = ((lane >> 3) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_18[i] < keys_2[i]) ^ is_upper_18
-        keys_2[i] = select_i32(takes, others_18[i], keys_2[i])
-    others_19 = [None] * 4
-    for i in range_constexpr(4):
-        others_19[i] = shuffle_xor_i32(keys_2[i], 4)
-    is_upper_19 = ((lane >> 2) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_19[i] < keys_2[i]) ^ is_upper_19
-        keys_2[i] = select_i32(takes, others_19[i], keys_2[i])
-    others_20 = [None] * 4
-    for i in range_constexpr(4):
-        others_20[i] = shuffle_xor_i32(keys_2[i], 2)
-    is_upper_20 = ((lane >> 1) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_20[i] < keys_2[i]) ^ is_upper_20
-        keys_2[i] = select_i32(takes, others_20[i], keys_2[i])
-    others_21 = [None] * 4
-    for i in range_constexpr(4):
-        others_21[i] = shuffle_xor_i32(keys_2[i], 1)
-    is_upper_21 = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_21[i] < keys_2[i]) ^ is_upper_21
-        keys_2[i] = select_i32(takes, others_21[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    # Runs of 512.
-    others_22 = [None] * 4
-    partner_2 = (lane ^ 31) - 32 * warp + 96
-    sync_block()
-    for i in range_constexpr(4):
-        store_shared_4_i32(shared + 512 * i + 4 * thread, keys_2[i ^ 3 : (i ^ 3) + 1])
-    sync_block()
-    for i in range_constexpr(4):
-        others_22[i : i + 1] = load_shared_4_i32(shared + 512 * i + 4 * partner_2)
-    is_upper_22 = (warp >> 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_22[i] < keys_2[i]) ^ is_upper_22
-        keys_2[i] = select_i32(takes, others_22[i], keys_2[i])
-    others_23 = [None] * 4
-    partner_3 = 32 * warp + lane - 64 * (warp & 1) + 32
-    sync_block()
-    for i in range_constexpr(4):
-        store_shared_4_i32(shared + 512 * i + 4 * thread, keys_2[i : i + 1])
-    sync_block()
-    for i in range_constexpr(4):
-        others_23[i : i + 1] = load_shared_4_i32(shared + 512 * i + 4 * partner_3)
-    is_upper_23 = (warp & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_23[i] < keys_2[i]) ^ is_upper_23
-        keys_2[i] = select_i32(takes, others_23[i], keys_2[i])
-    others_24 = [None] * 4
-    for i in range_constexpr(4):
-        others_24[i] = shuffle_xor_i32(keys_2[i], 16)
-    is_upper_24 = (lane >> 4) == 1
-    for i in range_constexpr(4):
-        takes = (others_24[i] < keys_2[i]) ^ is_upper_24
-        keys_2[i] = select_i32(takes, others_24[i], keys_2[i])
-    others_25 = [None] * 4
-    for i in range_constexpr(4):
-        others_25[i] = shuffle_xor_i32(keys_2[i], 8)
-    is_upper_25 = ((lane >> 3) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_25[i] < keys_2[i]) ^ is_upper_25
-        keys_2[i] = select_i32(takes, others_25[i], keys_2[i])
-    others_26 = [None] * 4
-    for i in range_constexpr(4):
-        others_26[i] = shuffle_xor_i32(keys_2[i], 4)
-    is_upper_26 = ((lane >> 2) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_26[i] < keys_2[i]) ^ is_upper_26
-        keys_2[i] = select_i32(takes, others_26[i], keys_2[i])
-    others_27 = [None] * 4
-    for i in range_constexpr(4):
-        others_27[i] = shuffle_xor_i32(keys_2[i], 2)
-    is_upper_27 = ((lane >> 1) & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_27[i] < keys_2[i]) ^ is_upper_27
-        keys_2[i] = select_i32(takes, others_27[i], keys_2[i])
-    others_28 = [None] * 4
-    for i in range_constexpr(4):
-        others_28[i] = shuffle_xor_i32(keys_2[i], 1)
-    is_upper_28 = (lane & 1) == 1
-    for i in range_constexpr(4):
-        takes = (others_28[i] < keys_2[i]) ^ is_upper_28
-        keys_2[i] = select_i32(takes, others_28[i], keys_2[i])
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[i], keys_2[i ^ 2])
-        keys_2[i ^ 2] = cutlass.max(keys_2[i], keys_2[i ^ 2])
-        keys_2[i] = lesser
-    for i in range_constexpr(2):
-        lesser = cutlass.min(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[(2 * i) ^ 1] = cutlass.max(keys_2[2 * i], keys_2[(2 * i) ^ 1])
-        keys_2[2 * i] = lesser
-    number_13 = Int32(0) + number
-    first_3 = number_13
-    y_out = [None] * 4
-    for i in range_constexpr(4):
-        y_out[i] = from_bits_i32(keys_2[i] ^ ((keys_2[i] >> Int32(31)) & Int32(0x7FFFFFFF)))
-    store_global_16_f32(
-        y + 4 * Int64(4 * lane + 128 * warp + cutlass.min(cutlass.max(first_3, -512), 512 * ((y_shape0 + 511) >> 9))),
-        y_out,
-        (0 <= (4 * lane + 128 * warp + cutlass.min(cutlass.max(first_3, -512), 512 * ((y_shape0 + 511) >> 9)))) & (0 < (y_shape0 - 4 * lane - 128 * warp - cutlass.min(cutlass.max(first_3, -512), 512 * ((y_shape0 + 511) >> 9)))),
-    )
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    for i in range_constexpr(16):
+        lesser = cutlass.min(keys_3[2 * i], keys_3[(2 * i) ^ 1])
+        keys_3[(2 * i) ^ 1] = cutlass.max(keys_3[2 * i], keys_3[(2 * i) ^ 1])
+        keys_3[2 * i] = lesser
+    keys_4 = list(keys_3)
+    keys_5 = [keys_4[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(32)]
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    for i in range_constexpr(16):
+        lesser = cutlass.min(keys_5[2 * i], keys_5[(2 * i) ^ 1])
+        keys_5[(2 * i) ^ 1] = cutlass.max(keys_5[2 * i], keys_5[(2 * i) ^ 1])
+        keys_5[2 * i] = lesser
+    keys_6 = list(keys_5)
+    keys_7 = [keys_6[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(32)]
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    for i in range_constexpr(16):
+        lesser = cutlass.min(keys_7[2 * i], keys_7[(2 * i) ^ 1])
+        keys_7[(2 * i) ^ 1] = cutlass.max(keys_7[2 * i], keys_7[(2 * i) ^ 1])
+        keys_7[2 * i] = lesser
+    keys_8 = list(keys_7)
+    keys_9 = list(keys_8)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others = [None] * 32
+    partner = 32 * warp + lane - 128 * (warp >> 1) + 64
+    for turn in range_constexpr(2):
+        sync_block()
+        for i in range_constexpr(16):
+            store_shared_4_i32(shared + 512 * i + 4 * thread, keys_9[16 * turn + i : 16 * turn + i + 1])
+        sync_block()
+        for i in range_constexpr(16):
+            others[16 * turn + i : 16 * turn + i + 1] = load_shared_4_i32(shared + 512 * i + 4 * partner)
+    is_upper = (warp >> 1) == 1
+    for i in range_constexpr(32):
+        takes = (others[i] < keys_9[i]) ^ is_upper
+        keys_9[i] = select_i32(takes, others[i], keys_9[i])
+    keys_10 = list(keys_9)
+    keys_11 = list(keys_10)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others_2 = [None] * 32
+    partner_2 = 32 * warp + lane - 64 * (warp & 1) + 32
+    for turn in range_constexpr(2):
+        sync_block()
+        for i in range_constexpr(16):
+            store_shared_4_i32(shared + 512 * i + 4 * thread, keys_11[16 * turn + i : 16 * turn + i + 1])
+        sync_block()
+        for i in range_constexpr(16):
+            others_2[16 * turn + i : 16 * turn + i + 1] = load_shared_4_i32(shared + 512 * i + 4 * partner_2)
+    is_upper_2 = (warp & 1) == 1
+    for i in range_constexpr(32):
+        takes = (others_2[i] < keys_11[i]) ^ is_upper_2
+        keys_11[i] = select_i32(takes, others_2[i], keys_11[i])
+    keys_12 = list(keys_11)
+    keys_13 = [keys_12[i // 2 + 16 * (i % 2)] for i in range(32)]
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    for i in range_constexpr(16):
+        lesser = cutlass.min(keys_13[2 * i], keys_13[(2 * i) ^ 1])
+        keys_13[(2 * i) ^ 1] = cutlass.max(keys_13[2 * i], keys_13[(2 * i) ^ 1])
+        keys_13[2 * i] = lesser
+    keys_14 = list(keys_13)
+    keys_15 = [keys_14[i // 2 + 16 * (i % 2)] for i in range(32)]
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    for i in range_constexpr(16):
+        lesser = cutlass.min(keys_15[2 * i], keys_15[(2 * i) ^ 1])
+        keys_15[(2 * i) ^ 1] = cutlass.max(keys_15[2 * i], keys_15[(2 * i) ^ 1])
+        keys_15[2 * i] = lesser
+    keys_16 = list(keys_15)
+    keys_17 = list(keys_16)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others_3 = [None] * 32
+    for i in range_constexpr(32):
+        others_3[i] = shuffle_xor_i32(keys_17[i], 16)
+    is_upper_3 = (lane >> 4) == 1
+    for i in range_constexpr(32):
+        takes = (others_3[i] < keys_17[i]) ^ is_upper_3
+        keys_17[i] = select_i32(takes, others_3[i], keys_17[i])
+    keys_18 = list(keys_17)
+    keys_19 = list(keys_18)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others_4 = [None] * 32
+    for i in range_constexpr(32):
+        others_4[i] = shuffle_xor_i32(keys_19[i], 8)
+    is_upper_4 = ((lane >> 3) & 1) == 1
+    for i in range_constexpr(32):
+        takes = (others_4[i] < keys_19[i]) ^ is_upper_4
+        keys_19[i] = select_i32(takes, others_4[i], keys_19[i])
+    keys_20 = list(keys_19)
+    keys_21 = list(keys_20)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others_5 = [None] * 32
+    for i in range_constexpr(32):
+        others_5[i] = shuffle_xor_i32(keys_21[i], 4)
+    is_upper_5 = ((lane >> 2) & 1) == 1
+    for i in range_constexpr(32):
+        takes = (others_5[i] < keys_21[i]) ^ is_upper_5
+        keys_21[i] = select_i32(takes, others_5[i], keys_21[i])
+    keys_22 = list(keys_21)
+    keys_23 = list(keys_22)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others_6 = [None] * 32
+    for i in range_constexpr(32):
+        others_6[i] = shuffle_xor_i32(keys_23[i], 2)
+    is_upper_6 = ((lane >> 1) & 1) == 1
+    for i in range_constexpr(32):
+        takes = (others_6[i] < keys_23[i]) ^ is_upper_6
+        keys_23[i] = select_i32(takes, others_6[i], keys_23[i])
+    keys_24 = list(keys_23)
+    keys_25 = list(keys_24)
+
+    # Runs of 2.
+    # > kernel.py:65: chunk = chunk.sort(bit).values
+    others_7 = [None] * 32
+    for i in range_constexpr(32):
+        others_7[i] = shuffle_xor_i32(keys_25[i], 1)
+    is_upper_7 = (lane & 1) == 1
+    for i in range_constexpr(32):
+        takes = (others_7[i] < keys_25[i]) ^ is_upper_7
+        keys_25[i] = select_i32(takes, others_7[i], keys_25[i])
+
+    # > kernel.py:66: y[c * CHUNK + places] = stored_in(y, chunk)
+    for i in range_constexpr(32):
+        store_global_4_i32(
+            y + 4 * Int64(c_scaled + places_9[i // 16 + 2 * (i // 4 % 4) + 8 * (i % 4)]),
+            keys_25[i : i + 1],
+            (c_scaled + places_9[i // 16 + 2 * (i // 4 % 4) + 8 * (i % 4)] >= 0)
+            & (c_scaled + places_9[i // 16 + 2 * (i // 4 % 4) + 8 * (i % 4)] < y_shape0)
+        )
 
 
 # ---- Host ----
 
 
 @cute.jit
-def merge(
-    x_shape0: Int32,
-    x: Int64,
-    cuts_shape0: Int32,
-    cuts: Int64,
-    y_shape0: Int32,
-    y: Int64,
-    run: Int32,
-):
+def merge(keys_shape0: Int32, keys: Int64, cuts_shape0: Int32, cuts: Int64, y_shape0: Int32, y: Int64, run: Int32):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    merge_kernel(
-        x_shape0, x, cuts, y_shape0, y, run
-    ).launch(
+    merge_kernel(keys_shape0, keys, cuts_shape0, cuts, y_shape0, y, run).launch(
         grid=(cuts_shape0, 1, 1),
         block=(128, 1, 1),
-        smem=4096,
+        smem=16384,
         use_pdl=True,
     )

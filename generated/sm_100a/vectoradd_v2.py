@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -56,59 +57,49 @@ def store_global_16_i32(address, words, valid):
 
 
 @cute.kernel
-def add_kernel(
-    a_shape0: Int32,
-    a: Int64,
-    b_shape0: Int32,
-    b: Int64,
-    c_shape0: Int32,
-    c: Int64,
-):
+def add_kernel(a_shape0: Int32, a: Int64, b_shape0: Int32, b: Int64, c_shape0: Int32, c: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape0, a, b_shape0, b, c_shape0, c)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for i in tw.grid(*c.shape):
     item = block
     i0 = 2048 * item
+
+    # > kernel.py:11: c[i] = a[i] + b[i]
     a_tile = [None] * 8
     i_left = a_shape0 - i0 - 8 * lane - 256 * warp
     a_at = a + 2 * Int64(i0 + 8 * lane + 256 * warp)
     for i in range_constexpr(2):
-        a_tile[4 * i : 4 * i + 4] = load_global_16_i32(a_at + 2048 * i, (1024 * i) < i_left)
+        a_tile[4 * i : 4 * i + 4] = load_global_16_i32(a_at + 2048 * i, 1024 * i < i_left)
     b_tile = [None] * 8
     i_left_2 = b_shape0 - i0 - 8 * lane - 256 * warp
     b_at = b + 2 * Int64(i0 + 8 * lane + 256 * warp)
     for i in range_constexpr(2):
-        b_tile[4 * i : 4 * i + 4] = load_global_16_i32(b_at + 2048 * i, (1024 * i) < i_left_2)
-    c_out = [None] * 8
-    for i in range_constexpr(8):
-        c_out[i] = pack_f16(widen_f16(a_tile[i]) + widen_f16(b_tile[i]), widen_f16(a_tile[i] >> 16) + widen_f16(b_tile[i] >> 16))
+        b_tile[4 * i : 4 * i + 4] = load_global_16_i32(b_at + 2048 * i, 1024 * i < i_left_2)
+    c_out = [
+        pack_f16(widen_f16(a_tile[i]) + widen_f16(b_tile[i]), widen_f16(a_tile[i] >> 16) + widen_f16(b_tile[i] >> 16))
+        for i in range(8)
+    ]
     i_left_3 = c_shape0 - i0 - 8 * lane - 256 * warp
     c_at = c + 2 * Int64(i0 + 8 * lane + 256 * warp)
     for i in range_constexpr(2):
-        store_global_16_i32(c_at + 2048 * i, c_out[4 * i : 4 * i + 4], (1024 * i) < i_left_3)
+        store_global_16_i32(c_at + 2048 * i, c_out[4 * i : 4 * i + 4], 1024 * i < i_left_3)
 
 
 # ---- Host ----
 
 
 @cute.jit
-def add_2(
-    a_shape0: Int32,
-    a: Int64,
-    b_shape0: Int32,
-    b: Int64,
-    c_shape0: Int32,
-    c: Int64,
-):
+def add_2(a_shape0: Int32, a: Int64, b_shape0: Int32, b: Int64, c_shape0: Int32, c: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    add_kernel(
-        a_shape0, a, b_shape0, b, c_shape0, c
-    ).launch(
+    add_kernel(a_shape0, a, b_shape0, b, c_shape0, c).launch(
         grid=((c_shape0 + 2047) >> 11, 1, 1),
         block=(128, 1, 1),
         smem=0,

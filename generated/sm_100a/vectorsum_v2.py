@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -74,13 +75,10 @@ def load_global_4_f32(address, valid):
 
 
 @cute.kernel
-def vector_sum_kernel(
-    x_shape0: Int32,
-    x: Int64,
-    total_parts: Int64,
-):
+def vector_sum_kernel(x_shape0: Int32, x: Int64, total_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x, total_parts)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -88,36 +86,44 @@ def vector_sum_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for i in tw.grid(tw.each(1)):
     i_tiles = Int32(1)
     item = block
     longer = floordiv_plain(item, i_tiles)
     plane = item - longer * i_tiles
     part = longer
     i = plane
-    number = part * ((((x_shape0 + 8191) >> 13) + 255) >> 8)
-    number_2 = cutlass.min(number, (x_shape0 + 8191) >> 13)
-    n_first = number_2
-    number_3 = ((x_shape0 + 8191) >> 13) - number_2
-    number_4 = cutlass.min((((x_shape0 + 8191) >> 13) + 255) >> 8, number_3)
-    number_5 = number_2 + number_4
-    n_last = number_5
+
+    # > kernel.py:12: for n in tw.loop(*x.shape):
+    part_scaled = part * ((((x_shape0 + 8191) >> 13) + 255) >> 8)
+    part_min = cutlass.min(part_scaled, (x_shape0 + 8191) >> 13)
+    n_first = part_min
+    part_difference = ((x_shape0 + 8191) >> 13) - part_min
+    part_min_2 = cutlass.min((((x_shape0 + 8191) >> 13) + 255) >> 8, part_difference)
+    part_sum = part_min + part_min_2
+    n_last = part_sum
     total = [Float32(0.0)] * 1
     n_iterations = ((cutlass.min(8192 * n_last, x_shape0) + 8191) >> 13) - n_first
     for n in cutlass.range(n_iterations, unroll=1):
+        # > kernel.py:13: total += x[n].sum()
         x_tile = [None] * 32
         n_left = cutlass.min(8192 * n_last, x_shape0) - 8192 * n_first - 8192 * n - 4 * lane - 128 * warp
         x_at = x + 4 * Int64(8192 * n_first + 8192 * n + 4 * lane + 128 * warp)
         for i_2 in range_constexpr(8):
-            x_tile[4 * i_2 : 4 * i_2 + 4] = load_global_16_f32(x_at + 4096 * i_2, (1024 * i_2) < n_left)
-        total_2 = [Float32(0.0)] * 1
+            x_tile[4 * i_2 : 4 * i_2 + 4] = load_global_16_f32(x_at + 4096 * i_2, 1024 * i_2 < n_left)
+        x_sum = Float32(0.0)
         for i_2 in range_constexpr(32):
-            total_2[0] = total_2[0] + x_tile[i_2]
-        total_3 = total[0] + total_2[0]
-        total[0] = total_3
+            x_sum = x_sum + x_tile[i_2]
+        total_2 = total[0] + x_sum
+
+        # > kernel.py:12: for n in tw.loop(*x.shape):
+        total[0] = total_2
+
+    # > kernel.py:13: total += x[n].sum()
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = total[0] + other[0]
+        other = shuffle_xor_f32(total[0], 1 << step)
+        total[0] = total[0] + other
     sync_block()
     store_shared_4_f32(shared + 4 * warp, total)
     sync_block()
@@ -125,17 +131,17 @@ def vector_sum_kernel(
     for j in range_constexpr(8):
         other = load_shared_4_f32(shared + 4 * j)
         total[0] = total[0] + other[0]
+
+    # > kernel.py:12: for n in tw.loop(*x.shape):
     is_owner = (lane == 0) & (warp == 0)
     store_global_4_f32(total_parts + 16 * Int64(part) + 4 * Int64(i), total, is_owner)
 
 
 @cute.kernel
-def join_n(
-    y: Int64,
-    total_parts: Int64,
-):
+def join_n(y: Int64, total_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", y, total_parts)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -143,30 +149,35 @@ def join_n(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for i in tw.grid(tw.each(1)):
     item = block
     i = item
+
+    # > kernel.py:12: for n in tw.loop(*x.shape):
     total = [None] * 2
     total_parts_at = total_parts + 16 * Int64(lane + 32 * warp) + 4 * Int64(i)
     for i_2 in range_constexpr(2):
         total[i_2 : i_2 + 1] = load_global_4_f32(total_parts_at + 2048 * i_2, True)
-    total_2 = [Float32(0.0)] * 1
+    total_sum = [Float32(0.0)] * 1
     for i_2 in range_constexpr(2):
-        total_2[0] = total_2[0] + total[i_2]
+        total_sum[0] = total_sum[0] + total[i_2]
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total_2[0], 1 << step)
-        total_2[0] = total_2[0] + other[0]
+        other = shuffle_xor_f32(total_sum[0], 1 << step)
+        total_sum[0] = total_sum[0] + other
     sync_block()
-    store_shared_4_f32(shared + 4 * warp, total_2)
+    store_shared_4_f32(shared + 4 * warp, total_sum)
     sync_block()
-    total_2[0] = Float32(0.0)
+    total_sum[0] = Float32(0.0)
     for j in range_constexpr(4):
         other = load_shared_4_f32(shared + 4 * j)
-        total_2[0] = total_2[0] + other[0]
-    total_3 = Float32(0.0) + total_2[0]
+        total_sum[0] = total_sum[0] + other[0]
+    total_2 = Float32(0.0) + total_sum[0]
+
+    # > kernel.py:14: y[i] = total
     is_owner = (lane == 0) & (warp == 0)
     y_out = [None] * 1
-    y_out[0] = total_3
+    y_out[0] = total_2
     store_global_4_f32(y + 4 * Int64(i), y_out, is_owner)
 
 
@@ -174,25 +185,16 @@ def join_n(
 
 
 @cute.jit
-def vector_sum(
-    x_shape0: Int32,
-    x: Int64,
-    y: Int64,
-    total_parts: Int64,
-):
+def vector_sum(x_shape0: Int32, x: Int64, y: Int64, total_parts: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     # total_parts is a workspace of 4096 bytes.
-    vector_sum_kernel(
-        x_shape0, x, total_parts
-    ).launch(
+    vector_sum_kernel(x_shape0, x, total_parts).launch(
         grid=(256, 1, 1),
         block=(256, 1, 1),
         smem=32,
         use_pdl=True,
     )
-    join_n(
-        y, total_parts
-    ).launch(
+    join_n(y, total_parts).launch(
         grid=(1, 1, 1),
         block=(128, 1, 1),
         smem=16,

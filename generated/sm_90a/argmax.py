@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -115,14 +116,10 @@ def store_global_8_i64(address, words, valid):
 
 
 @cute.kernel
-def argmax_kernel(
-    x_shape0: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    sum_parts: Int64,
-):
+def argmax_kernel(x_shape0: Int32, x: Int64, x_stride0: Int64, sum_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x, x_stride0, sum_parts)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -130,59 +127,69 @@ def argmax_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m in tw.grid(x.shape[0]):
     m_tiles = x_shape0
     item = block
     longer = floordiv_plain(item, m_tiles)
     plane = item - longer * m_tiles
     part = longer
     m0 = plane
-    number = part * Int32(1)
-    number_2 = cutlass.min(number, Int32(16))
-    whole128256_first = number_2
-    number_3 = Int32(16) - number_2
-    number_4 = cutlass.min(Int32(1), number_3)
-    number_5 = number_2 + number_4
-    whole128256_last = number_5
-    carried = [Float32(float("nan"))] * 1
+
+    # > kernel.py:11: y[m] = x[m, :].argmax(1)
+    part_scaled = part * Int32(1)
+    part_min = cutlass.min(part_scaled, Int32(16))
+    whole128256_first = part_min
+    part_difference = Int32(16) - part_min
+    part_min_2 = cutlass.min(Int32(1), part_difference)
+    part_sum = part_min + part_min_2
+    whole128256_last = part_sum
+    max_2 = [Float32(NAN)] * 1
     whole128256_iterations = ((cutlass.min(8192 * whole128256_last, 128256) + 8191) >> 13) - whole128256_first
     for whole128256 in cutlass.range(whole128256_iterations, unroll=1):
         x_tile = [None] * 16
-        whole128256_left = cutlass.min(8192 * whole128256_last, 128256) - 8192 * whole128256_first - 8192 * whole128256 - 8 * lane - 256 * warp
-        x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(8192 * whole128256_first + 8192 * whole128256 + 8 * lane + 256 * warp)
+        whole128256_left = (
+            cutlass.min(8192 * whole128256_last, 128256) - 8192 * whole128256_first - 8192 * whole128256 - 8 * lane
+            - 256 * warp
+        )
+        x_at = (
+            x + Int64(m0) * Int32(x_stride0)
+            + 2 * Int64(8192 * whole128256_first + 8192 * whole128256 + 8 * lane + 256 * warp)
+        )
         for i in range_constexpr(4):
-            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, (2048 * i) < whole128256_left)
-        total = [Float32(float("nan"))] * 1
+            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, 2048 * i < whole128256_left)
+        x_max = Float32(NAN)
         whole128256_first_2 = 8192 * whole128256_first + 8192 * whole128256 + 8 * lane + 256 * warp
         for i in range_constexpr(32):
-            total[0] = max_f32(total[0], select_f32((whole128256_first_2 + i % 8 + 2048 * (i // 8)) < Int32(128256), widen_bf16(x_tile[i // 2] >> (16 * (i % 2))), Float32(float("nan"))))
-        for step in range_constexpr(5):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total[0], 1 << step)
-            total[0] = max_f32(total[0], other[0])
-        sync_block()
-        store_shared_4_f32(shared + 4 * warp, total)
-        sync_block()
-        total[0] = Float32(float("nan"))
-        for j in range_constexpr(8):
-            other = load_shared_4_f32(shared + 4 * j)
-            total[0] = max_f32(total[0], other[0])
-        tile = [None] * 1
-        tile[0] = max_f32(carried[0], total[0])
-        carried[0] = tile[0]
+            x_max = max_f32(
+                x_max,
+                select_f32(
+                    whole128256_first_2 + i % 8 + 2048 * (i // 8) < Int32(128256),
+                    widen_bf16(x_tile[i // 2] >> (16 * (i % 2))),
+                    Float32(NAN)
+                )
+            )
+        max_3 = max_f32(max_2[0], x_max)
+        max_2[0] = max_3
+    for step in range_constexpr(5):
+        other = shuffle_xor_f32(max_2[0], 1 << step)
+        max_2[0] = max_f32(max_2[0], other)
+    sync_block()
+    store_shared_4_f32(shared + 4 * warp, max_2)
+    sync_block()
+    max_2[0] = Float32(NAN)
+    for j in range_constexpr(8):
+        other = load_shared_4_f32(shared + 4 * j)
+        max_2[0] = max_f32(max_2[0], other[0])
     is_owner = (lane == 0) & (warp == 0)
-    store_global_4_f32(sum_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), carried, is_owner)
+    store_global_4_f32(sum_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), max_2, is_owner)
 
 
 @cute.kernel
-def join_whole128256(
-    x_shape0: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    sum_parts: Int64,
-    sum_parts_1: Int64,
-):
+def join_whole128256(x_shape0: Int32, x: Int64, x_stride0: Int64, sum_parts: Int64, sum_parts_1: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x, x_stride0, sum_parts, sum_parts_1)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -190,95 +197,107 @@ def join_whole128256(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m in tw.grid(x.shape[0]):
     m_tiles = x_shape0
     item = block
     longer = floordiv_plain(item, m_tiles)
     plane = item - longer * m_tiles
     part = longer
     m0 = plane
+
+    # > kernel.py:11: y[m] = x[m, :].argmax(1)
     sum_parts_tile = load_global_4_f32(
-        sum_parts + (lane & 15) * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0),
-        True,
+        sum_parts + (lane & 15) * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), True
     )
-    total = [Float32(float("nan"))] * 1
-    total[0] = max_f32(total[0], sum_parts_tile[0])
+    sum_parts_max = Float32(NAN)
+    sum_parts_max = max_f32(sum_parts_max, sum_parts_tile[0])
     for step in range_constexpr(4):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = max_f32(total[0], other[0])
-    tile = [None] * 1
-    tile[0] = max_f32(Float32(float("nan")), total[0])
-    tile_2 = [None] * 1
-    tile_2[0] = (tile[0] == tile[0]) ^ True
-    number = part * Int32(1)
-    number_2 = cutlass.min(number, Int32(16))
-    whole128256_first = number_2
-    number_3 = Int32(16) - number_2
-    number_4 = cutlass.min(Int32(1), number_3)
-    number_5 = number_2 + number_4
-    whole128256_last = number_5
-    carried = [Int32(0x7FFFFFFF)] * 1
+        other = shuffle_xor_f32(sum_parts_max, 1 << step)
+        sum_parts_max = max_f32(sum_parts_max, other)
+    sum_parts_max_2 = max_f32(Float32(NAN), sum_parts_max)
+    sum_parts_test = (sum_parts_max_2 == sum_parts_max_2) ^ True
+    part_scaled = part * Int32(1)
+    part_min = cutlass.min(part_scaled, Int32(16))
+    whole128256_first = part_min
+    part_difference = Int32(16) - part_min
+    part_min_2 = cutlass.min(Int32(1), part_difference)
+    part_sum = part_min + part_min_2
+    whole128256_last = part_sum
+    min_2 = [Int32(0x7FFFFFFF)] * 1
     whole128256_iterations = ((cutlass.min(8192 * whole128256_last, 128256) + 8191) >> 13) - whole128256_first
     for whole128256 in cutlass.range(whole128256_iterations, unroll=1):
         x_tile = [None] * 16
-        whole128256_left = cutlass.min(8192 * whole128256_last, 128256) - 8192 * whole128256_first - 8192 * whole128256 - 8 * lane - 256 * warp
-        x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(8192 * whole128256_first + 8192 * whole128256 + 8 * lane + 256 * warp)
+        whole128256_left = (
+            cutlass.min(8192 * whole128256_last, 128256) - 8192 * whole128256_first - 8192 * whole128256 - 8 * lane
+            - 256 * warp
+        )
+        x_at = (
+            x + Int64(m0) * Int32(x_stride0)
+            + 2 * Int64(8192 * whole128256_first + 8192 * whole128256 + 8 * lane + 256 * warp)
+        )
         for i in range_constexpr(4):
-            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, (2048 * i) < whole128256_left)
-        total_2 = [Int32(0x7FFFFFFF)] * 1
-        common = [None] * 32
+            x_tile[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, 2048 * i < whole128256_left)
+        whole128256_min = Int32(0x7FFFFFFF)
         whole128256_first_2 = 8192 * whole128256_first + 8192 * whole128256 + 8 * lane + 256 * warp
+        whole128256_index = [whole128256_first_2 + i % 8 + 2048 * (i // 8) for i in range(32)]
         for i in range_constexpr(32):
-            common[i] = whole128256_first_2 + i % 8 + 2048 * (i // 8)
-        for i in range_constexpr(32):
-            total_2[0] = cutlass.min(total_2[0], select_i32(common[i] < Int32(128256), select_i32((widen_bf16(x_tile[i // 2] >> (16 * (i % 2))) == tile[0]) | tile_2[0], common[i], Int32(0x7FFFFFFF)), Int32(0x7FFFFFFF)))
-        for step_2 in range_constexpr(5):
-            other_2 = [None] * 1
-            other_2[0] = shuffle_xor_i32(total_2[0], 1 << step_2)
-            total_2[0] = cutlass.min(total_2[0], other_2[0])
-        sync_block()
-        store_shared_4_i32(shared + 4 * warp, total_2)
-        sync_block()
-        total_2[0] = Int32(0x7FFFFFFF)
-        for j in range_constexpr(8):
-            other_2 = load_shared_4_i32(shared + 4 * j)
-            total_2[0] = cutlass.min(total_2[0], other_2[0])
-        tile_3 = [None] * 1
-        tile_3[0] = cutlass.min(carried[0], total_2[0])
-        carried[0] = tile_3[0]
+            whole128256_min = cutlass.min(
+                whole128256_min,
+                select_i32(
+                    whole128256_index[i] < Int32(128256),
+                    select_i32(
+                        (widen_bf16(x_tile[i // 2] >> (16 * (i % 2))) == sum_parts_max_2) | sum_parts_test,
+                        whole128256_index[i],
+                        Int32(0x7FFFFFFF)
+                    ),
+                    Int32(0x7FFFFFFF)
+                )
+            )
+        min_3 = cutlass.min(min_2[0], whole128256_min)
+        min_2[0] = min_3
+    for step in range_constexpr(5):
+        other = shuffle_xor_i32(min_2[0], 1 << step)
+        min_2[0] = cutlass.min(min_2[0], other)
+    sync_block()
+    store_shared_4_i32(shared + 4 * warp, min_2)
+    sync_block()
+    min_2[0] = Int32(0x7FFFFFFF)
+    for j in range_constexpr(8):
+        other = load_shared_4_i32(shared + 4 * j)
+        min_2[0] = cutlass.min(min_2[0], other[0])
     is_owner = (lane == 0) & (warp == 0)
-    store_global_4_i32(sum_parts_1 + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), carried, is_owner)
+    store_global_4_i32(sum_parts_1 + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), min_2, is_owner)
 
 
 @cute.kernel
-def join_whole128256_2(
-    x_shape0: Int32,
-    y: Int64,
-    sum_parts_1: Int64,
-):
+def join_whole128256_2(x_shape0: Int32, y: Int64, sum_parts_1: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, y, sum_parts_1)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m in tw.grid(x.shape[0]):
     item = block
     m0 = item
+
+    # > kernel.py:11: y[m] = x[m, :].argmax(1)
     sum_parts_1_tile = load_global_4_i32(
-        sum_parts_1 + (lane & 15) * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0),
-        True,
+        sum_parts_1 + (lane & 15) * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0), True
     )
-    total = [Int32(0x7FFFFFFF)] * 1
-    total[0] = cutlass.min(total[0], sum_parts_1_tile[0])
+    sum_parts_1_min = Int32(0x7FFFFFFF)
+    sum_parts_1_min = cutlass.min(sum_parts_1_min, sum_parts_1_tile[0])
     for step in range_constexpr(4):
-        other = [None] * 1
-        other[0] = shuffle_xor_i32(total[0], 1 << step)
-        total[0] = cutlass.min(total[0], other[0])
+        other = shuffle_xor_i32(sum_parts_1_min, 1 << step)
+        sum_parts_1_min = cutlass.min(sum_parts_1_min, other)
     is_owner = (lane == 0) & (warp == 0)
     y_out = [None] * 1
-    y_out[0] = Int64(cutlass.min(Int32(0x7FFFFFFF), total[0]))
+    y_out[0] = Int64(cutlass.min(Int32(0x7FFFFFFF), sum_parts_1_min))
     store_global_8_i64(y + 8 * Int64(m0), y_out, is_owner)
 
 
@@ -286,36 +305,23 @@ def join_whole128256_2(
 
 
 @cute.jit
-def argmax(
-    x_shape0: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y: Int64,
-    sum_parts: Int64,
-    sum_parts_1: Int64,
-):
+def argmax(x_shape0: Int32, x: Int64, x_stride0: Int64, y: Int64, sum_parts: Int64, sum_parts_1: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     # sum_parts is a workspace of 64 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
     # sum_parts_1 is a workspace of 64 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
-    argmax_kernel(
-        x_shape0, x, x_stride0, sum_parts
-    ).launch(
+    argmax_kernel(x_shape0, x, x_stride0, sum_parts).launch(
         grid=(16 * x_shape0, 1, 1),
         block=(256, 1, 1),
         smem=32,
         use_pdl=True,
     )
-    join_whole128256(
-        x_shape0, x, x_stride0, sum_parts, sum_parts_1
-    ).launch(
+    join_whole128256(x_shape0, x, x_stride0, sum_parts, sum_parts_1).launch(
         grid=(16 * x_shape0, 1, 1),
         block=(256, 1, 1),
         smem=32,
         use_pdl=True,
     )
-    join_whole128256_2(
-        x_shape0, y, sum_parts_1
-    ).launch(
+    join_whole128256_2(x_shape0, y, sum_parts_1).launch(
         grid=(x_shape0, 1, 1),
         block=(128, 1, 1),
         smem=0,

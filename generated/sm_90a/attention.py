@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -58,11 +68,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -71,16 +76,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def floordiv_i32(x, y):
@@ -95,7 +96,7 @@ def floordiv_i32(x, y):
     return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
-def tma_load_4_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4, $5, $6}], [$2], 3;"
@@ -115,7 +116,7 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_128_bf16_bf16_overwrite(acc, a, b):
+def wgmma_n128_bf16_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -123,7 +124,12 @@ def wgmma_128_bf16_bf16_overwrite(acc, a, b):
     return ptx(text + ", $64, $65, 0, 1, 1, 0, 0;", a, b, **registers)
 
 
-def wgmma_128_bf16_bf16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n128_bf16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $64, $65, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -142,7 +148,7 @@ def pin(values):
     return ptx("", updates=values)
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -180,7 +186,7 @@ def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
 
-def wgmma_128_bf16_bf16_a_registers_b_transposed(acc, a, b):
+def wgmma_n128_bf16_a_registers_b_transposed(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " + sums
     return ptx(text + ", {$64, $65, $66, $67}, $68, 1, 1, 1, 1;", *a, b, updates=acc)
@@ -221,7 +227,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -229,7 +235,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_4(tensor_map, source, *coordinates):
+def tma_store_4d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -241,41 +247,67 @@ def store_global_4_f32(address, words, valid):
 # ---- Kernels ----
 
 
+def tile_origin(item, i_tiles, h_tiles, rank):
+    """Where the tiles of a work item start."""
+    rest = floordiv_plain(item, i_tiles)
+    i_tile = item - rest * i_tiles
+    rest_2 = floordiv_plain(rest, h_tiles)
+    h_tile = rest - rest_2 * h_tiles
+    i0 = 256 * i_tile + 128 * rank
+    h = h_tile
+    b = rest_2
+    return b, h, i0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def forward_kernel(
-    o_map: cute.CopyAtom,
-    q_map: cute.CopyAtom,
-    k_map: cute.CopyAtom,
-    v_map: cute.CopyAtom,
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    scale: Float32,
-    processors: Int32,
+    o_map: cute.CopyAtom, q_map: cute.CopyAtom, k_map: cute.CopyAtom, v_map: cute.CopyAtom, q_shape0: Int32,
+    q_shape1: Int32, q_shape2: Int32, k_shape1: Int32, k_shape2: Int32, lse: Int64, lse_stride0: Int64,
+    lse_stride1: Int64, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", q_shape0, q_shape1, q_shape2, k_shape1, k_shape2, lse)
     ptx("", lse_stride0, lse_stride1, scale, processors)
+
+    K_BARRIERS = 229408
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    K_RING = 65536
+    K_SLOT_BYTES = 32768
+    K_STAGES = 2
+    MN_MAJOR_128 = 0x4000004004000000  # swizzle 128, leading offset 16384, stride 1024
+    O_STAGING = 196608
+    Q_BARRIERS = 229376
+    Q_SLOT_BYTES = 32768
+    Q_STAGES = 2
+    TURN_BARRIERS = 229472
+    V_BARRIERS = 229440
+    V_RING = 131072
+    V_SLOT_BYTES = 32768
+    V_STAGES = 2
+
+    # From byte 0 of shared memory, 2 slots of 32768 bytes: q at 0.
+    # From byte 65536 of shared memory, 2 slots of 32768 bytes: k at 0.
+    # From byte 131072 of shared memory, 2 slots of 32768 bytes: v at 0.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 2 slots of 32768 bytes: q at 0.
-    # From byte 65536, 2 slots of 32768 bytes: k at 0.
-    # From byte 131072, 2 slots of 32768 bytes: v at 0.
-    full = shared + 229376
-    empty = full + 16
-    full_2 = shared + 229408
-    empty_2 = full_2 + 16
-    full_3 = shared + 229440
-    empty_3 = full_3 + 16
+    q_full = shared + Q_BARRIERS
+    q_empty = q_full + 8 * Q_STAGES
+    k_full = shared + K_BARRIERS
+    k_empty = k_full + 8 * K_STAGES
+    v_full = shared + V_BARRIERS
+    v_empty = v_full + 8 * V_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(o_map))
@@ -285,524 +317,532 @@ def forward_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(2):
-                mbarrier_init(full + 8 * i, 1)
-                mbarrier_init(empty + 8 * i, 8)
+                mbarrier_init(q_full + 8 * i, 1)
+                mbarrier_init(q_empty + 8 * i, 8)
             for i in range_constexpr(2):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 16)
+                mbarrier_init(k_full + 8 * i, 1)
+                mbarrier_init(k_empty + 8 * i, 16)
             for i in range_constexpr(2):
-                mbarrier_init(full_3 + 8 * i, 1)
-                mbarrier_init(empty_3 + 8 * i, 16)
-            mbarrier_init(shared + 229472, 4)
-            mbarrier_init(shared + 229480, 4)
+                mbarrier_init(v_full + 8 * i, 1)
+                mbarrier_init(v_empty + 8 * i, 16)
+            mbarrier_init(shared + TURN_BARRIERS, 4)
+            mbarrier_init(shared + TURN_BARRIERS + 8, 4)
             mbarrier_publish()
     sync_cluster()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_24()
+
         # Warp 8: load q and k and v.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
-                stage_3 = Int32(0)
-                phase_3 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                k_stage = Int32(0)
+                k_phase = Int32(0)
+                v_stage = Int32(0)
+                v_phase = Int32(0)
+
+                # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
                 b_tiles = q_shape0
                 h_tiles = q_shape1
                 i_tiles = (q_shape2 + 255) >> 8
-                for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-                    rest = floordiv_plain(item, i_tiles)
-                    i_tile = item - rest * i_tiles
-                    rest_2 = floordiv_plain(rest, h_tiles)
-                    h_tile = rest - rest_2 * h_tiles
-                    i0 = 256 * i_tile + 128 * rank
-                    h = h_tile
-                    b = rest_2
-                    slot = shared + 32768 * stage
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 32768)
+                for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+                    b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+                    # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+                    q_slot = shared + q_stage * Q_SLOT_BYTES
+                    mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                    q_barrier = q_full + 8 * q_stage
+                    mbarrier_expect(q_barrier, Q_SLOT_BYTES)
                     for panel in range_constexpr(2):
-                        tma_load_4_1(slot + 16384 * panel, map_address(q_map), barrier, 64 * panel, i0, h, b)
-                    phase = select_i32(stage == 1, phase ^ 1, phase)
-                    stage = select_i32(stage == 1, 0, stage + 1)
+                        tma_load_4d(q_slot + 16384 * panel, map_address(q_map), q_barrier, 64 * panel, i0, h, b)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
                     shared_2 = floordiv_i32(h, floordiv_plain(q_shape1, k_shape1))
+
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     j_iterations = (k_shape2 + 127) >> 7
+
                     # The first tile starts.
-                    if 0 < j_iterations:
-                        slot_2 = shared + 32768 * stage_2 + 65536
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 32768)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    if j_iterations > 0:
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                        k_barrier = k_full + 8 * k_stage
+                        mbarrier_expect(k_barrier, K_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_2 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                k_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(k_map),
-                                barrier_2,
+                                k_barrier,
                                 64 * panel_2,
                                 64 * rank,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
                     # Each tile starts as the one before it ends.
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     for j in cutlass.range(1, j_iterations, unroll=1):
-                        slot_2 = shared + 32768 * stage_2 + 65536
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 32768)
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                        k_barrier = k_full + 8 * k_stage
+                        mbarrier_expect(k_barrier, K_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_2 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                k_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(k_map),
-                                barrier_2,
+                                k_barrier,
                                 64 * panel_2,
                                 128 * j + 64 * rank,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                        slot_3 = shared + 32768 * stage_3 + 131072
-                        mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                        barrier_3 = full_3 + 8 * stage_3
-                        mbarrier_expect(barrier_3, 32768)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                        # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.d ...
+                        v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+                        mbarrier_wait(v_empty + 8 * v_stage, v_phase ^ 1)
+                        v_barrier = v_full + 8 * v_stage
+                        mbarrier_expect(v_barrier, V_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_3 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                v_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(v_map),
-                                barrier_3,
+                                v_barrier,
                                 64 * panel_2,
                                 128 * j + 64 * rank - 128,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                        v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+
                     # The last tile ends.
-                    if 0 < j_iterations:
-                        slot_2 = shared + 32768 * stage_3 + 131072
-                        mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                        barrier_2 = full_3 + 8 * stage_3
-                        mbarrier_expect(barrier_2, 32768)
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
+                    if j_iterations > 0:
+                        # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.d ...
+                        v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+                        mbarrier_wait(v_empty + 8 * v_stage, v_phase ^ 1)
+                        v_barrier = v_full + 8 * v_stage
+                        mbarrier_expect(v_barrier, V_SLOT_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_2(
-                                slot_2 + 16384 * panel_2 + 8192 * rank,
+                            tma_load_4d_multicast2(
+                                v_slot + 16384 * panel_2 + 8192 * rank,
                                 map_address(v_map),
-                                barrier_2,
+                                v_barrier,
                                 64 * panel_2,
                                 128 * j_iterations + 64 * rank - 128,
                                 shared_2,
-                                b,
+                                b
                             )
-                        phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                for last in cutlass.range(2, unroll=1):
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                for last in cutlass.range(2, unroll=1):
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                        v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(K_STAGES, unroll=1):
+                    mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                    k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(V_STAGES, unroll=1):
+                    mbarrier_wait(v_empty + 8 * v_stage, v_phase ^ 1)
+                    v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_240_increase()
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
-        stage_3 = Int32(0)
-        phase_3 = Int32(0)
+        q_stage = Int32(0)
+        q_phase = Int32(0)
+        k_stage = Int32(0)
+        k_phase = Int32(0)
+        v_stage = Int32(0)
+        v_phase = Int32(0)
         turn = select_i32((warp >> 2) == 0, 1, 0)
+
+        # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
         b_tiles = q_shape0
         h_tiles = q_shape1
         i_tiles = (q_shape2 + 255) >> 8
-        for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-            rest = floordiv_plain(item, i_tiles)
-            i_tile = item - rest * i_tiles
-            rest_2 = floordiv_plain(rest, h_tiles)
-            h_tile = rest - rest_2 * h_tiles
-            i0 = 256 * i_tile + 128 * rank
-            h = h_tile
-            b = rest_2
-            mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 32768 * stage
+        for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+            b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+            # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+            mbarrier_wait(q_full + 8 * q_stage, q_phase)
+            q_slot = shared + q_stage * Q_SLOT_BYTES
+
+            # > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
             factor = scale * Float32(1.4426950216293335)
-            number = factor * Float32(0.5)
+
+            # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            factor_scaled = factor * Float32(0.5)
+
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             decay = [Float32(0.0)] * 2
-            carried = [Int32(0)] * 32
-            top = [Float32(float("-inf"))] * 2
+            p_bf16 = [Int32(0)] * 32
+
+            # > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.s ...
+            top = [Float32(-INF)] * 2
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
+
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             j_iterations = (k_shape2 + 127) >> 7
             j_full = cutlass.max(cutlass.min(k_shape2, k_shape2) >> 7, 1)
+
             # The first tile starts.
-            if 0 < j_iterations:
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 32768 * stage_2 + 65536
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+            if j_iterations > 0:
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                mbarrier_wait(k_full + 8 * k_stage, k_phase)
+                k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
                 score = [None] * 64
                 wgmma_fence()
-                score = wgmma_128_bf16_bf16_overwrite(
-                    score,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                score = wgmma_n128_bf16_overwrite(
+                    score, descriptor(q_slot) + 512 * (warp >> 2) + K_MAJOR_128, descriptor(k_slot) + K_MAJOR_128
                 )
-                q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                k_descriptor = Int64((slot_2 >> 4) & 16383)
+                q_descriptor = descriptor(q_slot) + 512 * (warp >> 2)
+                k_descriptor = descriptor(k_slot)
                 for step in range_constexpr(7):
-                    score = wgmma_128_bf16_bf16(
+                    score = wgmma_n128_bf16(
                         score,
-                        q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
+                        q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
                 wgmma_wait_0()
                 score = pin(score)
-                mbarrier_arrive_if_2(empty_2 + 8 * stage_2, lane, True)
-                phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive_if_2_blocks(k_empty + 8 * k_stage, lane, True)
+                k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                score_max = [Float32(NAN)] * 2
                 j_first = 2 * (lane & 3)
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
+                    j_index = [j_first + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(float("nan"))))
+                        score_max[i // 2 % 2] = max_f32(
+                            score_max[i // 2 % 2],
+                            select_f32(j_inside[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(NAN))
+                        )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 64
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 j_first_2 = 2 * (lane & 3)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 32
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_index = [j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_4[i] = flushed_exp2((score[32 * subtile + i] * number) - common_3[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(32):
-                        tile[32 * subtile + i] = select_f32(common_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[32 * subtile + i] = select_f32(j_inside[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 32
-                for i in range_constexpr(32):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(32):
-                    carried[i] = tile_2[i]
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[32 * subtile + i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(32)]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                top = list(new_top)
+                total = list(total_2)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tiles that need no mask.
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             for j in cutlass.range(1, j_full, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 32768 * stage_2 + 65536
-                mbarrier_wait(shared + 8 * (warp >> 2) + 229472, turn)
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                mbarrier_wait(k_full + 8 * k_stage, k_phase)
+                k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                mbarrier_wait(shared + 8 * (warp >> 2) + TURN_BARRIERS, turn)
                 score = [None] * 64
                 wgmma_fence()
-                score = wgmma_128_bf16_bf16_overwrite(
-                    score,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                score = wgmma_n128_bf16_overwrite(
+                    score, descriptor(q_slot) + 512 * (warp >> 2) + K_MAJOR_128, descriptor(k_slot) + K_MAJOR_128
                 )
-                q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                k_descriptor = Int64((slot_2 >> 4) & 16383)
+                q_descriptor = descriptor(q_slot) + 512 * (warp >> 2)
+                k_descriptor = descriptor(k_slot)
                 for step in range_constexpr(7):
-                    score = wgmma_128_bf16_bf16(
+                    score = wgmma_n128_bf16(
                         score,
-                        q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
+                        q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_3 = shared + 32768 * stage_3 + 131072
-                tile = [None] * 64
-                for i in range_constexpr(64):
-                    tile[i] = acc[i] * decay[(i // 2) % 2]
+
+                # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, to ...
+                mbarrier_wait(v_full + 8 * v_stage, v_phase)
+                v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                acc_scaled = [acc[i] * decay[i // 2 % 2] for i in range(64)]
                 wgmma_fence()
-                v_descriptor = Int64((slot_3 >> 4) & 16383)
+                v_descriptor = descriptor(v_slot)
                 for step in range_constexpr(8):
-                    tile = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        tile,
-                        carried[4 * step : 4 * step + 4],
-                        v_descriptor + 128 * step + 0x4000004004000000,
+                    acc_scaled = wgmma_n128_bf16_a_registers_b_transposed(
+                        acc_scaled, p_bf16[4 * step : 4 * step + 4], v_descriptor + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
-                mbarrier_arrive(shared + 8 * (((warp >> 2) + 1) & 1) + 229472)
+                mbarrier_arrive(shared + 8 * (((warp >> 2) + 1) & 1) + TURN_BARRIERS)
                 turn = turn ^ 1
+
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
                 wgmma_wait_1()
                 score = pin(score)
-                mbarrier_arrive_if_2(empty_2 + 8 * stage_2, lane, True)
-                phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive_if_2_blocks(k_empty + 8 * k_stage, lane, True)
+                k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                score_max = [Float32(NAN)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], score[32 * subtile + i])
+                        score_max[i // 2 % 2] = max_f32(score_max[i // 2 % 2], score[32 * subtile + i])
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile_2 = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_f32 = [None] * 64
                 for subtile in range_constexpr(2):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = new_top[i] * Float32(0.5)
-                    common_2 = [None] * 32
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_2[i] = flushed_exp2((score[32 * subtile + i] * number) - common[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_2[i] * common_2[i]
-                    for i in range_constexpr(32):
-                        tile_2[32 * subtile + i] = p[i]
-                total_3 = [Float32(0.0)] * 2
+                        p_f32[32 * subtile + i] = p[i]
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile_2[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_f32[32 * subtile + i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
                 wgmma_wait_0()
-                tile = pin(tile)
-                mbarrier_arrive_if_2(empty_3 + 8 * stage_3, lane, True)
-                phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                tile_3 = [None] * 32
-                for i in range_constexpr(32):
-                    tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1])
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = tile[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(32):
-                    carried[i] = tile_3[i]
+                acc_scaled = pin(acc_scaled)
+                mbarrier_arrive_if_2_blocks(v_empty + 8 * v_stage, lane, True)
+                v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+                p_bf16_2 = [pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]) for i in range(32)]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_scaled)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tile at the edge, if there is one.
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             for j in cutlass.range(j_full, j_iterations, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 32768 * stage_2 + 65536
-                mbarrier_wait(shared + 8 * (warp >> 2) + 229472, turn)
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                mbarrier_wait(k_full + 8 * k_stage, k_phase)
+                k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                mbarrier_wait(shared + 8 * (warp >> 2) + TURN_BARRIERS, turn)
                 score = [None] * 64
                 wgmma_fence()
-                score = wgmma_128_bf16_bf16_overwrite(
-                    score,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                score = wgmma_n128_bf16_overwrite(
+                    score, descriptor(q_slot) + 512 * (warp >> 2) + K_MAJOR_128, descriptor(k_slot) + K_MAJOR_128
                 )
-                q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                k_descriptor = Int64((slot_2 >> 4) & 16383)
+                q_descriptor = descriptor(q_slot) + 512 * (warp >> 2)
+                k_descriptor = descriptor(k_slot)
                 for step in range_constexpr(7):
-                    score = wgmma_128_bf16_bf16(
+                    score = wgmma_n128_bf16(
                         score,
-                        q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
+                        q_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_3 = shared + 32768 * stage_3 + 131072
-                tile = [None] * 64
-                for i in range_constexpr(64):
-                    tile[i] = acc[i] * decay[(i // 2) % 2]
+
+                # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, to ...
+                mbarrier_wait(v_full + 8 * v_stage, v_phase)
+                v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                acc_scaled = [acc[i] * decay[i // 2 % 2] for i in range(64)]
                 wgmma_fence()
-                v_descriptor = Int64((slot_3 >> 4) & 16383)
+                v_descriptor = descriptor(v_slot)
                 for step in range_constexpr(8):
-                    tile = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        tile,
-                        carried[4 * step : 4 * step + 4],
-                        v_descriptor + 128 * step + 0x4000004004000000,
+                    acc_scaled = wgmma_n128_bf16_a_registers_b_transposed(
+                        acc_scaled, p_bf16[4 * step : 4 * step + 4], v_descriptor + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
-                mbarrier_arrive(shared + 8 * (((warp >> 2) + 1) & 1) + 229472)
+                mbarrier_arrive(shared + 8 * (((warp >> 2) + 1) & 1) + TURN_BARRIERS)
                 turn = turn ^ 1
+
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
                 wgmma_wait_1()
                 score = pin(score)
-                mbarrier_arrive_if_2(empty_2 + 8 * stage_2, lane, True)
-                phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive_if_2_blocks(k_empty + 8 * k_stage, lane, True)
+                k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                score_max = [Float32(NAN)] * 2
                 j_first = 128 * j + 2 * (lane & 3)
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
+                    j_index = [j_first + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(float("nan"))))
+                        score_max[i // 2 % 2] = max_f32(
+                            score_max[i // 2 % 2],
+                            select_f32(j_inside[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(NAN))
+                        )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile_2 = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 64
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 j_first_2 = 128 * j + 2 * (lane & 3)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 32
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_index = [j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_4[i] = flushed_exp2((score[32 * subtile + i] * number) - common_3[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(32):
-                        tile_2[32 * subtile + i] = select_f32(common_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[32 * subtile + i] = select_f32(j_inside[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile_2[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[32 * subtile + i]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
                 wgmma_wait_0()
-                tile = pin(tile)
-                mbarrier_arrive_if_2(empty_3 + 8 * stage_3, lane, True)
-                phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                tile_3 = [None] * 32
-                for i in range_constexpr(32):
-                    tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1])
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = tile[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(32):
-                    carried[i] = tile_3[i]
+                acc_scaled = pin(acc_scaled)
+                mbarrier_arrive_if_2_blocks(v_empty + 8 * v_stage, lane, True)
+                v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(32)]
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_scaled)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The last tile ends.
-            if 0 < j_iterations:
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_2 = shared + 32768 * stage_3 + 131072
-                tile = [None] * 64
-                for i in range_constexpr(64):
-                    tile[i] = acc[i] * decay[(i // 2) % 2]
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+            if j_iterations > 0:
+                # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, to ...
+                mbarrier_wait(v_full + 8 * v_stage, v_phase)
+                v_slot = shared + v_stage * V_SLOT_BYTES + V_RING
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                acc_scaled = [acc[i] * decay[i // 2 % 2] for i in range(64)]
                 wgmma_fence()
-                v_descriptor = Int64((slot_2 >> 4) & 16383)
+                v_descriptor = descriptor(v_slot)
                 for step in range_constexpr(8):
-                    tile = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        tile,
-                        carried[4 * step : 4 * step + 4],
-                        v_descriptor + 128 * step + 0x4000004004000000,
+                    acc_scaled = wgmma_n128_bf16_a_registers_b_transposed(
+                        acc_scaled, p_bf16[4 * step : 4 * step + 4], v_descriptor + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
                 wgmma_wait_0()
-                tile = pin(tile)
-                mbarrier_arrive_if_2(empty_3 + 8 * stage_3, lane, True)
-                phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                for i in range_constexpr(64):
-                    acc[i] = tile[i]
-            mbarrier_arrive(empty + 8 * stage)
-            phase = select_i32(stage == 1, phase ^ 1, phase)
-            stage = select_i32(stage == 1, 0, stage + 1)
+                acc_scaled = pin(acc_scaled)
+                mbarrier_arrive_if_2_blocks(v_empty + 8 * v_stage, lane, True)
+                v_phase, v_stage = advance(v_phase, v_stage, V_STAGES)
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                acc = list(acc_scaled)
+            mbarrier_arrive(q_empty + 8 * q_stage)
+            q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+            # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             for step in range_constexpr(2):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 1 << step)
-                    total[i] = total[i] + other[0]
-            staging = shared + 4096 * warp + 196608
+                    other = shuffle_xor_f32(total[i], 1 << step)
+                    total[i] = total[i] + other
+
+            # > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale,  ...
+            staging = shared + 4096 * warp + O_STAGING
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = total[i] == Float32(0.0)
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = div_f32(Float32(1.0), total[i])
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-                o_out = [None] * 16
-                for i in range_constexpr(16):
-                    o_out[i] = pack_bf16(acc[32 * subtile + 2 * i] * common_3[i % 2], acc[32 * subtile + 2 * i + 1] * common_3[i % 2])
+                # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(tot ...
+                total_test = [total[i] == Float32(0.0) for i in range(2)]
+                total_quotient = [div_f32(Float32(1.0), total[i]) for i in range(2)]
+                total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+                # > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_sca ...
+                o_out = [
+                    pack_bf16(
+                        acc[32 * subtile + 2 * i] * total_chosen[i % 2],
+                        acc[32 * subtile + 2 * i + 1] * total_chosen[i % 2]
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        o_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), o_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(map_address(o_map), staging + 2048 * subtile, 64 * subtile, i0 + 16 * warp, h, b)
-            is_owner = (lane - 4 * (lane >> 2)) == 0
-            lse_out = [None] * 2
-            for i in range_constexpr(2):
-                lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
-            lse_at = lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1) + 4 * Int64(i0 + (lane >> 2) + 16 * warp)
+                    tma_store_4d(map_address(o_map), staging + 2048 * subtile, 64 * subtile, i0 + 16 * warp, h, b)
+            is_owner = lane - 4 * (lane >> 2) == 0
+            lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(2)]
+            lse_at = (
+                lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1)
+                + 4 * Int64(i0 + (lane >> 2) + 16 * warp)
+            )
             for i in range_constexpr(2):
                 store_global_4_f32(lse_at + 32 * i, lse_out[i : i + 1], is_owner)
         tma_store_wait_0()
@@ -814,7 +854,8 @@ def forward_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -823,62 +864,51 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def forward(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    k_shape0: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    k_shape3: Int32,
-    k: Int64,
-    k_stride0: Int64,
-    k_stride1: Int64,
-    k_stride2: Int64,
-    v_shape0: Int32,
-    v_shape1: Int32,
-    v_shape2: Int32,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, k_shape0: Int32, k_shape1: Int32, k_shape2: Int32, k_shape3: Int32, k: Int64, k_stride0: Int64,
+    k_stride1: Int64, k_stride2: Int64, v_shape0: Int32, v_shape1: Int32, v_shape2: Int32, v_shape3: Int32, v: Int64,
+    v_stride0: Int64, v_stride1: Int64, v_stride2: Int64, o_shape0: Int32, o_shape1: Int32, o_shape2: Int32,
+    o_shape3: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64, o_stride2: Int64, lse: Int64, lse_stride0: Int64,
+    lse_stride1: Int64, scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     o_map = tensor_map(
-        o, cutlass.Uint16, (o_shape3, o_shape2, o_shape1, o_shape0), (o_stride2, o_stride1, o_stride0,), box=(64, 16, 1, 1), swizzle=128
+        o,
+        cutlass.Uint16,
+        (o_shape3, o_shape2, o_shape1, o_shape0),
+        (o_stride2, o_stride1, o_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     q_map = tensor_map(
-        q, cutlass.Uint16, (q_shape3, q_shape2, q_shape1, q_shape0), (q_stride2, q_stride1, q_stride0,), box=(64, 128, 1, 1), swizzle=128
+        q,
+        cutlass.Uint16,
+        (q_shape3, q_shape2, q_shape1, q_shape0),
+        (q_stride2, q_stride1, q_stride0),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     k_map = tensor_map(
-        k, cutlass.Uint16, (k_shape3, k_shape2, k_shape1, k_shape0), (k_stride2, k_stride1, k_stride0,), box=(64, 64, 1, 1), swizzle=128
+        k,
+        cutlass.Uint16,
+        (k_shape3, k_shape2, k_shape1, k_shape0),
+        (k_stride2, k_stride1, k_stride0),
+        box=(64, 64, 1, 1),
+        swizzle=128
     )
     v_map = tensor_map(
-        v, cutlass.Uint16, (v_shape3, v_shape2, v_shape1, v_shape0), (v_stride2, v_stride1, v_stride0,), box=(64, 64, 1, 1), swizzle=128
+        v,
+        cutlass.Uint16,
+        (v_shape3, v_shape2, v_shape1, v_shape0),
+        (v_stride2, v_stride1, v_stride0),
+        box=(64, 64, 1, 1),
+        swizzle=128
     )
     forward_kernel(
         o_map, q_map, k_map, v_map, q_shape0, q_shape1, q_shape2, k_shape1, k_shape2, lse, lse_stride0, lse_stride1,
         scale, processors
     ).launch(
-        grid=(2 * cutlass.min((q_shape0 * q_shape1) * ((q_shape2 + 255) >> 8), (processors + 1) >> 1), 1, 1),
+        grid=(2 * cutlass.min(q_shape0 * q_shape1 * ((q_shape2 + 255) >> 8), (processors + 1) >> 1), 1, 1),
         block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=229488,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -58,11 +68,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -71,7 +76,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
@@ -79,11 +84,7 @@ def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
@@ -103,7 +104,7 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_64_bf16_bf16_overwrite(acc, a, b):
+def wgmma_n64_bf16_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(32)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -111,7 +112,12 @@ def wgmma_64_bf16_bf16_overwrite(acc, a, b):
     return ptx(text + ", $32, $33, 0, 1, 1, 0, 0;", a, b, **registers)
 
 
-def wgmma_64_bf16_bf16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n64_bf16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(32)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $32, $33, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -150,17 +156,17 @@ def select_f32(condition, x, y):
     return Float32(cutlass.select_(Boolean(condition), Float32(x), Float32(y)))
 
 
-def wgmma_128_bf16_bf16_a_registers_b_transposed(acc, a, b):
+def wgmma_n128_bf16_a_registers_b_transposed(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " + sums
     return ptx(text + ", {$64, $65, $66, $67}, $68, 1, 1, 1, 1;", *a, b, updates=acc)
 
 
-def sync_warps_256():
+def sync_warps_256_threads():
     ptx("bar.sync 1, 256;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -168,7 +174,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def wgmma_64_bf16_bf16_b_transposed_overwrite(acc, a, b):
+def wgmma_n64_bf16_b_transposed_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(32)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -176,7 +182,7 @@ def wgmma_64_bf16_bf16_b_transposed_overwrite(acc, a, b):
     return ptx(text + ", $32, $33, 0, 1, 1, 0, 1;", a, b, **registers)
 
 
-def wgmma_64_bf16_bf16_b_transposed(acc, a, b):
+def wgmma_n64_bf16_b_transposed(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(32)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $32, $33, 1, 1, 1, 0, 1;", a, b, updates=acc)
@@ -202,16 +208,16 @@ def store_shared_8_f32(address, words):
     ptx("st.shared.v2.b32 [$0], {$1, $2};", address, *words)
 
 
-def tma_add_4(tensor_map, source, *coordinates):
+def tma_add_4d(tensor_map, source, *coordinates):
     text = "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tma_store_4(tensor_map, source, *coordinates):
+def tma_store_4d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -219,37 +225,66 @@ def tma_store_4(tensor_map, source, *coordinates):
 # ---- Kernels ----
 
 
+def tile_origin(item, j_tiles, h_tiles):
+    """Where the tiles of a work item start."""
+    rest = floordiv_plain(item, j_tiles)
+    j_tile = item - rest * j_tiles
+    rest_2 = floordiv_plain(rest, h_tiles)
+    h_tile = rest - rest_2 * h_tiles
+    j0 = 128 * j_tile
+    h = h_tile
+    b = rest_2
+    return b, h, j0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def backward_kernel(
-    dq_map: cute.CopyAtom,
-    dk_map: cute.CopyAtom,
-    dv_map: cute.CopyAtom,
-    k_map: cute.CopyAtom,
-    v_map: cute.CopyAtom,
-    q_map: cute.CopyAtom,
-    grad_map: cute.CopyAtom,
-    lse2_map: cute.CopyAtom,
-    delta_map: cute.CopyAtom,
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    k_shape2: Int32,
-    scale: Float32,
-    processors: Int32,
+    dq_map: cute.CopyAtom, dk_map: cute.CopyAtom, dv_map: cute.CopyAtom, k_map: cute.CopyAtom, v_map: cute.CopyAtom,
+    q_map: cute.CopyAtom, grad_map: cute.CopyAtom, lse2_map: cute.CopyAtom, delta_map: cute.CopyAtom, q_shape0: Int32,
+    q_shape1: Int32, q_shape2: Int32, k_shape2: Int32, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", q_shape0, q_shape1, q_shape2, k_shape2, scale, processors)
+
+    DELTA_IN_SLOT = 33024
+    DK_STAGING = 166912
+    DQ_STAGING = 166912
+    DV_STAGING = 166912
+    GRAD_IN_SLOT = 16384
+    KV_BARRIERS = 216064
+    KV_SLOT_BYTES = 65536
+    KV_STAGES = 1
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    LSE2_IN_SLOT = 32768
+    MN_MAJOR_128 = 0x4000004002000000  # swizzle 128, leading offset 8192, stride 1024
+    MN_MAJOR_128_2 = 0x4000004004000000  # swizzle 128, leading offset 16384, stride 1024
+    P_TILE_BUFFER = 199680
+    Q_GRAD_LSE2_BARRIERS = 216080
+    Q_GRAD_LSE2_EXPECTED_BYTES = 33280
+    Q_GRAD_LSE2_RING = 65536
+    Q_GRAD_LSE2_SLOT_BYTES = 33792
+    Q_GRAD_LSE2_STAGES = 3
+    V_IN_SLOT = 32768
+
+    # From byte 0 of shared memory, 1 slot of 65536 bytes: k at 0, v at 32768.
+    # From byte 65536 of shared memory, 3 slots of 33792 bytes: q at 0, grad at 16384, lse2 at 32768, delta at 33024.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 1 slots of 65536 bytes: k at 0, v at 32768.
-    # From byte 65536, 3 slots of 33792 bytes: q at 0, grad at 16384, lse2 at 32768, delta at 33024.
-    full = shared + 216064
-    empty = full + 8
-    full_2 = shared + 216080
-    empty_2 = full_2 + 24
+    kv_full = shared + KV_BARRIERS
+    kv_empty = kv_full + 8 * KV_STAGES
+    q_grad_lse2_full = shared + Q_GRAD_LSE2_BARRIERS
+    q_grad_lse2_empty = q_grad_lse2_full + 8 * Q_GRAD_LSE2_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(dq_map))
@@ -263,445 +298,493 @@ def backward_kernel(
             tma_prefetch(map_address(delta_map))
     if warp == 0:
         with cute.arch.elect_one():
-            mbarrier_init(full, 1)
-            mbarrier_init(empty, 8)
+            mbarrier_init(kv_full, 1)
+            mbarrier_init(kv_empty, 8)
             for i in range_constexpr(3):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 8)
+                mbarrier_init(q_grad_lse2_full + 8 * i, 1)
+                mbarrier_init(q_grad_lse2_empty + 8 * i, 8)
             mbarrier_publish()
     sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_24()
+
         # Warp 8: load k and v and q and grad and lse2 and delta.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
+                kv_stage = Int32(0)
+                kv_phase = Int32(0)
+                q_grad_lse2_stage = Int32(0)
+                q_grad_lse2_phase = Int32(0)
+
+                # > attention_kernels.py:127: for b, h, j in tw.grid(tw.each(batches), tw.each(heads), k.shape[2]):
                 b_tiles = q_shape0
                 h_tiles = q_shape1
                 j_tiles = (k_shape2 + 127) >> 7
-                for item in cutlass.range(block, (b_tiles * h_tiles) * j_tiles, processors, unroll=1):
-                    rest = floordiv_plain(item, j_tiles)
-                    j_tile = item - rest * j_tiles
-                    rest_2 = floordiv_plain(rest, h_tiles)
-                    h_tile = rest - rest_2 * h_tiles
-                    j0 = 128 * j_tile
-                    h = h_tile
-                    b = rest_2
-                    slot = shared + 65536 * stage
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 65536)
+                for item in cutlass.range(block, b_tiles * h_tiles * j_tiles, processors, unroll=1):
+                    b, h, j0 = tile_origin(item, j_tiles, h_tiles)
+
+                    # > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
+                    kv_slot = shared + kv_stage * KV_SLOT_BYTES
+                    mbarrier_wait(kv_empty + 8 * kv_stage, kv_phase ^ 1)
+                    kv_barrier = kv_full + 8 * kv_stage
+                    mbarrier_expect(kv_barrier, KV_SLOT_BYTES)
                     for panel in range_constexpr(2):
-                        tma_load_4_1(slot + 16384 * panel, map_address(k_map), barrier, 64 * panel, j0, h, b)
+                        tma_load_4d(kv_slot + 16384 * panel, map_address(k_map), kv_barrier, 64 * panel, j0, h, b)
                     for panel in range_constexpr(2):
-                        tma_load_4_1(slot + 16384 * panel + 32768, map_address(v_map), barrier, 64 * panel, j0, h, b)
-                    phase = select_i32(stage == 0, phase ^ 1, phase)
-                    stage = select_i32(stage == 0, 0, stage + 1)
+                        tma_load_4d(
+                            kv_slot + 16384 * panel + V_IN_SLOT, map_address(v_map), kv_barrier, 64 * panel, j0, h, b
+                        )
+                    kv_phase, kv_stage = advance(kv_phase, kv_stage, KV_STAGES)
+
+                    # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before= ...
                     i_iterations = (q_shape2 + 63) >> 6
                     for i in cutlass.range(i_iterations, unroll=1):
-                        slot_2 = shared + 33792 * stage_2 + 65536
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 33280)
+                        # > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
+                        q_grad_lse2_slot = shared + q_grad_lse2_stage * Q_GRAD_LSE2_SLOT_BYTES + Q_GRAD_LSE2_RING
+                        mbarrier_wait(q_grad_lse2_empty + 8 * q_grad_lse2_stage, q_grad_lse2_phase ^ 1)
+                        q_grad_lse2_barrier = q_grad_lse2_full + 8 * q_grad_lse2_stage
+                        mbarrier_expect(q_grad_lse2_barrier, Q_GRAD_LSE2_EXPECTED_BYTES)
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_1(
-                                slot_2 + 8192 * panel_2,
+                            tma_load_4d(
+                                q_grad_lse2_slot + 8192 * panel_2,
                                 map_address(q_map),
-                                barrier_2,
+                                q_grad_lse2_barrier,
                                 64 * panel_2,
                                 64 * i,
                                 h,
-                                b,
+                                b
                             )
                         for panel_2 in range_constexpr(2):
-                            tma_load_4_1(
-                                slot_2 + 8192 * panel_2 + 16384,
+                            tma_load_4d(
+                                q_grad_lse2_slot + 8192 * panel_2 + GRAD_IN_SLOT,
                                 map_address(grad_map),
-                                barrier_2,
+                                q_grad_lse2_barrier,
                                 64 * panel_2,
                                 64 * i,
                                 h,
-                                b,
+                                b
                             )
-                        tma_load_3_1(slot_2 + 32768, map_address(lse2_map), barrier_2, 64 * i, h, b)
-                        tma_load_3_1(slot_2 + 33024, map_address(delta_map), barrier_2, 64 * i, h, b)
-                        phase_2 = select_i32(stage_2 == 2, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 2, 0, stage_2 + 1)
+                        tma_load_3d(
+                            q_grad_lse2_slot + LSE2_IN_SLOT, map_address(lse2_map), q_grad_lse2_barrier, 64 * i, h, b
+                        )
+                        tma_load_3d(
+                            q_grad_lse2_slot + DELTA_IN_SLOT, map_address(delta_map), q_grad_lse2_barrier, 64 * i, h, b
+                        )
+                        q_grad_lse2_phase, q_grad_lse2_stage = advance(
+                            q_grad_lse2_phase, q_grad_lse2_stage, Q_GRAD_LSE2_STAGES
+                        )
     else:
         # Warps 0 to 7: compute.
         set_registers_240_increase()
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
+        kv_stage = Int32(0)
+        kv_phase = Int32(0)
+        q_grad_lse2_stage = Int32(0)
+        q_grad_lse2_phase = Int32(0)
+
+        # > attention_kernels.py:127: for b, h, j in tw.grid(tw.each(batches), tw.each(heads), k.shape[2]):
         b_tiles = q_shape0
         h_tiles = q_shape1
         j_tiles = (k_shape2 + 127) >> 7
-        for item in cutlass.range(block, (b_tiles * h_tiles) * j_tiles, processors, unroll=1):
-            rest = floordiv_plain(item, j_tiles)
-            j_tile = item - rest * j_tiles
-            rest_2 = floordiv_plain(rest, h_tiles)
-            h_tile = rest - rest_2 * h_tiles
-            j0 = 128 * j_tile
-            h = h_tile
-            b = rest_2
-            mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 65536 * stage
-            number = scale * Float32(1.4426950216293335)
-            number_2 = number * Float32(0.5)
+        for item in cutlass.range(block, b_tiles * h_tiles * j_tiles, processors, unroll=1):
+            b, h, j0 = tile_origin(item, j_tiles, h_tiles)
+
+            # > attention_kernels.py:111: key, value = k[b, shared, j, :], v[b, shared, j, :]
+            mbarrier_wait(kv_full + 8 * kv_stage, kv_phase)
+            kv_slot = shared + kv_stage * KV_SLOT_BYTES
+
+            # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+            scale_scaled = scale * Float32(1.4426950216293335)
+            scale_scaled_2 = scale_scaled * Float32(0.5)
+
+            # > attention_kernels.py:112: dkey, dvalue = tw.zeros(j, depth), tw.zeros(j, v.shape[3])
             dvalue = [Float32(0.0)] * 64
             dkey = [Float32(0.0)] * 64
+
+            # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not caus ...
             i_iterations = (q_shape2 + 63) >> 6
             i_full = cutlass.min(q_shape2, q_shape2) >> 6
+
             # The tiles that need no mask.
+            # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not caus ...
             for i in cutlass.range(i_full, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 33792 * stage_2 + 65536
-                product = [None] * 32
+                # > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
+                mbarrier_wait(q_grad_lse2_full + 8 * q_grad_lse2_stage, q_grad_lse2_phase)
+                q_grad_lse2_slot = shared + q_grad_lse2_stage * Q_GRAD_LSE2_SLOT_BYTES + Q_GRAD_LSE2_RING
+
+                # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+                k_product = [None] * 32
                 wgmma_fence()
-                product = wgmma_64_bf16_bf16_overwrite(
-                    product,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                k_product = wgmma_n64_bf16_overwrite(
+                    k_product,
+                    descriptor(kv_slot) + 512 * (warp >> 2) + K_MAJOR_128,
+                    descriptor(q_grad_lse2_slot) + K_MAJOR_128
                 )
-                k_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                q_descriptor = Int64((slot_2 >> 4) & 16383)
+                k_descriptor = descriptor(kv_slot) + 512 * (warp >> 2)
+                q_descriptor = descriptor(q_grad_lse2_slot)
                 for step in range_constexpr(7):
-                    product = wgmma_64_bf16_bf16(
-                        product,
-                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        q_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + 0x4000004000010000,
+                    k_product = wgmma_n64_bf16(
+                        k_product,
+                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        q_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
-                product_2 = [None] * 32
+
+                # > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+                v_product = [None] * 32
                 wgmma_fence()
-                product_2 = wgmma_64_bf16_bf16_overwrite(
-                    product_2,
-                    Int64(((slot >> 4) + 2048) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64(((slot_2 >> 4) + 1024) & 16383) + 0x4000004000010000,
+                v_product = wgmma_n64_bf16_overwrite(
+                    v_product,
+                    descriptor(kv_slot, V_IN_SLOT) + 512 * (warp >> 2) + K_MAJOR_128,
+                    descriptor(q_grad_lse2_slot, GRAD_IN_SLOT) + K_MAJOR_128
                 )
-                v_descriptor = Int64(((slot >> 4) + 2048) & 16383) + 512 * (warp >> 2)
-                grad_descriptor = Int64(((slot_2 >> 4) + 1024) & 16383)
+                v_descriptor = descriptor(kv_slot, V_IN_SLOT) + 512 * (warp >> 2)
+                grad_descriptor = descriptor(q_grad_lse2_slot, GRAD_IN_SLOT)
                 for step in range_constexpr(7):
-                    product_2 = wgmma_64_bf16_bf16(
-                        product_2,
-                        v_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        grad_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + 0x4000004000010000,
+                    v_product = wgmma_n64_bf16(
+                        v_product,
+                        v_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        grad_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
+
+                # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
                 lse2_tile = [None] * 16
-                row = slot_2 + 8 * (lane & 3)
+                row = q_grad_lse2_slot + 8 * (lane & 3)
                 for i_2 in range_constexpr(8):
-                    lse2_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row + 32 * i_2 + 32768)
+                    lse2_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row + 32 * i_2 + LSE2_IN_SLOT)
                 wgmma_wait_1()
-                product = pin(product)
-                p = [None] * 32
-                common = [None] * 16
-                for i_2 in range_constexpr(16):
-                    common[i_2] = lse2_tile[i_2] * Float32(0.5)
-                common_2 = [None] * 32
-                for i_2 in range_constexpr(32):
-                    common_2[i_2] = flushed_exp2((product[i_2] * number_2) - common[i_2 % 2 + 2 * (i_2 // 4)])
-                for i_2 in range_constexpr(32):
-                    p[i_2] = common_2[i_2] * common_2[i_2]
+                k_product = pin(k_product)
+                lse2_scaled = [lse2_tile[i_2] * Float32(0.5) for i_2 in range(16)]
+                k_exp2 = [
+                    flushed_exp2(k_product[i_2] * scale_scaled_2 - lse2_scaled[i_2 % 2 + 2 * (i_2 // 4)])
+                    for i_2 in range(32)
+                ]
+                p = [k_exp2[i_2] * k_exp2[i_2] for i_2 in range(32)]
+
+                # > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
                 delta_tile = [None] * 16
-                row_2 = slot_2 + 8 * (lane & 3)
+                row_2 = q_grad_lse2_slot + 8 * (lane & 3)
                 for i_2 in range_constexpr(8):
-                    delta_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row_2 + 32 * i_2 + 33024)
+                    delta_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row_2 + 32 * i_2 + DELTA_IN_SLOT)
                 wgmma_wait_0()
-                product_2 = pin(product_2)
-                tile = [None] * 16
-                common_3 = [None] * 2
+                v_product = pin(v_product)
                 j_first = j0 + (lane >> 2) + 16 * warp
-                for i_2 in range_constexpr(2):
-                    common_3[i_2] = j_first + 8 * i_2
-                common_4 = [None] * 2
-                for i_2 in range_constexpr(2):
-                    common_4[i_2] = common_3[i_2] < k_shape2
-                for i_2 in range_constexpr(16):
-                    tile[i_2] = pack_bf16(select_f32(common_4[i_2 % 2], p[2 * i_2] * (product_2[2 * i_2] - delta_tile[2 * (i_2 // 2)]), Float32(0.0)), select_f32(common_4[i_2 % 2], p[2 * i_2 + 1] * (product_2[2 * i_2 + 1] - delta_tile[2 * (i_2 // 2) + 1]), Float32(0.0)))
-                tile_2 = [None] * 16
-                for i_2 in range_constexpr(16):
-                    tile_2[i_2] = pack_bf16(p[2 * i_2], p[2 * i_2 + 1])
+                j_index = [j_first + 8 * i_2 for i_2 in range(2)]
+                j_inside = [j_index[i_2] < k_shape2 for i_2 in range(2)]
+                p_bf16 = [
+                    pack_bf16(
+                        select_f32(
+                            j_inside[i_2 % 2],
+                            p[2 * i_2] * (v_product[2 * i_2] - delta_tile[2 * (i_2 // 2)]),
+                            Float32(0.0)
+                        ),
+                        select_f32(
+                            j_inside[i_2 % 2],
+                            p[2 * i_2 + 1] * (v_product[2 * i_2 + 1] - delta_tile[2 * (i_2 // 2) + 1]),
+                            Float32(0.0)
+                        )
+                    )
+                    for i_2 in range(16)
+                ]
+
+                # > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
+                p_bf16_2 = [pack_bf16(p[2 * i_2], p[2 * i_2 + 1]) for i_2 in range(16)]
                 wgmma_fence()
-                grad_descriptor_2 = Int64(((slot_2 >> 4) + 1024) & 16383)
+                grad_descriptor_2 = descriptor(q_grad_lse2_slot, GRAD_IN_SLOT)
                 for step in range_constexpr(4):
-                    dvalue = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        dvalue,
-                        tile_2[4 * step : 4 * step + 4],
-                        grad_descriptor_2 + 128 * step + 0x4000004002000000,
+                    dvalue = wgmma_n128_bf16_a_registers_b_transposed(
+                        dvalue, p_bf16_2[4 * step : 4 * step + 4], grad_descriptor_2 + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
+
+                # > attention_kernels.py:118: dkey += ds @ query
                 wgmma_fence()
-                q_descriptor_2 = Int64((slot_2 >> 4) & 16383)
+                q_descriptor_2 = descriptor(q_grad_lse2_slot)
                 for step in range_constexpr(4):
-                    dkey = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        dkey,
-                        tile[4 * step : 4 * step + 4],
-                        q_descriptor_2 + 128 * step + 0x4000004002000000,
+                    dkey = wgmma_n128_bf16_a_registers_b_transposed(
+                        dkey, p_bf16[4 * step : 4 * step + 4], q_descriptor_2 + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
-                sync_warps_256()
-                row_3 = shared + 1024 * (lane >> 4) + 128 * (lane & 7) + 8192 * (warp >> 2) + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (lane & 7))
-                for i_2 in range_constexpr(4):
-                    store_matrix_4_transposed(row_3 + 2048 * i_2 + 199680, tile[4 * i_2 : 4 * i_2 + 4])
-                fence_async()
-                sync_warps_256()
-                product_3 = [None] * 32
-                wgmma_fence()
-                product_3 = wgmma_64_bf16_bf16_b_transposed_overwrite(
-                    product_3,
-                    Int64(((shared >> 4) + 12480) & 16383) + 0x4000004000010000,
-                    Int64((slot >> 4) & 16383) + 1024 * (warp >> 2) + 0x4000004004000000,
+
+                # > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+                sync_warps_256_threads()
+                row_3 = (
+                    shared + 1024 * (lane >> 4) + 128 * (lane & 7) + 8192 * (warp >> 2)
+                    + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (lane & 7))
                 )
-                tile_descriptor = Int64(((shared >> 4) + 12480) & 16383)
-                k_descriptor_2 = Int64((slot >> 4) & 16383) + 1024 * (warp >> 2)
+                for i_2 in range_constexpr(4):
+                    store_matrix_x4_transposed(row_3 + 2048 * i_2 + P_TILE_BUFFER, p_bf16[4 * i_2 : 4 * i_2 + 4])
+                fence_async()
+                sync_warps_256_threads()
+                k_product_2 = [None] * 32
+                wgmma_fence()
+                k_product_2 = wgmma_n64_bf16_b_transposed_overwrite(
+                    k_product_2,
+                    descriptor(shared, P_TILE_BUFFER) + K_MAJOR_128,
+                    descriptor(kv_slot) + 1024 * (warp >> 2) + MN_MAJOR_128_2
+                )
+                p_tile_descriptor = descriptor(shared, P_TILE_BUFFER)
+                k_descriptor_2 = descriptor(kv_slot) + 1024 * (warp >> 2)
                 for step in range_constexpr(7):
-                    product_3 = wgmma_64_bf16_bf16_b_transposed(
-                        product_3,
-                        tile_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + 0x4000004000010000,
-                        k_descriptor_2 + 128 * step + 0x4000004004000080,
+                    k_product_2 = wgmma_n64_bf16_b_transposed(
+                        k_product_2,
+                        p_tile_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + K_MAJOR_128,
+                        k_descriptor_2 + 128 * step + MN_MAJOR_128_2 + 128
                     )
                 wgmma_commit()
                 wgmma_wait_0()
                 dvalue = pin(dvalue)
                 dkey = pin(dkey)
-                product_3 = pin(product_3)
-                mbarrier_arrive(empty_2 + 8 * stage_2)
-                phase_2 = select_i32(stage_2 == 2, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 2, 0, stage_2 + 1)
-                staging = shared + 4096 * warp + 166912
+                k_product_2 = pin(k_product_2)
+
+                # > attention_kernels.py:118: dkey += ds @ query
+                mbarrier_arrive(q_grad_lse2_empty + 8 * q_grad_lse2_stage)
+                q_grad_lse2_phase, q_grad_lse2_stage = advance(q_grad_lse2_phase, q_grad_lse2_stage, Q_GRAD_LSE2_STAGES)
+
+                # > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+                staging = shared + 4096 * warp + DQ_STAGING
                 tma_store_wait_0()
                 row_4 = staging + 128 * (lane >> 2) + 8 * (lane & 1)
                 for subtile in range_constexpr(2):
-                    dq_out = [None] * 16
-                    for i_2 in range_constexpr(16):
-                        dq_out[i_2] = product_3[16 * subtile + i_2]
+                    dq_out = [k_product_2[16 * subtile + i_2] for i_2 in range(16)]
                     tma_store_wait_1()
                     sync_warp()
-                    words = [None] * 16
-                    for i_2 in range_constexpr(16):
-                        words[i_2] = dq_out[i_2 % 2 + 2 * (i_2 // 8) + 4 * ((i_2 // 2) % 4)]
+                    words = [dq_out[i_2 % 2 + 2 * (i_2 // 8) + 4 * (i_2 // 2 % 4)] for i_2 in range(16)]
                     for i_2 in range_constexpr(8):
                         store_shared_8_f32(
-                            row_4 + 2048 * subtile + 1024 * (i_2 // 4) + 16 * ((2 * (i_2 % 4) + ((lane >> 1) & 1)) ^ (lane >> 2)),
-                            words[2 * i_2 : 2 * i_2 + 2],
+                            row_4 + 2048 * subtile + 1024 * (i_2 // 4)
+                            + 16 * ((2 * (i_2 % 4) + ((lane >> 1) & 1)) ^ (lane >> 2)),
+                            words[2 * i_2 : 2 * i_2 + 2]
                         )
                     fence_async()
                     sync_warp()
                     with cute.arch.elect_one():
-                        tma_add_4(
-                            map_address(dq_map),
-                            staging + 2048 * subtile,
-                            64 * (warp >> 2) + 32 * subtile,
-                            64 * i + 16 * (warp & 3),
-                            h,
-                            b,
+                        tma_add_4d(
+                            map_address(dq_map), staging + 2048 * subtile, 64 * (warp >> 2) + 32 * subtile,
+                            64 * i + 16 * (warp & 3), h, b
                         )
+
             # The tile at the edge, if there is one.
+            # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not caus ...
             for i in cutlass.range(i_full, i_iterations, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 33792 * stage_2 + 65536
-                product = [None] * 32
+                # > attention_kernels.py:114: query, g = q[b, h, i, :], grad[b, h, i, :]
+                mbarrier_wait(q_grad_lse2_full + 8 * q_grad_lse2_stage, q_grad_lse2_phase)
+                q_grad_lse2_slot = shared + q_grad_lse2_stage * Q_GRAD_LSE2_SLOT_BYTES + Q_GRAD_LSE2_RING
+
+                # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
+                k_product = [None] * 32
                 wgmma_fence()
-                product = wgmma_64_bf16_bf16_overwrite(
-                    product,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                k_product = wgmma_n64_bf16_overwrite(
+                    k_product,
+                    descriptor(kv_slot) + 512 * (warp >> 2) + K_MAJOR_128,
+                    descriptor(q_grad_lse2_slot) + K_MAJOR_128
                 )
-                k_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                q_descriptor = Int64((slot_2 >> 4) & 16383)
+                k_descriptor = descriptor(kv_slot) + 512 * (warp >> 2)
+                q_descriptor = descriptor(q_grad_lse2_slot)
                 for step in range_constexpr(7):
-                    product = wgmma_64_bf16_bf16(
-                        product,
-                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        q_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + 0x4000004000010000,
+                    k_product = wgmma_n64_bf16(
+                        k_product,
+                        k_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        q_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
-                product_2 = [None] * 32
+
+                # > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
+                v_product = [None] * 32
                 wgmma_fence()
-                product_2 = wgmma_64_bf16_bf16_overwrite(
-                    product_2,
-                    Int64(((slot >> 4) + 2048) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64(((slot_2 >> 4) + 1024) & 16383) + 0x4000004000010000,
+                v_product = wgmma_n64_bf16_overwrite(
+                    v_product,
+                    descriptor(kv_slot, V_IN_SLOT) + 512 * (warp >> 2) + K_MAJOR_128,
+                    descriptor(q_grad_lse2_slot, GRAD_IN_SLOT) + K_MAJOR_128
                 )
-                v_descriptor = Int64(((slot >> 4) + 2048) & 16383) + 512 * (warp >> 2)
-                grad_descriptor = Int64(((slot_2 >> 4) + 1024) & 16383)
+                v_descriptor = descriptor(kv_slot, V_IN_SLOT) + 512 * (warp >> 2)
+                grad_descriptor = descriptor(q_grad_lse2_slot, GRAD_IN_SLOT)
                 for step in range_constexpr(7):
-                    product_2 = wgmma_64_bf16_bf16(
-                        product_2,
-                        v_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + 0x4000004000010000,
-                        grad_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + 0x4000004000010000,
+                    v_product = wgmma_n64_bf16(
+                        v_product,
+                        v_descriptor + 2 * ((step + 1) % 4) + 1024 * ((step + 1) // 4) + K_MAJOR_128,
+                        grad_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + K_MAJOR_128
                     )
                 wgmma_commit()
+
+                # > attention_kernels.py:115: p = tw.exp2(key @ query.T * (scale * LOG2_E) - lse2[b, h, i][None, :])
                 lse2_tile = [None] * 16
-                row = slot_2 + 8 * (lane & 3)
+                row = q_grad_lse2_slot + 8 * (lane & 3)
                 for i_2 in range_constexpr(8):
-                    lse2_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row + 32 * i_2 + 32768)
+                    lse2_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row + 32 * i_2 + LSE2_IN_SLOT)
                 wgmma_wait_1()
-                product = pin(product)
-                p = [None] * 32
-                common = [None] * 16
-                for i_2 in range_constexpr(16):
-                    common[i_2] = lse2_tile[i_2] * Float32(0.5)
-                common_2 = [None] * 32
-                for i_2 in range_constexpr(32):
-                    common_2[i_2] = flushed_exp2((product[i_2] * number_2) - common[i_2 % 2 + 2 * (i_2 // 4)])
-                for i_2 in range_constexpr(32):
-                    p[i_2] = common_2[i_2] * common_2[i_2]
+                k_product = pin(k_product)
+                lse2_scaled = [lse2_tile[i_2] * Float32(0.5) for i_2 in range(16)]
+                k_exp2 = [
+                    flushed_exp2(k_product[i_2] * scale_scaled_2 - lse2_scaled[i_2 % 2 + 2 * (i_2 // 4)])
+                    for i_2 in range(32)
+                ]
+                p = [k_exp2[i_2] * k_exp2[i_2] for i_2 in range(32)]
+
+                # > attention_kernels.py:116: ds = (p * (value @ g.T - delta[b, h, i][None, :])).to(q.dtype)
                 delta_tile = [None] * 16
-                row_2 = slot_2 + 8 * (lane & 3)
+                row_2 = q_grad_lse2_slot + 8 * (lane & 3)
                 for i_2 in range_constexpr(8):
-                    delta_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row_2 + 32 * i_2 + 33024)
+                    delta_tile[2 * i_2 : 2 * i_2 + 2] = load_shared_8_f32(row_2 + 32 * i_2 + DELTA_IN_SLOT)
                 wgmma_wait_0()
-                product_2 = pin(product_2)
-                tile = [None] * 16
-                common_3 = [None] * 2
+                v_product = pin(v_product)
                 j_first = j0 + (lane >> 2) + 16 * warp
-                for i_2 in range_constexpr(2):
-                    common_3[i_2] = j_first + 8 * i_2
-                common_4 = [None] * 2
-                for i_2 in range_constexpr(2):
-                    common_4[i_2] = common_3[i_2] < k_shape2
-                common_5 = [None] * 16
+                j_index = [j_first + 8 * i_2 for i_2 in range(2)]
+                j_inside = [j_index[i_2] < k_shape2 for i_2 in range(2)]
                 i_first = 64 * i + 2 * (lane & 3)
-                for i_2 in range_constexpr(16):
-                    common_5[i_2] = i_first + i_2 % 2 + 8 * (i_2 // 2)
-                common_6 = [None] * 16
-                for i_2 in range_constexpr(16):
-                    common_6[i_2] = common_5[i_2] < q_shape2
-                for i_2 in range_constexpr(16):
-                    tile[i_2] = pack_bf16(select_f32(common_4[i_2 % 2], select_f32(common_6[2 * (i_2 // 2)], p[2 * i_2] * (product_2[2 * i_2] - delta_tile[2 * (i_2 // 2)]), Float32(0.0)), Float32(0.0)), select_f32(common_4[i_2 % 2], select_f32(common_6[2 * (i_2 // 2) + 1], p[2 * i_2 + 1] * (product_2[2 * i_2 + 1] - delta_tile[2 * (i_2 // 2) + 1]), Float32(0.0)), Float32(0.0)))
-                tile_2 = [None] * 16
-                common_7 = [None] * 16
+                i_index = [i_first + i_2 % 2 + 8 * (i_2 // 2) for i_2 in range(16)]
+                i_inside = [i_index[i_2] < q_shape2 for i_2 in range(16)]
+                p_bf16 = [
+                    pack_bf16(
+                        select_f32(
+                            j_inside[i_2 % 2],
+                            select_f32(
+                                i_inside[2 * (i_2 // 2)],
+                                p[2 * i_2] * (v_product[2 * i_2] - delta_tile[2 * (i_2 // 2)]),
+                                Float32(0.0)
+                            ),
+                            Float32(0.0)
+                        ),
+                        select_f32(
+                            j_inside[i_2 % 2],
+                            select_f32(
+                                i_inside[2 * (i_2 // 2) + 1],
+                                p[2 * i_2 + 1] * (v_product[2 * i_2 + 1] - delta_tile[2 * (i_2 // 2) + 1]),
+                                Float32(0.0)
+                            ),
+                            Float32(0.0)
+                        )
+                    )
+                    for i_2 in range(16)
+                ]
                 i_first_2 = 64 * i + 2 * (lane & 3)
-                for i_2 in range_constexpr(16):
-                    common_7[i_2] = i_first_2 + i_2 % 2 + 8 * (i_2 // 2)
-                common_8 = [None] * 16
-                for i_2 in range_constexpr(16):
-                    common_8[i_2] = common_7[i_2] < q_shape2
-                for i_2 in range_constexpr(16):
-                    tile_2[i_2] = pack_bf16(select_f32(common_8[2 * (i_2 // 2)], p[2 * i_2], Float32(0.0)), select_f32(common_8[2 * (i_2 // 2) + 1], p[2 * i_2 + 1], Float32(0.0)))
+                i_index_2 = [i_first_2 + i_2 % 2 + 8 * (i_2 // 2) for i_2 in range(16)]
+                i_inside_2 = [i_index_2[i_2] < q_shape2 for i_2 in range(16)]
+
+                # > attention_kernels.py:117: dvalue += p.to(q.dtype) @ g
+                p_bf16_2 = [
+                    pack_bf16(
+                        select_f32(i_inside_2[2 * (i_2 // 2)], p[2 * i_2], Float32(0.0)),
+                        select_f32(i_inside_2[2 * (i_2 // 2) + 1], p[2 * i_2 + 1], Float32(0.0))
+                    )
+                    for i_2 in range(16)
+                ]
                 wgmma_fence()
-                grad_descriptor_2 = Int64(((slot_2 >> 4) + 1024) & 16383)
+                grad_descriptor_2 = descriptor(q_grad_lse2_slot, GRAD_IN_SLOT)
                 for step in range_constexpr(4):
-                    dvalue = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        dvalue,
-                        tile_2[4 * step : 4 * step + 4],
-                        grad_descriptor_2 + 128 * step + 0x4000004002000000,
+                    dvalue = wgmma_n128_bf16_a_registers_b_transposed(
+                        dvalue, p_bf16_2[4 * step : 4 * step + 4], grad_descriptor_2 + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
+
+                # > attention_kernels.py:118: dkey += ds @ query
                 wgmma_fence()
-                q_descriptor_2 = Int64((slot_2 >> 4) & 16383)
+                q_descriptor_2 = descriptor(q_grad_lse2_slot)
                 for step in range_constexpr(4):
-                    dkey = wgmma_128_bf16_bf16_a_registers_b_transposed(
-                        dkey,
-                        tile[4 * step : 4 * step + 4],
-                        q_descriptor_2 + 128 * step + 0x4000004002000000,
+                    dkey = wgmma_n128_bf16_a_registers_b_transposed(
+                        dkey, p_bf16[4 * step : 4 * step + 4], q_descriptor_2 + 128 * step + MN_MAJOR_128
                     )
                 wgmma_commit()
-                sync_warps_256()
-                row_3 = shared + 1024 * (lane >> 4) + 128 * (lane & 7) + 8192 * (warp >> 2) + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (lane & 7))
-                for i_2 in range_constexpr(4):
-                    store_matrix_4_transposed(row_3 + 2048 * i_2 + 199680, tile[4 * i_2 : 4 * i_2 + 4])
-                fence_async()
-                sync_warps_256()
-                product_3 = [None] * 32
-                wgmma_fence()
-                product_3 = wgmma_64_bf16_bf16_b_transposed_overwrite(
-                    product_3,
-                    Int64(((shared >> 4) + 12480) & 16383) + 0x4000004000010000,
-                    Int64((slot >> 4) & 16383) + 1024 * (warp >> 2) + 0x4000004004000000,
+
+                # > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+                sync_warps_256_threads()
+                row_3 = (
+                    shared + 1024 * (lane >> 4) + 128 * (lane & 7) + 8192 * (warp >> 2)
+                    + 16 * ((2 * (warp & 3) + ((lane >> 3) & 1)) ^ (lane & 7))
                 )
-                tile_descriptor = Int64(((shared >> 4) + 12480) & 16383)
-                k_descriptor_2 = Int64((slot >> 4) & 16383) + 1024 * (warp >> 2)
+                for i_2 in range_constexpr(4):
+                    store_matrix_x4_transposed(row_3 + 2048 * i_2 + P_TILE_BUFFER, p_bf16[4 * i_2 : 4 * i_2 + 4])
+                fence_async()
+                sync_warps_256_threads()
+                k_product_2 = [None] * 32
+                wgmma_fence()
+                k_product_2 = wgmma_n64_bf16_b_transposed_overwrite(
+                    k_product_2,
+                    descriptor(shared, P_TILE_BUFFER) + K_MAJOR_128,
+                    descriptor(kv_slot) + 1024 * (warp >> 2) + MN_MAJOR_128_2
+                )
+                p_tile_descriptor = descriptor(shared, P_TILE_BUFFER)
+                k_descriptor_2 = descriptor(kv_slot) + 1024 * (warp >> 2)
                 for step in range_constexpr(7):
-                    product_3 = wgmma_64_bf16_bf16_b_transposed(
-                        product_3,
-                        tile_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + 0x4000004000010000,
-                        k_descriptor_2 + 128 * step + 0x4000004004000080,
+                    k_product_2 = wgmma_n64_bf16_b_transposed(
+                        k_product_2,
+                        p_tile_descriptor + 2 * ((step + 1) % 4) + 512 * ((step + 1) // 4) + K_MAJOR_128,
+                        k_descriptor_2 + 128 * step + MN_MAJOR_128_2 + 128
                     )
                 wgmma_commit()
                 wgmma_wait_0()
                 dvalue = pin(dvalue)
                 dkey = pin(dkey)
-                product_3 = pin(product_3)
-                mbarrier_arrive(empty_2 + 8 * stage_2)
-                phase_2 = select_i32(stage_2 == 2, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 2, 0, stage_2 + 1)
-                staging = shared + 4096 * warp + 166912
+                k_product_2 = pin(k_product_2)
+
+                # > attention_kernels.py:118: dkey += ds @ query
+                mbarrier_arrive(q_grad_lse2_empty + 8 * q_grad_lse2_stage)
+                q_grad_lse2_phase, q_grad_lse2_stage = advance(q_grad_lse2_phase, q_grad_lse2_stage, Q_GRAD_LSE2_STAGES)
+
+                # > attention_kernels.py:119: dq.at[b, h, i, :].add(ds.T @ key)
+                staging = shared + 4096 * warp + DQ_STAGING
                 tma_store_wait_0()
                 row_4 = staging + 128 * (lane >> 2) + 8 * (lane & 1)
                 for subtile in range_constexpr(2):
-                    dq_out = [None] * 16
-                    for i_2 in range_constexpr(16):
-                        dq_out[i_2] = product_3[16 * subtile + i_2]
+                    dq_out = [k_product_2[16 * subtile + i_2] for i_2 in range(16)]
                     tma_store_wait_1()
                     sync_warp()
-                    words = [None] * 16
-                    for i_2 in range_constexpr(16):
-                        words[i_2] = dq_out[i_2 % 2 + 2 * (i_2 // 8) + 4 * ((i_2 // 2) % 4)]
+                    words = [dq_out[i_2 % 2 + 2 * (i_2 // 8) + 4 * (i_2 // 2 % 4)] for i_2 in range(16)]
                     for i_2 in range_constexpr(8):
                         store_shared_8_f32(
-                            row_4 + 2048 * subtile + 1024 * (i_2 // 4) + 16 * ((2 * (i_2 % 4) + ((lane >> 1) & 1)) ^ (lane >> 2)),
-                            words[2 * i_2 : 2 * i_2 + 2],
+                            row_4 + 2048 * subtile + 1024 * (i_2 // 4)
+                            + 16 * ((2 * (i_2 % 4) + ((lane >> 1) & 1)) ^ (lane >> 2)),
+                            words[2 * i_2 : 2 * i_2 + 2]
                         )
                     fence_async()
                     sync_warp()
                     with cute.arch.elect_one():
-                        tma_add_4(
-                            map_address(dq_map),
-                            staging + 2048 * subtile,
-                            64 * (warp >> 2) + 32 * subtile,
-                            64 * i + 16 * (warp & 3),
-                            h,
-                            b,
+                        tma_add_4d(
+                            map_address(dq_map), staging + 2048 * subtile, 64 * (warp >> 2) + 32 * subtile,
+                            64 * i + 16 * (warp & 3), h, b
                         )
-            mbarrier_arrive(empty + 8 * stage)
-            phase = select_i32(stage == 0, phase ^ 1, phase)
-            stage = select_i32(stage == 0, 0, stage + 1)
-            staging = shared + 4096 * warp + 166912
+
+            # > attention_kernels.py:113: for i in tw.loop(queries, **reach(j.index - shift, window, before=not caus ...
+            mbarrier_arrive(kv_empty + 8 * kv_stage)
+            kv_phase, kv_stage = advance(kv_phase, kv_stage, KV_STAGES)
+
+            # > attention_kernels.py:124: dk[b, h, j, :], dv[b, h, j, :] = dkey * scale, dvalue
+            staging = shared + 4096 * warp + DK_STAGING
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                dk_out = [None] * 16
-                for i in range_constexpr(16):
-                    dk_out[i] = pack_bf16(dkey[32 * subtile + 2 * i] * scale, dkey[32 * subtile + 2 * i + 1] * scale)
+                dk_out = [
+                    pack_bf16(dkey[32 * subtile + 2 * i] * scale, dkey[32 * subtile + 2 * i + 1] * scale)
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        dk_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), dk_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(map_address(dk_map), staging + 2048 * subtile, 64 * subtile, j0 + 16 * warp, h, b)
-            staging_2 = shared + 4096 * warp + 166912
+                    tma_store_4d(map_address(dk_map), staging + 2048 * subtile, 64 * subtile, j0 + 16 * warp, h, b)
+            staging_2 = shared + 4096 * warp + DV_STAGING
             tma_store_wait_0()
             row_2 = staging_2 + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                dv_out = [None] * 16
-                for i in range_constexpr(16):
-                    dv_out[i] = pack_bf16(dvalue[32 * subtile + 2 * i], dvalue[32 * subtile + 2 * i + 1])
+                dv_out = [pack_bf16(dvalue[32 * subtile + 2 * i], dvalue[32 * subtile + 2 * i + 1]) for i in range(16)]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        dv_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row_2 + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), dv_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(map_address(dv_map), staging_2 + 2048 * subtile, 64 * subtile, j0 + 16 * warp, h, b)
+                    tma_store_4d(map_address(dv_map), staging_2 + 2048 * subtile, 64 * subtile, j0 + 16 * warp, h, b)
         tma_store_wait_0()
 
 
@@ -711,7 +794,8 @@ def backward_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -720,110 +804,97 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def backward(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    k_shape0: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    k_shape3: Int32,
-    k: Int64,
-    k_stride0: Int64,
-    k_stride1: Int64,
-    k_stride2: Int64,
-    v_shape0: Int32,
-    v_shape1: Int32,
-    v_shape2: Int32,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    grad_shape0: Int32,
-    grad_shape1: Int32,
-    grad_shape2: Int32,
-    grad_shape3: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    grad_stride1: Int64,
-    grad_stride2: Int64,
-    lse2_shape0: Int32,
-    lse2_shape1: Int32,
-    lse2_shape2: Int32,
-    lse2: Int64,
-    lse2_stride0: Int64,
-    lse2_stride1: Int64,
-    delta_shape0: Int32,
-    delta_shape1: Int32,
-    delta_shape2: Int32,
-    delta: Int64,
-    delta_stride0: Int64,
-    delta_stride1: Int64,
-    dq_shape0: Int32,
-    dq_shape1: Int32,
-    dq_shape2: Int32,
-    dq_shape3: Int32,
-    dq: Int64,
-    dq_stride0: Int64,
-    dq_stride1: Int64,
-    dq_stride2: Int64,
-    dk_shape0: Int32,
-    dk_shape1: Int32,
-    dk_shape2: Int32,
-    dk_shape3: Int32,
-    dk: Int64,
-    dk_stride0: Int64,
-    dk_stride1: Int64,
-    dk_stride2: Int64,
-    dv_shape0: Int32,
-    dv_shape1: Int32,
-    dv_shape2: Int32,
-    dv_shape3: Int32,
-    dv: Int64,
-    dv_stride0: Int64,
-    dv_stride1: Int64,
-    dv_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, k_shape0: Int32, k_shape1: Int32, k_shape2: Int32, k_shape3: Int32, k: Int64, k_stride0: Int64,
+    k_stride1: Int64, k_stride2: Int64, v_shape0: Int32, v_shape1: Int32, v_shape2: Int32, v_shape3: Int32, v: Int64,
+    v_stride0: Int64, v_stride1: Int64, v_stride2: Int64, grad_shape0: Int32, grad_shape1: Int32, grad_shape2: Int32,
+    grad_shape3: Int32, grad: Int64, grad_stride0: Int64, grad_stride1: Int64, grad_stride2: Int64, lse2_shape0: Int32,
+    lse2_shape1: Int32, lse2_shape2: Int32, lse2: Int64, lse2_stride0: Int64, lse2_stride1: Int64, delta_shape0: Int32,
+    delta_shape1: Int32, delta_shape2: Int32, delta: Int64, delta_stride0: Int64, delta_stride1: Int64,
+    dq_shape0: Int32, dq_shape1: Int32, dq_shape2: Int32, dq_shape3: Int32, dq: Int64, dq_stride0: Int64,
+    dq_stride1: Int64, dq_stride2: Int64, dk_shape0: Int32, dk_shape1: Int32, dk_shape2: Int32, dk_shape3: Int32,
+    dk: Int64, dk_stride0: Int64, dk_stride1: Int64, dk_stride2: Int64, dv_shape0: Int32, dv_shape1: Int32,
+    dv_shape2: Int32, dv_shape3: Int32, dv: Int64, dv_stride0: Int64, dv_stride1: Int64, dv_stride2: Int64,
+    scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     dq_map = tensor_map(
-        dq, cutlass.Float32, (dq_shape3, dq_shape2, dq_shape1, dq_shape0), (dq_stride2, dq_stride1, dq_stride0,), box=(32, 16, 1, 1), swizzle=128
+        dq,
+        cutlass.Float32,
+        (dq_shape3, dq_shape2, dq_shape1, dq_shape0),
+        (dq_stride2, dq_stride1, dq_stride0),
+        box=(32, 16, 1, 1),
+        swizzle=128
     )
     dk_map = tensor_map(
-        dk, cutlass.Uint16, (dk_shape3, dk_shape2, dk_shape1, dk_shape0), (dk_stride2, dk_stride1, dk_stride0,), box=(64, 16, 1, 1), swizzle=128
+        dk,
+        cutlass.Uint16,
+        (dk_shape3, dk_shape2, dk_shape1, dk_shape0),
+        (dk_stride2, dk_stride1, dk_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     dv_map = tensor_map(
-        dv, cutlass.Uint16, (dv_shape3, dv_shape2, dv_shape1, dv_shape0), (dv_stride2, dv_stride1, dv_stride0,), box=(64, 16, 1, 1), swizzle=128
+        dv,
+        cutlass.Uint16,
+        (dv_shape3, dv_shape2, dv_shape1, dv_shape0),
+        (dv_stride2, dv_stride1, dv_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     k_map = tensor_map(
-        k, cutlass.Uint16, (k_shape3, k_shape2, k_shape1, k_shape0), (k_stride2, k_stride1, k_stride0,), box=(64, 128, 1, 1), swizzle=128
+        k,
+        cutlass.Uint16,
+        (k_shape3, k_shape2, k_shape1, k_shape0),
+        (k_stride2, k_stride1, k_stride0),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     v_map = tensor_map(
-        v, cutlass.Uint16, (v_shape3, v_shape2, v_shape1, v_shape0), (v_stride2, v_stride1, v_stride0,), box=(64, 128, 1, 1), swizzle=128
+        v,
+        cutlass.Uint16,
+        (v_shape3, v_shape2, v_shape1, v_shape0),
+        (v_stride2, v_stride1, v_stride0),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     q_map = tensor_map(
-        q, cutlass.Uint16, (q_shape3, q_shape2, q_shape1, q_shape0), (q_stride2, q_stride1, q_stride0,), box=(64, 64, 1, 1), swizzle=128
+        q,
+        cutlass.Uint16,
+        (q_shape3, q_shape2, q_shape1, q_shape0),
+        (q_stride2, q_stride1, q_stride0),
+        box=(64, 64, 1, 1),
+        swizzle=128
     )
     grad_map = tensor_map(
-        grad, cutlass.Uint16, (grad_shape3, grad_shape2, grad_shape1, grad_shape0), (grad_stride2, grad_stride1, grad_stride0,), box=(64, 64, 1, 1), swizzle=128
+        grad,
+        cutlass.Uint16,
+        (grad_shape3, grad_shape2, grad_shape1, grad_shape0),
+        (grad_stride2, grad_stride1, grad_stride0),
+        box=(64, 64, 1, 1),
+        swizzle=128
     )
     lse2_map = tensor_map(
-        lse2, cutlass.Uint32, (lse2_shape2, lse2_shape1, lse2_shape0), (lse2_stride1, lse2_stride0,), box=(64, 1, 1), swizzle=16
+        lse2,
+        cutlass.Uint32,
+        (lse2_shape2, lse2_shape1, lse2_shape0),
+        (lse2_stride1, lse2_stride0),
+        box=(64, 1, 1),
+        swizzle=16
     )
     delta_map = tensor_map(
-        delta, cutlass.Uint32, (delta_shape2, delta_shape1, delta_shape0), (delta_stride1, delta_stride0,), box=(64, 1, 1), swizzle=16
+        delta,
+        cutlass.Uint32,
+        (delta_shape2, delta_shape1, delta_shape0),
+        (delta_stride1, delta_stride0),
+        box=(64, 1, 1),
+        swizzle=16
     )
     backward_kernel(
         dq_map, dk_map, dv_map, k_map, v_map, q_map, grad_map, lse2_map, delta_map, q_shape0, q_shape1, q_shape2,
         k_shape2, scale, processors
     ).launch(
-        grid=(cutlass.min((q_shape0 * q_shape1) * ((k_shape2 + 127) >> 7), processors), 1, 1),
+        grid=(cutlass.min(q_shape0 * q_shape1 * ((k_shape2 + 127) >> 7), processors), 1, 1),
         block=(384, 1, 1),
         smem=216128,
         min_blocks_per_mp=1,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -78,15 +79,10 @@ def load_global_16_f32_once(address, valid):
 
 
 @cute.kernel
-def column_sums_kernel(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    total_parts: Int64,
-):
+def column_sums_kernel(x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, total_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, total_parts)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -94,42 +90,49 @@ def column_sums_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for n in tw.grid(x.shape[1]):
     n_tiles = x_shape1 >> 7
     item = block
     longer = floordiv_plain(item, n_tiles)
     plane = item - longer * n_tiles
     part = longer
     n0 = 128 * plane
-    number = part * ((((x_shape0 + 63) >> 6) + 127) >> 7)
-    number_2 = cutlass.min(number, (x_shape0 + 63) >> 6)
-    m_first = number_2
-    number_3 = ((x_shape0 + 63) >> 6) - number_2
-    number_4 = cutlass.min((((x_shape0 + 63) >> 6) + 127) >> 7, number_3)
-    number_5 = number_2 + number_4
-    m_last = number_5
+
+    # > kernel.py:12: for m in tw.loop(x.shape[0]):
+    part_scaled = part * ((((x_shape0 + 63) >> 6) + 127) >> 7)
+    part_min = cutlass.min(part_scaled, (x_shape0 + 63) >> 6)
+    m_first = part_min
+    part_difference = ((x_shape0 + 63) >> 6) - part_min
+    part_min_2 = cutlass.min((((x_shape0 + 63) >> 6) + 127) >> 7, part_difference)
+    part_sum = part_min + part_min_2
+    m_last = part_sum
     total = [Float32(0.0)] * 8
     m_iterations = ((cutlass.min(64 * m_last, x_shape0) + 63) >> 6) - m_first
     for m in cutlass.range(m_iterations, unroll=1):
+        # > kernel.py:13: total += x[m, n].sum(0)
         x_tile = [None] * 16
         m_left = cutlass.min(64 * m_last, x_shape0) - 64 * m_first - 64 * m - (lane >> 4) - 2 * warp
-        x_at = x + Int64(64 * m_first + 64 * m + (lane >> 4) + 2 * warp) * Int32(x_stride0) + 2 * Int64(n0 + 8 * (lane & 15))
+        x_at = (
+            x + Int64(64 * m_first + 64 * m + (lane >> 4) + 2 * warp) * Int32(x_stride0)
+            + 2 * Int64(n0 + 8 * (lane & 15))
+        )
         for i in range_constexpr(4):
             x_tile[4 * i : 4 * i + 4] = load_global_16_i32_once(
-                x_at + Int64(16 * i) * Int32(x_stride0),
-                (16 * i) < m_left,
+                x_at + Int64(16 * i) * Int32(x_stride0), 16 * i < m_left
             )
-        total_2 = [Float32(0.0)] * 8
+        x_sum = [Float32(0.0)] * 8
         for i in range_constexpr(32):
-            total_2[i % 8] = total_2[i % 8] + widen_bf16(x_tile[i // 2] >> (16 * (i % 2)))
-        total_3 = [None] * 8
-        for i in range_constexpr(8):
-            total_3[i] = total[i] + total_2[i]
-        for i in range_constexpr(8):
-            total[i] = total_3[i]
+            x_sum[i % 8] = x_sum[i % 8] + widen_bf16(x_tile[i // 2] >> (16 * (i % 2)))
+        total_2 = [total[i] + x_sum[i] for i in range(8)]
+
+        # > kernel.py:12: for m in tw.loop(x.shape[0]):
+        total = list(total_2)
+
+    # > kernel.py:13: total += x[m, n].sum(0)
     for i in range_constexpr(8):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[i], 16 << 0)
-        total[i] = total[i] + other[0]
+        other = shuffle_xor_f32(total[i], 16 << 0)
+        total[i] = total[i] + other
     sync_block()
     partials = shared + 32 * (lane & 15) + 4 * warp
     for i in range_constexpr(8):
@@ -141,20 +144,19 @@ def column_sums_kernel(
         for j in range_constexpr(8):
             other = load_shared_4_f32(partials_2 + 512 * i + 4 * j)
             total[i] = total[i] + other[0]
-    is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
+
+    # > kernel.py:12: for m in tw.loop(x.shape[0]):
+    is_owner = (lane - (lane & 15) == 0) & (warp == 0)
     total_parts_at = total_parts + part * (4 * Int64(x_shape1)) + 4 * Int64(n0 + 8 * (lane & 15))
     for i in range_constexpr(2):
         store_global_16_f32(total_parts_at + 16 * i, total[4 * i : 4 * i + 4], is_owner)
 
 
 @cute.kernel
-def join_m(
-    x_shape1: Int32,
-    y: Int64,
-    total_parts: Int64,
-):
+def join_m(x_shape1: Int32, y: Int64, total_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, y, total_parts)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -162,63 +164,59 @@ def join_m(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for n in tw.grid(x.shape[1]):
     item = block
     n0 = 32 * item
+
+    # > kernel.py:12: for m in tw.loop(x.shape[0]):
     total = [None] * 32
     total_parts_at = total_parts + ((lane >> 3) + 4 * warp) * (4 * Int64(x_shape1)) + 4 * Int64(n0 + 4 * (lane & 7))
     for i in range_constexpr(8):
-        total[4 * i : 4 * i + 4] = load_global_16_f32_once(total_parts_at + (16 * i) * (4 * Int64(x_shape1)), True)
-    total_2 = [Float32(0.0)] * 4
+        total[4 * i : 4 * i + 4] = load_global_16_f32_once(total_parts_at + 16 * i * (4 * Int64(x_shape1)), True)
+    total_sum = [Float32(0.0)] * 4
     for i in range_constexpr(32):
-        total_2[i % 4] = total_2[i % 4] + total[i]
+        total_sum[i % 4] = total_sum[i % 4] + total[i]
     for step in range_constexpr(2):
         for i in range_constexpr(4):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total_2[i], 8 << step)
-            total_2[i] = total_2[i] + other[0]
+            other = shuffle_xor_f32(total_sum[i], 8 << step)
+            total_sum[i] = total_sum[i] + other
     sync_block()
     partials = shared + 16 * (lane & 7) + 4 * warp
     for i in range_constexpr(4):
-        store_shared_4_f32(partials + 128 * i, total_2[i : i + 1])
+        store_shared_4_f32(partials + 128 * i, total_sum[i : i + 1])
     sync_block()
     partials_2 = shared + 16 * (lane & 7)
     for i in range_constexpr(4):
-        total_2[i] = Float32(0.0)
+        total_sum[i] = Float32(0.0)
         for j in range_constexpr(4):
             other = load_shared_4_f32(partials_2 + 128 * i + 4 * j)
-            total_2[i] = total_2[i] + other[0]
-    is_owner = ((lane - (lane & 7)) == 0) & (warp == 0)
-    total_3 = [None] * 4
-    for i in range_constexpr(4):
-        total_3[i] = Float32(0.0) + total_2[i]
-    store_global_16_f32(y + 4 * Int64(n0 + 4 * (lane & 7)), total_3, is_owner)
+            total_sum[i] = total_sum[i] + other[0]
+
+    # > kernel.py:14: y[n] = total
+    is_owner = (lane - (lane & 7) == 0) & (warp == 0)
+
+    # > kernel.py:12: for m in tw.loop(x.shape[0]):
+    total_2 = [Float32(0.0) + total_sum[i] for i in range(4)]
+
+    # > kernel.py:14: y[n] = total
+    store_global_16_f32(y + 4 * Int64(n0 + 4 * (lane & 7)), total_2, is_owner)
 
 
 # ---- Host ----
 
 
 @cute.jit
-def column_sums(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y: Int64,
-    total_parts: Int64,
-):
+def column_sums(x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, y: Int64, total_parts: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     # total_parts is a workspace of 512 * Int64(x_shape1) bytes.
-    column_sums_kernel(
-        x_shape0, x_shape1, x, x_stride0, total_parts
-    ).launch(
+    column_sums_kernel(x_shape0, x_shape1, x, x_stride0, total_parts).launch(
         grid=(128 * (x_shape1 >> 7), 1, 1),
         block=(256, 1, 1),
         smem=4096,
         use_pdl=True,
     )
-    join_m(
-        x_shape1, y, total_parts
-    ).launch(
+    join_m(x_shape1, y, total_parts).launch(
         grid=(x_shape1 >> 5, 1, 1),
         block=(128, 1, 1),
         smem=512,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -58,13 +68,10 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mulhi_i32(x, y):
-    return ptx("{ .reg .b64 both; mul.wide.u32 both, $1, $2; mov.b64 {_, $0}, both; }", x, y, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b64 both; mul.wide.u32 both, $1, $2; mov.b64 {_, $0}, both; }", x, y, outputs=[Int32], pure=True
+    )[0]
 
 
 def mbarrier_wait(barrier, parity):
@@ -75,7 +82,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4, $5, $6}], [$2], 3;"
@@ -83,16 +90,12 @@ def tma_load_4_2(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def set_registers_232_increase():
@@ -107,7 +110,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_224_bf16_bf16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n224_bf16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(112)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n224k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $112, $113, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -121,7 +129,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -155,7 +163,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -163,7 +171,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_4(tensor_map, source, *coordinates):
+def tma_store_4d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -171,32 +179,57 @@ def tma_store_4(tensor_map, source, *coordinates):
 # ---- Kernels ----
 
 
+def tile_origin(item, m_tiles, n_tiles, h_tiles, rank):
+    """Where the tiles of a work item start."""
+    plane = floordiv_plain(item, m_tiles * n_tiles)
+    place = item - plane * (m_tiles * n_tiles)
+    band = 256 * floordiv_plain(place, 256 * n_tiles)
+    height = cutlass.min(m_tiles - band, 256)
+    within = place - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    rest = floordiv_plain(plane, h_tiles)
+    h_tile = plane - rest * h_tiles
+    n0 = 256 * column + 128 * rank
+    m0 = 8 * row
+    h0 = 28 * h_tile
+    b = rest
+    return b, h0, m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def convolve_kernel(
-    y_map: cute.CopyAtom,
-    x_map: cute.CopyAtom,
-    w_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x_shape2: Int32,
-    x_shape3: Int32,
-    y_shape1: Int32,
-    y_shape2: Int32,
-    y_shape3: Int32,
-    processors: Int32,
+    y_map: cute.CopyAtom, x_map: cute.CopyAtom, w_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, x_shape2: Int32,
+    x_shape3: Int32, y_shape1: Int32, y_shape2: Int32, y_shape3: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x_shape2, x_shape3, y_shape1, y_shape2)
     ptx("", y_shape3, processors)
+
+    BARRIERS = 196608
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 45056
+    STAGES = 4
+    W_IN_SLOT = 28672
+    Y_STAGING = 180224
+
+    # From byte 0 of shared memory, 4 slots of 45056 bytes: x at 0, w at 28672.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 45056 bytes: x at 0, w at 28672.
-    full = shared + 196608
-    empty = full + 32
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(y_map))
@@ -209,66 +242,67 @@ def convolve_kernel(
                 mbarrier_init(empty + 8 * i, 16)
             mbarrier_publish()
     sync_cluster()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load x and w.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
                 b_tiles = x_shape0
                 h_tiles = floordiv_plain(y_shape1 + 27, 28)
                 m_tiles = (y_shape2 + 7) >> 3
                 n_tiles = y_shape3 >> 8
-                for item in cutlass.range(block >> 1, ((b_tiles * h_tiles) * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-                    plane = floordiv_plain(item, m_tiles * n_tiles)
-                    place = item - plane * (m_tiles * n_tiles)
-                    band = 256 * floordiv_plain(place, 256 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 256)
-                    within = place - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    rest = floordiv_plain(plane, h_tiles)
-                    h_tile = plane - rest * h_tiles
-                    n0 = 256 * column + 128 * rank
-                    m0 = 8 * row
-                    h0 = 28 * h_tile
-                    b = rest
+                for item in cutlass.range(
+                    block >> 1, b_tiles * h_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1
+                ):
+                    b, h0, m0, n0 = tile_origin(item, m_tiles, n_tiles, h_tiles, rank)
+
+                    # > kernel.py:12: for tap in tw.loop(tw.each(9)):
                     for tap in cutlass.range(9, unroll=1):
-                        number = tap >> Int32(31)
-                        number_2 = tap ^ number
-                        number_3 = mulhi_i32(number_2, Int32(-0x55555555))
-                        number_4 = number_3 >> Int32(1)
-                        number_5 = number_4 ^ number
-                        number_6 = number_5 - Int32(1)
-                        h_shift = number_6
-                        number_7 = number_5 * Int32(3)
-                        number_8 = tap - number_7
-                        number_9 = number_8 - Int32(1)
-                        m_shift = number_9
+                        # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap / ...
+                        tap_shifted = tap >> Int32(31)
+                        tap_xor = tap ^ tap_shifted
+                        tap_mulhi = mulhi_i32(tap_xor, Int32(-0x55555555))
+                        tap_shifted_2 = tap_mulhi >> Int32(1)
+                        tap_xor_2 = tap_shifted_2 ^ tap_shifted
+                        tap_difference = tap_xor_2 - Int32(1)
+                        h_shift = tap_difference
+                        tap_scaled = tap_xor_2 * Int32(3)
+                        tap_difference_2 = tap - tap_scaled
+                        tap_difference_3 = tap_difference_2 - Int32(1)
+                        m_shift = tap_difference_3
+
+                        # > kernel.py:13: for k in tw.loop(x.shape[3]):
                         k_iterations = x_shape3 >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 45056 * stage
+                            # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, t ...
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 45056)
-                            tma_load_4_2(
+                            mbarrier_expect(barrier, SLOT_BYTES)
+                            tma_load_4d_multicast2(
                                 slot + 14336 * rank,
                                 map_address(x_map),
                                 barrier,
                                 64 * k,
                                 Int32(cutlass.min(cutlass.max(Int64(m0) + m_shift, -8), x_shape2)),
                                 Int32(cutlass.min(cutlass.max(Int64(h0) + h_shift, -28), x_shape1)) + 14 * rank,
-                                b,
+                                b
                             )
-                            tma_load_4_1(slot + 28672, map_address(w_map), barrier, 64 * k, n0, number_8, number_5)
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
-                for last in cutlass.range(4, unroll=1):
+                            tma_load_4d(
+                                slot + W_IN_SLOT, map_address(w_map), barrier, 64 * k, n0, tap_difference_2, tap_xor_2
+                            )
+                            phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -276,82 +310,76 @@ def convolve_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:10: for b, h, m, n in tw.grid(tw.each(x.shape[0]), *y.shape[1:]):
         b_tiles = x_shape0
         h_tiles = floordiv_plain(y_shape1 + 27, 28)
         m_tiles = (y_shape2 + 7) >> 3
         n_tiles = y_shape3 >> 8
-        for item in cutlass.range(block >> 1, ((b_tiles * h_tiles) * m_tiles) * n_tiles, (processors + 1) >> 1, unroll=1):
-            plane = floordiv_plain(item, m_tiles * n_tiles)
-            place = item - plane * (m_tiles * n_tiles)
-            band = 256 * floordiv_plain(place, 256 * n_tiles)
-            height = cutlass.min(m_tiles - band, 256)
-            within = place - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            rest = floordiv_plain(plane, h_tiles)
-            h_tile = plane - rest * h_tiles
-            n0 = 256 * column + 128 * rank
-            m0 = 8 * row
-            h0 = 28 * h_tile
-            b = rest
+        for item in cutlass.range(block >> 1, b_tiles * h_tiles * m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
+            b, h0, m0, n0 = tile_origin(item, m_tiles, n_tiles, h_tiles, rank)
+
+            # > kernel.py:11: acc = tw.zeros(h, m, n)
             acc = [Float32(0.0)] * 112
-            kept = [Int32(-1)] * 1
+
+            # > kernel.py:12: for tap in tw.loop(tw.each(9)):
+            kept = Int32(-1)
             for tap in cutlass.range(9, unroll=1):
-                number = tap >> Int32(31)
-                number_2 = tap ^ number
-                number_3 = mulhi_i32(number_2, Int32(-0x55555555))
-                number_4 = number_3 >> Int32(1)
-                number_5 = number_4 ^ number
-                number_6 = number_5 - Int32(1)
-                h_shift = number_6
-                number_7 = number_5 * Int32(3)
-                number_8 = tap - number_7
-                number_9 = number_8 - Int32(1)
-                m_shift = number_9
+                # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, tap ...
+                tap_shifted = tap >> Int32(31)
+                tap_xor = tap ^ tap_shifted
+                tap_mulhi = mulhi_i32(tap_xor, Int32(-0x55555555))
+                tap_shifted_2 = tap_mulhi >> Int32(1)
+                tap_xor_2 = tap_shifted_2 ^ tap_shifted
+                tap_difference = tap_xor_2 - Int32(1)
+                h_shift = tap_difference
+                tap_scaled = tap_xor_2 * Int32(3)
+                tap_difference_2 = tap - tap_scaled
+                tap_difference_3 = tap_difference_2 - Int32(1)
+                m_shift = tap_difference_3
+
+                # > kernel.py:13: for k in tw.loop(x.shape[3]):
                 k_iterations = x_shape3 >> 6
                 for k in cutlass.range(k_iterations, unroll=1):
+                    # > kernel.py:14: acc += x[b, h.offset(tap // 3 - 1), m.offset(tap % 3 - 1), k] @ w[n, tap // 3, ...
                     mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 45056 * stage
+                    slot = shared + stage * SLOT_BYTES
                     wgmma_fence()
-                    w_descriptor = Int64(((slot >> 4) + 1792) & 16383) + 512 * (warp >> 2)
-                    x_descriptor = Int64((slot >> 4) & 16383)
+                    w_descriptor = descriptor(slot, W_IN_SLOT) + 512 * (warp >> 2)
+                    x_descriptor = descriptor(slot)
                     for step in range_constexpr(4):
-                        acc = wgmma_224_bf16_bf16(
-                            acc,
-                            w_descriptor + 2 * step + 0x4000004000010000,
-                            x_descriptor + 2 * step + 0x4000004000010000,
+                        acc = wgmma_n224_bf16(
+                            acc, w_descriptor + 2 * step + K_MAJOR_128, x_descriptor + 2 * step + K_MAJOR_128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    mbarrier_arrive_if_2(empty + 8 * kept[0], lane, (-1) < kept[0])
+                    mbarrier_arrive_if_2_blocks(empty + 8 * kept, lane, kept > -1)
                     in_use = stage
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
-                    kept[0] = in_use
+                    phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:13: for k in tw.loop(x.shape[3]):
+                    kept = in_use
+
+            # > kernel.py:12: for tap in tw.loop(tw.each(9)):
             wgmma_wait_0()
             acc = pin(acc)
-            mbarrier_arrive_if_2(empty + 8 * kept[0], lane, (-1) < kept[0])
-            staging = shared + 2048 * warp + 180224
+            mbarrier_arrive_if_2_blocks(empty + 8 * kept, lane, kept > -1)
+
+            # > kernel.py:15: y[b, h, m, n] = acc
+            staging = shared + 2048 * warp + Y_STAGING
             tma_store_wait_0()
-            row_2 = staging + 32 * (lane & 7) + 256 * (lane >> 4) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
+            row = staging + 32 * (lane & 7) + 256 * (lane >> 4) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
             for subtile in range_constexpr(7):
-                y_out = [None] * 8
-                for i in range_constexpr(8):
-                    y_out[i] = pack_bf16(acc[16 * subtile + 2 * i], acc[16 * subtile + 2 * i + 1])
+                y_out = [pack_bf16(acc[16 * subtile + 2 * i], acc[16 * subtile + 2 * i + 1]) for i in range(8)]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(2):
-                    store_matrix_4_transposed(row_2 + 1024 * (subtile % 2) + 512 * i, y_out[4 * i : 4 * i + 4])
+                    store_matrix_x4_transposed(row + 1024 * (subtile % 2) + 512 * i, y_out[4 * i : 4 * i + 4])
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(
-                        map_address(y_map),
-                        staging + 1024 * (subtile % 2),
-                        n0 + 16 * warp,
-                        m0,
-                        h0 + 4 * subtile,
-                        b,
+                    tma_store_4d(
+                        map_address(y_map), staging + 1024 * (subtile % 2), n0 + 16 * warp, m0, h0 + 4 * subtile, b
                     )
         tma_store_wait_0()
 
@@ -362,7 +390,8 @@ def convolve_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -371,46 +400,48 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def convolve(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x_shape2: Int32,
-    x_shape3: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_stride1: Int64,
-    x_stride2: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w_shape2: Int32,
-    w_shape3: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    w_stride1: Int64,
-    w_stride2: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y_shape2: Int32,
-    y_shape3: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    y_stride1: Int64,
-    y_stride2: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x_shape2: Int32, x_shape3: Int32, x: Int64, x_stride0: Int64, x_stride1: Int64,
+    x_stride2: Int64, w_shape0: Int32, w_shape1: Int32, w_shape2: Int32, w_shape3: Int32, w: Int64, w_stride0: Int64,
+    w_stride1: Int64, w_stride2: Int64, y_shape0: Int32, y_shape1: Int32, y_shape2: Int32, y_shape3: Int32, y: Int64,
+    y_stride0: Int64, y_stride1: Int64, y_stride2: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     y_map = tensor_map(
-        y, cutlass.Uint16, (y_shape3, y_shape2, y_shape1, y_shape0), (y_stride2, y_stride1, y_stride0,), box=(16, 8, 4, 1), swizzle=32
+        y,
+        cutlass.Uint16,
+        (y_shape3, y_shape2, y_shape1, y_shape0),
+        (y_stride2, y_stride1, y_stride0),
+        box=(16, 8, 4, 1),
+        swizzle=32
     )
     x_map = tensor_map(
-        x, cutlass.Uint16, (x_shape3, x_shape2, x_shape1, x_shape0), (x_stride2, x_stride1, x_stride0,), box=(64, 8, 14, 1), swizzle=128
+        x,
+        cutlass.Uint16,
+        (x_shape3, x_shape2, x_shape1, x_shape0),
+        (x_stride2, x_stride1, x_stride0),
+        box=(64, 8, 14, 1),
+        swizzle=128
     )
     w_map = tensor_map(
-        w, cutlass.Uint16, (w_shape3, w_shape0, w_shape2, w_shape1), (w_stride0, w_stride2, w_stride1,), box=(64, 128, 1, 1), swizzle=128
+        w,
+        cutlass.Uint16,
+        (w_shape3, w_shape0, w_shape2, w_shape1),
+        (w_stride0, w_stride2, w_stride1),
+        box=(64, 128, 1, 1),
+        swizzle=128
     )
     convolve_kernel(
         y_map, x_map, w_map, x_shape0, x_shape1, x_shape2, x_shape3, y_shape1, y_shape2, y_shape3, processors
     ).launch(
-        grid=(2 * cutlass.min(((x_shape0 * floordiv_plain(y_shape1 + 27, 28)) * ((y_shape2 + 7) >> 3)) * (y_shape3 >> 8), (processors + 1) >> 1), 1, 1),
+        grid=(
+            2
+            * cutlass.min(
+                x_shape0 * floordiv_plain(y_shape1 + 27, 28) * ((y_shape2 + 7) >> 3) * (y_shape3 >> 8),
+                (processors + 1) >> 1
+            ),
+            1,
+            1
+        ),
         block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=196672,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -29,17 +30,21 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     return [kind(result) for kind in kinds]
 
 
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+
+
 def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def load_global_8_i32(address, valid):
@@ -88,16 +93,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def floordiv_i32(x, y):
@@ -112,7 +113,7 @@ def floordiv_i32(x, y):
     return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
-def tma_load_4_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4, $5, $6}], [$2], 3;"
@@ -133,7 +134,7 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_128_e4m3_e4m3_overwrite(acc, a, b):
+def wgmma_n128_e4m3_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -141,7 +142,12 @@ def wgmma_128_e4m3_e4m3_overwrite(acc, a, b):
     return ptx(text + ", $64, $65, 0, 1, 1;", a, b, **registers)
 
 
-def wgmma_128_e4m3_e4m3(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n128_e4m3(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " + sums
     return ptx(text + ", $64, $65, 1, 1, 1;", a, b, updates=acc)
@@ -160,7 +166,7 @@ def pin(values):
     return ptx("", updates=values)
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -182,7 +188,16 @@ def flushed_exp2(x):
 
 
 def pack_four_e4m3(a, b, c, d):
-    return ptx("{ .reg .b16 h<2>; cvt.rn.satfinite.e4m3x2.f32 h0, $2, $1; cvt.rn.satfinite.e4m3x2.f32 h1, $4, $3; mov.b32 $0, {h0, h1}; }", a, b, c, d, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b16 h<2>; cvt.rn.satfinite.e4m3x2.f32 h0, $2, $1; cvt.rn.satfinite.e4m3x2.f32 h1, $4, $3; mov.b32 $0,"
+        " {h0, h1}; }",
+        a,
+        b,
+        c,
+        d,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def exp2_f32(x):
@@ -194,7 +209,7 @@ def exp2_f32(x):
     return ptx(text, x, outputs=[Float32], pure=True)[0]
 
 
-def wgmma_128_e4m3_e4m3_a_registers_overwrite(acc, a, b):
+def wgmma_n128_e4m3_a_registers_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -202,7 +217,7 @@ def wgmma_128_e4m3_e4m3_a_registers_overwrite(acc, a, b):
     return ptx(text + ", {$64, $65, $66, $67}, $68, 0, 1, 1;", *a, b, **registers)
 
 
-def wgmma_128_e4m3_e4m3_a_registers(acc, a, b):
+def wgmma_n128_e4m3_a_registers(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " + sums
     return ptx(text + ", {$64, $65, $66, $67}, $68, 1, 1, 1;", *a, b, updates=acc)
@@ -247,7 +262,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -255,7 +270,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_4(tensor_map, source, *coordinates):
+def tma_store_4d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -269,25 +284,21 @@ def store_global_4_f32(address, words, valid):
 
 @cute.kernel
 def prepare_v(
-    k_shape2: Int32,
-    v_shape1: Int32,
-    v_shape2: Int32,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    v_e4m3: Int64,
+    k_shape2: Int32, v_shape1: Int32, v_shape2: Int32, v_shape3: Int32, v: Int64, v_stride0: Int64, v_stride1: Int64,
+    v_stride2: Int64, v_e4m3: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", k_shape2, v_shape1, v_shape2, v_shape3, v, v_stride0)
     ptx("", v_stride1, v_stride2, v_e4m3)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
     h_group_tiles = v_shape1
     whole128_tiles = Int32(1)
     j_tiles = (k_shape2 + 127) >> 7
@@ -302,73 +313,116 @@ def prepare_v(
     whole1280 = 128 * whole128_tile
     h_group = h_group_tile
     b = rest_3
+
+    # > attention_kernels.py:49: top, total, acc = attend(score, factor, v[b, shared, j, :], v.dtype, top, total, acc)
     v_tile = [None] * 32
     v_left = v_shape1 - h_group
     j_left = v_shape2 - j0 - 16 * (lane & 7)
     whole128_left = v_shape3 - whole1280 - 8 * (lane >> 3) - 32 * warp
-    v_at = v + Int64(b) * Int32(v_stride0) + Int64(h_group) * Int32(v_stride1) + Int64(j0 + 16 * (lane & 7)) * Int32(v_stride2) + Int64(whole1280 + 8 * (lane >> 3) + 32 * warp)
+    v_at = (
+        v + Int64(b) * Int32(v_stride0) + Int64(h_group) * Int32(v_stride1)
+        + Int64(j0 + 16 * (lane & 7)) * Int32(v_stride2) + Int64(whole1280 + 8 * (lane >> 3) + 32 * warp)
+    )
     for i in range_constexpr(16):
         v_tile[2 * i : 2 * i + 2] = load_global_8_i32(
-            v_at + Int64(i % 2 + 8 * ((i // 2) % 2) + 2 * (i // 4)) * Int32(v_stride2),
-            ((0 < v_left) & ((i % 2 + 8 * ((i // 2) % 2) + 2 * (i // 4)) < j_left)) & (0 < whole128_left),
+            v_at + Int64(i % 2 + 8 * (i // 2 % 2) + 2 * (i // 4)) * Int32(v_stride2),
+            ((v_left > 0) & (i % 2 + 8 * (i // 2 % 2) + 2 * (i // 4) < j_left)) & (whole128_left > 0)
         )
-    v_e4m3_at = v_e4m3 + 16 * (lane & 7) + b * ((128 * Int64(128 * ((k_shape2 + 127) >> 7))) * v_shape1) + h_group * (128 * Int64(128 * ((k_shape2 + 127) >> 7))) + Int64(whole1280 + 8 * (lane >> 3) + 32 * warp) * Int32(Int64(128 * ((k_shape2 + 127) >> 7))) + 128 * Int64(j0 >> 7)
+
+    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+    v_e4m3_at = (
+        v_e4m3 + 16 * (lane & 7) + b * (128 * Int64(128 * ((k_shape2 + 127) >> 7)) * v_shape1)
+        + h_group * (128 * Int64(128 * ((k_shape2 + 127) >> 7)))
+        + Int64(whole1280 + 8 * (lane >> 3) + 32 * warp) * Int32(Int64(128 * ((k_shape2 + 127) >> 7)))
+        + 128 * Int64(j0 >> 7)
+    )
     for subtile in range_constexpr(4):
-        v_e4m3_out = [None] * 8
-        for i in range_constexpr(8):
-            v_e4m3_out[i] = pick_bytes(pick_bytes(v_tile[8 * (i % 4) + subtile // 2], v_tile[8 * (i % 4) + subtile // 2 + 2], 8738 * (subtile % 2) + 20800), pick_bytes(v_tile[8 * (i % 4) + subtile // 2 + 4], v_tile[8 * (i % 4) + subtile // 2 + 6], 8738 * (subtile % 2) + 20800), 8738 * (i // 4) + 21520)
+        v_e4m3_out = [
+            pick_bytes(
+                pick_bytes(
+                    v_tile[8 * (i % 4) + subtile // 2],
+                    v_tile[8 * (i % 4) + subtile // 2 + 2],
+                    8738 * (subtile % 2) + 20800
+                ),
+                pick_bytes(
+                    v_tile[8 * (i % 4) + subtile // 2 + 4],
+                    v_tile[8 * (i % 4) + subtile // 2 + 6],
+                    8738 * (subtile % 2) + 20800
+                ),
+                8738 * (i // 4) + 21520
+            )
+            for i in range(8)
+        ]
         for i in range_constexpr(2):
             store_global_16_i32(
                 v_e4m3_at + Int64(2 * subtile + i) * Int32(Int64(128 * ((k_shape2 + 127) >> 7))),
                 v_e4m3_out[4 * i : 4 * i + 4],
-                True,
+                True
             )
+
+
+def tile_origin(item, i_tiles, h_tiles, rank):
+    """Where the tiles of a work item start."""
+    rest = floordiv_plain(item, i_tiles)
+    i_tile = item - rest * i_tiles
+    rest_2 = floordiv_plain(rest, h_tiles)
+    h_tile = rest - rest_2 * h_tiles
+    i0 = 256 * i_tile + 128 * rank
+    h = h_tile
+    b = rest_2
+    return b, h, i0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
 
 
 @cute.kernel
 def forward_kernel(
-    o_map: cute.CopyAtom,
-    q_map: cute.CopyAtom,
-    k_map: cute.CopyAtom,
-    v_e4m3_map: cute.CopyAtom,
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    q_scale: Int64,
-    q_scale_stride0: Int64,
-    k_scale_shape0: Int32,
-    k_scale: Int64,
-    k_scale_stride0: Int64,
-    v_scale_shape0: Int32,
-    v_scale: Int64,
-    v_scale_stride0: Int64,
-    scale: Float32,
-    processors: Int32,
+    o_map: cute.CopyAtom, q_map: cute.CopyAtom, k_map: cute.CopyAtom, v_e4m3_map: cute.CopyAtom, q_shape0: Int32,
+    q_shape1: Int32, q_shape2: Int32, k_shape1: Int32, k_shape2: Int32, lse: Int64, lse_stride0: Int64,
+    lse_stride1: Int64, q_scale: Int64, q_scale_stride0: Int64, k_scale_shape0: Int32, k_scale: Int64,
+    k_scale_stride0: Int64, v_scale_shape0: Int32, v_scale: Int64, v_scale_stride0: Int64, scale: Float32,
+    processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", q_shape0, q_shape1, q_shape2, k_shape1, k_shape2, lse)
     ptx("", lse_stride0, lse_stride1, q_scale, q_scale_stride0, k_scale_shape0, k_scale)
     ptx("", k_scale_stride0, v_scale_shape0, v_scale, v_scale_stride0, scale, processors)
+
+    K_BARRIERS = 229408
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    K_RING = 32768
+    K_SLOT_BYTES = 16384
+    K_STAGES = 5
+    O_STAGING = 196608
+    Q_BARRIERS = 229376
+    Q_SLOT_BYTES = 16384
+    Q_STAGES = 2
+    V_E4M3_BARRIERS = 229488
+    V_E4M3_RING = 114688
+    V_E4M3_SLOT_BYTES = 16384
+    V_E4M3_STAGES = 5
+
+    # From byte 0 of shared memory, 2 slots of 16384 bytes: q at 0.
+    # From byte 32768 of shared memory, 5 slots of 16384 bytes: k at 0.
+    # From byte 114688 of shared memory, 5 slots of 16384 bytes: v_e4m3 at 0.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 2 slots of 16384 bytes: q at 0.
-    # From byte 32768, 5 slots of 16384 bytes: k at 0.
-    # From byte 114688, 5 slots of 16384 bytes: v_e4m3 at 0.
-    full = shared + 229376
-    empty = full + 16
-    full_2 = shared + 229408
-    empty_2 = full_2 + 40
-    full_3 = shared + 229488
-    empty_3 = full_3 + 40
+    q_full = shared + Q_BARRIERS
+    q_empty = q_full + 8 * Q_STAGES
+    k_full = shared + K_BARRIERS
+    k_empty = k_full + 8 * K_STAGES
+    v_e4m3_full = shared + V_E4M3_BARRIERS
+    v_e4m3_empty = v_e4m3_full + 8 * V_E4M3_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(o_map))
@@ -378,434 +432,449 @@ def forward_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(2):
-                mbarrier_init(full + 8 * i, 2)
-                mbarrier_init(empty + 8 * i, 8)
+                mbarrier_init(q_full + 8 * i, 2)
+                mbarrier_init(q_empty + 8 * i, 8)
             for i in range_constexpr(5):
-                mbarrier_init(full_2 + 8 * i, 2)
-                mbarrier_init(empty_2 + 8 * i, 16)
+                mbarrier_init(k_full + 8 * i, 2)
+                mbarrier_init(k_empty + 8 * i, 16)
             for i in range_constexpr(5):
-                mbarrier_init(full_3 + 8 * i, 2)
-                mbarrier_init(empty_3 + 8 * i, 16)
+                mbarrier_init(v_e4m3_full + 8 * i, 2)
+                mbarrier_init(v_e4m3_empty + 8 * i, 16)
             mbarrier_publish()
     sync_cluster()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load q and k.
         if warp == 8:
             with cute.arch.elect_one():
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
-                stage_3 = Int32(0)
-                phase_3 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                k_stage = Int32(0)
+                k_phase = Int32(0)
+                v_e4m3_stage = Int32(0)
+                v_e4m3_phase = Int32(0)
+
+                # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
                 b_tiles = q_shape0
                 h_tiles = q_shape1
                 i_tiles = (q_shape2 + 255) >> 8
-                for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-                    rest = floordiv_plain(item, i_tiles)
-                    i_tile = item - rest * i_tiles
-                    rest_2 = floordiv_plain(rest, h_tiles)
-                    h_tile = rest - rest_2 * h_tiles
-                    i0 = 256 * i_tile + 128 * rank
-                    h = h_tile
-                    b = rest_2
-                    slot = shared + 16384 * stage
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 16384)
-                    tma_load_4_1(slot, map_address(q_map), barrier, 0, i0, h, b)
-                    phase = select_i32(stage == 1, phase ^ 1, phase)
-                    stage = select_i32(stage == 1, 0, stage + 1)
+                for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+                    b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+                    # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+                    q_slot = shared + q_stage * Q_SLOT_BYTES
+                    mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                    q_barrier = q_full + 8 * q_stage
+                    mbarrier_expect(q_barrier, Q_SLOT_BYTES)
+                    tma_load_4d(q_slot, map_address(q_map), q_barrier, 0, i0, h, b)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
                     shared_2 = floordiv_i32(h, floordiv_plain(q_shape1, k_shape1))
+
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     j_iterations = (k_shape2 + 127) >> 7
                     for j in cutlass.range(j_iterations, unroll=1):
-                        slot_2 = shared + 16384 * stage_2 + 32768
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 16384)
-                        tma_load_4_2(
-                            slot_2 + 8192 * rank,
-                            map_address(k_map),
-                            barrier_2,
-                            0,
-                            128 * j + 64 * rank,
-                            shared_2,
-                            b,
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
+                        mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                        k_barrier = k_full + 8 * k_stage
+                        mbarrier_expect(k_barrier, K_SLOT_BYTES)
+                        tma_load_4d_multicast2(
+                            k_slot + 8192 * rank, map_address(k_map), k_barrier, 0, 128 * j + 64 * rank, shared_2, b
                         )
-                        phase_2 = select_i32(stage_2 == 4, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 4, 0, stage_2 + 1)
-                        mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                        barrier_3 = full_3 + 8 * stage_3
-                        mbarrier_expect(barrier_3, 0)
-                        phase_3 = select_i32(stage_3 == 4, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 4, 0, stage_3 + 1)
-                for last in cutlass.range(5, unroll=1):
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    phase_2 = select_i32(stage_2 == 4, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 4, 0, stage_2 + 1)
-                for last in cutlass.range(5, unroll=1):
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    phase_3 = select_i32(stage_3 == 4, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 4, 0, stage_3 + 1)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
+                        mbarrier_wait(v_e4m3_empty + 8 * v_e4m3_stage, v_e4m3_phase ^ 1)
+                        v_e4m3_barrier = v_e4m3_full + 8 * v_e4m3_stage
+                        mbarrier_expect(v_e4m3_barrier, 0)
+                        v_e4m3_phase, v_e4m3_stage = advance(v_e4m3_phase, v_e4m3_stage, V_E4M3_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(K_STAGES, unroll=1):
+                    mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                    k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(V_E4M3_STAGES, unroll=1):
+                    mbarrier_wait(v_e4m3_empty + 8 * v_e4m3_stage, v_e4m3_phase ^ 1)
+                    v_e4m3_phase, v_e4m3_stage = advance(v_e4m3_phase, v_e4m3_stage, V_E4M3_STAGES)
+
         # Warp 9: load v_e4m3.
         if warp == 9:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
-                stage_2 = Int32(0)
-                phase_2 = Int32(0)
-                stage_3 = Int32(0)
-                phase_3 = Int32(0)
+                q_stage = Int32(0)
+                q_phase = Int32(0)
+                k_stage = Int32(0)
+                k_phase = Int32(0)
+                v_e4m3_stage = Int32(0)
+                v_e4m3_phase = Int32(0)
+
+                # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
                 b_tiles = q_shape0
                 h_tiles = q_shape1
                 i_tiles = (q_shape2 + 255) >> 8
-                for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-                    rest = floordiv_plain(item, i_tiles)
-                    rest_2 = floordiv_plain(rest, h_tiles)
-                    h_tile = rest - rest_2 * h_tiles
-                    h = h_tile
-                    b = rest_2
-                    mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 0)
-                    phase = select_i32(stage == 1, phase ^ 1, phase)
-                    stage = select_i32(stage == 1, 0, stage + 1)
+                for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+                    b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+                    # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+                    mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                    q_barrier = q_full + 8 * q_stage
+                    mbarrier_expect(q_barrier, 0)
+                    q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
                     shared_2 = floordiv_i32(h, floordiv_plain(q_shape1, k_shape1))
+
+                    # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not c ...
                     j_iterations = (k_shape2 + 127) >> 7
                     for j in cutlass.range(j_iterations, unroll=1):
-                        mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                        barrier_2 = full_2 + 8 * stage_2
-                        mbarrier_expect(barrier_2, 0)
-                        phase_2 = select_i32(stage_2 == 4, phase_2 ^ 1, phase_2)
-                        stage_2 = select_i32(stage_2 == 4, 0, stage_2 + 1)
-                        slot = shared + 16384 * stage_3 + 114688
-                        mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                        barrier_3 = full_3 + 8 * stage_3
-                        mbarrier_expect(barrier_3, 16384)
-                        tma_load_4_2(
-                            slot + 8192 * rank,
-                            map_address(v_e4m3_map),
-                            barrier_3,
-                            32 * j,
-                            64 * rank,
-                            shared_2,
-                            b,
+                        # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                        mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                        k_barrier = k_full + 8 * k_stage
+                        mbarrier_expect(k_barrier, 0)
+                        k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                        # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dty ...
+                        v_e4m3_slot = shared + v_e4m3_stage * V_E4M3_SLOT_BYTES + V_E4M3_RING
+                        mbarrier_wait(v_e4m3_empty + 8 * v_e4m3_stage, v_e4m3_phase ^ 1)
+                        v_e4m3_barrier = v_e4m3_full + 8 * v_e4m3_stage
+                        mbarrier_expect(v_e4m3_barrier, V_E4M3_SLOT_BYTES)
+                        tma_load_4d_multicast2(
+                            v_e4m3_slot + 8192 * rank, map_address(v_e4m3_map), v_e4m3_barrier, 32 * j, 64 * rank,
+                            shared_2, b
                         )
-                        phase_3 = select_i32(stage_3 == 4, phase_3 ^ 1, phase_3)
-                        stage_3 = select_i32(stage_3 == 4, 0, stage_3 + 1)
-                for last in cutlass.range(5, unroll=1):
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    phase_2 = select_i32(stage_2 == 4, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 4, 0, stage_2 + 1)
-                for last in cutlass.range(5, unroll=1):
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    phase_3 = select_i32(stage_3 == 4, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 4, 0, stage_3 + 1)
+                        v_e4m3_phase, v_e4m3_stage = advance(v_e4m3_phase, v_e4m3_stage, V_E4M3_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(K_STAGES, unroll=1):
+                    mbarrier_wait(k_empty + 8 * k_stage, k_phase ^ 1)
+                    k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(V_E4M3_STAGES, unroll=1):
+                    mbarrier_wait(v_e4m3_empty + 8 * v_e4m3_stage, v_e4m3_phase ^ 1)
+                    v_e4m3_phase, v_e4m3_stage = advance(v_e4m3_phase, v_e4m3_stage, V_E4M3_STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
-        stage_3 = Int32(0)
-        phase_3 = Int32(0)
+        q_stage = Int32(0)
+        q_phase = Int32(0)
+        k_stage = Int32(0)
+        k_phase = Int32(0)
+        v_e4m3_stage = Int32(0)
+        v_e4m3_phase = Int32(0)
+
+        # > attention_kernels.py:53: for b, h, i in tw.grid(tw.each(batches), tw.each(heads), length):
         b_tiles = q_shape0
         h_tiles = q_shape1
         i_tiles = (q_shape2 + 255) >> 8
-        for item in cutlass.range(block >> 1, (b_tiles * h_tiles) * i_tiles, (processors + 1) >> 1, unroll=1):
-            rest = floordiv_plain(item, i_tiles)
-            i_tile = item - rest * i_tiles
-            rest_2 = floordiv_plain(rest, h_tiles)
-            h_tile = rest - rest_2 * h_tiles
-            i0 = 256 * i_tile + 128 * rank
-            h = h_tile
-            b = rest_2
-            mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 16384 * stage
+        for item in cutlass.range(block >> 1, b_tiles * h_tiles * i_tiles, (processors + 1) >> 1, unroll=1):
+            b, h, i0 = tile_origin(item, i_tiles, h_tiles, rank)
+
+            # > attention_kernels.py:44: query, shared = q[b, h, i, :], h // (heads // k.shape[1])
+            mbarrier_wait(q_full + 8 * q_stage, q_phase)
+            q_slot = shared + q_stage * Q_SLOT_BYTES
             shared_2 = floordiv_i32(h, floordiv_plain(q_shape1, k_shape1))
-            number = scale * Float32(1.4426950216293335)
+
+            # > attention_kernels.py:45: factor = scaled(scaled(scale * LOG2_E, q_scale, h), k_scale, shared)
+            scale_scaled = scale * Float32(1.4426950216293335)
+
+            # > softmax.py:34: return x if scales is None else x * scales[head]
             q_scale_tile = load_global_4_f32(q_scale + Int64(h) * Int32(q_scale_stride0), True)
-            number_2 = q_scale_tile[0]
-            number_3 = number * number_2
+            q_scale_value = q_scale_tile[0]
+            q_scale_scaled = scale_scaled * q_scale_value
             k_scale_tile = load_global_4_f32(
-                k_scale + Int64(shared_2) * Int32(k_scale_stride0),
-                (0 <= shared_2) & (0 < (k_scale_shape0 - shared_2)),
+                k_scale + Int64(shared_2) * Int32(k_scale_stride0), (shared_2 >= 0) & (k_scale_shape0 - shared_2 > 0)
             )
-            number_4 = k_scale_tile[0]
-            factor = number_3 * number_4
-            number_5 = factor * Float32(0.5)
-            top = [Float32(float("-inf"))] * 2
+            k_scale_value = k_scale_tile[0]
+            factor = q_scale_scaled * k_scale_value
+
+            # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            factor_scaled = factor * Float32(0.5)
+
+            # > attention_kernels.py:46: top, total, acc = tw.full(i, value=-math.inf), tw.zeros(i), tw.zeros(i, v.s ...
+            top = [Float32(-INF)] * 2
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 64
+
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             j_iterations = (k_shape2 + 127) >> 7
             j_full = cutlass.min(k_shape2, k_shape2) >> 7
+
             # The tiles that need no mask.
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             for j in cutlass.range(j_full, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 16384 * stage_2 + 32768
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                mbarrier_wait(k_full + 8 * k_stage, k_phase)
+                k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
                 score = [None] * 64
                 wgmma_fence()
-                score = wgmma_128_e4m3_e4m3_overwrite(
-                    score,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                score = wgmma_n128_e4m3_overwrite(
+                    score, descriptor(q_slot) + 512 * (warp >> 2) + K_MAJOR_128, descriptor(k_slot) + K_MAJOR_128
                 )
-                q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                k_descriptor = Int64((slot_2 >> 4) & 16383)
+                q_descriptor = descriptor(q_slot) + 512 * (warp >> 2)
+                k_descriptor = descriptor(k_slot)
                 for step in range_constexpr(3):
-                    score = wgmma_128_e4m3_e4m3(
-                        score,
-                        q_descriptor + 2 * step + 0x4000004000010002,
-                        k_descriptor + 2 * step + 0x4000004000010002,
+                    score = wgmma_n128_e4m3(
+                        score, q_descriptor + 2 * step + K_MAJOR_128 + 2, k_descriptor + 2 * step + K_MAJOR_128 + 2
                     )
                 wgmma_commit()
                 wgmma_wait_0()
                 score = pin(score)
-                mbarrier_arrive_if_2(empty_2 + 8 * stage_2, lane, True)
-                phase_2 = select_i32(stage_2 == 4, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 4, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive_if_2_blocks(k_empty + 8 * k_stage, lane, True)
+                k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                score_max = [Float32(NAN)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], score[32 * subtile + i])
+                        score_max[i // 2 % 2] = max_f32(score_max[i // 2 % 2], score[32 * subtile + i])
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                peak_2 = [None] * 2
-                for i in range_constexpr(2):
-                    peak_2[i] = peak[i] - Float32(8.0)
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak_2[i])
-                tile = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
+                peak_2 = [peak[i] - Float32(8.0) for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak_2[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_f32 = [None] * 64
                 for subtile in range_constexpr(2):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = new_top[i] * Float32(0.5)
-                    common_2 = [None] * 32
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_2[i] = flushed_exp2((score[32 * subtile + i] * number_5) - common[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_2[i] * common_2[i]
-                    for i in range_constexpr(32):
-                        tile[32 * subtile + i] = p[i]
-                tile_2 = [None] * 16
-                for i in range_constexpr(16):
-                    tile_2[i] = pack_four_e4m3(tile[2 * (i % 2) + 8 * (i // 2)], tile[2 * (i % 2) + 8 * (i // 2) + 1], tile[2 * (i % 2) + 8 * (i // 2) + 4], tile[2 * (i % 2) + 8 * (i // 2) + 5])
-                decay = [None] * 2
-                for i in range_constexpr(2):
-                    decay[i] = exp2_f32(top[i] - new_top[i])
-                total_3 = [Float32(0.0)] * 2
+                        p_f32[32 * subtile + i] = p[i]
+                p_e4m3 = [
+                    pack_four_e4m3(
+                        p_f32[2 * (i % 2) + 8 * (i // 2)],
+                        p_f32[2 * (i % 2) + 8 * (i // 2) + 1],
+                        p_f32[2 * (i % 2) + 8 * (i // 2) + 4],
+                        p_f32[2 * (i % 2) + 8 * (i // 2) + 5]
+                    )
+                    for i in range(16)
+                ]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay[i]) + total_3[i]
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_3 = shared + 16384 * stage_3 + 114688
-                product = [None] * 64
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_f32[32 * subtile + i]
+                total_2 = [total[i] * decay[i] + p_sum[i] for i in range(2)]
+                mbarrier_wait(v_e4m3_full + 8 * v_e4m3_stage, v_e4m3_phase)
+                v_e4m3_slot = shared + v_e4m3_stage * V_E4M3_SLOT_BYTES + V_E4M3_RING
+                v_e4m3_product = [None] * 64
                 wgmma_fence()
-                product = wgmma_128_e4m3_e4m3_a_registers_overwrite(
-                    product,
-                    tile_2[0 : 4],
-                    Int64((slot_3 >> 4) & 16383) + 0x4000004000010000,
+                v_e4m3_product = wgmma_n128_e4m3_a_registers_overwrite(
+                    v_e4m3_product, p_e4m3[0 : 4], descriptor(v_e4m3_slot) + K_MAJOR_128
                 )
-                v_e4m3_descriptor = Int64((slot_3 >> 4) & 16383)
+                v_e4m3_descriptor = descriptor(v_e4m3_slot)
                 for step in range_constexpr(3):
-                    product = wgmma_128_e4m3_e4m3_a_registers(
-                        product,
-                        tile_2[4 * step + 4 : 4 * step + 8],
-                        v_e4m3_descriptor + 2 * step + 0x4000004000010002,
+                    v_e4m3_product = wgmma_n128_e4m3_a_registers(
+                        v_e4m3_product,
+                        p_e4m3[4 * step + 4 : 4 * step + 8],
+                        v_e4m3_descriptor + 2 * step + K_MAJOR_128 + 2
                     )
                 wgmma_commit()
                 wgmma_wait_0()
-                product = pin(product)
-                mbarrier_arrive_if_2(empty_3 + 8 * stage_3, lane, True)
-                phase_3 = select_i32(stage_3 == 4, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 4, 0, stage_3 + 1)
+                v_e4m3_product = pin(v_e4m3_product)
+                mbarrier_arrive_if_2_blocks(v_e4m3_empty + 8 * v_e4m3_stage, lane, True)
+                v_e4m3_phase, v_e4m3_stage = advance(v_e4m3_phase, v_e4m3_stage, V_E4M3_STAGES)
                 acc_2 = [None] * 64
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + product[32 * subtile + i]
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
+                        acc_2[32 * subtile + i] = (
+                            acc[32 * subtile + i] * decay[i // 2 % 2] + v_e4m3_product[32 * subtile + i]
+                        )
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_2)
+
             # The tile at the edge, if there is one.
+            # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
             for j in cutlass.range(j_full, j_iterations, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 16384 * stage_2 + 32768
+                # > attention_kernels.py:48: score = query @ k[b, shared, j, :].T
+                mbarrier_wait(k_full + 8 * k_stage, k_phase)
+                k_slot = shared + k_stage * K_SLOT_BYTES + K_RING
                 score = [None] * 64
                 wgmma_fence()
-                score = wgmma_128_e4m3_e4m3_overwrite(
-                    score,
-                    Int64((slot >> 4) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                    Int64((slot_2 >> 4) & 16383) + 0x4000004000010000,
+                score = wgmma_n128_e4m3_overwrite(
+                    score, descriptor(q_slot) + 512 * (warp >> 2) + K_MAJOR_128, descriptor(k_slot) + K_MAJOR_128
                 )
-                q_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                k_descriptor = Int64((slot_2 >> 4) & 16383)
+                q_descriptor = descriptor(q_slot) + 512 * (warp >> 2)
+                k_descriptor = descriptor(k_slot)
                 for step in range_constexpr(3):
-                    score = wgmma_128_e4m3_e4m3(
-                        score,
-                        q_descriptor + 2 * step + 0x4000004000010002,
-                        k_descriptor + 2 * step + 0x4000004000010002,
+                    score = wgmma_n128_e4m3(
+                        score, q_descriptor + 2 * step + K_MAJOR_128 + 2, k_descriptor + 2 * step + K_MAJOR_128 + 2
                     )
                 wgmma_commit()
                 wgmma_wait_0()
                 score = pin(score)
-                mbarrier_arrive_if_2(empty_2 + 8 * stage_2, lane, True)
-                phase_2 = select_i32(stage_2 == 4, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 4, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive_if_2_blocks(k_empty + 8 * k_stage, lane, True)
+                k_phase, k_stage = advance(k_phase, k_stage, K_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                score_max = [Float32(NAN)] * 2
                 j_first = 128 * j + 2 * (lane & 3)
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
+                    j_index = [j_first + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(float("nan"))))
+                        score_max[i // 2 % 2] = max_f32(
+                            score_max[i // 2 % 2],
+                            select_f32(j_inside[i % 2 + 2 * (i // 4)], score[32 * subtile + i], Float32(NAN))
+                        )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                peak_2 = [None] * 2
-                for i in range_constexpr(2):
-                    peak_2[i] = peak[i] - Float32(8.0)
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak_2[i])
-                tile = [None] * 64
+                        other = shuffle_xor_f32(score_max[i], 1 << step)
+                        score_max[i] = max_f32(score_max[i], other)
+                peak = [score_max[i] * factor for i in range(2)]
+
+                # > softmax.py:22: peak -= math.floor(math.log2(torch.finfo(dtype).max))
+                peak_2 = [peak[i] - Float32(8.0) for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak_2[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 64
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 j_first_2 = 128 * j + 2 * (lane & 3)
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(2):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < k_shape2
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 32
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_index = [j_first_2 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    j_inside = [j_index[i] < k_shape2 for i in range(16)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    score_exp2 = [
+                        flushed_exp2(score[32 * subtile + i] * factor_scaled - new_top_scaled[i // 2 % 2])
+                        for i in range(32)
+                    ]
+                    p = [score_exp2[i] * score_exp2[i] for i in range(32)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(32):
-                        common_4[i] = flushed_exp2((score[32 * subtile + i] * number_5) - common_3[(i // 2) % 2])
-                    p = [None] * 32
-                    for i in range_constexpr(32):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(32):
-                        tile[32 * subtile + i] = select_f32(common_2[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
-                tile_2 = [None] * 16
-                for i in range_constexpr(16):
-                    tile_2[i] = pack_four_e4m3(tile[2 * (i % 2) + 8 * (i // 2)], tile[2 * (i % 2) + 8 * (i // 2) + 1], tile[2 * (i % 2) + 8 * (i // 2) + 4], tile[2 * (i % 2) + 8 * (i // 2) + 5])
-                decay = [None] * 2
-                for i in range_constexpr(2):
-                    decay[i] = exp2_f32(top[i] - new_top[i])
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[32 * subtile + i] = select_f32(j_inside[i % 2 + 2 * (i // 4)], p[i], Float32(0.0))
+                p_e4m3 = [
+                    pack_four_e4m3(
+                        p_masked[2 * (i % 2) + 8 * (i // 2)],
+                        p_masked[2 * (i % 2) + 8 * (i // 2) + 1],
+                        p_masked[2 * (i % 2) + 8 * (i // 2) + 4],
+                        p_masked[2 * (i % 2) + 8 * (i // 2) + 5]
+                    )
+                    for i in range(16)
+                ]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + tile[32 * subtile + i]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay[i]) + total_3[i]
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_3 = shared + 16384 * stage_3 + 114688
-                product = [None] * 64
+                        p_sum[i // 2 % 2] = p_sum[i // 2 % 2] + p_masked[32 * subtile + i]
+                total_2 = [total[i] * decay[i] + p_sum[i] for i in range(2)]
+                mbarrier_wait(v_e4m3_full + 8 * v_e4m3_stage, v_e4m3_phase)
+                v_e4m3_slot = shared + v_e4m3_stage * V_E4M3_SLOT_BYTES + V_E4M3_RING
+                v_e4m3_product = [None] * 64
                 wgmma_fence()
-                product = wgmma_128_e4m3_e4m3_a_registers_overwrite(
-                    product,
-                    tile_2[0 : 4],
-                    Int64((slot_3 >> 4) & 16383) + 0x4000004000010000,
+                v_e4m3_product = wgmma_n128_e4m3_a_registers_overwrite(
+                    v_e4m3_product, p_e4m3[0 : 4], descriptor(v_e4m3_slot) + K_MAJOR_128
                 )
-                v_e4m3_descriptor = Int64((slot_3 >> 4) & 16383)
+                v_e4m3_descriptor = descriptor(v_e4m3_slot)
                 for step in range_constexpr(3):
-                    product = wgmma_128_e4m3_e4m3_a_registers(
-                        product,
-                        tile_2[4 * step + 4 : 4 * step + 8],
-                        v_e4m3_descriptor + 2 * step + 0x4000004000010002,
+                    v_e4m3_product = wgmma_n128_e4m3_a_registers(
+                        v_e4m3_product,
+                        p_e4m3[4 * step + 4 : 4 * step + 8],
+                        v_e4m3_descriptor + 2 * step + K_MAJOR_128 + 2
                     )
                 wgmma_commit()
                 wgmma_wait_0()
-                product = pin(product)
-                mbarrier_arrive_if_2(empty_3 + 8 * stage_3, lane, True)
-                phase_3 = select_i32(stage_3 == 4, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 4, 0, stage_3 + 1)
+                v_e4m3_product = pin(v_e4m3_product)
+                mbarrier_arrive_if_2_blocks(v_e4m3_empty + 8 * v_e4m3_stage, lane, True)
+                v_e4m3_phase, v_e4m3_stage = advance(v_e4m3_phase, v_e4m3_stage, V_E4M3_STAGES)
                 acc_2 = [None] * 64
                 for subtile in range_constexpr(2):
                     for i in range_constexpr(32):
-                        acc_2[32 * subtile + i] = (acc[32 * subtile + i] * decay[(i // 2) % 2]) + product[32 * subtile + i]
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(64):
-                    acc[i] = acc_2[i]
-            mbarrier_arrive(empty + 8 * stage)
-            phase = select_i32(stage == 1, phase ^ 1, phase)
-            stage = select_i32(stage == 1, 0, stage + 1)
+                        acc_2[32 * subtile + i] = (
+                            acc[32 * subtile + i] * decay[i // 2 % 2] + v_e4m3_product[32 * subtile + i]
+                        )
+
+                # > attention_kernels.py:47: for j in tw.loop(keys, **reach(i.index + shift, window, after=not causal)):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_2)
+            mbarrier_arrive(q_empty + 8 * q_stage)
+            q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+            # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             for step in range_constexpr(2):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 1 << step)
-                    total[i] = total[i] + other[0]
+                    other = shuffle_xor_f32(total[i], 1 << step)
+                    total[i] = total[i] + other
+
+            # > softmax.py:34: return x if scales is None else x * scales[head]
             v_scale_tile = load_global_4_f32(
-                v_scale + Int64(shared_2) * Int32(v_scale_stride0),
-                (0 <= shared_2) & (0 < (v_scale_shape0 - shared_2)),
+                v_scale + Int64(shared_2) * Int32(v_scale_stride0), (shared_2 >= 0) & (v_scale_shape0 - shared_2 > 0)
             )
-            number_6 = v_scale_tile[0]
-            number_7 = Float32(1.0) * number_6
-            staging = shared + 4096 * warp + 196608
+            v_scale_value = v_scale_tile[0]
+            v_scale_scaled = Float32(1.0) * v_scale_value
+
+            # > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_scale,  ...
+            staging = shared + 4096 * warp + O_STAGING
             tma_store_wait_0()
             row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(2):
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = total[i] == Float32(0.0)
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = div_f32(number_7, total[i])
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-                o_out = [None] * 16
-                for i in range_constexpr(16):
-                    o_out[i] = pack_bf16(acc[32 * subtile + 2 * i] * common_3[i % 2], acc[32 * subtile + 2 * i + 1] * common_3[i % 2])
+                # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(tot ...
+                total_test = [total[i] == Float32(0.0) for i in range(2)]
+                total_quotient = [div_f32(v_scale_scaled, total[i]) for i in range(2)]
+                total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+                # > attention_kernels.py:50: o[b, h, i, :], lse[b, h, i] = finish(top, total, acc, scaled(1.0, v_sca ...
+                o_out = [
+                    pack_bf16(
+                        acc[32 * subtile + 2 * i] * total_chosen[i % 2],
+                        acc[32 * subtile + 2 * i + 1] * total_chosen[i % 2]
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        o_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * subtile + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), o_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_4(map_address(o_map), staging + 2048 * subtile, 64 * subtile, i0 + 16 * warp, h, b)
-            is_owner = (lane - 4 * (lane >> 2)) == 0
-            lse_out = [None] * 2
-            for i in range_constexpr(2):
-                lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
-            lse_at = lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1) + 4 * Int64(i0 + (lane >> 2) + 16 * warp)
+                    tma_store_4d(map_address(o_map), staging + 2048 * subtile, 64 * subtile, i0 + 16 * warp, h, b)
+            is_owner = lane - 4 * (lane >> 2) == 0
+            lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(2)]
+            lse_at = (
+                lse + Int64(b) * Int32(lse_stride0) + Int64(h) * Int32(lse_stride1)
+                + 4 * Int64(i0 + (lane >> 2) + 16 * warp)
+            )
             for i in range_constexpr(2):
                 store_global_4_f32(lse_at + 32 * i, lse_out[i : i + 1], is_owner)
         tma_store_wait_0()
@@ -817,7 +886,8 @@ def forward_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -826,70 +896,54 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def forward(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    k_shape0: Int32,
-    k_shape1: Int32,
-    k_shape2: Int32,
-    k_shape3: Int32,
-    k: Int64,
-    k_stride0: Int64,
-    k_stride1: Int64,
-    k_stride2: Int64,
-    v_shape1: Int32,
-    v_shape2: Int32,
-    v_shape3: Int32,
-    v: Int64,
-    v_stride0: Int64,
-    v_stride1: Int64,
-    v_stride2: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    q_scale: Int64,
-    q_scale_stride0: Int64,
-    k_scale_shape0: Int32,
-    k_scale: Int64,
-    k_scale_stride0: Int64,
-    v_scale_shape0: Int32,
-    v_scale: Int64,
-    v_scale_stride0: Int64,
-    scale: Float32,
-    v_e4m3: Int64,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, k_shape0: Int32, k_shape1: Int32, k_shape2: Int32, k_shape3: Int32, k: Int64, k_stride0: Int64,
+    k_stride1: Int64, k_stride2: Int64, v_shape1: Int32, v_shape2: Int32, v_shape3: Int32, v: Int64, v_stride0: Int64,
+    v_stride1: Int64, v_stride2: Int64, o_shape0: Int32, o_shape1: Int32, o_shape2: Int32, o_shape3: Int32, o: Int64,
+    o_stride0: Int64, o_stride1: Int64, o_stride2: Int64, lse: Int64, lse_stride0: Int64, lse_stride1: Int64,
+    q_scale: Int64, q_scale_stride0: Int64, k_scale_shape0: Int32, k_scale: Int64, k_scale_stride0: Int64,
+    v_scale_shape0: Int32, v_scale: Int64, v_scale_stride0: Int64, scale: Float32, v_e4m3: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # v_e4m3 is a workspace of ((128 * Int64(128 * ((k_shape2 + 127) >> 7))) * v_shape1) * q_shape0 bytes.
+    # v_e4m3 is a workspace of 128 * Int64(128 * ((k_shape2 + 127) >> 7)) * v_shape1 * q_shape0 bytes.
     o_map = tensor_map(
-        o, cutlass.Uint16, (o_shape3, o_shape2, o_shape1, o_shape0), (o_stride2, o_stride1, o_stride0,), box=(64, 16, 1, 1), swizzle=128
+        o,
+        cutlass.Uint16,
+        (o_shape3, o_shape2, o_shape1, o_shape0),
+        (o_stride2, o_stride1, o_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     q_map = tensor_map(
-        q, cutlass.Uint8, (q_shape3, q_shape2, q_shape1, q_shape0), (q_stride2, q_stride1, q_stride0,), box=(128, 128, 1, 1), swizzle=128
+        q,
+        cutlass.Uint8,
+        (q_shape3, q_shape2, q_shape1, q_shape0),
+        (q_stride2, q_stride1, q_stride0),
+        box=(128, 128, 1, 1),
+        swizzle=128
     )
     k_map = tensor_map(
-        k, cutlass.Uint8, (k_shape3, k_shape2, k_shape1, k_shape0), (k_stride2, k_stride1, k_stride0,), box=(128, 64, 1, 1), swizzle=128
+        k,
+        cutlass.Uint8,
+        (k_shape3, k_shape2, k_shape1, k_shape0),
+        (k_stride2, k_stride1, k_stride0),
+        box=(128, 64, 1, 1),
+        swizzle=128
     )
     v_e4m3_map = tensor_map(
-        v_e4m3, cutlass.Uint32, (32 * ((k_shape2 + 127) >> 7), 128, v_shape1, q_shape0), (Int64(128 * ((k_shape2 + 127) >> 7)), 128 * Int64(128 * ((k_shape2 + 127) >> 7)), (128 * Int64(128 * ((k_shape2 + 127) >> 7))) * v_shape1,), box=(32, 64, 1, 1), swizzle=128
+        v_e4m3,
+        cutlass.Uint32,
+        (32 * ((k_shape2 + 127) >> 7), 128, v_shape1, q_shape0),
+        (
+            Int64(128 * ((k_shape2 + 127) >> 7)),
+            128 * Int64(128 * ((k_shape2 + 127) >> 7)),
+            128 * Int64(128 * ((k_shape2 + 127) >> 7)) * v_shape1
+        ),
+        box=(32, 64, 1, 1),
+        swizzle=128
     )
-    prepare_v(
-        k_shape2, v_shape1, v_shape2, v_shape3, v, v_stride0, v_stride1, v_stride2, v_e4m3
-    ).launch(
-        grid=((q_shape0 * v_shape1) * ((k_shape2 + 127) >> 7), 1, 1),
+    prepare_v(k_shape2, v_shape1, v_shape2, v_shape3, v, v_stride0, v_stride1, v_stride2, v_e4m3).launch(
+        grid=(q_shape0 * v_shape1 * ((k_shape2 + 127) >> 7), 1, 1),
         block=(128, 1, 1),
         smem=0,
         use_pdl=False,
@@ -899,7 +953,7 @@ def forward(
         lse_stride1, q_scale, q_scale_stride0, k_scale_shape0, k_scale, k_scale_stride0, v_scale_shape0, v_scale,
         v_scale_stride0, scale, processors
     ).launch(
-        grid=(2 * cutlass.min((q_shape0 * q_shape1) * ((q_shape2 + 255) >> 8), (processors + 1) >> 1), 1, 1),
+        grid=(2 * cutlass.min(q_shape0 * q_shape1 * ((q_shape2 + 255) >> 8), (processors + 1) >> 1), 1, 1),
         block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=229568,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -93,7 +94,13 @@ def load_global_4_f32(address, valid):
 
 
 def pack_e4m3(low, high):
-    return ptx("{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }",
+        low,
+        high,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def store_global_8_i32(address, words, valid):
@@ -109,25 +116,15 @@ def pick_bytes(low, high, selector):
 
 @cute.kernel
 def cast_kernel(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    by_row_shape0: Int32,
-    by_row: Int64,
-    by_row_stride0: Int64,
-    by_column_shape1: Int32,
-    by_column: Int64,
-    by_column_stride1: Int64,
-    scale_shape0: Int32,
-    scale: Int64,
-    amax_shape0: Int32,
-    amax: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, by_row_shape0: Int32, by_row: Int64,
+    by_row_stride0: Int64, by_column_shape1: Int32, by_column: Int64, by_column_stride1: Int64, scale_shape0: Int32,
+    scale: Int64, amax_shape0: Int32, amax: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, by_row_shape0, by_row)
     ptx("", by_row_stride0, by_column_shape1, by_column, by_column_stride1, scale_shape0, scale)
     ptx("", amax_shape0, amax)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -135,78 +132,112 @@ def cast_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     n_tiles = x_shape1 >> 7
     item = block
     rest = floordiv_plain(item, n_tiles)
     n_tile = item - rest * n_tiles
     n0 = 128 * n_tile
     m0 = 64 * rest
-    tile = [None] * 64
+
+    # > cast_kernels.py:54: amax.at[0].max(abs(v).max())
+    v_f32 = [None] * 64
+
+    # > activations.py:102: v = x[*rows, n]
     m_left = x_shape0 - m0 - 8 * (lane >> 3) - 32 * (warp >> 1)
-    x_at = x + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) * Int32(x_stride0) + 2 * Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1))
+    x_at = (
+        x + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) * Int32(x_stride0)
+        + 2 * Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1))
+    )
+
+    # > cast_kernels.py:54: amax.at[0].max(abs(v).max())
     for subtile in range_constexpr(2):
+        # > activations.py:102: v = x[*rows, n]
         v = [None] * 16
         for i in range_constexpr(4):
             v[4 * i : 4 * i + 4] = load_global_16_i32(
-                x_at + Int64(4 * subtile + i) * Int32(x_stride0),
-                (4 * subtile + i) < m_left,
+                x_at + Int64(4 * subtile + i) * Int32(x_stride0), 4 * subtile + i < m_left
             )
+
+        # > cast_kernels.py:54: amax.at[0].max(abs(v).max())
         for i in range_constexpr(32):
-            tile[32 * subtile + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
-    total = [Float32(float("nan"))] * 8
+            v_f32[32 * subtile + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
+    v_max = [Float32(NAN)] * 8
     for subtile in range_constexpr(2):
         for i in range_constexpr(32):
-            total[4 * subtile + i // 8] = max_f32(total[4 * subtile + i // 8], abs_f32(tile[32 * subtile + i]))
-    total_2 = [Float32(float("nan"))] * 1
+            v_max[4 * subtile + i // 8] = max_f32(v_max[4 * subtile + i // 8], abs_f32(v_f32[32 * subtile + i]))
+    v_max_2 = [Float32(NAN)] * 1
     m_first = m0 + 8 * (lane >> 3) + 32 * (warp >> 1)
     for i in range_constexpr(8):
-        total_2[0] = max_f32(total_2[0], select_f32((m_first + i) < x_shape0, total[i], Float32(float("nan"))))
+        v_max_2[0] = max_f32(v_max_2[0], select_f32(m_first + i < x_shape0, v_max[i], Float32(NAN)))
     for step in range_constexpr(3):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total_2[0], 1 << step)
-        total_2[0] = max_f32(total_2[0], other[0])
+        other = shuffle_xor_f32(v_max_2[0], 1 << step)
+        v_max_2[0] = max_f32(v_max_2[0], other)
     for step in range_constexpr(2):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total_2[0], 8 << step)
-        total_2[0] = max_f32(total_2[0], other[0])
+        other = shuffle_xor_f32(v_max_2[0], 8 << step)
+        v_max_2[0] = max_f32(v_max_2[0], other)
     sync_block()
-    store_shared_4_f32(shared + 4 * warp, total_2)
+    store_shared_4_f32(shared + 4 * warp, v_max_2)
     sync_block()
-    total_2[0] = Float32(float("nan"))
+    v_max_2[0] = Float32(NAN)
     for j in range_constexpr(4):
         other = load_shared_4_f32(shared + 4 * j)
-        total_2[0] = max_f32(total_2[0], other[0])
+        v_max_2[0] = max_f32(v_max_2[0], other[0])
     is_owner = (lane == 0) & (warp == 0)
-    merge_global_max_f32(amax, total_2[0], (0 < amax_shape0) & is_owner)
-    scale_tile = load_global_4_f32(scale, 0 < scale_shape0)
-    number = scale_tile[0]
-    tile_2 = [None] * 16
+    merge_global_max_f32(amax, v_max_2[0], (amax_shape0 > 0) & is_owner)
+
+    # > cast_kernels.py:56: v = if_finite(v * scale[0], v)  # FP8 would saturate an infinity
+    scale_tile = load_global_4_f32(scale, scale_shape0 > 0)
+    scale_value = scale_tile[0]
+
+    # > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    v_e4m3 = [None] * 16
     for subtile in range_constexpr(2):
-        v = [None] * 32
-        for i in range_constexpr(32):
-            v[i] = (tile[32 * subtile + i] * number) - (tile[32 * subtile + i] - tile[32 * subtile + i])
+        # > activations.py:23: return y - (x - x)
+        v = [
+            v_f32[32 * subtile + i] * scale_value - (v_f32[32 * subtile + i] - v_f32[32 * subtile + i])
+            for i in range(32)
+        ]
+
+        # > cast_kernels.py:58: by_row[*batch, m, columns] = v
         for i in range_constexpr(8):
-            tile_2[8 * subtile + i] = pack_e4m3(v[4 * i], v[4 * i + 1]) + (pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16)
+            v_e4m3[8 * subtile + i] = pack_e4m3(v[4 * i], v[4 * i + 1]) + (pack_e4m3(v[4 * i + 2], v[4 * i + 3]) << 16)
     m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3) - 32 * (warp >> 1)
-    by_row_at = by_row + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) * Int32(by_row_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1))
+    by_row_at = (
+        by_row + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) * Int32(by_row_stride0)
+        + Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1))
+    )
     for subtile in range_constexpr(2):
         for i in range_constexpr(4):
             store_global_8_i32(
                 by_row_at + Int64(4 * subtile + i) * Int32(by_row_stride0),
-                tile_2[8 * subtile + 2 * i : 8 * subtile + 2 * i + 2],
-                (4 * subtile + i) < m_left_2,
+                v_e4m3[8 * subtile + 2 * i : 8 * subtile + 2 * i + 2],
+                4 * subtile + i < m_left_2
             )
+
+    # > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
     n_left = by_column_shape1 - n0 - 8 * (lane & 7) - 64 * (warp & 1)
-    by_column_at = by_column + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1)) + Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1)) * Int32(by_column_stride1)
+    by_column_at = (
+        by_column + Int64(m0 + 8 * (lane >> 3) + 32 * (warp >> 1))
+        + Int64(n0 + 8 * (lane & 7) + 64 * (warp & 1)) * Int32(by_column_stride1)
+    )
     for subtile in range_constexpr(2):
-        by_column_out = [None] * 8
-        for i in range_constexpr(8):
-            by_column_out[i] = pick_bytes(pick_bytes(tile_2[subtile + 8 * (i % 2)], tile_2[subtile + 8 * (i % 2) + 2], 8738 * (i // 4) + 20800), pick_bytes(tile_2[subtile + 8 * (i % 2) + 4], tile_2[subtile + 8 * (i % 2) + 6], 8738 * (i // 4) + 20800), 8738 * ((i // 2) % 2) + 21520)
+        by_column_out = [
+            pick_bytes(
+                pick_bytes(v_e4m3[subtile + 8 * (i % 2)], v_e4m3[subtile + 8 * (i % 2) + 2], 8738 * (i // 4) + 20800),
+                pick_bytes(
+                    v_e4m3[subtile + 8 * (i % 2) + 4], v_e4m3[subtile + 8 * (i % 2) + 6], 8738 * (i // 4) + 20800
+                ),
+                8738 * (i // 2 % 2) + 21520
+            )
+            for i in range(8)
+        ]
         for i in range_constexpr(4):
             store_global_8_i32(
                 by_column_at + Int64(4 * subtile + i) * Int32(by_column_stride1),
                 by_column_out[2 * i : 2 * i + 2],
-                (4 * subtile + i) < n_left,
+                4 * subtile + i < n_left
             )
 
 
@@ -215,20 +246,9 @@ def cast_kernel(
 
 @cute.jit
 def cast(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    by_row_shape0: Int32,
-    by_row: Int64,
-    by_row_stride0: Int64,
-    by_column_shape1: Int32,
-    by_column: Int64,
-    by_column_stride1: Int64,
-    scale_shape0: Int32,
-    scale: Int64,
-    amax_shape0: Int32,
-    amax: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, by_row_shape0: Int32, by_row: Int64,
+    by_row_stride0: Int64, by_column_shape1: Int32, by_column: Int64, by_column_stride1: Int64, scale_shape0: Int32,
+    scale: Int64, amax_shape0: Int32, amax: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     cast_kernel(

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -58,11 +68,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -71,7 +76,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -79,16 +84,12 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def tma_load_2_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4}], [$2], 3;"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def set_registers_232_increase():
@@ -99,11 +100,16 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_128_e4m3_e4m3_overwrite(acc, a, b):
+def wgmma_n128_e4m3_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -111,7 +117,7 @@ def wgmma_128_e4m3_e4m3_overwrite(acc, a, b):
     return ptx(text + ", $64, $65, 0, 1, 1;", a, b, **registers)
 
 
-def wgmma_128_e4m3_e4m3(acc, a, b):
+def wgmma_n128_e4m3(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " + sums
     return ptx(text + ", $64, $65, 1, 1, 1;", a, b, updates=acc)
@@ -130,7 +136,7 @@ def pin(values):
     return ptx("", updates=values)
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -165,7 +171,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -173,7 +179,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -181,29 +187,50 @@ def tma_store_2(tensor_map, source, *coordinates):
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, rank):
+    """Where the tiles of a work item start."""
+    band = 8 * floordiv_plain(item, 8 * n_tiles)
+    height = cutlass.min(m_tiles - band, 8)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 256 * column
+    m0 = 256 * row + 128 * rank
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def scaled_matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    a_shape1: Int32,
-    a_scale: Int64,
-    b_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, a_shape1: Int32, a_scale: Int64, b_scale: Int64,
+    c_shape0: Int32, c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, a_scale, b_scale, c_shape0, c_shape1, processors)
+
+    BARRIERS = 229376
+    B_IN_SLOT = 16384
+    C_STAGING = 196608
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 49152
+    STAGES = 4
+
+    # From byte 0 of shared memory, 4 slots of 49152 bytes: a at 0, b at 16384.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 49152 bytes: a at 0, b at 16384.
-    full = shared + 229376
-    empty = full + 32
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -216,38 +243,40 @@ def scaled_matmul_kernel(
                 mbarrier_init(empty + 8 * i, 16)
             mbarrier_publish()
     sync_cluster()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load a and b.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = c_shape1 >> 8
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    band = 8 * floordiv_plain(item, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 256 * column
-                    m0 = 256 * row + 128 * rank
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 7
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 49152 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 49152)
-                        tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
-                        tma_load_2_2(slot + 16384 * rank + 16384, map_address(b_map), barrier, 128 * k, n0 + 128 * rank)
-                        phase = select_i32(stage == 3, phase ^ 1, phase)
-                        stage = select_i32(stage == 3, 0, stage + 1)
-                for last in cutlass.range(4, unroll=1):
+                        mbarrier_expect(barrier, SLOT_BYTES)
+                        tma_load_2d(slot, map_address(a_map), barrier, 128 * k, m0)
+                        tma_load_2d_multicast2(
+                            slot + 16384 * rank + B_IN_SLOT, map_address(b_map), barrier, 128 * k, n0 + 128 * rank
+                        )
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -255,50 +284,50 @@ def scaled_matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = c_shape1 >> 8
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-            band = 8 * floordiv_plain(item, 8 * n_tiles)
-            height = cutlass.min(m_tiles - band, 8)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 256 * column
-            m0 = 256 * row + 128 * rank
+            m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+            # > kernel.py:11: acc = tw.zeros(m, n)
             acc = [Float32(0.0)] * 128
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             k_iterations = a_shape1 >> 7
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 49152 * stage
+                slot = shared + stage * SLOT_BYTES
                 short_sum = [None] * 64
-                a_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                b_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                a_descriptor = descriptor(slot) + 512 * (warp >> 2)
+                b_descriptor = descriptor(slot, B_IN_SLOT)
                 for piece in range_constexpr(2):
                     wgmma_fence()
-                    short_sum = wgmma_128_e4m3_e4m3_overwrite(
-                        short_sum,
-                        a_descriptor + 0x4000004000010000,
-                        b_descriptor + 1024 * piece + 0x4000004000010000,
+                    short_sum = wgmma_n128_e4m3_overwrite(
+                        short_sum, a_descriptor + K_MAJOR_128, b_descriptor + 1024 * piece + K_MAJOR_128
                     )
                     for step in range_constexpr(3):
-                        short_sum = wgmma_128_e4m3_e4m3(
+                        short_sum = wgmma_n128_e4m3(
                             short_sum,
-                            a_descriptor + 2 * step + 0x4000004000010002,
-                            b_descriptor + 2 * step + 1024 * piece + 0x4000004000010002,
+                            a_descriptor + 2 * step + K_MAJOR_128 + 2,
+                            b_descriptor + 2 * step + 1024 * piece + K_MAJOR_128 + 2
                         )
                     wgmma_commit()
                     wgmma_wait_0()
                     short_sum = pin(short_sum)
                     for i in range_constexpr(64):
                         acc[64 * piece + i] = acc[64 * piece + i] + short_sum[i]
-                mbarrier_arrive_if_2(empty + 8 * stage, lane, True)
-                phase = select_i32(stage == 3, phase ^ 1, phase)
-                stage = select_i32(stage == 3, 0, stage + 1)
-            staging = shared + 4096 * warp + 196608
+                mbarrier_arrive_if_2_blocks(empty + 8 * stage, lane, True)
+                phase, stage = advance(phase, stage, STAGES)
+
+            # > kernel.py:14: c[m, n] = acc * a_scale[m][:, None] * b_scale[n][None, :]
+            staging = shared + 4096 * warp + C_STAGING
             tma_store_wait_0()
             a_scale_at = a_scale + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
             b_scale_at = b_scale + 4 * Int64(n0 + 2 * (lane & 3))
-            row_2 = staging + 128 * (lane & 15)
+            row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(4):
                 a_scale_tile = [None] * 2
                 for i in range_constexpr(2):
@@ -306,20 +335,23 @@ def scaled_matmul_kernel(
                 b_scale_tile = [None] * 16
                 for i in range_constexpr(8):
                     b_scale_tile[2 * i : 2 * i + 2] = load_global_8_f32(b_scale_at + 256 * subtile + 32 * i, True)
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_bf16((acc[32 * subtile + 2 * i] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2)], (acc[32 * subtile + 2 * i + 1] * a_scale_tile[i % 2]) * b_scale_tile[2 * (i // 2) + 1])
+                c_out = [
+                    pack_bf16(
+                        acc[32 * subtile + 2 * i] * a_scale_tile[i % 2] * b_scale_tile[2 * (i // 2)],
+                        acc[32 * subtile + 2 * i + 1] * a_scale_tile[i % 2] * b_scale_tile[2 * (i // 2) + 1]
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        c_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(map_address(c_map), staging + 2048 * (subtile % 2), n0 + 64 * subtile, m0 + 16 * warp)
+                    tma_store_2d(map_address(c_map), staging + 2048 * (subtile % 2), n0 + 64 * subtile, m0 + 16 * warp)
         tma_store_wait_0()
 
 
@@ -329,7 +361,8 @@ def scaled_matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -338,35 +371,15 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def scaled_matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scale: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scale: Int64, b_shape0: Int32, b_shape1: Int32,
+    b: Int64, b_stride0: Int64, b_scale: Int64, c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64,
+    processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1, a_shape0), (a_stride0,), box=(128, 128), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1, b_shape0), (b_stride0,), box=(128, 128), swizzle=128
-    )
-    scaled_matmul_kernel(
-        c_map, a_map, b_map, a_shape1, a_scale, b_scale, c_shape0, c_shape1, processors
-    ).launch(
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1, a_shape0), (a_stride0,), box=(128, 128), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1, b_shape0), (b_stride0,), box=(128, 128), swizzle=128)
+    scaled_matmul_kernel(c_map, a_map, b_map, a_shape1, a_scale, b_scale, c_shape0, c_shape1, processors).launch(
         grid=(2 * cutlass.min(((c_shape0 + 255) >> 8) * (c_shape1 >> 8), (processors + 1) >> 1), 1, 1),
         block=(384, 1, 1),
         cluster=(2, 1, 1),

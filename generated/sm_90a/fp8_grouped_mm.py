@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -59,10 +69,6 @@ def load_global_4_i32(address, valid):
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def shuffle_i32(value, lane):
     return cute.arch.shuffle_sync(value, lane)
 
@@ -87,11 +93,6 @@ def floordiv_i32(x, y):
     return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -100,7 +101,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -108,7 +109,7 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
@@ -124,7 +125,7 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_16_e4m3_e4m3_overwrite(acc, a, b):
+def wgmma_n16_e4m3_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(8)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n16k32.f32.e4m3.e4m3 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -132,7 +133,12 @@ def wgmma_16_e4m3_e4m3_overwrite(acc, a, b):
     return ptx(text + ", $8, $9, 0, 1, 1;", a, b, **registers)
 
 
-def wgmma_16_e4m3_e4m3(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n16_e4m3(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(8)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n16k32.f32.e4m3.e4m3 " + sums
     return ptx(text + ", $8, $9, 1, 1, 1;", a, b, updates=acc)
@@ -176,7 +182,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -184,7 +190,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -196,34 +202,52 @@ def store_global_2_i32(address, words, valid):
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, m_start):
+    """Where the tiles of a work item start."""
+    band = 128 * floordiv_plain(item, 128 * n_tiles)
+    height = cutlass.min(m_tiles - band, 128)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 128 * column
+    m0 = m_start + 16 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def grouped_matmul_kernel(
-    y_map: cute.CopyAtom,
-    x_map: cute.CopyAtom,
-    w_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x_scale: Int64,
-    w_scale: Int64,
-    w_scale_stride0: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    processors: Int32,
+    y_map: cute.CopyAtom, x_map: cute.CopyAtom, w_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, x_scale: Int64,
+    w_scale: Int64, w_scale_stride0: Int64, ends_shape0: Int32, ends: Int64, y_shape1: Int32, y: Int64,
+    y_stride0: Int64, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x_scale, w_scale, w_scale_stride0, ends_shape0)
     ptx("", ends, y_shape1, y, y_stride0, processors)
+
+    BARRIERS = 167936
+    ITEM_LIST = 163840
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 18432
+    STAGES = 8
+    W_IN_SLOT = 2048
+    Y_STAGING = 147456
+
+    # From byte 0 of shared memory, 8 slots of 18432 bytes: x at 0, w at 2048.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 18432 bytes: x at 0, w at 2048.
-    full = shared + 167936
-    empty = full + 64
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(y_map))
@@ -236,113 +260,120 @@ def grouped_matmul_kernel(
                 mbarrier_init(empty + 8 * i, 8)
             mbarrier_publish()
     sync_block()
+
     # This block's work items.
     listed = Int32(-1)
-    if (16 < ends_shape0) & (ends_shape0 < 769):
+    if (ends_shape0 > 16) & (ends_shape0 < 769):
         wait_for_predecessor()
         for first in cutlass.range(warp * 32, ends_shape0, 288, unroll=1):
             group = cutlass.min(first + lane, ends_shape0 - 1)
             g_tiles = ends_shape0
             g = group
+
+            # > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
             ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-            number = ends_tile[0]
-            number_2 = g - Int32(1)
+            ends_value = ends_tile[0]
+            g_difference = g - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, x_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, x_shape0)
-            m_start = number_5
-            m_stop = number_7
-            running = [select_i32((first + lane) < ends_shape0, cutlass.min(cutlass.max(((m_stop - m_start + 15) >> 4) * (y_shape1 >> 7), 0), 0x200000), 0)] * 1
-            other = [None] * 1
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, x_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, x_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
+            running = select_i32(
+                first + lane < ends_shape0,
+                cutlass.min(cutlass.max(((m_stop - m_start + 15) >> 4) * (y_shape1 >> 7), 0), 0x200000),
+                0
+            )
+            other = None
             for step in range_constexpr(5):
-                other[0] = shuffle_i32(running[0], cutlass.max(lane - (1 << step), 0))
-                running[0] = running[0] + select_i32(lane < (1 << step), 0, other[0])
-            word = [running[0]] * 1
-            store_shared_4_i32(shared + 4 * first + 4 * lane + 163840, word)
+                other = shuffle_i32(running, cutlass.max(lane - (1 << step), 0))
+                running = running + select_i32(lane < (1 << step), 0, other)
+            word = [running] * 1
+            store_shared_4_i32(shared + 4 * first + 4 * lane + ITEM_LIST, word)
         sync_block()
         total = Int32(0)
         for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-            count = load_shared_4_i32(shared + 4 * run + 163964)
+            count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
             total = total + count[0]
         listed = floordiv_i32(total + processors - block - 1, processors)
-        listed = select_i32(256 < listed, -1, listed)
+        listed = select_i32(listed > 256, -1, listed)
         for first in cutlass.range(warp * 32, listed, 288, unroll=1):
             number = cutlass.min(first + lane, listed - 1)
             group = Int32(0)
             within = number * processors + block
             for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-                count = load_shared_4_i32(shared + 4 * run + 163964)
+                count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
                 is_later = (group == run) & (count[0] <= within)
                 within = select_i32(is_later, within - count[0], within)
                 group = select_i32(is_later, run + 32, group)
             before = Int32(0)
             for step in range_constexpr(5):
-                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + 163836)
+                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4)
                 is_later = count[0] <= within
                 before = select_i32(is_later, count[0], before)
                 group = select_i32(is_later, group + (16 >> step), group)
             word = [1024 * within + group - 1024 * before] * 1
-            store_shared_4_i32(shared + 4 * number + 166912, word)
+            store_shared_4_i32(shared + 4 * number + ITEM_LIST + 3072, word)
         sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load x and w.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
                 g_tiles = ends_shape0
                 next_item = block
                 for visit in cutlass.range(select_i32(listed < 0, g_tiles, listed), unroll=1):
                     item = visit
-                    if (-1) < listed:
-                        entry = load_shared_4_i32(shared + 4 * visit + 166912)
+                    if listed > -1:
+                        entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                         entry_2 = entry[0]
                         item = entry_2 & 1023
                         next_item = entry_2 >> 10
                     g = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-                    number = ends_tile[0]
-                    number_2 = g - Int32(1)
+                    ends_value = ends_tile[0]
+                    g_difference = g - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, x_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, x_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, x_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, x_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 15) >> 4
                     n_tiles = y_shape1 >> 7
                     first_item = next_item
                     items = m_tiles * n_tiles
-                    for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                        band = 128 * floordiv_plain(item_2, 128 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 128)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        row = band + within - column * height
-                        n0 = 128 * column
-                        m0 = m_start + 16 * row
+                    for item_2 in cutlass.range(
+                        first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+                    ):
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                        # > kernel.py:14: for k in tw.loop(x.shape[1]):
                         k_iterations = x_shape1 >> 7
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 18432 * stage
+                            # > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 18432)
-                            tma_load_2_1(slot, map_address(x_map), barrier, 128 * k, m0)
-                            tma_load_3_1(slot + 2048, map_address(w_map), barrier, 128 * k, n0, g)
-                            phase = select_i32(stage == 7, phase ^ 1, phase)
-                            stage = select_i32(stage == 7, 0, stage + 1)
+                            mbarrier_expect(barrier, SLOT_BYTES)
+                            tma_load_2d(slot, map_address(x_map), barrier, 128 * k, m0)
+                            tma_load_3d(slot + W_IN_SLOT, map_address(w_map), barrier, 128 * k, n0, g)
+                            phase, stage = advance(phase, stage, STAGES)
+
+                        # > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
                         next_item = item_2 + processors
                     next_item = next_item - items
     else:
@@ -351,122 +382,132 @@ def grouped_matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
         g_tiles = ends_shape0
         next_item = block
         for visit in cutlass.range(select_i32(listed < 0, g_tiles, listed), unroll=1):
             item = visit
-            if (-1) < listed:
-                entry = load_shared_4_i32(shared + 4 * visit + 166912)
+            if listed > -1:
+                entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                 entry_2 = entry[0]
                 item = entry_2 & 1023
                 next_item = entry_2 >> 10
             g = item
             ends_tile = load_global_4_i32(ends + 4 * Int64(g), True)
-            number = ends_tile[0]
-            number_2 = g - Int32(1)
+            ends_value = ends_tile[0]
+            g_difference = g - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(g_difference), (g_difference >= 0) & (ends_shape0 - g_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, x_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, x_shape0)
-            m_start = number_5
-            m_stop = number_7
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, x_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, x_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
             m_tiles = (m_stop - m_start + 15) >> 4
             n_tiles = y_shape1 >> 7
             first_item = next_item
             items = m_tiles * n_tiles
-            for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                band = 128 * floordiv_plain(item_2, 128 * n_tiles)
-                height = cutlass.min(m_tiles - band, 128)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 128 * column
-                m0 = m_start + 16 * row
+            for item_2 in cutlass.range(
+                first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+            ):
+                m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                # > kernel.py:13: acc = tw.zeros(m, n)
                 acc = [Float32(0.0)] * 8
+
+                # > kernel.py:14: for k in tw.loop(x.shape[1]):
                 k_iterations = x_shape1 >> 7
                 for k in cutlass.range(k_iterations, unroll=1):
+                    # > kernel.py:15: acc += x[m, k] @ w[g, n, k].T
                     mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 18432 * stage
+                    slot = shared + stage * SLOT_BYTES
                     short_sum = [None] * 8
                     wgmma_fence()
-                    short_sum = wgmma_16_e4m3_e4m3_overwrite(
+                    short_sum = wgmma_n16_e4m3_overwrite(
                         short_sum,
-                        Int64(((slot >> 4) + 128) & 16383) + 512 * (warp >> 2) + 0x4000004000010000,
-                        Int64((slot >> 4) & 16383) + 0x4000004000010000,
+                        descriptor(slot, W_IN_SLOT) + 512 * (warp >> 2) + K_MAJOR_128,
+                        descriptor(slot) + K_MAJOR_128
                     )
-                    w_descriptor = Int64(((slot >> 4) + 128) & 16383) + 512 * (warp >> 2)
-                    x_descriptor = Int64((slot >> 4) & 16383)
+                    w_descriptor = descriptor(slot, W_IN_SLOT) + 512 * (warp >> 2)
+                    x_descriptor = descriptor(slot)
                     for step in range_constexpr(3):
-                        short_sum = wgmma_16_e4m3_e4m3(
+                        short_sum = wgmma_n16_e4m3(
                             short_sum,
-                            w_descriptor + 2 * step + 0x4000004000010002,
-                            x_descriptor + 2 * step + 0x4000004000010002,
+                            w_descriptor + 2 * step + K_MAJOR_128 + 2,
+                            x_descriptor + 2 * step + K_MAJOR_128 + 2
                         )
                     wgmma_commit()
                     wgmma_wait_0()
                     short_sum = pin(short_sum)
-                    for i in range_constexpr(8):
-                        acc[i] = acc[i] + short_sum[i]
+                    acc = [acc[i] + short_sum[i] for i in range(8)]
                     mbarrier_arrive(empty + 8 * stage)
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
-                if (m0 + 15) < m_stop:
-                    staging = shared + 2048 * warp + 147456
+                    phase, stage = advance(phase, stage, STAGES)
+
+                # > kernel.py:16: y[m, n] = acc * x_scale[m][:, None] * w_scale[g, n][None, :]
+                if m0 + 15 < m_stop:
+                    staging = shared + 2048 * warp + Y_STAGING
                     tma_store_wait_0()
                     x_scale_tile = [None] * 4
                     m_left = m_stop - m0 - 2 * (lane & 3)
                     x_scale_at = x_scale + 4 * Int64(m0 + 2 * (lane & 3))
                     for i in range_constexpr(4):
                         x_scale_tile[i : i + 1] = load_global_4_f32(
-                            x_scale_at + 4 * (i % 2) + 32 * (i // 2),
-                            (i % 2 + 8 * (i // 2)) < m_left,
+                            x_scale_at + 4 * (i % 2) + 32 * (i // 2), i % 2 + 8 * (i // 2) < m_left
                         )
                     w_scale_tile = [None] * 2
                     w_scale_at = w_scale + Int64(g) * Int32(w_scale_stride0) + 4 * Int64(n0 + (lane >> 2) + 16 * warp)
                     for i in range_constexpr(2):
                         w_scale_tile[i : i + 1] = load_global_4_f32(w_scale_at + 32 * i, True)
-                    y_out = [None] * 4
-                    for i in range_constexpr(4):
-                        y_out[i] = pack_bf16((acc[2 * i] * x_scale_tile[2 * (i // 2)]) * w_scale_tile[i % 2], (acc[2 * i + 1] * x_scale_tile[2 * (i // 2) + 1]) * w_scale_tile[i % 2])
+                    y_out = [
+                        pack_bf16(
+                            acc[2 * i] * x_scale_tile[2 * (i // 2)] * w_scale_tile[i % 2],
+                            acc[2 * i + 1] * x_scale_tile[2 * (i // 2) + 1] * w_scale_tile[i % 2]
+                        )
+                        for i in range(4)
+                    ]
                     tma_store_wait_1()
                     sync_warp()
-                    store_matrix_4_transposed(
+                    store_matrix_x4_transposed(
                         staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)),
-                        y_out,
+                        y_out
                     )
                     fence_async()
                     sync_warp()
                     with cute.arch.elect_one():
-                        tma_store_2(map_address(y_map), staging, n0 + 16 * warp, m0)
+                        tma_store_2d(map_address(y_map), staging, n0 + 16 * warp, m0)
                 else:
                     x_scale_tile = [None] * 4
                     m_left = m_stop - m0 - 2 * (lane & 3)
                     x_scale_at = x_scale + 4 * Int64(m0 + 2 * (lane & 3))
                     for i in range_constexpr(4):
                         x_scale_tile[i : i + 1] = load_global_4_f32(
-                            x_scale_at + 4 * (i % 2) + 32 * (i // 2),
-                            (i % 2 + 8 * (i // 2)) < m_left,
+                            x_scale_at + 4 * (i % 2) + 32 * (i // 2), i % 2 + 8 * (i // 2) < m_left
                         )
                     w_scale_tile = [None] * 2
                     w_scale_at = w_scale + Int64(g) * Int32(w_scale_stride0) + 4 * Int64(n0 + (lane >> 2) + 16 * warp)
                     for i in range_constexpr(2):
                         w_scale_tile[i : i + 1] = load_global_4_f32(w_scale_at + 32 * i, True)
-                    y_out = [None] * 8
-                    for i in range_constexpr(8):
-                        y_out[i] = pack_bf16((acc[(i // 2) % 2 + 2 * (i % 2) + 4 * (i // 4)] * x_scale_tile[i // 2]) * w_scale_tile[i % 2], Float32(0.0))
+                    y_out = [
+                        pack_bf16(
+                            acc[i // 2 % 2 + 2 * (i % 2) + 4 * (i // 4)] * x_scale_tile[i // 2] * w_scale_tile[i % 2],
+                            Float32(0.0)
+                        )
+                        for i in range(8)
+                    ]
                     m_left_2 = m_stop - m0 - 2 * (lane & 3)
                     y_at = y + Int64(m0 + 2 * (lane & 3)) * Int32(y_stride0) + 2 * Int64(n0 + (lane >> 2) + 16 * warp)
                     for i in range_constexpr(8):
                         store_global_2_i32(
-                            y_at + Int64((i // 2) % 2 + 8 * (i // 4)) * Int32(y_stride0) + 16 * (i % 2),
+                            y_at + Int64(i // 2 % 2 + 8 * (i // 4)) * Int32(y_stride0) + 16 * (i % 2),
                             y_out[i : i + 1],
-                            ((i // 2) % 2 + 8 * (i // 4)) < m_left_2,
+                            i // 2 % 2 + 8 * (i // 4) < m_left_2
                         )
+
+                # > kernel.py:12: for (g, m), n in tw.grid(tw.ragged(x.shape[0], ends), y.shape[1]):
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()
@@ -478,7 +519,8 @@ def grouped_matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -487,36 +529,15 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def grouped_matmul(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_scale: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w_shape2: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    w_stride1: Int64,
-    w_scale: Int64,
-    w_scale_stride0: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, x_scale: Int64, w_shape0: Int32, w_shape1: Int32,
+    w_shape2: Int32, w: Int64, w_stride0: Int64, w_stride1: Int64, w_scale: Int64, w_scale_stride0: Int64,
+    ends_shape0: Int32, ends: Int64, y_shape0: Int32, y_shape1: Int32, y: Int64, y_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    y_map = tensor_map(
-        y, cutlass.Uint16, (y_shape1, y_shape0), (y_stride0,), box=(16, 16), swizzle=32
-    )
-    x_map = tensor_map(
-        x, cutlass.Uint8, (x_shape1, x_shape0), (x_stride0,), box=(128, 16), swizzle=128
-    )
+    y_map = tensor_map(y, cutlass.Uint16, (y_shape1, y_shape0), (y_stride0,), box=(16, 16), swizzle=32)
+    x_map = tensor_map(x, cutlass.Uint8, (x_shape1, x_shape0), (x_stride0,), box=(128, 16), swizzle=128)
     w_map = tensor_map(
-        w, cutlass.Uint8, (w_shape2, w_shape1, w_shape0), (w_stride1, w_stride0,), box=(128, 128, 1), swizzle=128
+        w, cutlass.Uint8, (w_shape2, w_shape1, w_shape0), (w_stride1, w_stride0), box=(128, 128, 1), swizzle=128
     )
     grouped_matmul_kernel(
         y_map, x_map, w_map, x_shape0, x_shape1, x_scale, w_scale, w_scale_stride0, ends_shape0, ends, y_shape1, y,

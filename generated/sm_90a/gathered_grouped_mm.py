@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -63,11 +73,6 @@ def load_global_4_i32(address, valid):
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -76,16 +81,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def select_i64(condition, x, y):
@@ -129,7 +130,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_256_bf16_bf16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n256_bf16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(128)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $128, $129, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -143,7 +149,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_1(barrier, lane, condition):
+def mbarrier_arrive_if(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 1, $2;
@@ -177,11 +183,11 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -193,37 +199,57 @@ def store_global_4_i32(address, words, valid):
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles, m_start):
+    """Where the tiles of a work item start."""
+    band = 16 * floordiv_plain(item, 16 * n_tiles)
+    height = cutlass.min(m_tiles - band, 16)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 256 * column
+    m0 = m_start + 128 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def gathered_grouped_mm_kernel(
-    y_map: cute.CopyAtom,
-    w_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    tokens: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    processors: Int32,
+    y_map: cute.CopyAtom, w_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64,
+    tokens: Int64, ends_shape0: Int32, ends: Int64, y_shape0: Int32, y_shape1: Int32, y: Int64, y_stride0: Int64,
+    processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, tokens, ends_shape0)
     ptx("", ends, y_shape0, y_shape1, y, y_stride0, processors)
+
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    W_BARRIERS = 229440
+    W_RING = 65536
+    W_SLOT_BYTES = 32768
+    W_STAGES = 4
+    X_BARRIERS = 229376
+    X_SLOT_BYTES = 16384
+    X_STAGES = 4
+    Y_STAGING = 196608
+
+    # From byte 0 of shared memory, 4 slots of 16384 bytes: x at 0.
+    # From byte 65536 of shared memory, 4 slots of 32768 bytes: w at 0.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 16384 bytes: x at 0.
-    # From byte 65536, 4 slots of 32768 bytes: w at 0.
-    full = shared + 229376
-    empty = full + 32
-    full_2 = shared + 229440
-    empty_2 = full_2 + 32
+    x_full = shared + X_BARRIERS
+    x_empty = x_full + 8 * X_STAGES
+    w_full = shared + W_BARRIERS
+    w_empty = w_full + 8 * W_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(y_map))
@@ -231,128 +257,134 @@ def gathered_grouped_mm_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(4):
-                mbarrier_init(full + 8 * i, 64)
-                mbarrier_init(empty + 8 * i, 8)
+                mbarrier_init(x_full + 8 * i, 64)
+                mbarrier_init(x_empty + 8 * i, 8)
             for i in range_constexpr(4):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 8)
+                mbarrier_init(w_full + 8 * i, 1)
+                mbarrier_init(w_empty + 8 * i, 8)
             mbarrier_publish()
     sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_56()
+
         # Warp 8: load w.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
-                stage = Int32(0)
-                phase = Int32(0)
+                w_stage = Int32(0)
+                w_phase = Int32(0)
+
+                # > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
                 e_tiles = ends_shape0
                 next_item = block
                 for item in cutlass.range(e_tiles, unroll=1):
                     e = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                    number = ends_tile[0]
-                    number_2 = e - Int32(1)
+                    ends_value = ends_tile[0]
+                    e_difference = e - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, y_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, y_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, y_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, y_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 127) >> 7
                     n_tiles = y_shape1 >> 8
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        band = 16 * floordiv_plain(item_2, 16 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 16)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        n0 = 256 * column
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                        # > kernel.py:12: for k in tw.loop(x.shape[1]):
                         k_iterations = x_shape1 >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 32768 * stage + 65536
-                            mbarrier_wait(empty_2 + 8 * stage, phase ^ 1)
-                            barrier = full_2 + 8 * stage
-                            mbarrier_expect(barrier, 32768)
-                            tma_load_3_1(slot, map_address(w_map), barrier, 64 * k, n0, e)
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                            # > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                            w_slot = shared + w_stage * W_SLOT_BYTES + W_RING
+                            mbarrier_wait(w_empty + 8 * w_stage, w_phase ^ 1)
+                            w_barrier = w_full + 8 * w_stage
+                            mbarrier_expect(w_barrier, W_SLOT_BYTES)
+                            tma_load_3d(w_slot, map_address(w_map), w_barrier, 64 * k, n0, e)
+                            w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
+
+                        # > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
                         next_item = item_2 + processors
                     next_item = next_item - items
+
         # Warps 9 and 10: load x.
         if (warp == 9) | (warp == 10):
             own_warp = warp - 9
             wait_for_predecessor()
-            stage = Int32(0)
-            phase = Int32(0)
+            x_stage = Int32(0)
+            x_phase = Int32(0)
+
+            # > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
             e_tiles = ends_shape0
             next_item = block
             for item in cutlass.range(e_tiles, unroll=1):
                 e = item
                 ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                number = ends_tile[0]
-                number_2 = e - Int32(1)
+                ends_value = ends_tile[0]
+                e_difference = e - Int32(1)
                 ends_tile_2 = load_global_4_i32(
-                    ends + 4 * Int64(number_2),
-                    (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                    ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                 )
-                number_3 = ends_tile_2[0]
-                number_4 = cutlass.max(number_3, Int32(0))
-                number_5 = cutlass.min(number_4, y_shape0)
-                number_6 = cutlass.max(number, number_5)
-                number_7 = cutlass.min(number_6, y_shape0)
-                m_start = number_5
-                m_stop = number_7
+                ends_value_2 = ends_tile_2[0]
+                ends_max = cutlass.max(ends_value_2, Int32(0))
+                ends_min = cutlass.min(ends_max, y_shape0)
+                ends_max_2 = cutlass.max(ends_value, ends_min)
+                ends_min_2 = cutlass.min(ends_max_2, y_shape0)
+                m_start = ends_min
+                m_stop = ends_min_2
                 m_tiles = (m_stop - m_start + 127) >> 7
                 n_tiles = y_shape1 >> 8
                 first_item = next_item
                 items = m_tiles * n_tiles
                 for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                    band = 16 * floordiv_plain(item_2, 16 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 16)
-                    within = item_2 - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    m0 = m_start + 128 * row
+                    m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                    # > kernel.py:12: for k in tw.loop(x.shape[1]):
                     k_iterations = x_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 16384 * stage
+                        # > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                        x_slot = shared + x_stage * X_SLOT_BYTES
                         tokens_tile = [None] * 2
                         m_left = m_stop - m0 - lane - 64 * own_warp
                         tokens_at = tokens + 4 * Int64(m0 + lane + 64 * own_warp)
                         for i in range_constexpr(2):
-                            tokens_tile[i : i + 1] = load_global_4_i32(tokens_at + 128 * i, (32 * i) < m_left)
-                        row_2 = m0 + lane + 64 * own_warp
+                            tokens_tile[i : i + 1] = load_global_4_i32(tokens_at + 128 * i, 32 * i < m_left)
+                        row = m0 + lane + 64 * own_warp
                         position = tokens_tile[0]
-                        row_3 = m0 + lane + 64 * own_warp + 32
+                        row_2 = m0 + lane + 64 * own_warp + 32
                         position_2 = tokens_tile[1]
                         row_offsets = [None] * 2
-                        is_inside = ((row_2 < m_stop) & (0 <= position)) & (position < x_shape0)
-                        row_offsets[0] = select_i64(is_inside, Int64(select_i32(is_inside, position, 0)) * x_stride0, -1)
-                        is_inside_2 = ((row_3 < m_stop) & (0 <= position_2)) & (position_2 < x_shape0)
-                        row_offsets[1] = select_i64(is_inside_2, Int64(select_i32(is_inside_2, position_2, 0)) * x_stride0, -1)
-                        mbarrier_wait(empty + 8 * stage, phase ^ 1)
+                        is_inside = ((row < m_stop) & (position >= 0)) & (position < x_shape0)
+                        row_offsets[0] = select_i64(
+                            is_inside, Int64(select_i32(is_inside, position, 0)) * x_stride0, -1
+                        )
+                        is_inside_2 = ((row_2 < m_stop) & (position_2 >= 0)) & (position_2 < x_shape0)
+                        row_offsets[1] = select_i64(
+                            is_inside_2, Int64(select_i32(is_inside_2, position_2, 0)) * x_stride0, -1
+                        )
+                        mbarrier_wait(x_empty + 8 * x_stage, x_phase ^ 1)
                         x_corner = x + 2 * Int64(64 * k)
                         x_at = x_corner + 2 * Int64(8 * (lane & 7))
-                        row_4 = slot + 8192 * own_warp + 128 * (lane >> 3)
+                        row_3 = x_slot + 8192 * own_warp + 128 * (lane >> 3)
                         for i in range_constexpr(16):
-                            row_offset = [None] * 1
-                            row_offset[0] = shuffle_i64(row_offsets[i // 8], 4 * (i % 8) + (lane >> 3))
+                            row_offset = shuffle_i64(row_offsets[i // 8], 4 * (i % 8) + (lane >> 3))
                             copy_async_16(
-                                row_4 + 512 * i + 16 * ((lane & 7) ^ (4 * (i % 2) + (lane >> 3))),
-                                x_at + row_offset[0],
-                                0 <= row_offset[0],
-                                True,
+                                row_3 + 512 * i + 16 * ((lane & 7) ^ (4 * (i % 2) + (lane >> 3))),
+                                x_at + row_offset,
+                                row_offset >= 0,
+                                True
                             )
-                        copy_arrive(full + 8 * stage)
-                        phase = select_i32(stage == 3, phase ^ 1, phase)
-                        stage = select_i32(stage == 3, 0, stage + 1)
+                        copy_arrive(x_full + 8 * x_stage)
+                        x_phase, x_stage = advance(x_phase, x_stage, X_STAGES)
+
+                    # > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
                     next_item = item_2 + processors
                 next_item = next_item - items
             copy_commit()
@@ -362,112 +394,113 @@ def gathered_grouped_mm_kernel(
         set_registers_224_increase()
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
+        x_stage = Int32(0)
+        x_phase = Int32(0)
+        w_stage = Int32(0)
+        w_phase = Int32(0)
+
+        # > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
         e_tiles = ends_shape0
         next_item = block
         for item in cutlass.range(e_tiles, unroll=1):
             e = item
             ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-            number = ends_tile[0]
-            number_2 = e - Int32(1)
+            ends_value = ends_tile[0]
+            e_difference = e - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, y_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, y_shape0)
-            m_start = number_5
-            m_stop = number_7
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, y_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, y_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
             m_tiles = (m_stop - m_start + 127) >> 7
             n_tiles = y_shape1 >> 8
             first_item = next_item
             items = m_tiles * n_tiles
             for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                band = 16 * floordiv_plain(item_2, 16 * n_tiles)
-                height = cutlass.min(m_tiles - band, 16)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 256 * column
-                m0 = m_start + 128 * row
+                m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                # > kernel.py:11: acc = tw.zeros(m, n)
                 acc = [Float32(0.0)] * 128
-                kept = [Int32(-1)] * 1
-                kept_2 = [Int32(-1)] * 1
+
+                # > kernel.py:12: for k in tw.loop(x.shape[1]):
+                kept = Int32(-1)
+                kept_2 = Int32(-1)
                 k_iterations = x_shape1 >> 6
                 for k in cutlass.range(k_iterations, unroll=1):
-                    mbarrier_wait(full + 8 * stage, phase)
+                    # > kernel.py:13: acc += x[tokens[m], k] @ w[e, n, k].T
+                    mbarrier_wait(x_full + 8 * x_stage, x_phase)
                     fence_async()
-                    slot = shared + 16384 * stage
-                    mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                    slot_2 = shared + 32768 * stage_2 + 65536
+                    x_slot = shared + x_stage * X_SLOT_BYTES
+                    mbarrier_wait(w_full + 8 * w_stage, w_phase)
+                    w_slot = shared + w_stage * W_SLOT_BYTES + W_RING
                     wgmma_fence()
-                    x_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                    w_descriptor = Int64((slot_2 >> 4) & 16383)
+                    x_descriptor = descriptor(x_slot) + 512 * (warp >> 2)
+                    w_descriptor = descriptor(w_slot)
                     for step in range_constexpr(4):
-                        acc = wgmma_256_bf16_bf16(
-                            acc,
-                            x_descriptor + 2 * step + 0x4000004000010000,
-                            w_descriptor + 2 * step + 0x4000004000010000,
+                        acc = wgmma_n256_bf16(
+                            acc, x_descriptor + 2 * step + K_MAJOR_128, w_descriptor + 2 * step + K_MAJOR_128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    mbarrier_arrive_if_1(empty_2 + 8 * kept[0], lane, (-1) < kept[0])
-                    mbarrier_arrive_if_1(empty + 8 * kept_2[0], lane, (-1) < kept_2[0])
-                    in_use = stage_2
-                    phase_2 = select_i32(stage_2 == 3, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 3, 0, stage_2 + 1)
-                    in_use_2 = stage
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
-                    kept[0] = in_use
-                    kept_2[0] = in_use_2
+                    mbarrier_arrive_if(w_empty + 8 * kept, lane, kept > -1)
+                    mbarrier_arrive_if(x_empty + 8 * kept_2, lane, kept_2 > -1)
+                    in_use = w_stage
+                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
+                    in_use_2 = x_stage
+                    x_phase, x_stage = advance(x_phase, x_stage, X_STAGES)
+
+                    # > kernel.py:12: for k in tw.loop(x.shape[1]):
+                    kept = in_use
+                    kept_2 = in_use_2
                 wgmma_wait_0()
                 acc = pin(acc)
-                mbarrier_arrive_if_1(empty_2 + 8 * kept[0], lane, (-1) < kept[0])
-                mbarrier_arrive_if_1(empty + 8 * kept_2[0], lane, (-1) < kept_2[0])
-                if (m0 + 127) < m_stop:
-                    staging = shared + 4096 * warp + 196608
+                mbarrier_arrive_if(w_empty + 8 * kept, lane, kept > -1)
+                mbarrier_arrive_if(x_empty + 8 * kept_2, lane, kept_2 > -1)
+
+                # > kernel.py:14: y[m, n] = acc
+                if m0 + 127 < m_stop:
+                    staging = shared + 4096 * warp + Y_STAGING
                     tma_store_wait_0()
-                    row_2 = staging + 128 * (lane & 15)
+                    row = staging + 128 * (lane & 15)
                     for subtile in range_constexpr(4):
-                        y_out = [None] * 16
-                        for i in range_constexpr(16):
-                            y_out[i] = pack_bf16(acc[32 * subtile + 2 * i], acc[32 * subtile + 2 * i + 1])
+                        y_out = [pack_bf16(acc[32 * subtile + 2 * i], acc[32 * subtile + 2 * i + 1]) for i in range(16)]
                         tma_store_wait_1()
                         sync_warp()
                         for i in range_constexpr(4):
-                            store_matrix_4(
-                                row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                                y_out[4 * i : 4 * i + 4],
+                            store_matrix_x4(
+                                row + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
+                                y_out[4 * i : 4 * i + 4]
                             )
                         fence_async()
                         sync_warp()
                         with cute.arch.elect_one():
-                            tma_store_2(
-                                map_address(y_map),
-                                staging + 2048 * (subtile % 2),
-                                n0 + 64 * subtile,
-                                m0 + 16 * warp,
+                            tma_store_2d(
+                                map_address(y_map), staging + 2048 * (subtile % 2), n0 + 64 * subtile, m0 + 16 * warp
                             )
                 else:
                     m_left = m_stop - m0 - (lane >> 2) - 16 * warp
                     y_at = y + Int64(m0 + (lane >> 2) + 16 * warp) * Int32(y_stride0) + 2 * Int64(n0 + 2 * (lane & 3))
                     for subtile in range_constexpr(4):
-                        y_out = [None] * 16
-                        for i in range_constexpr(16):
-                            y_out[i] = pack_bf16(acc[2 * (subtile // 2) + 64 * (subtile % 2) + 4 * i], acc[2 * (subtile // 2) + 64 * (subtile % 2) + 4 * i + 1])
+                        y_out = [
+                            pack_bf16(
+                                acc[2 * (subtile // 2) + 64 * (subtile % 2) + 4 * i],
+                                acc[2 * (subtile // 2) + 64 * (subtile % 2) + 4 * i + 1]
+                            )
+                            for i in range(16)
+                        ]
                         for i in range_constexpr(16):
                             store_global_4_i32(
                                 y_at + Int64(8 * (subtile // 2)) * Int32(y_stride0) + 256 * (subtile % 2) + 16 * i,
                                 y_out[i : i + 1],
-                                (8 * (subtile // 2)) < m_left,
+                                8 * (subtile // 2) < m_left
                             )
+
+                # > kernel.py:10: for (e, m), n in tw.grid(tw.ragged(y.shape[0], ends), y.shape[1]):
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()
@@ -479,7 +512,8 @@ def gathered_grouped_mm_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -488,31 +522,14 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def gathered_grouped_mm(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    tokens: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w_shape2: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    w_stride1: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, tokens: Int64, w_shape0: Int32, w_shape1: Int32,
+    w_shape2: Int32, w: Int64, w_stride0: Int64, w_stride1: Int64, ends_shape0: Int32, ends: Int64, y_shape0: Int32,
+    y_shape1: Int32, y: Int64, y_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    y_map = tensor_map(
-        y, cutlass.Uint16, (y_shape1, y_shape0), (y_stride0,), box=(64, 16), swizzle=128
-    )
+    y_map = tensor_map(y, cutlass.Uint16, (y_shape1, y_shape0), (y_stride0,), box=(64, 16), swizzle=128)
     w_map = tensor_map(
-        w, cutlass.Uint16, (w_shape2, w_shape1, w_shape0), (w_stride1, w_stride0,), box=(64, 256, 1), swizzle=128
+        w, cutlass.Uint16, (w_shape2, w_shape1, w_shape0), (w_stride1, w_stride0), box=(64, 256, 1), swizzle=128
     )
     gathered_grouped_mm_kernel(
         y_map, w_map, x_shape0, x_shape1, x, x_stride0, tokens, ends_shape0, ends, y_shape0, y_shape1, y, y_stride0,

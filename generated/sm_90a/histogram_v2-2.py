@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -80,15 +81,10 @@ def load_shared_8_i64(address):
 
 
 @cute.kernel
-def histogram_kernel(
-    x_shape0: Int32,
-    x: Int64,
-    counts_shape0: Int32,
-    counts: Int64,
-    processors: Int32,
-):
+def histogram_kernel(x_shape0: Int32, x: Int64, counts_shape0: Int32, counts: Int64, processors: Int32):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x, counts_shape0, counts, processors)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -97,52 +93,59 @@ def histogram_kernel(
     wait_for_predecessor()
     release_successor()
     elements = cutlass.min(counts_shape0, 2049)
-    counts_entries = select_i32(2048 < elements, 0, elements)
+    counts_entries = select_i32(elements > 2048, 0, elements)
     for first in cutlass.range(0, counts_entries, 256, unroll=1):
         entry = first + thread
         word = [None] * 1
         word[0] = Int64(0)
         store_shared_8_i64(shared + 8 * entry, word)
     sync_block()
+
+    # > kernel.py:16: for n in tw.grid(x.shape[0]):
     n_tiles = (x_shape0 + 4095) >> 12
-    for item in cutlass.range(block, n_tiles, select_i32((cutlass.min(counts_shape0, 2049) - 2048) < 1, 4 * processors, 0x100000), unroll=1):
-        later = item + select_i32((cutlass.min(counts_shape0, 2049) - 2048) < 1, 4 * processors, 0x100000)
-        n0 = 4096 * later
-        is_wanted = later < n_tiles
+    for item in cutlass.range(
+        block, n_tiles, select_i32(cutlass.min(counts_shape0, 2049) - 2048 < 1, 4 * processors, 0x100000), unroll=1
+    ):
+        item_2 = item + select_i32(cutlass.min(counts_shape0, 2049) - 2048 < 1, 4 * processors, 0x100000)
+        n0 = 4096 * item_2
+        is_wanted = item_2 < n_tiles
         prefetch_global(
-            x + Int64(n0 + 16 * lane + 512 * warp),
-            (0 < (x_shape0 - n0 - 16 * lane - 512 * warp)) & is_wanted,
+            x + Int64(n0 + 16 * lane + 512 * warp), (x_shape0 - n0 - 16 * lane - 512 * warp > 0) & is_wanted
         )
         n0_2 = 4096 * item
-        if 0 < counts_entries:
+
+        # > kernel.py:17: counts.at[x[n]].add(1)
+        if counts_entries > 0:
             x_tile = load_global_16_i32(
-                x + Int64(n0_2 + 16 * lane + 512 * warp),
-                0 < (x_shape0 - n0_2 - 16 * lane - 512 * warp),
+                x + Int64(n0_2 + 16 * lane + 512 * warp), x_shape0 - n0_2 - 16 * lane - 512 * warp > 0
             )
-            counts_out = [None] * 16
-            for i in range_constexpr(16):
-                counts_out[i] = Int64(1)
+            counts_out = [Int64(1) for i in range(16)]
             n_left = x_shape0 - n0_2 - 16 * lane - 512 * warp
             for i in range_constexpr(16):
                 merge_shared_add_i64(
-                    shared + (((x_tile[i // 4] >> (8 * (i % 4))) & 255) * 8),
+                    shared + ((x_tile[i // 4] >> (8 * (i % 4))) & 255) * 8,
                     counts_out[i],
-                    ((0 <= ((x_tile[i // 4] >> (8 * (i % 4))) & 255)) & (((x_tile[i // 4] >> (8 * (i % 4))) & 255) < counts_shape0)) & (i < n_left),
+                    (
+                        (((x_tile[i // 4] >> (8 * (i % 4))) & 255) >= 0)
+                        & (((x_tile[i // 4] >> (8 * (i % 4))) & 255) < counts_shape0)
+                    )
+                    & (i < n_left)
                 )
         else:
             x_tile = load_global_16_i32(
-                x + Int64(n0_2 + 16 * lane + 512 * warp),
-                0 < (x_shape0 - n0_2 - 16 * lane - 512 * warp),
+                x + Int64(n0_2 + 16 * lane + 512 * warp), x_shape0 - n0_2 - 16 * lane - 512 * warp > 0
             )
-            counts_out = [None] * 16
-            for i in range_constexpr(16):
-                counts_out[i] = Int64(1)
+            counts_out = [Int64(1) for i in range(16)]
             n_left = x_shape0 - n0_2 - 16 * lane - 512 * warp
             for i in range_constexpr(16):
                 merge_global_add_i64(
                     counts + 8 * Int64((x_tile[i // 4] >> (8 * (i % 4))) & 255),
                     counts_out[i],
-                    ((0 <= ((x_tile[i // 4] >> (8 * (i % 4))) & 255)) & (((x_tile[i // 4] >> (8 * (i % 4))) & 255) < counts_shape0)) & (i < n_left),
+                    (
+                        (((x_tile[i // 4] >> (8 * (i % 4))) & 255) >= 0)
+                        & (((x_tile[i // 4] >> (8 * (i % 4))) & 255) < counts_shape0)
+                    )
+                    & (i < n_left)
                 )
     sync_block()
     for first in cutlass.range(0, counts_entries, 256, unroll=1):
@@ -155,18 +158,17 @@ def histogram_kernel(
 
 
 @cute.jit
-def histogram(
-    x_shape0: Int32,
-    x: Int64,
-    counts_shape0: Int32,
-    counts: Int64,
-    processors: Int32,
-):
+def histogram(x_shape0: Int32, x: Int64, counts_shape0: Int32, counts: Int64, processors: Int32):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    histogram_kernel(
-        x_shape0, x, counts_shape0, counts, processors
-    ).launch(
-        grid=(cutlass.min((x_shape0 + 4095) >> 12, select_i32((cutlass.min(counts_shape0, 2049) - 2048) < 1, 4 * processors, 0x100000)), 1, 1),
+    histogram_kernel(x_shape0, x, counts_shape0, counts, processors).launch(
+        grid=(
+            cutlass.min(
+                (x_shape0 + 4095) >> 12,
+                select_i32(cutlass.min(counts_shape0, 2049) - 2048 < 1, 4 * processors, 0x100000)
+            ),
+            1,
+            1
+        ),
         block=(256, 1, 1),
         smem=16384,
         use_pdl=True,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -113,33 +114,20 @@ def add_global_16_f32(address, words, valid):
 
 @cute.kernel
 def layer_norm_backward_kernel(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    grad_shape0: Int32,
-    grad_shape1: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    weight_shape0: Int32,
-    weight: Int64,
-    mean: Int64,
-    rstd: Int64,
-    dx_shape0: Int32,
-    dx_shape1: Int32,
-    dx: Int64,
-    dx_stride0: Int64,
-    dw_shape0: Int32,
-    dw: Int64,
-    db_shape0: Int32,
-    db: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, grad_shape0: Int32, grad_shape1: Int32, grad: Int64,
+    grad_stride0: Int64, weight_shape0: Int32, weight: Int64, mean: Int64, rstd: Int64, dx_shape0: Int32,
+    dx_shape1: Int32, dx: Int64, dx_stride0: Int64, dw_shape0: Int32, dw: Int64, db_shape0: Int32, db: Int64,
+    processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, grad_shape0, grad_shape1)
     ptx("", grad, grad_stride0, weight_shape0, weight, mean, rstd)
     ptx("", dx_shape0, dx_shape1, dx, dx_stride0, dw_shape0, dw)
     ptx("", db_shape0, db, processors)
+
+    DB_SO_FAR_TILE_BUFFER = 1024
+    DW_SO_FAR_TILE_BUFFER = 1024
+    SCALED_SUM_BUFFER = 64
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -149,19 +137,25 @@ def layer_norm_backward_kernel(
     release_successor()
     dw_so_far = [Float32(0.0)] * 16
     db_so_far = [Float32(0.0)] * 16
+
+    # > kernel.py:26: for m in tw.grid(x.shape[0]):
     m_tiles = (x_shape0 + 1) >> 1
-    number = Float32(x_shape1)
+
+    # > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=True)  ...
+    f32 = Float32(x_shape1)
+
+    # > kernel.py:26: for m in tw.grid(x.shape[0]):
     for item in cutlass.range(block, m_tiles, processors, unroll=1):
-        later = item + processors
-        m0 = 2 * later
-        is_wanted = later < m_tiles
+        item_2 = item + processors
+        m0 = 2 * item_2
+        is_wanted = item_2 < m_tiles
         m_left = x_shape0 - m0
         whole4096_left = x_shape1 - 8 * lane - 256 * warp
         x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(8 * lane + 256 * warp)
         for i in range_constexpr(4):
             prefetch_global(
                 x_at + Int64(i // 2) * Int32(x_stride0) + 4096 * (i % 2),
-                (((i // 2) < m_left) & ((2048 * (i % 2)) < whole4096_left)) & is_wanted,
+                ((i // 2 < m_left) & (2048 * (i % 2) < whole4096_left)) & is_wanted
             )
         prefetch_global(mean + 4 * Int64(m0), is_wanted)
         prefetch_global(rstd + 4 * Int64(m0), is_wanted)
@@ -171,11 +165,12 @@ def layer_norm_backward_kernel(
         for i in range_constexpr(4):
             prefetch_global(
                 grad_at + Int64(i // 2) * Int32(grad_stride0) + 4096 * (i % 2),
-                (((i // 2) < m_left_2) & ((2048 * (i % 2)) < whole4096_left_2)) & is_wanted,
+                ((i // 2 < m_left_2) & (2048 * (i % 2) < whole4096_left_2)) & is_wanted
             )
         m0_2 = 2 * item
+
+        # > kernel.py:27: normed, g = (x[m, :] - mean[m][:, None]) * rstd[m][:, None], grad[m, :]
         rstd_tile = load_global_8_f32(rstd + 4 * Int64(m0_2), True)
-        normed = [None] * 32
         x_tile = [None] * 16
         m_left_3 = x_shape0 - m0_2
         whole4096_left_3 = x_shape1 - 8 * lane - 256 * warp
@@ -183,12 +178,12 @@ def layer_norm_backward_kernel(
         for i in range_constexpr(4):
             x_tile[4 * i : 4 * i + 4] = load_global_16_i32(
                 x_at_2 + Int64(i // 2) * Int32(x_stride0) + 4096 * (i % 2),
-                ((i // 2) < m_left_3) & ((2048 * (i % 2)) < whole4096_left_3),
+                (i // 2 < m_left_3) & (2048 * (i % 2) < whole4096_left_3)
             )
         mean_tile = load_global_8_f32(mean + 4 * Int64(m0_2), True)
-        for i in range_constexpr(32):
-            normed[i] = (widen_bf16(x_tile[i // 2] >> (16 * (i % 2))) - mean_tile[i // 16]) * rstd_tile[i // 16]
-        tile = [None] * 32
+        normed = [
+            (widen_bf16(x_tile[i // 2] >> (16 * (i % 2))) - mean_tile[i // 16]) * rstd_tile[i // 16] for i in range(32)
+        ]
         g = [None] * 16
         m_left_4 = grad_shape0 - m0_2
         whole4096_left_4 = grad_shape1 - 8 * lane - 256 * warp
@@ -196,64 +191,63 @@ def layer_norm_backward_kernel(
         for i in range_constexpr(4):
             g[4 * i : 4 * i + 4] = load_global_16_i32(
                 grad_at_2 + Int64(i // 2) * Int32(grad_stride0) + 4096 * (i % 2),
-                ((i // 2) < m_left_4) & ((2048 * (i % 2)) < whole4096_left_4),
+                (i // 2 < m_left_4) & (2048 * (i % 2) < whole4096_left_4)
             )
-        for i in range_constexpr(32):
-            tile[i] = widen_bf16(g[i // 2] >> (16 * (i % 2)))
-        scaled = [None] * 32
+
+        # > kernel.py:28: scaled = g * weight[:]
+        g_f32 = [widen_bf16(g[i // 2] >> (16 * (i % 2))) for i in range(32)]
         weight_tile = [None] * 8
         whole4096_left_5 = weight_shape0 - 8 * lane - 256 * warp
         weight_at = weight + 2 * Int64(8 * lane + 256 * warp)
         for i in range_constexpr(2):
-            weight_tile[4 * i : 4 * i + 4] = load_global_16_i32(weight_at + 4096 * i, (2048 * i) < whole4096_left_5)
-        common = [None] * 16
-        for i in range_constexpr(16):
-            common[i] = widen_bf16(weight_tile[i // 2] >> (16 * (i % 2)))
+            weight_tile[4 * i : 4 * i + 4] = load_global_16_i32(weight_at + 4096 * i, 2048 * i < whole4096_left_5)
+        weight_f32 = [widen_bf16(weight_tile[i // 2] >> (16 * (i % 2))) for i in range(16)]
+        scaled = [g_f32[i] * weight_f32[i % 16] for i in range(32)]
+
+        # > kernel.py:29: first, second = scaled.sum(1, keepdims=True) / width, (scaled * normed).sum(1, keepdims=Tr ...
+        scaled_sum = [Float32(0.0)] * 2
         for i in range_constexpr(32):
-            scaled[i] = tile[i] * common[i % 16]
-        total = [Float32(0.0)] * 2
-        for i in range_constexpr(32):
-            total[i // 16] = total[i // 16] + scaled[i]
+            scaled_sum[i // 16] = scaled_sum[i // 16] + scaled[i]
         for step in range_constexpr(5):
             for i in range_constexpr(2):
-                other = [None] * 1
-                other[0] = shuffle_xor_f32(total[i], 1 << step)
-                total[i] = total[i] + other[0]
+                other = shuffle_xor_f32(scaled_sum[i], 1 << step)
+                scaled_sum[i] = scaled_sum[i] + other
         partials = shared + 4 * warp
         for i in range_constexpr(2):
-            store_shared_4_f32(partials + 32 * i, total[i : i + 1])
+            store_shared_4_f32(partials + 32 * i, scaled_sum[i : i + 1])
         sync_block()
         for i in range_constexpr(2):
-            total[i] = Float32(0.0)
+            scaled_sum[i] = Float32(0.0)
             for j in range_constexpr(8):
                 other = load_shared_4_f32(shared + 32 * i + 4 * j)
-                total[i] = total[i] + other[0]
-        total_2 = [Float32(0.0)] * 2
+                scaled_sum[i] = scaled_sum[i] + other[0]
+        scaled_sum_2 = [Float32(0.0)] * 2
         for i in range_constexpr(32):
-            total_2[i // 16] = total_2[i // 16] + (scaled[i] * normed[i])
+            scaled_sum_2[i // 16] = scaled_sum_2[i // 16] + scaled[i] * normed[i]
         for step in range_constexpr(5):
             for i in range_constexpr(2):
-                other = [None] * 1
-                other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                total_2[i] = total_2[i] + other[0]
+                other = shuffle_xor_f32(scaled_sum_2[i], 1 << step)
+                scaled_sum_2[i] = scaled_sum_2[i] + other
         partials_2 = shared + 4 * warp
         for i in range_constexpr(2):
-            store_shared_4_f32(partials_2 + 32 * i + 64, total_2[i : i + 1])
+            store_shared_4_f32(partials_2 + 32 * i + SCALED_SUM_BUFFER, scaled_sum_2[i : i + 1])
         sync_block()
         for i in range_constexpr(2):
-            total_2[i] = Float32(0.0)
+            scaled_sum_2[i] = Float32(0.0)
             for j in range_constexpr(8):
-                other = load_shared_4_f32(shared + 32 * i + 4 * j + 64)
-                total_2[i] = total_2[i] + other[0]
-        first = [None] * 2
-        for i in range_constexpr(2):
-            first[i] = div_f32(total[i], number)
-        second = [None] * 2
-        for i in range_constexpr(2):
-            second[i] = div_f32(total_2[i], number)
-        dx_out = [None] * 16
-        for i in range_constexpr(16):
-            dx_out[i] = pack_bf16(((scaled[2 * i] - first[i // 8]) - (normed[2 * i] * second[i // 8])) * rstd_tile[i // 8], ((scaled[2 * i + 1] - first[i // 8]) - (normed[2 * i + 1] * second[i // 8])) * rstd_tile[i // 8])
+                other = load_shared_4_f32(shared + 32 * i + 4 * j + SCALED_SUM_BUFFER)
+                scaled_sum_2[i] = scaled_sum_2[i] + other[0]
+        first = [div_f32(scaled_sum[i], f32) for i in range(2)]
+        second = [div_f32(scaled_sum_2[i], f32) for i in range(2)]
+
+        # > kernel.py:30: dx[m, :] = (scaled - first - normed * second) * rstd[m][:, None]
+        dx_out = [
+            pack_bf16(
+                (scaled[2 * i] - first[i // 8] - normed[2 * i] * second[i // 8]) * rstd_tile[i // 8],
+                (scaled[2 * i + 1] - first[i // 8] - normed[2 * i + 1] * second[i // 8]) * rstd_tile[i // 8]
+            )
+            for i in range(16)
+        ]
         m_left_5 = dx_shape0 - m0_2
         whole4096_left_6 = dx_shape1 - 8 * lane - 256 * warp
         dx_at = dx + Int64(m0_2) * Int32(dx_stride0) + 2 * Int64(8 * lane + 256 * warp)
@@ -261,50 +255,54 @@ def layer_norm_backward_kernel(
             store_global_16_i32(
                 dx_at + Int64(i // 2) * Int32(dx_stride0) + 4096 * (i % 2),
                 dx_out[4 * i : 4 * i + 4],
-                ((i // 2) < m_left_5) & ((2048 * (i % 2)) < whole4096_left_6),
+                (i // 2 < m_left_5) & (2048 * (i % 2) < whole4096_left_6)
             )
-        total_3 = [Float32(0.0)] * 16
-        common_2 = [None] * 2
-        for i in range_constexpr(2):
-            common_2[i] = m0_2 + i
-        common_3 = [None] * 2
-        for i in range_constexpr(2):
-            common_3[i] = common_2[i] < x_shape0
+
+        # > kernel.py:31: dw.at[:].add((g * normed).sum(0))
+        normed_sum = [Float32(0.0)] * 16
+        m_index = [m0_2 + i for i in range(2)]
+        m_inside = [m_index[i] < x_shape0 for i in range(2)]
         for i in range_constexpr(32):
-            total_3[i % 16] = total_3[i % 16] + select_f32(common_3[i // 16], tile[i] * normed[i], Float32(0.0))
-        for i in range_constexpr(16):
-            dw_so_far[i] = dw_so_far[i] + total_3[i]
-        total_4 = [Float32(0.0)] * 16
+            normed_sum[i % 16] = normed_sum[i % 16] + select_f32(m_inside[i // 16], g_f32[i] * normed[i], Float32(0.0))
+        dw_so_far = [dw_so_far[i] + normed_sum[i] for i in range(16)]
+
+        # > kernel.py:32: db.at[:].add(g.sum(0))
+        g_sum = [Float32(0.0)] * 16
         for i in range_constexpr(32):
-            total_4[i % 16] = total_4[i % 16] + tile[i]
-        for i in range_constexpr(16):
-            db_so_far[i] = db_so_far[i] + total_4[i]
+            g_sum[i % 16] = g_sum[i % 16] + g_f32[i]
+        db_so_far = [db_so_far[i] + g_sum[i] for i in range(16)]
+
+    # > kernel.py:31: dw.at[:].add((g * normed).sum(0))
     sync_block()
     row = shared + 32 * lane + 1152 * warp + 16 * (lane >> 2)
     for i in range_constexpr(4):
-        store_shared_16_f32(row + 16 * (i % 2) + 9216 * (i // 2) + 1024, dw_so_far[4 * i : 4 * i + 4])
+        store_shared_16_f32(row + 16 * (i % 2) + 9216 * (i // 2) + DW_SO_FAR_TILE_BUFFER, dw_so_far[4 * i : 4 * i + 4])
     sync_block()
     shared_tile = [None] * 16
     row_2 = shared + 16 * lane + 576 * warp + 16 * (lane >> 3)
     for i in range_constexpr(4):
-        shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(row_2 + 4608 * i + 1024)
+        shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(row_2 + 4608 * i + DW_SO_FAR_TILE_BUFFER)
     whole4096_left = dw_shape0 - 4 * lane - 128 * warp
     dw_at = dw + 4 * Int64(4 * lane + 128 * warp)
     for i in range_constexpr(4):
-        add_global_16_f32(dw_at + 4096 * i, shared_tile[4 * i : 4 * i + 4], (1024 * i) < whole4096_left)
+        add_global_16_f32(dw_at + 4096 * i, shared_tile[4 * i : 4 * i + 4], 1024 * i < whole4096_left)
+
+    # > kernel.py:32: db.at[:].add(g.sum(0))
     sync_block()
     row_3 = shared + 32 * lane + 1152 * warp + 16 * (lane >> 2)
     for i in range_constexpr(4):
-        store_shared_16_f32(row_3 + 16 * (i % 2) + 9216 * (i // 2) + 1024, db_so_far[4 * i : 4 * i + 4])
+        store_shared_16_f32(
+            row_3 + 16 * (i % 2) + 9216 * (i // 2) + DB_SO_FAR_TILE_BUFFER, db_so_far[4 * i : 4 * i + 4]
+        )
     sync_block()
     shared_tile_2 = [None] * 16
     row_4 = shared + 16 * lane + 576 * warp + 16 * (lane >> 3)
     for i in range_constexpr(4):
-        shared_tile_2[4 * i : 4 * i + 4] = load_shared_16_f32(row_4 + 4608 * i + 1024)
+        shared_tile_2[4 * i : 4 * i + 4] = load_shared_16_f32(row_4 + 4608 * i + DB_SO_FAR_TILE_BUFFER)
     whole4096_left_2 = db_shape0 - 4 * lane - 128 * warp
     db_at = db + 4 * Int64(4 * lane + 128 * warp)
     for i in range_constexpr(4):
-        add_global_16_f32(db_at + 4096 * i, shared_tile_2[4 * i : 4 * i + 4], (1024 * i) < whole4096_left_2)
+        add_global_16_f32(db_at + 4096 * i, shared_tile_2[4 * i : 4 * i + 4], 1024 * i < whole4096_left_2)
 
 
 # ---- Host ----
@@ -312,27 +310,10 @@ def layer_norm_backward_kernel(
 
 @cute.jit
 def layer_norm_backward(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    grad_shape0: Int32,
-    grad_shape1: Int32,
-    grad: Int64,
-    grad_stride0: Int64,
-    weight_shape0: Int32,
-    weight: Int64,
-    mean: Int64,
-    rstd: Int64,
-    dx_shape0: Int32,
-    dx_shape1: Int32,
-    dx: Int64,
-    dx_stride0: Int64,
-    dw_shape0: Int32,
-    dw: Int64,
-    db_shape0: Int32,
-    db: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, grad_shape0: Int32, grad_shape1: Int32, grad: Int64,
+    grad_stride0: Int64, weight_shape0: Int32, weight: Int64, mean: Int64, rstd: Int64, dx_shape0: Int32,
+    dx_shape1: Int32, dx: Int64, dx_stride0: Int64, dw_shape0: Int32, dw: Int64, db_shape0: Int32, db: Int64,
+    processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     layer_norm_backward_kernel(

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,27 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def floordiv_i32(x, y):
+    """Floors, and gives 0 for a divisor of 0."""
+    text = """{
+        .reg .pred off, zero; .reg .s32 q, r, signs;
+        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
+        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
+        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
+        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
+    }"""
+    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -58,27 +80,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
-def floordiv_i32(x, y):
-    """Floors, and gives 0 for a divisor of 0."""
-    text = """{
-        .reg .pred off, zero; .reg .s32 q, r, signs;
-        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
-        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
-        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
-        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
-    }"""
-    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -87,7 +88,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -95,7 +96,7 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def tma_load_2_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4}], [$2], 3;"
@@ -115,7 +116,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_256_bf16_bf16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n256_bf16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(128)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $128, $129, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -129,7 +135,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -190,31 +196,50 @@ def falling_exp(x):
 # ---- Kernels ----
 
 
+def tile_origin(item, processors, m_tiles, part_tiles, rank):
+    """Where the tiles of a work item start."""
+    lap = floordiv_plain(item, (processors + 1) >> 1)
+    last_lap = floordiv_i32(m_tiles * part_tiles - 1, (processors + 1) >> 1)
+    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * ((processors + 1) >> 1) - item - 1)
+    longer = floordiv_plain(dealt, m_tiles)
+    plane = dealt - longer * m_tiles
+    part = longer
+    m0 = 256 * plane + 128 * rank
+    return part, m0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def linear_cross_entropy_kernel(
-    x_map: cute.CopyAtom,
-    w_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    w_shape0: Int32,
-    labels: Int64,
-    total_parts: Int64,
-    picked_parts: Int64,
-    top_parts: Int64,
-    processors: Int32,
+    x_map: cute.CopyAtom, w_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, w_shape0: Int32, labels: Int64,
+    total_parts: Int64, picked_parts: Int64, top_parts: Int64, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, w_shape0, labels, total_parts, picked_parts)
     ptx("", top_parts, processors)
+
+    BARRIERS = 196608
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 49152
+    STAGES = 4
+    W_IN_SLOT = 16384
+
+    # From byte 0 of shared memory, 4 slots of 49152 bytes: x at 0, w at 16384.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 49152 bytes: x at 0, w at 16384.
-    full = shared + 196608
-    empty = full + 32
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(x_map))
@@ -226,53 +251,54 @@ def linear_cross_entropy_kernel(
                 mbarrier_init(empty + 8 * i, 16)
             mbarrier_publish()
     sync_cluster()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load x and w.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:12: for m in tw.grid(x.shape[0]):
                 part_tiles = Int32(4)
                 m_tiles = (x_shape0 + 255) >> 8
                 for item in cutlass.range(block >> 1, part_tiles * m_tiles, (processors + 1) >> 1, unroll=1):
-                    lap = floordiv_plain(item, (processors + 1) >> 1)
-                    last_lap = floordiv_i32(m_tiles * part_tiles - 1, (processors + 1) >> 1)
-                    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * ((processors + 1) >> 1) - item - 1)
-                    longer = floordiv_plain(dealt, m_tiles)
-                    plane = dealt - longer * m_tiles
-                    part = longer
-                    m0 = 256 * plane + 128 * rank
-                    number = part * ((((w_shape0 + 255) >> 8) + 3) >> 2)
-                    number_2 = cutlass.min(number, (w_shape0 + 255) >> 8)
-                    n_first = number_2
-                    number_3 = ((w_shape0 + 255) >> 8) - number_2
-                    number_4 = cutlass.min((((w_shape0 + 255) >> 8) + 3) >> 2, number_3)
-                    number_5 = number_2 + number_4
-                    n_last = number_5
+                    part, m0 = tile_origin(item, processors, m_tiles, part_tiles, rank)
+
+                    # > kernel.py:14: for n in tw.loop(w.shape[0]):
+                    part_scaled = part * ((((w_shape0 + 255) >> 8) + 3) >> 2)
+                    part_min = cutlass.min(part_scaled, (w_shape0 + 255) >> 8)
+                    n_first = part_min
+                    part_difference = ((w_shape0 + 255) >> 8) - part_min
+                    part_min_2 = cutlass.min((((w_shape0 + 255) >> 8) + 3) >> 2, part_difference)
+                    part_sum = part_min + part_min_2
+                    n_last = part_sum
                     n_iterations = ((cutlass.min(256 * n_last, w_shape0) + 255) >> 8) - n_first
                     for n in cutlass.range(n_iterations, unroll=1):
+                        # > kernel.py:16: for k in tw.loop(x.shape[1]):
                         k_iterations = x_shape1 >> 6
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 49152 * stage
+                            # > kernel.py:17: logits += x[m, k] @ w[n, k].T
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 49152)
-                            tma_load_2_1(slot, map_address(x_map), barrier, 64 * k, m0)
-                            tma_load_2_2(
-                                slot + 16384 * rank + 16384,
+                            mbarrier_expect(barrier, SLOT_BYTES)
+                            tma_load_2d(slot, map_address(x_map), barrier, 64 * k, m0)
+                            tma_load_2d_multicast2(
+                                slot + 16384 * rank + W_IN_SLOT,
                                 map_address(w_map),
                                 barrier,
                                 64 * k,
-                                256 * n_first + 256 * n + 128 * rank,
+                                256 * n_first + 256 * n + 128 * rank
                             )
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
-                for last in cutlass.range(4, unroll=1):
+                            phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -280,198 +306,229 @@ def linear_cross_entropy_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:12: for m in tw.grid(x.shape[0]):
         part_tiles = Int32(4)
         m_tiles = (x_shape0 + 255) >> 8
         for item in cutlass.range(block >> 1, part_tiles * m_tiles, (processors + 1) >> 1, unroll=1):
-            lap = floordiv_plain(item, (processors + 1) >> 1)
-            last_lap = floordiv_i32(m_tiles * part_tiles - 1, (processors + 1) >> 1)
-            dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * ((processors + 1) >> 1) - item - 1)
-            longer = floordiv_plain(dealt, m_tiles)
-            plane = dealt - longer * m_tiles
-            part = longer
-            m0 = 256 * plane + 128 * rank
-            number = part * ((((w_shape0 + 255) >> 8) + 3) >> 2)
-            number_2 = cutlass.min(number, (w_shape0 + 255) >> 8)
-            n_first = number_2
-            number_3 = ((w_shape0 + 255) >> 8) - number_2
-            number_4 = cutlass.min((((w_shape0 + 255) >> 8) + 3) >> 2, number_3)
-            number_5 = number_2 + number_4
-            n_last = number_5
+            part, m0 = tile_origin(item, processors, m_tiles, part_tiles, rank)
+
+            # > kernel.py:14: for n in tw.loop(w.shape[0]):
+            part_scaled = part * ((((w_shape0 + 255) >> 8) + 3) >> 2)
+            part_min = cutlass.min(part_scaled, (w_shape0 + 255) >> 8)
+            n_first = part_min
+            part_difference = ((w_shape0 + 255) >> 8) - part_min
+            part_min_2 = cutlass.min((((w_shape0 + 255) >> 8) + 3) >> 2, part_difference)
+            part_sum = part_min + part_min_2
+            n_last = part_sum
             total = [Float32(0.0)] * 2
             picked = [Float32(0.0)] * 2
-            top = [Float32(float("-inf"))] * 2
+
+            # > kernel.py:13: top, total, picked = tw.full(m, value=-math.inf), tw.zeros(m), tw.zeros(m)
+            top = [Float32(-INF)] * 2
+
+            # > kernel.py:14: for n in tw.loop(w.shape[0]):
             n_iterations = ((cutlass.min(256 * n_last, w_shape0) + 255) >> 8) - n_first
             for n in cutlass.range(n_iterations, unroll=1):
+                # > kernel.py:15: logits = tw.zeros(m, n)
                 logits = [Float32(0.0)] * 128
-                kept = [Int32(-1)] * 1
+
+                # > kernel.py:16: for k in tw.loop(x.shape[1]):
+                kept = Int32(-1)
                 k_iterations = x_shape1 >> 6
                 for k in cutlass.range(k_iterations, unroll=1):
+                    # > kernel.py:17: logits += x[m, k] @ w[n, k].T
                     mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 49152 * stage
+                    slot = shared + stage * SLOT_BYTES
                     wgmma_fence()
-                    x_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                    w_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                    x_descriptor = descriptor(slot) + 512 * (warp >> 2)
+                    w_descriptor = descriptor(slot, W_IN_SLOT)
                     for step in range_constexpr(4):
-                        logits = wgmma_256_bf16_bf16(
-                            logits,
-                            x_descriptor + 2 * step + 0x4000004000010000,
-                            w_descriptor + 2 * step + 0x4000004000010000,
+                        logits = wgmma_n256_bf16(
+                            logits, x_descriptor + 2 * step + K_MAJOR_128, w_descriptor + 2 * step + K_MAJOR_128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    mbarrier_arrive_if_2(empty + 8 * kept[0], lane, (-1) < kept[0])
+                    mbarrier_arrive_if_2_blocks(empty + 8 * kept, lane, kept > -1)
                     in_use = stage
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
-                    kept[0] = in_use
+                    phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:16: for k in tw.loop(x.shape[1]):
+                    kept = in_use
                 wgmma_wait_0()
                 logits = pin(logits)
-                mbarrier_arrive_if_2(empty + 8 * kept[0], lane, (-1) < kept[0])
-                total_2 = [Float32(float("nan"))] * 2
+                mbarrier_arrive_if_2_blocks(empty + 8 * kept, lane, kept > -1)
+
+                # > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+                logits_max = [Float32(NAN)] * 2
                 n_first_2 = 256 * n_first + 256 * n + 2 * (lane & 3)
                 for subtile in range_constexpr(4):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = n_first_2 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < w_shape0
+                    n_index = [n_first_2 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    n_inside = [n_index[i] < w_shape0 for i in range(16)]
                     for i in range_constexpr(32):
-                        total_2[(i // 2) % 2] = max_f32(total_2[(i // 2) % 2], select_f32(common_2[i % 2 + 2 * (i // 4)], logits[32 * subtile + i], Float32(float("nan"))))
+                        logits_max[i // 2 % 2] = max_f32(
+                            logits_max[i // 2 % 2],
+                            select_f32(n_inside[i % 2 + 2 * (i // 4)], logits[32 * subtile + i], Float32(NAN))
+                        )
                 for step in range_constexpr(2):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 1 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], total_2[i])
-                tile = [None] * 2
-                for i in range_constexpr(2):
-                    tile[i] = select_f32(new_top[i] == Float32(float("-inf")), Float32(0.0), new_top[i])
-                total_3 = [Float32(0.0)] * 2
+                        other = shuffle_xor_f32(logits_max[i], 1 << step)
+                        logits_max[i] = max_f32(logits_max[i], other)
+                new_top = [max_f32(top[i], logits_max[i]) for i in range(2)]
+                new_top_chosen = [select_f32(new_top[i] == Float32(-INF), Float32(0.0), new_top[i]) for i in range(2)]
+
+                # > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+                logits_sum = [Float32(0.0)] * 2
+
+                # > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
                 n_first_3 = 256 * n_first + 256 * n + 2 * (lane & 3)
+
+                # > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
                 for subtile in range_constexpr(4):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = n_first_3 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < w_shape0
-                    common_3 = [None] * 32
+                    # > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+                    n_index = [n_first_3 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    n_inside = [n_index[i] < w_shape0 for i in range(16)]
+
+                    # > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
+                    logits_exp2 = [
+                        flushed_exp2(
+                            (logits[32 * subtile + i] - new_top_chosen[i // 2 % 2]) * Float32(0.7213475204444817)
+                        )
+                        for i in range(32)
+                    ]
                     for i in range_constexpr(32):
-                        common_3[i] = flushed_exp2((logits[32 * subtile + i] - tile[(i // 2) % 2]) * Float32(0.7213475204444817))
-                    for i in range_constexpr(32):
-                        total_3[(i // 2) % 2] = total_3[(i // 2) % 2] + select_f32(common_2[i % 2 + 2 * (i // 4)], common_3[i] * common_3[i], Float32(0.0))
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * Float32(cute.math.exp(top[i] - tile[i]))) + total_3[i]
+                        logits_sum[i // 2 % 2] = (
+                            logits_sum[i // 2 % 2]
+                            + select_f32(n_inside[i % 2 + 2 * (i // 4)], logits_exp2[i] * logits_exp2[i], Float32(0.0))
+                        )
+                total_2 = [
+                    total[i] * Float32(cute.math.exp(top[i] - new_top_chosen[i])) + logits_sum[i] for i in range(2)
+                ]
+
+                # > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
                 labels_tile = [None] * 2
                 labels_at = labels + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
                 for i in range_constexpr(2):
                     labels_tile[i : i + 1] = load_global_4_i32(labels_at + 32 * i, True)
-                total_5 = [Float32(0.0)] * 2
+                logits_sum_2 = [Float32(0.0)] * 2
+
+                # > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
                 n_first_4 = 256 * n_first + 256 * n + 2 * (lane & 3)
+
+                # > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
                 for subtile in range_constexpr(4):
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = n_first_4 + 64 * subtile + i % 2 + 8 * (i // 2)
-                    common_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        common_2[i] = common[i] < w_shape0
+                    # > kernel.py:18: new_top = tw.maximum(top, logits.max(1))
+                    n_index = [n_first_4 + 64 * subtile + i % 2 + 8 * (i // 2) for i in range(16)]
+                    n_inside = [n_index[i] < w_shape0 for i in range(16)]
+
+                    # > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
                     for i in range_constexpr(32):
-                        total_5[(i // 2) % 2] = total_5[(i // 2) % 2] + select_f32(common_2[i % 2 + 2 * (i // 4)], select_f32(common[i % 2 + 2 * (i // 4)] == labels_tile[(i // 2) % 2], logits[32 * subtile + i], Float32(0.0)), Float32(0.0))
-                picked_2 = [None] * 2
-                for i in range_constexpr(2):
-                    picked_2[i] = picked[i] + total_5[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(2):
-                    picked[i] = picked_2[i]
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
+                        logits_sum_2[i // 2 % 2] = (
+                            logits_sum_2[i // 2 % 2]
+                            + select_f32(
+                                n_inside[i % 2 + 2 * (i // 4)],
+                                select_f32(
+                                    n_index[i % 2 + 2 * (i // 4)] == labels_tile[i // 2 % 2],
+                                    logits[32 * subtile + i],
+                                    Float32(0.0)
+                                ),
+                                Float32(0.0)
+                            )
+                        )
+                picked_2 = [picked[i] + logits_sum_2[i] for i in range(2)]
+
+                # > kernel.py:14: for n in tw.loop(w.shape[0]):
+                total = list(total_2)
+                picked = list(picked_2)
+                top = list(new_top)
+
+            # > kernel.py:20: picked += tw.where(n.index[None, :] == labels[m][:, None], logits, 0).sum(1)
             for step in range_constexpr(2):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(picked[i], 1 << step)
-                    picked[i] = picked[i] + other[0]
+                    other = shuffle_xor_f32(picked[i], 1 << step)
+                    picked[i] = picked[i] + other
+
+            # > kernel.py:19: total = total * tw.exp(top - new_top) + tw.exp(logits - new_top[:, None]).sum(1)
             for step in range_constexpr(2):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 1 << step)
-                    total[i] = total[i] + other[0]
-            is_owner = (lane - 4 * (lane >> 2)) == 0
+                    other = shuffle_xor_f32(total[i], 1 << step)
+                    total[i] = total[i] + other
+
+            # > kernel.py:14: for n in tw.loop(w.shape[0]):
+            is_owner = lane - 4 * (lane >> 2) == 0
             m_left = x_shape0 - m0 - (lane >> 2) - 16 * warp
-            total_parts_at = total_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
+            total_parts_at = (
+                total_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
+            )
             for i in range_constexpr(2):
-                store_global_4_f32(total_parts_at + 32 * i, total[i : i + 1], ((8 * i) < m_left) & is_owner)
-            is_owner_2 = (lane - 4 * (lane >> 2)) == 0
+                store_global_4_f32(total_parts_at + 32 * i, total[i : i + 1], (8 * i < m_left) & is_owner)
+            is_owner_2 = lane - 4 * (lane >> 2) == 0
             m_left_2 = x_shape0 - m0 - (lane >> 2) - 16 * warp
-            picked_parts_at = picked_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
+            picked_parts_at = (
+                picked_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
+            )
             for i in range_constexpr(2):
-                store_global_4_f32(picked_parts_at + 32 * i, picked[i : i + 1], ((8 * i) < m_left_2) & is_owner_2)
-            is_owner_3 = (lane - 4 * (lane >> 2)) == 0
+                store_global_4_f32(picked_parts_at + 32 * i, picked[i : i + 1], (8 * i < m_left_2) & is_owner_2)
+            is_owner_3 = lane - 4 * (lane >> 2) == 0
             m_left_3 = x_shape0 - m0 - (lane >> 2) - 16 * warp
-            top_parts_at = top_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
+            top_parts_at = (
+                top_parts + part * (4 * Int64(4 * ((x_shape0 + 3) >> 2))) + 4 * Int64(m0 + (lane >> 2) + 16 * warp)
+            )
             for i in range_constexpr(2):
-                store_global_4_f32(top_parts_at + 32 * i, top[i : i + 1], ((8 * i) < m_left_3) & is_owner_3)
+                store_global_4_f32(top_parts_at + 32 * i, top[i : i + 1], (8 * i < m_left_3) & is_owner_3)
 
 
 @cute.kernel
-def join_n(
-    x_shape0: Int32,
-    loss: Int64,
-    total_parts: Int64,
-    picked_parts: Int64,
-    top_parts: Int64,
-):
+def join_n(x_shape0: Int32, loss: Int64, total_parts: Int64, picked_parts: Int64, top_parts: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, loss, total_parts, picked_parts, top_parts)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:12: for m in tw.grid(x.shape[0]):
     item = block
     m0 = 128 * item
+
+    # > kernel.py:14: for n in tw.loop(w.shape[0]):
     total = [None] * 4
     m_left = x_shape0 - m0 - lane - 32 * warp
     total_parts_at = total_parts + 4 * Int64(m0 + lane + 32 * warp)
     for i in range_constexpr(4):
-        total[i : i + 1] = load_global_4_f32(total_parts_at + i * (4 * Int64(4 * ((x_shape0 + 3) >> 2))), 0 < m_left)
+        total[i : i + 1] = load_global_4_f32(total_parts_at + i * (4 * Int64(4 * ((x_shape0 + 3) >> 2))), m_left > 0)
     picked = [None] * 4
     m_left_2 = x_shape0 - m0 - lane - 32 * warp
     picked_parts_at = picked_parts + 4 * Int64(m0 + lane + 32 * warp)
     for i in range_constexpr(4):
         picked[i : i + 1] = load_global_4_f32(
-            picked_parts_at + i * (4 * Int64(4 * ((x_shape0 + 3) >> 2))),
-            0 < m_left_2,
+            picked_parts_at + i * (4 * Int64(4 * ((x_shape0 + 3) >> 2))), m_left_2 > 0
         )
     top = [None] * 4
     m_left_3 = x_shape0 - m0 - lane - 32 * warp
     top_parts_at = top_parts + 4 * Int64(m0 + lane + 32 * warp)
     for i in range_constexpr(4):
-        top[i : i + 1] = load_global_4_f32(top_parts_at + i * (4 * Int64(4 * ((x_shape0 + 3) >> 2))), 0 < m_left_3)
-    total_2 = [Float32(0.0)] * 1
+        top[i : i + 1] = load_global_4_f32(top_parts_at + i * (4 * Int64(4 * ((x_shape0 + 3) >> 2))), m_left_3 > 0)
+    picked_sum = Float32(0.0)
     for i in range_constexpr(4):
-        total_2[0] = total_2[0] + picked[i]
-    total_3 = [Float32(float("nan"))] * 1
+        picked_sum = picked_sum + picked[i]
+    top_max = Float32(NAN)
     for i in range_constexpr(4):
-        total_3[0] = max_f32(total_3[0], top[i])
-    top_2 = [None] * 1
-    top_2[0] = max_f32(Float32(float("-inf")), total_3[0])
-    tile = [None] * 1
-    tile[0] = select_f32(top_2[0] == Float32(float("-inf")), Float32(0.0), top_2[0])
-    total_4 = [Float32(0.0)] * 1
+        top_max = max_f32(top_max, top[i])
+    top_2 = max_f32(Float32(-INF), top_max)
+    top_chosen = select_f32(top_2 == Float32(-INF), Float32(0.0), top_2)
+    total_sum = Float32(0.0)
     for i in range_constexpr(4):
-        total_4[0] = total_4[0] + (total[i] * falling_exp(top[i] - tile[0]))
-    total_5 = [None] * 1
-    total_5[0] = (Float32(0.0) * Float32(cute.math.exp(Float32(float("-inf")) - tile[0]))) + total_4[0]
-    picked_2 = [None] * 1
-    picked_2[0] = Float32(0.0) + total_2[0]
+        total_sum = total_sum + total[i] * falling_exp(top[i] - top_chosen)
+    total_2 = Float32(0.0) * Float32(cute.math.exp(Float32(-INF) - top_chosen)) + total_sum
+    picked_2 = Float32(0.0) + picked_sum
+
+    # > kernel.py:22: loss[m] = top + tw.log(total) - picked
     loss_out = [None] * 1
-    loss_out[0] = (top_2[0] + Float32(cute.math.log(total_5[0]))) - picked_2[0]
+    loss_out[0] = top_2 + Float32(cute.math.log(total_2)) - picked_2
     store_global_4_f32(loss + 4 * Int64(m0 + lane + 32 * warp), loss_out, True)
 
 
@@ -481,7 +538,8 @@ def join_n(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -490,31 +548,16 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def linear_cross_entropy(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    labels: Int64,
-    loss: Int64,
-    total_parts: Int64,
-    picked_parts: Int64,
-    top_parts: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, w_shape0: Int32, w_shape1: Int32, w: Int64,
+    w_stride0: Int64, labels: Int64, loss: Int64, total_parts: Int64, picked_parts: Int64, top_parts: Int64,
+    processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     # total_parts is a workspace of 16 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
     # picked_parts is a workspace of 16 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
     # top_parts is a workspace of 16 * Int64(4 * ((x_shape0 + 3) >> 2)) bytes.
-    x_map = tensor_map(
-        x, cutlass.Uint16, (x_shape1, x_shape0), (x_stride0,), box=(64, 128), swizzle=128
-    )
-    w_map = tensor_map(
-        w, cutlass.Uint16, (w_shape1, w_shape0), (w_stride0,), box=(64, 128), swizzle=128
-    )
+    x_map = tensor_map(x, cutlass.Uint16, (x_shape1, x_shape0), (x_stride0,), box=(64, 128), swizzle=128)
+    w_map = tensor_map(w, cutlass.Uint16, (w_shape1, w_shape0), (w_stride0,), box=(64, 128), swizzle=128)
     linear_cross_entropy_kernel(
         x_map, w_map, x_shape0, x_shape1, w_shape0, labels, total_parts, picked_parts, top_parts, processors
     ).launch(
@@ -525,9 +568,7 @@ def linear_cross_entropy(
         min_blocks_per_mp=1,
         use_pdl=True,
     )
-    join_n(
-        x_shape0, loss, total_parts, picked_parts, top_parts
-    ).launch(
+    join_n(x_shape0, loss, total_parts, picked_parts, top_parts).launch(
         grid=((x_shape0 + 127) >> 7, 1, 1),
         block=(128, 1, 1),
         smem=0,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -94,8 +95,10 @@ def pack_e2m1(*values):
         cvt.rz.f16x2.f32 pair1, scaled6, scaled4;  min.xorsign.abs.f16x2 pair1, pair1, sixes;
         cvt.rz.f16x2.f32 pair2, scaled3, scaled1;  min.xorsign.abs.f16x2 pair2, pair2, sixes;
         cvt.rz.f16x2.f32 pair3, scaled7, scaled5;  min.xorsign.abs.f16x2 pair3, pair3, sixes;
-        prmt.b32 even, pair0, pair1, 0x7531;  mad.lo.u32 high, even, 8, 0x08080808;  lop3.b32 even, high, even, 0x80808080, 0xD8;
-        prmt.b32 odd, pair2, pair3, 0x7531;  mad.lo.u32 high, odd, 8, 0x08080808;  lop3.b32 odd, high, odd, 0x80808080, 0xD8;
+        prmt.b32 even, pair0, pair1, 0x7531;  mad.lo.u32 high, even, 8, 0x08080808;
+        lop3.b32 even, high, even, 0x80808080, 0xD8;
+        prmt.b32 odd, pair2, pair3, 0x7531;  mad.lo.u32 high, odd, 8, 0x08080808;
+        lop3.b32 odd, high, odd, 0x80808080, 0xD8;
         shr.u32 even, even, 4;  lop3.b32 $0, even, odd, 0xF0F0F0F0, 0xD8;
     }"""
     return ptx(text, *values, outputs=[Int32], pure=True)[0]
@@ -106,7 +109,14 @@ def store_global_4_i32(address, words, valid):
 
 
 def pack_e8m0(low, high):
-    return ptx("{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, 8; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, "
+        "8; }",
+        low,
+        high,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def if_finite_f32(x, y):
@@ -122,59 +132,55 @@ def store_global_1_i32(address, words, valid):
 
 @cute.kernel
 def convert_kernel(
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y: Int64,
-    y_stride0: Int64,
-    y_scales: Int64,
-    y_scales_stride0: Int64,
+    x_shape1: Int32, x: Int64, x_stride0: Int64, y: Int64, y_stride0: Int64, y_scales: Int64, y_scales_stride0: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, x, x_stride0, y, y_stride0, y_scales)
     ptx("", y_scales_stride0)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > cast_kernels.py:147: for *batch, m, n in tw.grid(*matrices(x), *x.shape[-2:]):
     n_tiles = x_shape1 >> 8
     item = block
     rest = floordiv_plain(item, n_tiles)
     n_tile = item - rest * n_tiles
     n0 = 256 * n_tile
     m0 = rest
-    tile = [None] * 8
+
+    # > cast_kernels.py:148: y[*batch, m, n] = x[*batch, m, n]
     x_tile = load_global_16_i32(x + Int64(m0) * Int32(x_stride0) + 2 * Int64(n0 + 8 * lane), True)
+    x_f32 = [widen_bf16(x_tile[i // 2] >> (16 * (i % 2))) for i in range(8)]
+    block_max = Float32(-INF)
     for i in range_constexpr(8):
-        tile[i] = widen_bf16(x_tile[i // 2] >> (16 * (i % 2)))
-    total = [Float32(float("-inf"))] * 1
-    for i in range_constexpr(8):
-        total[0] = max_nan_f32(total[0], abs_f32(tile[i]))
+        block_max = max_nan_f32(block_max, abs_f32(x_f32[i]))
     for step in range_constexpr(2):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = max_nan_f32(total[0], other[0])
-    tile_2 = [None] * 1
-    tile_2[0] = cutlass.max(((bits_f32(max_f32(total[0], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0)) << Int32(23)
+        other = shuffle_xor_f32(block_max, 1 << step)
+        block_max = max_nan_f32(block_max, other)
+    exponent_field = (
+        cutlass.max(((bits_f32(max_f32(block_max, Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0))
+        << Int32(23)
+    )
     is_owner = warp == 0
-    common = [None] * 1
-    common[0] = Int32(0x7F000000) - tile_2[0]
-    common_2 = [None] * 1
-    common_2[0] = cutlass.max(common[0], Int32(0x400000))
-    common_3 = [None] * 1
-    common_3[0] = from_bits_i32(common_2[0])
+    exponent_field_difference = Int32(0x7F000000) - exponent_field
+    exponent_field_max = cutlass.max(exponent_field_difference, Int32(0x400000))
+    multiplier = from_bits_i32(exponent_field_max)
     y_out = [None] * 1
-    y_out[0] = pack_e2m1(tile[0] * common_3[0], tile[1] * common_3[0], tile[2] * common_3[0], tile[3] * common_3[0], tile[4] * common_3[0], tile[5] * common_3[0], tile[6] * common_3[0], tile[7] * common_3[0])
+    y_out[0] = pack_e2m1(
+        x_f32[0] * multiplier, x_f32[1] * multiplier, x_f32[2] * multiplier, x_f32[3] * multiplier,
+        x_f32[4] * multiplier, x_f32[5] * multiplier, x_f32[6] * multiplier, x_f32[7] * multiplier
+    )
     store_global_4_i32(y + Int64(m0) * Int32(y_stride0) + Int64((n0 >> 1) + 4 * lane), y_out, is_owner)
-    is_owner_2 = ((lane - 4 * (lane >> 2)) == 0) & (warp == 0)
+    is_owner_2 = (lane - 4 * (lane >> 2) == 0) & (warp == 0)
     y_scales_out = [None] * 1
-    y_scales_out[0] = pack_e8m0(if_finite_f32(from_bits_i32(tile_2[0]), total[0]), Float32(0.0))
+    y_scales_out[0] = pack_e8m0(if_finite_f32(from_bits_i32(exponent_field), block_max), Float32(0.0))
     store_global_1_i32(
-        y_scales + Int64(m0) * Int32(y_scales_stride0) + Int64((n0 >> 5) + (lane >> 2)),
-        y_scales_out,
-        is_owner_2,
+        y_scales + Int64(m0) * Int32(y_scales_stride0) + Int64((n0 >> 5) + (lane >> 2)), y_scales_out, is_owner_2
     )
 
 
@@ -183,19 +189,11 @@ def convert_kernel(
 
 @cute.jit
 def convert(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    y: Int64,
-    y_stride0: Int64,
-    y_scales: Int64,
-    y_scales_stride0: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, y: Int64, y_stride0: Int64, y_scales: Int64,
+    y_scales_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    convert_kernel(
-        x_shape1, x, x_stride0, y, y_stride0, y_scales, y_scales_stride0
-    ).launch(
+    convert_kernel(x_shape1, x, x_stride0, y, y_stride0, y_scales, y_scales_stride0).launch(
         grid=(x_shape0 * (x_shape1 >> 8), 1, 1),
         block=(128, 1, 1),
         smem=0,

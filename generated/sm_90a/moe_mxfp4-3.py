@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -29,17 +30,21 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     return [kind(result) for kind in kinds]
 
 
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+
+
 def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def load_global_4_i32(address, valid):
@@ -84,10 +89,6 @@ def decode_e2m1_bf16_e8m0(word, scale):
     return ptx(text, word, scale, outputs=[Int32] * 4, pure=True)
 
 
-def pick_bytes(low, high, selector):
-    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
-
-
 def store_global_16_i32(address, words, valid):
     ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
 
@@ -111,10 +112,6 @@ def mbarrier_publish():
 
 def sync_block():
     ptx("bar.sync 0;")
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def shuffle_i32(value, lane):
@@ -149,7 +146,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
@@ -182,6 +179,10 @@ def copy_wait_0():
     ptx("cp.async.wait_group 0;")
 
 
+def load_shared_16_i32(address):
+    return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Int32] * 4)
+
+
 def load_shared_1_i32(address):
     return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
 
@@ -190,32 +191,16 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def pack_bf16(low, high):
-    return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
-
-
-def widen_e2m1(word):
-    text = """{
-        .reg .b32 t;
-        shl.b32 t, $1, 28;  shr.s32 t, t, 6;  and.b32 t, t, 0x81C00000;  mul.f32 $0, t, 0f7E800000;
-    }"""
-    return ptx(text, word, outputs=[Float32], pure=True)[0]
-
-
-def widen_e8m0(word):
-    text = """{
-        .reg .pred nan; .reg .b32 t;
-        and.b32 t, $1, 255;  setp.eq.b32 nan, t, 255;  shl.b32 t, t, 23;  max.u32 t, t, 0x400000;
-        selp.b32 $0, 0x7FFFFFFF, t, nan;
-    }"""
-    return ptx(text, word, outputs=[Float32], pure=True)[0]
-
-
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_8_bf16_bf16_a_registers(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n8_bf16_a_registers(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(4)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 " + sums
     return ptx(text + ", {$4, $5, $6, $7}, $8, 1, 1, 1, 0;", *a, b, updates=acc)
@@ -229,7 +214,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_1(barrier, lane, condition):
+def mbarrier_arrive_if(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 1, $2;
@@ -266,7 +251,7 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def sync_warps_128():
+def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
 
@@ -315,15 +300,24 @@ def pack_e2m1(*values):
         cvt.rz.f16x2.f32 pair1, scaled6, scaled4;  min.xorsign.abs.f16x2 pair1, pair1, sixes;
         cvt.rz.f16x2.f32 pair2, scaled3, scaled1;  min.xorsign.abs.f16x2 pair2, pair2, sixes;
         cvt.rz.f16x2.f32 pair3, scaled7, scaled5;  min.xorsign.abs.f16x2 pair3, pair3, sixes;
-        prmt.b32 even, pair0, pair1, 0x7531;  mad.lo.u32 high, even, 8, 0x08080808;  lop3.b32 even, high, even, 0x80808080, 0xD8;
-        prmt.b32 odd, pair2, pair3, 0x7531;  mad.lo.u32 high, odd, 8, 0x08080808;  lop3.b32 odd, high, odd, 0x80808080, 0xD8;
+        prmt.b32 even, pair0, pair1, 0x7531;  mad.lo.u32 high, even, 8, 0x08080808;
+        lop3.b32 even, high, even, 0x80808080, 0xD8;
+        prmt.b32 odd, pair2, pair3, 0x7531;  mad.lo.u32 high, odd, 8, 0x08080808;
+        lop3.b32 odd, high, odd, 0x80808080, 0xD8;
         shr.u32 even, even, 4;  lop3.b32 $0, even, odd, 0xF0F0F0F0, 0xD8;
     }"""
     return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
 def pack_e8m0(low, high):
-    return ptx("{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, 8; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, "
+        "8; }",
+        low,
+        high,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def if_finite_f32(x, y):
@@ -339,94 +333,115 @@ def store_global_1_i32(address, words, valid):
 
 @cute.kernel
 def prepare_x(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_scales: Int64,
-    x_scales_stride0: Int64,
-    x_bf16: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, x_scales: Int64, x_scales_stride0: Int64,
+    x_bf16: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, x_scales, x_scales_stride0)
     ptx("", x_bf16)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
     k_tiles = x_shape1 >> 8
     item = block
     rest = floordiv_plain(item, k_tiles)
     k_tile = item - rest * k_tiles
     k0 = 256 * k_tile
     row0 = 16 * rest
+
+    # > experts.py:74: rows = x[tokens[m], k]
     x_tile = [None] * 4
-    row_left = x_shape0 - row0 - warp
-    x_at = x + Int64(row0 + warp) * Int32(x_stride0) + Int64((k0 >> 1) + 4 * lane)
+    row_left = x_shape0 - row0 - (lane >> 3) - 4 * warp
+    x_at = x + Int64(row0 + (lane >> 3) + 4 * warp) * Int32(x_stride0) + Int64((k0 >> 1) + 4 * (lane & 7))
     for i in range_constexpr(4):
-        x_tile[i : i + 1] = load_global_4_i32(x_at + Int64(4 * i) * Int32(x_stride0), (4 * i) < row_left)
+        x_tile[i : i + 1] = load_global_4_i32(x_at + 32 * i, row_left > 0)
     x_scales_tile = [None] * 4
-    row_left_2 = x_shape0 - row0 - warp
-    x_scales_at = x_scales + Int64(row0 + warp) * Int32(x_scales_stride0) + Int64((k0 >> 5) + (lane >> 2))
+    row_left_2 = x_shape0 - row0 - (lane >> 3) - 4 * warp
+    x_scales_at = (
+        x_scales + Int64(row0 + (lane >> 3) + 4 * warp) * Int32(x_scales_stride0) + Int64((k0 >> 5) + ((lane >> 2) & 1))
+    )
     for i in range_constexpr(4):
-        x_scales_tile[i : i + 1] = load_global_1_i32(
-            x_scales_at + Int64(4 * i) * Int32(x_scales_stride0),
-            (4 * i) < row_left_2,
-        )
+        x_scales_tile[i : i + 1] = load_global_1_i32(x_scales_at + 2 * i, row_left_2 > 0)
+
+    # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
     scales = [None] * 4
     for i in range_constexpr(4):
         scales[i] = spread_scale_e8m0_bf16(x_scales_tile[i])
     rows = [None] * 16
     for i in range_constexpr(4):
         rows[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(x_tile[i], scales[i])
-    x_bf16_out = [None] * 16
-    for i in range_constexpr(16):
-        x_bf16_out[i] = pick_bytes(rows[2 * (i % 2) + 4 * (i // 4)], rows[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
-    row_left_3 = x_shape0 - row0 - warp
-    x_bf16_at = x_bf16 + (row0 + warp) * (2 * Int64(x_shape1)) + 2 * Int64(k0 + 8 * lane)
+    x_bf16_out = [rows[i // 4 + 4 * (i % 4)] for i in range(16)]
+    row_left_3 = x_shape0 - row0 - (lane >> 3) - 4 * warp
+    x_bf16_at = (
+        x_bf16 + 64 * (lane & 7) + (row0 + (lane >> 3) + 4 * warp) * (2 * Int64(x_shape1)) + 512 * Int64(k0 >> 8)
+    )
     for i in range_constexpr(4):
-        store_global_16_i32(
-            x_bf16_at + (4 * i) * (2 * Int64(x_shape1)),
-            x_bf16_out[4 * i : 4 * i + 4],
-            (4 * i) < row_left_3,
-        )
+        store_global_16_i32(x_bf16_at + 16 * i, x_bf16_out[4 * i : 4 * i + 4], row_left_3 > 0)
+
+
+def tile_origin(item, n_tiles, m_tiles, m_start):
+    """Where the tiles of a work item start."""
+    band = 256 * floordiv_plain(item, 256 * n_tiles)
+    height = cutlass.min(m_tiles - band, 256)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 64 * column
+    m0 = m_start + 8 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
 
 
 @cute.kernel
 def up_kernel(
-    w_map: cute.CopyAtom,
-    w_scales_map: cute.CopyAtom,
-    x_shape0: Int32,
-    x_shape1: Int32,
-    tokens_shape0: Int32,
-    tokens: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    hidden_shape1: Int32,
-    hidden: Int64,
-    hidden_stride0: Int64,
-    hidden_scales: Int64,
-    hidden_scales_stride0: Int64,
-    x_bf16: Int64,
-    processors: Int32,
+    w_map: cute.CopyAtom, w_scales_map: cute.CopyAtom, x_shape0: Int32, x_shape1: Int32, tokens_shape0: Int32,
+    tokens: Int64, ends_shape0: Int32, ends: Int64, hidden_shape1: Int32, hidden: Int64, hidden_stride0: Int64,
+    hidden_scales: Int64, hidden_scales_stride0: Int64, x_bf16: Int64, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, tokens_shape0, tokens, ends_shape0, ends)
     ptx("", hidden_shape1, hidden, hidden_stride0, hidden_scales, hidden_scales_stride0, x_bf16)
     ptx("", processors)
+
+    BLOCK_MAX_BUFFER = 172032
+    ITEM_LIST = 175104
+    K_MAJOR_128 = 0x4000000000010000  # swizzle 128, leading offset 16, stride 0
+    MULTIPLIER_TILE_BUFFER = 173056
+    W_BARRIERS = 179200
+    W_IN_SLOT = 8704
+    W_SCALES_IN_SLOT = 8192
+    W_SCALES_IN_SLOT_2 = 16896
+    W_SLOT_BYTES = 17408
+    W_STAGES = 8
+    X_BF16_BARRIERS = 179328
+    X_BF16_RING = 139264
+    X_BF16_SLOT_BYTES = 4096
+    X_BF16_STAGES = 8
+
+    # From byte 0 of shared memory, 8 slots of 17408 bytes: w at 0, w_scales at 8192, w at 8704, w_scales at 16896.
+    # From byte 139264 of shared memory, 8 slots of 4096 bytes: x_bf16 at 0.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 17408 bytes: w at 0, w_scales at 8192, w at 8704, w_scales at 16896.
-    # From byte 139264, 8 slots of 4096 bytes: x_bf16 at 0.
-    full = shared + 179200
-    empty = full + 64
-    full_2 = shared + 179328
-    empty_2 = full_2 + 64
+    w_full = shared + W_BARRIERS
+    w_empty = w_full + 8 * W_STAGES
+    x_bf16_full = shared + X_BF16_BARRIERS
+    x_bf16_empty = x_bf16_full + 8 * X_BF16_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(w_map))
@@ -434,212 +449,226 @@ def up_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(8):
-                mbarrier_init(full + 8 * i, 1)
-                mbarrier_init(empty + 8 * i, 4)
+                mbarrier_init(w_full + 8 * i, 1)
+                mbarrier_init(w_empty + 8 * i, 4)
             for i in range_constexpr(8):
-                mbarrier_init(full_2 + 8 * i, 64)
-                mbarrier_init(empty_2 + 8 * i, 4)
+                mbarrier_init(x_bf16_full + 8 * i, 64)
+                mbarrier_init(x_bf16_empty + 8 * i, 4)
             mbarrier_publish()
     sync_block()
+
     # This block's work items.
     listed = Int32(-1)
-    if (16 < ends_shape0) & (ends_shape0 < 769):
+    if (ends_shape0 > 16) & (ends_shape0 < 769):
         for first in cutlass.range(warp * 32, ends_shape0, 224, unroll=1):
             group = cutlass.min(first + lane, ends_shape0 - 1)
             e_tiles = ends_shape0
             e = group
+
+            # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
             ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-            number = ends_tile[0]
-            number_2 = e - Int32(1)
+            ends_value = ends_tile[0]
+            e_difference = e - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, tokens_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, tokens_shape0)
-            m_start = number_5
-            m_stop = number_7
-            running = [select_i32((first + lane) < ends_shape0, cutlass.min(cutlass.max(((m_stop - m_start + 7) >> 3) * (hidden_shape1 >> 6), 0), 0x200000), 0)] * 1
-            other = [None] * 1
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, tokens_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
+            running = select_i32(
+                first + lane < ends_shape0,
+                cutlass.min(cutlass.max(((m_stop - m_start + 7) >> 3) * (hidden_shape1 >> 6), 0), 0x200000),
+                0
+            )
+            other = None
             for step in range_constexpr(5):
-                other[0] = shuffle_i32(running[0], cutlass.max(lane - (1 << step), 0))
-                running[0] = running[0] + select_i32(lane < (1 << step), 0, other[0])
-            word = [running[0]] * 1
-            store_shared_4_i32(shared + 4 * first + 4 * lane + 175104, word)
+                other = shuffle_i32(running, cutlass.max(lane - (1 << step), 0))
+                running = running + select_i32(lane < (1 << step), 0, other)
+            word = [running] * 1
+            store_shared_4_i32(shared + 4 * first + 4 * lane + ITEM_LIST, word)
         sync_block()
         total = Int32(0)
         for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-            count = load_shared_4_i32(shared + 4 * run + 175228)
+            count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
             total = total + count[0]
         listed = floordiv_i32(total + processors - block - 1, processors)
-        listed = select_i32(256 < listed, -1, listed)
+        listed = select_i32(listed > 256, -1, listed)
         for first in cutlass.range(warp * 32, listed, 224, unroll=1):
             number = cutlass.min(first + lane, listed - 1)
             group = Int32(0)
             within = number * processors + block
             for run in cutlass.range(0, ends_shape0, 32, unroll=1):
-                count = load_shared_4_i32(shared + 4 * run + 175228)
+                count = load_shared_4_i32(shared + 4 * run + ITEM_LIST + 124)
                 is_later = (group == run) & (count[0] <= within)
                 within = select_i32(is_later, within - count[0], within)
                 group = select_i32(is_later, run + 32, group)
             before = Int32(0)
             for step in range_constexpr(5):
-                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + 175100)
+                count = load_shared_4_i32(shared + 4 * group + 4 * (16 >> step) + ITEM_LIST - 4)
                 is_later = count[0] <= within
                 before = select_i32(is_later, count[0], before)
                 group = select_i32(is_later, group + (16 >> step), group)
             word = [1024 * within + group - 1024 * before] * 1
-            store_shared_4_i32(shared + 4 * number + 178176, word)
+            store_shared_4_i32(shared + 4 * number + ITEM_LIST + 3072, word)
         sync_block()
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load w.
         if warp == 4:
             with cute.arch.elect_one():
-                stage = Int32(0)
-                phase = Int32(0)
+                w_stage = Int32(0)
+                w_phase = Int32(0)
+
+                # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                 e_tiles = ends_shape0
                 next_item = block
                 for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
                     item = visit
-                    if (-1) < listed:
-                        entry = load_shared_4_i32(shared + 4 * visit + 178176)
+                    if listed > -1:
+                        entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                         entry_2 = entry[0]
                         item = entry_2 & 1023
                         next_item = entry_2 >> 10
                     e = item
                     ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                    number = ends_tile[0]
-                    number_2 = e - Int32(1)
+                    ends_value = ends_tile[0]
+                    e_difference = e - Int32(1)
                     ends_tile_2 = load_global_4_i32(
-                        ends + 4 * Int64(number_2),
-                        (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                        ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                     )
-                    number_3 = ends_tile_2[0]
-                    number_4 = cutlass.max(number_3, Int32(0))
-                    number_5 = cutlass.min(number_4, tokens_shape0)
-                    number_6 = cutlass.max(number, number_5)
-                    number_7 = cutlass.min(number_6, tokens_shape0)
-                    m_start = number_5
-                    m_stop = number_7
+                    ends_value_2 = ends_tile_2[0]
+                    ends_max = cutlass.max(ends_value_2, Int32(0))
+                    ends_min = cutlass.min(ends_max, tokens_shape0)
+                    ends_max_2 = cutlass.max(ends_value, ends_min)
+                    ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+                    m_start = ends_min
+                    m_stop = ends_min_2
                     m_tiles = (m_stop - m_start + 7) >> 3
                     n_tiles = hidden_shape1 >> 6
                     first_item = next_item
                     items = m_tiles * n_tiles
-                    for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                        band = 256 * floordiv_plain(item_2, 256 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 256)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        n0 = 64 * column
+                    for item_2 in cutlass.range(
+                        first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+                    ):
+                        m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                        # > experts.py:73: for k in tw.loop(x.shape[1]):
                         k_iterations = x_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 17408 * stage
-                            mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                            barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 17408)
+                            # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
+                            w_slot = shared + w_stage * W_SLOT_BYTES
+                            mbarrier_wait(w_empty + 8 * w_stage, w_phase ^ 1)
+                            w_barrier = w_full + 8 * w_stage
+                            mbarrier_expect(w_barrier, W_SLOT_BYTES)
                             for panel in range_constexpr(2):
-                                tma_load_3_1(
-                                    slot + 4096 * panel,
-                                    map_address(w_map),
-                                    barrier,
-                                    512 * k + 256 * panel,
-                                    n0 >> 4,
-                                    e,
+                                tma_load_3d(
+                                    w_slot + 4096 * panel, map_address(w_map), w_barrier, 512 * k + 256 * panel,
+                                    n0 >> 4, e
                                 )
-                            tma_load_3_1(slot + 8192, map_address(w_scales_map), barrier, 64 * k, n0 >> 5, e)
+                            tma_load_3d(
+                                w_slot + W_SCALES_IN_SLOT, map_address(w_scales_map), w_barrier, 64 * k, n0 >> 5, e
+                            )
                             for panel in range_constexpr(2):
-                                tma_load_3_1(
-                                    slot + 4096 * panel + 8704,
+                                tma_load_3d(
+                                    w_slot + 4096 * panel + W_IN_SLOT,
                                     map_address(w_map),
-                                    barrier,
+                                    w_barrier,
                                     512 * k + 256 * panel,
                                     (n0 >> 4) + (hidden_shape1 >> 4),
-                                    e,
+                                    e
                                 )
-                            tma_load_3_1(
-                                slot + 16896,
+                            tma_load_3d(
+                                w_slot + W_SCALES_IN_SLOT_2,
                                 map_address(w_scales_map),
-                                barrier,
+                                w_barrier,
                                 64 * k,
                                 (n0 >> 5) + (hidden_shape1 >> 5),
-                                e,
+                                e
                             )
-                            phase = select_i32(stage == 7, phase ^ 1, phase)
-                            stage = select_i32(stage == 7, 0, stage + 1)
+                            w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
+
+                        # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                         next_item = item_2 + processors
                     next_item = next_item - items
+
         # Warps 5 and 6: load x_bf16.
         if (warp == 5) | (warp == 6):
             own_warp = warp - 5
             wait_for_predecessor()
-            stage = Int32(0)
-            phase = Int32(0)
+            x_bf16_stage = Int32(0)
+            x_bf16_phase = Int32(0)
+
+            # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
             e_tiles = ends_shape0
             next_item = block
             for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
                 item = visit
-                if (-1) < listed:
-                    entry = load_shared_4_i32(shared + 4 * visit + 178176)
+                if listed > -1:
+                    entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                     entry_2 = entry[0]
                     item = entry_2 & 1023
                     next_item = entry_2 >> 10
                 e = item
                 ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-                number = ends_tile[0]
-                number_2 = e - Int32(1)
+                ends_value = ends_tile[0]
+                e_difference = e - Int32(1)
                 ends_tile_2 = load_global_4_i32(
-                    ends + 4 * Int64(number_2),
-                    (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                    ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
                 )
-                number_3 = ends_tile_2[0]
-                number_4 = cutlass.max(number_3, Int32(0))
-                number_5 = cutlass.min(number_4, tokens_shape0)
-                number_6 = cutlass.max(number, number_5)
-                number_7 = cutlass.min(number_6, tokens_shape0)
-                m_start = number_5
-                m_stop = number_7
+                ends_value_2 = ends_tile_2[0]
+                ends_max = cutlass.max(ends_value_2, Int32(0))
+                ends_min = cutlass.min(ends_max, tokens_shape0)
+                ends_max_2 = cutlass.max(ends_value, ends_min)
+                ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+                m_start = ends_min
+                m_stop = ends_min_2
                 m_tiles = (m_stop - m_start + 7) >> 3
                 n_tiles = hidden_shape1 >> 6
                 first_item = next_item
                 items = m_tiles * n_tiles
-                for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                    band = 256 * floordiv_plain(item_2, 256 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 256)
-                    within = item_2 - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    m0 = m_start + 8 * row
+                for item_2 in cutlass.range(
+                    first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+                ):
+                    m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                    # > experts.py:73: for k in tw.loop(x.shape[1]):
                     k_iterations = x_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 4096 * stage + 139264
+                        # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
+                        x_bf16_slot = shared + x_bf16_stage * X_BF16_SLOT_BYTES + X_BF16_RING
+
+                        # > experts.py:74: rows = x[tokens[m], k]
                         tokens_tile = load_global_4_i32(
                             tokens + 4 * Int64(m0 + (lane & 3) + 4 * own_warp),
-                            0 < (m_stop - m0 - (lane & 3) - 4 * own_warp),
+                            m_stop - m0 - (lane & 3) - 4 * own_warp > 0
                         )
-                        row_2 = m0 + (lane & 3) + 4 * own_warp
+
+                        # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
+                        row = m0 + (lane & 3) + 4 * own_warp
                         position = tokens_tile[0]
-                        row_offsets = [None] * 1
-                        is_inside = ((row_2 < m_stop) & (0 <= position)) & (position < x_shape0)
-                        row_offsets[0] = select_i64(is_inside, Int64(select_i32(is_inside, position, 0)) * (2 * Int64(x_shape1)), -1)
-                        mbarrier_wait(empty_2 + 8 * stage, phase ^ 1)
-                        x_bf16_corner = x_bf16 + 2 * Int64(256 * k)
-                        row_offset = [None] * 1
-                        row_offset[0] = shuffle_i64(row_offsets[0], lane >> 3)
-                        x_bf16_at = x_bf16_corner + 2 * Int64(8 * (lane & 7))
-                        row_3 = slot + 512 * own_warp + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (4 * own_warp + (lane >> 3)))
+                        is_inside = ((row < m_stop) & (position >= 0)) & (position < x_shape0)
+                        row_offsets = select_i64(
+                            is_inside, Int64(select_i32(is_inside, position, 0)) * (2 * Int64(x_shape1)), -1
+                        )
+                        mbarrier_wait(x_bf16_empty + 8 * x_bf16_stage, x_bf16_phase ^ 1)
+                        x_bf16_corner = x_bf16 + 512 * Int64(k)
+                        row_offset = shuffle_i64(row_offsets, lane >> 3)
+                        x_bf16_at = x_bf16_corner + 16 * (lane & 7)
+                        row_2 = (
+                            x_bf16_slot + 512 * own_warp + 128 * (lane >> 3)
+                            + 16 * ((lane & 7) ^ (4 * own_warp + (lane >> 3)))
+                        )
                         for panel in range_constexpr(4):
                             copy_async_16(
-                                row_3 + 1024 * panel,
-                                x_bf16_at + row_offset[0] + 2 * Int64(64 * panel),
-                                0 <= row_offset[0],
-                                True,
+                                row_2 + 1024 * panel, x_bf16_at + row_offset + 128 * panel, row_offset >= 0, True
                             )
-                        copy_arrive(full_2 + 8 * stage)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
+                        copy_arrive(x_bf16_full + 8 * x_bf16_stage)
+                        x_bf16_phase, x_bf16_stage = advance(x_bf16_phase, x_bf16_stage, X_BF16_STAGES)
+
+                    # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                     next_item = item_2 + processors
                 next_item = next_item - items
             copy_commit()
@@ -648,203 +677,228 @@ def up_kernel(
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
+        w_stage = Int32(0)
+        w_phase = Int32(0)
+        x_bf16_stage = Int32(0)
+        x_bf16_phase = Int32(0)
+
+        # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
         e_tiles = ends_shape0
         next_item = block
         for visit in cutlass.range(select_i32(listed < 0, e_tiles, listed), unroll=1):
             item = visit
-            if (-1) < listed:
-                entry = load_shared_4_i32(shared + 4 * visit + 178176)
+            if listed > -1:
+                entry = load_shared_4_i32(shared + 4 * visit + ITEM_LIST + 3072)
                 entry_2 = entry[0]
                 item = entry_2 & 1023
                 next_item = entry_2 >> 10
             e = item
             ends_tile = load_global_4_i32(ends + 4 * Int64(e), True)
-            number = ends_tile[0]
-            number_2 = e - Int32(1)
+            ends_value = ends_tile[0]
+            e_difference = e - Int32(1)
             ends_tile_2 = load_global_4_i32(
-                ends + 4 * Int64(number_2),
-                (0 <= number_2) & (0 < (ends_shape0 - number_2)),
+                ends + 4 * Int64(e_difference), (e_difference >= 0) & (ends_shape0 - e_difference > 0)
             )
-            number_3 = ends_tile_2[0]
-            number_4 = cutlass.max(number_3, Int32(0))
-            number_5 = cutlass.min(number_4, tokens_shape0)
-            number_6 = cutlass.max(number, number_5)
-            number_7 = cutlass.min(number_6, tokens_shape0)
-            m_start = number_5
-            m_stop = number_7
+            ends_value_2 = ends_tile_2[0]
+            ends_max = cutlass.max(ends_value_2, Int32(0))
+            ends_min = cutlass.min(ends_max, tokens_shape0)
+            ends_max_2 = cutlass.max(ends_value, ends_min)
+            ends_min_2 = cutlass.min(ends_max_2, tokens_shape0)
+            m_start = ends_min
+            m_stop = ends_min_2
             m_tiles = (m_stop - m_start + 7) >> 3
             n_tiles = hidden_shape1 >> 6
             first_item = next_item
             items = m_tiles * n_tiles
-            for item_2 in cutlass.range(first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1):
-                band = 256 * floordiv_plain(item_2, 256 * n_tiles)
-                height = cutlass.min(m_tiles - band, 256)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 64 * column
-                m0 = m_start + 8 * row
+            for item_2 in cutlass.range(
+                first_item, select_i32(listed < 0, items, first_item + 1), processors, unroll=1
+            ):
+                m0, n0 = tile_origin(item_2, n_tiles, m_tiles, m_start)
+
+                # > experts.py:72: left, right = tw.zeros(m, n), tw.zeros(m, n)
                 left = [Float32(0.0)] * 4
                 right = [Float32(0.0)] * 4
-                kept = [Int32(-1)] * 1
-                kept_2 = [Int32(-1)] * 1
+
+                # > experts.py:73: for k in tw.loop(x.shape[1]):
+                kept = Int32(-1)
+                kept_2 = Int32(-1)
                 k_iterations = x_shape1 >> 8
                 for k in cutlass.range(k_iterations, unroll=1):
-                    mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 17408 * stage
-                    w_tile = [None] * 64
-                    row_2 = slot + 16 * (lane >> 2) + 1024 * warp + (lane & 3)
-                    for i in range_constexpr(64):
-                        w_tile[i : i + 1] = load_shared_1_i32(
-                            row_2 + 128 * ((i // 4) % 8) + 4096 * (i // 32) + 4 * (i % 4),
-                        )
-                    w_scales_tile = [None] * 16
-                    row_3 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * (lane >> 2)
-                    for i in range_constexpr(16):
-                        w_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i // 2) + 2 * (i % 2) + 8192)
-                    mbarrier_wait(full_2 + 8 * stage_2, phase_2)
+                    # > experts.py:75: left += rows @ w[e, n.offset(0), k].T
+                    mbarrier_wait(w_full + 8 * w_stage, w_phase)
+                    w_slot = shared + w_stage * W_SLOT_BYTES
+                    w_tile = [None] * 16
+                    row = w_slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
+                    for i in range_constexpr(4):
+                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 128 * i)
+                    w_scales_tile = [None] * 4
+                    row_2 = w_slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
+                    for i in range_constexpr(4):
+                        w_scales_tile[i : i + 1] = load_shared_1_i32(row_2 + 32 * i + W_SCALES_IN_SLOT)
+                    mbarrier_wait(x_bf16_full + 8 * x_bf16_stage, x_bf16_phase)
                     fence_async()
-                    slot_2 = shared + 4096 * stage_2 + 139264
-                    common = [None] * 16
-                    for i in range_constexpr(16):
-                        common[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]) * widen_e8m0(w_scales_tile[2 * (i % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile[2 * (i % 2) + 4 * (i // 8)]))
+                    x_bf16_slot = shared + x_bf16_stage * X_BF16_SLOT_BYTES + X_BF16_RING
+                    scales = [None] * 2
+                    for i in range_constexpr(2):
+                        scales[i] = spread_scale_e8m0_bf16(w_scales_tile[i])
+                    decoded = [None] * 16
+                    for i in range_constexpr(4):
+                        decoded[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(w_tile[i // 2 + 4 * (i % 2)], scales[i % 2])
+                    n_fragments = [decoded[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                     wgmma_fence()
-                    x_bf16_descriptor = Int64((slot_2 >> 4) & 16383)
+                    x_bf16_descriptor = descriptor(x_bf16_slot)
                     for step in range_constexpr(4):
-                        left = wgmma_8_bf16_bf16_a_registers(
-                            left,
-                            common[4 * step : 4 * step + 4],
-                            x_bf16_descriptor + 2 * step + 0x4000000000010000,
+                        left = wgmma_n8_bf16_a_registers(
+                            left, n_fragments[4 * step : 4 * step + 4], x_bf16_descriptor + 2 * step + K_MAJOR_128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-                    mbarrier_arrive_if_1(empty_2 + 8 * kept_2[0], lane, (-1) < kept_2[0])
-                    x_bf16_descriptor_2 = Int64((slot_2 >> 4) & 16383)
+                    mbarrier_arrive_if(w_empty + 8 * kept, lane, kept > -1)
+                    mbarrier_arrive_if(x_bf16_empty + 8 * kept_2, lane, kept_2 > -1)
+                    x_bf16_descriptor_2 = descriptor(x_bf16_slot)
                     for subtile in range_constexpr(3):
-                        common_2 = [None] * 16
-                        for i in range_constexpr(16):
-                            common_2[i] = pack_bf16(widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8) + 16]) * widen_e8m0(w_scales_tile[(subtile + 1) // 2 + 2 * (i % 2) + 8 * ((subtile + 1) % 2) + 4 * (i // 8)]), widen_e2m1(w_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8) + 16] >> 4) * widen_e8m0(w_scales_tile[(subtile + 1) // 2 + 2 * (i % 2) + 8 * ((subtile + 1) % 2) + 4 * (i // 8)]))
+                        scales_2 = [None] * 2
+                        for i in range_constexpr(2):
+                            scales_2[i] = spread_scale_e8m0_bf16(w_scales_tile[i + 2 * ((subtile + 1) // 2)])
+                        decoded_2 = [None] * 16
+                        for i in range_constexpr(4):
+                            decoded_2[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(
+                                w_tile[2 * ((subtile + 1) % 2) + i // 2 + 4 * (i % 2) + 8 * ((subtile + 1) // 2)],
+                                scales_2[i % 2]
+                            )
+                        n_fragments_2 = [decoded_2[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                         wgmma_fence()
                         for step in range_constexpr(4):
-                            left = wgmma_8_bf16_bf16_a_registers(
+                            left = wgmma_n8_bf16_a_registers(
                                 left,
-                                common_2[4 * step : 4 * step + 4],
-                                x_bf16_descriptor_2 + 2 * step + 64 * subtile + 0x4000000000010040,
+                                n_fragments_2[4 * step : 4 * step + 4],
+                                x_bf16_descriptor_2 + 2 * step + 64 * subtile + K_MAJOR_128 + 64
                             )
                         wgmma_commit()
                         wgmma_wait_1()
-                    w_tile_2 = [None] * 64
-                    row_4 = slot + 16 * (lane >> 2) + 1024 * warp + (lane & 3)
-                    for i in range_constexpr(64):
-                        w_tile_2[i : i + 1] = load_shared_1_i32(
-                            row_4 + 128 * ((i // 4) % 8) + 4096 * (i // 32) + 4 * (i % 4) + 8704,
-                        )
-                    w_scales_tile_2 = [None] * 16
-                    row_5 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * (lane >> 2)
-                    for i in range_constexpr(16):
-                        w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_5 + 32 * (i // 2) + 2 * (i % 2) + 16896)
-                    x_bf16_descriptor_3 = Int64((slot_2 >> 4) & 16383)
+
+                    # > experts.py:76: right += rows @ (w[e, n.offset(width), k] if odd is None else odd[e, n, k]).T
+                    w_tile_2 = [None] * 16
+                    row_3 = w_slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
+                    for i in range_constexpr(4):
+                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(row_3 + 128 * i + W_IN_SLOT)
+                    w_scales_tile_2 = [None] * 4
+                    row_4 = w_slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
+                    for i in range_constexpr(4):
+                        w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_4 + 32 * i + W_SCALES_IN_SLOT_2)
+                    x_bf16_descriptor_3 = descriptor(x_bf16_slot)
                     for subtile in range_constexpr(4):
-                        n_fragments = [None] * 16
-                        for i in range_constexpr(16):
-                            n_fragments[i] = pack_bf16(widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(w_tile_2[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(w_scales_tile_2[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
+                        scales_2 = [None] * 2
+                        for i in range_constexpr(2):
+                            scales_2[i] = spread_scale_e8m0_bf16(w_scales_tile_2[i + 2 * (subtile // 2)])
+                        decoded_2 = [None] * 16
+                        for i in range_constexpr(4):
+                            decoded_2[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(
+                                w_tile_2[2 * (subtile % 2) + i // 2 + 4 * (i % 2) + 8 * (subtile // 2)], scales_2[i % 2]
+                            )
+                        n_fragments_2 = [decoded_2[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                         wgmma_fence()
                         for step in range_constexpr(4):
-                            right = wgmma_8_bf16_bf16_a_registers(
+                            right = wgmma_n8_bf16_a_registers(
                                 right,
-                                n_fragments[4 * step : 4 * step + 4],
-                                x_bf16_descriptor_3 + 2 * step + 64 * subtile + 0x4000000000010000,
+                                n_fragments_2[4 * step : 4 * step + 4],
+                                x_bf16_descriptor_3 + 2 * step + 64 * subtile + K_MAJOR_128
                             )
                         wgmma_commit()
                         wgmma_wait_1()
-                    in_use = stage
-                    phase = select_i32(stage == 7, phase ^ 1, phase)
-                    stage = select_i32(stage == 7, 0, stage + 1)
-                    in_use_2 = stage_2
-                    phase_2 = select_i32(stage_2 == 7, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 7, 0, stage_2 + 1)
-                    kept[0] = in_use
-                    kept_2[0] = in_use_2
+                    in_use = w_stage
+                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
+                    in_use_2 = x_bf16_stage
+                    x_bf16_phase, x_bf16_stage = advance(x_bf16_phase, x_bf16_stage, X_BF16_STAGES)
+
+                    # > experts.py:73: for k in tw.loop(x.shape[1]):
+                    kept = in_use
+                    kept_2 = in_use_2
                 wgmma_wait_0()
                 left = pin(left)
                 right = pin(right)
-                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-                mbarrier_arrive_if_1(empty_2 + 8 * kept_2[0], lane, (-1) < kept_2[0])
-                tile = [None] * 4
+                mbarrier_arrive_if(w_empty + 8 * kept, lane, kept > -1)
+                mbarrier_arrive_if(x_bf16_empty + 8 * kept_2, lane, kept_2 > -1)
+
+                # > experts.py:80: hidden[m, n] = act(left) * right
+                right_scaled = [left[i] * sigmoid_f32(left[i]) * right[i] for i in range(4)]
+                block_max = [Float32(-INF)] * 2
                 for i in range_constexpr(4):
-                    tile[i] = (left[i] * sigmoid_f32(left[i])) * right[i]
-                total = [Float32(float("-inf"))] * 2
-                for i in range_constexpr(4):
-                    total[i % 2] = max_nan_f32(total[i % 2], abs_f32(tile[i]))
+                    block_max[i % 2] = max_nan_f32(block_max[i % 2], abs_f32(right_scaled[i]))
                 for step in range_constexpr(3):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total[i], 4 << step)
-                        total[i] = max_nan_f32(total[i], other[0])
-                sync_warps_128()
+                        other = shuffle_xor_f32(block_max[i], 4 << step)
+                        block_max[i] = max_nan_f32(block_max[i], other)
+                sync_warps_128_threads()
                 partials = shared + 8 * (lane & 3) + 64 * (warp >> 1) + 4 * (warp & 1)
                 for i in range_constexpr(2):
-                    store_shared_4_f32(partials + 32 * i + 172032, total[i : i + 1])
-                sync_warps_128()
+                    store_shared_4_f32(partials + 32 * i + BLOCK_MAX_BUFFER, block_max[i : i + 1])
+                sync_warps_128_threads()
                 partials_2 = shared + 8 * (lane & 3) + 64 * (warp >> 1)
                 for i in range_constexpr(2):
-                    total[i] = Float32(float("-inf"))
+                    block_max[i] = Float32(-INF)
                     for j in range_constexpr(2):
-                        other = load_shared_4_f32(partials_2 + 32 * i + 4 * j + 172032)
-                        total[i] = max_nan_f32(total[i], other[0])
-                tile_2 = [None] * 2
-                for i in range_constexpr(2):
-                    tile_2[i] = cutlass.max(((bits_f32(max_f32(total[i], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2), Int32(0)) << Int32(23)
-                sync_warps_128()
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = Int32(0x7F000000) - tile_2[i]
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = cutlass.max(common[i], Int32(0x400000))
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = from_bits_i32(common_2[i])
-                tile_out = [None] * 4
-                for i in range_constexpr(4):
-                    tile_out[i] = tile[i // 2 + 2 * (i % 2)] * common_3[i // 2]
-                row_2 = shared + 256 * (lane & 3) + 1024 * (warp >> 1) + 4 * ((lane >> 2) & 3)
+                        other = load_shared_4_f32(partials_2 + 32 * i + 4 * j + BLOCK_MAX_BUFFER)
+                        block_max[i] = max_nan_f32(block_max[i], other[0])
+                exponent_field = [
+                    cutlass.max(
+                        ((bits_f32(max_f32(block_max[i], Float32(0.0))) + Int32(0x200000)) >> Int32(23)) - Int32(2),
+                        Int32(0)
+                    )
+                    << Int32(23)
+                    for i in range(2)
+                ]
+                sync_warps_128_threads()
+                exponent_field_difference = [Int32(0x7F000000) - exponent_field[i] for i in range(2)]
+                exponent_field_max = [cutlass.max(exponent_field_difference[i], Int32(0x400000)) for i in range(2)]
+                multiplier = [from_bits_i32(exponent_field_max[i]) for i in range(2)]
+                tile_out = [right_scaled[i // 2 + 2 * (i % 2)] * multiplier[i // 2] for i in range(4)]
+                row = shared + 256 * (lane & 3) + 1024 * (warp >> 1) + 4 * ((lane >> 2) & 3)
                 for i in range_constexpr(4):
                     store_shared_4_f32(
-                        row_2 + 128 * (i // 2) + 16 * ((4 * (warp & 1) + 2 * (i % 2) + (lane >> 4)) ^ (i // 2 + 2 * (lane & 3))) + 173056,
-                        tile_out[i : i + 1],
+                        row + 128 * (i // 2)
+                        + 16 * ((4 * (warp & 1) + 2 * (i % 2) + (lane >> 4)) ^ (i // 2 + 2 * (lane & 3)))
+                        + MULTIPLIER_TILE_BUFFER,
+                        tile_out[i : i + 1]
                     )
-                sync_warps_128()
+                sync_warps_128_threads()
                 shared_tile = [None] * 32
-                row_3 = shared + 128 * ((lane >> 1) & 7) + 1024 * (lane & 1)
+                row_2 = shared + 128 * ((lane >> 1) & 7) + 1024 * (lane & 1)
                 for i in range_constexpr(8):
-                    shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(row_3 + 16 * (i ^ ((lane >> 1) & 7)) + 173056)
-                is_owner = ((lane - (lane & 15)) == 0) & (warp == 0)
-                hidden_out = [None] * 4
-                for i in range_constexpr(4):
-                    hidden_out[i] = pack_e2m1(shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3], shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7])
+                    shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(
+                        row_2 + 16 * (i ^ ((lane >> 1) & 7)) + MULTIPLIER_TILE_BUFFER
+                    )
+                is_owner = (lane - (lane & 15) == 0) & (warp == 0)
+                hidden_out = [
+                    pack_e2m1(
+                        shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3],
+                        shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7]
+                    )
+                    for i in range(4)
+                ]
                 store_global_16_i32(
                     hidden + Int64(m0 + ((lane >> 1) & 7)) * Int32(hidden_stride0) + Int64((n0 >> 1) + 16 * (lane & 1)),
                     hidden_out,
-                    (0 < (m_stop - m0 - ((lane >> 1) & 7))) & is_owner,
+                    (m_stop - m0 - ((lane >> 1) & 7) > 0) & is_owner
                 )
-                is_owner_2 = ((lane - (lane & 3)) == 0) & ((warp - 2 * (warp >> 1)) == 0)
-                hidden_scales_out = [None] * 2
-                for i in range_constexpr(2):
-                    hidden_scales_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_2[i]), total[i]), Float32(0.0))
+                is_owner_2 = (lane - (lane & 3) == 0) & (warp - 2 * (warp >> 1) == 0)
+                hidden_scales_out = [
+                    pack_e8m0(if_finite_f32(from_bits_i32(exponent_field[i]), block_max[i]), Float32(0.0))
+                    for i in range(2)
+                ]
                 m_left = m_stop - m0 - 2 * (lane & 3)
-                hidden_scales_at = hidden_scales + Int64(m0 + 2 * (lane & 3)) * Int32(hidden_scales_stride0) + Int64((n0 >> 5) + (warp >> 1))
+                hidden_scales_at = (
+                    hidden_scales + Int64(m0 + 2 * (lane & 3)) * Int32(hidden_scales_stride0)
+                    + Int64((n0 >> 5) + (warp >> 1))
+                )
                 for i in range_constexpr(2):
                     store_global_1_i32(
                         hidden_scales_at + Int64(i) * Int32(hidden_scales_stride0),
                         hidden_scales_out[i : i + 1],
-                        (i < m_left) & is_owner_2,
+                        (i < m_left) & is_owner_2
                     )
+
+                # > experts.py:71: for (e, m), n in tw.grid(tw.ragged(tokens.shape[0], ends), width):
                 next_item = item_2 + processors
             next_item = next_item - items
 
@@ -855,7 +909,8 @@ def up_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -864,44 +919,31 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def up(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    x_scales: Int64,
-    x_scales_stride0: Int64,
-    tokens_shape0: Int32,
-    tokens: Int64,
-    w_shape0: Int32,
-    w_shape1: Int32,
-    w_shape2: Int32,
-    w: Int64,
-    w_stride0: Int64,
-    w_stride1: Int64,
-    w_scales: Int64,
-    w_scales_stride0: Int64,
-    w_scales_stride1: Int64,
-    ends_shape0: Int32,
-    ends: Int64,
-    hidden_shape1: Int32,
-    hidden: Int64,
-    hidden_stride0: Int64,
-    hidden_scales: Int64,
-    hidden_scales_stride0: Int64,
-    x_bf16: Int64,
-    processors: Int32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, x_scales: Int64, x_scales_stride0: Int64,
+    tokens_shape0: Int32, tokens: Int64, w_shape0: Int32, w_shape1: Int32, w_shape2: Int32, w: Int64, w_stride0: Int64,
+    w_stride1: Int64, w_scales: Int64, w_scales_stride0: Int64, w_scales_stride1: Int64, ends_shape0: Int32,
+    ends: Int64, hidden_shape1: Int32, hidden: Int64, hidden_stride0: Int64, hidden_scales: Int64,
+    hidden_scales_stride0: Int64, x_bf16: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # x_bf16 is a workspace of (2 * Int64(x_shape1)) * x_shape0 bytes.
+    # x_bf16 is a workspace of 2 * Int64(x_shape1) * x_shape0 bytes.
     w_map = tensor_map(
-        w, cutlass.Uint32, (64 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0), (w_stride1, w_stride0,), box=(256, 4, 1), swizzle=16
+        w,
+        cutlass.Uint32,
+        (64 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0),
+        (w_stride1, w_stride0),
+        box=(256, 4, 1),
+        swizzle=16
     )
     w_scales_map = tensor_map(
-        w_scales, cutlass.Uint32, (64 * (w_shape2 >> 8), (w_shape1 + 31) >> 5, w_shape0), (w_scales_stride1, w_scales_stride0,), box=(64, 2, 1), swizzle=16
+        w_scales,
+        cutlass.Uint32,
+        (64 * (w_shape2 >> 8), (w_shape1 + 31) >> 5, w_shape0),
+        (w_scales_stride1, w_scales_stride0),
+        box=(64, 2, 1),
+        swizzle=16
     )
-    prepare_x(
-        x_shape0, x_shape1, x, x_stride0, x_scales, x_scales_stride0, x_bf16
-    ).launch(
+    prepare_x(x_shape0, x_shape1, x, x_stride0, x_scales, x_scales_stride0, x_bf16).launch(
         grid=(((x_shape0 + 15) >> 4) * (x_shape1 >> 8), 1, 1),
         block=(128, 1, 1),
         smem=0,

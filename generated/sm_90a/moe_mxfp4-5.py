@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -88,22 +89,13 @@ def store_global_16_i32(address, words, valid):
 
 @cute.kernel
 def combine_kernel(
-    rows_shape0: Int32,
-    rows: Int64,
-    rows_stride0: Int64,
-    places_shape1: Int32,
-    places: Int64,
-    places_stride0: Int64,
-    weights_shape1: Int32,
-    weights: Int64,
-    weights_stride0: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
+    rows_shape0: Int32, rows: Int64, rows_stride0: Int64, places_shape1: Int32, places: Int64, places_stride0: Int64,
+    weights_shape1: Int32, weights: Int64, weights_stride0: Int64, y_shape1: Int32, y: Int64, y_stride0: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", rows_shape0, rows, rows_stride0, places_shape1, places, places_stride0)
     ptx("", weights_shape1, weights, weights_stride0, y_shape1, y, y_stride0)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -111,60 +103,69 @@ def combine_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > experts.py:98: for t, d in tw.grid(*y.shape):
     d_tiles = y_shape1 >> 8
     item = block
     rest = floordiv_plain(item, d_tiles)
     d_tile = item - rest * d_tiles
     d0 = 256 * d_tile
     t0 = rest
+
+    # > experts.py:99: positions = places[t, :]  # with no expert, the weight may be NaN
     positions = [None] * 4
     whole9_left = places_shape1 - warp
     places_at = places + Int64(t0) * Int32(places_stride0) + 4 * Int64(warp)
     for i in range_constexpr(4):
-        positions[i : i + 1] = load_global_4_i32(places_at + 16 * i, (4 * i) < whole9_left)
+        positions[i : i + 1] = load_global_4_i32(places_at + 16 * i, 4 * i < whole9_left)
+
+    # > experts.py:101: biased(rows[positions, d], experts, bias, t, d) * tw.where(positions >= 0, weights[t, :], 0) ...
     rows_tile = [None] * 16
     whole9_left_2 = -warp
     rows_at = rows + 2 * Int64(d0 + 8 * lane)
     for i in range_constexpr(4):
         rows_tile[4 * i : 4 * i + 4] = load_global_16_i32(
             rows_at + Int64(positions[i]) * Int32(rows_stride0),
-            ((0 <= positions[i]) & (positions[i] < rows_shape0)) & ((4 * i) < (whole9_left_2 + 9)),
+            ((positions[i] >= 0) & (positions[i] < rows_shape0)) & (4 * i < whole9_left_2 + 9)
         )
     weights_tile = [None] * 4
     whole9_left_3 = weights_shape1 - warp
     weights_at = weights + Int64(t0) * Int32(weights_stride0) + 4 * Int64(warp)
     for i in range_constexpr(4):
-        weights_tile[i : i + 1] = load_global_4_f32(weights_at + 16 * i, (4 * i) < whole9_left_3)
-    total = [Float32(0.0)] * 8
-    common = [None] * 4
-    for i in range_constexpr(4):
-        common[i] = warp + 4 * i
-    common_2 = [None] * 4
-    for i in range_constexpr(4):
-        common_2[i] = common[i] < Int32(9)
-    common_3 = [None] * 4
-    for i in range_constexpr(4):
-        common_3[i] = Int32(0) <= positions[i]
-    common_4 = [None] * 4
-    for i in range_constexpr(4):
-        common_4[i] = select_f32(common_3[i], weights_tile[i], Float32(0.0))
+        weights_tile[i : i + 1] = load_global_4_f32(weights_at + 16 * i, 4 * i < whole9_left_3)
+
+    # > experts.py:100: y[t, d] = (
+    rows_sum = [Float32(0.0)] * 8
+    whole9_index = [warp + 4 * i for i in range(4)]
+    whole9_inside = [whole9_index[i] < Int32(9) for i in range(4)]
+
+    # > experts.py:101: biased(rows[positions, d], experts, bias, t, d) * tw.where(positions >= 0, weights[t, :], 0) ...
+    positions_test = [Int32(0) <= positions[i] for i in range(4)]
+    weights_chosen = [select_f32(positions_test[i], weights_tile[i], Float32(0.0)) for i in range(4)]
+
+    # > experts.py:100: y[t, d] = (
     for i in range_constexpr(32):
-        total[i % 8] = total[i % 8] + select_f32(common_2[i // 8], widen_bf16(rows_tile[i // 2] >> (16 * (i % 2))) * common_4[i // 8], Float32(0.0))
+        rows_sum[i % 8] = (
+            rows_sum[i % 8]
+            + select_f32(
+                whole9_inside[i // 8],
+                widen_bf16(rows_tile[i // 2] >> (16 * (i % 2))) * weights_chosen[i // 8],
+                Float32(0.0)
+            )
+        )
     sync_block()
     partials = shared + 16 * lane + 4 * warp
     for i in range_constexpr(8):
-        store_shared_4_f32(partials + 512 * i, total[i : i + 1])
+        store_shared_4_f32(partials + 512 * i, rows_sum[i : i + 1])
     sync_block()
     partials_2 = shared + 16 * lane
     for i in range_constexpr(8):
-        total[i] = Float32(0.0)
+        rows_sum[i] = Float32(0.0)
         for j in range_constexpr(4):
             other = load_shared_4_f32(partials_2 + 512 * i + 4 * j)
-            total[i] = total[i] + other[0]
+            rows_sum[i] = rows_sum[i] + other[0]
     is_owner = warp == 0
-    y_out = [None] * 4
-    for i in range_constexpr(4):
-        y_out[i] = pack_bf16(total[2 * i], total[2 * i + 1])
+    y_out = [pack_bf16(rows_sum[2 * i], rows_sum[2 * i + 1]) for i in range(4)]
     store_global_16_i32(y + Int64(t0) * Int32(y_stride0) + 2 * Int64(d0 + 8 * lane), y_out, is_owner)
 
 
@@ -173,19 +174,9 @@ def combine_kernel(
 
 @cute.jit
 def combine(
-    rows_shape0: Int32,
-    rows: Int64,
-    rows_stride0: Int64,
-    places_shape1: Int32,
-    places: Int64,
-    places_stride0: Int64,
-    weights_shape1: Int32,
-    weights: Int64,
-    weights_stride0: Int64,
-    y_shape0: Int32,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
+    rows_shape0: Int32, rows: Int64, rows_stride0: Int64, places_shape1: Int32, places: Int64, places_stride0: Int64,
+    weights_shape1: Int32, weights: Int64, weights_stride0: Int64, y_shape0: Int32, y_shape1: Int32, y: Int64,
+    y_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     combine_kernel(

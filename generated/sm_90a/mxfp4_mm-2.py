@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -54,11 +64,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -67,16 +72,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def release_successor():
@@ -99,7 +100,7 @@ def mbarrier_arrive(barrier):
     ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
 
 
-def sync_warps_128():
+def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
 
@@ -135,40 +136,20 @@ def decode_e2m1_bf16_e8m0(word, scale):
     return ptx(text, word, scale, outputs=[Int32] * 4, pure=True)
 
 
-def pick_bytes(low, high, selector):
-    return ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
+def store_shared_4_i32(address, words):
+    ptx("st.shared.b32 [$0], $1;", address, *words)
 
 
-def store_shared_16_i32(address, words):
-    ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
-
-
-def pack_bf16(low, high):
-    return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
-
-
-def widen_e2m1(word):
-    text = """{
-        .reg .b32 t;
-        shl.b32 t, $1, 28;  shr.s32 t, t, 6;  and.b32 t, t, 0x81C00000;  mul.f32 $0, t, 0f7E800000;
-    }"""
-    return ptx(text, word, outputs=[Float32], pure=True)[0]
-
-
-def widen_e8m0(word):
-    text = """{
-        .reg .pred nan; .reg .b32 t;
-        and.b32 t, $1, 255;  setp.eq.b32 nan, t, 255;  shl.b32 t, t, 23;  max.u32 t, t, 0x400000;
-        selp.b32 $0, 0x7FFFFFFF, t, nan;
-    }"""
-    return ptx(text, word, outputs=[Float32], pure=True)[0]
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
 
 
 def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_16_bf16_bf16_a_registers(acc, a, b):
+def wgmma_n16_bf16_a_registers(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(8)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 " + sums
     return ptx(text + ", {$8, $9, $10, $11}, $12, 1, 1, 1, 0;", *a, b, updates=acc)
@@ -195,6 +176,10 @@ def tma_store_wait_0():
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
+def pack_bf16(low, high):
+    return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
+
+
 def tma_store_wait_1():
     ptx("cp.async.bulk.wait_group.read 1;")
 
@@ -203,11 +188,11 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -215,28 +200,53 @@ def tma_store_2(tensor_map, source, *coordinates):
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 128 * floordiv_plain(item, 128 * n_tiles)
+    height = cutlass.min(m_tiles - band, 128)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 64 * column
+    m0 = 16 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    a_scales_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, a_scales_map: cute.CopyAtom, b_map: cute.CopyAtom,
+    b_scales_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32, c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
+
+    A_SCALES_IN_SLOT = 2048
+    A_TILE_BUFFER = 98304
+    BARRIERS = 106496
+    B_IN_SLOT = 2304
+    B_SCALES_IN_SLOT = 10496
+    C_STAGING = 90112
+    EXPECTED_BYTES = 11008
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 11264
+    STAGES = 8
+
+    # From byte 0 of shared memory, 8 slots of 11264 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 10496.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 11264 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 10496.
-    full = shared + 106496
-    empty = full + 64
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -251,129 +261,125 @@ def matmul_kernel(
                 mbarrier_init(empty + 8 * i, 4)
             mbarrier_publish()
     sync_block()
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load a and b.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:18: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = c_shape1 >> 6
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 128 * floordiv_plain(item, 128 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 128)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 64 * column
-                    m0 = 16 * row
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:20: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 8
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 11264 * stage
+                        # > kernel.py:21: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 11008)
-                        tma_load_2_1(slot, map_address(a_map), barrier, 128 * k, m0)
-                        tma_load_2_1(slot + 2048, map_address(a_scales_map), barrier, 16 * (k >> 1), m0)
+                        mbarrier_expect(barrier, EXPECTED_BYTES)
+                        tma_load_2d(slot, map_address(a_map), barrier, 128 * k, m0)
+                        tma_load_2d(slot + A_SCALES_IN_SLOT, map_address(a_scales_map), barrier, 16 * (k >> 1), m0)
                         for panel in range_constexpr(2):
-                            tma_load_2_1(
-                                slot + 4096 * panel + 2304,
-                                map_address(b_map),
-                                barrier,
-                                512 * k + 256 * panel,
-                                n0 >> 4,
+                            tma_load_2d(
+                                slot + 4096 * panel + B_IN_SLOT, map_address(b_map), barrier, 512 * k + 256 * panel,
+                                n0 >> 4
                             )
-                        tma_load_2_1(slot + 10496, map_address(b_scales_map), barrier, 64 * k, n0 >> 5)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
+                        tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 64 * k, n0 >> 5)
+                        phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:18: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 15) >> 4
         n_tiles = c_shape1 >> 6
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-            band = 128 * floordiv_plain(item, 128 * n_tiles)
-            height = cutlass.min(m_tiles - band, 128)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 64 * column
-            m0 = 16 * row
+            m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+            # > kernel.py:19: acc = tw.zeros(m, n)
             acc = [Float32(0.0)] * 8
+
+            # > kernel.py:20: for k in tw.loop(a.shape[1]):
             k_iterations = a_shape1 >> 8
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:21: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 11264 * stage
+                slot = shared + stage * SLOT_BYTES
                 a_tile = load_shared_16_i32(
-                    slot + 512 * warp + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 3))),
+                    slot + 512 * warp + 128 * (lane >> 3) + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 3)))
                 )
-                a_scales_tile = load_shared_1_i32(slot + 16 * (lane >> 3) + 64 * warp + (lane & 7) + 8 * (k & 1) + 2048)
-                b_tile = [None] * 64
-                row_2 = slot + 16 * (lane >> 2) + 1024 * warp + (lane & 3)
-                for i in range_constexpr(64):
-                    b_tile[i : i + 1] = load_shared_1_i32(
-                        row_2 + 128 * ((i // 4) % 8) + 4096 * (i // 32) + 4 * (i % 4) + 2304,
-                    )
-                b_scales_tile = [None] * 16
-                row_3 = slot + 256 * (warp >> 1) + (warp & 1) + 4 * (lane >> 2)
-                for i in range_constexpr(16):
-                    b_scales_tile[i : i + 1] = load_shared_1_i32(row_3 + 32 * (i // 2) + 2 * (i % 2) + 10496)
+                a_scales_tile = load_shared_1_i32(
+                    slot + 16 * (lane >> 3) + 64 * warp + (lane & 7) + 8 * (k & 1) + A_SCALES_IN_SLOT
+                )
+                b_tile = [None] * 16
+                row = slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
+                for i in range_constexpr(4):
+                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 128 * i + B_IN_SLOT)
+                b_scales_tile = [None] * 4
+                row_2 = slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
+                for i in range_constexpr(4):
+                    b_scales_tile[i : i + 1] = load_shared_1_i32(row_2 + 32 * i + B_SCALES_IN_SLOT)
                 fence_async()
                 mbarrier_arrive(empty + 8 * stage)
-                phase = select_i32(stage == 7, phase ^ 1, phase)
-                stage = select_i32(stage == 7, 0, stage + 1)
-                sync_warps_128()
-                scales = [None] * 1
-                scales[0] = spread_scale_e8m0_bf16(a_scales_tile[0])
+                phase, stage = advance(phase, stage, STAGES)
+                sync_warps_128_threads()
+                scales = spread_scale_e8m0_bf16(a_scales_tile[0])
                 decoded = [None] * 16
                 for i in range_constexpr(4):
-                    decoded[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(a_tile[i], scales[0])
-                tile_out = [None] * 16
+                    decoded[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(a_tile[i], scales)
+                row_3 = shared + 128 * (lane >> 3) + 512 * warp + 4096 * (lane & 1) + 4 * ((lane >> 1) & 3)
                 for i in range_constexpr(16):
-                    tile_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
-                row_4 = shared + 128 * (lane >> 3) + 512 * warp + 2048 * ((lane >> 1) & 3)
-                for i in range_constexpr(4):
-                    store_shared_16_i32(
-                        row_4 + 16 * ((4 * (lane & 1) + i) ^ (4 * (warp & 1) + (lane >> 3))) + 98304,
-                        tile_out[4 * i : 4 * i + 4],
+                    store_shared_4_i32(
+                        row_3 + 2048 * (i // 8) + 16 * ((i % 8) ^ (4 * (warp & 1) + (lane >> 3))) + A_TILE_BUFFER,
+                        decoded[i : i + 1]
                     )
                 fence_async()
-                sync_warps_128()
-                tile_descriptor = Int64(((shared >> 4) + 6144) & 16383)
+                sync_warps_128_threads()
+                a_tile_descriptor = descriptor(shared, A_TILE_BUFFER)
                 for subtile in range_constexpr(4):
-                    n_fragments = [None] * 16
-                    for i in range_constexpr(16):
-                        n_fragments[i] = pack_bf16(widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)]) * widen_e8m0(b_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]), widen_e2m1(b_tile[(i // 2) % 4 + 4 * (i % 2) + 16 * subtile + 8 * (i // 8)] >> 4) * widen_e8m0(b_scales_tile[subtile // 2 + 2 * (i % 2) + 8 * (subtile % 2) + 4 * (i // 8)]))
+                    scales_2 = [None] * 2
+                    for i in range_constexpr(2):
+                        scales_2[i] = spread_scale_e8m0_bf16(b_scales_tile[i + 2 * (subtile // 2)])
+                    decoded_2 = [None] * 16
+                    for i in range_constexpr(4):
+                        decoded_2[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(
+                            b_tile[2 * (subtile % 2) + i // 2 + 4 * (i % 2) + 8 * (subtile // 2)], scales_2[i % 2]
+                        )
+                    n_fragments = [decoded_2[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                     wgmma_fence()
                     for step in range_constexpr(4):
-                        acc = wgmma_16_bf16_bf16_a_registers(
+                        acc = wgmma_n16_bf16_a_registers(
                             acc,
                             n_fragments[4 * step : 4 * step + 4],
-                            tile_descriptor + 2 * step + 128 * subtile + 0x4000004000010000,
+                            a_tile_descriptor + 2 * step + 128 * subtile + K_MAJOR_128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
                 wgmma_wait_0()
                 acc = pin(acc)
-            staging = shared + 2048 * warp + 90112
+
+            # > kernel.py:22: c[m, n] = acc
+            staging = shared + 2048 * warp + C_STAGING
             tma_store_wait_0()
-            c_out = [None] * 4
-            for i in range_constexpr(4):
-                c_out[i] = pack_bf16(acc[2 * i], acc[2 * i + 1])
+            c_out = [pack_bf16(acc[2 * i], acc[2 * i + 1]) for i in range(4)]
             tma_store_wait_1()
             sync_warp()
-            store_matrix_4_transposed(
-                staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)),
-                c_out,
+            store_matrix_x4_transposed(
+                staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)), c_out
             )
             fence_async()
             sync_warp()
             with cute.arch.elect_one():
-                tma_store_2(map_address(c_map), staging, n0 + 16 * warp, m0)
+                tma_store_2d(map_address(c_map), staging, n0 + 16 * warp, m0)
         tma_store_wait_0()
 
 
@@ -383,7 +389,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -392,31 +399,13 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride0: Int64,
+    b_shape0: Int32, b_shape1: Int32, b: Int64, b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64,
+    c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 16), swizzle=128
-    )
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32)
+    a_map = tensor_map(a, cutlass.Uint8, (a_shape1 >> 1, a_shape0), (a_stride0,), box=(128, 16), swizzle=128)
     a_scales_map = tensor_map(
         a_scales, cutlass.Uint8, (a_shape1 >> 5, a_shape0), (a_scales_stride0,), box=(16, 16), swizzle=16
     )
@@ -424,11 +413,14 @@ def matmul(
         b, cutlass.Uint32, (64 * (b_shape1 >> 5), (b_shape0 + 15) >> 4), (b_stride0,), box=(256, 4), swizzle=16
     )
     b_scales_map = tensor_map(
-        b_scales, cutlass.Uint32, (64 * (b_shape1 >> 8), (b_shape0 + 31) >> 5), (b_scales_stride0,), box=(64, 2), swizzle=16
+        b_scales,
+        cutlass.Uint32,
+        (64 * (b_shape1 >> 8), (b_shape0 + 31) >> 5),
+        (b_scales_stride0,),
+        box=(64, 2),
+        swizzle=16
     )
-    matmul_kernel(
-        c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape1, c_shape0, c_shape1, processors
-    ).launch(
+    matmul_kernel(c_map, a_map, a_scales_map, b_map, b_scales_map, a_shape1, c_shape0, c_shape1, processors).launch(
         grid=(cutlass.min(((c_shape0 + 15) >> 4) * (c_shape1 >> 6), processors), 1, 1),
         block=(160, 1, 1),
         smem=106624,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -74,7 +75,13 @@ def from_bits_i32(word):
 
 
 def pack_e4m3(low, high):
-    return ptx("{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }",
+        low,
+        high,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def store_global_8_i32(address, words, valid):
@@ -86,7 +93,14 @@ def sync_block():
 
 
 def pack_e8m0(low, high):
-    return ptx("{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, 8; }", low, high, outputs=[Int32], pure=True)[0]
+    return ptx(
+        "{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, "
+        "8; }",
+        low,
+        high,
+        outputs=[Int32],
+        pure=True
+    )[0]
 
 
 def if_finite_f32(x, y):
@@ -106,25 +120,15 @@ def load_shared_8_i32(address):
 
 @cute.kernel
 def cast_kernel(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    by_row_shape0: Int32,
-    by_row: Int64,
-    by_row_stride0: Int64,
-    by_row_scales: Int64,
-    by_row_scales_stride0: Int64,
-    by_column_shape0: Int32,
-    by_column: Int64,
-    by_column_stride0: Int64,
-    by_column_scales: Int64,
-    by_column_scales_stride0: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, by_row_shape0: Int32, by_row: Int64,
+    by_row_stride0: Int64, by_row_scales: Int64, by_row_scales_stride0: Int64, by_column_shape0: Int32,
+    by_column: Int64, by_column_stride0: Int64, by_column_scales: Int64, by_column_scales_stride0: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x_shape1, x, x_stride0, by_row_shape0, by_row)
     ptx("", by_row_stride0, by_row_scales, by_row_scales_stride0, by_column_shape0, by_column, by_column_stride0)
     ptx("", by_column_scales, by_column_scales_stride0)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -132,70 +136,83 @@ def cast_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > cast_kernels.py:48: for *batch, m, n in tw.grid(*matrices(x), x.shape[-2], fusion.width(x)):
     n_tiles = x_shape1 >> 8
     item = block
     rest = floordiv_plain(item, n_tiles)
     n_tile = item - rest * n_tiles
     n0 = 256 * n_tile
     m0 = 32 * rest
-    tile = [None] * 64
+
+    # > cast_kernels.py:58: by_row[*batch, m, columns] = v
+    v_f32 = [None] * 64
+
+    # > activations.py:102: v = x[*rows, n]
     m_left = x_shape0 - m0 - 8 * (lane >> 3)
     x_at = x + Int64(m0 + 8 * (lane >> 3)) * Int32(x_stride0) + 2 * Int64(n0 + 8 * (lane & 7) + 64 * warp)
+
+    # > cast_kernels.py:58: by_row[*batch, m, columns] = v
     for subtile in range_constexpr(2):
+        # > activations.py:102: v = x[*rows, n]
         v = [None] * 16
         for i in range_constexpr(4):
             v[4 * i : 4 * i + 4] = load_global_16_i32(
-                x_at + Int64(4 * subtile + i) * Int32(x_stride0),
-                (4 * subtile + i) < m_left,
+                x_at + Int64(4 * subtile + i) * Int32(x_stride0), 4 * subtile + i < m_left
             )
+
+        # > cast_kernels.py:58: by_row[*batch, m, columns] = v
         for i in range_constexpr(32):
-            tile[32 * subtile + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
-    total = [Float32(float("nan"))] * 8
+            v_f32[32 * subtile + i] = widen_bf16(v[i // 2] >> (16 * (i % 2)))
+    block_max = [Float32(NAN)] * 8
     for subtile in range_constexpr(2):
-        common = [None] * 32
+        v_abs = [abs_f32(v_f32[32 * subtile + i]) for i in range(32)]
         for i in range_constexpr(32):
-            common[i] = abs_f32(tile[32 * subtile + i])
-        for i in range_constexpr(32):
-            total[4 * subtile + i // 8] = max_f32(total[4 * subtile + i // 8], common[i])
+            block_max[4 * subtile + i // 8] = max_f32(block_max[4 * subtile + i // 8], v_abs[i])
     for step in range_constexpr(2):
         for i in range_constexpr(8):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total[i], 1 << step)
-            total[i] = max_f32(total[i], other[0])
-    tile_2 = [None] * 8
-    for i in range_constexpr(8):
-        tile_2[i] = max_f32(total[i], Float32(0.0))
-    tile_3 = [None] * 8
-    common = [None] * 8
-    for i in range_constexpr(8):
-        common[i] = bits_f32(tile_2[i] * Float32(0.0022321429569274187))
-    for i in range_constexpr(8):
-        tile_3[i] = select_i32(common[i] <= Int32(0x400000), Int32(0), cutlass.min((common[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
+            other = shuffle_xor_f32(block_max[i], 1 << step)
+            block_max[i] = max_f32(block_max[i], other)
+    block_max_max = [max_f32(block_max[i], Float32(0.0)) for i in range(8)]
+    block_max_bits = [bits_f32(block_max_max[i] * Float32(0.0022321429569274187)) for i in range(8)]
+    exponent_field = [
+        select_i32(
+            block_max_bits[i] <= Int32(0x400000),
+            Int32(0),
+            cutlass.min((block_max_bits[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))
+        )
+        << Int32(23)
+        for i in range(8)
+    ]
     m_left_2 = by_row_shape0 - m0 - 8 * (lane >> 3)
     by_row_at = by_row + Int64(m0 + 8 * (lane >> 3)) * Int32(by_row_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
     for subtile in range_constexpr(2):
-        common_2 = [None] * 4
-        for i in range_constexpr(4):
-            common_2[i] = Int32(0x7F000000) - tile_3[4 * subtile + i]
-        common_3 = [None] * 4
-        for i in range_constexpr(4):
-            common_3[i] = cutlass.max(common_2[i], Int32(0x400000))
-        common_4 = [None] * 4
-        for i in range_constexpr(4):
-            common_4[i] = from_bits_i32(common_3[i])
-        by_row_out = [None] * 8
-        for i in range_constexpr(8):
-            by_row_out[i] = pack_e4m3(tile[32 * subtile + 4 * i] * common_4[i // 2], tile[32 * subtile + 4 * i + 1] * common_4[i // 2]) + (pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_4[i // 2], tile[32 * subtile + 4 * i + 3] * common_4[i // 2]) << 16)
+        exponent_field_difference = [Int32(0x7F000000) - exponent_field[4 * subtile + i] for i in range(4)]
+        exponent_field_max = [cutlass.max(exponent_field_difference[i], Int32(0x400000)) for i in range(4)]
+        multiplier = [from_bits_i32(exponent_field_max[i]) for i in range(4)]
+        by_row_out = [
+            pack_e4m3(
+                v_f32[32 * subtile + 4 * i] * multiplier[i // 2], v_f32[32 * subtile + 4 * i + 1] * multiplier[i // 2]
+            )
+            + (
+                pack_e4m3(
+                    v_f32[32 * subtile + 4 * i + 2] * multiplier[i // 2],
+                    v_f32[32 * subtile + 4 * i + 3] * multiplier[i // 2]
+                )
+                << 16
+            )
+            for i in range(8)
+        ]
         for i in range_constexpr(4):
             store_global_8_i32(
                 by_row_at + Int64(4 * subtile + i) * Int32(by_row_stride0),
                 by_row_out[2 * i : 2 * i + 2],
-                (4 * subtile + i) < m_left_2,
+                4 * subtile + i < m_left_2
             )
     sync_block()
-    tile_out = [None] * 8
-    for i in range_constexpr(8):
-        tile_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_3[i]), tile_2[i]), Float32(0.0))
+    tile_out = [
+        pack_e8m0(if_finite_f32(from_bits_i32(exponent_field[i]), block_max_max[i]), Float32(0.0)) for i in range(8)
+    ]
     row = shared + 64 * (lane >> 3) + 2 * warp + ((lane >> 2) & 1) + 16 * (lane >> 4)
     for i in range_constexpr(8):
         store_shared_1_i32(row + 8 * i, tile_out[i : i + 1])
@@ -205,58 +222,80 @@ def cast_kernel(
     store_global_8_i32(
         by_row_scales + Int64(m0 + lane) * Int32(by_row_scales_stride0) + Int64(n0 >> 5),
         scales,
-        (0 < (by_row_shape0 - m0 - lane)) & is_owner,
+        (by_row_shape0 - m0 - lane > 0) & is_owner
     )
-    total_2 = [Float32(float("nan"))] * 8
+
+    # > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
+    block_max_2 = [Float32(NAN)] * 8
     for subtile in range_constexpr(2):
-        common_2 = [None] * 32
+        # > cast_kernels.py:58: by_row[*batch, m, columns] = v
+        v_abs = [abs_f32(v_f32[32 * subtile + i]) for i in range(32)]
+
+        # > cast_kernels.py:60: by_column[*batch, m, columns] = v if h is None else transformed(v, h, m, n)
         for i in range_constexpr(32):
-            common_2[i] = abs_f32(tile[32 * subtile + i])
-        for i in range_constexpr(32):
-            total_2[i % 8] = max_f32(total_2[i % 8], common_2[i])
+            block_max_2[i % 8] = max_f32(block_max_2[i % 8], v_abs[i])
     for step in range_constexpr(2):
         for i in range_constexpr(8):
-            other = [None] * 1
-            other[0] = shuffle_xor_f32(total_2[i], 8 << step)
-            total_2[i] = max_f32(total_2[i], other[0])
-    tile_4 = [None] * 8
-    for i in range_constexpr(8):
-        tile_4[i] = max_f32(total_2[i], Float32(0.0))
-    tile_5 = [None] * 8
-    common_2 = [None] * 8
-    for i in range_constexpr(8):
-        common_2[i] = bits_f32(tile_4[i] * Float32(0.0022321429569274187))
-    for i in range_constexpr(8):
-        tile_5[i] = select_i32(common_2[i] <= Int32(0x400000), Int32(0), cutlass.min((common_2[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))) << Int32(23)
+            other = shuffle_xor_f32(block_max_2[i], 8 << step)
+            block_max_2[i] = max_f32(block_max_2[i], other)
+    block_max_max_2 = [max_f32(block_max_2[i], Float32(0.0)) for i in range(8)]
+    block_max_bits_2 = [bits_f32(block_max_max_2[i] * Float32(0.0022321429569274187)) for i in range(8)]
+    exponent_field_2 = [
+        select_i32(
+            block_max_bits_2[i] <= Int32(0x400000),
+            Int32(0),
+            cutlass.min((block_max_bits_2[i] + Int32(0x7FFFFF)) >> Int32(23), Int32(254))
+        )
+        << Int32(23)
+        for i in range(8)
+    ]
     m_left_3 = by_column_shape0 - m0 - 8 * (lane >> 3)
-    by_column_at = by_column + Int64(m0 + 8 * (lane >> 3)) * Int32(by_column_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
+    by_column_at = (
+        by_column + Int64(m0 + 8 * (lane >> 3)) * Int32(by_column_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp)
+    )
     for subtile in range_constexpr(2):
-        common_3 = [None] * 8
-        for i in range_constexpr(8):
-            common_3[i] = Int32(0x7F000000) - tile_5[i]
-        common_4 = [None] * 8
-        for i in range_constexpr(8):
-            common_4[i] = cutlass.max(common_3[i], Int32(0x400000))
-        common_5 = [None] * 8
-        for i in range_constexpr(8):
-            common_5[i] = from_bits_i32(common_4[i])
-        by_column_out = [None] * 8
-        for i in range_constexpr(8):
-            by_column_out[i] = pack_e4m3(tile[32 * subtile + 4 * i] * common_5[4 * (i % 2)], tile[32 * subtile + 4 * i + 1] * common_5[4 * (i % 2) + 1]) + (pack_e4m3(tile[32 * subtile + 4 * i + 2] * common_5[4 * (i % 2) + 2], tile[32 * subtile + 4 * i + 3] * common_5[4 * (i % 2) + 3]) << 16)
+        exponent_field_difference = [Int32(0x7F000000) - exponent_field_2[i] for i in range(8)]
+        exponent_field_max = [cutlass.max(exponent_field_difference[i], Int32(0x400000)) for i in range(8)]
+        multiplier = [from_bits_i32(exponent_field_max[i]) for i in range(8)]
+        by_column_out = [
+            pack_e4m3(
+                v_f32[32 * subtile + 4 * i] * multiplier[4 * (i % 2)],
+                v_f32[32 * subtile + 4 * i + 1] * multiplier[4 * (i % 2) + 1]
+            )
+            + (
+                pack_e4m3(
+                    v_f32[32 * subtile + 4 * i + 2] * multiplier[4 * (i % 2) + 2],
+                    v_f32[32 * subtile + 4 * i + 3] * multiplier[4 * (i % 2) + 3]
+                )
+                << 16
+            )
+            for i in range(8)
+        ]
         for i in range_constexpr(4):
             store_global_8_i32(
                 by_column_at + Int64(4 * subtile + i) * Int32(by_column_stride0),
                 by_column_out[2 * i : 2 * i + 2],
-                (4 * subtile + i) < m_left_3,
+                4 * subtile + i < m_left_3
             )
-    is_owner_2 = (lane - (lane & 7)) == 0
-    by_column_scales_out = [None] * 2
-    for i in range_constexpr(2):
-        by_column_scales_out[i] = pack_e8m0(if_finite_f32(from_bits_i32(tile_5[4 * i]), tile_4[4 * i]), if_finite_f32(from_bits_i32(tile_5[4 * i + 1]), tile_4[4 * i + 1])) + (pack_e8m0(if_finite_f32(from_bits_i32(tile_5[4 * i + 2]), tile_4[4 * i + 2]), if_finite_f32(from_bits_i32(tile_5[4 * i + 3]), tile_4[4 * i + 3])) << 16)
+    is_owner_2 = lane - (lane & 7) == 0
+    by_column_scales_out = [
+        pack_e8m0(
+            if_finite_f32(from_bits_i32(exponent_field_2[4 * i]), block_max_max_2[4 * i]),
+            if_finite_f32(from_bits_i32(exponent_field_2[4 * i + 1]), block_max_max_2[4 * i + 1])
+        )
+        + (
+            pack_e8m0(
+                if_finite_f32(from_bits_i32(exponent_field_2[4 * i + 2]), block_max_max_2[4 * i + 2]),
+                if_finite_f32(from_bits_i32(exponent_field_2[4 * i + 3]), block_max_max_2[4 * i + 3])
+            )
+            << 16
+        )
+        for i in range(2)
+    ]
     store_global_8_i32(
         by_column_scales + Int64(m0 >> 5) * Int32(by_column_scales_stride0) + Int64(n0 + 8 * (lane & 7) + 64 * warp),
         by_column_scales_out,
-        (0 < (by_column_shape0 - m0 - 8 * (lane >> 3))) & is_owner_2,
+        (by_column_shape0 - m0 - 8 * (lane >> 3) > 0) & is_owner_2
     )
 
 
@@ -265,20 +304,9 @@ def cast_kernel(
 
 @cute.jit
 def cast(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    by_row_shape0: Int32,
-    by_row: Int64,
-    by_row_stride0: Int64,
-    by_row_scales: Int64,
-    by_row_scales_stride0: Int64,
-    by_column_shape0: Int32,
-    by_column: Int64,
-    by_column_stride0: Int64,
-    by_column_scales: Int64,
-    by_column_scales_stride0: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, by_row_shape0: Int32, by_row: Int64,
+    by_row_stride0: Int64, by_row_scales: Int64, by_row_scales_stride0: Int64, by_column_shape0: Int32,
+    by_column: Int64, by_column_stride0: Int64, by_column_scales: Int64, by_column_scales_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     cast_kernel(

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -29,17 +30,21 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     return [kind(result) for kind in kinds]
 
 
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+
+
 def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def load_global_4_i32(address, valid):
@@ -122,7 +127,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -130,16 +135,12 @@ def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
-def tma_load_2_2(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [$1, {$3, $4}], [$2], 3;"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def set_registers_232_increase():
@@ -150,7 +151,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_256_f16_f16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n256_f16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(128)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 " + sums
     return ptx(text + ", $128, $129, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -164,7 +170,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_2(barrier, lane, condition):
+def mbarrier_arrive_if_2_blocks(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 2, $2;
@@ -198,7 +204,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -206,7 +212,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -216,24 +222,21 @@ def tma_store_2(tensor_map, source, *coordinates):
 
 @cute.kernel
 def prepare_a(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    c_shape0: Int32,
-    a_f16: Int64,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride0: Int64,
+    c_shape0: Int32, a_f16: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape0, a_shape1, a, a_stride0, a_scales, a_scales_stride0)
     ptx("", c_shape0, a_f16)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:13: acc += a[m, k] @ b[n, k].T
     k_tiles = a_shape1 >> 8
     item = block
     rest = floordiv_plain(item, k_tiles)
@@ -244,14 +247,13 @@ def prepare_a(
     m_left = a_shape0 - m0 - warp
     a_at = a + Int64(m0 + warp) * Int32(a_stride0) + Int64((k0 >> 1) + 4 * lane)
     for i in range_constexpr(4):
-        a_tile[i : i + 1] = load_global_4_i32(a_at + Int64(4 * i) * Int32(a_stride0), (4 * i) < m_left)
+        a_tile[i : i + 1] = load_global_4_i32(a_at + Int64(4 * i) * Int32(a_stride0), 4 * i < m_left)
     a_scales_tile = [None] * 4
     m_left_2 = a_shape0 - m0 - warp
     a_scales_at = a_scales + Int64(m0 + warp) * Int32(a_scales_stride0) + Int64((k0 >> 4) + (lane >> 1))
     for i in range_constexpr(4):
         a_scales_tile[i : i + 1] = load_global_1_i32(
-            a_scales_at + Int64(4 * i) * Int32(a_scales_stride0),
-            (4 * i) < m_left_2,
+            a_scales_at + Int64(4 * i) * Int32(a_scales_stride0), 4 * i < m_left_2
         )
     scales = [None] * 4
     for i in range_constexpr(4):
@@ -259,32 +261,26 @@ def prepare_a(
     decoded = [None] * 16
     for i in range_constexpr(4):
         decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(a_tile[i], scales[i])
-    a_f16_out = [None] * 16
-    for i in range_constexpr(16):
-        a_f16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
+    a_f16_out = [
+        pick_bytes(
+            decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * (i // 2 % 2) + 21520
+        )
+        for i in range(16)
+    ]
     m_left_3 = c_shape0 - m0 - warp
     a_f16_at = a_f16 + (m0 + warp) * (2 * Int64(a_shape1)) + 2 * Int64(k0 + 8 * lane)
     for i in range_constexpr(4):
-        store_global_16_i32(
-            a_f16_at + (4 * i) * (2 * Int64(a_shape1)),
-            a_f16_out[4 * i : 4 * i + 4],
-            (4 * i) < m_left_3,
-        )
+        store_global_16_i32(a_f16_at + 4 * i * (2 * Int64(a_shape1)), a_f16_out[4 * i : 4 * i + 4], 4 * i < m_left_3)
 
 
 @cute.kernel
 def prepare_b(
-    a_shape1: Int32,
-    b_shape0: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    b_f16: Int64,
+    a_shape1: Int32, b_shape0: Int32, b: Int64, b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64, b_f16: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, b_shape0, b, b_stride0, b_scales, b_scales_stride0)
     ptx("", b_f16)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
@@ -301,14 +297,13 @@ def prepare_b(
     n_left = b_shape0 - n0 - warp
     b_at = b + Int64(n0 + warp) * Int32(b_stride0) + Int64((k0 >> 1) + 4 * lane)
     for i in range_constexpr(4):
-        b_tile[i : i + 1] = load_global_4_i32(b_at + Int64(4 * i) * Int32(b_stride0), (4 * i) < n_left)
+        b_tile[i : i + 1] = load_global_4_i32(b_at + Int64(4 * i) * Int32(b_stride0), 4 * i < n_left)
     b_scales_tile = [None] * 4
     n_left_2 = b_shape0 - n0 - warp
     b_scales_at = b_scales + Int64(n0 + warp) * Int32(b_scales_stride0) + Int64((k0 >> 4) + (lane >> 1))
     for i in range_constexpr(4):
         b_scales_tile[i : i + 1] = load_global_1_i32(
-            b_scales_at + Int64(4 * i) * Int32(b_scales_stride0),
-            (4 * i) < n_left_2,
+            b_scales_at + Int64(4 * i) * Int32(b_scales_stride0), 4 * i < n_left_2
         )
     scales = [None] * 4
     for i in range_constexpr(4):
@@ -316,35 +311,61 @@ def prepare_b(
     decoded = [None] * 16
     for i in range_constexpr(4):
         decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i], scales[i])
-    b_f16_out = [None] * 16
-    for i in range_constexpr(16):
-        b_f16_out[i] = pick_bytes(decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * ((i // 2) % 2) + 21520)
+    b_f16_out = [
+        pick_bytes(
+            decoded[2 * (i % 2) + 4 * (i // 4)], decoded[2 * (i % 2) + 4 * (i // 4) + 1], 8738 * (i // 2 % 2) + 21520
+        )
+        for i in range(16)
+    ]
     b_f16_at = b_f16 + (n0 + warp) * (2 * Int64(a_shape1)) + 2 * Int64(k0 + 8 * lane)
     for i in range_constexpr(4):
-        store_global_16_i32(b_f16_at + (4 * i) * (2 * Int64(a_shape1)), b_f16_out[4 * i : 4 * i + 4], True)
+        store_global_16_i32(b_f16_at + 4 * i * (2 * Int64(a_shape1)), b_f16_out[4 * i : 4 * i + 4], True)
+
+
+def tile_origin(item, n_tiles, m_tiles, rank):
+    """Where the tiles of a work item start."""
+    band = 8 * floordiv_plain(item, 8 * n_tiles)
+    height = cutlass.min(m_tiles - band, 8)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 256 * column
+    m0 = 256 * row + 128 * rank
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
 
 
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_f16_map: cute.CopyAtom,
-    b_f16_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_f16_map: cute.CopyAtom, b_f16_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32,
+    c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
+
+    BARRIERS = 229376
+    B_F16_IN_SLOT = 16384
+    C_STAGING = 196608
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 49152
+    STAGES = 4
+
+    # From byte 0 of shared memory, 4 slots of 49152 bytes: a_f16 at 0, b_f16 at 16384.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 49152 bytes: a_f16 at 0, b_f16 at 16384.
-    full = shared + 229376
-    empty = full + 32
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -357,44 +378,44 @@ def matmul_kernel(
                 mbarrier_init(empty + 8 * i, 16)
             mbarrier_publish()
     sync_cluster()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load a_f16 and b_f16.
         if warp == 8:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 255) >> 8
                 n_tiles = c_shape1 >> 8
                 for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-                    band = 8 * floordiv_plain(item, 8 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 8)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 256 * column
-                    m0 = 256 * row + 128 * rank
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 49152 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 49152)
-                        tma_load_2_1(slot, map_address(a_f16_map), barrier, 64 * k, m0)
-                        tma_load_2_2(
-                            slot + 16384 * rank + 16384,
+                        mbarrier_expect(barrier, SLOT_BYTES)
+                        tma_load_2d(slot, map_address(a_f16_map), barrier, 64 * k, m0)
+                        tma_load_2d_multicast2(
+                            slot + 16384 * rank + B_F16_IN_SLOT,
                             map_address(b_f16_map),
                             barrier,
                             64 * k,
-                            n0 + 128 * rank,
+                            n0 + 128 * rank
                         )
-                        phase = select_i32(stage == 3, phase ^ 1, phase)
-                        stage = select_i32(stage == 3, 0, stage + 1)
-                for last in cutlass.range(4, unroll=1):
+                        phase, stage = advance(phase, stage, STAGES)
+
+                # The block must outlive the arrivals that are still on their way to it.
+                for last in cutlass.range(STAGES, unroll=1):
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -402,59 +423,62 @@ def matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 255) >> 8
         n_tiles = c_shape1 >> 8
         for item in cutlass.range(block >> 1, m_tiles * n_tiles, (processors + 1) >> 1, unroll=1):
-            band = 8 * floordiv_plain(item, 8 * n_tiles)
-            height = cutlass.min(m_tiles - band, 8)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 256 * column
-            m0 = 256 * row + 128 * rank
+            m0, n0 = tile_origin(item, n_tiles, m_tiles, rank)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             acc = [Float32(0.0)] * 128
-            kept = [Int32(-1)] * 1
+            kept = Int32(-1)
             k_iterations = a_shape1 >> 6
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 49152 * stage
+                slot = shared + stage * SLOT_BYTES
                 wgmma_fence()
-                a_f16_descriptor = Int64((slot >> 4) & 16383) + 512 * (warp >> 2)
-                b_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                a_f16_descriptor = descriptor(slot) + 512 * (warp >> 2)
+                b_f16_descriptor = descriptor(slot, B_F16_IN_SLOT)
                 for step in range_constexpr(4):
-                    acc = wgmma_256_f16_f16(
-                        acc,
-                        a_f16_descriptor + 2 * step + 0x4000004000010000,
-                        b_f16_descriptor + 2 * step + 0x4000004000010000,
+                    acc = wgmma_n256_f16(
+                        acc, a_f16_descriptor + 2 * step + K_MAJOR_128, b_f16_descriptor + 2 * step + K_MAJOR_128
                     )
                 wgmma_commit()
                 wgmma_wait_1()
-                mbarrier_arrive_if_2(empty + 8 * kept[0], lane, (-1) < kept[0])
+                mbarrier_arrive_if_2_blocks(empty + 8 * kept, lane, kept > -1)
                 in_use = stage
-                phase = select_i32(stage == 3, phase ^ 1, phase)
-                stage = select_i32(stage == 3, 0, stage + 1)
-                kept[0] = in_use
+                phase, stage = advance(phase, stage, STAGES)
+
+                # > kernel.py:12: for k in tw.loop(a.shape[1]):
+                kept = in_use
             wgmma_wait_0()
             acc = pin(acc)
-            mbarrier_arrive_if_2(empty + 8 * kept[0], lane, (-1) < kept[0])
-            staging = shared + 4096 * warp + 196608
+            mbarrier_arrive_if_2_blocks(empty + 8 * kept, lane, kept > -1)
+
+            # > kernel.py:14: c[m, n] = acc
+            staging = shared + 4096 * warp + C_STAGING
             tma_store_wait_0()
-            row_2 = staging + 128 * (lane & 15)
+            row = staging + 128 * (lane & 15)
             for subtile in range_constexpr(4):
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_bf16(acc[32 * subtile + 2 * i] * Float32(268435456.0), acc[32 * subtile + 2 * i + 1] * Float32(268435456.0))
+                c_out = [
+                    pack_bf16(
+                        acc[32 * subtile + 2 * i] * Float32(268435456.0),
+                        acc[32 * subtile + 2 * i + 1] * Float32(268435456.0)
+                    )
+                    for i in range(16)
+                ]
                 tma_store_wait_1()
                 sync_warp()
                 for i in range_constexpr(4):
-                    store_matrix_4(
-                        row_2 + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)),
-                        c_out[4 * i : 4 * i + 4],
+                    store_matrix_x4(
+                        row + 2048 * (subtile % 2) + 16 * ((2 * i + (lane >> 4)) ^ (lane & 7)), c_out[4 * i : 4 * i + 4]
                     )
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(map_address(c_map), staging + 2048 * (subtile % 2), n0 + 64 * subtile, m0 + 16 * warp)
+                    tma_store_2d(map_address(c_map), staging + 2048 * (subtile % 2), n0 + 64 * subtile, m0 + 16 * warp)
         tma_store_wait_0()
 
 
@@ -464,7 +488,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -473,56 +498,33 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    b_shape0: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    a_f16: Int64,
-    b_f16: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, a_scales: Int64, a_scales_stride0: Int64,
+    b_shape0: Int32, b: Int64, b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64, c_shape0: Int32,
+    c_shape1: Int32, c: Int64, c_stride0: Int64, a_f16: Int64, b_f16: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # a_f16 is a workspace of (2 * Int64(a_shape1)) * c_shape0 bytes.
-    # b_f16 is a workspace of (2 * Int64(a_shape1)) * c_shape1 bytes.
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128
-    )
+    # a_f16 is a workspace of 2 * Int64(a_shape1) * c_shape0 bytes.
+    # b_f16 is a workspace of 2 * Int64(a_shape1) * c_shape1 bytes.
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(64, 16), swizzle=128)
     a_f16_map = tensor_map(
         a_f16, cutlass.Uint16, (a_shape1, c_shape0), (2 * Int64(a_shape1),), box=(64, 128), swizzle=128
     )
     b_f16_map = tensor_map(
         b_f16, cutlass.Uint16, (a_shape1, c_shape1), (2 * Int64(a_shape1),), box=(64, 128), swizzle=128
     )
-    prepare_a(
-        a_shape0, a_shape1, a, a_stride0, a_scales, a_scales_stride0, c_shape0, a_f16
-    ).launch(
+    prepare_a(a_shape0, a_shape1, a, a_stride0, a_scales, a_scales_stride0, c_shape0, a_f16).launch(
         grid=(((c_shape0 + 15) >> 4) * (a_shape1 >> 8), 1, 1),
         block=(128, 1, 1),
         smem=0,
         use_pdl=False,
     )
-    prepare_b(
-        a_shape1, b_shape0, b, b_stride0, b_scales, b_scales_stride0, b_f16
-    ).launch(
+    prepare_b(a_shape1, b_shape0, b, b_stride0, b_scales, b_scales_stride0, b_f16).launch(
         grid=((c_shape1 >> 4) * (a_shape1 >> 8), 1, 1),
         block=(128, 1, 1),
         smem=0,
         use_pdl=True,
     )
-    matmul_kernel(
-        c_map, a_f16_map, b_f16_map, a_shape1, c_shape0, c_shape1, processors
-    ).launch(
+    matmul_kernel(c_map, a_f16_map, b_f16_map, a_shape1, c_shape0, c_shape1, processors).launch(
         grid=(2 * cutlass.min(((c_shape0 + 255) >> 8) * (c_shape1 >> 8), (processors + 1) >> 1), 1, 1),
         block=(384, 1, 1),
         cluster=(2, 1, 1),

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -29,17 +30,21 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     return [kind(result) for kind in kinds]
 
 
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+
+
 def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def load_global_4_i32(address, valid):
@@ -118,16 +123,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_3_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def set_registers_232_increase():
@@ -146,7 +147,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_128_f16_f16_a_registers(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n128_f16_a_registers(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(64)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 " + sums
     return ptx(text + ", {$64, $65, $66, $67}, $68, 1, 1, 1, 0;", *a, b, updates=acc)
@@ -160,7 +166,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_1(barrier, lane, condition):
+def mbarrier_arrive_if(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 1, $2;
@@ -218,7 +224,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -226,7 +232,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_3(tensor_map, source, *coordinates):
+def tma_store_3d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$2, $3, $4}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -236,26 +242,21 @@ def tma_store_3(tensor_map, source, *coordinates):
 
 @cute.kernel
 def prepare_a(
-    a_shape1: Int32,
-    a_shape2: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_stride1: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    a_scales_stride1: Int64,
-    c_shape1: Int32,
-    a_f16: Int64,
+    a_shape1: Int32, a_shape2: Int32, a: Int64, a_stride0: Int64, a_stride1: Int64, a_scales: Int64,
+    a_scales_stride0: Int64, a_scales_stride1: Int64, c_shape1: Int32, a_f16: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, a_shape2, a, a_stride0, a_stride1, a_scales)
     ptx("", a_scales_stride0, a_scales_stride1, c_shape1, a_f16)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:14: gate += x @ b1[batch, n, k].T
     m_tiles = (c_shape1 + 15) >> 4
     k_tiles = a_shape2 >> 8
     item = block
@@ -266,54 +267,94 @@ def prepare_a(
     k0 = 256 * k_tile
     m0 = 16 * m_tile
     batch = rest_2
+
+    # > kernel.py:13: x = a[batch, m, k]
     a_tile = [None] * 4
     m_left = a_shape1 - m0 - (lane >> 3) - 4 * warp
-    a_at = a + Int64(batch) * Int32(a_stride0) + Int64(m0 + (lane >> 3) + 4 * warp) * Int32(a_stride1) + Int64((k0 >> 1) + 4 * (lane & 3) + 64 * ((lane >> 2) & 1))
+    a_at = (
+        a + Int64(batch) * Int32(a_stride0) + Int64(m0 + (lane >> 3) + 4 * warp) * Int32(a_stride1)
+        + Int64((k0 >> 1) + 4 * (lane & 3) + 64 * ((lane >> 2) & 1))
+    )
     for i in range_constexpr(4):
-        a_tile[i : i + 1] = load_global_4_i32(a_at + 16 * i, 0 < m_left)
+        a_tile[i : i + 1] = load_global_4_i32(a_at + 16 * i, m_left > 0)
     a_scales_tile = [None] * 4
     m_left_2 = a_shape1 - m0 - (lane >> 3) - 4 * warp
-    a_scales_at = a_scales + ((lane >> 1) & 1) + 4 * ((((m0 >> 2) + warp) >> 3) & 3) + 64 * (((m0 >> 2) + warp) & 7) + 16 * (lane >> 3) + Int64(batch) * Int32(a_scales_stride0) + Int64(((m0 >> 2) + warp) >> 5) * Int32(a_scales_stride1) + 512 * Int64((k0 >> 6) + 2 * ((lane >> 2) & 1))
+    a_scales_at = (
+        a_scales + ((lane >> 1) & 1) + 4 * ((((m0 >> 2) + warp) >> 3) & 3) + 64 * (((m0 >> 2) + warp) & 7)
+        + 16 * (lane >> 3) + Int64(batch) * Int32(a_scales_stride0)
+        + Int64(((m0 >> 2) + warp) >> 5) * Int32(a_scales_stride1) + 512 * Int64((k0 >> 6) + 2 * ((lane >> 2) & 1))
+    )
     for i in range_constexpr(4):
-        a_scales_tile[i : i + 1] = load_global_1_i32(a_scales_at + 2 * (i % 2) + 512 * (i // 2), 0 < m_left_2)
+        a_scales_tile[i : i + 1] = load_global_1_i32(a_scales_at + 2 * (i % 2) + 512 * (i // 2), m_left_2 > 0)
+
+    # > kernel.py:14: gate += x @ b1[batch, n, k].T
     scales = [None] * 4
     for i in range_constexpr(4):
         scales[i] = spread_scale_ue4m3_f16(a_scales_tile[i])
     x = [None] * 16
     for i in range_constexpr(4):
         x[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(a_tile[i], scales[i])
-    a_f16_out = [None] * 16
-    for i in range_constexpr(16):
-        a_f16_out[i] = x[i // 4 + 4 * (i % 4)]
+    a_f16_out = [x[i // 4 + 4 * (i % 4)] for i in range(16)]
     m_left_3 = c_shape1 - m0 - (lane >> 3) - 4 * warp
-    a_f16_at = a_f16 + 64 * (lane & 3) + batch * ((2 * Int64(a_shape2)) * c_shape1) + (m0 + (lane >> 3) + 4 * warp) * (2 * Int64(a_shape2)) + 256 * Int64((k0 >> 7) + ((lane >> 2) & 1))
+    a_f16_at = (
+        a_f16 + 64 * (lane & 3) + batch * (2 * Int64(a_shape2) * c_shape1)
+        + (m0 + (lane >> 3) + 4 * warp) * (2 * Int64(a_shape2)) + 256 * Int64((k0 >> 7) + ((lane >> 2) & 1))
+    )
     for i in range_constexpr(4):
-        store_global_16_i32(a_f16_at + 16 * i, a_f16_out[4 * i : 4 * i + 4], 0 < m_left_3)
+        store_global_16_i32(a_f16_at + 16 * i, a_f16_out[4 * i : 4 * i + 4], m_left_3 > 0)
+
+
+def tile_origin(item, m_tiles, n_tiles):
+    """Where the tiles of a work item start."""
+    plane = floordiv_plain(item, m_tiles * n_tiles)
+    place = item - plane * (m_tiles * n_tiles)
+    column = floordiv_plain(place, m_tiles)
+    row = place - column * m_tiles
+    n0 = 128 * column
+    m0 = 128 * row
+    batch = plane
+    return batch, m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
 
 
 @cute.kernel
 def gated_matmul_kernel(
-    c_map: cute.CopyAtom,
-    b1_map: cute.CopyAtom,
-    b1_scales_map: cute.CopyAtom,
-    b2_map: cute.CopyAtom,
-    b2_scales_map: cute.CopyAtom,
-    a_f16_map: cute.CopyAtom,
-    a_shape2: Int32,
-    c_shape1: Int32,
-    c_shape2: Int32,
+    c_map: cute.CopyAtom, b1_map: cute.CopyAtom, b1_scales_map: cute.CopyAtom, b2_map: cute.CopyAtom,
+    b2_scales_map: cute.CopyAtom, a_f16_map: cute.CopyAtom, a_shape2: Int32, c_shape1: Int32, c_shape2: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape2, c_shape1, c_shape2)
+
+    B1_IN_SLOT = 32768
+    B1_SCALES_IN_SLOT = 49152
+    B2_IN_SLOT = 40960
+    B2_SCALES_IN_SLOT = 50176
+    BARRIERS = 204800
+    C_STAGING = 65536
+    EXPECTED_BYTES = 18432
+    EXPECTED_BYTES_2 = 32768
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    MAILBOX_BARRIER = 204864
+    SLOT_BYTES = 51200
+    STAGES = 4
+
+    # From byte 0 of shared memory, 4 slots of 51200 bytes: a_f16 at 0, b1 at 32768, b2 at 40960, b1_scales at 49152,
+    # b2_scales at 50176.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     rank = block & 1
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 51200 bytes: a_f16 at 0, b1 at 32768, b2 at 40960, b1_scales at 49152, b2_scales at 50176.
-    full = shared + 204800
-    empty = full + 32
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -327,68 +368,64 @@ def gated_matmul_kernel(
             for i in range_constexpr(4):
                 mbarrier_init(full + 8 * i, 2)
                 mbarrier_init(empty + 8 * i, 8)
-            mbarrier_init(shared + 204864, 1)
+            mbarrier_init(shared + MAILBOX_BARRIER, 1)
             mbarrier_publish()
     sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         set_registers_40()
+
         # Warp 8: load b1 and b2.
         if warp == 8:
             with cute.arch.elect_one():
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
                 m_tiles = (c_shape1 + 127) >> 7
                 n_tiles = c_shape2 >> 7
                 item = block >> 1
-                plane = floordiv_plain(item, m_tiles * n_tiles)
-                place = item - plane * (m_tiles * n_tiles)
-                column = floordiv_plain(place, m_tiles)
-                n0 = 128 * column
-                batch = plane
+                batch, m0, n0 = tile_origin(item, m_tiles, n_tiles)
+
+                # > kernel.py:12: for k in tw.loop(a.shape[2]):
                 k_iterations = a_shape2 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    slot = shared + 51200 * stage
+                    # > kernel.py:14: gate += x @ b1[batch, n, k].T
+                    slot = shared + stage * SLOT_BYTES
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 18432)
-                    tma_load_3_1(slot + 32768, map_address(b1_map), barrier, 64 * k, n0, batch)
-                    tma_load_3_1(slot + 49152, map_address(b1_scales_map), barrier, 256 * k, n0 >> 7, batch)
-                    tma_load_3_1(slot + 40960, map_address(b2_map), barrier, 64 * k, n0, batch)
-                    tma_load_3_1(slot + 50176, map_address(b2_scales_map), barrier, 256 * k, n0 >> 7, batch)
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    mbarrier_expect(barrier, EXPECTED_BYTES)
+                    tma_load_3d(slot + B1_IN_SLOT, map_address(b1_map), barrier, 64 * k, n0, batch)
+                    tma_load_3d(slot + B1_SCALES_IN_SLOT, map_address(b1_scales_map), barrier, 256 * k, n0 >> 7, batch)
+                    tma_load_3d(slot + B2_IN_SLOT, map_address(b2_map), barrier, 64 * k, n0, batch)
+                    tma_load_3d(slot + B2_SCALES_IN_SLOT, map_address(b2_scales_map), barrier, 256 * k, n0 >> 7, batch)
+                    phase, stage = advance(phase, stage, STAGES)
+
         # Warp 9: load a_f16.
         if warp == 9:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
                 m_tiles = (c_shape1 + 127) >> 7
                 n_tiles = c_shape2 >> 7
                 item = block >> 1
-                plane = floordiv_plain(item, m_tiles * n_tiles)
-                place = item - plane * (m_tiles * n_tiles)
-                column = floordiv_plain(place, m_tiles)
-                row = place - column * m_tiles
-                m0 = 128 * row
-                batch = plane
+                batch, m0, n0 = tile_origin(item, m_tiles, n_tiles)
+
+                # > kernel.py:12: for k in tw.loop(a.shape[2]):
                 k_iterations = a_shape2 >> 7
                 for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
-                    slot = shared + 51200 * stage
+                    # > kernel.py:14: gate += x @ b1[batch, n, k].T
+                    slot = shared + stage * SLOT_BYTES
                     mbarrier_wait(empty + 8 * stage, phase ^ 1)
                     barrier = full + 8 * stage
-                    mbarrier_expect(barrier, 32768)
+                    mbarrier_expect(barrier, EXPECTED_BYTES_2)
                     for panel in range_constexpr(2):
-                        tma_load_3_1(
-                            slot + 16384 * panel,
-                            map_address(a_f16_map),
-                            barrier,
-                            64 * k + 32 * panel,
-                            m0,
-                            batch,
+                        tma_load_3d(
+                            slot + 16384 * panel, map_address(a_f16_map), barrier, 64 * k + 32 * panel, m0, batch
                         )
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
+                    phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 7: compute.
         set_registers_232_increase()
@@ -396,79 +433,76 @@ def gated_matmul_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:10: for batch, m, n in tw.grid(tw.each(c.shape[0]), c.shape[1], c.shape[2]):
         m_tiles = (c_shape1 + 127) >> 7
         n_tiles = c_shape2 >> 7
         item = block >> 1
-        plane = floordiv_plain(item, m_tiles * n_tiles)
-        place = item - plane * (m_tiles * n_tiles)
-        column = floordiv_plain(place, m_tiles)
-        row = place - column * m_tiles
-        n0 = 128 * column
-        m0 = 128 * row
-        batch = plane
+        batch, m0, n0 = tile_origin(item, m_tiles, n_tiles)
+
+        # > kernel.py:12: for k in tw.loop(a.shape[2]):
         gate = [Float32(0.0)] * 64
         up = [Float32(0.0)] * 64
-        kept = [Int32(-1)] * 1
+        kept = Int32(-1)
         k_iterations = a_shape2 >> 7
         for k in cutlass.range((k_iterations * rank) >> 1, (k_iterations * (rank + 1)) >> 1, unroll=1):
+            # > kernel.py:14: gate += x @ b1[batch, n, k].T
             mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 51200 * stage
+            slot = shared + stage * SLOT_BYTES
             b1_tile = [None] * 8
-            row_2 = slot + 1024 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
+            row = slot + 1024 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
             for i in range_constexpr(2):
-                b1_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_2 + 512 * i + 32768)
+                b1_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 512 * i + B1_IN_SLOT)
             b1_scales_tile = [None] * 2
-            row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
+            row_2 = (
+                slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
+            )
             for i in range_constexpr(2):
-                b1_scales_tile[i : i + 1] = load_shared_2_i32(row_3 + 128 * i + 49152)
+                b1_scales_tile[i : i + 1] = load_shared_2_i32(row_2 + 128 * i + B1_SCALES_IN_SLOT)
             scales = [None] * 2
             for i in range_constexpr(2):
                 scales[i] = spread_scale_ue4m3_f16(b1_scales_tile[i])
             decoded = [None] * 16
             for i in range_constexpr(4):
                 decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b1_tile[i // 2 + 4 * (i % 2)], scales[i % 2])
-            n_fragments = [None] * 16
-            for i in range_constexpr(16):
-                n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+            n_fragments = [decoded[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
             wgmma_fence()
-            a_f16_descriptor = Int64((slot >> 4) & 16383)
+            a_f16_descriptor = descriptor(slot)
             for step in range_constexpr(4):
-                gate = wgmma_128_f16_f16_a_registers(
-                    gate,
-                    n_fragments[4 * step : 4 * step + 4],
-                    a_f16_descriptor + 2 * step + 0x4000004000010000,
+                gate = wgmma_n128_f16_a_registers(
+                    gate, n_fragments[4 * step : 4 * step + 4], a_f16_descriptor + 2 * step + K_MAJOR_128
                 )
             wgmma_commit()
             wgmma_wait_1()
-            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+            mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
             scales_2 = [None] * 2
             for i in range_constexpr(2):
                 scales_2[i] = spread_scale_ue4m3_f16(b1_scales_tile[i] >> 8)
             decoded_2 = [None] * 16
             for i in range_constexpr(4):
                 decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b1_tile[i // 2 + 4 * (i % 2) + 2], scales_2[i % 2])
-            n_fragments_2 = [None] * 16
-            for i in range_constexpr(16):
-                n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+            n_fragments_2 = [decoded_2[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
             wgmma_fence()
-            a_f16_descriptor_2 = Int64((slot >> 4) & 16383)
+            a_f16_descriptor_2 = descriptor(slot)
             for step in range_constexpr(4):
-                gate = wgmma_128_f16_f16_a_registers(
-                    gate,
-                    n_fragments_2[4 * step : 4 * step + 4],
-                    a_f16_descriptor_2 + 2 * step + 0x4000004000010400,
+                gate = wgmma_n128_f16_a_registers(
+                    gate, n_fragments_2[4 * step : 4 * step + 4], a_f16_descriptor_2 + 2 * step + K_MAJOR_128 + 1024
                 )
             wgmma_commit()
             wgmma_wait_1()
+
+            # > kernel.py:15: up += x @ b2[batch, n, k].T
             b2_tile = [None] * 8
-            row_4 = slot + 1024 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
+            row_3 = slot + 1024 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
             for i in range_constexpr(2):
-                b2_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_4 + 512 * i + 40960)
+                b2_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row_3 + 512 * i + B2_IN_SLOT)
             b2_scales_tile = [None] * 2
-            row_5 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
+            row_4 = (
+                slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * ((lane >> 1) & 1) + 2 * (lane & 1) + 4 * (warp >> 1)
+            )
             for i in range_constexpr(2):
-                b2_scales_tile[i : i + 1] = load_shared_2_i32(row_5 + 128 * i + 50176)
-            a_f16_descriptor_3 = Int64((slot >> 4) & 16383)
+                b2_scales_tile[i : i + 1] = load_shared_2_i32(row_4 + 128 * i + B2_SCALES_IN_SLOT)
+            a_f16_descriptor_3 = descriptor(slot)
             for subtile in range_constexpr(2):
                 scales_3 = [None] * 2
                 for i in range_constexpr(2):
@@ -476,59 +510,62 @@ def gated_matmul_kernel(
                 decoded_3 = [None] * 16
                 for i in range_constexpr(4):
                     decoded_3[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                        b2_tile[2 * subtile + i // 2 + 4 * (i % 2)],
-                        scales_3[i % 2],
+                        b2_tile[2 * subtile + i // 2 + 4 * (i % 2)], scales_3[i % 2]
                     )
-                n_fragments_3 = [None] * 16
-                for i in range_constexpr(16):
-                    n_fragments_3[i] = decoded_3[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                n_fragments_3 = [decoded_3[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                 wgmma_fence()
                 for step in range_constexpr(4):
-                    up = wgmma_128_f16_f16_a_registers(
+                    up = wgmma_n128_f16_a_registers(
                         up,
                         n_fragments_3[4 * step : 4 * step + 4],
-                        a_f16_descriptor_3 + 2 * step + 1024 * subtile + 0x4000004000010000,
+                        a_f16_descriptor_3 + 2 * step + 1024 * subtile + K_MAJOR_128
                     )
                 wgmma_commit()
                 wgmma_wait_1()
             in_use = stage
-            phase = select_i32(stage == 3, phase ^ 1, phase)
-            stage = select_i32(stage == 3, 0, stage + 1)
-            kept[0] = in_use
+            phase, stage = advance(phase, stage, STAGES)
+
+            # > kernel.py:12: for k in tw.loop(a.shape[2]):
+            kept = in_use
         wgmma_wait_0()
         gate = pin(gate)
         up = pin(up)
-        mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+        mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
         mailbox = shared + 16 * thread
         if warp == 0:
             with cute.arch.elect_one():
-                mbarrier_expect(shared + 204864, 65536)
+                mbarrier_expect(shared + MAILBOX_BARRIER, 65536)
+
         # The rings become mailboxes once every block has left the loop.
+        # > kernel.py:12: for k in tw.loop(a.shape[2]):
         sync_cluster()
         gate_2 = [Float32(0.0)] * 32
         for owner in range_constexpr(2):
             if rank == owner:
-                for i in range_constexpr(32):
-                    gate_2[i] = gate[32 * owner + i]
+                gate_2 = [gate[32 * owner + i] for i in range(32)]
             else:
                 box = mailbox + 32768 * ((rank - owner + 1) & 1)
                 for i in range_constexpr(8):
-                    st_async(box + 4096 * i, shared + 204864, owner, gate[32 * owner + 4 * i : 32 * owner + 4 * i + 4])
+                    st_async(
+                        box + 4096 * i,
+                        shared + MAILBOX_BARRIER,
+                        owner,
+                        gate[32 * owner + 4 * i : 32 * owner + 4 * i + 4]
+                    )
         up_2 = [Float32(0.0)] * 32
         for owner in range_constexpr(2):
             if rank == owner:
-                for i in range_constexpr(32):
-                    up_2[i] = up[32 * owner + i]
+                up_2 = [up[32 * owner + i] for i in range(32)]
             else:
                 box = mailbox + 32768 * ((rank - owner + 1) & 1)
                 for i in range_constexpr(8):
                     st_async(
                         box + 4096 * i + 32768,
-                        shared + 204864,
+                        shared + MAILBOX_BARRIER,
                         owner,
-                        up[32 * owner + 4 * i : 32 * owner + 4 * i + 4],
+                        up[32 * owner + 4 * i : 32 * owner + 4 * i + 4]
                     )
-        mbarrier_wait(shared + 204864, 0)
+        mbarrier_wait(shared + MAILBOX_BARRIER, 0)
         for i in range_constexpr(8):
             theirs = load_shared_16_f32(mailbox + 4096 * i)
             for j in range_constexpr(4):
@@ -537,23 +574,31 @@ def gated_matmul_kernel(
             theirs = load_shared_16_f32(mailbox + 4096 * i + 32768)
             for j in range_constexpr(4):
                 up_2[4 * i + j] = up_2[4 * i + j] + theirs[j]
-        staging = shared + 4096 * warp + 65536
+
+        # > kernel.py:16: c[batch, m, n] = gate * tw.sigmoid(gate) * up
+        staging = shared + 4096 * warp + C_STAGING
         tma_store_wait_0()
-        common = [None] * 32
-        for i in range_constexpr(32):
-            common[i] = gate_2[i] * Float32(268435456.0)
-        c_out = [None] * 16
-        for i in range_constexpr(16):
-            c_out[i] = pack_f16((common[2 * i] * sigmoid_f32(common[2 * i])) * (up_2[2 * i] * Float32(268435456.0)), (common[2 * i + 1] * sigmoid_f32(common[2 * i + 1])) * (up_2[2 * i + 1] * Float32(268435456.0)))
+
+        # > kernel.py:12: for k in tw.loop(a.shape[2]):
+        gate_scaled = [gate_2[i] * Float32(268435456.0) for i in range(32)]
+
+        # > kernel.py:16: c[batch, m, n] = gate * tw.sigmoid(gate) * up
+        c_out = [
+            pack_f16(
+                gate_scaled[2 * i] * sigmoid_f32(gate_scaled[2 * i]) * (up_2[2 * i] * Float32(268435456.0)),
+                gate_scaled[2 * i + 1] * sigmoid_f32(gate_scaled[2 * i + 1]) * (up_2[2 * i + 1] * Float32(268435456.0))
+            )
+            for i in range(16)
+        ]
         tma_store_wait_1()
         sync_warp()
-        row_2 = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
+        row = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
         for i in range_constexpr(4):
-            store_matrix_4_transposed(row_2 + 512 * i, c_out[4 * i : 4 * i + 4])
+            store_matrix_x4_transposed(row + 512 * i, c_out[4 * i : 4 * i + 4])
         fence_async()
         sync_warp()
         with cute.arch.elect_one():
-            tma_store_3(map_address(c_map), staging, n0 + 16 * warp, m0 + 64 * rank, batch)
+            tma_store_3d(map_address(c_map), staging, n0 + 16 * warp, m0 + 64 * rank, batch)
         tma_store_wait_0()
 
 
@@ -563,7 +608,8 @@ def gated_matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -572,64 +618,62 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def gated_matmul(
-    a_shape1: Int32,
-    a_shape2: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    a_stride1: Int64,
-    a_scales: Int64,
-    a_scales_stride0: Int64,
-    a_scales_stride1: Int64,
-    b1_shape0: Int32,
-    b1_shape1: Int32,
-    b1_shape2: Int32,
-    b1: Int64,
-    b1_stride0: Int64,
-    b1_stride1: Int64,
-    b1_scales: Int64,
-    b1_scales_stride0: Int64,
-    b1_scales_stride1: Int64,
-    b2_shape0: Int32,
-    b2_shape1: Int32,
-    b2_shape2: Int32,
-    b2: Int64,
-    b2_stride0: Int64,
-    b2_stride1: Int64,
-    b2_scales: Int64,
-    b2_scales_stride0: Int64,
-    b2_scales_stride1: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c_shape2: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    c_stride1: Int64,
-    a_f16: Int64,
+    a_shape1: Int32, a_shape2: Int32, a: Int64, a_stride0: Int64, a_stride1: Int64, a_scales: Int64,
+    a_scales_stride0: Int64, a_scales_stride1: Int64, b1_shape0: Int32, b1_shape1: Int32, b1_shape2: Int32, b1: Int64,
+    b1_stride0: Int64, b1_stride1: Int64, b1_scales: Int64, b1_scales_stride0: Int64, b1_scales_stride1: Int64,
+    b2_shape0: Int32, b2_shape1: Int32, b2_shape2: Int32, b2: Int64, b2_stride0: Int64, b2_stride1: Int64,
+    b2_scales: Int64, b2_scales_stride0: Int64, b2_scales_stride1: Int64, c_shape0: Int32, c_shape1: Int32,
+    c_shape2: Int32, c: Int64, c_stride0: Int64, c_stride1: Int64, a_f16: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # a_f16 is a workspace of ((2 * Int64(a_shape2)) * c_shape1) * c_shape0 bytes.
+    # a_f16 is a workspace of 2 * Int64(a_shape2) * c_shape1 * c_shape0 bytes.
     c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape2, c_shape1, c_shape0), (c_stride1, c_stride0,), box=(16, 64, 1), swizzle=32
+        c, cutlass.Uint16, (c_shape2, c_shape1, c_shape0), (c_stride1, c_stride0), box=(16, 64, 1), swizzle=32
     )
     b1_map = tensor_map(
-        b1, cutlass.Uint8, (b1_shape2 >> 1, b1_shape1, b1_shape0), (b1_stride1, b1_stride0,), box=(64, 128, 1), swizzle=64
+        b1,
+        cutlass.Uint8,
+        (b1_shape2 >> 1, b1_shape1, b1_shape0),
+        (b1_stride1, b1_stride0),
+        box=(64, 128, 1),
+        swizzle=64
     )
     b1_scales_map = tensor_map(
-        b1_scales, cutlass.Uint32, (128 * (b1_shape2 >> 6), (b1_shape1 + 127) >> 7, b1_shape0), (b1_scales_stride1, b1_scales_stride0,), box=(256, 1, 1), swizzle=16
+        b1_scales,
+        cutlass.Uint32,
+        (128 * (b1_shape2 >> 6), (b1_shape1 + 127) >> 7, b1_shape0),
+        (b1_scales_stride1, b1_scales_stride0),
+        box=(256, 1, 1),
+        swizzle=16
     )
     b2_map = tensor_map(
-        b2, cutlass.Uint8, (b2_shape2 >> 1, b2_shape1, b2_shape0), (b2_stride1, b2_stride0,), box=(64, 128, 1), swizzle=64
+        b2,
+        cutlass.Uint8,
+        (b2_shape2 >> 1, b2_shape1, b2_shape0),
+        (b2_stride1, b2_stride0),
+        box=(64, 128, 1),
+        swizzle=64
     )
     b2_scales_map = tensor_map(
-        b2_scales, cutlass.Uint32, (128 * (b2_shape2 >> 6), (b2_shape1 + 127) >> 7, b2_shape0), (b2_scales_stride1, b2_scales_stride0,), box=(256, 1, 1), swizzle=16
+        b2_scales,
+        cutlass.Uint32,
+        (128 * (b2_shape2 >> 6), (b2_shape1 + 127) >> 7, b2_shape0),
+        (b2_scales_stride1, b2_scales_stride0),
+        box=(256, 1, 1),
+        swizzle=16
     )
     a_f16_map = tensor_map(
-        a_f16, cutlass.Uint32, (64 * (a_shape2 >> 7), c_shape1, c_shape0), (2 * Int64(a_shape2), (2 * Int64(a_shape2)) * c_shape1,), box=(32, 128, 1), swizzle=128
+        a_f16,
+        cutlass.Uint32,
+        (64 * (a_shape2 >> 7), c_shape1, c_shape0),
+        (2 * Int64(a_shape2), 2 * Int64(a_shape2) * c_shape1),
+        box=(32, 128, 1),
+        swizzle=128
     )
     prepare_a(
         a_shape1, a_shape2, a, a_stride0, a_stride1, a_scales, a_scales_stride0, a_scales_stride1, c_shape1, a_f16
     ).launch(
-        grid=((c_shape0 * ((c_shape1 + 15) >> 4)) * (a_shape2 >> 8), 1, 1),
+        grid=(c_shape0 * ((c_shape1 + 15) >> 4) * (a_shape2 >> 8), 1, 1),
         block=(128, 1, 1),
         smem=0,
         use_pdl=False,
@@ -637,7 +681,7 @@ def gated_matmul(
     gated_matmul_kernel(
         c_map, b1_map, b1_scales_map, b2_map, b2_scales_map, a_f16_map, a_shape2, c_shape1, c_shape2
     ).launch(
-        grid=(2 * ((c_shape0 * ((c_shape1 + 127) >> 7)) * (c_shape2 >> 7)), 1, 1),
+        grid=(2 * (c_shape0 * ((c_shape1 + 127) >> 7) * (c_shape2 >> 7)), 1, 1),
         block=(384, 1, 1),
         cluster=(2, 1, 1),
         smem=204872,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -29,6 +30,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     return [kind(result) for kind in kinds]
 
 
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+
+
 def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
@@ -37,17 +47,18 @@ def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+def choose_i32(position, chosen, *others):
+    """A list's item. Registers and parameters can't be indexed at run time."""
+    for i, other in enumerate(others, 1):
+        chosen = Int32(cutlass.select_(Boolean(position == i), Int32(other), Int32(chosen)))
+    return Int32(chosen)
 
 
-def select_i64(condition, x, y):
-    return Int64(cutlass.select_(Boolean(condition), Int64(x), Int64(y)))
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+def choose_i64(position, chosen, *others):
+    """A list's item. Registers and parameters can't be indexed at run time."""
+    for i, other in enumerate(others, 1):
+        chosen = Int64(cutlass.select_(Boolean(position == i), Int64(other), Int64(chosen)))
+    return Int64(chosen)
 
 
 def load_global_4_i32(address, valid):
@@ -122,7 +133,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
@@ -142,7 +153,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_64_f16_f16_a_registers(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n64_f16_a_registers(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(32)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " + sums
     return ptx(text + ", {$32, $33, $34, $35}, $36, 1, 1, 1, 0;", *a, b, updates=acc)
@@ -156,7 +172,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_1(barrier, lane, condition):
+def mbarrier_arrive_if(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 1, $2;
@@ -186,7 +202,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -194,7 +210,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -202,73 +218,28 @@ def tma_store_2(tensor_map, source, *coordinates):
 # ---- Kernels ----
 
 
+def tile_origin(item, k_tiles):
+    """Where the tiles of a work item start."""
+    rest = floordiv_plain(item, k_tiles)
+    k_tile = item - rest * k_tiles
+    k0 = 256 * k_tile
+    m0 = 16 * rest
+    return m0, k0
+
+
 @cute.kernel
 def prepare_a(
-    a_0_shape0: Int32,
-    a_0_shape1: Int32,
-    a_0: Int64,
-    a_0_stride0: Int64,
-    a_0_scales: Int64,
-    a_0_scales_stride0: Int64,
-    a_1_shape0: Int32,
-    a_1_shape1: Int32,
-    a_1: Int64,
-    a_1_stride0: Int64,
-    a_1_scales: Int64,
-    a_1_scales_stride0: Int64,
-    a_2_shape0: Int32,
-    a_2_shape1: Int32,
-    a_2: Int64,
-    a_2_stride0: Int64,
-    a_2_scales: Int64,
-    a_2_scales_stride0: Int64,
-    a_3_shape0: Int32,
-    a_3_shape1: Int32,
-    a_3: Int64,
-    a_3_stride0: Int64,
-    a_3_scales: Int64,
-    a_3_scales_stride0: Int64,
-    a_4_shape0: Int32,
-    a_4_shape1: Int32,
-    a_4: Int64,
-    a_4_stride0: Int64,
-    a_4_scales: Int64,
-    a_4_scales_stride0: Int64,
-    a_5_shape0: Int32,
-    a_5_shape1: Int32,
-    a_5: Int64,
-    a_5_stride0: Int64,
-    a_5_scales: Int64,
-    a_5_scales_stride0: Int64,
-    a_6_shape0: Int32,
-    a_6_shape1: Int32,
-    a_6: Int64,
-    a_6_stride0: Int64,
-    a_6_scales: Int64,
-    a_6_scales_stride0: Int64,
-    a_7_shape0: Int32,
-    a_7_shape1: Int32,
-    a_7: Int64,
-    a_7_stride0: Int64,
-    a_7_scales: Int64,
-    a_7_scales_stride0: Int64,
-    c_0_shape0: Int32,
-    c_1_shape0: Int32,
-    c_2_shape0: Int32,
-    c_3_shape0: Int32,
-    c_4_shape0: Int32,
-    c_5_shape0: Int32,
-    c_6_shape0: Int32,
-    c_7_shape0: Int32,
-    a_f16_0: Int64,
-    a_f16_1: Int64,
-    a_f16_2: Int64,
-    a_f16_3: Int64,
-    a_f16_4: Int64,
-    a_f16_5: Int64,
-    a_f16_6: Int64,
-    a_f16_7: Int64,
-    processors: Int32,
+    a_0_shape0: Int32, a_0_shape1: Int32, a_0: Int64, a_0_stride0: Int64, a_0_scales: Int64, a_0_scales_stride0: Int64,
+    a_1_shape0: Int32, a_1_shape1: Int32, a_1: Int64, a_1_stride0: Int64, a_1_scales: Int64, a_1_scales_stride0: Int64,
+    a_2_shape0: Int32, a_2_shape1: Int32, a_2: Int64, a_2_stride0: Int64, a_2_scales: Int64, a_2_scales_stride0: Int64,
+    a_3_shape0: Int32, a_3_shape1: Int32, a_3: Int64, a_3_stride0: Int64, a_3_scales: Int64, a_3_scales_stride0: Int64,
+    a_4_shape0: Int32, a_4_shape1: Int32, a_4: Int64, a_4_stride0: Int64, a_4_scales: Int64, a_4_scales_stride0: Int64,
+    a_5_shape0: Int32, a_5_shape1: Int32, a_5: Int64, a_5_stride0: Int64, a_5_scales: Int64, a_5_scales_stride0: Int64,
+    a_6_shape0: Int32, a_6_shape1: Int32, a_6: Int64, a_6_stride0: Int64, a_6_scales: Int64, a_6_scales_stride0: Int64,
+    a_7_shape0: Int32, a_7_shape1: Int32, a_7: Int64, a_7_stride0: Int64, a_7_scales: Int64, a_7_scales_stride0: Int64,
+    c_0_shape0: Int32, c_1_shape0: Int32, c_2_shape0: Int32, c_3_shape0: Int32, c_4_shape0: Int32, c_5_shape0: Int32,
+    c_6_shape0: Int32, c_7_shape0: Int32, a_f16_0: Int64, a_f16_1: Int64, a_f16_2: Int64, a_f16_3: Int64,
+    a_f16_4: Int64, a_f16_5: Int64, a_f16_6: Int64, a_f16_7: Int64, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_0_shape0, a_0_shape1, a_0, a_0_stride0, a_0_scales, a_0_scales_stride0)
@@ -282,119 +253,111 @@ def prepare_a(
     ptx("", c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0)
     ptx("", c_6_shape0, c_7_shape0, a_f16_0, a_f16_1, a_f16_2, a_f16_3)
     ptx("", a_f16_4, a_f16_5, a_f16_6, a_f16_7, processors)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
     g_tiles = Int32(8)
     next_item = block
     for item in cutlass.range(g_tiles, unroll=1):
         g = item
-        c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-        a_shape0 = select_i32(g == 7, a_7_shape0, select_i32(g == 6, a_6_shape0, select_i32(g == 5, a_5_shape0, select_i32(g == 4, a_4_shape0, select_i32(g == 3, a_3_shape0, select_i32(g == 2, a_2_shape0, select_i32(g == 1, a_1_shape0, a_0_shape0)))))))
-        a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
-        a = select_i64(g == 7, a_7, select_i64(g == 6, a_6, select_i64(g == 5, a_5, select_i64(g == 4, a_4, select_i64(g == 3, a_3, select_i64(g == 2, a_2, select_i64(g == 1, a_1, a_0)))))))
-        a_stride0 = select_i64(g == 7, a_7_stride0, select_i64(g == 6, a_6_stride0, select_i64(g == 5, a_5_stride0, select_i64(g == 4, a_4_stride0, select_i64(g == 3, a_3_stride0, select_i64(g == 2, a_2_stride0, select_i64(g == 1, a_1_stride0, a_0_stride0)))))))
-        a_scales = select_i64(g == 7, a_7_scales, select_i64(g == 6, a_6_scales, select_i64(g == 5, a_5_scales, select_i64(g == 4, a_4_scales, select_i64(g == 3, a_3_scales, select_i64(g == 2, a_2_scales, select_i64(g == 1, a_1_scales, a_0_scales)))))))
-        a_scales_stride0 = select_i64(g == 7, a_7_scales_stride0, select_i64(g == 6, a_6_scales_stride0, select_i64(g == 5, a_5_scales_stride0, select_i64(g == 4, a_4_scales_stride0, select_i64(g == 3, a_3_scales_stride0, select_i64(g == 2, a_2_scales_stride0, select_i64(g == 1, a_1_scales_stride0, a_0_scales_stride0)))))))
-        a_f16 = select_i64(g == 7, a_f16_7, select_i64(g == 6, a_f16_6, select_i64(g == 5, a_f16_5, select_i64(g == 4, a_f16_4, select_i64(g == 3, a_f16_3, select_i64(g == 2, a_f16_2, select_i64(g == 1, a_f16_1, a_f16_0)))))))
+        c_shape0 = choose_i32(
+            g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0, c_7_shape0
+        )
+        a_shape0 = choose_i32(
+            g, a_0_shape0, a_1_shape0, a_2_shape0, a_3_shape0, a_4_shape0, a_5_shape0, a_6_shape0, a_7_shape0
+        )
+        a_shape1 = choose_i32(
+            g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1
+        )
+        a = choose_i64(g, a_0, a_1, a_2, a_3, a_4, a_5, a_6, a_7)
+        a_stride0 = choose_i64(
+            g, a_0_stride0, a_1_stride0, a_2_stride0, a_3_stride0, a_4_stride0, a_5_stride0, a_6_stride0, a_7_stride0
+        )
+        a_scales = choose_i64(
+            g, a_0_scales, a_1_scales, a_2_scales, a_3_scales, a_4_scales, a_5_scales, a_6_scales, a_7_scales
+        )
+        a_scales_stride0 = choose_i64(
+            g, a_0_scales_stride0, a_1_scales_stride0, a_2_scales_stride0, a_3_scales_stride0, a_4_scales_stride0,
+            a_5_scales_stride0, a_6_scales_stride0, a_7_scales_stride0
+        )
+        a_f16 = choose_i64(g, a_f16_0, a_f16_1, a_f16_2, a_f16_3, a_f16_4, a_f16_5, a_f16_6, a_f16_7)
         m_tiles = (c_shape0 + 15) >> 4
         k_tiles = a_shape1 >> 8
         first_item = next_item
         items = m_tiles * k_tiles
         for item_2 in cutlass.range(first_item, items, 8 * processors, unroll=1):
-            rest = floordiv_plain(item_2, k_tiles)
-            k_tile = item_2 - rest * k_tiles
-            k0 = 256 * k_tile
-            m0 = 16 * rest
+            m0, k0 = tile_origin(item_2, k_tiles)
             a_tile = [None] * 4
             m_left = a_shape0 - m0 - (lane >> 3) - 4 * warp
             a_at = a + Int64(m0 + (lane >> 3) + 4 * warp) * Int32(a_stride0) + Int64((k0 >> 1) + 4 * (lane & 7))
             for i in range_constexpr(4):
-                a_tile[i : i + 1] = load_global_4_i32(a_at + 32 * i, 0 < m_left)
+                a_tile[i : i + 1] = load_global_4_i32(a_at + 32 * i, m_left > 0)
             a_scales_tile = [None] * 4
             m_left_2 = a_shape0 - m0 - (lane >> 3) - 4 * warp
-            a_scales_at = a_scales + ((lane >> 1) & 3) + 4 * ((((m0 >> 2) + warp) >> 3) & 3) + 64 * (((m0 >> 2) + warp) & 7) + 16 * (lane >> 3) + Int64(((m0 >> 2) + warp) >> 5) * Int32(a_scales_stride0) + 512 * Int64(k0 >> 6)
+            a_scales_at = (
+                a_scales + ((lane >> 1) & 3) + 4 * ((((m0 >> 2) + warp) >> 3) & 3) + 64 * (((m0 >> 2) + warp) & 7)
+                + 16 * (lane >> 3) + Int64(((m0 >> 2) + warp) >> 5) * Int32(a_scales_stride0) + 512 * Int64(k0 >> 6)
+            )
             for i in range_constexpr(4):
-                a_scales_tile[i : i + 1] = load_global_1_i32(a_scales_at + 512 * i, 0 < m_left_2)
+                a_scales_tile[i : i + 1] = load_global_1_i32(a_scales_at + 512 * i, m_left_2 > 0)
             scales = [None] * 4
             for i in range_constexpr(4):
                 scales[i] = spread_scale_ue4m3_f16(a_scales_tile[i])
             decoded = [None] * 16
             for i in range_constexpr(4):
                 decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(a_tile[i], scales[i])
-            a_f16_out = [None] * 16
-            for i in range_constexpr(16):
-                a_f16_out[i] = decoded[i // 4 + 4 * (i % 4)]
+            a_f16_out = [decoded[i // 4 + 4 * (i % 4)] for i in range(16)]
             m_left_3 = c_shape0 - m0 - (lane >> 3) - 4 * warp
-            a_f16_at = a_f16 + 64 * (lane & 7) + (m0 + (lane >> 3) + 4 * warp) * (2 * Int64(a_shape1)) + 512 * Int64(k0 >> 8)
+            a_f16_at = (
+                a_f16 + 64 * (lane & 7) + (m0 + (lane >> 3) + 4 * warp) * (2 * Int64(a_shape1)) + 512 * Int64(k0 >> 8)
+            )
             for i in range_constexpr(4):
-                store_global_16_i32(a_f16_at + 16 * i, a_f16_out[4 * i : 4 * i + 4], 0 < m_left_3)
+                store_global_16_i32(a_f16_at + 16 * i, a_f16_out[4 * i : 4 * i + 4], m_left_3 > 0)
             next_item = item_2 + 8 * processors
         next_item = next_item - items
 
 
+def tile_origin_2(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 32 * floordiv_plain(item, 32 * n_tiles)
+    height = cutlass.min(m_tiles - band, 32)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 128 * column
+    m0 = 64 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_each_kernel(
-    c_0_map: cute.CopyAtom,
-    c_1_map: cute.CopyAtom,
-    c_2_map: cute.CopyAtom,
-    c_3_map: cute.CopyAtom,
-    c_4_map: cute.CopyAtom,
-    c_5_map: cute.CopyAtom,
-    c_6_map: cute.CopyAtom,
-    c_7_map: cute.CopyAtom,
-    b_0_map: cute.CopyAtom,
-    b_1_map: cute.CopyAtom,
-    b_2_map: cute.CopyAtom,
-    b_3_map: cute.CopyAtom,
-    b_4_map: cute.CopyAtom,
-    b_5_map: cute.CopyAtom,
-    b_6_map: cute.CopyAtom,
-    b_7_map: cute.CopyAtom,
-    b_0_scales_map: cute.CopyAtom,
-    b_1_scales_map: cute.CopyAtom,
-    b_2_scales_map: cute.CopyAtom,
-    b_3_scales_map: cute.CopyAtom,
-    b_4_scales_map: cute.CopyAtom,
-    b_5_scales_map: cute.CopyAtom,
-    b_6_scales_map: cute.CopyAtom,
-    b_7_scales_map: cute.CopyAtom,
-    a_f16_0_map: cute.CopyAtom,
-    a_f16_1_map: cute.CopyAtom,
-    a_f16_2_map: cute.CopyAtom,
-    a_f16_3_map: cute.CopyAtom,
-    a_f16_4_map: cute.CopyAtom,
-    a_f16_5_map: cute.CopyAtom,
-    a_f16_6_map: cute.CopyAtom,
-    a_f16_7_map: cute.CopyAtom,
-    a_0_shape1: Int32,
-    a_1_shape1: Int32,
-    a_2_shape1: Int32,
-    a_3_shape1: Int32,
-    a_4_shape1: Int32,
-    a_5_shape1: Int32,
-    a_6_shape1: Int32,
-    a_7_shape1: Int32,
-    c_0_shape0: Int32,
-    c_0_shape1: Int32,
-    c_1_shape0: Int32,
-    c_1_shape1: Int32,
-    c_2_shape0: Int32,
-    c_2_shape1: Int32,
-    c_3_shape0: Int32,
-    c_3_shape1: Int32,
-    c_4_shape0: Int32,
-    c_4_shape1: Int32,
-    c_5_shape0: Int32,
-    c_5_shape1: Int32,
-    c_6_shape0: Int32,
-    c_6_shape1: Int32,
-    c_7_shape0: Int32,
-    c_7_shape1: Int32,
-    processors: Int32,
+    c_0_map: cute.CopyAtom, c_1_map: cute.CopyAtom, c_2_map: cute.CopyAtom, c_3_map: cute.CopyAtom,
+    c_4_map: cute.CopyAtom, c_5_map: cute.CopyAtom, c_6_map: cute.CopyAtom, c_7_map: cute.CopyAtom,
+    b_0_map: cute.CopyAtom, b_1_map: cute.CopyAtom, b_2_map: cute.CopyAtom, b_3_map: cute.CopyAtom,
+    b_4_map: cute.CopyAtom, b_5_map: cute.CopyAtom, b_6_map: cute.CopyAtom, b_7_map: cute.CopyAtom,
+    b_0_scales_map: cute.CopyAtom, b_1_scales_map: cute.CopyAtom, b_2_scales_map: cute.CopyAtom,
+    b_3_scales_map: cute.CopyAtom, b_4_scales_map: cute.CopyAtom, b_5_scales_map: cute.CopyAtom,
+    b_6_scales_map: cute.CopyAtom, b_7_scales_map: cute.CopyAtom, a_f16_0_map: cute.CopyAtom,
+    a_f16_1_map: cute.CopyAtom, a_f16_2_map: cute.CopyAtom, a_f16_3_map: cute.CopyAtom, a_f16_4_map: cute.CopyAtom,
+    a_f16_5_map: cute.CopyAtom, a_f16_6_map: cute.CopyAtom, a_f16_7_map: cute.CopyAtom, a_0_shape1: Int32,
+    a_1_shape1: Int32, a_2_shape1: Int32, a_3_shape1: Int32, a_4_shape1: Int32, a_5_shape1: Int32, a_6_shape1: Int32,
+    a_7_shape1: Int32, c_0_shape0: Int32, c_0_shape1: Int32, c_1_shape0: Int32, c_1_shape1: Int32, c_2_shape0: Int32,
+    c_2_shape1: Int32, c_3_shape0: Int32, c_3_shape1: Int32, c_4_shape0: Int32, c_4_shape1: Int32, c_5_shape0: Int32,
+    c_5_shape1: Int32, c_6_shape0: Int32, c_6_shape1: Int32, c_7_shape0: Int32, c_7_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1)
@@ -402,14 +365,25 @@ def matmul_each_kernel(
     ptx("", c_2_shape0, c_2_shape1, c_3_shape0, c_3_shape1, c_4_shape0, c_4_shape1)
     ptx("", c_5_shape0, c_5_shape1, c_6_shape0, c_6_shape1, c_7_shape0, c_7_shape1)
     ptx("", processors)
+
+    A_F16_IN_SLOT = 16384
+    BARRIERS = 221184
+    B_SCALES_IN_SLOT = 49152
+    C_STAGING = 204800
+    EXPECTED_BYTES = 18432
+    EXPECTED_BYTES_2 = 32768
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 51200
+    STAGES = 4
+
+    # From byte 0 of shared memory, 4 slots of 51200 bytes: b at 0, a_f16 at 16384, b_scales at 49152.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 4 slots of 51200 bytes: b at 0, a_f16 at 16384, b_scales at 49152.
-    full = shared + 221184
-    empty = full + 32
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_0_map))
@@ -451,94 +425,136 @@ def matmul_each_kernel(
                 mbarrier_init(empty + 8 * i, 8)
             mbarrier_publish()
     sync_block()
-    if 8 <= warp:
+    if warp >= 8:
         # Warp 8: load b.
         if warp == 8:
             with cute.arch.elect_one():
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:12: for g in tw.grid(tw.each(len(c))):
                 g_tiles = Int32(8)
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
                     g = item
-                    c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-                    c_shape1 = select_i32(g == 7, c_7_shape1, select_i32(g == 6, c_6_shape1, select_i32(g == 5, c_5_shape1, select_i32(g == 4, c_4_shape1, select_i32(g == 3, c_3_shape1, select_i32(g == 2, c_2_shape1, select_i32(g == 1, c_1_shape1, c_0_shape1)))))))
-                    a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+                    c_shape0 = choose_i32(
+                        g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0,
+                        c_7_shape0
+                    )
+                    c_shape1 = choose_i32(
+                        g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1,
+                        c_7_shape1
+                    )
+
+                    # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+                    a_shape1 = choose_i32(
+                        g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1,
+                        a_7_shape1
+                    )
+
+                    # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+                    b_map = choose_i64(
+                        g, map_address(b_0_map), map_address(b_1_map), map_address(b_2_map), map_address(b_3_map),
+                        map_address(b_4_map), map_address(b_5_map), map_address(b_6_map), map_address(b_7_map)
+                    )
+                    b_scales_map = choose_i64(
+                        g, map_address(b_0_scales_map), map_address(b_1_scales_map), map_address(b_2_scales_map),
+                        map_address(b_3_scales_map), map_address(b_4_scales_map), map_address(b_5_scales_map),
+                        map_address(b_6_scales_map), map_address(b_7_scales_map)
+                    )
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                     m_tiles = (c_shape0 + 63) >> 6
                     n_tiles = c_shape1 >> 7
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        band = 32 * floordiv_plain(item_2, 32 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 32)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        n0 = 128 * column
+                        m0, n0 = tile_origin_2(item_2, n_tiles, m_tiles)
+
+                        # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 51200 * stage
+                            # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 18432)
-                            tma_load_2_1(
-                                slot,
-                                select_i64(g == 7, map_address(b_7_map), select_i64(g == 6, map_address(b_6_map), select_i64(g == 5, map_address(b_5_map), select_i64(g == 4, map_address(b_4_map), select_i64(g == 3, map_address(b_3_map), select_i64(g == 2, map_address(b_2_map), select_i64(g == 1, map_address(b_1_map), map_address(b_0_map)))))))),
-                                barrier,
-                                128 * k,
-                                n0,
-                            )
+                            mbarrier_expect(barrier, EXPECTED_BYTES)
+                            tma_load_2d(slot, b_map, barrier, 128 * k, n0)
                             for panel in range_constexpr(2):
-                                tma_load_2_1(
-                                    slot + 1024 * panel + 49152,
-                                    select_i64(g == 7, map_address(b_7_scales_map), select_i64(g == 6, map_address(b_6_scales_map), select_i64(g == 5, map_address(b_5_scales_map), select_i64(g == 4, map_address(b_4_scales_map), select_i64(g == 3, map_address(b_3_scales_map), select_i64(g == 2, map_address(b_2_scales_map), select_i64(g == 1, map_address(b_1_scales_map), map_address(b_0_scales_map)))))))),
+                                tma_load_2d(
+                                    slot + 1024 * panel + B_SCALES_IN_SLOT,
+                                    b_scales_map,
                                     barrier,
                                     512 * k + 256 * panel,
-                                    n0 >> 7,
+                                    n0 >> 7
                                 )
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                            phase, stage = advance(phase, stage, STAGES)
+
+                        # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                         next_item = item_2 + processors
                     next_item = next_item - items
+
         # Warp 9: load a_f16.
         if warp == 9:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:12: for g in tw.grid(tw.each(len(c))):
                 g_tiles = Int32(8)
                 next_item = block
                 for item in cutlass.range(g_tiles, unroll=1):
                     g = item
-                    c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-                    c_shape1 = select_i32(g == 7, c_7_shape1, select_i32(g == 6, c_6_shape1, select_i32(g == 5, c_5_shape1, select_i32(g == 4, c_4_shape1, select_i32(g == 3, c_3_shape1, select_i32(g == 2, c_2_shape1, select_i32(g == 1, c_1_shape1, c_0_shape1)))))))
-                    a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+                    c_shape0 = choose_i32(
+                        g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0,
+                        c_7_shape0
+                    )
+                    c_shape1 = choose_i32(
+                        g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1,
+                        c_7_shape1
+                    )
+
+                    # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+                    a_shape1 = choose_i32(
+                        g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1,
+                        a_7_shape1
+                    )
+
+                    # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+                    a_f16_map = choose_i64(
+                        g, map_address(a_f16_0_map), map_address(a_f16_1_map), map_address(a_f16_2_map),
+                        map_address(a_f16_3_map), map_address(a_f16_4_map), map_address(a_f16_5_map),
+                        map_address(a_f16_6_map), map_address(a_f16_7_map)
+                    )
+
+                    # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                     m_tiles = (c_shape0 + 63) >> 6
                     n_tiles = c_shape1 >> 7
                     first_item = next_item
                     items = m_tiles * n_tiles
                     for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                        band = 32 * floordiv_plain(item_2, 32 * n_tiles)
-                        height = cutlass.min(m_tiles - band, 32)
-                        within = item_2 - band * n_tiles
-                        column = floordiv_plain(within, height)
-                        row = band + within - column * height
-                        m0 = 64 * row
+                        m0, n0 = tile_origin_2(item_2, n_tiles, m_tiles)
+
+                        # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                         k_iterations = a_shape1 >> 8
                         for k in cutlass.range(k_iterations, unroll=1):
-                            slot = shared + 51200 * stage
+                            # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
+                            slot = shared + stage * SLOT_BYTES
                             mbarrier_wait(empty + 8 * stage, phase ^ 1)
                             barrier = full + 8 * stage
-                            mbarrier_expect(barrier, 32768)
+                            mbarrier_expect(barrier, EXPECTED_BYTES_2)
                             for panel in range_constexpr(4):
-                                tma_load_2_1(
-                                    slot + 8192 * panel + 16384,
-                                    select_i64(g == 7, map_address(a_f16_7_map), select_i64(g == 6, map_address(a_f16_6_map), select_i64(g == 5, map_address(a_f16_5_map), select_i64(g == 4, map_address(a_f16_4_map), select_i64(g == 3, map_address(a_f16_3_map), select_i64(g == 2, map_address(a_f16_2_map), select_i64(g == 1, map_address(a_f16_1_map), map_address(a_f16_0_map)))))))),
-                                    barrier,
-                                    128 * k + 32 * panel,
-                                    m0,
+                                tma_load_2d(
+                                    slot + 8192 * panel + A_F16_IN_SLOT, a_f16_map, barrier, 128 * k + 32 * panel, m0
                                 )
-                            phase = select_i32(stage == 3, phase ^ 1, phase)
-                            stage = select_i32(stage == 3, 0, stage + 1)
+                            phase, stage = advance(phase, stage, STAGES)
+
+                        # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                         next_item = item_2 + processors
                     next_item = next_item - items
     else:
@@ -547,62 +563,73 @@ def matmul_each_kernel(
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:12: for g in tw.grid(tw.each(len(c))):
         g_tiles = Int32(8)
         next_item = block
         for item in cutlass.range(g_tiles, unroll=1):
             g = item
-            c_shape0 = select_i32(g == 7, c_7_shape0, select_i32(g == 6, c_6_shape0, select_i32(g == 5, c_5_shape0, select_i32(g == 4, c_4_shape0, select_i32(g == 3, c_3_shape0, select_i32(g == 2, c_2_shape0, select_i32(g == 1, c_1_shape0, c_0_shape0)))))))
-            c_shape1 = select_i32(g == 7, c_7_shape1, select_i32(g == 6, c_6_shape1, select_i32(g == 5, c_5_shape1, select_i32(g == 4, c_4_shape1, select_i32(g == 3, c_3_shape1, select_i32(g == 2, c_2_shape1, select_i32(g == 1, c_1_shape1, c_0_shape1)))))))
-            a_shape1 = select_i32(g == 7, a_7_shape1, select_i32(g == 6, a_6_shape1, select_i32(g == 5, a_5_shape1, select_i32(g == 4, a_4_shape1, select_i32(g == 3, a_3_shape1, select_i32(g == 2, a_2_shape1, select_i32(g == 1, a_1_shape1, a_0_shape1)))))))
+
+            # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
+            c_map = choose_i64(
+                g, map_address(c_0_map), map_address(c_1_map), map_address(c_2_map), map_address(c_3_map),
+                map_address(c_4_map), map_address(c_5_map), map_address(c_6_map), map_address(c_7_map)
+            )
+            c_shape0 = choose_i32(
+                g, c_0_shape0, c_1_shape0, c_2_shape0, c_3_shape0, c_4_shape0, c_5_shape0, c_6_shape0, c_7_shape0
+            )
+            c_shape1 = choose_i32(
+                g, c_0_shape1, c_1_shape1, c_2_shape1, c_3_shape1, c_4_shape1, c_5_shape1, c_6_shape1, c_7_shape1
+            )
+
+            # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+            a_shape1 = choose_i32(
+                g, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1
+            )
+
+            # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
             m_tiles = (c_shape0 + 63) >> 6
             n_tiles = c_shape1 >> 7
             first_item = next_item
             items = m_tiles * n_tiles
             for item_2 in cutlass.range(first_item, items, processors, unroll=1):
-                band = 32 * floordiv_plain(item_2, 32 * n_tiles)
-                height = cutlass.min(m_tiles - band, 32)
-                within = item_2 - band * n_tiles
-                column = floordiv_plain(within, height)
-                row = band + within - column * height
-                n0 = 128 * column
-                m0 = 64 * row
+                m0, n0 = tile_origin_2(item_2, n_tiles, m_tiles)
+
+                # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
                 acc = [Float32(0.0)] * 32
-                kept = [Int32(-1)] * 1
+                kept = Int32(-1)
                 k_iterations = a_shape1 >> 8
                 for k in cutlass.range(k_iterations, unroll=1):
+                    # > kernel.py:16: acc += a[g][m, k] @ b[g][n, k].T
                     mbarrier_wait(full + 8 * stage, phase)
-                    slot = shared + 51200 * stage
+                    slot = shared + stage * SLOT_BYTES
                     b_tile = [None] * 16
-                    row_2 = slot + 2048 * warp + 128 * (lane >> 2)
+                    row = slot + 2048 * warp + 128 * (lane >> 2)
                     for i in range_constexpr(4):
                         b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(
-                            row_2 + 1024 * (i // 2) + 16 * ((2 * (lane & 3) + i % 2) ^ (lane >> 2)),
+                            row + 1024 * (i // 2) + 16 * ((2 * (lane & 3) + i % 2) ^ (lane >> 2))
                         )
                     b_scales_tile = [None] * 2
-                    row_3 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * (lane & 3) + 4 * (warp >> 1)
+                    row_2 = slot + 256 * (warp & 1) + 16 * (lane >> 2) + 512 * (lane & 3) + 4 * (warp >> 1)
                     for i in range_constexpr(2):
-                        b_scales_tile[i : i + 1] = load_shared_4_i32(row_3 + 128 * i + 49152)
+                        b_scales_tile[i : i + 1] = load_shared_4_i32(row_2 + 128 * i + B_SCALES_IN_SLOT)
                     scales = [None] * 2
                     for i in range_constexpr(2):
                         scales[i] = spread_scale_ue4m3_f16(b_scales_tile[i])
                     decoded = [None] * 16
                     for i in range_constexpr(4):
                         decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i // 2 + 8 * (i % 2)], scales[i % 2])
-                    n_fragments = [None] * 16
-                    for i in range_constexpr(16):
-                        n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                    n_fragments = [decoded[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                     wgmma_fence()
-                    a_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                    a_f16_descriptor = descriptor(slot, A_F16_IN_SLOT)
                     for step in range_constexpr(4):
-                        acc = wgmma_64_f16_f16_a_registers(
-                            acc,
-                            n_fragments[4 * step : 4 * step + 4],
-                            a_f16_descriptor + 2 * step + 0x4000004000010000,
+                        acc = wgmma_n64_f16_a_registers(
+                            acc, n_fragments[4 * step : 4 * step + 4], a_f16_descriptor + 2 * step + K_MAJOR_128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-                    a_f16_descriptor_2 = Int64(((slot >> 4) + 1024) & 16383)
+                    mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
+                    a_f16_descriptor_2 = descriptor(slot, A_F16_IN_SLOT)
                     for subtile in range_constexpr(3):
                         scales_2 = [None] * 2
                         for i in range_constexpr(2):
@@ -610,47 +637,45 @@ def matmul_each_kernel(
                         decoded_2 = [None] * 16
                         for i in range_constexpr(4):
                             decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                                b_tile[2 * subtile + i // 2 + 8 * (i % 2) + 2],
-                                scales_2[i % 2],
+                                b_tile[2 * subtile + i // 2 + 8 * (i % 2) + 2], scales_2[i % 2]
                             )
-                        n_fragments_2 = [None] * 16
-                        for i in range_constexpr(16):
-                            n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                        n_fragments_2 = [decoded_2[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                         wgmma_fence()
                         for step in range_constexpr(4):
-                            acc = wgmma_64_f16_f16_a_registers(
+                            acc = wgmma_n64_f16_a_registers(
                                 acc,
                                 n_fragments_2[4 * step : 4 * step + 4],
-                                a_f16_descriptor_2 + 2 * step + 512 * subtile + 0x4000004000010200,
+                                a_f16_descriptor_2 + 2 * step + 512 * subtile + K_MAJOR_128 + 512
                             )
                         wgmma_commit()
                         wgmma_wait_1()
                     in_use = stage
-                    phase = select_i32(stage == 3, phase ^ 1, phase)
-                    stage = select_i32(stage == 3, 0, stage + 1)
-                    kept[0] = in_use
+                    phase, stage = advance(phase, stage, STAGES)
+
+                    # > kernel.py:15: for k in tw.loop(a[g].shape[1]):
+                    kept = in_use
                 wgmma_wait_0()
                 acc = pin(acc)
-                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-                staging = shared + 2048 * warp + 204800
+                mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
+
+                # > kernel.py:17: c[g][m, n] = acc
+                staging = shared + 2048 * warp + C_STAGING
                 tma_store_wait_0()
-                c_out = [None] * 16
-                for i in range_constexpr(16):
-                    c_out[i] = pack_f16(acc[2 * i] * Float32(268435456.0), acc[2 * i + 1] * Float32(268435456.0))
+                c_out = [
+                    pack_f16(acc[2 * i] * Float32(268435456.0), acc[2 * i + 1] * Float32(268435456.0))
+                    for i in range(16)
+                ]
                 tma_store_wait_0()
                 sync_warp()
-                row_2 = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
+                row = staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
                 for i in range_constexpr(4):
-                    store_matrix_4_transposed(row_2 + 512 * i, c_out[4 * i : 4 * i + 4])
+                    store_matrix_x4_transposed(row + 512 * i, c_out[4 * i : 4 * i + 4])
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_2(
-                        select_i64(g == 7, map_address(c_7_map), select_i64(g == 6, map_address(c_6_map), select_i64(g == 5, map_address(c_5_map), select_i64(g == 4, map_address(c_4_map), select_i64(g == 3, map_address(c_3_map), select_i64(g == 2, map_address(c_2_map), select_i64(g == 1, map_address(c_1_map), map_address(c_0_map)))))))),
-                        staging,
-                        n0 + 16 * warp,
-                        m0,
-                    )
+                    tma_store_2d(c_map, staging, n0 + 16 * warp, m0)
+
+                # > kernel.py:13: for m, n in tw.grid(*c[g].shape):
                 next_item = item_2 + processors
             next_item = next_item - items
         tma_store_wait_0()
@@ -662,7 +687,8 @@ def matmul_each_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -671,248 +697,182 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul_each(
-    a_0_shape0: Int32,
-    a_0_shape1: Int32,
-    a_0: Int64,
-    a_0_stride0: Int64,
-    a_0_scales: Int64,
-    a_0_scales_stride0: Int64,
-    a_1_shape0: Int32,
-    a_1_shape1: Int32,
-    a_1: Int64,
-    a_1_stride0: Int64,
-    a_1_scales: Int64,
-    a_1_scales_stride0: Int64,
-    a_2_shape0: Int32,
-    a_2_shape1: Int32,
-    a_2: Int64,
-    a_2_stride0: Int64,
-    a_2_scales: Int64,
-    a_2_scales_stride0: Int64,
-    a_3_shape0: Int32,
-    a_3_shape1: Int32,
-    a_3: Int64,
-    a_3_stride0: Int64,
-    a_3_scales: Int64,
-    a_3_scales_stride0: Int64,
-    a_4_shape0: Int32,
-    a_4_shape1: Int32,
-    a_4: Int64,
-    a_4_stride0: Int64,
-    a_4_scales: Int64,
-    a_4_scales_stride0: Int64,
-    a_5_shape0: Int32,
-    a_5_shape1: Int32,
-    a_5: Int64,
-    a_5_stride0: Int64,
-    a_5_scales: Int64,
-    a_5_scales_stride0: Int64,
-    a_6_shape0: Int32,
-    a_6_shape1: Int32,
-    a_6: Int64,
-    a_6_stride0: Int64,
-    a_6_scales: Int64,
-    a_6_scales_stride0: Int64,
-    a_7_shape0: Int32,
-    a_7_shape1: Int32,
-    a_7: Int64,
-    a_7_stride0: Int64,
-    a_7_scales: Int64,
-    a_7_scales_stride0: Int64,
-    b_0_shape0: Int32,
-    b_0_shape1: Int32,
-    b_0: Int64,
-    b_0_stride0: Int64,
-    b_0_scales: Int64,
-    b_0_scales_stride0: Int64,
-    b_1_shape0: Int32,
-    b_1_shape1: Int32,
-    b_1: Int64,
-    b_1_stride0: Int64,
-    b_1_scales: Int64,
-    b_1_scales_stride0: Int64,
-    b_2_shape0: Int32,
-    b_2_shape1: Int32,
-    b_2: Int64,
-    b_2_stride0: Int64,
-    b_2_scales: Int64,
-    b_2_scales_stride0: Int64,
-    b_3_shape0: Int32,
-    b_3_shape1: Int32,
-    b_3: Int64,
-    b_3_stride0: Int64,
-    b_3_scales: Int64,
-    b_3_scales_stride0: Int64,
-    b_4_shape0: Int32,
-    b_4_shape1: Int32,
-    b_4: Int64,
-    b_4_stride0: Int64,
-    b_4_scales: Int64,
-    b_4_scales_stride0: Int64,
-    b_5_shape0: Int32,
-    b_5_shape1: Int32,
-    b_5: Int64,
-    b_5_stride0: Int64,
-    b_5_scales: Int64,
-    b_5_scales_stride0: Int64,
-    b_6_shape0: Int32,
-    b_6_shape1: Int32,
-    b_6: Int64,
-    b_6_stride0: Int64,
-    b_6_scales: Int64,
-    b_6_scales_stride0: Int64,
-    b_7_shape0: Int32,
-    b_7_shape1: Int32,
-    b_7: Int64,
-    b_7_stride0: Int64,
-    b_7_scales: Int64,
-    b_7_scales_stride0: Int64,
-    c_0_shape0: Int32,
-    c_0_shape1: Int32,
-    c_0: Int64,
-    c_0_stride0: Int64,
-    c_1_shape0: Int32,
-    c_1_shape1: Int32,
-    c_1: Int64,
-    c_1_stride0: Int64,
-    c_2_shape0: Int32,
-    c_2_shape1: Int32,
-    c_2: Int64,
-    c_2_stride0: Int64,
-    c_3_shape0: Int32,
-    c_3_shape1: Int32,
-    c_3: Int64,
-    c_3_stride0: Int64,
-    c_4_shape0: Int32,
-    c_4_shape1: Int32,
-    c_4: Int64,
-    c_4_stride0: Int64,
-    c_5_shape0: Int32,
-    c_5_shape1: Int32,
-    c_5: Int64,
-    c_5_stride0: Int64,
-    c_6_shape0: Int32,
-    c_6_shape1: Int32,
-    c_6: Int64,
-    c_6_stride0: Int64,
-    c_7_shape0: Int32,
-    c_7_shape1: Int32,
-    c_7: Int64,
-    c_7_stride0: Int64,
-    a_f16_0: Int64,
-    a_f16_1: Int64,
-    a_f16_2: Int64,
-    a_f16_3: Int64,
-    a_f16_4: Int64,
-    a_f16_5: Int64,
-    a_f16_6: Int64,
-    a_f16_7: Int64,
-    processors: Int32,
+    a_0_shape0: Int32, a_0_shape1: Int32, a_0: Int64, a_0_stride0: Int64, a_0_scales: Int64, a_0_scales_stride0: Int64,
+    a_1_shape0: Int32, a_1_shape1: Int32, a_1: Int64, a_1_stride0: Int64, a_1_scales: Int64, a_1_scales_stride0: Int64,
+    a_2_shape0: Int32, a_2_shape1: Int32, a_2: Int64, a_2_stride0: Int64, a_2_scales: Int64, a_2_scales_stride0: Int64,
+    a_3_shape0: Int32, a_3_shape1: Int32, a_3: Int64, a_3_stride0: Int64, a_3_scales: Int64, a_3_scales_stride0: Int64,
+    a_4_shape0: Int32, a_4_shape1: Int32, a_4: Int64, a_4_stride0: Int64, a_4_scales: Int64, a_4_scales_stride0: Int64,
+    a_5_shape0: Int32, a_5_shape1: Int32, a_5: Int64, a_5_stride0: Int64, a_5_scales: Int64, a_5_scales_stride0: Int64,
+    a_6_shape0: Int32, a_6_shape1: Int32, a_6: Int64, a_6_stride0: Int64, a_6_scales: Int64, a_6_scales_stride0: Int64,
+    a_7_shape0: Int32, a_7_shape1: Int32, a_7: Int64, a_7_stride0: Int64, a_7_scales: Int64, a_7_scales_stride0: Int64,
+    b_0_shape0: Int32, b_0_shape1: Int32, b_0: Int64, b_0_stride0: Int64, b_0_scales: Int64, b_0_scales_stride0: Int64,
+    b_1_shape0: Int32, b_1_shape1: Int32, b_1: Int64, b_1_stride0: Int64, b_1_scales: Int64, b_1_scales_stride0: Int64,
+    b_2_shape0: Int32, b_2_shape1: Int32, b_2: Int64, b_2_stride0: Int64, b_2_scales: Int64, b_2_scales_stride0: Int64,
+    b_3_shape0: Int32, b_3_shape1: Int32, b_3: Int64, b_3_stride0: Int64, b_3_scales: Int64, b_3_scales_stride0: Int64,
+    b_4_shape0: Int32, b_4_shape1: Int32, b_4: Int64, b_4_stride0: Int64, b_4_scales: Int64, b_4_scales_stride0: Int64,
+    b_5_shape0: Int32, b_5_shape1: Int32, b_5: Int64, b_5_stride0: Int64, b_5_scales: Int64, b_5_scales_stride0: Int64,
+    b_6_shape0: Int32, b_6_shape1: Int32, b_6: Int64, b_6_stride0: Int64, b_6_scales: Int64, b_6_scales_stride0: Int64,
+    b_7_shape0: Int32, b_7_shape1: Int32, b_7: Int64, b_7_stride0: Int64, b_7_scales: Int64, b_7_scales_stride0: Int64,
+    c_0_shape0: Int32, c_0_shape1: Int32, c_0: Int64, c_0_stride0: Int64, c_1_shape0: Int32, c_1_shape1: Int32,
+    c_1: Int64, c_1_stride0: Int64, c_2_shape0: Int32, c_2_shape1: Int32, c_2: Int64, c_2_stride0: Int64,
+    c_3_shape0: Int32, c_3_shape1: Int32, c_3: Int64, c_3_stride0: Int64, c_4_shape0: Int32, c_4_shape1: Int32,
+    c_4: Int64, c_4_stride0: Int64, c_5_shape0: Int32, c_5_shape1: Int32, c_5: Int64, c_5_stride0: Int64,
+    c_6_shape0: Int32, c_6_shape1: Int32, c_6: Int64, c_6_stride0: Int64, c_7_shape0: Int32, c_7_shape1: Int32,
+    c_7: Int64, c_7_stride0: Int64, a_f16_0: Int64, a_f16_1: Int64, a_f16_2: Int64, a_f16_3: Int64, a_f16_4: Int64,
+    a_f16_5: Int64, a_f16_6: Int64, a_f16_7: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # a_f16_0 is a workspace of (2 * Int64(a_0_shape1)) * c_0_shape0 bytes.
-    # a_f16_1 is a workspace of (2 * Int64(a_1_shape1)) * c_1_shape0 bytes.
-    # a_f16_2 is a workspace of (2 * Int64(a_2_shape1)) * c_2_shape0 bytes.
-    # a_f16_3 is a workspace of (2 * Int64(a_3_shape1)) * c_3_shape0 bytes.
-    # a_f16_4 is a workspace of (2 * Int64(a_4_shape1)) * c_4_shape0 bytes.
-    # a_f16_5 is a workspace of (2 * Int64(a_5_shape1)) * c_5_shape0 bytes.
-    # a_f16_6 is a workspace of (2 * Int64(a_6_shape1)) * c_6_shape0 bytes.
-    # a_f16_7 is a workspace of (2 * Int64(a_7_shape1)) * c_7_shape0 bytes.
-    c_0_map = tensor_map(
-        c_0, cutlass.Uint16, (c_0_shape1, c_0_shape0), (c_0_stride0,), box=(16, 64), swizzle=32
-    )
-    c_1_map = tensor_map(
-        c_1, cutlass.Uint16, (c_1_shape1, c_1_shape0), (c_1_stride0,), box=(16, 64), swizzle=32
-    )
-    c_2_map = tensor_map(
-        c_2, cutlass.Uint16, (c_2_shape1, c_2_shape0), (c_2_stride0,), box=(16, 64), swizzle=32
-    )
-    c_3_map = tensor_map(
-        c_3, cutlass.Uint16, (c_3_shape1, c_3_shape0), (c_3_stride0,), box=(16, 64), swizzle=32
-    )
-    c_4_map = tensor_map(
-        c_4, cutlass.Uint16, (c_4_shape1, c_4_shape0), (c_4_stride0,), box=(16, 64), swizzle=32
-    )
-    c_5_map = tensor_map(
-        c_5, cutlass.Uint16, (c_5_shape1, c_5_shape0), (c_5_stride0,), box=(16, 64), swizzle=32
-    )
-    c_6_map = tensor_map(
-        c_6, cutlass.Uint16, (c_6_shape1, c_6_shape0), (c_6_stride0,), box=(16, 64), swizzle=32
-    )
-    c_7_map = tensor_map(
-        c_7, cutlass.Uint16, (c_7_shape1, c_7_shape0), (c_7_stride0,), box=(16, 64), swizzle=32
-    )
-    b_0_map = tensor_map(
-        b_0, cutlass.Uint8, (b_0_shape1 >> 1, b_0_shape0), (b_0_stride0,), box=(128, 128), swizzle=128
-    )
-    b_1_map = tensor_map(
-        b_1, cutlass.Uint8, (b_1_shape1 >> 1, b_1_shape0), (b_1_stride0,), box=(128, 128), swizzle=128
-    )
-    b_2_map = tensor_map(
-        b_2, cutlass.Uint8, (b_2_shape1 >> 1, b_2_shape0), (b_2_stride0,), box=(128, 128), swizzle=128
-    )
-    b_3_map = tensor_map(
-        b_3, cutlass.Uint8, (b_3_shape1 >> 1, b_3_shape0), (b_3_stride0,), box=(128, 128), swizzle=128
-    )
-    b_4_map = tensor_map(
-        b_4, cutlass.Uint8, (b_4_shape1 >> 1, b_4_shape0), (b_4_stride0,), box=(128, 128), swizzle=128
-    )
-    b_5_map = tensor_map(
-        b_5, cutlass.Uint8, (b_5_shape1 >> 1, b_5_shape0), (b_5_stride0,), box=(128, 128), swizzle=128
-    )
-    b_6_map = tensor_map(
-        b_6, cutlass.Uint8, (b_6_shape1 >> 1, b_6_shape0), (b_6_stride0,), box=(128, 128), swizzle=128
-    )
-    b_7_map = tensor_map(
-        b_7, cutlass.Uint8, (b_7_shape1 >> 1, b_7_shape0), (b_7_stride0,), box=(128, 128), swizzle=128
-    )
+    # a_f16_0 is a workspace of 2 * Int64(a_0_shape1) * c_0_shape0 bytes.
+    # a_f16_1 is a workspace of 2 * Int64(a_1_shape1) * c_1_shape0 bytes.
+    # a_f16_2 is a workspace of 2 * Int64(a_2_shape1) * c_2_shape0 bytes.
+    # a_f16_3 is a workspace of 2 * Int64(a_3_shape1) * c_3_shape0 bytes.
+    # a_f16_4 is a workspace of 2 * Int64(a_4_shape1) * c_4_shape0 bytes.
+    # a_f16_5 is a workspace of 2 * Int64(a_5_shape1) * c_5_shape0 bytes.
+    # a_f16_6 is a workspace of 2 * Int64(a_6_shape1) * c_6_shape0 bytes.
+    # a_f16_7 is a workspace of 2 * Int64(a_7_shape1) * c_7_shape0 bytes.
+    c_0_map = tensor_map(c_0, cutlass.Uint16, (c_0_shape1, c_0_shape0), (c_0_stride0,), box=(16, 64), swizzle=32)
+    c_1_map = tensor_map(c_1, cutlass.Uint16, (c_1_shape1, c_1_shape0), (c_1_stride0,), box=(16, 64), swizzle=32)
+    c_2_map = tensor_map(c_2, cutlass.Uint16, (c_2_shape1, c_2_shape0), (c_2_stride0,), box=(16, 64), swizzle=32)
+    c_3_map = tensor_map(c_3, cutlass.Uint16, (c_3_shape1, c_3_shape0), (c_3_stride0,), box=(16, 64), swizzle=32)
+    c_4_map = tensor_map(c_4, cutlass.Uint16, (c_4_shape1, c_4_shape0), (c_4_stride0,), box=(16, 64), swizzle=32)
+    c_5_map = tensor_map(c_5, cutlass.Uint16, (c_5_shape1, c_5_shape0), (c_5_stride0,), box=(16, 64), swizzle=32)
+    c_6_map = tensor_map(c_6, cutlass.Uint16, (c_6_shape1, c_6_shape0), (c_6_stride0,), box=(16, 64), swizzle=32)
+    c_7_map = tensor_map(c_7, cutlass.Uint16, (c_7_shape1, c_7_shape0), (c_7_stride0,), box=(16, 64), swizzle=32)
+    b_0_map = tensor_map(b_0, cutlass.Uint8, (b_0_shape1 >> 1, b_0_shape0), (b_0_stride0,), box=(128, 128), swizzle=128)
+    b_1_map = tensor_map(b_1, cutlass.Uint8, (b_1_shape1 >> 1, b_1_shape0), (b_1_stride0,), box=(128, 128), swizzle=128)
+    b_2_map = tensor_map(b_2, cutlass.Uint8, (b_2_shape1 >> 1, b_2_shape0), (b_2_stride0,), box=(128, 128), swizzle=128)
+    b_3_map = tensor_map(b_3, cutlass.Uint8, (b_3_shape1 >> 1, b_3_shape0), (b_3_stride0,), box=(128, 128), swizzle=128)
+    b_4_map = tensor_map(b_4, cutlass.Uint8, (b_4_shape1 >> 1, b_4_shape0), (b_4_stride0,), box=(128, 128), swizzle=128)
+    b_5_map = tensor_map(b_5, cutlass.Uint8, (b_5_shape1 >> 1, b_5_shape0), (b_5_stride0,), box=(128, 128), swizzle=128)
+    b_6_map = tensor_map(b_6, cutlass.Uint8, (b_6_shape1 >> 1, b_6_shape0), (b_6_stride0,), box=(128, 128), swizzle=128)
+    b_7_map = tensor_map(b_7, cutlass.Uint8, (b_7_shape1 >> 1, b_7_shape0), (b_7_stride0,), box=(128, 128), swizzle=128)
     b_0_scales_map = tensor_map(
-        b_0_scales, cutlass.Uint32, (128 * (b_0_shape1 >> 6), (b_0_shape0 + 127) >> 7), (b_0_scales_stride0,), box=(256, 1), swizzle=16
+        b_0_scales,
+        cutlass.Uint32,
+        (128 * (b_0_shape1 >> 6), (b_0_shape0 + 127) >> 7),
+        (b_0_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_1_scales_map = tensor_map(
-        b_1_scales, cutlass.Uint32, (128 * (b_1_shape1 >> 6), (b_1_shape0 + 127) >> 7), (b_1_scales_stride0,), box=(256, 1), swizzle=16
+        b_1_scales,
+        cutlass.Uint32,
+        (128 * (b_1_shape1 >> 6), (b_1_shape0 + 127) >> 7),
+        (b_1_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_2_scales_map = tensor_map(
-        b_2_scales, cutlass.Uint32, (128 * (b_2_shape1 >> 6), (b_2_shape0 + 127) >> 7), (b_2_scales_stride0,), box=(256, 1), swizzle=16
+        b_2_scales,
+        cutlass.Uint32,
+        (128 * (b_2_shape1 >> 6), (b_2_shape0 + 127) >> 7),
+        (b_2_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_3_scales_map = tensor_map(
-        b_3_scales, cutlass.Uint32, (128 * (b_3_shape1 >> 6), (b_3_shape0 + 127) >> 7), (b_3_scales_stride0,), box=(256, 1), swizzle=16
+        b_3_scales,
+        cutlass.Uint32,
+        (128 * (b_3_shape1 >> 6), (b_3_shape0 + 127) >> 7),
+        (b_3_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_4_scales_map = tensor_map(
-        b_4_scales, cutlass.Uint32, (128 * (b_4_shape1 >> 6), (b_4_shape0 + 127) >> 7), (b_4_scales_stride0,), box=(256, 1), swizzle=16
+        b_4_scales,
+        cutlass.Uint32,
+        (128 * (b_4_shape1 >> 6), (b_4_shape0 + 127) >> 7),
+        (b_4_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_5_scales_map = tensor_map(
-        b_5_scales, cutlass.Uint32, (128 * (b_5_shape1 >> 6), (b_5_shape0 + 127) >> 7), (b_5_scales_stride0,), box=(256, 1), swizzle=16
+        b_5_scales,
+        cutlass.Uint32,
+        (128 * (b_5_shape1 >> 6), (b_5_shape0 + 127) >> 7),
+        (b_5_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_6_scales_map = tensor_map(
-        b_6_scales, cutlass.Uint32, (128 * (b_6_shape1 >> 6), (b_6_shape0 + 127) >> 7), (b_6_scales_stride0,), box=(256, 1), swizzle=16
+        b_6_scales,
+        cutlass.Uint32,
+        (128 * (b_6_shape1 >> 6), (b_6_shape0 + 127) >> 7),
+        (b_6_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     b_7_scales_map = tensor_map(
-        b_7_scales, cutlass.Uint32, (128 * (b_7_shape1 >> 6), (b_7_shape0 + 127) >> 7), (b_7_scales_stride0,), box=(256, 1), swizzle=16
+        b_7_scales,
+        cutlass.Uint32,
+        (128 * (b_7_shape1 >> 6), (b_7_shape0 + 127) >> 7),
+        (b_7_scales_stride0,),
+        box=(256, 1),
+        swizzle=16
     )
     a_f16_0_map = tensor_map(
-        a_f16_0, cutlass.Uint32, (128 * (a_0_shape1 >> 8), c_0_shape0), (2 * Int64(a_0_shape1),), box=(32, 64), swizzle=128
+        a_f16_0,
+        cutlass.Uint32,
+        (128 * (a_0_shape1 >> 8), c_0_shape0),
+        (2 * Int64(a_0_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_1_map = tensor_map(
-        a_f16_1, cutlass.Uint32, (128 * (a_1_shape1 >> 8), c_1_shape0), (2 * Int64(a_1_shape1),), box=(32, 64), swizzle=128
+        a_f16_1,
+        cutlass.Uint32,
+        (128 * (a_1_shape1 >> 8), c_1_shape0),
+        (2 * Int64(a_1_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_2_map = tensor_map(
-        a_f16_2, cutlass.Uint32, (128 * (a_2_shape1 >> 8), c_2_shape0), (2 * Int64(a_2_shape1),), box=(32, 64), swizzle=128
+        a_f16_2,
+        cutlass.Uint32,
+        (128 * (a_2_shape1 >> 8), c_2_shape0),
+        (2 * Int64(a_2_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_3_map = tensor_map(
-        a_f16_3, cutlass.Uint32, (128 * (a_3_shape1 >> 8), c_3_shape0), (2 * Int64(a_3_shape1),), box=(32, 64), swizzle=128
+        a_f16_3,
+        cutlass.Uint32,
+        (128 * (a_3_shape1 >> 8), c_3_shape0),
+        (2 * Int64(a_3_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_4_map = tensor_map(
-        a_f16_4, cutlass.Uint32, (128 * (a_4_shape1 >> 8), c_4_shape0), (2 * Int64(a_4_shape1),), box=(32, 64), swizzle=128
+        a_f16_4,
+        cutlass.Uint32,
+        (128 * (a_4_shape1 >> 8), c_4_shape0),
+        (2 * Int64(a_4_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_5_map = tensor_map(
-        a_f16_5, cutlass.Uint32, (128 * (a_5_shape1 >> 8), c_5_shape0), (2 * Int64(a_5_shape1),), box=(32, 64), swizzle=128
+        a_f16_5,
+        cutlass.Uint32,
+        (128 * (a_5_shape1 >> 8), c_5_shape0),
+        (2 * Int64(a_5_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_6_map = tensor_map(
-        a_f16_6, cutlass.Uint32, (128 * (a_6_shape1 >> 8), c_6_shape0), (2 * Int64(a_6_shape1),), box=(32, 64), swizzle=128
+        a_f16_6,
+        cutlass.Uint32,
+        (128 * (a_6_shape1 >> 8), c_6_shape0),
+        (2 * Int64(a_6_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     a_f16_7_map = tensor_map(
-        a_f16_7, cutlass.Uint32, (128 * (a_7_shape1 >> 8), c_7_shape0), (2 * Int64(a_7_shape1),), box=(32, 64), swizzle=128
+        a_f16_7,
+        cutlass.Uint32,
+        (128 * (a_7_shape1 >> 8), c_7_shape0),
+        (2 * Int64(a_7_shape1),),
+        box=(32, 64),
+        swizzle=128
     )
     prepare_a(
         a_0_shape0, a_0_shape1, a_0, a_0_stride0, a_0_scales, a_0_scales_stride0, a_1_shape0, a_1_shape1, a_1,
@@ -933,10 +893,10 @@ def matmul_each(
         c_0_map, c_1_map, c_2_map, c_3_map, c_4_map, c_5_map, c_6_map, c_7_map, b_0_map, b_1_map, b_2_map, b_3_map,
         b_4_map, b_5_map, b_6_map, b_7_map, b_0_scales_map, b_1_scales_map, b_2_scales_map, b_3_scales_map,
         b_4_scales_map, b_5_scales_map, b_6_scales_map, b_7_scales_map, a_f16_0_map, a_f16_1_map, a_f16_2_map,
-        a_f16_3_map, a_f16_4_map, a_f16_5_map, a_f16_6_map, a_f16_7_map, a_0_shape1, a_1_shape1, a_2_shape1,
-        a_3_shape1, a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1, c_0_shape0, c_0_shape1, c_1_shape0, c_1_shape1,
-        c_2_shape0, c_2_shape1, c_3_shape0, c_3_shape1, c_4_shape0, c_4_shape1, c_5_shape0, c_5_shape1, c_6_shape0,
-        c_6_shape1, c_7_shape0, c_7_shape1, processors
+        a_f16_3_map, a_f16_4_map, a_f16_5_map, a_f16_6_map, a_f16_7_map, a_0_shape1, a_1_shape1, a_2_shape1, a_3_shape1,
+        a_4_shape1, a_5_shape1, a_6_shape1, a_7_shape1, c_0_shape0, c_0_shape1, c_1_shape0, c_1_shape1, c_2_shape0,
+        c_2_shape1, c_3_shape0, c_3_shape1, c_4_shape0, c_4_shape1, c_5_shape0, c_5_shape1, c_6_shape0, c_6_shape1,
+        c_7_shape0, c_7_shape1, processors
     ).launch(
         grid=(processors, 1, 1),
         block=(320, 1, 1),

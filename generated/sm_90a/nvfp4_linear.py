@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -29,17 +30,21 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     return [kind(result) for kind in kinds]
 
 
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
+
+
 def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
-
-
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
 
 
 def load_global_16_i32(address, valid):
@@ -84,16 +89,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def load_global_4_f32(address, valid):
@@ -142,7 +143,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_16_f16_f16_a_registers(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n16_f16_a_registers(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(8)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 " + sums
     return ptx(text + ", {$8, $9, $10, $11}, $12, 1, 1, 1, 0;", *a, b, updates=acc)
@@ -156,7 +162,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_1(barrier, lane, condition):
+def mbarrier_arrive_if(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 1, $2;
@@ -194,7 +200,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4_transposed(address, words):
+def store_matrix_x4_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -202,7 +208,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -211,22 +217,18 @@ def tma_store_2(tensor_map, source, *coordinates):
 
 
 @cute.kernel
-def prepare_a(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    c_shape0: Int32,
-    a_f16: Int64,
-):
+def prepare_a(a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, c_shape0: Int32, a_f16: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape0, a_shape1, a, a_stride0, c_shape0, a_f16)
+
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:13: acc += a[m, k] @ b[n, k].T
     k_tiles = (a_shape1 + 511) >> 9
     item = block
     rest = floordiv_plain(item, k_tiles)
@@ -238,38 +240,66 @@ def prepare_a(
     k_left = a_shape1 - k0 - 8 * (lane & 15)
     a_at = a + Int64(m0 + (lane >> 4) + 2 * warp) * Int32(a_stride0) + 2 * Int64(k0 + 8 * (lane & 15))
     for i in range_constexpr(4):
-        a_tile[4 * i : 4 * i + 4] = load_global_16_i32(a_at + 256 * i, (0 < m_left) & ((128 * i) < k_left))
-    a_f16_out = [None] * 16
-    for i in range_constexpr(16):
-        a_f16_out[i] = pick_bytes(a_tile[4 * (i % 4) + i // 8], a_tile[4 * (i % 4) + i // 8 + 2], 8738 * ((i // 4) % 2) + 21520)
+        a_tile[4 * i : 4 * i + 4] = load_global_16_i32(a_at + 256 * i, (m_left > 0) & (128 * i < k_left))
+    a_f16_out = [
+        pick_bytes(a_tile[4 * (i % 4) + i // 8], a_tile[4 * (i % 4) + i // 8 + 2], 8738 * (i // 4 % 2) + 21520)
+        for i in range(16)
+    ]
     m_left_2 = c_shape0 - m0 - (lane >> 4) - 2 * warp
-    a_f16_at = a_f16 + 64 * (lane & 15) + (m0 + (lane >> 4) + 2 * warp) * (2 * Int64(512 * ((a_shape1 + 511) >> 9))) + 1024 * Int64(k0 >> 9)
+    a_f16_at = (
+        a_f16 + 64 * (lane & 15) + (m0 + (lane >> 4) + 2 * warp) * (2 * Int64(512 * ((a_shape1 + 511) >> 9)))
+        + 1024 * Int64(k0 >> 9)
+    )
     for i in range_constexpr(4):
-        store_global_16_i32(a_f16_at + 16 * i, a_f16_out[4 * i : 4 * i + 4], 0 < m_left_2)
+        store_global_16_i32(a_f16_at + 16 * i, a_f16_out[4 * i : 4 * i + 4], m_left_2 > 0)
+
+
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 128 * floordiv_plain(item, 128 * n_tiles)
+    height = cutlass.min(m_tiles - band, 128)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 64 * column
+    m0 = 16 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
 
 
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    b_scales_map: cute.CopyAtom,
-    a_f16_map: cute.CopyAtom,
-    a_shape1: Int32,
-    b_global_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, b_map: cute.CopyAtom, b_scales_map: cute.CopyAtom, a_f16_map: cute.CopyAtom, a_shape1: Int32,
+    b_global_scale: Int64, c_shape0: Int32, c_shape1: Int32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, b_global_scale, c_shape0, c_shape1, processors)
+
+    A_F16_IN_SLOT = 16384
+    BARRIERS = 182272
+    B_SCALES_IN_SLOT = 32768
+    C_STAGING = 174080
+    EXPECTED_BYTES = 16384
+    EXPECTED_BYTES_2 = 18432
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 34816
+    STAGES = 5
+
+    # From byte 0 of shared memory, 5 slots of 34816 bytes: b at 0, a_f16 at 16384, b_scales at 32768.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 5 slots of 34816 bytes: b at 0, a_f16 at 16384, b_scales at 32768.
-    full = shared + 182272
-    empty = full + 40
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -283,165 +313,165 @@ def matmul_kernel(
                 mbarrier_init(empty + 8 * i, 4)
             mbarrier_publish()
     sync_block()
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load b.
         if warp == 4:
             with cute.arch.elect_one():
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = c_shape1 >> 6
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 128 * floordiv_plain(item, 128 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 128)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    n0 = 64 * column
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = (a_shape1 + 511) >> 9
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 34816 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 18432)
+                        mbarrier_expect(barrier, EXPECTED_BYTES_2)
                         for panel in range_constexpr(2):
-                            tma_load_2_1(slot + 8192 * panel, map_address(b_map), barrier, 256 * k + 128 * panel, n0)
-                        tma_load_2_1(slot + 32768, map_address(b_scales_map), barrier, 32 * k, n0)
-                        phase = select_i32(stage == 4, phase ^ 1, phase)
-                        stage = select_i32(stage == 4, 0, stage + 1)
+                            tma_load_2d(slot + 8192 * panel, map_address(b_map), barrier, 256 * k + 128 * panel, n0)
+                        tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 32 * k, n0)
+                        phase, stage = advance(phase, stage, STAGES)
+
         # Warp 5: load a_f16.
         if warp == 5:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 15) >> 4
                 n_tiles = c_shape1 >> 6
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 128 * floordiv_plain(item, 128 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 128)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    m0 = 16 * row
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = (a_shape1 + 511) >> 9
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 34816 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 16384)
+                        mbarrier_expect(barrier, EXPECTED_BYTES)
                         for panel in range_constexpr(8):
-                            tma_load_2_1(
-                                slot + 2048 * panel + 16384,
+                            tma_load_2d(
+                                slot + 2048 * panel + A_F16_IN_SLOT,
                                 map_address(a_f16_map),
                                 barrier,
                                 256 * k + 32 * panel,
-                                m0,
+                                m0
                             )
-                        phase = select_i32(stage == 4, phase ^ 1, phase)
-                        stage = select_i32(stage == 4, 0, stage + 1)
+                        phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 15) >> 4
         n_tiles = c_shape1 >> 6
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-            band = 128 * floordiv_plain(item, 128 * n_tiles)
-            height = cutlass.min(m_tiles - band, 128)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 64 * column
-            m0 = 16 * row
+            m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+            # > kernel.py:13: acc += a[m, k] @ b[n, k].T
             b_global_scale_tile = load_global_4_f32(b_global_scale, True)
-            number = b_global_scale_tile[0]
+            b_global_scale_value = b_global_scale_tile[0]
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
             acc = [Float32(0.0)] * 8
-            kept = [Int32(-1)] * 1
+            kept = Int32(-1)
             k_iterations = (a_shape1 + 511) >> 9
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 34816 * stage
+                slot = shared + stage * SLOT_BYTES
                 b_tile = [None] * 32
-                row_2 = slot + 128 * (lane >> 2) + 2048 * warp + 8192 * ((lane >> 1) & 1)
+                row = slot + 128 * (lane >> 2) + 2048 * warp + 8192 * ((lane >> 1) & 1)
                 for i in range_constexpr(8):
                     b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(
-                        row_2 + 1024 * (i // 4) + 16 * ((4 * (lane & 1) + i % 4) ^ (lane >> 2)),
+                        row + 1024 * (i // 4) + 16 * ((4 * (lane & 1) + i % 4) ^ (lane >> 2))
                     )
                 b_scales_tile = [None] * 4
-                row_3 = slot + 512 * warp + 32 * (lane >> 2) + 16 * (((lane >> 1) & 1) ^ (lane >> 4)) + 8 * (lane & 1)
+                row_2 = slot + 512 * warp + 32 * (lane >> 2) + 16 * (((lane >> 1) & 1) ^ (lane >> 4)) + 8 * (lane & 1)
                 for i in range_constexpr(2):
-                    b_scales_tile[2 * i : 2 * i + 2] = load_shared_8_i32(row_3 + 256 * i + 32768)
+                    b_scales_tile[2 * i : 2 * i + 2] = load_shared_8_i32(row_2 + 256 * i + B_SCALES_IN_SLOT)
                 scales = [None] * 2
                 for i in range_constexpr(2):
                     scales[i] = spread_scale_ue4m3_f16(b_scales_tile[2 * i])
                 decoded = [None] * 16
                 for i in range_constexpr(4):
                     decoded[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(b_tile[i // 2 + 16 * (i % 2)], scales[i % 2])
-                n_fragments = [None] * 16
-                for i in range_constexpr(16):
-                    n_fragments[i] = decoded[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                n_fragments = [decoded[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                 wgmma_fence()
-                a_f16_descriptor = Int64(((slot >> 4) + 1024) & 16383)
+                a_f16_descriptor = descriptor(slot, A_F16_IN_SLOT)
                 for step in range_constexpr(4):
-                    acc = wgmma_16_f16_f16_a_registers(
-                        acc,
-                        n_fragments[4 * step : 4 * step + 4],
-                        a_f16_descriptor + 2 * step + 0x4000004000010000,
+                    acc = wgmma_n16_f16_a_registers(
+                        acc, n_fragments[4 * step : 4 * step + 4], a_f16_descriptor + 2 * step + K_MAJOR_128
                     )
                 wgmma_commit()
                 wgmma_wait_1()
-                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-                a_f16_descriptor_2 = Int64(((slot >> 4) + 1024) & 16383)
+                mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
+                a_f16_descriptor_2 = descriptor(slot, A_F16_IN_SLOT)
                 for subtile in range_constexpr(7):
                     scales_2 = [None] * 2
                     for i in range_constexpr(2):
                         scales_2[i] = spread_scale_ue4m3_f16(
-                            b_scales_tile[2 * i + (subtile + 1) // 4] >> (8 * ((subtile + 1) % 4)),
+                            b_scales_tile[2 * i + (subtile + 1) // 4] >> (8 * ((subtile + 1) % 4))
                         )
                     decoded_2 = [None] * 16
                     for i in range_constexpr(4):
                         decoded_2[4 * i : 4 * i + 4] = decode_e2m1_f16_ue4m3(
-                            b_tile[2 * subtile + i // 2 + 16 * (i % 2) + 2],
-                            scales_2[i % 2],
+                            b_tile[2 * subtile + i // 2 + 16 * (i % 2) + 2], scales_2[i % 2]
                         )
-                    n_fragments_2 = [None] * 16
-                    for i in range_constexpr(16):
-                        n_fragments_2[i] = decoded_2[(i // 2) % 4 + 4 * (i % 2) + 8 * (i // 8)]
+                    n_fragments_2 = [decoded_2[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                     wgmma_fence()
                     for step in range_constexpr(4):
-                        acc = wgmma_16_f16_f16_a_registers(
+                        acc = wgmma_n16_f16_a_registers(
                             acc,
                             n_fragments_2[4 * step : 4 * step + 4],
-                            a_f16_descriptor_2 + 2 * step + 128 * subtile + 0x4000004000010080,
+                            a_f16_descriptor_2 + 2 * step + 128 * subtile + K_MAJOR_128 + 128
                         )
                     wgmma_commit()
                     wgmma_wait_1()
                 in_use = stage
-                phase = select_i32(stage == 4, phase ^ 1, phase)
-                stage = select_i32(stage == 4, 0, stage + 1)
-                kept[0] = in_use
+                phase, stage = advance(phase, stage, STAGES)
+
+                # > kernel.py:12: for k in tw.loop(a.shape[1]):
+                kept = in_use
             wgmma_wait_0()
             acc = pin(acc)
-            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-            number_2 = Int32(0) < a_shape1
-            number_3 = select_f32(number_2, number, Float32(0.0))
-            staging = shared + 2048 * warp + 174080
+            mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
+            test = Int32(0) < a_shape1
+            b_global_scale_chosen = select_f32(test, b_global_scale_value, Float32(0.0))
+
+            # > kernel.py:14: c[m, n] = acc
+            staging = shared + 2048 * warp + C_STAGING
             tma_store_wait_0()
-            c_out = [None] * 4
-            for i in range_constexpr(4):
-                c_out[i] = pack_f16((acc[2 * i] * Float32(16384.0)) * number_3, (acc[2 * i + 1] * Float32(16384.0)) * number_3)
+            c_out = [
+                pack_f16(
+                    acc[2 * i] * Float32(16384.0) * b_global_scale_chosen,
+                    acc[2 * i + 1] * Float32(16384.0) * b_global_scale_chosen
+                )
+                for i in range(4)
+            ]
             tma_store_wait_1()
             sync_warp()
-            store_matrix_4_transposed(
-                staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)),
-                c_out,
+            store_matrix_x4_transposed(
+                staging + 256 * (lane >> 4) + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1)), c_out
             )
             fence_async()
             sync_warp()
             with cute.arch.elect_one():
-                tma_store_2(map_address(c_map), staging, n0 + 16 * warp, m0)
+                tma_store_2d(map_address(c_map), staging, n0 + 16 * warp, m0)
         tma_store_wait_0()
 
 
@@ -451,7 +481,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -460,41 +491,26 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    b_scales: Int64,
-    b_scales_stride0: Int64,
-    b_global_scale: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    a_f16: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, b_shape0: Int32, b_shape1: Int32, b: Int64,
+    b_stride0: Int64, b_scales: Int64, b_scales_stride0: Int64, b_global_scale: Int64, c_shape0: Int32, c_shape1: Int32,
+    c: Int64, c_stride0: Int64, a_f16: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    # a_f16 is a workspace of (2 * Int64(512 * ((a_shape1 + 511) >> 9))) * c_shape0 bytes.
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(128, 64), swizzle=128
-    )
+    # a_f16 is a workspace of 2 * Int64(512 * ((a_shape1 + 511) >> 9)) * c_shape0 bytes.
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32)
+    b_map = tensor_map(b, cutlass.Uint8, (b_shape1 >> 1, b_shape0), (b_stride0,), box=(128, 64), swizzle=128)
     b_scales_map = tensor_map(
         b_scales, cutlass.Uint8, (b_shape1 >> 4, b_shape0), (b_scales_stride0,), box=(32, 64), swizzle=32
     )
     a_f16_map = tensor_map(
-        a_f16, cutlass.Uint32, (256 * ((a_shape1 + 511) >> 9), c_shape0), (2 * Int64(512 * ((a_shape1 + 511) >> 9)),), box=(32, 16), swizzle=128
+        a_f16,
+        cutlass.Uint32,
+        (256 * ((a_shape1 + 511) >> 9), c_shape0),
+        (2 * Int64(512 * ((a_shape1 + 511) >> 9)),),
+        box=(32, 16),
+        swizzle=128
     )
-    prepare_a(
-        a_shape0, a_shape1, a, a_stride0, c_shape0, a_f16
-    ).launch(
+    prepare_a(a_shape0, a_shape1, a, a_stride0, c_shape0, a_f16).launch(
         grid=(((c_shape0 + 7) >> 3) * ((a_shape1 + 511) >> 9), 1, 1),
         block=(128, 1, 1),
         smem=0,

@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,27 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def floordiv_i32(x, y):
+    """Floors, and gives 0 for a divisor of 0."""
+    text = """{
+        .reg .pred off, zero; .reg .s32 q, r, signs;
+        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
+        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
+        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
+        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
+    }"""
+    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -54,25 +76,9 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
-
-
 def load_global_4_i32(address, valid):
     zeros = [Int32(0)] * 1
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
-
-
-def floordiv_i32(x, y):
-    """Floors, and gives 0 for a divisor of 0."""
-    text = """{
-        .reg .pred off, zero; .reg .s32 q, r, signs;
-        div.s32 q, $1, $2;  mul.lo.s32 r, q, $2;  sub.s32 r, $1, r;
-        xor.b32 signs, r, $2;  setp.lt.s32 off, signs, 0;  setp.ne.and.s32 off, r, 0, off;
-        @off sub.s32 q, q, 1;  @off add.s32 r, r, $2;
-        setp.eq.s32 zero, $2, 0;  selp.s32 $0, 0, q, zero;
-    }"""
-    return ptx(text, Int32(x), Int32(y), outputs=[Int32], pure=True)[0]
 
 
 def store_shared_4_i32(address, words):
@@ -87,11 +93,6 @@ def select_bool(condition, x, y):
     return Boolean(cutlass.select_(Boolean(condition), Boolean(x), Boolean(y)))
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -100,7 +101,7 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_4_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4, $5, $6}], [$2];"
@@ -120,7 +121,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_8_bf16_bf16_overwrite(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n8_bf16_overwrite(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(4)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 " + sums
     # ptxas would give a second short sum registers of its own, and spill.
@@ -128,7 +134,7 @@ def wgmma_8_bf16_bf16_overwrite(acc, a, b):
     return ptx(text + ", $4, $5, 0, 1, 1, 0, 0;", a, b, **registers)
 
 
-def wgmma_8_bf16_bf16(acc, a, b):
+def wgmma_n8_bf16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(4)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $4, $5, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -163,7 +169,7 @@ def shuffle_xor_f32(value, mask):
     return cute.arch.shuffle_sync_bfly(value, mask)
 
 
-def sync_warps_128():
+def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
 
@@ -192,7 +198,7 @@ def pack_bf16(low, high):
     return ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", low, high, outputs=[Int32], pure=True)[0]
 
 
-def store_matrix_2_transposed(address, words):
+def store_matrix_x2_transposed(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [$0], {$1, $2};", address, *words)
 
 
@@ -200,7 +206,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def wgmma_8_bf16_bf16_a_transposed(acc, a, b):
+def wgmma_n8_bf16_a_transposed(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(4)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 " + sums
     return ptx(text + ", $4, $5, 1, 1, 1, 1, 0;", a, b, updates=acc)
@@ -245,7 +251,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def tma_store_5(tensor_map, source, *coordinates):
+def tma_store_5d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [$0, {$2, $3, $4, $5, $6}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -257,49 +263,75 @@ def store_global_8_f32(address, words, valid):
 # ---- Kernels ----
 
 
+def tile_place(item, processors, h_tiles, s_tiles, b_tiles):
+    """A work item's place along each axis. One of them counts from the longest loop down."""
+    lap = floordiv_plain(item, processors)
+    last_lap = floordiv_i32(h_tiles * s_tiles * b_tiles - 1, processors)
+    dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
+    longer = floordiv_plain(dealt, h_tiles * s_tiles)
+    plane = dealt - longer * (h_tiles * s_tiles)
+    rest = floordiv_plain(plane, s_tiles)
+    s_tile = plane - rest * s_tiles
+    b_place = longer
+    s_place = s_tile
+    h_place = rest
+    return b_place, h_place, s_place
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def decode_kernel(
-    o_map: cute.CopyAtom,
-    q_map: cute.CopyAtom,
-    keys_map: cute.CopyAtom,
-    values_map: cute.CopyAtom,
-    keys_shape0: Int32,
-    keys_shape1: Int32,
-    values_shape0: Int32,
-    values_shape1: Int32,
-    table_shape1: Int32,
-    table: Int64,
-    table_stride0: Int64,
-    lens: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    lse_shape3: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    lse_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    o_map: cute.CopyAtom, q_map: cute.CopyAtom, keys_map: cute.CopyAtom, values_map: cute.CopyAtom, keys_shape0: Int32,
+    keys_shape1: Int32, values_shape0: Int32, values_shape1: Int32, table_shape1: Int32, table: Int64,
+    table_stride0: Int64, lens: Int64, o_shape0: Int32, o_shape1: Int32, o_shape2: Int32, lse_shape3: Int32, lse: Int64,
+    lse_stride0: Int64, lse_stride1: Int64, lse_stride2: Int64, scale: Float32, processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", keys_shape0, keys_shape1, values_shape0, values_shape1, table_shape1, table)
     ptx("", table_stride0, lens, o_shape0, o_shape1, o_shape2, lse_shape3)
     ptx("", lse, lse_stride0, lse_stride1, lse_stride2, scale, processors)
+
+    KEYS_BARRIERS = 214304
+    KEYS_MAX_BUFFER = 211968
+    KEYS_RING = 4096
+    KEYS_SLOT_BYTES = 49152
+    KEYS_STAGES = 2
+    K_MAJOR_128 = 0x4000000000010000  # swizzle 128, leading offset 16, stride 0
+    K_MAJOR_128_2 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    MN_MAJOR_128 = 0x4000004006000000  # swizzle 128, leading offset 24576, stride 1024
+    O_STAGING = 200704
+    Q_BARRIERS = 214272
+    Q_SLOT_BYTES = 2048
+    Q_STAGES = 2
+    RANK_TABLES = 212224
+    TILE_BUFFER = 208896
+    TOTAL_BUFFER = 212096
+    VALUES_BARRIERS = 214336
+    VALUES_RING = 102400
+    VALUES_SLOT_BYTES = 49152
+    VALUES_STAGES = 2
+
+    # From byte 0 of shared memory, 2 slots of 2048 bytes: q at 0.
+    # From byte 4096 of shared memory, 2 slots of 49152 bytes: keys at 0.
+    # From byte 102400 of shared memory, 2 slots of 49152 bytes: values at 0.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 2 slots of 2048 bytes: q at 0.
-    # From byte 4096, 2 slots of 49152 bytes: keys at 0.
-    # From byte 102400, 2 slots of 49152 bytes: values at 0.
-    full = shared + 214272
-    empty = full + 16
-    full_2 = shared + 214304
-    empty_2 = full_2 + 16
-    full_3 = shared + 214336
-    empty_3 = full_3 + 16
+    q_full = shared + Q_BARRIERS
+    q_empty = q_full + 8 * Q_STAGES
+    keys_full = shared + KEYS_BARRIERS
+    keys_empty = keys_full + 8 * KEYS_STAGES
+    values_full = shared + VALUES_BARRIERS
+    values_empty = values_full + 8 * VALUES_STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(o_map))
@@ -309,134 +341,159 @@ def decode_kernel(
     if warp == 0:
         with cute.arch.elect_one():
             for i in range_constexpr(2):
-                mbarrier_init(full + 8 * i, 1)
-                mbarrier_init(empty + 8 * i, 4)
+                mbarrier_init(q_full + 8 * i, 1)
+                mbarrier_init(q_empty + 8 * i, 4)
             for i in range_constexpr(2):
-                mbarrier_init(full_2 + 8 * i, 1)
-                mbarrier_init(empty_2 + 8 * i, 4)
+                mbarrier_init(keys_full + 8 * i, 1)
+                mbarrier_init(keys_empty + 8 * i, 4)
             for i in range_constexpr(2):
-                mbarrier_init(full_3 + 8 * i, 1)
-                mbarrier_init(empty_3 + 8 * i, 4)
+                mbarrier_init(values_full + 8 * i, 1)
+                mbarrier_init(values_empty + 8 * i, 4)
             mbarrier_publish()
     sync_block()
+
     # The order of b, from its longest loop down.
     wait_for_predecessor()
-    ranked = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
+    ranked = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
     for first in cutlass.range(warp * 32, ranked, 160, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
+
+        # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
         s = Int32(0)
+
+        # > paged.py:42: length = tw.minimum(lens[b], room)
         lens_tile = load_global_4_i32(lens + 4 * Int64(index), True)
-        number = lens_tile[0]
-        length = cutlass.min(number, table_shape1 * keys_shape1)
-        number_2 = length + (128 * o_shape0)
-        number_3 = number_2 - Int32(1)
-        number_4 = floordiv_i32(number_3, 128 * o_shape0)
-        share = number_4 * Int32(128)
+        lens_value = lens_tile[0]
+        length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+        # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+        length_sum = length + 128 * o_shape0
+        length_difference = length_sum - Int32(1)
+        length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+        share = length_quotient * Int32(128)
+
+        # > paged.py:45: start = s * share if window is None else s * share + length - seen
         start = s * share
+
+        # > paged.py:46: return length, start, start + share
         stop = start + share
-        number_5 = cutlass.max(length, Int32(0))
-        number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-        number_7 = cutlass.max(start, Int32(0))
-        number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-        number_9 = cutlass.max(stop, Int32(0))
-        number_10 = cutlass.min(number_9, number_6)
-        number_11 = cutlass.max(number_10, number_8)
-        j_start = number_8
-        j_stop = number_11
+
+        # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+        length_max = cutlass.max(length, Int32(0))
+        length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+        start_max = cutlass.max(start, Int32(0))
+        start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+        stop_max = cutlass.max(stop, Int32(0))
+        stop_min = cutlass.min(stop_max, length_min)
+        stop_max_2 = cutlass.max(stop_min, start_min)
+        j_start = start_min
+        j_stop = stop_max_2
         word = [j_stop - j_start] * 1
-        store_shared_4_i32(shared + 4 * index + 212224, word)
+        store_shared_4_i32(shared + 4 * index + RANK_TABLES, word)
     sync_block()
     for first in cutlass.range(warp * 32, ranked, 160, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
-        length = load_shared_4_i32(shared + 4 * index + 212224)
+        length = load_shared_4_i32(shared + 4 * index + RANK_TABLES)
         place = Int32(0)
         for other in cutlass.range(ranked, unroll=1):
-            theirs = load_shared_4_i32(shared + 4 * other + 212224)
+            theirs = load_shared_4_i32(shared + 4 * other + RANK_TABLES)
             place = place + select_i32(select_bool(other < index, length[0] <= theirs[0], length[0] < theirs[0]), 1, 0)
         word = [index] * 1
-        store_shared_4_i32(shared + 4 * place + 213248, word)
+        store_shared_4_i32(shared + 4 * place + RANK_TABLES + 1024, word)
     sync_block()
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load q and keys and values.
         if warp == 4:
             wait_for_predecessor()
-            stage = Int32(0)
-            phase = Int32(0)
-            stage_2 = Int32(0)
-            phase_2 = Int32(0)
-            stage_3 = Int32(0)
-            phase_3 = Int32(0)
+            q_stage = Int32(0)
+            q_phase = Int32(0)
+            keys_stage = Int32(0)
+            keys_phase = Int32(0)
+            values_stage = Int32(0)
+            values_phase = Int32(0)
+
+            # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
             b_tiles = o_shape1
             h_tiles = o_shape2
             s_tiles = o_shape0
-            for item in cutlass.range(block, (b_tiles * h_tiles) * s_tiles, processors, unroll=1):
-                lap = floordiv_plain(item, processors)
-                last_lap = floordiv_i32((h_tiles * s_tiles) * b_tiles - 1, processors)
-                dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-                longer = floordiv_plain(dealt, h_tiles * s_tiles)
-                plane = dealt - longer * (h_tiles * s_tiles)
-                rest = floordiv_plain(plane, s_tiles)
-                s_tile = plane - rest * s_tiles
-                b_ranked = longer
-                ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
-                if 0 < ranked_2:
-                    index = load_shared_4_i32(shared + 4 * b_ranked + 213248)
-                    b_ranked = index[0]
-                b = b_ranked
-                s = s_tile
-                h = rest
-                slot = shared + 2048 * stage
-                mbarrier_wait(empty + 8 * stage, phase ^ 1)
-                barrier = full + 8 * stage
+            for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
+                b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
+                ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
+                if ranked_2 > 0:
+                    index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                    b_place = index[0]
+                b = b_place
+                s = s_place
+                h = h_place
+
+                # > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
+                q_slot = shared + q_stage * Q_SLOT_BYTES
+                mbarrier_wait(q_empty + 8 * q_stage, q_phase ^ 1)
+                q_barrier = q_full + 8 * q_stage
                 with cute.arch.elect_one():
-                    mbarrier_expect(barrier, 2048)
+                    mbarrier_expect(q_barrier, Q_SLOT_BYTES)
                     for panel in range_constexpr(2):
-                        tma_load_4_1(slot + 1024 * panel, map_address(q_map), barrier, 64 * panel, 0, h, b)
-                phase = select_i32(stage == 1, phase ^ 1, phase)
-                stage = select_i32(stage == 1, 0, stage + 1)
+                        tma_load_4d(q_slot + 1024 * panel, map_address(q_map), q_barrier, 64 * panel, 0, h, b)
+                q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+                # > paged.py:42: length = tw.minimum(lens[b], room)
                 lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-                number = lens_tile[0]
-                length = cutlass.min(number, table_shape1 * keys_shape1)
-                number_2 = length + (128 * o_shape0)
-                number_3 = number_2 - Int32(1)
-                number_4 = floordiv_i32(number_3, 128 * o_shape0)
-                share = number_4 * Int32(128)
+                lens_value = lens_tile[0]
+                length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+                # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+                length_sum = length + 128 * o_shape0
+                length_difference = length_sum - Int32(1)
+                length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+                share = length_quotient * Int32(128)
+
+                # > paged.py:45: start = s * share if window is None else s * share + length - seen
                 start = s * share
+
+                # > paged.py:46: return length, start, start + share
                 stop = start + share
-                number_5 = cutlass.max(length, Int32(0))
-                number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-                number_7 = cutlass.max(start, Int32(0))
-                number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-                number_9 = cutlass.max(stop, Int32(0))
-                number_10 = cutlass.min(number_9, number_6)
-                number_11 = cutlass.max(number_10, number_8)
-                j_start = number_8
-                j_stop = number_11
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                length_max = cutlass.max(length, Int32(0))
+                length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+                start_max = cutlass.max(start, Int32(0))
+                start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+                stop_max = cutlass.max(stop, Int32(0))
+                stop_min = cutlass.min(stop_max, length_min)
+                stop_max_2 = cutlass.max(stop_min, start_min)
+                j_start = start_min
+                j_stop = stop_max_2
                 j_iterations = floordiv_i32(j_stop - j_start + 191, 192)
+
                 # The first tile starts.
-                if 0 < j_iterations:
-                    slot_2 = shared + 49152 * stage_2 + 4096
-                    common = [None] * 3
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                if j_iterations > 0:
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
+                    keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
                     j_first = j_start + 16 * (lane & 3)
-                    for i in range_constexpr(3):
-                        common[i] = (j_first + 64 * i) + Int32(0)
+                    j_sum = [j_first + 64 * i + Int32(0) for i in range(3)]
                     table_tile = [None] * 3
                     j_left = j_stop - j_start - 16 * (lane & 3)
                     table_at = table + Int64(b) * Int32(table_stride0)
                     for i in range_constexpr(3):
                         table_tile[i : i + 1] = load_global_4_i32(
-                            table_at + 4 * Int64(common[i] >> Int32(4)),
-                            ((0 <= (common[i] >> Int32(4))) & ((common[i] >> Int32(4)) < table_shape1)) & ((64 * i) < j_left),
+                            table_at + 4 * Int64(j_sum[i] >> Int32(4)),
+                            (((j_sum[i] >> Int32(4)) >= 0) & ((j_sum[i] >> Int32(4)) < table_shape1))
+                            & (64 * i < j_left)
                         )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row = j_start + 16 * (lane & 3)
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(15)
+                    position_2 = j_sum[0] & Int32(15)
                     row_2 = j_start + 16 * (lane & 3) + 64
                     position_3 = table_tile[1]
-                    position_4 = common[1] & Int32(15)
+                    position_4 = j_sum[1] & Int32(15)
                     row_3 = j_start + 16 * (lane & 3) + 128
                     position_5 = table_tile[2]
-                    position_6 = common[2] & Int32(15)
+                    position_6 = j_sum[2] & Int32(15)
                     starts = [None] * 3
                     starts[0] = select_i32(row < j_stop, position, keys_shape0)
                     starts_2 = [None] * 3
@@ -445,10 +502,10 @@ def decode_kernel(
                     starts_2[1] = select_i32(row_2 < j_stop, position_4, keys_shape1)
                     starts[2] = select_i32(row_3 < j_stop, position_5, keys_shape0)
                     starts_2[2] = select_i32(row_3 < j_stop, position_6, keys_shape1)
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    barrier_2 = full_2 + 8 * stage_2
+                    mbarrier_wait(keys_empty + 8 * keys_stage, keys_phase ^ 1)
+                    keys_barrier = keys_full + 8 * keys_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 49152)
+                        mbarrier_expect(keys_barrier, KEYS_SLOT_BYTES)
                     for i in range_constexpr(3):
                         for run in cutlass.range(4, unroll=1):
                             corner = [None] * 2
@@ -456,41 +513,46 @@ def decode_kernel(
                             corner[1] = shuffle_i32(starts_2[i], run)
                             with cute.arch.elect_one():
                                 for panel_2 in range_constexpr(2):
-                                    tma_load_4_1(
-                                        slot_2 + 24576 * panel_2 + 8192 * i + 2048 * run,
+                                    tma_load_4d(
+                                        keys_slot + 24576 * panel_2 + 8192 * i + 2048 * run,
                                         map_address(keys_map),
-                                        barrier_2,
+                                        keys_barrier,
                                         64 * panel_2,
                                         corner[1],
                                         h,
-                                        corner[0],
+                                        corner[0]
                                     )
-                    phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
+                    keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+
                 # Each tile starts as the one before it ends.
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
                 for j in cutlass.range(1, j_iterations, unroll=1):
-                    slot_2 = shared + 49152 * stage_2 + 4096
-                    common = [None] * 3
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
+                    keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
                     j_first = j_start + 192 * j + 16 * (lane & 3)
-                    for i in range_constexpr(3):
-                        common[i] = (j_first + 64 * i) + Int32(0)
+                    j_sum = [j_first + 64 * i + Int32(0) for i in range(3)]
                     table_tile = [None] * 3
                     j_left = j_stop - j_start - 192 * j - 16 * (lane & 3)
                     table_at = table + Int64(b) * Int32(table_stride0)
                     for i in range_constexpr(3):
                         table_tile[i : i + 1] = load_global_4_i32(
-                            table_at + 4 * Int64(common[i] >> Int32(4)),
-                            ((0 <= (common[i] >> Int32(4))) & ((common[i] >> Int32(4)) < table_shape1)) & ((64 * i) < j_left),
+                            table_at + 4 * Int64(j_sum[i] >> Int32(4)),
+                            (((j_sum[i] >> Int32(4)) >= 0) & ((j_sum[i] >> Int32(4)) < table_shape1))
+                            & (64 * i < j_left)
                         )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row = j_start + 192 * j + 16 * (lane & 3)
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(15)
+                    position_2 = j_sum[0] & Int32(15)
                     row_2 = j_start + 192 * j + 16 * (lane & 3) + 64
                     position_3 = table_tile[1]
-                    position_4 = common[1] & Int32(15)
+                    position_4 = j_sum[1] & Int32(15)
                     row_3 = j_start + 192 * j + 16 * (lane & 3) + 128
                     position_5 = table_tile[2]
-                    position_6 = common[2] & Int32(15)
+                    position_6 = j_sum[2] & Int32(15)
                     starts = [None] * 3
                     starts[0] = select_i32(row < j_stop, position, keys_shape0)
                     starts_2 = [None] * 3
@@ -499,10 +561,10 @@ def decode_kernel(
                     starts_2[1] = select_i32(row_2 < j_stop, position_4, keys_shape1)
                     starts[2] = select_i32(row_3 < j_stop, position_5, keys_shape0)
                     starts_2[2] = select_i32(row_3 < j_stop, position_6, keys_shape1)
-                    mbarrier_wait(empty_2 + 8 * stage_2, phase_2 ^ 1)
-                    barrier_2 = full_2 + 8 * stage_2
+                    mbarrier_wait(keys_empty + 8 * keys_stage, keys_phase ^ 1)
+                    keys_barrier = keys_full + 8 * keys_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 49152)
+                        mbarrier_expect(keys_barrier, KEYS_SLOT_BYTES)
                     for i in range_constexpr(3):
                         for run in cutlass.range(4, unroll=1):
                             corner = [None] * 2
@@ -510,39 +572,41 @@ def decode_kernel(
                             corner[1] = shuffle_i32(starts_2[i], run)
                             with cute.arch.elect_one():
                                 for panel_2 in range_constexpr(2):
-                                    tma_load_4_1(
-                                        slot_2 + 24576 * panel_2 + 8192 * i + 2048 * run,
+                                    tma_load_4d(
+                                        keys_slot + 24576 * panel_2 + 8192 * i + 2048 * run,
                                         map_address(keys_map),
-                                        barrier_2,
+                                        keys_barrier,
                                         64 * panel_2,
                                         corner[1],
                                         h,
-                                        corner[0],
+                                        corner[0]
                                     )
-                    phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                    stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                    slot_3 = shared + 49152 * stage_3 + 102400
-                    common_2 = [None] * 3
+                    keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+                    values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
                     j_first_2 = j_start + 192 * j + 16 * (lane & 3)
-                    for i in range_constexpr(3):
-                        common_2[i] = (j_first_2 + 64 * i - 192) + Int32(0)
+                    j_sum_2 = [j_first_2 + 64 * i - 192 + Int32(0) for i in range(3)]
                     table_tile_2 = [None] * 3
                     j_left_2 = j_stop - j_start - 192 * j - 16 * (lane & 3)
                     table_at_2 = table + Int64(b) * Int32(table_stride0)
                     for i in range_constexpr(3):
                         table_tile_2[i : i + 1] = load_global_4_i32(
-                            table_at_2 + 4 * Int64(common_2[i] >> Int32(4)),
-                            ((0 <= (common_2[i] >> Int32(4))) & ((common_2[i] >> Int32(4)) < table_shape1)) & ((64 * i - 192) < j_left_2),
+                            table_at_2 + 4 * Int64(j_sum_2[i] >> Int32(4)),
+                            (((j_sum_2[i] >> Int32(4)) >= 0) & ((j_sum_2[i] >> Int32(4)) < table_shape1))
+                            & (64 * i - 192 < j_left_2)
                         )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row_4 = j_start + 192 * j + 16 * (lane & 3) - 192
                     position_7 = table_tile_2[0]
-                    position_8 = common_2[0] & Int32(15)
+                    position_8 = j_sum_2[0] & Int32(15)
                     row_5 = j_start + 192 * j + 16 * (lane & 3) - 128
                     position_9 = table_tile_2[1]
-                    position_10 = common_2[1] & Int32(15)
+                    position_10 = j_sum_2[1] & Int32(15)
                     row_6 = j_start + 192 * j + 16 * (lane & 3) - 64
                     position_11 = table_tile_2[2]
-                    position_12 = common_2[2] & Int32(15)
+                    position_12 = j_sum_2[2] & Int32(15)
                     starts_3 = [None] * 3
                     starts_3[0] = select_i32(row_4 < j_stop, position_7, values_shape0)
                     starts_4 = [None] * 3
@@ -551,10 +615,10 @@ def decode_kernel(
                     starts_4[1] = select_i32(row_5 < j_stop, position_10, values_shape1)
                     starts_3[2] = select_i32(row_6 < j_stop, position_11, values_shape0)
                     starts_4[2] = select_i32(row_6 < j_stop, position_12, values_shape1)
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    barrier_3 = full_3 + 8 * stage_3
+                    mbarrier_wait(values_empty + 8 * values_stage, values_phase ^ 1)
+                    values_barrier = values_full + 8 * values_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_3, 49152)
+                        mbarrier_expect(values_barrier, VALUES_SLOT_BYTES)
                     for i in range_constexpr(3):
                         for run in cutlass.range(4, unroll=1):
                             corner = [None] * 2
@@ -562,41 +626,46 @@ def decode_kernel(
                             corner[1] = shuffle_i32(starts_4[i], run)
                             with cute.arch.elect_one():
                                 for panel_2 in range_constexpr(2):
-                                    tma_load_4_1(
-                                        slot_3 + 24576 * panel_2 + 8192 * i + 2048 * run,
+                                    tma_load_4d(
+                                        values_slot + 24576 * panel_2 + 8192 * i + 2048 * run,
                                         map_address(values_map),
-                                        barrier_3,
+                                        values_barrier,
                                         64 * panel_2,
                                         corner[1],
                                         h,
-                                        corner[0],
+                                        corner[0]
                                     )
-                    phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                    values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
+
                 # The last tile ends.
-                if 0 < j_iterations:
-                    slot_2 = shared + 49152 * stage_3 + 102400
-                    common = [None] * 3
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                if j_iterations > 0:
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
+                    values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
                     j_first = j_start + 192 * j_iterations + 16 * (lane & 3)
-                    for i in range_constexpr(3):
-                        common[i] = (j_first + 64 * i - 192) + Int32(0)
+                    j_sum = [j_first + 64 * i - 192 + Int32(0) for i in range(3)]
                     table_tile = [None] * 3
                     j_left = j_stop - j_start - 192 * j_iterations - 16 * (lane & 3)
                     table_at = table + Int64(b) * Int32(table_stride0)
                     for i in range_constexpr(3):
                         table_tile[i : i + 1] = load_global_4_i32(
-                            table_at + 4 * Int64(common[i] >> Int32(4)),
-                            ((0 <= (common[i] >> Int32(4))) & ((common[i] >> Int32(4)) < table_shape1)) & ((64 * i - 192) < j_left),
+                            table_at + 4 * Int64(j_sum[i] >> Int32(4)),
+                            (((j_sum[i] >> Int32(4)) >= 0) & ((j_sum[i] >> Int32(4)) < table_shape1))
+                            & (64 * i - 192 < j_left)
                         )
+
+                    # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :],  ...
                     row = j_start + 192 * j_iterations + 16 * (lane & 3) - 192
                     position = table_tile[0]
-                    position_2 = common[0] & Int32(15)
+                    position_2 = j_sum[0] & Int32(15)
                     row_2 = j_start + 192 * j_iterations + 16 * (lane & 3) - 128
                     position_3 = table_tile[1]
-                    position_4 = common[1] & Int32(15)
+                    position_4 = j_sum[1] & Int32(15)
                     row_3 = j_start + 192 * j_iterations + 16 * (lane & 3) - 64
                     position_5 = table_tile[2]
-                    position_6 = common[2] & Int32(15)
+                    position_6 = j_sum[2] & Int32(15)
                     starts = [None] * 3
                     starts[0] = select_i32(row < j_stop, position, values_shape0)
                     starts_2 = [None] * 3
@@ -605,10 +674,10 @@ def decode_kernel(
                     starts_2[1] = select_i32(row_2 < j_stop, position_4, values_shape1)
                     starts[2] = select_i32(row_3 < j_stop, position_5, values_shape0)
                     starts_2[2] = select_i32(row_3 < j_stop, position_6, values_shape1)
-                    mbarrier_wait(empty_3 + 8 * stage_3, phase_3 ^ 1)
-                    barrier_2 = full_3 + 8 * stage_3
+                    mbarrier_wait(values_empty + 8 * values_stage, values_phase ^ 1)
+                    values_barrier = values_full + 8 * values_stage
                     with cute.arch.elect_one():
-                        mbarrier_expect(barrier_2, 49152)
+                        mbarrier_expect(values_barrier, VALUES_SLOT_BYTES)
                     for i in range_constexpr(3):
                         for run in cutlass.range(4, unroll=1):
                             corner = [None] * 2
@@ -616,537 +685,575 @@ def decode_kernel(
                             corner[1] = shuffle_i32(starts_2[i], run)
                             with cute.arch.elect_one():
                                 for panel_2 in range_constexpr(2):
-                                    tma_load_4_1(
-                                        slot_2 + 24576 * panel_2 + 8192 * i + 2048 * run,
+                                    tma_load_4d(
+                                        values_slot + 24576 * panel_2 + 8192 * i + 2048 * run,
                                         map_address(values_map),
-                                        barrier_2,
+                                        values_barrier,
                                         64 * panel_2,
                                         corner[1],
                                         h,
-                                        corner[0],
+                                        corner[0]
                                     )
-                    phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                    stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
+                    values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
-        stage = Int32(0)
-        phase = Int32(0)
-        stage_2 = Int32(0)
-        phase_2 = Int32(0)
-        stage_3 = Int32(0)
-        phase_3 = Int32(0)
+        q_stage = Int32(0)
+        q_phase = Int32(0)
+        keys_stage = Int32(0)
+        keys_phase = Int32(0)
+        values_stage = Int32(0)
+        values_phase = Int32(0)
+
+        # > paged.py:65: for b, h, s in tw.grid(tw.each(batches), tw.each(heads), tw.each(parts)):
         b_tiles = o_shape1
         h_tiles = o_shape2
         s_tiles = o_shape0
-        for item in cutlass.range(block, (b_tiles * h_tiles) * s_tiles, processors, unroll=1):
-            lap = floordiv_plain(item, processors)
-            last_lap = floordiv_i32((h_tiles * s_tiles) * b_tiles - 1, processors)
-            dealt = select_i32(((lap + last_lap) & 1) == 0, item, (2 * lap + 1) * processors - item - 1)
-            longer = floordiv_plain(dealt, h_tiles * s_tiles)
-            plane = dealt - longer * (h_tiles * s_tiles)
-            rest = floordiv_plain(plane, s_tiles)
-            s_tile = plane - rest * s_tiles
-            b_ranked = longer
-            ranked_2 = select_i32((o_shape1 < 257) & (processors < ((o_shape1 * o_shape2) * o_shape0)), o_shape1, 0)
-            if 0 < ranked_2:
-                index = load_shared_4_i32(shared + 4 * b_ranked + 213248)
-                b_ranked = index[0]
-            b = b_ranked
-            s = s_tile
-            h = rest
-            mbarrier_wait(full + 8 * stage, phase)
-            slot = shared + 2048 * stage
+        for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
+            b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
+            ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
+            if ranked_2 > 0:
+                index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
+                b_place = index[0]
+            b = b_place
+            s = s_place
+            h = h_place
+
+            # > paged.py:66: query, factor = q[b, h, :, :], scaled(scale * LOG2_E, k_scale, h)
+            mbarrier_wait(q_full + 8 * q_stage, q_phase)
+            q_slot = shared + q_stage * Q_SLOT_BYTES
             factor = scale * Float32(1.4426950216293335)
+
+            # > paged.py:42: length = tw.minimum(lens[b], room)
             lens_tile = load_global_4_i32(lens + 4 * Int64(b), True)
-            number = lens_tile[0]
-            length = cutlass.min(number, table_shape1 * keys_shape1)
-            number_2 = length + (128 * o_shape0)
-            number_3 = number_2 - Int32(1)
-            number_4 = floordiv_i32(number_3, 128 * o_shape0)
-            share = number_4 * Int32(128)
+            lens_value = lens_tile[0]
+            length = cutlass.min(lens_value, table_shape1 * keys_shape1)
+
+            # > paged.py:44: share = (seen + parts * KEYS - 1) // (parts * KEYS) * KEYS
+            length_sum = length + 128 * o_shape0
+            length_difference = length_sum - Int32(1)
+            length_quotient = floordiv_i32(length_difference, 128 * o_shape0)
+            share = length_quotient * Int32(128)
+
+            # > paged.py:45: start = s * share if window is None else s * share + length - seen
             start = s * share
+
+            # > paged.py:46: return length, start, start + share
             stop = start + share
-            number_5 = cutlass.max(length, Int32(0))
-            number_6 = cutlass.min(number_5, Int32(0x7FFF0000))
-            number_7 = cutlass.max(start, Int32(0))
-            number_8 = cutlass.min(number_7, Int32(0x7FFF0000))
-            number_9 = cutlass.max(stop, Int32(0))
-            number_10 = cutlass.min(number_9, number_6)
-            number_11 = cutlass.max(number_10, number_8)
-            j_start = number_8
-            j_stop = number_11
-            number_12 = factor * Float32(0.5)
+
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+            length_max = cutlass.max(length, Int32(0))
+            length_min = cutlass.min(length_max, Int32(0x7FFF0000))
+            start_max = cutlass.max(start, Int32(0))
+            start_min = cutlass.min(start_max, Int32(0x7FFF0000))
+            stop_max = cutlass.max(stop, Int32(0))
+            stop_min = cutlass.min(stop_max, length_min)
+            stop_max_2 = cutlass.max(stop_min, start_min)
+            j_start = start_min
+            j_stop = stop_max_2
+
+            # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+            factor_scaled = factor * Float32(0.5)
+
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             decay = [Float32(0.0)] * 2
-            carried = [Int32(0)] * 6
-            top = [Float32(float("-inf"))] * 2
+            p_bf16 = [Int32(0)] * 6
+
+            # > paged.py:68: top, total, acc = tw.full(group, value=-math.inf), tw.zeros(group), tw.zeros(group, depth)
+            top = [Float32(-INF)] * 2
             total = [Float32(0.0)] * 2
             acc = [Float32(0.0)] * 8
+
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             j_iterations = floordiv_i32(j_stop - j_start + 191, 192)
             j_full = cutlass.max(floordiv_plain(cutlass.max(cutlass.min(j_stop, j_stop) - j_start, 0), 192), 1)
+
             # The first tile starts.
-            if 0 < j_iterations:
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 49152 * stage_2 + 4096
-                product = [None] * 12
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+            if j_iterations > 0:
+                # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dt ...
+                mbarrier_wait(keys_full + 8 * keys_stage, keys_phase)
+                keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+                keys_product = [None] * 12
                 wgmma_fence()
-                keys_descriptor = Int64((slot_2 >> 4) & 16383)
-                q_descriptor = Int64((slot >> 4) & 16383)
+                keys_descriptor = descriptor(keys_slot)
+                q_descriptor = descriptor(q_slot)
                 for i in range_constexpr(3):
-                    product[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16_overwrite(
-                        product[4 * i : 4 * i + 4],
-                        keys_descriptor + 512 * i + 0x4000004000010000,
-                        q_descriptor + 0x4000000000010000,
+                    keys_product[4 * i : 4 * i + 4] = wgmma_n8_bf16_overwrite(
+                        keys_product[4 * i : 4 * i + 4],
+                        keys_descriptor + 512 * i + K_MAJOR_128_2,
+                        q_descriptor + K_MAJOR_128
                     )
-                keys_descriptor_2 = Int64((slot_2 >> 4) & 16383)
-                q_descriptor_2 = Int64((slot >> 4) & 16383)
+                keys_descriptor_2 = descriptor(keys_slot)
+                q_descriptor_2 = descriptor(q_slot)
                 for step in range_constexpr(7):
                     for i in range_constexpr(3):
-                        product[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16(
-                            product[4 * i : 4 * i + 4],
-                            keys_descriptor_2 + 2 * ((step + 1) % 4) + 512 * i + 1536 * ((step + 1) // 4) + 0x4000004000010000,
-                            q_descriptor_2 + 2 * ((step + 1) % 4) + 64 * ((step + 1) // 4) + 0x4000000000010000,
+                        keys_product[4 * i : 4 * i + 4] = wgmma_n8_bf16(
+                            keys_product[4 * i : 4 * i + 4],
+                            keys_descriptor_2 + 2 * ((step + 1) % 4) + 512 * i + 1536 * ((step + 1) // 4)
+                            + K_MAJOR_128_2,
+                            q_descriptor_2 + 2 * ((step + 1) % 4) + 64 * ((step + 1) // 4) + K_MAJOR_128
                         )
                 wgmma_commit()
                 wgmma_wait_0()
-                product = pin(product)
-                mbarrier_arrive(empty_2 + 8 * stage_2)
-                phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                keys_product = pin(keys_product)
+                mbarrier_arrive(keys_empty + 8 * keys_stage)
+                keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                keys_max = [Float32(NAN)] * 2
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first = j_start + (lane >> 2) + 16 * warp
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 for subtile in range_constexpr(3):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = j_first + 64 * subtile + 8 * i
-                    common_2 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_2[i] = common[i] < j_stop
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_index = [j_first + 64 * subtile + 8 * i for i in range(2)]
+
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_inside = [j_index[i] < j_stop for i in range(2)]
                     for i in range_constexpr(4):
-                        total_2[i % 2] = max_f32(total_2[i % 2], select_f32(common_2[i // 2], product[i + 4 * subtile], Float32(float("nan"))))
+                        keys_max[i % 2] = max_f32(
+                            keys_max[i % 2], select_f32(j_inside[i // 2], keys_product[i + 4 * subtile], Float32(NAN))
+                        )
                 for step in range_constexpr(3):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 4 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                sync_warps_128()
+                        other = shuffle_xor_f32(keys_max[i], 4 << step)
+                        keys_max[i] = max_f32(keys_max[i], other)
+                sync_warps_128_threads()
                 partials = shared + 16 * (lane & 3) + 4 * warp
                 for i in range_constexpr(2):
-                    store_shared_4_f32(partials + 64 * i + 211968, total_2[i : i + 1])
-                sync_warps_128()
+                    store_shared_4_f32(partials + 64 * i + KEYS_MAX_BUFFER, keys_max[i : i + 1])
+                sync_warps_128_threads()
                 partials_2 = shared + 16 * (lane & 3)
                 for i in range_constexpr(2):
-                    total_2[i] = Float32(float("nan"))
+                    keys_max[i] = Float32(NAN)
                     for j in range_constexpr(4):
-                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j + 211968)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile = [None] * 12
+                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j + KEYS_MAX_BUFFER)
+                        keys_max[i] = max_f32(keys_max[i], other[0])
+                peak = [keys_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 12
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first_2 = j_start + (lane >> 2) + 16 * warp
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(3):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = j_first_2 + 64 * subtile + 8 * i
-                    common_2 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_2[i] = common[i] < j_stop
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 4
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_index = [j_first_2 + 64 * subtile + 8 * i for i in range(2)]
+
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_inside = [j_index[i] < j_stop for i in range(2)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    new_top_exp2 = [
+                        flushed_exp2(keys_product[i + 4 * subtile] * factor_scaled - new_top_scaled[i % 2])
+                        for i in range(4)
+                    ]
+                    p = [new_top_exp2[i] * new_top_exp2[i] for i in range(4)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(4):
-                        common_4[i] = flushed_exp2((product[i + 4 * subtile] * number_12) - common_3[i % 2])
-                    p = [None] * 4
-                    for i in range_constexpr(4):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(4):
-                        tile[i + 4 * subtile] = select_f32(common_2[i // 2], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[i + 4 * subtile] = select_f32(j_inside[i // 2], p[i], Float32(0.0))
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(3):
                     for i in range_constexpr(4):
-                        total_3[i % 2] = total_3[i % 2] + tile[i + 4 * subtile]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_2 = [None] * 6
-                for i in range_constexpr(6):
-                    tile_2[i] = pack_bf16(tile[2 * i], tile[2 * i + 1])
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(6):
-                    carried[i] = tile_2[i]
+                        p_sum[i % 2] = p_sum[i % 2] + p_masked[i + 4 * subtile]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(6)]
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                top = list(new_top)
+                total = list(total_2)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tiles that need no mask.
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             for j in cutlass.range(1, j_full, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 49152 * stage_2 + 4096
-                product = [None] * 12
+                # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dt ...
+                mbarrier_wait(keys_full + 8 * keys_stage, keys_phase)
+                keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+                keys_product = [None] * 12
                 wgmma_fence()
-                keys_descriptor = Int64((slot_2 >> 4) & 16383)
-                q_descriptor = Int64((slot >> 4) & 16383)
+                keys_descriptor = descriptor(keys_slot)
+                q_descriptor = descriptor(q_slot)
                 for i in range_constexpr(3):
-                    product[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16_overwrite(
-                        product[4 * i : 4 * i + 4],
-                        keys_descriptor + 512 * i + 0x4000004000010000,
-                        q_descriptor + 0x4000000000010000,
+                    keys_product[4 * i : 4 * i + 4] = wgmma_n8_bf16_overwrite(
+                        keys_product[4 * i : 4 * i + 4],
+                        keys_descriptor + 512 * i + K_MAJOR_128_2,
+                        q_descriptor + K_MAJOR_128
                     )
-                keys_descriptor_2 = Int64((slot_2 >> 4) & 16383)
-                q_descriptor_2 = Int64((slot >> 4) & 16383)
+                keys_descriptor_2 = descriptor(keys_slot)
+                q_descriptor_2 = descriptor(q_slot)
                 for step in range_constexpr(7):
                     for i in range_constexpr(3):
-                        product[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16(
-                            product[4 * i : 4 * i + 4],
-                            keys_descriptor_2 + 2 * ((step + 1) % 4) + 512 * i + 1536 * ((step + 1) // 4) + 0x4000004000010000,
-                            q_descriptor_2 + 2 * ((step + 1) % 4) + 64 * ((step + 1) // 4) + 0x4000000000010000,
+                        keys_product[4 * i : 4 * i + 4] = wgmma_n8_bf16(
+                            keys_product[4 * i : 4 * i + 4],
+                            keys_descriptor_2 + 2 * ((step + 1) % 4) + 512 * i + 1536 * ((step + 1) // 4)
+                            + K_MAJOR_128_2,
+                            q_descriptor_2 + 2 * ((step + 1) % 4) + 64 * ((step + 1) // 4) + K_MAJOR_128
                         )
                 wgmma_commit()
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_3 = shared + 49152 * stage_3 + 102400
-                tile = [None] * 8
-                for i in range_constexpr(8):
-                    tile[i] = acc[i] * decay[i % 2]
-                sync_warps_128()
+                mbarrier_wait(values_full + 8 * values_stage, values_phase)
+                values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                acc_scaled = [acc[i] * decay[i % 2] for i in range(8)]
+                sync_warps_128_threads()
                 row = shared + 128 * (lane & 7) + 16 * ((((lane >> 3) & 1) + 2 * warp) ^ (lane & 7))
                 for subtile in range_constexpr(3):
-                    store_matrix_2_transposed(row + 1024 * subtile + 208896, carried[2 * subtile : 2 * subtile + 2])
+                    store_matrix_x2_transposed(
+                        row + 1024 * subtile + TILE_BUFFER, p_bf16[2 * subtile : 2 * subtile + 2]
+                    )
                 fence_async()
-                sync_warps_128()
+                sync_warps_128_threads()
                 wgmma_fence()
-                values_descriptor = Int64((slot_3 >> 4) & 16383)
-                tile_descriptor = Int64(((shared >> 4) + 13056) & 16383)
+                values_descriptor = descriptor(values_slot)
+                tile_descriptor = descriptor(shared, TILE_BUFFER)
                 for step in range_constexpr(12):
                     for i in range_constexpr(2):
-                        tile[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16_a_transposed(
-                            tile[4 * i : 4 * i + 4],
-                            values_descriptor + 128 * step + 1536 * i + 0x4000004006000000,
-                            tile_descriptor + 2 * (step % 4) + 64 * (step // 4) + 0x4000000000010000,
+                        acc_scaled[4 * i : 4 * i + 4] = wgmma_n8_bf16_a_transposed(
+                            acc_scaled[4 * i : 4 * i + 4],
+                            values_descriptor + 128 * step + 1536 * i + MN_MAJOR_128,
+                            tile_descriptor + 2 * (step % 4) + 64 * (step // 4) + K_MAJOR_128
                         )
                 wgmma_commit()
+
+                # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dt ...
                 wgmma_wait_1()
-                product = pin(product)
-                mbarrier_arrive(empty_2 + 8 * stage_2)
-                phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                keys_product = pin(keys_product)
+                mbarrier_arrive(keys_empty + 8 * keys_stage)
+                keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                keys_max = [Float32(NAN)] * 2
                 for subtile in range_constexpr(3):
                     for i in range_constexpr(4):
-                        total_2[i % 2] = max_f32(total_2[i % 2], product[i + 4 * subtile])
+                        keys_max[i % 2] = max_f32(keys_max[i % 2], keys_product[i + 4 * subtile])
                 for step in range_constexpr(3):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 4 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
+                        other = shuffle_xor_f32(keys_max[i], 4 << step)
+                        keys_max[i] = max_f32(keys_max[i], other)
                 partials = shared + 16 * (lane & 3) + 4 * warp
                 for i in range_constexpr(2):
-                    store_shared_4_f32(partials + 64 * i + 211968, total_2[i : i + 1])
-                sync_warps_128()
+                    store_shared_4_f32(partials + 64 * i + KEYS_MAX_BUFFER, keys_max[i : i + 1])
+                sync_warps_128_threads()
                 partials_2 = shared + 16 * (lane & 3)
                 for i in range_constexpr(2):
-                    total_2[i] = Float32(float("nan"))
+                    keys_max[i] = Float32(NAN)
                     for j_2 in range_constexpr(4):
-                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + 211968)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile_2 = [None] * 12
+                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + KEYS_MAX_BUFFER)
+                        keys_max[i] = max_f32(keys_max[i], other[0])
+                peak = [keys_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_f32 = [None] * 12
                 for subtile in range_constexpr(3):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = new_top[i] * Float32(0.5)
-                    common_2 = [None] * 4
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    new_top_exp2 = [
+                        flushed_exp2(keys_product[i + 4 * subtile] * factor_scaled - new_top_scaled[i % 2])
+                        for i in range(4)
+                    ]
+                    p = [new_top_exp2[i] * new_top_exp2[i] for i in range(4)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(4):
-                        common_2[i] = flushed_exp2((product[i + 4 * subtile] * number_12) - common[i % 2])
-                    p = [None] * 4
-                    for i in range_constexpr(4):
-                        p[i] = common_2[i] * common_2[i]
-                    for i in range_constexpr(4):
-                        tile_2[i + 4 * subtile] = p[i]
-                total_3 = [Float32(0.0)] * 2
+                        p_f32[i + 4 * subtile] = p[i]
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(3):
                     for i in range_constexpr(4):
-                        total_3[i % 2] = total_3[i % 2] + tile_2[i + 4 * subtile]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_3 = [None] * 6
-                for i in range_constexpr(6):
-                    tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1])
+                        p_sum[i % 2] = p_sum[i % 2] + p_f32[i + 4 * subtile]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_f32[2 * i], p_f32[2 * i + 1]) for i in range(6)]
                 wgmma_wait_0()
-                tile = pin(tile)
-                mbarrier_arrive(empty_3 + 8 * stage_3)
-                phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(8):
-                    acc[i] = tile[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(6):
-                    carried[i] = tile_3[i]
+                acc_scaled = pin(acc_scaled)
+                mbarrier_arrive(values_empty + 8 * values_stage)
+                values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_scaled)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The tile at the edge, if there is one.
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
             for j in cutlass.range(j_full, j_iterations, unroll=1):
-                mbarrier_wait(full_2 + 8 * stage_2, phase_2)
-                slot_2 = shared + 49152 * stage_2 + 4096
-                product = [None] * 12
+                # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dt ...
+                mbarrier_wait(keys_full + 8 * keys_stage, keys_phase)
+                keys_slot = shared + keys_stage * KEYS_SLOT_BYTES + KEYS_RING
+                keys_product = [None] * 12
                 wgmma_fence()
-                keys_descriptor = Int64((slot_2 >> 4) & 16383)
-                q_descriptor = Int64((slot >> 4) & 16383)
+                keys_descriptor = descriptor(keys_slot)
+                q_descriptor = descriptor(q_slot)
                 for i in range_constexpr(3):
-                    product[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16_overwrite(
-                        product[4 * i : 4 * i + 4],
-                        keys_descriptor + 512 * i + 0x4000004000010000,
-                        q_descriptor + 0x4000000000010000,
+                    keys_product[4 * i : 4 * i + 4] = wgmma_n8_bf16_overwrite(
+                        keys_product[4 * i : 4 * i + 4],
+                        keys_descriptor + 512 * i + K_MAJOR_128_2,
+                        q_descriptor + K_MAJOR_128
                     )
-                keys_descriptor_2 = Int64((slot_2 >> 4) & 16383)
-                q_descriptor_2 = Int64((slot >> 4) & 16383)
+                keys_descriptor_2 = descriptor(keys_slot)
+                q_descriptor_2 = descriptor(q_slot)
                 for step in range_constexpr(7):
                     for i in range_constexpr(3):
-                        product[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16(
-                            product[4 * i : 4 * i + 4],
-                            keys_descriptor_2 + 2 * ((step + 1) % 4) + 512 * i + 1536 * ((step + 1) // 4) + 0x4000004000010000,
-                            q_descriptor_2 + 2 * ((step + 1) % 4) + 64 * ((step + 1) // 4) + 0x4000000000010000,
+                        keys_product[4 * i : 4 * i + 4] = wgmma_n8_bf16(
+                            keys_product[4 * i : 4 * i + 4],
+                            keys_descriptor_2 + 2 * ((step + 1) % 4) + 512 * i + 1536 * ((step + 1) // 4)
+                            + K_MAJOR_128_2,
+                            q_descriptor_2 + 2 * ((step + 1) % 4) + 64 * ((step + 1) // 4) + K_MAJOR_128
                         )
                 wgmma_commit()
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_3 = shared + 49152 * stage_3 + 102400
-                number_13 = j_start + 192 * j - 192
-                number_14 = number_13 + Int32(191)
-                number_15 = number_14 < j_stop
-                if number_15 ^ True:
+                mbarrier_wait(values_full + 8 * values_stage, values_phase)
+                values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+                value = j_start + 192 * j - 192
+                sum = value + Int32(191)
+                inside = sum < j_stop
+                if inside ^ True:
                     for first in cutlass.range(32 * warp, 3072, 128, unroll=1):
                         chunk = cutlass.min(first + lane, 3071)
-                        words = [None] * 4
-                        address = slot_3 + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
+                        address = values_slot + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
                         words = load_shared_16_i32(address)
                         position = j_start + 192 * j + ((chunk >> 3) - (chunk >> 3) // 192 * 192)
-                        for i_2 in range_constexpr(4):
-                            words[i_2] = select_i32(((j_start - 1) < (position - 192)) & ((position - 192) < j_stop), words[i_2], 0)
+                        words = [
+                            select_i32((j_start - 1 < position - 192) & (position - 192 < j_stop), words[i_2], 0)
+                            for i_2 in range(4)
+                        ]
                         store_shared_16_i32(address, words)
                     fence_async()
-                    sync_warps_128()
-                tile = [None] * 8
-                for i in range_constexpr(8):
-                    tile[i] = acc[i] * decay[i % 2]
-                sync_warps_128()
+                    sync_warps_128_threads()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                acc_scaled = [acc[i] * decay[i % 2] for i in range(8)]
+                sync_warps_128_threads()
                 row = shared + 128 * (lane & 7) + 16 * ((((lane >> 3) & 1) + 2 * warp) ^ (lane & 7))
                 for subtile in range_constexpr(3):
-                    store_matrix_2_transposed(row + 1024 * subtile + 208896, carried[2 * subtile : 2 * subtile + 2])
+                    store_matrix_x2_transposed(
+                        row + 1024 * subtile + TILE_BUFFER, p_bf16[2 * subtile : 2 * subtile + 2]
+                    )
                 fence_async()
-                sync_warps_128()
+                sync_warps_128_threads()
                 wgmma_fence()
-                values_descriptor = Int64((slot_3 >> 4) & 16383)
-                tile_descriptor = Int64(((shared >> 4) + 13056) & 16383)
+                values_descriptor = descriptor(values_slot)
+                tile_descriptor = descriptor(shared, TILE_BUFFER)
                 for step in range_constexpr(12):
                     for i in range_constexpr(2):
-                        tile[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16_a_transposed(
-                            tile[4 * i : 4 * i + 4],
-                            values_descriptor + 128 * step + 1536 * i + 0x4000004006000000,
-                            tile_descriptor + 2 * (step % 4) + 64 * (step // 4) + 0x4000000000010000,
+                        acc_scaled[4 * i : 4 * i + 4] = wgmma_n8_bf16_a_transposed(
+                            acc_scaled[4 * i : 4 * i + 4],
+                            values_descriptor + 128 * step + 1536 * i + MN_MAJOR_128,
+                            tile_descriptor + 2 * (step % 4) + 64 * (step // 4) + K_MAJOR_128
                         )
                 wgmma_commit()
+
+                # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dt ...
                 wgmma_wait_1()
-                product = pin(product)
-                mbarrier_arrive(empty_2 + 8 * stage_2)
-                phase_2 = select_i32(stage_2 == 1, phase_2 ^ 1, phase_2)
-                stage_2 = select_i32(stage_2 == 1, 0, stage_2 + 1)
-                total_2 = [Float32(float("nan"))] * 2
+                keys_product = pin(keys_product)
+                mbarrier_arrive(keys_empty + 8 * keys_stage)
+                keys_phase, keys_stage = advance(keys_phase, keys_stage, KEYS_STAGES)
+
+                # > softmax.py:20: peak = score.max(1) * scale
+                keys_max = [Float32(NAN)] * 2
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first = j_start + 192 * j + (lane >> 2) + 16 * warp
+
+                # > softmax.py:20: peak = score.max(1) * scale
                 for subtile in range_constexpr(3):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = j_first + 64 * subtile + 8 * i
-                    common_2 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_2[i] = common[i] < j_stop
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_index = [j_first + 64 * subtile + 8 * i for i in range(2)]
+
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_inside = [j_index[i] < j_stop for i in range(2)]
                     for i in range_constexpr(4):
-                        total_2[i % 2] = max_f32(total_2[i % 2], select_f32(common_2[i // 2], product[i + 4 * subtile], Float32(float("nan"))))
+                        keys_max[i % 2] = max_f32(
+                            keys_max[i % 2], select_f32(j_inside[i // 2], keys_product[i + 4 * subtile], Float32(NAN))
+                        )
                 for step in range_constexpr(3):
                     for i in range_constexpr(2):
-                        other = [None] * 1
-                        other[0] = shuffle_xor_f32(total_2[i], 4 << step)
-                        total_2[i] = max_f32(total_2[i], other[0])
+                        other = shuffle_xor_f32(keys_max[i], 4 << step)
+                        keys_max[i] = max_f32(keys_max[i], other)
                 partials = shared + 16 * (lane & 3) + 4 * warp
                 for i in range_constexpr(2):
-                    store_shared_4_f32(partials + 64 * i + 211968, total_2[i : i + 1])
-                sync_warps_128()
+                    store_shared_4_f32(partials + 64 * i + KEYS_MAX_BUFFER, keys_max[i : i + 1])
+                sync_warps_128_threads()
                 partials_2 = shared + 16 * (lane & 3)
                 for i in range_constexpr(2):
-                    total_2[i] = Float32(float("nan"))
+                    keys_max[i] = Float32(NAN)
                     for j_2 in range_constexpr(4):
-                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + 211968)
-                        total_2[i] = max_f32(total_2[i], other[0])
-                new_top = [None] * 2
-                peak = [None] * 2
-                for i in range_constexpr(2):
-                    peak[i] = total_2[i] * factor
-                for i in range_constexpr(2):
-                    new_top[i] = max_f32(top[i], peak[i])
-                decay_2 = [None] * 2
-                for i in range_constexpr(2):
-                    decay_2[i] = exp2_f32(top[i] - new_top[i])
-                tile_2 = [None] * 12
+                        other = load_shared_4_f32(partials_2 + 64 * i + 4 * j_2 + KEYS_MAX_BUFFER)
+                        keys_max[i] = max_f32(keys_max[i], other[0])
+                peak = [keys_max[i] * factor for i in range(2)]
+
+                # > softmax.py:23: new_top = tw.maximum(top, peak)
+                new_top = [max_f32(top[i], peak[i]) for i in range(2)]
+
+                # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                decay_2 = [exp2_f32(top[i] - new_top[i]) for i in range(2)]
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                p_masked = [None] * 12
+
+                # > paged.py:70: at = table[b, j.index // page], j.index % page
                 j_first_2 = j_start + 192 * j + (lane >> 2) + 16 * warp
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
                 for subtile in range_constexpr(3):
-                    common = [None] * 2
-                    for i in range_constexpr(2):
-                        common[i] = j_first_2 + 64 * subtile + 8 * i
-                    common_2 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_2[i] = common[i] < j_stop
-                    common_3 = [None] * 2
-                    for i in range_constexpr(2):
-                        common_3[i] = new_top[i] * Float32(0.5)
-                    common_4 = [None] * 4
+                    # > paged.py:70: at = table[b, j.index // page], j.index % page
+                    j_index = [j_first_2 + 64 * subtile + 8 * i for i in range(2)]
+
+                    # > softmax.py:20: peak = score.max(1) * scale
+                    j_inside = [j_index[i] < j_stop for i in range(2)]
+
+                    # > softmax.py:24: p, decay = tw.exp2(score * scale - new_top[:, None]), tw.exp2(top - new_top)
+                    new_top_scaled = [new_top[i] * Float32(0.5) for i in range(2)]
+                    new_top_exp2 = [
+                        flushed_exp2(keys_product[i + 4 * subtile] * factor_scaled - new_top_scaled[i % 2])
+                        for i in range(4)
+                    ]
+                    p = [new_top_exp2[i] * new_top_exp2[i] for i in range(4)]
+
+                    # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype)  ...
                     for i in range_constexpr(4):
-                        common_4[i] = flushed_exp2((product[i + 4 * subtile] * number_12) - common_3[i % 2])
-                    p = [None] * 4
-                    for i in range_constexpr(4):
-                        p[i] = common_4[i] * common_4[i]
-                    for i in range_constexpr(4):
-                        tile_2[i + 4 * subtile] = select_f32(common_2[i // 2], p[i], Float32(0.0))
-                total_3 = [Float32(0.0)] * 2
+                        p_masked[i + 4 * subtile] = select_f32(j_inside[i // 2], p[i], Float32(0.0))
+                p_sum = [Float32(0.0)] * 2
                 for subtile in range_constexpr(3):
                     for i in range_constexpr(4):
-                        total_3[i % 2] = total_3[i % 2] + tile_2[i + 4 * subtile]
-                total_4 = [None] * 2
-                for i in range_constexpr(2):
-                    total_4[i] = (total[i] * decay_2[i]) + total_3[i]
-                tile_3 = [None] * 6
-                for i in range_constexpr(6):
-                    tile_3[i] = pack_bf16(tile_2[2 * i], tile_2[2 * i + 1])
+                        p_sum[i % 2] = p_sum[i % 2] + p_masked[i + 4 * subtile]
+                total_2 = [total[i] * decay_2[i] + p_sum[i] for i in range(2)]
+                p_bf16_2 = [pack_bf16(p_masked[2 * i], p_masked[2 * i + 1]) for i in range(6)]
                 wgmma_wait_0()
-                tile = pin(tile)
-                mbarrier_arrive(empty_3 + 8 * stage_3)
-                phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                for i in range_constexpr(2):
-                    top[i] = new_top[i]
-                for i in range_constexpr(2):
-                    total[i] = total_4[i]
-                for i in range_constexpr(8):
-                    acc[i] = tile[i]
-                for i in range_constexpr(2):
-                    decay[i] = decay_2[i]
-                for i in range_constexpr(6):
-                    carried[i] = tile_3[i]
+                acc_scaled = pin(acc_scaled)
+                mbarrier_arrive(values_empty + 8 * values_stage)
+                values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                top = list(new_top)
+                total = list(total_2)
+                acc = list(acc_scaled)
+                decay = list(decay_2)
+                p_bf16 = list(p_bf16_2)
+
             # The last tile ends.
-            if 0 < j_iterations:
-                mbarrier_wait(full_3 + 8 * stage_3, phase_3)
-                slot_2 = shared + 49152 * stage_3 + 102400
-                number_13 = j_start + 192 * j_iterations - 192
-                number_14 = number_13 + Int32(191)
-                number_15 = number_14 < j_stop
-                if number_15 ^ True:
+            # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+            if j_iterations > 0:
+                # > paged.py:71: top, total, acc = attend(query @ keys[*at, h, :].T, factor, values[*at, h, :], q.dt ...
+                mbarrier_wait(values_full + 8 * values_stage, values_phase)
+                values_slot = shared + values_stage * VALUES_SLOT_BYTES + VALUES_RING
+                value = j_start + 192 * j_iterations - 192
+                sum = value + Int32(191)
+                inside = sum < j_stop
+                if inside ^ True:
                     for first in cutlass.range(32 * warp, 3072, 128, unroll=1):
                         chunk = cutlass.min(first + lane, 3071)
-                        words = [None] * 4
-                        address = slot_2 + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
+                        address = values_slot + 128 * (chunk >> 3) + 16 * ((chunk & 7) ^ ((chunk >> 3) & 7))
                         words = load_shared_16_i32(address)
                         position = j_start + 192 * j_iterations + ((chunk >> 3) - (chunk >> 3) // 192 * 192)
-                        for i in range_constexpr(4):
-                            words[i] = select_i32(((j_start - 1) < (position - 192)) & ((position - 192) < j_stop), words[i], 0)
+                        words = [
+                            select_i32((j_start - 1 < position - 192) & (position - 192 < j_stop), words[i], 0)
+                            for i in range(4)
+                        ]
                         store_shared_16_i32(address, words)
                     fence_async()
-                    sync_warps_128()
-                tile = [None] * 8
-                for i in range_constexpr(8):
-                    tile[i] = acc[i] * decay[i % 2]
-                sync_warps_128()
+                    sync_warps_128_threads()
+
+                # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
+                acc_scaled = [acc[i] * decay[i % 2] for i in range(8)]
+                sync_warps_128_threads()
                 row = shared + 128 * (lane & 7) + 16 * ((((lane >> 3) & 1) + 2 * warp) ^ (lane & 7))
                 for subtile in range_constexpr(3):
-                    store_matrix_2_transposed(row + 1024 * subtile + 208896, carried[2 * subtile : 2 * subtile + 2])
+                    store_matrix_x2_transposed(
+                        row + 1024 * subtile + TILE_BUFFER, p_bf16[2 * subtile : 2 * subtile + 2]
+                    )
                 fence_async()
-                sync_warps_128()
+                sync_warps_128_threads()
                 wgmma_fence()
-                values_descriptor = Int64((slot_2 >> 4) & 16383)
-                tile_descriptor = Int64(((shared >> 4) + 13056) & 16383)
+                values_descriptor = descriptor(values_slot)
+                tile_descriptor = descriptor(shared, TILE_BUFFER)
                 for step in range_constexpr(12):
                     for i in range_constexpr(2):
-                        tile[4 * i : 4 * i + 4] = wgmma_8_bf16_bf16_a_transposed(
-                            tile[4 * i : 4 * i + 4],
-                            values_descriptor + 128 * step + 1536 * i + 0x4000004006000000,
-                            tile_descriptor + 2 * (step % 4) + 64 * (step // 4) + 0x4000000000010000,
+                        acc_scaled[4 * i : 4 * i + 4] = wgmma_n8_bf16_a_transposed(
+                            acc_scaled[4 * i : 4 * i + 4],
+                            values_descriptor + 128 * step + 1536 * i + MN_MAJOR_128,
+                            tile_descriptor + 2 * (step % 4) + 64 * (step // 4) + K_MAJOR_128
                         )
                 wgmma_commit()
                 wgmma_wait_0()
-                tile = pin(tile)
-                mbarrier_arrive(empty_3 + 8 * stage_3)
-                phase_3 = select_i32(stage_3 == 1, phase_3 ^ 1, phase_3)
-                stage_3 = select_i32(stage_3 == 1, 0, stage_3 + 1)
-                for i in range_constexpr(8):
-                    acc[i] = tile[i]
-            mbarrier_arrive(empty + 8 * stage)
-            phase = select_i32(stage == 1, phase ^ 1, phase)
-            stage = select_i32(stage == 1, 0, stage + 1)
+                acc_scaled = pin(acc_scaled)
+                mbarrier_arrive(values_empty + 8 * values_stage)
+                values_phase, values_stage = advance(values_phase, values_stage, VALUES_STAGES)
+
+                # > paged.py:69: for j in tw.loop(length, start=start, stop=stop):
+                acc = list(acc_scaled)
+            mbarrier_arrive(q_empty + 8 * q_stage)
+            q_phase, q_stage = advance(q_phase, q_stage, Q_STAGES)
+
+            # > softmax.py:25: return new_top, total * decay + p.sum(1), acc * decay[:, None] + p.to(dtype) @ value
             for step in range_constexpr(3):
                 for i in range_constexpr(2):
-                    other = [None] * 1
-                    other[0] = shuffle_xor_f32(total[i], 4 << step)
-                    total[i] = total[i] + other[0]
-            sync_warps_128()
+                    other = shuffle_xor_f32(total[i], 4 << step)
+                    total[i] = total[i] + other
+            sync_warps_128_threads()
             partials = shared + 16 * (lane & 3) + 4 * warp
             for i in range_constexpr(2):
-                store_shared_4_f32(partials + 64 * i + 212096, total[i : i + 1])
-            sync_warps_128()
+                store_shared_4_f32(partials + 64 * i + TOTAL_BUFFER, total[i : i + 1])
+            sync_warps_128_threads()
             partials_2 = shared + 16 * (lane & 3)
             for i in range_constexpr(2):
                 total[i] = Float32(0.0)
                 for j in range_constexpr(4):
-                    other = load_shared_4_f32(partials_2 + 64 * i + 4 * j + 212096)
+                    other = load_shared_4_f32(partials_2 + 64 * i + 4 * j + TOTAL_BUFFER)
                     total[i] = total[i] + other[0]
-            staging = shared + 2048 * warp + 200704
+
+            # > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
+            staging = shared + 2048 * warp + O_STAGING
             tma_store_wait_0()
             row = staging + 32 * (lane & 7) + 16 * (((lane >> 3) & 1) ^ ((lane >> 2) & 1))
             for subtile in range_constexpr(2):
-                common = [None] * 2
-                for i in range_constexpr(2):
-                    common[i] = total[i] == Float32(0.0)
-                common_2 = [None] * 2
-                for i in range_constexpr(2):
-                    common_2[i] = div_f32(Float32(1.0), total[i])
-                common_3 = [None] * 2
-                for i in range_constexpr(2):
-                    common_3[i] = select_f32(common[i], Float32(0.0), common_2[i])
-                o_out = [None] * 2
-                for i in range_constexpr(2):
-                    o_out[i] = pack_bf16(acc[2 * i + 4 * subtile] * common_3[0], acc[2 * i + 4 * subtile + 1] * common_3[1])
+                # > softmax.py:30: return acc * tw.where(total == 0, 0, factor / total)[:, None], (top + tw.log2(tot ...
+                total_test = [total[i] == Float32(0.0) for i in range(2)]
+                total_quotient = [div_f32(Float32(1.0), total[i]) for i in range(2)]
+                total_chosen = [select_f32(total_test[i], Float32(0.0), total_quotient[i]) for i in range(2)]
+
+                # > paged.py:72: o[s, b, h, :, :], lse[s, b, h, :] = finish(top, total, acc, scaled(1.0, v_scale, h))
+                o_out = [
+                    pack_bf16(
+                        acc[2 * i + 4 * subtile] * total_chosen[0], acc[2 * i + 4 * subtile + 1] * total_chosen[1]
+                    )
+                    for i in range(2)
+                ]
                 tma_store_wait_1()
                 sync_warp()
-                store_matrix_2_transposed(row + 1024 * subtile, o_out)
+                store_matrix_x2_transposed(row + 1024 * subtile, o_out)
                 fence_async()
                 sync_warp()
                 with cute.arch.elect_one():
-                    tma_store_5(map_address(o_map), staging + 1024 * subtile, 16 * warp + 64 * subtile, 0, h, b, s)
-            is_owner = ((lane - (lane & 3)) == 0) & (warp == 0)
-            lse_out = [None] * 2
-            for i in range_constexpr(2):
-                lse_out[i] = (top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996)
+                    tma_store_5d(map_address(o_map), staging + 1024 * subtile, 16 * warp + 64 * subtile, 0, h, b, s)
+            is_owner = (lane - (lane & 3) == 0) & (warp == 0)
+            lse_out = [(top[i] + Float32(cute.math.log2(total[i]))) * Float32(0.6931471824645996) for i in range(2)]
             store_global_8_f32(
-                lse + Int64(s) * Int32(lse_stride0) + Int64(b) * Int32(lse_stride1) + Int64(h) * Int32(lse_stride2) + 4 * Int64(2 * (lane & 3)),
+                lse + Int64(s) * Int32(lse_stride0) + Int64(b) * Int32(lse_stride1) + Int64(h) * Int32(lse_stride2)
+                + 4 * Int64(2 * (lane & 3)),
                 lse_out,
-                (0 < (lse_shape3 - 2 * (lane & 3))) & is_owner,
+                (lse_shape3 - 2 * (lane & 3) > 0) & is_owner
             )
         tma_store_wait_0()
 
@@ -1157,7 +1264,8 @@ def decode_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -1166,71 +1274,54 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def decode(
-    q_shape0: Int32,
-    q_shape1: Int32,
-    q_shape2: Int32,
-    q_shape3: Int32,
-    q: Int64,
-    q_stride0: Int64,
-    q_stride1: Int64,
-    q_stride2: Int64,
-    keys_shape0: Int32,
-    keys_shape1: Int32,
-    keys_shape2: Int32,
-    keys_shape3: Int32,
-    keys: Int64,
-    keys_stride0: Int64,
-    keys_stride1: Int64,
-    keys_stride2: Int64,
-    values_shape0: Int32,
-    values_shape1: Int32,
-    values_shape2: Int32,
-    values_shape3: Int32,
-    values: Int64,
-    values_stride0: Int64,
-    values_stride1: Int64,
-    values_stride2: Int64,
-    table_shape1: Int32,
-    table: Int64,
-    table_stride0: Int64,
-    lens: Int64,
-    o_shape0: Int32,
-    o_shape1: Int32,
-    o_shape2: Int32,
-    o_shape3: Int32,
-    o_shape4: Int32,
-    o: Int64,
-    o_stride0: Int64,
-    o_stride1: Int64,
-    o_stride2: Int64,
-    o_stride3: Int64,
-    lse_shape3: Int32,
-    lse: Int64,
-    lse_stride0: Int64,
-    lse_stride1: Int64,
-    lse_stride2: Int64,
-    scale: Float32,
-    processors: Int32,
+    q_shape0: Int32, q_shape1: Int32, q_shape2: Int32, q_shape3: Int32, q: Int64, q_stride0: Int64, q_stride1: Int64,
+    q_stride2: Int64, keys_shape0: Int32, keys_shape1: Int32, keys_shape2: Int32, keys_shape3: Int32, keys: Int64,
+    keys_stride0: Int64, keys_stride1: Int64, keys_stride2: Int64, values_shape0: Int32, values_shape1: Int32,
+    values_shape2: Int32, values_shape3: Int32, values: Int64, values_stride0: Int64, values_stride1: Int64,
+    values_stride2: Int64, table_shape1: Int32, table: Int64, table_stride0: Int64, lens: Int64, o_shape0: Int32,
+    o_shape1: Int32, o_shape2: Int32, o_shape3: Int32, o_shape4: Int32, o: Int64, o_stride0: Int64, o_stride1: Int64,
+    o_stride2: Int64, o_stride3: Int64, lse_shape3: Int32, lse: Int64, lse_stride0: Int64, lse_stride1: Int64,
+    lse_stride2: Int64, scale: Float32, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     o_map = tensor_map(
-        o, cutlass.Uint16, (o_shape4, o_shape3, o_shape2, o_shape1, o_shape0), (o_stride3, o_stride2, o_stride1, o_stride0,), box=(16, 8, 1, 1, 1), swizzle=32
+        o,
+        cutlass.Uint16,
+        (o_shape4, o_shape3, o_shape2, o_shape1, o_shape0),
+        (o_stride3, o_stride2, o_stride1, o_stride0),
+        box=(16, 8, 1, 1, 1),
+        swizzle=32
     )
     q_map = tensor_map(
-        q, cutlass.Uint16, (q_shape3, q_shape2, q_shape1, q_shape0), (q_stride2, q_stride1, q_stride0,), box=(64, 8, 1, 1), swizzle=128
+        q,
+        cutlass.Uint16,
+        (q_shape3, q_shape2, q_shape1, q_shape0),
+        (q_stride2, q_stride1, q_stride0),
+        box=(64, 8, 1, 1),
+        swizzle=128
     )
     keys_map = tensor_map(
-        keys, cutlass.Uint16, (keys_shape3, keys_shape1, keys_shape2, keys_shape0), (keys_stride1, keys_stride2, keys_stride0,), box=(64, 16, 1, 1), swizzle=128
+        keys,
+        cutlass.Uint16,
+        (keys_shape3, keys_shape1, keys_shape2, keys_shape0),
+        (keys_stride1, keys_stride2, keys_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     values_map = tensor_map(
-        values, cutlass.Uint16, (values_shape3, values_shape1, values_shape2, values_shape0), (values_stride1, values_stride2, values_stride0,), box=(64, 16, 1, 1), swizzle=128
+        values,
+        cutlass.Uint16,
+        (values_shape3, values_shape1, values_shape2, values_shape0),
+        (values_stride1, values_stride2, values_stride0),
+        box=(64, 16, 1, 1),
+        swizzle=128
     )
     decode_kernel(
-        o_map, q_map, keys_map, values_map, keys_shape0, keys_shape1, values_shape0, values_shape1, table_shape1,
-        table, table_stride0, lens, o_shape0, o_shape1, o_shape2, lse_shape3, lse, lse_stride0, lse_stride1,
-        lse_stride2, scale, processors
+        o_map, q_map, keys_map, values_map, keys_shape0, keys_shape1, values_shape0, values_shape1, table_shape1, table,
+        table_stride0, lens, o_shape0, o_shape1, o_shape2, lse_shape3, lse, lse_stride0, lse_stride1, lse_stride2,
+        scale, processors
     ).launch(
-        grid=(cutlass.min((o_shape1 * o_shape2) * o_shape0, processors), 1, 1),
+        grid=(cutlass.min(o_shape1 * o_shape2 * o_shape0, processors), 1, 1),
         block=(160, 1, 1),
         smem=214368,
         min_blocks_per_mp=1,

@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -64,14 +65,10 @@ def store_global_4_f32(address, words, valid):
 
 
 @cute.kernel
-def chunk_totals_kernel(
-    x_shape0: Int32,
-    x: Int64,
-    totals_shape0: Int32,
-    totals: Int64,
-):
+def chunk_totals_kernel(x_shape0: Int32, x: Int64, totals_shape0: Int32, totals: Int64):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape0, x, totals_shape0, totals)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -79,47 +76,43 @@ def chunk_totals_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:12: for c, t in tw.grid(tw.chunks(x.shape[0], CHUNK)):
     item = block
     c = item
-    number = c * Int32(4096)
-    t_start = number
+    c_scaled = c * Int32(4096)
+    t_start = c_scaled
+
+    # > kernel.py:13: totals[c.offset(0)] = x[t].sum()
     x_tile = [None] * 32
     x_left = x_shape0 - 4 * lane - 128 * warp - t_start
     x_at = x + 4 * Int64(4 * lane + 128 * warp + t_start)
     for i in range_constexpr(8):
-        x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 2048 * i, (512 * i) < x_left)
-    total = [Float32(0.0)] * 1
+        x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 2048 * i, 512 * i < x_left)
+    x_sum = [Float32(0.0)] * 1
     for i in range_constexpr(32):
-        total[0] = total[0] + x_tile[i]
+        x_sum[0] = x_sum[0] + x_tile[i]
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = total[0] + other[0]
+        other = shuffle_xor_f32(x_sum[0], 1 << step)
+        x_sum[0] = x_sum[0] + other
     sync_block()
-    store_shared_4_f32(shared + 4 * warp, total)
+    store_shared_4_f32(shared + 4 * warp, x_sum)
     sync_block()
-    total[0] = Float32(0.0)
+    x_sum[0] = Float32(0.0)
     for j in range_constexpr(4):
         other = load_shared_4_f32(shared + 4 * j)
-        total[0] = total[0] + other[0]
+        x_sum[0] = x_sum[0] + other[0]
     is_owner = (lane == 0) & (warp == 0)
-    store_global_4_f32(totals + 4 * Int64(c), total, (0 < (totals_shape0 - c)) & is_owner)
+    store_global_4_f32(totals + 4 * Int64(c), x_sum, (totals_shape0 - c > 0) & is_owner)
 
 
 # ---- Host ----
 
 
 @cute.jit
-def chunk_totals(
-    x_shape0: Int32,
-    x: Int64,
-    totals_shape0: Int32,
-    totals: Int64,
-):
+def chunk_totals(x_shape0: Int32, x: Int64, totals_shape0: Int32, totals: Int64):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    chunk_totals_kernel(
-        x_shape0, x, totals_shape0, totals
-    ).launch(
+    chunk_totals_kernel(x_shape0, x, totals_shape0, totals).launch(
         grid=((x_shape0 + 4095) >> 12, 1, 1),
         block=(128, 1, 1),
         smem=16,

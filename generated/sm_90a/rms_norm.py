@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -88,19 +89,13 @@ def store_global_16_i32(address, words, valid):
 
 @cute.kernel
 def rms_norm_kernel(
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    weight_shape0: Int32,
-    weight: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    eps: Float32,
+    x_shape1: Int32, x: Int64, x_stride0: Int64, weight_shape0: Int32, weight: Int64, y_shape1: Int32, y: Int64,
+    y_stride0: Int64, eps: Float32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, x, x_stride0, weight_shape0, weight, y_shape1)
     ptx("", y, y_stride0, eps)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -108,49 +103,55 @@ def rms_norm_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m in tw.grid(x.shape[0]):
     item = block
     m0 = item
-    tile = [None] * 32
+
+    # > kernel.py:11: row = x[m, :]
     row = [None] * 16
     whole8192_left = x_shape1 - 8 * lane - 256 * warp
     x_at = x + Int64(m0) * Int32(x_stride0) + 2 * Int64(8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        row[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, (2048 * i) < whole8192_left)
+        row[4 * i : 4 * i + 4] = load_global_16_i32(x_at + 4096 * i, 2048 * i < whole8192_left)
+
+    # > kernel.py:12: mean_square = (row * row).sum(1) / x.shape[1]
+    row_f32 = [widen_bf16(row[i // 2] >> (16 * (i % 2))) for i in range(32)]
+    row_sum = [Float32(0.0)] * 1
     for i in range_constexpr(32):
-        tile[i] = widen_bf16(row[i // 2] >> (16 * (i % 2)))
-    total = [Float32(0.0)] * 1
-    for i in range_constexpr(32):
-        total[0] = total[0] + (tile[i] * tile[i])
+        row_sum[0] = row_sum[0] + row_f32[i] * row_f32[i]
     for step in range_constexpr(5):
-        other = [None] * 1
-        other[0] = shuffle_xor_f32(total[0], 1 << step)
-        total[0] = total[0] + other[0]
+        other = shuffle_xor_f32(row_sum[0], 1 << step)
+        row_sum[0] = row_sum[0] + other
     sync_block()
-    store_shared_4_f32(shared + 4 * warp, total)
+    store_shared_4_f32(shared + 4 * warp, row_sum)
     sync_block()
-    total[0] = Float32(0.0)
+    row_sum[0] = Float32(0.0)
     for j in range_constexpr(8):
         other = load_shared_4_f32(shared + 4 * j)
-        total[0] = total[0] + other[0]
-    number = Float32(x_shape1)
-    mean_square = [None] * 1
-    mean_square[0] = div_f32(total[0], number)
-    common = [None] * 1
-    common[0] = mean_square[0] + eps
-    common_2 = [None] * 1
-    common_2[0] = Float32(cute.math.rsqrt(common[0]))
+        row_sum[0] = row_sum[0] + other[0]
+    f32 = Float32(x_shape1)
+    mean_square = div_f32(row_sum[0], f32)
+
+    # > kernel.py:13: y[m, :] = row * tw.rsqrt(mean_square + eps)[:, None] * weight[:][None, :]
+    mean_square_sum = mean_square + eps
+    mean_square_rsqrt = Float32(cute.math.rsqrt(mean_square_sum))
     weight_tile = [None] * 16
     whole8192_left_2 = weight_shape0 - 8 * lane - 256 * warp
     weight_at = weight + 2 * Int64(8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        weight_tile[4 * i : 4 * i + 4] = load_global_16_i32(weight_at + 4096 * i, (2048 * i) < whole8192_left_2)
-    y_out = [None] * 16
-    for i in range_constexpr(16):
-        y_out[i] = pack_bf16((tile[2 * i] * common_2[0]) * widen_bf16(weight_tile[i]), (tile[2 * i + 1] * common_2[0]) * widen_bf16(weight_tile[i] >> 16))
+        weight_tile[4 * i : 4 * i + 4] = load_global_16_i32(weight_at + 4096 * i, 2048 * i < whole8192_left_2)
+    y_out = [
+        pack_bf16(
+            row_f32[2 * i] * mean_square_rsqrt * widen_bf16(weight_tile[i]),
+            row_f32[2 * i + 1] * mean_square_rsqrt * widen_bf16(weight_tile[i] >> 16)
+        )
+        for i in range(16)
+    ]
     whole8192_left_3 = y_shape1 - 8 * lane - 256 * warp
     y_at = y + Int64(m0) * Int32(y_stride0) + 2 * Int64(8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        store_global_16_i32(y_at + 4096 * i, y_out[4 * i : 4 * i + 4], (2048 * i) < whole8192_left_3)
+        store_global_16_i32(y_at + 4096 * i, y_out[4 * i : 4 * i + 4], 2048 * i < whole8192_left_3)
 
 
 # ---- Host ----
@@ -158,21 +159,11 @@ def rms_norm_kernel(
 
 @cute.jit
 def rms_norm(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    weight_shape0: Int32,
-    weight: Int64,
-    y_shape1: Int32,
-    y: Int64,
-    y_stride0: Int64,
-    eps: Float32,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, weight_shape0: Int32, weight: Int64, y_shape1: Int32,
+    y: Int64, y_stride0: Int64, eps: Float32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    rms_norm_kernel(
-        x_shape1, x, x_stride0, weight_shape0, weight, y_shape1, y, y_stride0, eps
-    ).launch(
+    rms_norm_kernel(x_shape1, x, x_stride0, weight_shape0, weight, y_shape1, y, y_stride0, eps).launch(
         grid=(x_shape0, 1, 1),
         block=(256, 1, 1),
         smem=32,

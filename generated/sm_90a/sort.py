@@ -10,6 +10,7 @@ from cutlass._mlir.dialects import llvm
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -89,19 +90,13 @@ def store_global_16_i64(address, words, valid):
 
 @cute.kernel
 def sort_kernel(
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    values_shape1: Int32,
-    values: Int64,
-    values_stride0: Int64,
-    indices_shape1: Int32,
-    indices: Int64,
-    indices_stride0: Int64,
+    x_shape1: Int32, x: Int64, x_stride0: Int64, values_shape1: Int32, values: Int64, values_stride0: Int64,
+    indices_shape1: Int32, indices: Int64, indices_stride0: Int64
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", x_shape1, x, x_stride0, values_shape1, values, values_stride0)
     ptx("", indices_shape1, indices, indices_stride0)
+
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -109,44 +104,61 @@ def sort_kernel(
     warp = cute.arch.make_warp_uniform(thread >> 5)
     wait_for_predecessor()
     release_successor()
+
+    # > kernel.py:10: for m in tw.grid(x.shape[0]):
     item = block
     m0 = item
-    keys = [None] * 8
+
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     x_tile = [None] * 8
     whole1024_left = x_shape1 - 4 * lane - 128 * warp
     x_at = x + Int64(m0) * Int32(x_stride0) + 4 * Int64(4 * lane + 128 * warp)
     for i in range_constexpr(2):
-        x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 2048 * i, (512 * i) < whole1024_left)
-    common = [None] * 8
-    for i in range_constexpr(8):
-        common[i] = bits_f32(x_tile[i])
-    common_2 = [None] * 8
-    for i in range_constexpr(8):
-        common_2[i] = common[i] >> Int32(31)
+        x_tile[4 * i : 4 * i + 4] = load_global_16_f32(x_at + 2048 * i, 512 * i < whole1024_left)
+    x_bits = [bits_f32(x_tile[i]) for i in range(8)]
+    x_shifted = [x_bits[i] >> Int32(31) for i in range(8)]
     whole1024_first = 4 * lane + 128 * warp
-    for i in range_constexpr(8):
-        keys[i] = (Int64(select_i32(x_tile[i] == x_tile[i], ((common[i] & Int32(0x7FFFFFFF)) ^ common_2[i]) - common_2[i], Int32(0x7FFFFFFF))) << Int64(32)) | Int64(((whole1024_first + i % 4 + 512 * (i // 4)) * Int32(2)) - common_2[i])
-    keys_2 = [None] * 8
-    for i in range_constexpr(8):
-        keys_2[i] = keys[i]
+    keys = [
+        (
+            Int64(
+                select_i32(
+                    x_tile[i] == x_tile[i],
+                    ((x_bits[i] & Int32(0x7FFFFFFF)) ^ x_shifted[i]) - x_shifted[i],
+                    Int32(0x7FFFFFFF)
+                )
+            )
+            << Int64(32)
+        )
+        | Int64((whole1024_first + i % 4 + 512 * (i // 4)) * Int32(2) - x_shifted[i])
+        for i in range(8)
+    ]
+    keys_2 = list(keys)
+
     # Runs of 2.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 4.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 3] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 3], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 3] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 3])
+        keys_2[(4 * (i // 2) + i % 2) ^ 3] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 3]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 8.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     for i in range_constexpr(4):
         swaps = keys_2[i ^ 7] < keys_2[i]
         lesser = select_i64(swaps, keys_2[i ^ 7], keys_2[i])
@@ -155,14 +167,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 16.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others = [None] * 8
     for i in range_constexpr(8):
         others[i] = shuffle_xor_i64(keys_2[i ^ 7], 1)
@@ -178,14 +194,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 32.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others_2 = [None] * 8
     for i in range_constexpr(8):
         others_2[i] = shuffle_xor_i64(keys_2[i ^ 7], 3)
@@ -208,14 +228,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 64.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others_4 = [None] * 8
     for i in range_constexpr(8):
         others_4[i] = shuffle_xor_i64(keys_2[i ^ 7], 7)
@@ -245,14 +269,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 128.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others_7 = [None] * 8
     for i in range_constexpr(8):
         others_7[i] = shuffle_xor_i64(keys_2[i ^ 7], 15)
@@ -289,14 +317,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 256.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others_11 = [None] * 8
     for i in range_constexpr(8):
         others_11[i] = shuffle_xor_i64(keys_2[i ^ 7], 31)
@@ -340,14 +372,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 512.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others_16 = [None] * 8
     partner = 32 * warp + (lane ^ 31) - 64 * (warp & 1) + 32
     sync_block()
@@ -403,14 +439,18 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
+
     # Runs of 1024.
+    # > kernel.py:11: values[m, :], indices[m, :] = x[m, :].sort(1)
     others_22 = [None] * 8
     partner_2 = (lane ^ 31) - 32 * warp + 96
     sync_block()
@@ -478,30 +518,26 @@ def sort_kernel(
     for i in range_constexpr(4):
         swaps = keys_2[(4 * (i // 2) + i % 2) ^ 2] < keys_2[4 * (i // 2) + i % 2]
         lesser = select_i64(swaps, keys_2[(4 * (i // 2) + i % 2) ^ 2], keys_2[4 * (i // 2) + i % 2])
-        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2])
+        keys_2[(4 * (i // 2) + i % 2) ^ 2] = select_i64(
+            swaps, keys_2[4 * (i // 2) + i % 2], keys_2[(4 * (i // 2) + i % 2) ^ 2]
+        )
         keys_2[4 * (i // 2) + i % 2] = lesser
     for i in range_constexpr(4):
         swaps = keys_2[(2 * i) ^ 1] < keys_2[2 * i]
         lesser = select_i64(swaps, keys_2[(2 * i) ^ 1], keys_2[2 * i])
         keys_2[(2 * i) ^ 1] = select_i64(swaps, keys_2[2 * i], keys_2[(2 * i) ^ 1])
         keys_2[2 * i] = lesser
-    tile = [None] * 8
-    for i in range_constexpr(8):
-        tile[i] = Int32(keys_2[i])
-    values_out = [None] * 8
-    for i in range_constexpr(8):
-        values_out[i] = from_bits_i32(abs_i32(Int32(keys_2[i] >> Int64(32))) | (tile[i] << Int32(31)))
+    keys_i32 = [Int32(keys_2[i]) for i in range(8)]
+    values_out = [from_bits_i32(abs_i32(Int32(keys_2[i] >> Int64(32))) | (keys_i32[i] << Int32(31))) for i in range(8)]
     whole1024_left_2 = values_shape1 - 8 * lane - 256 * warp
     values_at = values + Int64(m0) * Int32(values_stride0) + 4 * Int64(8 * lane + 256 * warp)
     for i in range_constexpr(2):
-        store_global_16_f32(values_at + 16 * i, values_out[4 * i : 4 * i + 4], (4 * i) < whole1024_left_2)
-    indices_out = [None] * 8
-    for i in range_constexpr(8):
-        indices_out[i] = Int64(tile[i] >> Int32(1))
+        store_global_16_f32(values_at + 16 * i, values_out[4 * i : 4 * i + 4], 4 * i < whole1024_left_2)
+    indices_out = [Int64(keys_i32[i] >> Int32(1)) for i in range(8)]
     whole1024_left_3 = indices_shape1 - 8 * lane - 256 * warp
     indices_at = indices + Int64(m0) * Int32(indices_stride0) + 8 * Int64(8 * lane + 256 * warp)
     for i in range_constexpr(4):
-        store_global_16_i64(indices_at + 16 * i, indices_out[2 * i : 2 * i + 2], (2 * i) < whole1024_left_3)
+        store_global_16_i64(indices_at + 16 * i, indices_out[2 * i : 2 * i + 2], 2 * i < whole1024_left_3)
 
 
 # ---- Host ----
@@ -509,16 +545,8 @@ def sort_kernel(
 
 @cute.jit
 def sort(
-    x_shape0: Int32,
-    x_shape1: Int32,
-    x: Int64,
-    x_stride0: Int64,
-    values_shape1: Int32,
-    values: Int64,
-    values_stride0: Int64,
-    indices_shape1: Int32,
-    indices: Int64,
-    indices_stride0: Int64,
+    x_shape0: Int32, x_shape1: Int32, x: Int64, x_stride0: Int64, values_shape1: Int32, values: Int64,
+    values_stride0: Int64, indices_shape1: Int32, indices: Int64, indices_stride0: Int64
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
     sort_kernel(

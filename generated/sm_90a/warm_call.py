@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 # ---- Instructions ----
 
 CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+INF, NAN = float("inf"), float("nan")
 
 
 def ptx(text, *inputs, outputs=(), updates=(), pure=False):
@@ -27,6 +28,15 @@ def ptx(text, *inputs, outputs=(), updates=(), pure=False):
     if len(kinds) > 1:
         return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(kinds)]
     return [kind(result) for kind in kinds]
+
+
+def floordiv_plain(x, y):
+    """For operands that aren't negative."""
+    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
+
+
+def select_i32(condition, x, y):
+    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def tma_prefetch(tensor_map):
@@ -54,11 +64,6 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
-def floordiv_plain(x, y):
-    """For operands that aren't negative."""
-    return Int32(cutlass.Uint32(x) // cutlass.Uint32(y))
-
-
 def mbarrier_wait(barrier, parity):
     ptx("{ .reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra spin; }", barrier, parity)
 
@@ -67,16 +72,12 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
-def tma_load_2_1(destination, tensor_map, barrier, *coordinates):
+def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [$0], [$1, {$3, $4}], [$2];"
     )
     ptx(text, destination, tensor_map, barrier, *coordinates)
-
-
-def select_i32(condition, x, y):
-    return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
 def release_successor():
@@ -87,7 +88,12 @@ def wgmma_fence():
     ptx("wgmma.fence.sync.aligned;")
 
 
-def wgmma_16_f16_f16(acc, a, b):
+def descriptor(address, offset=0):
+    """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
+    return Int64(((address >> 4) + offset // 16) & 0x3FFF)
+
+
+def wgmma_n16_f16(acc, a, b):
     sums = "{" + ", ".join(f"${i}" for i in range(8)) + "}"
     text = "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 " + sums
     return ptx(text + ", $8, $9, 1, 1, 1, 0, 0;", a, b, updates=acc)
@@ -101,7 +107,7 @@ def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
 
 
-def mbarrier_arrive_if_1(barrier, lane, condition):
+def mbarrier_arrive_if(barrier, lane, condition):
     text = """{
         .reg .pred p; .reg .b32 far;
         bar.warp.sync -1;  setp.lt.and.u32 p, $1, 1, $2;
@@ -135,7 +141,7 @@ def sync_warp():
     ptx("bar.warp.sync -1;")
 
 
-def store_matrix_4(address, words):
+def store_matrix_x4(address, words):
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", address, *words)
 
 
@@ -143,7 +149,7 @@ def fence_async():
     ptx("fence.proxy.async.shared::cta;")
 
 
-def tma_store_2(tensor_map, source, *coordinates):
+def tma_store_2d(tensor_map, source, *coordinates):
     text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$2, $3}], [$1];"
     ptx(text + " cp.async.bulk.commit_group;", tensor_map, source, *coordinates)
 
@@ -151,26 +157,49 @@ def tma_store_2(tensor_map, source, *coordinates):
 # ---- Kernels ----
 
 
+def tile_origin(item, n_tiles, m_tiles):
+    """Where the tiles of a work item start."""
+    band = 32 * floordiv_plain(item, 32 * n_tiles)
+    height = cutlass.min(m_tiles - band, 32)
+    within = item - band * n_tiles
+    column = floordiv_plain(within, height)
+    row = band + within - column * height
+    n0 = 16 * column
+    m0 = 64 * row
+    return m0, n0
+
+
+def advance(phase, stage, stages):
+    """Moves to a ring's next slot. The phase flips on each lap."""
+    wraps = stage == stages - 1
+    next_phase = select_i32(wraps, phase ^ 1, phase)
+    next_stage = select_i32(wraps, 0, stage + 1)
+    return next_phase, next_stage
+
+
 @cute.kernel
 def matmul_kernel(
-    c_map: cute.CopyAtom,
-    a_map: cute.CopyAtom,
-    b_map: cute.CopyAtom,
-    a_shape1: Int32,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    processors: Int32,
+    c_map: cute.CopyAtom, a_map: cute.CopyAtom, b_map: cute.CopyAtom, a_shape1: Int32, c_shape0: Int32, c_shape1: Int32,
+    processors: Int32
 ):
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
+
+    BARRIERS = 90112
+    B_IN_SLOT = 8192
+    C_STAGING = 81920
+    K_MAJOR_128 = 0x4000004000010000  # swizzle 128, leading offset 16, stride 1024
+    SLOT_BYTES = 10240
+    STAGES = 8
+
+    # From byte 0 of shared memory, 8 slots of 10240 bytes: a at 0, b at 8192.
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(thread >> 5)
-    # From byte 0, 8 slots of 10240 bytes: a at 0, b at 8192.
-    full = shared + 90112
-    empty = full + 64
+    full = shared + BARRIERS
+    empty = full + 8 * STAGES
     if warp == 1:
         with cute.arch.elect_one():
             tma_prefetch(map_address(c_map))
@@ -183,86 +212,84 @@ def matmul_kernel(
                 mbarrier_init(empty + 8 * i, 4)
             mbarrier_publish()
     sync_block()
-    if 4 <= warp:
+    if warp >= 4:
         # Warp 4: load a and b.
         if warp == 4:
             with cute.arch.elect_one():
                 wait_for_predecessor()
                 stage = Int32(0)
                 phase = Int32(0)
+
+                # > kernel.py:10: for m, n in tw.grid(*c.shape):
                 m_tiles = (c_shape0 + 63) >> 6
                 n_tiles = c_shape1 >> 4
                 for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-                    band = 32 * floordiv_plain(item, 32 * n_tiles)
-                    height = cutlass.min(m_tiles - band, 32)
-                    within = item - band * n_tiles
-                    column = floordiv_plain(within, height)
-                    row = band + within - column * height
-                    n0 = 16 * column
-                    m0 = 64 * row
+                    m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+                    # > kernel.py:12: for k in tw.loop(a.shape[1]):
                     k_iterations = a_shape1 >> 6
                     for k in cutlass.range(k_iterations, unroll=1):
-                        slot = shared + 10240 * stage
+                        # > kernel.py:13: acc += a[m, k] @ b[n, k].T
+                        slot = shared + stage * SLOT_BYTES
                         mbarrier_wait(empty + 8 * stage, phase ^ 1)
                         barrier = full + 8 * stage
-                        mbarrier_expect(barrier, 10240)
-                        tma_load_2_1(slot, map_address(a_map), barrier, 64 * k, m0)
-                        tma_load_2_1(slot + 8192, map_address(b_map), barrier, 64 * k, n0)
-                        phase = select_i32(stage == 7, phase ^ 1, phase)
-                        stage = select_i32(stage == 7, 0, stage + 1)
+                        mbarrier_expect(barrier, SLOT_BYTES)
+                        tma_load_2d(slot, map_address(a_map), barrier, 64 * k, m0)
+                        tma_load_2d(slot + B_IN_SLOT, map_address(b_map), barrier, 64 * k, n0)
+                        phase, stage = advance(phase, stage, STAGES)
     else:
         # Warps 0 to 3: compute.
         wait_for_predecessor()
         release_successor()
         stage = Int32(0)
         phase = Int32(0)
+
+        # > kernel.py:10: for m, n in tw.grid(*c.shape):
         m_tiles = (c_shape0 + 63) >> 6
         n_tiles = c_shape1 >> 4
         for item in cutlass.range(block, m_tiles * n_tiles, processors, unroll=1):
-            band = 32 * floordiv_plain(item, 32 * n_tiles)
-            height = cutlass.min(m_tiles - band, 32)
-            within = item - band * n_tiles
-            column = floordiv_plain(within, height)
-            row = band + within - column * height
-            n0 = 16 * column
-            m0 = 64 * row
+            m0, n0 = tile_origin(item, n_tiles, m_tiles)
+
+            # > kernel.py:11: acc = tw.zeros(m, n)
             acc = [Float32(0.0)] * 8
-            kept = [Int32(-1)] * 1
+
+            # > kernel.py:12: for k in tw.loop(a.shape[1]):
+            kept = Int32(-1)
             k_iterations = a_shape1 >> 6
             for k in cutlass.range(k_iterations, unroll=1):
+                # > kernel.py:13: acc += a[m, k] @ b[n, k].T
                 mbarrier_wait(full + 8 * stage, phase)
-                slot = shared + 10240 * stage
+                slot = shared + stage * SLOT_BYTES
                 wgmma_fence()
-                a_descriptor = Int64((slot >> 4) & 16383)
-                b_descriptor = Int64(((slot >> 4) + 512) & 16383)
+                a_descriptor = descriptor(slot)
+                b_descriptor = descriptor(slot, B_IN_SLOT)
                 for step in range_constexpr(4):
-                    acc = wgmma_16_f16_f16(
-                        acc,
-                        a_descriptor + 2 * step + 0x4000004000010000,
-                        b_descriptor + 2 * step + 0x4000004000010000,
+                    acc = wgmma_n16_f16(
+                        acc, a_descriptor + 2 * step + K_MAJOR_128, b_descriptor + 2 * step + K_MAJOR_128
                     )
                 wgmma_commit()
                 wgmma_wait_1()
-                mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
+                mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
                 in_use = stage
-                phase = select_i32(stage == 7, phase ^ 1, phase)
-                stage = select_i32(stage == 7, 0, stage + 1)
-                kept[0] = in_use
+                phase, stage = advance(phase, stage, STAGES)
+
+                # > kernel.py:12: for k in tw.loop(a.shape[1]):
+                kept = in_use
             wgmma_wait_0()
             acc = pin(acc)
-            mbarrier_arrive_if_1(empty + 8 * kept[0], lane, (-1) < kept[0])
-            staging = shared + 2048 * warp + 81920
+            mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
+
+            # > kernel.py:14: c[m, n] = acc
+            staging = shared + 2048 * warp + C_STAGING
             tma_store_wait_0()
-            c_out = [None] * 4
-            for i in range_constexpr(4):
-                c_out[i] = pack_f16(acc[2 * i], acc[2 * i + 1])
+            c_out = [pack_f16(acc[2 * i], acc[2 * i + 1]) for i in range(4)]
             tma_store_wait_1()
             sync_warp()
-            store_matrix_4(staging + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)), c_out)
+            store_matrix_x4(staging + 32 * (lane & 15) + 16 * ((lane >> 4) ^ ((lane >> 2) & 1)), c_out)
             fence_async()
             sync_warp()
             with cute.arch.elect_one():
-                tma_store_2(map_address(c_map), staging, n0, m0 + 16 * warp)
+                tma_store_2d(map_address(c_map), staging, n0, m0 + 16 * warp)
         tma_store_wait_0()
 
 
@@ -272,7 +299,8 @@ def matmul_kernel(
 def tensor_map(address, element, extents, strides, box, swizzle):
     """Dimensions go from the innermost out, and strides count bytes. The atom only carries the map's 128 bytes."""
     steps = (1, *(Int64(stride) // (element.width // 8) for stride in strides))
-    tensor = cute.make_tensor(cute.make_ptr(element, address, assumed_align=16), cute.make_layout(extents, stride=steps))
+    pointer = cute.make_ptr(element, address, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout(extents, stride=steps))
     layout = cute.make_layout(box)
     if swizzle > 16:
         layout = cute.make_composed_layout(cute.make_swizzle(swizzle.bit_length() - 5, 4, 3), 0, layout)
@@ -281,33 +309,14 @@ def tensor_map(address, element, extents, strides, box, swizzle):
 
 @cute.jit
 def matmul(
-    a_shape0: Int32,
-    a_shape1: Int32,
-    a: Int64,
-    a_stride0: Int64,
-    b_shape0: Int32,
-    b_shape1: Int32,
-    b: Int64,
-    b_stride0: Int64,
-    c_shape0: Int32,
-    c_shape1: Int32,
-    c: Int64,
-    c_stride0: Int64,
-    processors: Int32,
+    a_shape0: Int32, a_shape1: Int32, a: Int64, a_stride0: Int64, b_shape0: Int32, b_shape1: Int32, b: Int64,
+    b_stride0: Int64, c_shape0: Int32, c_shape1: Int32, c: Int64, c_stride0: Int64, processors: Int32
 ):
     """Tensors arrive as addresses, and strides count bytes. `processors` is the GPU's number of multiprocessors."""
-    c_map = tensor_map(
-        c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32
-    )
-    a_map = tensor_map(
-        a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 64), swizzle=128
-    )
-    b_map = tensor_map(
-        b, cutlass.Uint16, (b_shape1, b_shape0), (b_stride0,), box=(64, 16), swizzle=128
-    )
-    matmul_kernel(
-        c_map, a_map, b_map, a_shape1, c_shape0, c_shape1, processors
-    ).launch(
+    c_map = tensor_map(c, cutlass.Uint16, (c_shape1, c_shape0), (c_stride0,), box=(16, 16), swizzle=32)
+    a_map = tensor_map(a, cutlass.Uint16, (a_shape1, a_shape0), (a_stride0,), box=(64, 64), swizzle=128)
+    b_map = tensor_map(b, cutlass.Uint16, (b_shape1, b_shape0), (b_stride0,), box=(64, 16), swizzle=128)
+    matmul_kernel(c_map, a_map, b_map, a_shape1, c_shape0, c_shape1, processors).launch(
         grid=(cutlass.min(((c_shape0 + 63) >> 6) * (c_shape1 >> 4), processors), 1, 1),
         block=(160, 1, 1),
         smem=90240,
