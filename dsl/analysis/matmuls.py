@@ -208,14 +208,16 @@ def kind_of(rows: Operand, columns: Operand) -> Kind:
     return (rows.dtype, columns.dtype), rows.scaling
 
 
-def orient(matmuls: list[Matmul], swap: bool) -> dict[Matmul, tuple[Operand, Operand]]:
+def orient(matmuls: list[Matmul], swap: bool, target: Target) -> dict[Matmul, tuple[Operand, Operand]]:
     """Each matmul's operands as (rows, columns). `swap` settles the first; the others follow its axes."""
     sides: dict[Axis | None, int] = {}
     oriented = {}
     for matmul in (matmul for matmul in matmuls if matmul.is_matrix):
         left, right = matmul.left, matmul.right
         swapped = bool(sides[left.axis]) if left.axis in sides else not sides.get(right.axis, not swap)
-        swapped &= not sides.get(left.axis) == sides.get(right.axis) == 1  # where neither can follow, as written
+        if sides.get(left.axis) == sides.get(right.axis) == 1:  # neither can follow
+            # Tensor memory has only tall tiles, so an axis whose tile may be short stays among the columns.
+            swapped = bool(target.tensor_columns and right.axis and right.axis.whole)
         swapped = bool(right.segments) or (swapped and not left.segments)
         swapped = swapped if swapped in matmul.swaps else not swapped
         rows, columns = oriented[matmul] = (right, left) if swapped else (left, right)

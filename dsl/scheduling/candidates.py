@@ -232,7 +232,7 @@ def _shapes(
         *(round_up(share, least.columns) for share in shares if _SIZES[1] < share <= _SIZES[-1]),
     }
     # An axis that is the columns of one matmul and the rows of a later one needn't be as long as the other rows.
-    both = [axis for axis in rows if axis in columns and axis != rows[0]]
+    both = [axis for axis in rows if axis in columns and axis != rows[0] and axis and not axis.whole]
     step = math.lcm(least.columns, least.rows if both else 1)
     sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), step)
     is_streaming = is_ragged and width <= _FEW_ROWS // 2 and matmuls[0].rows.decoder(target)

@@ -38,7 +38,7 @@ Assumption = Callable[[KernelSummary, dict[Axis, int]], dict[Axis, int]]
 _SKIPPING = 1.001  # a chain with a matmul that no instruction fits counts as just too large, so that others are tried
 _FRUGAL = Schedule(stages=1, cluster=1, split_k=1, realign=False)  # copies don't run ahead; a block works alone
 _USE_A_LOOP = "Use a `tw.loop` or the grid in place of the `:`."
-_MOST_TRIALS = 56  # and as many again for each schedule that has spilled
+_MOST_TRIALS = 56  # doubled for each schedule that has spilled
 _AFTER_SPILLING = 0.96
 _SPARSE = 3  # rows to a group, under which many groups have none
 _OPEN_EXTENT = 1024  # a guess, for a loop whose extent only the kernel knows
@@ -69,7 +69,7 @@ def choose_schedule(
     def best(choices: Schedule, order: Callable[[Iterator[Schedule]], Iterable[Schedule]] = iter) -> Schedule:
         listed = ranked(program, target, choices, sizes, location, assume)
         untried = [x for x in order(listed) if _tiling(x) not in map(_tiling, spilled)] if spilled else order(listed)
-        return _first_that_fits(program, target, untried or spilled, location, room, _MOST_TRIALS * (1 + len(spilled)))
+        return _first_that_fits(program, target, untried or spilled, location, room, _MOST_TRIALS << len(spilled))
 
     try:
         return best(constraints)
@@ -138,14 +138,11 @@ def _first_that_fits(
     program: Program, target: Target, schedules: Iterable[Schedule], location: Location, room: float, trials: int
 ) -> Schedule:
     errors, cramped = dict[int, ScheduleError](), dict[Schedule, tuple[float, Schedule]]()
-    refused = set[Schedule]()  # for one block alone; only a pair could do better
-    untried = (x for x in schedules if _tiling(x) not in cramped and (x.pair or _tiling(x) not in refused))
+    untried = (x for x in schedules if _tiling(x) not in cramped)
     for schedule in itertools.islice(untried, trials):
         outcome = try_schedule(program, target, schedule, location)
         if isinstance(outcome, ScheduleError):
-            blocks = (schedule.cluster or 1) * (schedule.split_k or 1) + bool(schedule.pair)
-            errors.setdefault(blocks, outcome)
-            refused.update([_tiling(schedule)] * (blocks == 1))
+            errors.setdefault((schedule.cluster or 1) * (schedule.split_k or 1) + bool(schedule.pair), outcome)
         elif outcome[0] <= room:
             return outcome[1]
         else:

@@ -129,7 +129,7 @@ class KernelSummary:
             axes, summed = tuple(loop.axis for loop in around), summed_sides([pair], self.launch)
             return OrientedMatmul(*pair, matmul.k, matmul.batch, axes, summed, follows_rows, resident, chain)
 
-        pairs = {swap: orient(self.matmuls, swap) for swap in (False, True)}
+        pairs = {swap: orient(self.matmuls, swap, self.target) for swap in (False, True)}
         return {swap: tuple(record(matmul, sides) for matmul in sides) for swap, sides in pairs.items()}
 
     def _chain(self, loop: Loop) -> Chain | None:

@@ -19,7 +19,7 @@ from tests.support.targets import TESTED
 from tilewright.core.index import evaluate
 from tilewright.ir import thread
 from tilewright.ir.ops import Grid, InRange, Load, Loop
-from tilewright.ir.planned_ops import AsyncLoad, Await, Mma, Receive, Turn, View
+from tilewright.ir.planned_ops import AsyncLoad, Await, Mma, Receive, TmemMma, Turn, View
 from tilewright.runtime.toolchains import compile_sources
 
 HOPPER, LARGE = "sm_90a", {"i": 128, "j": 128}
@@ -139,6 +139,12 @@ def test_a_tile_is_added_in_bulk(arch):
     call = calls.causal_backward(256)
     counts = call.scheduled(arch).simulate(arch, *call.arguments).instructions
     assert counts["tma_add"] and not counts["add_global"] + counts["merge_global"]
+
+
+def test_five_accumulators_fit_tensor_memory_at_a_depth_of_128():
+    call = calls.causal_backward(200, 128)
+    assert len(call.plan("sm_100a").main.body.find(TmemMma)) >= 5
+    call.run("sm_100a")
 
 
 def dealt(call, processors, **sizes):

@@ -36,7 +36,7 @@ _LARGEST_BF16 = 3.3895313892515355e38
 
 
 def select_mma(launch: Launch, plan: Plan) -> None:
-    oriented = orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap))
+    oriented = orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap), plan.target)
     if launch is plan.main:
         _check_prepass([operand for pair in oriented.values() for operand in pair], plan)
     summed, edit = summed_sides(oriented.values(), launch), Rewriter(launch.body)

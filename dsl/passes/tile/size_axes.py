@@ -23,7 +23,7 @@ def _size(axis: Axis) -> int:
 
 def _fits(launch: Launch, plan: Plan) -> dict[Op, tuple[Kind, int] | None]:
     """For each matmul that an instruction fits: its kind, and how many groups of warps share a later sum."""
-    oriented = orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap))
+    oriented = orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap), plan.target)
     summed, fits = summed_sides(oriented.values(), launch), dict[Op, tuple[Kind, int] | None]()
     for matmul, (rows, columns) in oriented.items():
         kind, sizes = kind_of(rows, columns), (sizes_of(rows.axis), sizes_of(columns.axis), matmul.k.size)
@@ -34,7 +34,7 @@ def _fits(launch: Launch, plan: Plan) -> dict[Op, tuple[Kind, int] | None]:
 
 def _pad_for_warps(launch: Launch, plan: Plan) -> None:
     """Doubles a short whole side of a matmul that would leave a warp without an instruction."""
-    for matmul, sides in orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap)).items():
+    for matmul, sides in orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap), plan.target).items():
         for side in (x.axis for x in sides if x.axis and x.axis.whole and matmul.is_plain):
             while side.size < PADDED_SIDE and not _fits(launch, plan)[matmul.op]:
                 side.size *= 2
@@ -75,7 +75,9 @@ def size_axes(launch: Launch, plan: Plan) -> None:
             raise plan.refuse(fact, "Use segments that are a power of two, and a tile that is a multiple of them.")
 
     least = plan.target.instructions[0]
-    for matmul, (rows, columns) in orient(find_matmuls(launch, plan.target), bool(plan.schedule.swap)).items():
+    for matmul, (rows, columns) in orient(
+        find_matmuls(launch, plan.target), bool(plan.schedule.swap), plan.target
+    ).items():
         for side, size in (rows.axis, least.rows), (columns.axis, least.columns), (matmul.k, least.k):
             if side and side.whole:
                 side.size = max(side.size, size)
