@@ -219,7 +219,8 @@ def _shapes(
     others |= {axis.name: 1 for matmul in matmuls for axis in matmul.batch if axis.is_scheduled}
     width = math.prod(extents[axis] for axis in parts(columns[0]))
     shares = [cdiv(width, count) for count in range(1, _MOST_PARTS) if fitted]
-    if least.reads_shared and not fitted and summary.can_stream:  # as many columns of tiles as fill whole waves
+    # As many columns of tiles as fill whole waves. Odd widths would cut the blocks of promoted scales, which is slow.
+    if least.reads_shared and not fitted and summary.can_stream and not promoted:
         height = math.prod(extents[axis] for axis in summary.grid if axis not in parts(columns[0]))
         counts = (waves * target.processors // cdiv(height, _SIZES[3]) for waves in range(1, _FITTED_WAVES + 1))
         shares = [round_up(cdiv(width, count), 2 * least.columns) for count in counts if count]
