@@ -98,7 +98,7 @@ class Lowered:
     def spilled_bytes(self, *, compiles: bool) -> int:
         """Unless it `compiles`, only those that an earlier build has found."""
         if compiles:
-            self._spilled = sum(entry.spilled_bytes for entry in self.compile().entries)
+            self._spilled = self.compile().spilled_bytes
         return self._spilled
 
 

@@ -22,12 +22,11 @@ from tilewright.ir.launch import Launch
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Axis, Block, Op, joined_axes
 from tilewright.scheduling.choose_schedule import rough_extents
+from tilewright.scheduling.summary import FUNCTION_INSTRUCTIONS
 
 _SAMPLES = 8  # work items
 _HUGE, _MOST_SHARES = 2**30, 256  # a loaded length; and the most parts that a kernel is likely to cut one into
-# Instructions for each element, where that isn't one.
-_FUNCTIONS = {"exp2": 2, "rsqrt": 2, "exp": 6, "div": 6, "bits": 0, "from_bits": 0, "floordiv": 20, "mod": 20}
-_FUNCTIONS |= dict.fromkeys(("tanh", "sigmoid", "erf", "log", "log2", "sin", "cos", "sqrt"), 14)
+_FUNCTIONS = FUNCTION_INSTRUCTIONS | {"rsqrt": 2, "bits": 0, "from_bits": 0, "floordiv": 20, "mod": 20}
 _TO_FP4, _PREFIX_SUM, _STOCHASTIC = 6, 3, 4
 _EXCHANGE = 6  # for each key, in one step of a sorting network: integer instructions, which run at half the rate
 _NARROW_ACCESS = 10  # with its address and its test of the edge

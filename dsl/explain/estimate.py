@@ -14,13 +14,12 @@ from tilewright.explain.demands import Demands, find_demands, main_block
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Grid, Load, Loop
 from tilewright.passes.plan import Plan
-from tilewright.scheduling.cost import Costs
+from tilewright.scheduling.cost import OVERLAP, Costs
+from tilewright.scheduling.work import ISSUED_LANES
 
-_ISSUED_LANES = 128  # a cycle, in one multiprocessor
 _OWN_MEMORY_BYTES = 3  # times its share of the memory's rate, that one multiprocessor can move while others idle
 _EARLY_START = 0.6  # what is left of a launch's fixed time, where it starts before the one before it ends
 _EXPOSED_LOAD = 0.5  # of a load's latency, in a loop that the vendor's compiler may unroll
-_OVERLAP = 0.1  # the share of the shorter of computing and moving that doesn't hide behind the longer
 
 
 class Bound(Enum):
@@ -48,7 +47,7 @@ def estimate_launches(plan: Plan, values: Mapping[Var, Any], costs: Costs | None
         demands = find_demands(launch, values, narrow)
         busy = min(target.processors, max(1, demands.work_items * launch.split_k))
         memory = sum(demands.nbytes.values()) / rates.memory_bytes / min(target.processors, busy * _OWN_MEMORY_BYTES)
-        computing, bound = sum(demands.instructions.values()) / _ISSUED_LANES / busy, Bound.THREADS
+        computing, bound = sum(demands.instructions.values()) / ISSUED_LANES / busy, Bound.THREADS
         matmuls = model_matmuls(costs, launch, demands, target) if launch is plan.main else None
         if matmuls and (matmuls.is_looped or matmuls.computing > computing):
             computing, bound = matmuls.computing, _busiest(matmuls)
@@ -56,7 +55,7 @@ def estimate_launches(plan: Plan, values: Mapping[Var, Any], costs: Costs | None
             computing, bound = waiting, Bound.WAITING
         starting = rates.launch_cycles * (_EARLY_START if target.overlaps_launches else 1)
         cycles = {Bound.LAUNCH: starting, Bound.MEMORY: memory, bound: computing}
-        total = starting + max(memory, computing) + _OVERLAP * min(memory, computing)
+        total = starting + max(memory, computing) + OVERLAP * min(memory, computing)
         times.append(LaunchTime(launch, total / target.gigahertz / 1e3, max(cycles, key=cycles.__getitem__), demands))
     return times
 

@@ -32,7 +32,7 @@ def _clear_chunk(thread: Thread, op: ClearEdge, chunk: Expr) -> None:
     (axis, start, stop), tile, write = op.window, thread.in_shared[op.operands[0]], thread.write
     memory, words = tile.layout.bits, write.array("words", I32, 4)
     address = write.let("address", tile.address + tile.layout.placed(chunk * (_CHUNK_BITS // 8)))
-    write.do("load_shared", address, out=words.span(), nbytes=16, type=I32)
+    write.do("load_shared", address, out=words.span(), nbytes=ClearEdge.chunk_bytes, type=I32)
     bits = min([32, *(digit.stride for digit in memory.along(axis))])  # that have one position
     with write.unrolled(4) as i, write.unrolled(32 // bits, "j") as j:
         place = memory.coordinates(bit=chunk * _CHUNK_BITS + 32 * i + j * bits).get(axis, ZERO)
@@ -41,4 +41,4 @@ def _clear_chunk(thread: Thread, op: ClearEdge, chunk: Expr) -> None:
             field = call("shl", I32, call("to_i32", I32, 2**bits - 1), j * bits)
             cleared = call("and", I32, words[i], call("not", I32, field))
         write.assign(words[i], select(every(less(start - 1, own), less(own, stop)), words[i], cleared))
-    write.do("store_shared", address, words.span(), nbytes=16, type=I32)
+    write.do("store_shared", address, words.span(), nbytes=ClearEdge.chunk_bytes, type=I32)

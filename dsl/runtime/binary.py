@@ -32,6 +32,10 @@ class Binary:
     entries: tuple[EntryPoint, ...]  # in the order of the module's functions
     compiler: str
 
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(entry.spilled_bytes for entry in self.entries)
+
 
 class Toolchain(Protocol):
     NAME: str

@@ -78,13 +78,9 @@ def compile_sources(sources: Sequence[str], arch: str) -> Iterator[Binary]:
     for source in sources:
         binary = _compile(source, arch)
         for more_options in _FRUGAL:
-            if _spilled_bytes(binary):
-                binary = min(binary, _compile(source, arch, *more_options), key=_spilled_bytes)
+            if binary.spilled_bytes:
+                binary = min(binary, _compile(source, arch, *more_options), key=lambda x: x.spilled_bytes)
         yield binary
-
-
-def _spilled_bytes(binary: Binary) -> int:
-    return sum(entry.spilled_bytes for entry in binary.entries)
 
 
 def _compile(source: str, arch: str, *more_options: str) -> Binary:

@@ -35,13 +35,9 @@ def options(arch: str) -> tuple[str, ...]:
 def compile_sources(sources: Sequence[str], arch: str) -> Iterator[Binary]:
     """Unless it is told how many blocks to fit, ptxas may spill to fit one more. It is then asked for just one."""
     for source, binary in zip(sources, _compile(sources, options(arch)), strict=True):
-        if _spilled(binary) and ".minnctapersm" not in binary.assembly:
-            binary = min(binary, *_compile([source], (*options(arch), _ONE_BLOCK)), key=_spilled)
+        if binary.spilled_bytes and ".minnctapersm" not in binary.assembly:
+            binary = min(binary, *_compile([source], (*options(arch), _ONE_BLOCK)), key=lambda x: x.spilled_bytes)
         yield binary
-
-
-def _spilled(binary: Binary) -> int:
-    return sum(entry.spilled_bytes for entry in binary.entries)
 
 
 def _compile(sources: Sequence[str], flags: Sequence[str]) -> Iterator[Binary]:

@@ -31,6 +31,7 @@ _MOST_SPLITS, _FEW_ROWS = 128, 128
 _CLUSTERED_TRIALS = 16
 _MOST_PIECES, _STREAMED_WAVES = 16, 6  # of a tile and of a grid under stream-K, which takes no bands for the cache
 _FITTED_WAVES = 4  # up to which a tile's width is fitted to the waves
+_FITTED_SIDE = 128  # the rows of such a tile, and the columns that it must exceed
 _FITTED_PRICE = 1.04  # for the build that such a width costs
 _MOST_PARTS = 8
 _ROW_BITS = 512
@@ -90,7 +91,7 @@ def _for_matmuls(
                     crowding(target, shape) * price * (_LATENCY_WARPS / shape.warps) ** (_LATENCY * is_latency_bound)
                 )
                 width = shape.size(matmuls[0].columns.axis)
-                factor *= _FITTED_PRICE if width > _SIZES[3] and width % 64 and summary.can_stream else 1
+                factor *= _FITTED_PRICE if width > _FITTED_SIDE and width % 64 and summary.can_stream else 1
                 timed += [(time.total * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]
     timed.sort(key=lambda entry: entry[0])
     # What keeps a cluster from working often does so for every tile, so the other schedules must stay within reach.
@@ -222,9 +223,9 @@ def _shapes(
     # As many columns of tiles as fill whole waves. Odd widths would cut the blocks of promoted scales, which is slow.
     if least.reads_shared and not fitted and summary.can_stream and not promoted:
         height = math.prod(extents[axis] for axis in summary.grid if axis not in parts(columns[0]))
-        counts = (waves * target.processors // cdiv(height, _SIZES[3]) for waves in range(1, _FITTED_WAVES + 1))
+        counts = (waves * target.processors // cdiv(height, _FITTED_SIDE) for waves in range(1, _FITTED_WAVES + 1))
         shares = [round_up(cdiv(width, count), 2 * least.columns) for count in counts if count]
-        shares = [share for share in shares if share > _SIZES[3]]
+        shares = [share for share in shares if share > _FITTED_SIDE]
     is_ragged = any(axis.group and axis in summary.grid for axis in parts(columns[0]))
     widths = {
         *_SIZES,

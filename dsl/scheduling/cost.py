@@ -15,7 +15,7 @@ from tilewright.scheduling.summary import KernelSummary
 from tilewright.scheduling.work import Shape, Work, bytes_an_element, is_gathered, iteration_work
 from tilewright.targets.model import Target
 
-_OVERLAP = 0.1  # the share of computing or of reading memory that doesn't hide behind the other
+OVERLAP = 0.1  # the share of computing or of reading memory that doesn't hide behind the other
 _DECODE_OVERLAP, _LONE_DECODE_OVERLAP = 0.45, 0.7  # the same for decoding, beside a second group of warps and alone
 _SHORT_RING, _SHORT_ROWS = 1.45, 1.5  # the slowdowns of two stages, and of reading memory in under 128 bytes
 _HOPELESS = 100  # the price of a ring that won't fit. It is finite, so that such a constraint still gets its error
@@ -53,7 +53,7 @@ class Estimate(NamedTuple):
     @property
     def total(self) -> float:
         least, most = sorted((self.computing, self.memory))
-        return self.prepasses + self.joining + most + _OVERLAP * least
+        return self.prepasses + self.joining + most + OVERLAP * least
 
 
 def _has_whole_rows(operand: Operand) -> bool:

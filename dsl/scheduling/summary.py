@@ -27,9 +27,10 @@ from tilewright.passes.tile.promote_scales import promote_scales
 from tilewright.passes.tile.simplify import simplify
 from tilewright.targets import Target
 
-# What a thread issues for an element, where that isn't one instruction. Selects are masks, which most tiles skip.
-_INSTRUCTIONS = {"exp2": 2, "exp": 6, "div": 6, "select": 0, "cast": 0, "store": 3}
-_INSTRUCTIONS |= dict.fromkeys(("tanh", "sigmoid", "erf", "log", "log2", "sin", "cos", "sqrt"), 14)
+# What a thread issues for an element, where that isn't one instruction.
+FUNCTION_INSTRUCTIONS = {"exp2": 2, "exp": 6, "div": 6}
+FUNCTION_INSTRUCTIONS |= dict.fromkeys(("tanh", "sigmoid", "erf", "log", "log2", "sin", "cos", "sqrt"), 14)
+_INSTRUCTIONS = FUNCTION_INSTRUCTIONS | {"select": 0, "cast": 0, "store": 3}  # selects are masks, which most tiles skip
 _FEW_GROUPS = 16
 _STAND_IN_SIZE = 32  # no longer than the blocks whose scales are promoted or native
 

@@ -23,7 +23,7 @@ _GENERIC_DECODE = 4  # times as slow as a target's decoder
 _LONE_DECODE = 1.22  # times as slow, for a group's few tokens, where each scheduler's one warp waits for every result
 _DECODED_SECOND = 1.05  # times as slow, for mma.sync's second operand
 _TRANSPOSING = 4  # instructions for each word of an operand that isn't contiguous along K
-_ISSUED_LANES = 128  # a cycle
+ISSUED_LANES = 128  # a cycle
 _CHAIN_CYCLES = 420  # of latency in each iteration
 _RESULT_INSTRUCTIONS = 3  # for each element of a product that one iteration finishes
 _NARROW_SCALES_CYCLES = 250  # an iteration, where their rows are too short or odd for the main copy engine
@@ -120,7 +120,7 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
         is_cut = one.longest_sum and one.columns < min(columns // across, _WIDE_SHORT_SUM)
         work.matrix_cycles += matrix * (_CUT_SHORT_SUMS if is_cut else 1)
         if not matmul.chain and matmul.loops and matmul.k is not matmul.loops[-1]:
-            work.arithmetic_cycles += rows * columns * _RESULT_INSTRUCTIONS / _ISSUED_LANES
+            work.arithmetic_cycles += rows * columns * _RESULT_INSTRUCTIONS / ISSUED_LANES
         if one.longest_sum:
             work.arithmetic_cycles, work.has_short_sums = work.arithmetic_cycles + rows * columns / 128, True
             work.waiting_cycles += rates.short_sum_cycles * (1 if shape.warps > one.warps else 3)
@@ -159,7 +159,7 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
 
 def _add_chain(work: Work, chain: Chain, shape: Shape, target: Target) -> None:
     issued = sum(count * math.prod(map(shape.size, axes)) for axes, count in chain.instructions)
-    work.arithmetic_cycles += issued / _ISSUED_LANES / min(1, shape.warps / 4)
+    work.arithmetic_cycles += issued / ISSUED_LANES / min(1, shape.warps / 4)
     work.waiting_cycles += _CHAIN_CYCLES
     for load in chain.loads:
         nbytes = math.prod(map(shape.size, load.result.axes)) * load.result.dtype.bits / 8
