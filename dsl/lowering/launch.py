@@ -95,9 +95,12 @@ def _clusters(launch: Launch) -> Expr:
 
 
 def _locate(write: Writer, launch: Launch, lanes: int) -> Place:
-    # Unless told that it is uniform, ptxas builds each tcgen05 descriptor in a lane's registers and then moves it.
+    # Left to itself, ptxas reads a slow special register for the base in every iteration, just before the wait for a
+    # slot. It also builds each tcgen05 descriptor in a lane's registers, and then moves it.
     base = call("shared_base", I32)
-    base = call("uniform", I32, base) if launch.memory.tensor_columns else base
+    base = (
+        call("uniform", I32, base) if launch.memory.tensor_columns or (launch.is_specialized and launch.rings) else base
+    )
     shared = write.declare(Var("shared", multiple=1024), base)
     index = write.declare(Var("thread", high=launch.warps * lanes - 1), call("thread_index", I32))
     lane = write.declare(Var("lane", high=lanes - 1), Call("mod", (index, expr(lanes)), I32, 0))

@@ -15,7 +15,7 @@ from tilewright.runtime.toolchains import TENSOR_MAP_BYTES
 
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", "f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
-_LONG_ROW_BYTES = 1024
+_LONG_ROW_BYTES = 2048
 # Blackwell's bit 85 of a tensor map promises that many bytes after its base. Some drivers set it from the extents
 # alone, and where rows overlap, loads then fault now and then. NVIDIA's notes on driver 595.71.05 say to clear it.
 _BLACKWELL, _PROMISE_BIT, _PROMISED_BYTES = ("sm_10", "sm_11", "sm_12"), 85, 128 * 1024
