@@ -54,8 +54,11 @@ def is_only_rounded(value: Value, users: Mapping[Value, list[Op | Block]], *, or
 
 
 def first_to_use(value: Value, block: Block, users: Mapping[Value, list[Op | Block]], threads: int) -> Op | None:
-    """The first matmul or store to shared memory of a block that can't start until all of `value` is there."""
-    own = [op for op in block.ops if op in users[value]]
+    """The first matmul or store to shared memory of a block that can't start until all of `value` is there.
+
+    A matmul needs the factors of its sums only when it has ended.
+    """
+    own = [op for op in block.ops if op in users[value] and not (isinstance(op, Mma) and value in op.added[1:])]
     found = [first_to_use(op.result, block, users, threads) if isinstance(op, Elementwise) else op for op in own]
     return min((op for op in found if op and _uses_all(op, threads)), key=block.ops.index, default=None)
 

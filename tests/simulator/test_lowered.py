@@ -16,12 +16,14 @@ HOPPER = {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 2, "cluster": 1, "spl
 DECODING = HOPPER | {"k": 256, "swap": True, "prepass": ("a",)}
 CDNA = {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3, "prepass": ()}
 BLACKWELL = HOPPER | {"m": 128, "n": 32, "pair": False}
+FP8_BY_RUN = tw.Format(torch.float8_e4m3fn, torch.float32, block=(1, 128))
 MATMULS = {
     "tma": ("sm_90a", BF16, 328, HOPPER),
     "cluster": ("sm_90a", BF16, 328, HOPPER | {"cluster": 2}),
     "split": ("sm_90a", BF16, 328, HOPPER | {"split_k": 2}),
     "nvfp4": ("sm_90a", tw.NVFP4, 768, DECODING),
     "nvfp4 in one launch": ("sm_90a", tw.NVFP4, 768, DECODING | {"prepass": ()}),
+    "promoted scales": ("sm_90a", FP8_BY_RUN, 768, HOPPER | {"k": 128}),
     "lds": ("gfx950", BF16, 328, CDNA),
     "lds nvfp4": ("gfx950", tw.NVFP4, 512, CDNA | {"k": 128}),
     "tcgen05": ("sm_100a", BF16, 200, BLACKWELL),
@@ -83,7 +85,7 @@ FAULTS = {
     "copy wait count": ("lds", "copy_wait", FIRST, one_more_pending, Kind.RACE),
     "last copy wait count": ("lds", "copy_wait", LAST, one_more_pending, Kind.EXIT_IN_FLIGHT),
     "store wait count": ("tma", "tma_store_wait", ALL, one_more_pending, Kind.RACE),
-    "release that overtakes a load": ("nvfp4 in one launch", "fence_async", FIRST, drop, Kind.EARLY_RELEASE),
+    "release that overtakes a load": ("promoted scales", "fence_async", FIRST, drop, Kind.EARLY_RELEASE),
     "missing async fence": ("tma", "fence_async", LAST, drop, Kind.MISSING_FENCE),
     "missing wgmma fence": ("nvfp4", "wgmma_fence", ALL, drop, Kind.MISSING_FENCE),
     "missing publication": ("cluster", "mbarrier_publish", ALL, drop, Kind.MISSING_FENCE),

@@ -7,7 +7,7 @@ those of sibling loops, share a ring, so the copies run on from one loop into th
 
 import itertools
 
-from tilewright.analysis.dependences import find_chains, first_to_use
+from tilewright.analysis.dependences import first_to_use
 from tilewright.analysis.registers import fused_inputs
 from tilewright.ir.launch import COMPUTE, MULTIPLY, Launch, Ring
 from tilewright.ir.ops import Bind, Loop, Pick
@@ -52,7 +52,6 @@ def form_rings(launch: Launch, plan: Plan) -> None:
                 visit(inner, busy, looped or isinstance(op, Loop))
 
     visit(launch.body, [], False)
-    chains = [loop.blocks[0] for loop in find_chains(launch.body)]  # which can't spare a fence's time
     for ring in launch.rings:
         loads = itertools.chain(*ring.channels)
         sides = {_side(user) for load in loads for user in readers_of(load.result, edit.users)}
@@ -62,10 +61,9 @@ def form_rings(launch: Launch, plan: Plan) -> None:
             block = edit.parents[channel[0]]
             # An arrival can overtake a load from the slot, unless its value has been used or a fence stands between.
             uses = [first_to_use(op.result, block, edit.users, threads) for op in own if isinstance(op, LocalLoad)]
-            needs_fence = bool(uses) and not (all(uses) and block in chains)
-            own.update(() if needs_fence else filter(None, uses))
+            own.update(filter(None, uses) if all(uses) else ())
             last = ([op for op in block.ops if own.intersection(op.walk())] or channel)[-1]
-            edit.insert_after(last, Release(ring, side, needs_fence, location=last.location))
+            edit.insert_after(last, Release(ring, side, needs_fence=not all(uses), location=last.location))
 
 
 def _side(user: Op | Block) -> str:
