@@ -46,15 +46,15 @@ _OPERANDS: dict[str, tuple[type[Span] | DType, ...]] = {
     "value": (F32, I32, I64),
 }
 # Any other attribute is an int or a bool. One that doesn't apply is False.
-_ATTRIBUTES = {"function": str, "kind": str} | dict.fromkeys(
+_ATTRIBUTES = {"function": str, "hint": str, "kind": str} | dict.fromkeys(
     ("type", "dtype", "b_dtype", "element", "total", "scale"), DType
 )
 
 # "outputs <- inputs; attributes. Meaning"
 _TABLE = {
-    "load_global": "words <- pointer, valid; nbytes, type, once. Zero unless valid, and zero-extended. once is a hint",
+    "load_global": "words <- pointer, valid; nbytes, type, hint. Zero unless valid, and zero-extended",
     "prefetch_global": "<- pointer, valid. A hint to bring that line to the last cache",
-    "store_global": "<- pointer, words, valid; nbytes, type",
+    "store_global": "<- pointer, words, valid; nbytes, type, hint",
     "merge_global": "<- pointer, value, valid; function, type. Atomic add, min or max. The last two skip NaN. A 16-bit "
     "float is the low half of a word",
     "add_global": "<- pointer, words, valid; nbytes, type. Atomically adds each of several floats of that type",
@@ -141,6 +141,7 @@ def check_signature(step: Instruction) -> None:
 
     outputs, inputs, attributes = INSTRUCTIONS[step.name]
     are_typed = all(x is False or isinstance(x, _ATTRIBUTES.get(name, int)) for name, x in step.attrs.items())
-    if not (fits(step.outputs, outputs) and fits(step.inputs, inputs) and {*step.attrs} == {*attributes} and are_typed):
+    are_named = {*attributes} - {"hint"} <= {*step.attrs} <= {*attributes}  # a hint for the caches may be left out
+    if not (fits(step.outputs, outputs) and fits(step.inputs, inputs) and are_named and are_typed):
         given = ", ".join([*(str(x.type) for x in step.inputs), *(f"{name}={x}" for name, x in step.attrs.items())])
         raise CompilerBug(f"`{step.name}` can't take ({given}).", PLEASE_REPORT, step.location)

@@ -87,6 +87,7 @@ class Access(Op):
     plane: Plane
     gathered: Gathered | None = field(default=None, kw_only=True)  # if a copy engine follows its positions
     is_guarded: bool = field(default=False, kw_only=True)  # wide only where a thread finds that aligned and in range
+    is_last_use: bool = field(default=False, kw_only=True)  # so its lines should be the first to leave the cache
 
     @property
     def positions(self) -> list[Value]:
@@ -247,7 +248,7 @@ class Load(Access, is_rematerializable=True, gives_subtiles=True, takes_subtiles
     """A plane's elements, with zeros out of range. Its operands are the positions."""
 
     order: Layout | None = None  # the permutation of K that a pre-pass left them in
-    is_prefetched: bool = False  # for a block's next work item, into the last cache
+    is_prefetched: bool = False  # for the next iteration or work item, into the last cache
     window: Window | None = None  # outside which `clear_edges` makes its tile zero
 
     def is_repeatable(self, stored: Collection[int]) -> bool:

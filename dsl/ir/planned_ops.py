@@ -5,7 +5,7 @@ from dataclasses import field
 from typing import ClassVar
 
 from tilewright.core.dtypes import BOOL, F32, I32, I64, DType
-from tilewright.core.layouts import WARP, Layout
+from tilewright.core.layouts import CTA, WARP, Layout, volume
 from tilewright.ir.hardware import Box, Decoder
 from tilewright.ir.launch import Ring, TmemAccumulator
 from tilewright.ir.ops import Access, AlongAxis, Elementwise, Gather, Map, Source, Store, Window, constant_on
@@ -97,7 +97,14 @@ class CrossThreadReduce(Forward):
 
 
 class ClusterReduce(Forward):
-    """The sums of its operands over the blocks of a cluster. Each block gets a share of the elements."""
+    """The sums of its operands over the blocks of a cluster. Each block gets a share of the elements.
+
+    If the results' layout gives no shares, the first block gets them all, and it alone goes on.
+    """
+
+    @property
+    def owners(self) -> int:
+        return volume(self.results[0].register_layout.of(CTA))
 
 
 class PrefixSum(AlongAxis):

@@ -1,13 +1,13 @@
 """Lowers the operations in which threads combine their values: reductions, and the accumulators of a split loop."""
 
 from tilewright.core.dtypes import BOOL, F32, I32
-from tilewright.core.index import ZERO, Const, Expr, call, equal, expr
+from tilewright.core.index import TRUE, ZERO, Const, Expr, call, equal, every, expr
 from tilewright.core.layouts import BIT, CTA, LANE, REG, WARP, Layout, packed, take, volume
 from tilewright.ir.functions import neutral
 from tilewright.ir.ops import Cast, Reduce, Reduction, is_map
-from tilewright.ir.planned_ops import CrossThreadReduce, Mask
+from tilewright.ir.planned_ops import ClusterReduce, CrossThreadReduce, Mask
 from tilewright.ir.thread import Array
-from tilewright.ir.tile import Op, Value
+from tilewright.ir.tile import Value
 from tilewright.lowering.mbarriers import mailbox_barrier
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile, moved
@@ -122,12 +122,17 @@ def _as_floats(tile: Tile) -> Tile:
     return tile if tile.dtype == F32 else Lazy(F32, lambda at: call("from_bits", F32, tile.element(at)))
 
 
-def cluster_reduce(thread: Thread, op: Op) -> None:
+def owns_sums(thread: Thread, op: ClusterReduce) -> Expr:
+    return TRUE if op.owners > 1 else equal(thread.place.rank, 0)
+
+
+def cluster_reduce(thread: Thread, op: ClusterReduce) -> None:
     """Each block keeps its share of every sum, and sends the other shares to their owners' idle rings."""
     place, write, blocks = thread.place, thread.write, thread.launch.split_k
     barrier, threads = mailbox_barrier(write, place, thread.launch, op), thread.launch.warps * thread.target.lanes
     mailbox = write.let("mailbox", thread.address(op) + 16 * place.index)
-    with write.when(equal(place.warp, 0)), write.elect():
+    is_owner = owns_sums(thread, op)
+    with write.when(every(is_owner, equal(place.warp, 0))), write.elect():
         write.do("mbarrier_expect", barrier, thread.launch.memory.shared[op].size)
     write.comment("The rings become mailboxes once every block has left the loop.")
     write.do("sync_cluster")
@@ -138,7 +143,7 @@ def cluster_reduce(thread: Thread, op: Op) -> None:
             result, layout, result.name or "total", Const(neutral("add", result.dtype), result.dtype)
         )
         shares.append((held.array, mailbox))
-        with write.unrolled(blocks, "owner") as owner:
+        with write.unrolled(op.owners, "owner") as owner:
             subtile = Subtile(layout, Layout(layout.of(CTA)).coordinates(cta=owner))
             with write.when(equal(place.rank, owner)):
                 thread.fill(held, thread.tiles[value], subtile)
@@ -148,11 +153,12 @@ def cluster_reduce(thread: Thread, op: Op) -> None:
                 with write.unrolled(subtile.count // 4) as i:
                     write.do("st_async", write.hoist("box", box + 16 * threads * i), barrier, owner, sums(4 * i, 4))
         mailbox += (blocks - 1) * 4 * threads * layout.registers
-    write.do("mbarrier_wait", barrier, 0)
-    for sums_here, boxes in shares:
-        with write.unrolled(blocks - 1, "sender") as sender, write.unrolled(sums_here.count // 4) as i:
-            theirs = write.array("theirs", sums_here.type, 4)
-            address = boxes + (sender * (sums_here.count // 4) + i) * (16 * threads)
-            write.do("load_shared", address, out=theirs.span(), nbytes=16, type=theirs.type)
-            with write.unrolled(4, "j") as j:
-                write.assign(sums_here[4 * i + j], call("add", theirs.type, sums_here[4 * i + j], theirs[j]))
+    with write.when(is_owner):
+        write.do("mbarrier_wait", barrier, 0)
+        for sums_here, boxes in shares:
+            with write.unrolled(blocks - 1, "sender") as sender, write.unrolled(sums_here.count // 4) as i:
+                theirs = write.array("theirs", sums_here.type, 4)
+                address = boxes + (sender * (sums_here.count // 4) + i) * (16 * threads)
+                write.do("load_shared", address, out=theirs.span(), nbytes=16, type=theirs.type)
+                with write.unrolled(4, "j") as j:
+                    write.assign(sums_here[4 * i + j], call("add", theirs.type, sums_here[4 * i + j], theirs[j]))

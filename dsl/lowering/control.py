@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tilewright.analysis.default_layouts import relabelled
@@ -58,14 +60,17 @@ _PLACES = "tile_place", "A work item's place along each axis. One of them counts
 
 def lower_block(thread: Thread, block: Block) -> None:
     place = thread.place
-    for op in block.ops:
-        if not op.is_fused:
-            with thread.write.at(op.location):
-                STATEMENTS.get(type(op), _compute_whole)(thread, op)
-        if isinstance(op, ops.Loop) and op.results and _is_cramped(thread.launch) and is_chain(op):
-            # Or else ptxas computes the addresses of what follows before the first item, and spills them.
-            lane = Var.like("lane", place.lane)
-            thread.place = replace(place, lane=thread.write.declare(lane, call("opaque_lane", I32, place.lane)))
+    with ExitStack() as rest:
+        for op in block.ops:
+            if not op.is_fused:
+                with thread.write.at(op.location):
+                    STATEMENTS.get(type(op), _compute_whole)(thread, op)
+            if isinstance(op, planned_ops.ClusterReduce):
+                rest.enter_context(thread.write.when(collectives.owns_sums(thread, op)))
+            if isinstance(op, ops.Loop) and op.results and _is_cramped(thread.launch) and is_chain(op):
+                # Or else ptxas computes the addresses of what follows before the first item, and spills them.
+                lane = Var.like("lane", place.lane)
+                thread.place = replace(place, lane=thread.write.declare(lane, call("opaque_lane", I32, place.lane)))
     thread.place = place
 
 
@@ -160,10 +165,7 @@ def _grid(thread: Thread, op: ops.Grid) -> None:
         body = replace(body, ops=[inner for inner in body.ops if inner not in once])
 
     def run_item() -> None:
-        if ahead := [load for load in body.own(ops.Load) if load.is_prefetched]:
-            is_wanted = write.let("is_wanted", move_to(items.item, 1))
-            for load in ahead:
-                global_memory.prefetch(thread, load, is_wanted)
+        global_memory.prefetch(thread, body, partial(move_to, items.item, 1))
         move_to(items.item, 0)
         rotation.start(items.item, body)
         lower_block(thread, body)
@@ -238,6 +240,7 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
         counter = Var(axis.name)
         with write.when(piece.only_if) if piece.only_if else write.loop(counter, piece.start, piece.stop):
             iteration = thread.iteration[axis] = piece.start if piece.only_if else counter
+            global_memory.prefetch(thread, block, partial(move_to, iteration, 1))
             move_to(iteration, 0)
             rotation.start(iteration, block)
             lower_block(thread, block)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.analysis.vectors import global_order
 from tilewright.core import index
@@ -13,7 +13,7 @@ from tilewright.core.layouts import BIT, LANE, REG, Coordinates, Layout, packed,
 from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tensors import Plane
 from tilewright.ir.thread import Span
-from tilewright.ir.tile import Axis, Op
+from tilewright.ir.tile import Axis, Block, Op
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Subtile, Tile, moved, plain
 
@@ -68,13 +68,15 @@ def address_of(thread: Thread, plane: Plane, coordinates: list[Expr]) -> tuple[E
     return thread.write.hoist(f"{plane}_at", address), index.narrow(bit % 8)
 
 
-def _is_read_once(thread: Thread, load: Access) -> bool:
-    """Whether a loop streams through elements that no other tile reads, which would only crowd the nearest cache.
+def _cache_hint(thread: Thread, load: Access) -> str | Literal[False]:
+    """It is "once" where a loop streams through elements that no other tile reads, which would crowd the nearest cache.
 
     Measured on an H100, that hint gains 5% where little is written, and loses as much where much is.
     """
+    if load.is_last_use:
+        return "last"
     own, tiled = set(load.dimensions.values()), {axis for axis in thread.grid_axes if axis.size > 1}
-    return bool(tiled) and tiled <= own and thread.most_stored_axes < len(own)
+    return bool(tiled) and tiled <= own and thread.most_stored_axes < len(own) and "once"
 
 
 def load(
@@ -92,7 +94,7 @@ def load(
     subtile, per_word = Subtile(layout, subtile.start), min(width, elements_a_word(dtype))
     array = write.array(op.result.name or f"{op.plane}_tile", register_type(dtype), subtile.count // per_word)
     nbytes = max(1, width * dtype.bits // 8)
-    once = nbytes == 16 and not is_shared and _is_read_once(thread, op)
+    hint = nbytes == 16 and not is_shared and _cache_hint(thread, op)
     is_guarded = op.is_guarded and width > 1
 
     def locate(register: Expr) -> tuple[Expr, Expr, Expr]:
@@ -104,7 +106,7 @@ def load(
         (address, bit, valid), words = locate(i * width), array.span(i * (width // per_word), width // per_word)
         if is_guarded:
             valid = every(valid, _guard(thread, op, subtile, i * width, width))
-        write.do("load_global", address, valid, out=words, nbytes=nbytes, type=array.type, once=once)
+        write.do("load_global", address, valid, out=words, nbytes=nbytes, type=array.type, hint=hint)
         if bit != ZERO:
             write.assign(array[i], call("shr", I32, array[i], bit))
     held = Held(dtype, array, layout, per_word)
@@ -117,7 +119,7 @@ def load(
         with write.unrolled(width, "e") as e:
             address, _, valid = locate(i * width + e)
             valid, out = every(valid, call("not", BOOL, is_whole)), elements.span(e, 1)
-            write.do("load_global", address, valid, out=out, nbytes=dtype.bits // 8, type=array.type, once=False)
+            write.do("load_global", address, valid, out=out, nbytes=dtype.bits // 8, type=array.type)
         singles = thread.hold(Held(dtype, elements, run.layout), Subtile(run.layout), "singles").array
         with write.unrolled(singles.count, "j") as j:
             word = array[i * singles.count + j]
@@ -148,11 +150,16 @@ def _unless_all_pass(
     return thread.write.when(call("not", BOOL, _guard(thread, op, subtile, register, width, lanes)))
 
 
-def prefetch(thread: Thread, op: Load, is_wanted: Expr) -> None:
-    layout, width = global_order(op, op.result.register_layout)
-    with thread.write.unrolled(layout.registers // width) as i:
-        place, valid = coordinates_of(thread, op, moved(layout.coordinates(reg=i * width), thread.own(layout)), [])
-        thread.write.do("prefetch_global", address_of(thread, op.plane, place)[0], every(valid, is_wanted))
+def prefetch(thread: Thread, body: Block, move_on: Callable[[], Expr]) -> None:
+    """`move_on` sets the origins of the tiles that the body loads next, and says whether there are any."""
+    if not (loads := [op for op in body.own(Load) if op.is_prefetched]):
+        return
+    is_wanted = thread.write.let("is_wanted", move_on())
+    for op in loads:
+        layout, width = global_order(op, op.result.register_layout)
+        with thread.write.unrolled(layout.registers // width) as i:
+            place, valid = coordinates_of(thread, op, moved(layout.coordinates(reg=i * width), thread.own(layout)), [])
+            thread.write.do("prefetch_global", address_of(thread, op.plane, place)[0], every(valid, is_wanted))
 
 
 class Piece(NamedTuple):
@@ -235,7 +242,8 @@ def store(thread: Thread, op: Store) -> None:
     write, dtype, per_word = thread.write, op.plane.dtype, elements_a_word(op.plane.dtype)
     with stored_pieces(thread, op) as (coordinates, valid, words, nbytes, masks, is_whole, fallback):
         (address, _), is_whole = address_of(thread, op.plane, coordinates), write.let("is_whole", is_whole)
-        write.do("store_global", address, words, every(valid, is_whole), nbytes=nbytes, type=words.type)
+        hint = op.is_last_use and nbytes == 16 and "last"
+        write.do("store_global", address, words, every(valid, is_whole), nbytes=nbytes, type=words.type, hint=hint)
         if len(masks) < 2 or is_whole == TRUE:
             return
         with fallback():

@@ -49,7 +49,7 @@ from tilewright.passes.pipeline.hoist_matmuls import hoist_matmuls
 from tilewright.passes.pipeline.pair_blocks import pair_blocks
 from tilewright.passes.pipeline.persist import persist
 from tilewright.passes.pipeline.place_waits import place_waits
-from tilewright.passes.pipeline.prefetch_items import prefetch_items
+from tilewright.passes.pipeline.prefetch_tiles import prefetch_tiles
 from tilewright.passes.pipeline.skew_loops import skew_loops
 from tilewright.passes.pipeline.take_turns import take_turns
 from tilewright.passes.plan import Plan, start_plan
@@ -128,7 +128,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         persist,
         gather_merges,
         coalesce_stores,
-        prefetch_items,
+        prefetch_tiles,
         assign_roles,
     ),
     Phase.ALLOCATED: (allocate,),

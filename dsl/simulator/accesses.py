@@ -38,7 +38,9 @@ def aligned(addresses: Array, alignment: int) -> Array:
 
 
 @instruction()
-def load_global(warp: Warp, address: Value, valid: Value, *, nbytes: int, type: DType, once: bool = False) -> Array:
+def load_global(
+    warp: Warp, address: Value, valid: Value, *, nbytes: int, type: DType, hint: str | bool = False
+) -> Array:
     data = np.zeros((warp.lanes, nbytes), np.uint8)
     if np.count_nonzero(chosen := warp.each(valid).astype(bool)):
         addresses = aligned(warp.each(address)[chosen], nbytes)
@@ -53,7 +55,9 @@ def prefetch_global(warp: Warp, address: Value, valid: Value) -> None:
 
 
 @instruction(loads="awaits")
-def store_global(warp: Warp, address: Value, words: Value, valid: Value, *, nbytes: int, type: DType) -> None:
+def store_global(
+    warp: Warp, address: Value, words: Value, valid: Value, *, nbytes: int, type: DType, hint: str | bool = False
+) -> None:
     data = lane_bytes(warp, words, type, nbytes)
     if np.count_nonzero(chosen := warp.each(valid).astype(bool)):
         addresses = aligned(warp.each(address)[chosen], nbytes)

@@ -672,9 +672,6 @@ def up_kernel(
                     row_5 = w_slot + 16 * (lane >> 2) + 128 * warp + (lane & 3) + 4 * (k & 3)
                     for i in range_constexpr(4):
                         w_scales_tile_2[i : i + 1] = load_shared_1_i32(row_5 + 1024 * i + W_SCALES_IN_SLOT_2)
-                    fence_async()
-                    mbarrier_arrive(w_empty + 8 * w_stage)
-                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
                     mbarrier_wait(operand_empty_2 + 8 * operand_stage_2, operand_phase_2 ^ 1)
                     operand_slot_2 = shared + operand_stage_2 * OPERAND_SLOT_BYTES + OPERAND_RING_2
                     row_6 = operand_slot_2 + 128 * (lane >> 2) + 1024 * warp + 32768 * ((lane >> 1) & 1)
@@ -688,6 +685,8 @@ def up_kernel(
                                 row_6 + 8192 * subtile + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)),
                                 decoded[4 * i : 4 * i + 4]
                             )
+                    mbarrier_arrive(w_empty + 8 * w_stage)
+                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
                     fence_async()
                     mbarrier_arrive(operand_full_2 + 8 * operand_stage_2)
                     operand_phase_2, operand_stage_2 = advance(operand_phase_2, operand_stage_2, OPERAND_STAGES)

@@ -169,14 +169,6 @@ def load_shared_16_i32(address):
     return ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address, outputs=[Int32] * 4)
 
 
-def fence_async():
-    ptx("fence.proxy.async.shared::cta;")
-
-
-def mbarrier_arrive(barrier):
-    ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
-
-
 def load_shared_1_i32(address):
     return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
 
@@ -209,6 +201,14 @@ def decode_e2m1_bf16_e8m0(word, scale):
 
 def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
+
+
+def mbarrier_arrive(barrier):
+    ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
+
+
+def fence_async():
+    ptx("fence.proxy.async.shared::cta;")
 
 
 def tma_store_wait_0():
@@ -693,18 +693,12 @@ def grouped_by_rows_kernel(
                     row = ab_slot + 512 * warp + 64 * (lane >> 2) + 16 * ((lane & 3) ^ (lane >> 3))
                     for i in range_constexpr(4):
                         b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 4096 * i + B_IN_SLOT)
-                    fence_async()
-                    mbarrier_arrive(ab_empty + 8 * ab_stage)
-                    ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
                     mbarrier_wait(b_full + 8 * b_stage, b_phase)
                     b_slot = shared + b_stage * B_SLOT_BYTES + B_RING
                     b_scales_tile = [None] * 4
                     row_2 = b_slot + 32 * warp + lane
                     for i in range_constexpr(4):
                         b_scales_tile[i : i + 1] = load_shared_1_i32(row_2 + 256 * i)
-                    fence_async()
-                    mbarrier_arrive(b_empty + 8 * b_stage)
-                    b_phase, b_stage = advance(b_phase, b_stage, B_STAGES)
                     mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
                     operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                     row_3 = operand_slot + 128 * (lane >> 2) + 1024 * warp + 32768 * ((lane >> 1) & 1)
@@ -718,6 +712,10 @@ def grouped_by_rows_kernel(
                                 row_3 + 8192 * subtile + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)),
                                 decoded[4 * i : 4 * i + 4]
                             )
+                    mbarrier_arrive(b_empty + 8 * b_stage)
+                    b_phase, b_stage = advance(b_phase, b_stage, B_STAGES)
+                    mbarrier_arrive(ab_empty + 8 * ab_stage)
+                    ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
                     fence_async()
                     mbarrier_arrive(operand_full + 8 * operand_stage)
                     operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)

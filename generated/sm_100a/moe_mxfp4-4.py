@@ -712,9 +712,6 @@ def grouped_by_rows_kernel(
                         b_scales_tile[i : i + 1] = load_shared_1_i32(
                             row_2 + 64 * (i // 2) + 2 * (i % 2) + B_SCALES_IN_SLOT
                         )
-                    fence_async()
-                    mbarrier_arrive(ab_empty + 8 * ab_stage)
-                    ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
                     mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
                     operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                     row_3 = (
@@ -734,6 +731,8 @@ def grouped_by_rows_kernel(
                     row_4 = operand_slot + 16 * lane + 1024 * (warp >> 2) + 4 * (warp & 3)
                     for i in range_constexpr(2):
                         store_shared_4_i32(row_4 + 512 * i + B_SCALES_TILE_IN_SLOT, tile_out[i : i + 1])
+                    mbarrier_arrive(ab_empty + 8 * ab_stage)
+                    ab_phase, ab_stage = advance(ab_phase, ab_stage, AB_STAGES)
                     if warp == 0:
                         row_5 = operand_slot + 16 * (lane & 15)
                         for i_2 in range_constexpr(2):

@@ -140,14 +140,6 @@ def load_shared_2_i32(address):
     return ptx("ld.shared.u16 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def fence_async():
-    ptx("fence.proxy.async.shared::cta;")
-
-
-def mbarrier_arrive(barrier):
-    ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
-
-
 def spread_scale_ue4m3_f16(bits):
     """The ue4m3 in the low byte, as f16 in both halves of a word."""
     text = """{
@@ -175,6 +167,14 @@ def decode_e2m1_f16_ue4m3(word, scale):
 
 def store_shared_16_i32(address, words):
     ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", address, *words)
+
+
+def mbarrier_arrive(barrier):
+    ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
+
+
+def fence_async():
+    ptx("fence.proxy.async.shared::cta;")
 
 
 def select_f32(condition, x, y):
@@ -465,9 +465,6 @@ def matmul_kernel(
                 row_2 = slot + 16 * (lane >> 2) + 128 * warp + 2 * (lane & 3) + 8 * ((k_first + k) & 1)
                 for i in range_constexpr(4):
                     b_scales_tile[i : i + 1] = load_shared_2_i32(row_2 + 1024 * i + B_SCALES_IN_SLOT)
-                fence_async()
-                mbarrier_arrive(empty + 8 * stage)
-                phase, stage = advance(phase, stage, STAGES)
                 mbarrier_wait(operand_empty + 8 * operand_stage, operand_phase ^ 1)
                 operand_slot = shared + operand_stage * OPERAND_SLOT_BYTES + OPERAND_RING
                 row_3 = operand_slot + 128 * (lane >> 2) + 1024 * warp + 32768 * ((lane >> 1) & 1)
@@ -483,6 +480,8 @@ def matmul_kernel(
                             row_3 + 8192 * subtile + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)),
                             decoded[4 * i : 4 * i + 4]
                         )
+                mbarrier_arrive(empty + 8 * stage)
+                phase, stage = advance(phase, stage, STAGES)
                 fence_async()
                 mbarrier_arrive(operand_full + 8 * operand_stage)
                 operand_phase, operand_stage = advance(operand_phase, operand_stage, OPERAND_STAGES)

@@ -296,7 +296,7 @@ def forward_kernel(
     # From byte 0 of shared memory, 2 slots of 32768 bytes: q at 0.
     # From byte 65536 of shared memory, 2 slots of 32768 bytes: k at 0.
     # From byte 131072 of shared memory, 2 slots of 32768 bytes: v at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

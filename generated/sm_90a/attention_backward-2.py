@@ -276,7 +276,7 @@ def backward_kernel(
 
     # From byte 0 of shared memory, 1 slot of 65536 bytes: k at 0, v at 32768.
     # From byte 65536 of shared memory, 3 slots of 33792 bytes: q at 0, grad at 16384, lse2 at 32768, delta at 33024.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -222,7 +222,7 @@ def convolve_kernel(
     Y_STAGING = 180224
 
     # From byte 0 of shared memory, 4 slots of 45056 bytes: x at 0, w at 28672.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -411,7 +411,7 @@ def forward_kernel(
     # From byte 0 of shared memory, 2 slots of 16384 bytes: q at 0.
     # From byte 32768 of shared memory, 5 slots of 16384 bytes: k at 0.
     # From byte 114688 of shared memory, 5 slots of 16384 bytes: v_e4m3 at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -216,7 +216,7 @@ def matmul_kernel(
     STAGES = 4
 
     # From byte 0 of shared memory, 4 slots of 50176 bytes: a at 0, b at 16384, a_scales at 49152, b_scales at 49664.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -223,7 +223,7 @@ def scaled_matmul_kernel(
     STAGES = 4
 
     # From byte 0 of shared memory, 4 slots of 49152 bytes: a at 0, b at 16384.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -241,7 +241,7 @@ def grouped_matmul_kernel(
     Y_STAGING = 147456
 
     # From byte 0 of shared memory, 8 slots of 18432 bytes: x at 0, w at 2048.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -241,7 +241,7 @@ def gathered_grouped_mm_kernel(
 
     # From byte 0 of shared memory, 4 slots of 16384 bytes: x at 0.
     # From byte 65536 of shared memory, 4 slots of 32768 bytes: w at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -298,7 +298,7 @@ def decode_latent_kernel(
 
     # From byte 0 of shared memory, 2 slots of 18432 bytes: q at 0.
     # From byte 36864 of shared memory, 2 slots of 73728 bytes: cache at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

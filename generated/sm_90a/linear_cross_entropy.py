@@ -232,7 +232,7 @@ def linear_cross_entropy_kernel(
     W_IN_SLOT = 16384
 
     # From byte 0 of shared memory, 4 slots of 49152 bytes: x at 0, w at 16384.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

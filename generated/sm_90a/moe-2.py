@@ -361,7 +361,7 @@ def up_kernel(
 
     # From byte 0 of shared memory, 8 slots of 18432 bytes: w at 0, w at 8192, w_scales at 16384, w_scales at 17408.
     # From byte 147456 of shared memory, 8 slots of 4096 bytes: x_bf16 at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
@@ -670,8 +670,8 @@ def up_kernel(
                         )
                     wgmma_commit()
                     wgmma_wait_1()
-                    mbarrier_arrive_if(w_empty + 8 * kept, lane, kept > -1)
-                    mbarrier_arrive_if(x_bf16_empty + 8 * kept_2, lane, kept_2 > -1)
+                    mbarrier_arrive_if(x_bf16_empty + 8 * kept, lane, kept > -1)
+                    mbarrier_arrive_if(w_empty + 8 * kept_2, lane, kept_2 > -1)
                     x_bf16_descriptor_2 = descriptor(x_bf16_slot)
                     for subtile in range_constexpr(3):
                         scales_2 = [None] * 2
@@ -724,10 +724,10 @@ def up_kernel(
                             )
                         wgmma_commit()
                         wgmma_wait_1()
-                    in_use = w_stage
-                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
-                    in_use_2 = x_bf16_stage
+                    in_use = x_bf16_stage
                     x_bf16_phase, x_bf16_stage = advance(x_bf16_phase, x_bf16_stage, X_BF16_STAGES)
+                    in_use_2 = w_stage
+                    w_phase, w_stage = advance(w_phase, w_stage, W_STAGES)
 
                     # > experts.py:73: for k in tw.loop(x.shape[1]):
                     kept = in_use
@@ -735,8 +735,8 @@ def up_kernel(
                 wgmma_wait_0()
                 left = pin(left)
                 right = pin(right)
-                mbarrier_arrive_if(w_empty + 8 * kept, lane, kept > -1)
-                mbarrier_arrive_if(x_bf16_empty + 8 * kept_2, lane, kept_2 > -1)
+                mbarrier_arrive_if(x_bf16_empty + 8 * kept, lane, kept > -1)
+                mbarrier_arrive_if(w_empty + 8 * kept_2, lane, kept_2 > -1)
 
                 # > experts.py:80: hidden[m, n] = act(left) * right
                 if m0 + 7 < m_stop:

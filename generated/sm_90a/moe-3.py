@@ -356,7 +356,7 @@ def grouped_by_rows_kernel(
 
     # From byte 0 of shared memory, 5 slots of 36864 bytes: b at 0, a_bf16 at 32768.
     # From byte 184320 of shared memory, 5 slots of 2048 bytes: b_scales at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -344,7 +344,7 @@ def grouped_by_rows_kernel(
     STAGES = 5
 
     # From byte 0 of shared memory, 5 slots of 38912 bytes: a_bf16 at 0, b at 4096, b_scales at 36864.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

@@ -92,14 +92,6 @@ def load_shared_1_i32(address):
     return ptx("ld.shared.u8 $0, [$1];", address, outputs=[Int32] * 1)
 
 
-def fence_async():
-    ptx("fence.proxy.async.shared::cta;")
-
-
-def mbarrier_arrive(barrier):
-    ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
-
-
 def sync_warps_128_threads():
     ptx("bar.sync 1, 128;")
 
@@ -140,6 +132,10 @@ def store_shared_4_i32(address, words):
     ptx("st.shared.b32 [$0], $1;", address, *words)
 
 
+def fence_async():
+    ptx("fence.proxy.async.shared::cta;")
+
+
 def descriptor(address, offset=0):
     """The address field, in units of 16 bytes. The mask drops the block's rank in its cluster."""
     return Int64(((address >> 4) + offset // 16) & 0x3FFF)
@@ -161,6 +157,10 @@ def wgmma_commit():
 
 def wgmma_wait_1():
     ptx("wgmma.wait_group.sync.aligned 1;")
+
+
+def mbarrier_arrive(barrier):
+    ptx("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }", barrier)
 
 
 def wgmma_wait_0():
@@ -240,7 +240,7 @@ def matmul_kernel(
     STAGES = 8
 
     # From byte 0 of shared memory, 8 slots of 11264 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 10496.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]
@@ -328,9 +328,6 @@ def matmul_kernel(
                 row_2 = slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
                 for i in range_constexpr(4):
                     b_scales_tile[i : i + 1] = load_shared_1_i32(row_2 + 32 * i + B_SCALES_IN_SLOT)
-                fence_async()
-                mbarrier_arrive(empty + 8 * stage)
-                phase, stage = advance(phase, stage, STAGES)
                 sync_warps_128_threads()
                 scales = spread_scale_e8m0_bf16(a_scales_tile[0])
                 decoded = [None] * 16
@@ -364,6 +361,8 @@ def matmul_kernel(
                         )
                     wgmma_commit()
                     wgmma_wait_1()
+                mbarrier_arrive(empty + 8 * stage)
+                phase, stage = advance(phase, stage, STAGES)
                 wgmma_wait_0()
                 acc = pin(acc)
 

@@ -347,7 +347,7 @@ def gated_matmul_kernel(
 
     # From byte 0 of shared memory, 4 slots of 51200 bytes: a_f16 at 0, b1 at 32768, b2 at 40960, b1_scales at 49152,
     # b2_scales at 50176.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

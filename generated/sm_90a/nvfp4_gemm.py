@@ -325,7 +325,7 @@ def matmul_kernel(
     STAGES = 5
 
     # From byte 0 of shared memory, 5 slots of 41984 bytes: a_f16 at 0, b at 32768, b_scales at 40960.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

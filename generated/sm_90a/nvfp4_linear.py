@@ -293,7 +293,7 @@ def matmul_kernel(
     STAGES = 5
 
     # From byte 0 of shared memory, 5 slots of 34816 bytes: b at 0, a_f16 at 16384, b_scales at 32768.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

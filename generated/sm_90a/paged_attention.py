@@ -321,7 +321,7 @@ def decode_kernel(
     # From byte 0 of shared memory, 2 slots of 2048 bytes: q at 0.
     # From byte 4096 of shared memory, 2 slots of 49152 bytes: keys at 0.
     # From byte 102400 of shared memory, 2 slots of 49152 bytes: values at 0.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

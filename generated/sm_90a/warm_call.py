@@ -193,7 +193,7 @@ def matmul_kernel(
     STAGES = 8
 
     # From byte 0 of shared memory, 8 slots of 10240 bytes: a at 0, b at 8192.
-    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()
+    shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
     block = cute.arch.block_idx()[0]

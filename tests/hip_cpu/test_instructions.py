@@ -77,7 +77,7 @@ def each_thread(arch, inputs, count, body, **tensors):
 
     def load(i):
         address = X + 4 * (row * width + i)
-        return [op("load_global", address, TRUE, out=given.span(i, 1), nbytes=4, type=I32, once=False)]
+        return [op("load_global", address, TRUE, out=given.span(i, 1), nbytes=4, type=I32)]
 
     def store(i):
         return [op("store_global", Y + 4 * (row * count + i), made.span(i, 1), TRUE, nbytes=4, type=I32)]

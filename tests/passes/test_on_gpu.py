@@ -38,6 +38,7 @@ CASES = {
     "bf16 cluster of 4": product(2100, 1416, 328, BF16, BF16, F32, m=128, n=128, cluster=4),
     "bf16 split": product(1100, 1160, 1096, BF16, BF16, BF16, m=128, n=128, split_k=2),
     "bf16 split in 8": product(16, 1032, 4104, split_k=8),
+    "bf16 split of too few sums to deal": product(19, 1032, 4104, m=16, n=64, warps=4, swap=True, split_k=4),
     "bf16 split with idle blocks": product(130, 136, 72, m=64, n=64, k=64, split_k=4),
     "bf16 swap": product(1500, 2312, 328, BF16, BF16, BF16, m=112, n=192, swap=True),
     "bf16 one trip": product(2100, 2056, 64, m=128, n=128, k=64, stages=4),

@@ -138,6 +138,15 @@ def test_a_schedule_changes_no_result(arch, constraints):
     calls.gemm(130, 136, 200).run(arch, **TILES | {"n": 128} | constraints)
 
 
+@pytest.mark.parametrize(("rows", "split", "depth"), [(16, 4, 200), (16, 4, 72), (16, 8, 1000)])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_a_cluster_adds_sums_that_are_too_few_to_deal(arch, rows, split, depth):
+    schedule = {"m": rows, "n": 128, "k": 64, "warps": 8, "swap": True, "split_k": split}
+    call = calls.gemm(rows + 3, 136, depth)
+    assert "if rank == 0:" in call.source(arch, **schedule)
+    call.run(arch, **schedule)
+
+
 @pytest.mark.parametrize("arch", TESTED)
 def test_a_load_that_no_engine_can_copy_is_named_and_a_prepass_mends_it(arch):
     call = calls.matmul(64, 64, 256, a={"view": "strided"})

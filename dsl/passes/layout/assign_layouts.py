@@ -192,8 +192,10 @@ class _Assignment:
         return [x.register_layout for x in op.results] if isinstance(op, Loop) else [Layout()] * len(op.operands)
 
     def shared_out(self, layout: Layout) -> Layout:
-        """`layout` with its last registers dealt to the blocks of the cluster."""
+        """`layout` with its last registers dealt to the blocks of the cluster. Too few to deal all go to the first."""
         blocks = self.launch.split_k
+        if layout.registers < 4 * blocks and layout.registers % 4 == 0:
+            return layout
         own, dealt = take(layout.of(REG), layout.registers // blocks)
         if volume(dealt) != blocks or volume(own) % 4:
             fact = f"A thread's {layout.registers} accumulators can't be dealt to split_k={blocks} blocks in fours."
