@@ -141,20 +141,18 @@ def estimates(
     summary: KernelSummary, shape: Shape, extents: Mapping[Axis, int], groupings: list[Grouping]
 ) -> list[Estimate]:
     """One for each grouping. They are infinite if no instruction fits the tiles."""
-    target, grid, rates = summary.target, summary.grid, summary.target.rates
-    if not iteration_work(target, shape):
+    if not iteration_work(summary.target, shape):
         return [Estimate(math.inf, 0, 0, 0)] * len(groupings)
-    sizes = {axis: shape.size(axis) for axis in extents}
-    tiles = _tiles(shape, extents)
-    tiled = [axis for axis in grid if not axis.each][-2:]
-    joints = (x.axis for own in shape.matmuls for x in (own.rows, own.columns) if isinstance(x.axis, Joint))
-    sides = {axis: axis for axis in tiled} | {part: joint for joint in joints for part in joint.parts}
-    gathered = [x.axis for own in shape.matmuls for x in (own.rows, own.columns) if is_gathered(x, shape)]
-    clustered = min(tiled, key=lambda axis: (axis not in gathered, shape.size(sides[axis])), default=None)
-    stored = math.prod(map(shape.size, {sides[axis] for axis in tiled}))
+    item, (prepasses, reading) = _work_item(summary, shape, extents), _operand_cycles(summary, shape, extents)
+    grids = [_grid_cycles(summary, shape, extents, item, grouping) for grouping in groupings]
+    return [Estimate(prepasses, joining, computing, reading + idle) for joining, computing, idle in grids]
 
-    reading = prepasses = 0.0
-    rate, batches = rates.memory_bytes * target.processors, math.prod(extents[axis] for axis in grid if axis.each)
+
+def _operand_cycles(summary: KernelSummary, shape: Shape, extents: Mapping[Axis, int]) -> tuple[float, float]:
+    """Those of the pre-passes, and those of reading each operand from memory once."""
+    rates, prepasses, reading = summary.target.rates, 0.0, 0.0
+    rate = rates.memory_bytes * summary.target.processors
+    batches = math.prod(extents[axis] for axis in summary.grid if axis.each)
     operands = {x.value: (x, own.k, own.batch) for own in shape.matmuls for x in (own.rows, own.columns)}
     for operand, k, batch in operands.values():
         elements = batches * math.prod(extents[axis] for axis in (*parts(operand.axis), k, *batch))
@@ -164,46 +162,83 @@ def estimates(
         if operand.is_prepared(shape.prepass):
             prepasses += operand.terms * (_PREPASS_LAUNCH * rates.launch_cycles + elements * (width + 2) / rate)
             width = operand.terms * operand.dtype.bits / 8
-        reading += (
-            elements * width / rate * (_SHORT_ROWS if sizes[k] * width < 128 and not _has_whole_rows(operand) else 1)
-        )
+        has_short_rows = shape.size(k) * width < 128 and not _has_whole_rows(operand)
+        reading += elements * width / rate * (_SHORT_ROWS if has_short_rows else 1)
+    return prepasses, reading
 
+
+class _WorkItem(NamedTuple):
+    """What a shape makes of one tile of the grid, however the blocks are grouped."""
+
+    sizes: list[tuple[Axis, int]]  # along the grid's axes
+    tiles: dict[Axis, int]  # that each axis has
+    clustered: Axis | None  # along which the blocks of a cluster lie
+    shares: list[int]  # the sizes that those blocks must divide among them, to copy their common operand
+    stored: int  # elements
+    joined_bytes: int  # that each part of a split loop leaves
+    has_two_slots: bool  # of accumulators, so that its end hides behind the next one's loop
+
+
+def _work_item(summary: KernelSummary, shape: Shape, extents: Mapping[Axis, int]) -> _WorkItem:
+    operands = [x for own in shape.matmuls for x in (own.rows, own.columns)]
+    tiled = [axis for axis in summary.grid if not axis.each][-2:]
+    joints = (x.axis for x in operands if isinstance(x.axis, Joint))
+    sides = {axis: axis for axis in tiled} | {part: joint for joint in joints for part in joint.parts}
+    gathered = [x.axis for x in operands if is_gathered(x, shape)]
+    lengths = {sides[axis]: shape.size(sides[axis]) for axis in tiled}
+    clustered = min(tiled, key=lambda axis: (axis not in gathered, lengths[sides[axis]]), default=None)
+    common = [x for x in set(sides.values()) if clustered and isinstance(x, Joint) and x != sides[clustered]]
     columns = sum(shape.size(x.rows.axis) * shape.size(x.columns.axis) for x in shape.matmuls) / 128
     columns += any(x.rows.scaling for x in shape.matmuls)  # scales need some too
-    # The blocks of a cluster copy equal shares of their common operand, along its first part.
-    common = [
-        shape.sizes(x) for x in set(sides.values()) if clustered and isinstance(x, Joint) and x != sides[clustered]
-    ]
-    shares = [next((size for size in own if size > 1), 1) for own in common]
-    joined = 4 * sum(math.prod(map(shape.size, value.axes)) for value in summary.joined)  # bytes, of one item
-    found, rereading = [], _JOINING_SLOWDOWN * joined / rate
-    for cluster, parts_of_loop, streamed in groupings:
-        split = 1 if streamed else parts_of_loop
-        together, apart = (split, 1) if summary.sums_in_cluster(cluster, split) else (1, split)
-        ending = rates.item_cycles + (stored / 16 / together if apart == 1 else joined / _PARTS_BYTES)
-        exchanging = rates.cluster_cycles * math.log2(together) + joined * (1 - 1 / together) / _EXCHANGED_BYTES
-        ending += exchanging
-        spans = {axis: sizes[axis] * (cluster if axis is clustered else 1) for axis in grid}
-        clusters = apart * math.ceil(math.prod(_likely_tiles(axis, extents, spans[axis]) for axis in grid))
-        by_loop = _iteration_cycles(target, shape, _Company(cluster > 1, clusters >= _PLENTY * target.processors))
-        counts = {x: [cdiv(tiles[axis], 1 if at else split) for at, axis in enumerate(x)] for x in by_loop}
-        looping = sum(math.prod(counts[x]) * cycles for x, cycles in by_loop.items())
-        # With two slots of accumulators, one item's end hides behind the next one's loop.
-        item, hidden = ending + looping, min(ending, looping) * (together == 1 and 2 * columns <= target.tensor_columns)
-        # Clusters must fit within groups of multiprocessors, and the larger ones leave some over.
-        blocks = cluster * together
-        resident = (target.processors if blocks <= 2 else target.processors * 10 // 11) // blocks
+    return _WorkItem(
+        sizes=[(axis, shape.size(axis)) for axis in summary.grid],
+        tiles=_tiles(shape, extents),
+        clustered=clustered,
+        shares=[next((size for size in shape.sizes(x) if size > 1), 1) for x in common],
+        stored=math.prod(lengths.values()),
+        joined_bytes=4 * sum(math.prod(map(shape.size, value.axes)) for value in summary.joined),
+        has_two_slots=2 * columns <= summary.target.tensor_columns,
+    )
+
+
+def _loop_cycles(target: Target, shape: Shape, item: _WorkItem, company: _Company, split: int) -> float:
+    """For one block, which takes one of `split` parts of each outermost loop."""
+    return sum(
+        math.prod([item.tiles[axis] if at else cdiv(item.tiles[axis], split) for at, axis in enumerate(nest)]) * cycles
+        for nest, cycles in _iteration_cycles(target, shape, company).items()
+    )
+
+
+def _grid_cycles(
+    summary: KernelSummary, shape: Shape, extents: Mapping[Axis, int], item: _WorkItem, grouping: Grouping
+) -> tuple[float, float, float]:
+    """Those of joining a split loop's parts, those of computing, and those in which memory idles."""
+    target, rates, joined = summary.target, summary.target.rates, item.joined_bytes
+    cluster, split = grouping.cluster, 1 if grouping.streamed else grouping.split
+    together, apart = (split, 1) if summary.sums_in_cluster(cluster, split) else (1, split)
+    counts = [_likely_tiles(x, extents, size * (cluster if x is item.clustered else 1)) for x, size in item.sizes]
+    clusters = apart * math.ceil(math.prod(counts))
+    # Clusters must fit within groups of multiprocessors, and the larger ones leave some over.
+    blocks = cluster * together
+    resident = (target.processors if blocks <= 2 else target.processors * 10 // 11) // blocks
+
+    looping = _loop_cycles(target, shape, item, _Company(cluster > 1, clusters >= _PLENTY * target.processors), split)
+    exchanging = rates.cluster_cycles * math.log2(together) + joined * (1 - 1 / together) / _EXCHANGED_BYTES
+    ending = rates.item_cycles + (item.stored / 16 / together if apart == 1 else joined / _PARTS_BYTES) + exchanging
+    whole, hidden = ending + looping, min(ending, looping) * (together == 1 and item.has_two_slots)
+
+    rereading = _JOINING_SLOWDOWN * joined / (rates.memory_bytes * target.processors)
+    if grouping.streamed:
+        waves, pieces = clusters // grouping.streamed, clusters % grouping.streamed * grouping.split
+        piece = looping / grouping.split + rates.item_cycles + joined / _PARTS_BYTES
+        computing = waves * (whole - hidden) + cdiv(pieces, resident) * piece
+        joining = rates.launch_cycles + 2 * pieces * rereading
+    else:
+        computing = (cdiv(clusters, resident) - 1) * (whole - hidden) + whole + rates.cluster_cycles * (cluster > 1) / 2
         joining = (rates.launch_cycles + clusters * cluster * rereading) * (apart > 1 and joined > 0)
-        computing = (cdiv(clusters, resident) - 1) * (item - hidden) + item + rates.cluster_cycles * (cluster > 1) / 2
-        if streamed:
-            waves, pieces = clusters // streamed, clusters % streamed * parts_of_loop
-            piece = looping / parts_of_loop + rates.item_cycles + joined / _PARTS_BYTES
-            computing = waves * (item - hidden) + cdiv(pieces, resident) * piece
-            joining = rates.launch_cycles + 2 * pieces * rereading
-        computing *= _HOPELESS if any(count % cluster for count in shares) else 1
-        # Memory idles while the last items finish, unless they are the only ones; and while a cluster adds.
-        found.append(Estimate(prepasses, joining, computing, reading + (item if clusters > resident else exchanging)))
-    return found
+    computing *= _HOPELESS if any(count % cluster for count in item.shares) else 1
+    # Memory idles while the last items finish, unless they are the only ones; and while a cluster adds.
+    return joining, computing, whole if clusters > resident else exchanging
 
 
 class Costs(NamedTuple):
