@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -181,19 +181,36 @@ def _shapes(
     extents: Mapping[Axis, int],
     fitted: bool,
 ) -> Iterator[Shape]:
-    target, least = summary.target, summary.target.instructions[0]
+    """Each tiling, with each count of warps that has room for its accumulator."""
+    target, sides = summary.target, [(m.rows.axis, m.columns.axis) for m in matmuls]
+    hides_latency = _is_streaming(summary, matmuls[0], extents) or any(x.is_by_small_matrix for x in matmuls)
+    least, most = target.instructions[0].warps, _LATENCY_WARPS if hides_latency else _MOST_WARPS
+    able = [warps for warps in target.warps if least <= warps <= most]
+    is_constrained = any(x.name in constraints.tiles for pair in sides for axis in pair for x in parts(axis))
+    overlaps = (
+        [x for x in (True, False) if constraints.overlap in (None, x)] if any(x.chain for x in matmuls) else [True]
+    )
+    for tiles in _tilings(summary, matmuls, prepass, constraints, extents, fitted):
+        shape = Shape(matmuls, tiles, 0, prepass)
+        elements = max(shape.size(rows) * shape.size(columns) for rows, columns in sides)
+        roomy = [warps for warps in able if elements <= _largest_accumulator(target, warps)]
+        for warps in [constraints.warps] if constraints.warps else roomy or able * is_constrained:
+            for overlap in overlaps:
+                yield Shape(matmuls, tiles, warps, prepass, overlap)
+
+
+def _tilings(
+    summary: KernelSummary,
+    matmuls: tuple[OrientedMatmul, ...],
+    prepass: tuple[str, ...],
+    constraints: Schedule,
+    extents: Mapping[Axis, int],
+    fitted: bool,
+) -> Iterable[tuple[tuple[str, int], ...]]:
+    """Each way to size all the axes, once."""
+    least = summary.target.instructions[0]
     rows, columns = [m.rows.axis for m in matmuls], [m.columns.axis for m in matmuls]
-
-    steps = {axis.name: length for axis, length in summary.segments.items()}
-    for matmul in matmuls:  # one matmul's rows or columns may be the next one's k
-        k = least_k(target, kind_of(matmul.rows, matmul.columns))
-        steps[matmul.k.name] = math.lcm(k, steps.get(matmul.k.name, 1))
-
-    lengths = dict(steps)  # a short tile along a contiguous axis would make short rows for the copy engines
-    for axis, bits in ((op.contiguous_axis, op.plane.dtype.bits) for op in summary.accesses):
-        if axis and axis.is_scheduled:
-            shortest = max(128 // bits, min(_ROW_BITS // bits, power_of_two(extents[axis])))
-            lengths[axis.name] = math.lcm(lengths.get(axis.name, 1), shortest)
+    steps, lengths = _multiples(summary, matmuls, extents)
 
     def options(axes: list[Axis | None], sizes: tuple[int, ...], step: int) -> list[dict[str, int]]:
         """Sizes for all of `axes` alike, up to the first that covers them. Those of several parts have their own."""
@@ -206,50 +223,76 @@ def _shapes(
         alike = [{axis.name: size for axis in free} for size in legal if size <= covering]
         return [reduce(or_, tiles) for tiles in itertools.product(alike, *own)]
 
-    # A row of 128 bytes is the widest swizzle's. Half of that is the price of more stages, for packed codes.
-    operands = [x for matmul in matmuls for x in (matmul.rows, matmul.columns)]
-    bits = min((x.loads[0].plane if x.loads and not x.is_prepared(prepass) else x).dtype.bits for x in operands)
-    ks: tuple[int, ...] = (128, 256) if bits == 4 else (max(64, 1024 // bits),)
-    if promoted := {matmul: matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block}:
-        # A tile of integer codes may have several blocks, where threads hold the sums.
-        spans = not target.tensor_columns and all(x.left.is_centered or x.right.is_centered for x in promoted)
-        longest = math.gcd(max(ks[0], _PROMOTED_K), *promoted.values())
-        ks = tuple(sorted({math.gcd(ks[0], longest), longest, *((64, *ks) if spans else ())}))
-
+    # An axis that is the columns of one matmul and the rows of a later one needn't be as long as the other rows.
+    both = [axis for axis in rows if axis in columns and axis != rows[0] and axis and not axis.whole]
+    is_tall = least.reads_shared and _is_streaming(summary, matmuls[0], extents)
+    heights, widths = (*_SIZES, 2 * _SIZES[-1]) if is_tall else _SIZES, _widths(summary, matmuls[0], extents, fitted)
+    found = itertools.product(
+        options([m.k for m in matmuls], _k_sizes(summary, matmuls, prepass), 1),
+        options(columns, widths, math.lcm(least.columns, least.rows if both else 1)),
+        options([axis for axis in rows if axis not in both], heights, least.rows),
+    )
     others = {axis.name: max(64, summary.segments.get(axis, 1)) for axis in summary.axes if axis.is_scheduled}
     others |= {axis.name: 1 for matmul in matmuls for axis in matmul.batch if axis.is_scheduled}
-    width = math.prod(extents[axis] for axis in parts(columns[0]))
+    return dict.fromkeys(tuple((others | k | c | r | dict(constraints.tiles)).items()) for k, c, r in found)
+
+
+def _multiples(
+    summary: KernelSummary, matmuls: tuple[OrientedMatmul, ...], extents: Mapping[Axis, int]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """What each axis's tile must be a multiple of; and what it should be, to give the copy engines no short rows."""
+    steps = {axis.name: length for axis, length in summary.segments.items()}
+    for matmul in matmuls:  # one matmul's rows or columns may be the next one's k
+        k = least_k(summary.target, kind_of(matmul.rows, matmul.columns))
+        steps[matmul.k.name] = math.lcm(k, steps.get(matmul.k.name, 1))
+    lengths = dict(steps)
+    for axis, bits in ((op.contiguous_axis, op.plane.dtype.bits) for op in summary.accesses):
+        if axis and axis.is_scheduled:
+            shortest = max(128 // bits, min(_ROW_BITS // bits, power_of_two(extents[axis])))
+            lengths[axis.name] = math.lcm(lengths.get(axis.name, 1), shortest)
+    return steps, lengths
+
+
+def _k_sizes(summary: KernelSummary, matmuls: tuple[OrientedMatmul, ...], prepass: tuple[str, ...]) -> tuple[int, ...]:
+    """A row of 128 bytes is the widest swizzle's. Half of that is the price of more stages, for packed codes."""
+    operands = [x for matmul in matmuls for x in (matmul.rows, matmul.columns)]
+    bits = min((x.loads[0].plane if x.loads and not x.is_prepared(prepass) else x).dtype.bits for x in operands)
+    sizes = (128, 256) if bits == 4 else (max(64, 1024 // bits),)
+    if not (promoted := {matmul: matmul.op.scale_block for matmul in summary.matmuls if matmul.op.scale_block}):
+        return sizes
+    # A tile of integer codes may have several blocks, where threads hold the sums.
+    spans = not summary.target.tensor_columns and all(x.left.is_centered or x.right.is_centered for x in promoted)
+    longest = math.gcd(max(sizes[0], _PROMOTED_K), *promoted.values())
+    return tuple(sorted({math.gcd(sizes[0], longest), longest, *((64, *sizes) if spans else ())}))
+
+
+def _widths(
+    summary: KernelSummary, matmul: OrientedMatmul, extents: Mapping[Axis, int], fitted: bool
+) -> tuple[int, ...]:
+    """The sizes to try for its columns."""
+    target, least, columns = summary.target, summary.target.instructions[0], parts(matmul.columns.axis)
+    width = math.prod(extents[axis] for axis in columns)
     shares = [cdiv(width, count) for count in range(1, _MOST_PARTS) if fitted]
     # As many columns of tiles as fill whole waves. Odd widths would cut the blocks of promoted scales, which is slow.
-    if least.reads_shared and not fitted and summary.can_stream and not promoted:
-        height = math.prod(extents[axis] for axis in summary.grid if axis not in parts(columns[0]))
+    if least.reads_shared and not fitted and summary.can_stream and not any(x.op.scale_block for x in summary.matmuls):
+        height = math.prod(extents[axis] for axis in summary.grid if axis not in columns)
         counts = (waves * target.processors // cdiv(height, _FITTED_SIDE) for waves in range(1, _FITTED_WAVES + 1))
         shares = [round_up(cdiv(width, count), 2 * least.columns) for count in counts if count]
         shares = [share for share in shares if share > _FITTED_SIDE]
-    is_ragged = any(axis.group and axis in summary.grid for axis in parts(columns[0]))
     widths = {
         *_SIZES,
-        *_RAGGED_SIZES * is_ragged,
-        *_TOKEN_SIZES * bool(least.reads_shared and matmuls[0].rows.decoder(target)),
+        *_RAGGED_SIZES * _has_ragged_columns(summary, matmul),
+        *_TOKEN_SIZES * bool(least.reads_shared and matmul.rows.decoder(target)),
         *(round_up(share, least.columns) for share in shares if _SIZES[1] < share <= _SIZES[-1]),
     }
-    # An axis that is the columns of one matmul and the rows of a later one needn't be as long as the other rows.
-    both = [axis for axis in rows if axis in columns and axis != rows[0] and axis and not axis.whole]
-    step = math.lcm(least.columns, least.rows if both else 1)
-    sizes = options([m.k for m in matmuls], ks, 1), options(columns, tuple(sorted(widths)), step)
-    is_streaming = is_ragged and width <= _FEW_ROWS // 2 and matmuls[0].rows.decoder(target)
-    heights = (*_SIZES, 2 * _SIZES[-1]) if is_streaming and least.reads_shared else _SIZES
-    found = itertools.product(*sizes, options([axis for axis in rows if axis not in both], heights, least.rows))
-    most_warps = _LATENCY_WARPS if is_streaming or any(x.is_by_small_matrix for x in matmuls) else _MOST_WARPS
-    is_constrained = any(x.name in constraints.tiles for axis in (*rows, *columns) for x in parts(axis))
-    overlaps = (
-        [x for x in (True, False) if constraints.overlap in (None, x)] if any(x.chain for x in matmuls) else [True]
-    )
-    for tiles in dict.fromkeys(tuple((others | d | c | r | dict(constraints.tiles)).items()) for d, c, r in found):
-        shape = Shape(matmuls, tiles, 0, prepass)
-        elements = max(shape.size(row) * shape.size(column) for row, column in zip(rows, columns, strict=True))
-        able = [warps for warps in target.warps if warps >= least.warps and warps <= most_warps]
-        roomy = [warps for warps in able if elements <= _largest_accumulator(target, warps)]
-        for warps in [constraints.warps] if constraints.warps else roomy or able * is_constrained:
-            for overlap in overlaps:
-                yield replace(shape, warps=warps, overlap=overlap)
+    return tuple(sorted(widths))
+
+
+def _has_ragged_columns(summary: KernelSummary, matmul: OrientedMatmul) -> bool:
+    return any(axis.group and axis in summary.grid for axis in parts(matmul.columns.axis))
+
+
+def _is_streaming(summary: KernelSummary, matmul: OrientedMatmul, extents: Mapping[Axis, int]) -> bool:
+    """Whether its rows are weights that are decoded to meet only a few tokens of each group."""
+    has_few = math.prod(extents[axis] for axis in parts(matmul.columns.axis)) <= _FEW_ROWS // 2
+    return has_few and _has_ragged_columns(summary, matmul) and bool(matmul.rows.decoder(summary.target))
