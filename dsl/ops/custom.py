@@ -95,6 +95,11 @@ def _register(name: str, mutates: tuple[str, ...], function: Callable[..., Any])
 
     direct = public(function) if inspect.isfunction(function) else function
 
+    def dispatch(values: dict[str, Any]) -> Any:
+        lists: dict[str, list[torch.Tensor]] = {key: [] for key in packed}
+        texts = [_pack(values[key], lists[key]) for key in packed]
+        return operator(*[lists[key] if key in lists else values[key] for key in names], *texts)
+
     @public
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -111,16 +116,16 @@ def _register(name: str, mutates: tuple[str, ...], function: Callable[..., Any])
         if mutates and (sources := tracked(tensors)):
             for key in mutates:
                 _record_write(name, key, values[key], sources)
-            with torch.no_grad():
-                result = call(*args, **kwargs)
+            # torch.export.load fails on a no_grad region with no result, and the operator itself needs no such region.
+            if torch.compiler.is_exporting():
+                result = dispatch(values)
+            else:
+                with torch.no_grad():
+                    result = call(*args, **kwargs)
         else:
             # Torch records the rest, but e8m0 scales cross the dispatcher as bytes.
             sources = tracked([x for key in packed for x in _tensors(values[key]) if x.dtype == torch.float8_e8m0fnu])
-            texts = []
-            for key in packed:
-                value, values[key] = values[key], []
-                texts.append(_pack(value, values[key]))
-            result = operator(*[values[key] for key in names], *texts)
+            result = dispatch(values)
         for tensor in _tensors(result) if sources else ():
             if tensor.is_floating_point():
                 depend(tensor, sources, name)

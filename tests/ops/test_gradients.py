@@ -1,5 +1,7 @@
 """A forward pass runs whatever requires grad, and a backward pass gives the true gradient or raises."""
 
+import io
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -136,6 +138,21 @@ def test_an_exported_program_raises_too():
     assert torch.equal(y, layer(ONE))
     with pytest.raises(RuntimeError, match="no autograd formula"):
         (y.sum() + layer.weight.sum()).backward()
+
+
+@pytest.mark.parametrize("is_strict", [False, True], ids=["traced", "strict"])
+@pytest.mark.parametrize("name", ["a", "view", "list", "data", "own, returned", "moe"])
+def test_an_exported_program_that_writes_an_argument_is_saved_and_loaded(name, is_strict):
+    class Layer(torch.nn.Linear):
+        def forward(self):
+            return PATHS[name](self.weight)
+
+    layer, file = Layer(32, 4), io.BytesIO()
+    torch.export.save(torch.export.export(layer, (), strict=is_strict), file)
+    y = torch.export.load(io.BytesIO(file.getvalue())).module()()
+    assert torch.equal(y, layer())
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        y.sum().backward()
 
 
 def test_a_forward_pass_with_parameters_may_fill_the_pieces_of_a_buffer():
