@@ -53,6 +53,13 @@ def test_padded_and_shuffled_tensors_are_split(options):
     assert torch.equal(tw.ops.dequantize(q[:, 32:][1, 32:]), want[1, 64:])
 
 
+@pytest.mark.parametrize("form", [tw.MXFP8, INT4], ids=["mxfp8", "with zeros"])
+def test_a_negative_index_counts_from_the_last_row_and_not_from_the_padding(form):
+    q = tw.Scaled.empty((2, 5, 64), form, padded=True)
+    tw.ops.gemm(torch.randn(2, 5, 64), torch.eye(64), q)
+    assert torch.equal(tw.ops.dequantize(q[:, -2]), tw.ops.dequantize(q)[:, -2])
+
+
 @pytest.mark.parametrize(
     ("cut", "match"),
     [

@@ -32,7 +32,7 @@ def view(tensor: Any, key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         elif not -shape[d] <= own < shape[d]:
             raise IndexError(f"Index {own} is out of range for dimension {d} of {tuple(shape)}.")
         else:
-            cuts.append((own, own))
+            cuts.append((own % shape[d],) * 2)  # padded scales have more rows than the codes
     of_codes, of_scales = tuple(cut[0] for cut in cuts), tuple(cut[1] for cut in cuts)
     scales = tensor.scales[of_scales] if tensor.layout == ROW_MAJOR else _shuffled(tensor, of_scales)
     factor, zeros = tensor.global_scale, tensor.zeros
