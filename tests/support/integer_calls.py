@@ -5,6 +5,7 @@ import torch
 import tilewright as tw
 from tests.support import kernels
 from tests.support.calls import BF16, F16, F32, Call, draw, expect
+from tests.support.casts import round_in_registers
 from tests.support.operands import INTEGER_CODES, NIBBLES, as_view, is_untouched_around, poisoned
 
 I8, U8 = torch.int8, torch.uint8
@@ -142,14 +143,8 @@ def store(m, k, kind, zeros=None, *, words=False, axis=-1):
     return Call(kernels.copy, [as_view(turn(x), "contiguous"), y], check)
 
 
-@tw.kernel
-def round_trip(x, y, *, form):
-    for m, n in tw.grid(*x.shape):
-        y[m, n] = x[m, n].to(form)
-
-
 def rounding(m, k, kind):
     x = samples(m, k)
     codes, scales, zeros = quantized(x, kind, None if INTEGER_CODES[kind.element][0] == 0 else 0)
     expected = ((codes.unflatten(1, (-1, kind.block[1])) - zeros[..., None]) * scales.double()[..., None]).flatten(1)
-    return Call(round_trip, [x, poisoned((m, k))], lambda x, y: expect(y, expected, error=0), {"form": kind})
+    return Call(round_in_registers, [x, poisoned((m, k))], lambda x, y: expect(y, expected, error=0), {"form": kind})
