@@ -46,7 +46,7 @@ class Ragged:
             refuse("A tile can't choose a group.", "Use an integer, or a variable of tw.each.")
         stop = self._ends[group]
         previous = apply("sub", group, 1)
-        if isinstance(group, int) and group < 0:
+        if isinstance(group, Integral) and int(group) < 0:
             previous += self._ends.shape[0]
         # Clamped, so that no `ends` can take an access out of bounds. The group before the first loads zero.
         extent = Size(self._extent)

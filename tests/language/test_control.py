@@ -3,6 +3,7 @@
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -149,7 +150,11 @@ def test_ragged_ranges_anywhere_in_a_grid():
         for m, n in tw.grid(x.shape[0], tw.ragged(x.shape[1], ends)[-1]):
             y[m, n] = x[m, n] * 2
 
-    for kernel in along_n, last_group:
+    def by_numpys_integer(x, ends, y):
+        for m, n in tw.grid(x.shape[0], tw.ragged(x.shape[1], ends)[np.int64(-1)]):
+            y[m, n] = x[m, n] * 2
+
+    for kernel in along_n, last_group, by_numpys_integer:
         run(kernel, X, torch.tensor([3, 3, 9]), y := torch.zeros(7, 10))
         assert torch.equal(y, X * torch.tensor([0] * 3 + [2] * 6 + [0]))
 
