@@ -125,6 +125,10 @@ def nvfp4(*shape):
     return tw.Scaled.empty(shape, tw.NVFP4, device="meta")
 
 
+def with_a(a):
+    return a, *product(4096, 4096, 4096)[1:]
+
+
 @pytest.mark.parametrize(
     ("kernel", "args", "bound", "advice"),
     [
@@ -142,8 +146,22 @@ def nvfp4(*shape):
         (tw.kernel(matmul), product(4096, 4096, 4096, torch.float32), "", r"3 bf16.*\.to\(\)"),
         (scheduled(prepass=("b",)), (meta(16, 8192), nvfp4(8192, 8192), meta(16, 8192)), "memory", "Preparing b in"),
         (scheduled(prepass=()), (meta(16, 8192), nvfp4(8192, 8192), meta(16, 8192)), "the threads'", "decode b for"),
+        (scheduled(prepass=()), with_a(meta(4096, 4097)[:, :4096]), "", "unpipelined: its.* pad them"),
+        (scheduled(prepass=()), with_a(meta(4096, 8192)[:, ::2]), "", "unpipelined: no axis.* pad them"),
     ],
-    ids=["tiny", "odd rows", "arithmetic", "serial", "idle", "small tiles", "fp32", "pre-pass", "decoding"],
+    ids=[
+        "tiny",
+        "odd rows",
+        "arithmetic",
+        "serial",
+        "idle",
+        "small tiles",
+        "fp32",
+        "pre-pass",
+        "decoding",
+        "odd address",
+        "strided",
+    ],
 )
 def test_the_advice_names_the_fault(kernel, args, bound, advice):
     lines = verdict(kernel, *args)

@@ -57,7 +57,7 @@ def explain(
             f"{location}: {found.passes} extra passes through shared memory, in {found.accesses} of its accesses"
             for location, found in survey(module).items()
         ],
-        "Slow paths": slow,
+        "Slow paths": [*map(str, slow)],
     }
     compiler = f"built by {binary.compiler}" if binary else "not built, since its compiler is not installed"
     parts = [_section(title, lines or ["none"]) for title, lines in sections.items()]

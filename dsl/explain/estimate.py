@@ -13,7 +13,7 @@ from tilewright.explain.cost_model import Matmuls, model_matmuls
 from tilewright.explain.demands import Demands, find_demands, main_block
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Grid, Load, Loop
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 from tilewright.scheduling.cost import OVERLAP, Costs
 from tilewright.scheduling.work import ISSUED_LANES
 
@@ -41,7 +41,7 @@ class LaunchTime(NamedTuple):
 
 def estimate_launches(plan: Plan, values: Mapping[Var, Any], costs: Costs | None) -> list[LaunchTime]:
     """One for each launch that has any work."""
-    narrow = {note.plane for note in plan.notes if note.is_slow and "in pieces" in note.text}
+    narrow = {note.plane for note in plan.notes if note.slow is Slow.NARROW_ACCESS}
     target, rates, times = plan.target, plan.target.rates, []
     for launch in (x for x in plan.launches if evaluate(x.body.find(Grid)[0].items.count, values)):
         demands = find_demands(launch, values, narrow)

@@ -9,7 +9,7 @@ from tilewright.core.integers import cdiv, round_up
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Grid, Load, Loop, Store
 from tilewright.ir.tile import Block
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Note, Plan, Slow
 from tilewright.runtime.binary import Binary
 
 _LARGE_WORKSPACE = 2**22  # bytes
@@ -17,26 +17,27 @@ _LONG_ITEM = 16  # iterations. With fewer, a launch is mostly latency, however m
 _BUSY = 0.6
 
 
-def slow_paths(plan: Plan, values: Mapping[Var, Any], binary: Binary | None) -> Iterator[str]:
-    yield from plan.told(slow=True)
+def slow_paths(plan: Plan, values: Mapping[Var, Any], binary: Binary | None) -> Iterator[Note]:
+    yield from {str(note): note for note in plan.notes if note.slow}.values()
     for launch, entry in zip(plan.launches, binary.entries) if binary else ():
         if entry.spilled_bytes:
             text = f"a thread of {launch.name} keeps {entry.spilled_bytes} bytes in memory, for want of registers"
-            yield f"{launch.body.ops[0].location}: {text}"
+            yield Note(launch.body.ops[0].location, text, Slow.SPILL)
     for launch in plan.launches:
         yield from _large_workspaces(launch, plan, values) if launch.is_prepass else _idle(launch, plan, values)
 
 
-def _large_workspaces(launch: Launch, plan: Plan, values: Mapping[Var, Any]) -> Iterator[str]:
+def _large_workspaces(launch: Launch, plan: Plan, values: Mapping[Var, Any]) -> Iterator[Note]:
     names = " and ".join(dict.fromkeys(op.tensor.name for op in launch.body.find(Load) if op.result.axes))
     for store in launch.body.find(Store):
         pointers = {plane.pointer for plane in store.plane.items or [store.plane]}
         nbytes = sum(evaluate(own.nbytes, values) for own in plan.workspaces if own.pointer in pointers)
         if nbytes >= _LARGE_WORKSPACE:
-            yield f"{store.location}: every call writes {names} to a workspace of {nbytes:,} bytes, and reads that"
+            text = f"every call writes {names} to a workspace of {nbytes:,} bytes, and reads that"
+            yield Note(store.location, text, Slow.OTHER)
 
 
-def _idle(launch: Launch, plan: Plan, values: Mapping[Var, Any]) -> Iterator[str]:
+def _idle(launch: Launch, plan: Plan, values: Mapping[Var, Any]) -> Iterator[Note]:
     """Only the device knows how many work items a nested grid has, or how long an open loop is."""
 
     def known(count: Expr) -> int:
@@ -56,4 +57,5 @@ def _idle(launch: Launch, plan: Plan, values: Mapping[Var, Any]) -> Iterator[str
     if busy < _BUSY and iterations(grid.blocks[0]) >= _LONG_ITEM:
         names = ", ".join(axis.name for axis in grid.axes)
         share = f"{busy:.0%} of {processors} multiprocessors"
-        yield f"{grid.location}: the grid over {names} has {blocks} blocks of work, which keep {share} busy"
+        text = f"the grid over {names} has {blocks} blocks of work, which keep {share} busy"
+        yield Note(grid.location, text, Slow.IDLE_PROCESSORS)

@@ -11,7 +11,7 @@ from tilewright.explain.demands import main_block
 from tilewright.explain.estimate import Bound, LaunchTime, estimate_launches
 from tilewright.ir.ops import Access, Load, Loop, Map, Store
 from tilewright.ir.planned_ops import AsyncLoad, Decode, Mma, SortKeys
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Note, Plan, Slow
 from tilewright.scheduling.cost import Costs
 
 _TIMED = {"sm_90a": "an H100"}  # the targets whose estimates have been compared with measurements, and on what
@@ -19,27 +19,27 @@ _LARGE_SHARE = 0.25  # of the time, for pre-passes
 _TUNE = "`tune` times other schedules on a GPU."
 _PAD = "Make its rows contiguous, and pad them to multiples of 16 bytes."
 
-# What a slow path says, and what to do about it; the costliest first. These cost time whatever the bound is.
+# What to do about each kind of slow path; the costliest first. These cost time whatever the bound is.
 _SERIOUS = {
-    "skips the matrix unit": "",  # it gives its own remedy
-    "multiprocessors busy": "Schedule smaller tiles or, if the loop only accumulates, a larger split_k.",
-    "unpipelined: its address or a stride": _PAD,
-    "unpipelined: no axis": _PAD,
-    "unpipelined: it is gathered along its contiguous": "Transpose it in memory, so that whole rows are gathered.",
-    "in pieces of under 16 bytes": _PAD,
-    "is decoded an element at a time": "Quantize it in blocks along K, or name it in the schedule's prepass.",
-    "an element at a time": "Make it contiguous along K, or name it in the schedule's prepass.",
-    "merges into": "Schedule smaller tiles or fewer stages, to leave room in shared memory.",
+    Slow.NO_MATRIX_UNIT: "",  # it gives its own remedy
+    Slow.IDLE_PROCESSORS: "Schedule smaller tiles or, if the loop only accumulates, a larger split_k.",
+    Slow.MISALIGNED_LOAD: _PAD,
+    Slow.STRIDED_LOAD: _PAD,
+    Slow.GATHERED_LOAD: "Transpose it in memory, so that whole rows are gathered.",
+    Slow.NARROW_ACCESS: _PAD,
+    Slow.NARROW_DECODE: "Quantize it in blocks along K, or name it in the schedule's prepass.",
+    Slow.TRANSPOSED_READ: "Make it contiguous along K, or name it in the schedule's prepass.",
+    Slow.UNGATHERED_MERGE: "Schedule smaller tiles or fewer stages, to leave room in shared memory.",
 }
 # These hide behind memory.
 _MILD = {
-    "is a sum of": "Convert both operands to one 16-bit type with .to(), if that is precise enough.",
-    "for want of registers": "Schedule smaller tiles, or more warps.",
-    "put the scales": 'Pass the scales in the "128x4" layout, and keep the tile a multiple of 64.',
-    "straight from registers: its rows": _PAD,
+    Slow.SUM_OF_TERMS: "Convert both operands to one 16-bit type with .to(), if that is precise enough.",
+    Slow.SPILL: "Schedule smaller tiles, or more warps.",
+    Slow.PLACED_SCALES: 'Pass the scales in the "128x4" layout, and keep the tile a multiple of 64.',
+    Slow.MISALIGNED_STORE: _PAD,
 }
 # And this one, behind any busy unit.
-_WAITS = {"put the operand": "Schedule the other value of swap, or name the operand in prepass."}
+_WAITS = {Slow.PLACED_OPERAND: "Schedule the other value of swap, or name the operand in prepass."}
 _CHEAPER = {
     "exp": "Use tw.exp2 there, with log2(e) folded into a factor that you already have.",
     "div": "Compute the reciprocal once, and multiply by it.",
@@ -48,7 +48,7 @@ _CHEAPER = {
 }
 
 
-def verdict(plan: Plan, values: Mapping[Var, Any], costs: Costs | None, slow_paths: list[str]) -> list[str]:
+def verdict(plan: Plan, values: Mapping[Var, Any], costs: Costs | None, slow_paths: list[Note]) -> list[str]:
     if not (times := estimate_launches(plan, values, costs)):
         return ["Time: none, since the grid is empty."]
     longest = max(times, key=lambda time: time.microseconds)
@@ -89,7 +89,7 @@ def _bound(time: LaunchTime) -> str:
     }[time.bound]
 
 
-def _advice(plan: Plan, times: list[LaunchTime], longest: LaunchTime, slow_paths: list[str]) -> str:
+def _advice(plan: Plan, times: list[LaunchTime], longest: LaunchTime, slow_paths: list[Note]) -> str:
     if longest.bound is Bound.LAUNCH:
         return "The call is too small to fill the chip. Give it more work, or fuse it with the kernel before or after."
     if longest.bound is Bound.WAITING and not longest.launch.body.find(Mma):
@@ -97,8 +97,8 @@ def _advice(plan: Plan, times: list[LaunchTime], longest: LaunchTime, slow_paths
         remedy = "Take more of it in each: schedule a larger tile, or use tw.chunks in place of tw.each."
         return f"{loop.location}: each iteration of the loop over {loop.axis} waits for its loads. {remedy}"
     remedies = _SERIOUS | (_MILD if longest.bound is not Bound.MEMORY else {})
-    for words, remedy in (remedies | (_WAITS if longest.bound is Bound.WAITING else {})).items():
-        if path := next((path for path in slow_paths if words in path), None):
+    for kind, remedy in (remedies | (_WAITS if longest.bound is Bound.WAITING else {})).items():
+        if path := next((path for path in slow_paths if path.slow is kind), None):
             return f"{path}. {remedy}".strip()
     prepasses = [time for time in times if time.launch.is_prepass]
     share = sum(time.microseconds for time in prepasses) / sum(time.microseconds for time in times)

@@ -18,6 +18,10 @@ from tilewright.ir.tile import joined_axes
 
 ROWS, COLUMNS, K = "rows", "columns", "k"
 _MOST_DIMENSIONS = 5
+# The obstacles to a copy that an author can remove.
+ODD_ADDRESS = "its address or a stride is no multiple of {} bytes"
+NOT_CONTIGUOUS = "no axis of the tile is contiguous"
+GATHERED_IN_ROWS = "it is gathered along its contiguous dimension"
 
 
 class Space(Enum):
@@ -172,11 +176,11 @@ class CopyEngine(ABC):
         if not plane.regular or any(stride.high == 0 and not is_each[d] for d, stride in enumerate(plane.strides)):
             return "it is empty or has a stride of zero"
         if plane.contiguous not in access.dimensions:
-            return "no axis of the tile is contiguous"
+            return NOT_CONTIGUOUS
         if access.dimensions[plane.inner] in gathered and not self.passes_registers:
-            return "it is gathered along its contiguous dimension"
+            return GATHERED_IN_ROWS
         if plane.alignment < self.chunks[-1]:
-            return f"its address or a stride is no multiple of {self.chunks[-1]} bytes"
+            return ODD_ADDRESS.format(self.chunks[-1])
         if len(plane.shape) > _MOST_DIMENSIONS or any(d not in access.dimensions for d in plane.atom.axes):
             return "the copy engine can't describe its dimensions"
         return None

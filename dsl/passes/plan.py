@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tilewright.core.dtypes import DType
@@ -19,11 +20,34 @@ from tilewright.ir.tile import Op
 from tilewright.targets.model import Target
 
 
+class Slow(Enum):
+    """The kinds of slow path, by which `explain` looks up its advice."""
+
+    NO_MATRIX_UNIT = auto()
+    IDLE_PROCESSORS = auto()
+    MISALIGNED_LOAD = auto()  # these three are loads that no copy engine takes
+    STRIDED_LOAD = auto()
+    GATHERED_LOAD = auto()
+    NARROW_ACCESS = auto()
+    NARROW_DECODE = auto()
+    TRANSPOSED_READ = auto()
+    UNGATHERED_MERGE = auto()
+    SUM_OF_TERMS = auto()
+    SPILL = auto()
+    PLACED_SCALES = auto()  # by the threads, in shared memory
+    PLACED_OPERAND = auto()
+    MISALIGNED_STORE = auto()
+    OTHER = auto()  # it has no advice
+
+
 class Note(NamedTuple):
     location: Location
     text: str
-    is_slow: bool
-    plane: Plane | None  # if it is about an access
+    slow: Slow | None  # None for a mere choice
+    plane: Plane | None = None  # if it is about an access
+
+    def __str__(self) -> str:
+        return f"{self.location}: {self.text}"
 
 
 @dataclass(eq=False)
@@ -37,7 +61,7 @@ class Plan:
     workspaces: list[Workspace] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
 
-    def note(self, op: Op, text: str, *, slow: bool = False) -> None:
+    def note(self, op: Op, text: str, *, slow: Slow | None = None) -> None:
         self.notes.append(Note(op.location, text, slow, op.plane if isinstance(op, Access) else None))
 
     def workspace(self, name: str, dtype: DType, extents: Sequence[Expr]) -> Tensor:
@@ -49,7 +73,7 @@ class Plan:
         return tensor
 
     def told(self, *, slow: bool) -> list[str]:
-        return list(dict.fromkeys(f"{x.location}: {x.text}" for x in self.notes if x.is_slow == slow))
+        return list(dict.fromkeys(str(x) for x in self.notes if bool(x.slow) == slow))
 
     def refuse(self, fact: str, remedy: str) -> ScheduleError:
         return ScheduleError(fact, remedy, self.location)

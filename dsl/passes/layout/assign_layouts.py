@@ -29,7 +29,7 @@ from tilewright.ir.planned_ops import (
 )
 from tilewright.ir.rewrite import Builder, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 
 _MOST_UNUSED = 4
 
@@ -88,7 +88,7 @@ class _Assignment:
         return self.copies[value, layout.threads]
 
     def convert(self, value: Value, layout: Layout, user: Op, before: list[Op]) -> Value:
-        self.plan.note(user, f"{value.name or 'a tile'} changes layout through shared memory", slow=True)
+        self.plan.note(user, f"{value.name or 'a tile'} changes layout through shared memory", slow=Slow.OTHER)
         build, source = Builder(before, user.location), value.register_layout
         dtype = I32 if value.dtype == BOOL else value.dtype
         sent = build.cast(value, dtype)

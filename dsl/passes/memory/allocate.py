@@ -25,7 +25,7 @@ from tilewright.ir.planned_ops import (
 )
 from tilewright.ir.tensors import Plane
 from tilewright.ir.tile import Op
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 
 _ALIGNMENT, _BARRIER_BYTES = 1024, 8
 _RESERVED_BYTES = 1024  # that the driver takes for each further block
@@ -59,7 +59,7 @@ def allocate(launch: Launch, plan: Plan) -> None:
         for store in (op for op in launch.body.find(Store) if op.staging):
             store.staging = None
             del memory.shared[store]
-            plan.note(store, f"{store.plane} is stored straight from registers: shared memory is full", slow=True)
+            plan.note(store, f"{store.plane} is stored straight from registers: shared memory is full", slow=Slow.OTHER)
     may_give_up_buffer = launch.is_specialized and memory.staging_buffers > 1 and fits(fewest)
     if may_give_up_buffer and stages >= _AMPLE_STAGES and not fits(_AMPLE_STAGES):
         memory.staging_buffers = 1
@@ -77,7 +77,8 @@ def allocate(launch: Launch, plan: Plan) -> None:
         store.table = tables[store]
         if not fits(fewest, room if fewest > target.engine.fewest_stages else target.shared_bytes):
             store.table = 0
-            plan.note(store, f"every work item merges into {store.plane} itself: shared memory is full", slow=True)
+            text = f"every work item merges into {store.plane} itself: shared memory is full"
+            plan.note(store, text, slow=Slow.UNGATHERED_MERGE)
     while stages > fewest and not fits(stages, room):
         stages -= 1
     # What is left lets the next item's first tiles come before this one has done with its own.

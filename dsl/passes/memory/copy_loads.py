@@ -22,14 +22,14 @@ from tilewright.analysis.vectors import coalesced, global_order, in_memory_order
 from tilewright.core.index import ZERO, known
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import Layout
-from tilewright.ir.hardware import Box, CopyEngine
+from tilewright.ir.hardware import GATHERED_IN_ROWS, NOT_CONTIGUOUS, ODD_ADDRESS, Box, CopyEngine
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Bind, Elementwise, Gathered, Load, Loop, Pick, Reduction, Relabel, Source, Store
 from tilewright.ir.planned_ops import AsyncLoad, First, LocalLoad, Mma, View
 from tilewright.ir.rewrite import Builder, Rewriter, copy_ops, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value, joined_axes
 from tilewright.ir.tiling import Tiling, parted, parts, steps_of
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 from tilewright.targets.engines import LARGEST_BOX, MISALIGNED
 from tilewright.targets.model import Target
 
@@ -52,7 +52,8 @@ def copy_loads(launch: Launch, plan: Plan) -> None:
     for load, box in boxes.items():
         if isinstance(box, str):
             is_slow = not streamed and (bool(wanted[load]) or len(load.result.axes) > 1)
-            plan.note(load, f"the threads load {load.plane} themselves, unpipelined: {box}", slow=is_slow)
+            text = f"the threads load {load.plane} themselves, unpipelined: {box}"
+            plan.note(load, text, slow=_kind(box, engines) if is_slow else None)
             continue
         own, recipe = stand_ins[load], [op for x in load.positions if x.axes for op in recipe_of(x)]
         copy = AsyncLoad(load.tensor, load.index, load.plane, box, load.order, load.window, gathered=own.gathered)
@@ -65,6 +66,12 @@ def copy_loads(launch: Launch, plan: Plan) -> None:
                 copies[load] = copy
             build.effect(LocalLoad(), [tile])
     remove_dead(launch.body)
+
+
+def _kind(obstacle: str, engines: Sequence[CopyEngine]) -> Slow:
+    kinds = {ODD_ADDRESS.format(engine.chunks[-1]): Slow.MISALIGNED_LOAD for engine in engines}
+    kinds |= {NOT_CONTIGUOUS: Slow.STRIDED_LOAD, GATHERED_IN_ROWS: Slow.GATHERED_LOAD}
+    return kinds.get(obstacle, Slow.OTHER)
 
 
 def _wanted(launch: Launch, plan: Plan, definitions: dict[Value, Op]) -> dict[Op, _Uses]:

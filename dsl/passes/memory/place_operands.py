@@ -20,7 +20,7 @@ from tilewright.ir.planned_ops import AsyncLoad, LocalLoad, LocalStore, Mma, cop
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Axis, Block, Op, Value, has_axes
 from tilewright.ir.tiling import CHUNK_ROWS, CHUNK_SCALES, POSITION, Joint, Tiling, joined, parted, parts, steps_of
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 
 
 def place_operands(launch: Launch, plan: Plan) -> None:
@@ -77,9 +77,10 @@ def _store(
     block = next(block for block in launch.body.blocks() if mma in block.ops)
     sources = Block((graph := Dependences(block)).before(filter(None, [graph.definitions.get(value)])))
     name = value.name or " and ".join(dict.fromkeys(op.tensor.name for op in sources.find(Access) if op.result.axes))
-    what = "scales of" if position > 1 else "operand"
+    what, kind = ("scales of", Slow.PLACED_SCALES) if position > 1 else ("operand", Slow.PLACED_OPERAND)
     text = f"the threads put the {what} {name or 'of this matmul'} in shared memory"
-    plan.note(mma, text + ", and wait for each other" * (not tiling.instruction.uses_tensor_memory), slow=slow)
+    text += ", and wait for each other" * (not tiling.instruction.uses_tensor_memory)
+    plan.note(mma, text, slow=kind if slow else None)
     return build.add(LocalStore(feeds_mma=True, layout=held), [value], replace(value, layout=layout))
 
 

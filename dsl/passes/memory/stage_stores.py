@@ -15,10 +15,11 @@ from tilewright.ir.hardware import Staging
 from tilewright.ir.launch import SUBTILE_REGISTERS, Launch
 from tilewright.ir.ops import Load, Loop, Store
 from tilewright.ir.planned_ops import Mma
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 from tilewright.targets.model import Target
 
 _TOUCHED_AGAIN = "the kernel touches it again"
+_ODD_ROWS = "its rows don't start and end on multiples of 16 bytes"
 
 
 def stage_stores(launch: Launch, plan: Plan) -> None:
@@ -35,7 +36,8 @@ def stage_stores(launch: Launch, plan: Plan) -> None:
         else:
             continue
         if isinstance(staging, str):
-            plan.note(store, f"{store.plane} is stored straight from registers: {staging}", slow=True)
+            kind = Slow.MISALIGNED_STORE if staging == _ODD_ROWS else Slow.OTHER
+            plan.note(store, f"{store.plane} is stored straight from registers: {staging}", slow=kind)
         else:
             store.staging = staging
 
@@ -44,7 +46,7 @@ def _by_warps(store: Store, launch: Launch, target: Target) -> Staging | str:
     plane, layout, axes = store.plane, store.layout, store.dimensions
     edges = plane.shape[plane.inner], axes[plane.inner].start + (store.index[plane.inner].offset or ZERO)
     if not all(divides(16, edge * plane.atom_bytes) for edge in edges):
-        return "its rows don't start and end on multiples of 16 bytes"
+        return _ODD_ROWS
     if _is_touched_again(store, launch):
         return _TOUCHED_AGAIN
     count = SUBTILE_REGISTERS * 16 // plane.dtype.bits

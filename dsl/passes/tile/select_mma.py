@@ -29,7 +29,7 @@ from tilewright.ir.planned_ops import Decode, Mma, Prepass
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Op, Value, alike
 from tilewright.ir.tiling import POSITION, Tiling
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 from tilewright.targets import Target
 
 _LARGEST_BF16 = 3.3895313892515355e38
@@ -124,11 +124,11 @@ def _multiply(
         gain *= decoder.gain if decoder else 1
         if decoder and not is_prepared and packed_axis(operand.loads[0]) not in (None, matmul.k):
             text = f"{operand.loads[0].plane} is decoded an element at a time: its codes are packed across {matmul.k}"
-            plan.note(matmul.op, text, slow=True)
+            plan.note(matmul.op, text, slow=Slow.NARROW_DECODE)
         terms = _as_terms(operand, decoder, build)
         if len(terms) > 1:
             text = f"no 16-bit type holds both operands, so one of {operand.value.dtype} is a sum of {len(terms)} bf16"
-            plan.note(matmul.op, text, slow=True)
+            plan.note(matmul.op, text, slow=Slow.SUM_OF_TERMS)
         sides.append(terms)
 
     def prepared(operand: Operand, term: Value) -> Value:

@@ -14,7 +14,7 @@ from tilewright.ir.launch import Launch
 from tilewright.ir.planned_ops import Decode, DotCodes
 from tilewright.ir.rewrite import Builder, Rewriter
 from tilewright.ir.tile import Value, joined_axes
-from tilewright.passes.plan import Plan
+from tilewright.passes.plan import Plan, Slow
 
 
 def sum_in_threads(launch: Launch, plan: Plan) -> None:
@@ -22,7 +22,7 @@ def sum_in_threads(launch: Launch, plan: Plan) -> None:
         edit = Rewriter(launch.body)
         for matmul in matmuls:
             if matmul.has_sides:
-                plan.note(matmul.op, f"the matmul skips the matrix unit: {matmul.obstacle}", slow=True)
+                plan.note(matmul.op, f"the matmul skips the matrix unit: {matmul.obstacle}", slow=Slow.NO_MATRIX_UNIT)
             with edit.replacing(matmul.op) as build:
                 total, gain = _sum(matmul, build, plan)
                 build.scale(total, matmul.factors, gain)
