@@ -213,6 +213,8 @@ class Carrier:
         if kind is dict:
             pairs = [(spell(key), self._spell(item, f"{hint}_{key}".lower(), needs)) for key, item in value.items()]
             return "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
+        if value is dataclasses.KW_ONLY:
+            return f"{spell(dataclasses)}.KW_ONLY"
         if kind is slice:
             return made(value.start, value.stop, value.step)
         if kind is functools.partial:

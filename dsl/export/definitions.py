@@ -2,12 +2,12 @@
 
 import ast
 import copy
+import dataclasses
 import functools
 import inspect
 import linecache
 import types
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -17,7 +17,7 @@ _OBSTACLES = {ast.Global: "a `global` statement", ast.Import: _IMPORT, ast.Impor
 _parse = functools.lru_cache(maxsize=64)(ast.parse)
 
 
-@dataclass
+@dataclasses.dataclass
 class Use:
     """`root.path[0].path[1]`, where `root` is no local name; or attributes or a string alone, with no root."""
 
@@ -73,9 +73,23 @@ def find_class(kind: type) -> ast.ClassDef | None:
         return None
     for node in _nodes(file):
         if isinstance(node, ast.ClassDef) and _first_line(node) == line:
-            _drop_annotations(own := copy.deepcopy(node))
+            markers = _markers(own := copy.deepcopy(node), kind)
+            _drop_annotations(own)
+            for statement, marker in markers.items():
+                statement.annotation = marker
             return own
     return None
+
+
+def _markers(node: ast.ClassDef, kind: type) -> dict[ast.AnnAssign, ast.expr]:
+    """The annotations that tell a dataclass what is no field: a bare `ClassVar`, `InitVar` or `KW_ONLY`."""
+    if not dataclasses.is_dataclass(kind):
+        return {}
+    fields, markers = {field.name for field in dataclasses.fields(kind)}, {}
+    for own in (x for x in node.body if isinstance(x, ast.AnnAssign) and ast.unparse(x.target) not in fields):
+        text = ast.unparse(own.annotation).strip("'\"").partition("[")[0]
+        markers[own] = ast.increment_lineno(ast.parse(text, mode="eval").body, own.lineno - 1)
+    return markers
 
 
 def _drop_annotations(tree: ast.AST) -> None:

@@ -6,8 +6,9 @@ import enum
 import functools
 import math
 import operator
+from dataclasses import KW_ONLY
 from math import prod as product
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import pytest
 import torch
@@ -135,6 +136,38 @@ def test_an_adapter_may_have_a_name_that_the_hip_template_defines():
 
     x = torch.randn(8)
     assert on_hip_cpu(exported(adapter, "gfx950", x), "gfx950", runs=False).custom_kernel(x) == 7
+
+
+@dataclasses.dataclass
+class Limited:
+    most: ClassVar[int] = 4
+    count: int = 1
+
+
+@dataclasses.dataclass
+class LimitedInWords:
+    most: "ClassVar[int]" = 4
+    count: int = 1
+
+
+@dataclasses.dataclass
+class Halved:
+    twice: dataclasses.InitVar[int]
+    _: KW_ONLY
+    most: int = 4
+
+    def __post_init__(self, twice):
+        self.count = twice // 2
+
+
+@pytest.mark.parametrize("kind", [Limited, LimitedInWords, Halved])
+def test_what_is_no_field_of_a_dataclass_stays_none(kind):
+    def adapter(x):
+        apply(x, torch.empty_like(x))
+        return kind(8).most, kind(8).count
+
+    x = torch.randn(8)
+    assert simulated(exported(adapter, "gfx950", x)).custom_kernel(x) == adapter(x)
 
 
 def test_operators_come_along():
