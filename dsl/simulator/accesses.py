@@ -114,8 +114,8 @@ def shuffle_xor(warp: Warp, value: Value, mask: Value, *, type: DType) -> Array:
 @instruction("all")
 def shuffle(warp: Warp, value: Value, lane: Value, *, type: DType) -> Array:
     source = warp.each(lane)
-    if not 0 <= source.min() <= source.max() < warp.lanes:
-        raise Fault(Kind.OVERRUN, f"a warp of {warp.lanes} has no lane {source.max()}")
+    if (missing := source[(source < 0) | (source >= warp.lanes)]).size:
+        raise Fault(Kind.OVERRUN, f"a warp of {warp.lanes} has no lane {missing[0]}")
     return np.asarray(warp.each(value).astype(REGISTER_TYPES[type])[None, source])
 
 

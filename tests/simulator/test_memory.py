@@ -85,6 +85,13 @@ def test_shuffle():
     assert y.tolist() == [lane ^ 5 for lane in range(32)]
 
 
+@pytest.mark.parametrize(("step", "missing"), [(-1, -1), (1, 32)])
+def test_a_shuffle_names_the_lane_that_is_missing(step, missing):
+    r, declare = registers(1)
+    with fault(Kind.OVERRUN, f"has no lane {missing}"):
+        run(launch([declare, op("shuffle", LANE, LANE + step, out=r[0], type=I32)]))
+
+
 @pytest.mark.parametrize(
     ("address", "kind"),
     [
