@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tilewright.core.index import Var
+from tilewright.language.binding import span
 from tilewright.simulator import races
 from tilewright.simulator.faults import Fault, Kind
 from tilewright.simulator.races import Clock, History
@@ -19,11 +20,6 @@ from tilewright.simulator.scalars import Array
 _REGION_BITS = 44
 _ORIGIN = 1 << _REGION_BITS - 1  # within a region's addresses, so that one just below it still names it
 _CONFLICTS = {"reads": ("writes", "merges"), "merges": ("writes", "reads"), "writes": ("writes", "merges", "reads")}
-
-
-def _extent_bytes(tensor: torch.Tensor) -> int:
-    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _own_bytes(tensors: list[torch.Tensor], start: int) -> Array | None:
@@ -82,7 +78,7 @@ class GlobalMemory:
             if group and tensor.data_ptr() >= end:
                 self._map(group, end)
                 group = {}
-            group[pointer], end = tensor, max(end, tensor.data_ptr() + _extent_bytes(tensor))
+            group[pointer], end = tensor, max(end, tensor.data_ptr() + span(tensor))
         if group:
             self._map(group, end)
 
@@ -133,8 +129,8 @@ class GlobalMemory:
             raise Fault(Kind.OVERRUN, f"it {verb} address {low:#x}, which is near no tensor")
         region = self._regions[(low >> _REGION_BITS) - 1]
         if low < region.base or high > region.base + len(region.data):
-            span = f"bytes {low - region.base} to {high - region.base}"
-            raise Fault(Kind.OVERRUN, f"it {verb} {span} of {region.name}, which has {len(region.data)}")
+            touched = f"bytes {low - region.base} to {high - region.base}"
+            raise Fault(Kind.OVERRUN, f"it {verb} {touched} of {region.name}, which has {len(region.data)}")
         offsets = (addresses - region.base)[:, None] + np.arange(nbytes)
         slots = region.slots(offsets.ravel(), verb)
         if region.scratch and verb != "writes" and not region.events("writes", slots).all():

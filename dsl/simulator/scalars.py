@@ -137,12 +137,15 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "max_nan": partial(_extreme, np.maximum, False),
     "if_finite": lambda x, y: x + y * np.float32(-0.0),
     "div": operator.truediv,
+    "shared_div": operator.truediv,
     "floordiv": partial(_dividing, operator.floordiv),
     "mod": partial(_dividing, operator.mod),
     "select": _select,
     "choose": _choose,
     "descriptor": lambda address, offset=0: (address + offset) % 2**18 // 16,
     **{name: _rounded(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt")},
+    "falling_exp": lambda x: FUNCTIONS["exp"](x) * (1 - (x > 1) * np.float32(0.5)),  # plainly wrong above 1
+    "flushed_exp2": lambda x: FUNCTIONS["exp2"](x) * (x >= -126),
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
@@ -162,18 +165,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 # Those that are other functions of i64.
 WIDE_FUNCTIONS = {"mulhi": lambda x, y: _settled(high_product(np.asarray(x, np.int64), np.asarray(y, np.int64)))}
-FUNCTIONS["shared_div"] = FUNCTIONS["div"]
-FUNCTIONS["falling_exp"] = lambda x: FUNCTIONS["exp"](x) * (1 - (x > 1) * np.float32(0.5))  # plainly wrong above
-FUNCTIONS["flushed_exp2"] = lambda x: FUNCTIONS["exp2"](x) * (x >= -126)
 # Those whose integer results may pass their type's range, and wrap.
 WRAPPING = {"add", "sub", "mul", "neg", "abs", "shl", "mulhi", "floordiv", "to_i32", "pick_bytes"}
-WRAPPING |= {
-    "pack_f16",
-    "pack_bf16",
-    "pack_e2m1",
-    "dither_e2m1",
-    *(x for x in FUNCTIONS if x.startswith(("larger_", "pack_four_"))),
-}
+WRAPPING |= {"pack_f16", "pack_bf16", "pack_e2m1", "dither_e2m1"}
+WRAPPING |= {name for name in FUNCTIONS if name.startswith(("larger_", "pack_four_"))}
 
 # These take the warp first.
 WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {
