@@ -1,4 +1,7 @@
+import builtins
+import re
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +45,18 @@ def test_long_names_that_differ_only_at_their_ends_are_not_folded(tmp_path):
     (tmp_path / "long.py").write_text(text, encoding="utf-8")
     kernel = tw.kernel(runpy.run_path(str(tmp_path / "long.py"), {"tw": tw})[x])
     assert kernel.build("sm_90a", torch.ones(8), torch.ones(8)).launches
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_no_builtin_that_generated_files_use_can_be_shadowed(arch, tmp_path):
+    used = set()
+    for path in (Path(__file__).parents[2] / "generated" / arch).glob("*gemm.py"):
+        used |= set(re.findall(r"(?<![\w.])(\w+)\(", path.read_text(encoding="utf-8"))).intersection(dir(builtins))
+    assert "map" in used
+    for name in used:
+        (path := tmp_path / f"{name}.py").write_text(f"def {name}(x):\n for m in tw.grid(*x.shape):\n  x[m] = 1")
+        kernel = tw.kernel(runpy.run_path(str(path), {"tw": tw})[name])
+        assert f"def {name}(" not in kernel.source(arch, torch.ones(8))
 
 
 def test_no_name_captures_another():
