@@ -143,11 +143,11 @@ class Problem:
     def _kernel(self) -> ModuleType:
         if self.submission is None and not (self.folder / "kernel.py").is_file():
             raise ProblemError(f"{self.folder} has no kernel.py.", "Write one, or give a file with --submission.")
-        return load(self.submission or self.folder / "kernel.py", self.neighbours)
+        return load(self.submission or self.folder / "kernel.py", self.files, self.task.files)
 
     @cached_property
     def _reference(self) -> ModuleType:
-        return load(self._file("reference.py"), self.neighbours)
+        return load(self._file("reference.py"), self.files, self.task.files)
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -155,11 +155,6 @@ class Problem:
         listed = {Path(name).name: self.folder / source for name, source in self.task.files.items()}
         beside = {path.name: path for path in self.folder.glob("*.py")}
         return {name: path.resolve() for name, path in (beside | listed).items() if path.is_file()}
-
-    @cached_property
-    def neighbours(self) -> dict[str, Path]:
-        """The modules that the problem's files may import."""
-        return {name.removesuffix(".py"): path for name, path in self.files.items() if name.endswith(".py")}
 
     def _file(self, name: str) -> Path:
         if not (self.folder / name).is_file():

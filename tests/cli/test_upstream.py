@@ -125,6 +125,16 @@ def test_a_listed_file_that_is_no_module_hides_none_and_is_copied_as_it_is(upstr
     assert Path("mine/utils.py").read_text() == Path("set/shared.py").read_text()
 
 
+def test_a_listed_module_hides_an_installed_one_and_an_unlisted_one_does_not(upstream, run, monkeypatch):
+    Path("site").mkdir()
+    Path("site/utils.py").write_text("")
+    Path("site/a_library.py").write_text("is_installed = True")
+    monkeypatch.syspath_prepend(Path("site").resolve())
+    (upstream / "a_library.py").write_text("")
+    (upstream / "kernel.py").write_text(f"from a_library import is_installed\n{KERNEL}")
+    assert "2 passed" in run("test", upstream)
+
+
 def test_new_writes_nothing_for_a_folder_that_cannot_work(upstream, run):
     run("new", code=2)
     assert "absent has no task.yml" in run("new", "mine", "--from", "absent", code=1)
