@@ -12,7 +12,7 @@ from dataclasses import replace
 from tilewright.core.dtypes import DType
 from tilewright.core.index import ZERO, divides
 from tilewright.core.integers import cdiv
-from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
+from tilewright.core.layouts import BIT, MAX_SWIZZLE, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.hardware import Box, CopyEngine
 from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.tensors import Plane
@@ -20,7 +20,6 @@ from tilewright.ir.tile import Axis, joined_axes
 from tilewright.targets import Target
 from tilewright.targets.engines import MISALIGNED
 
-MAX_SWIZZLE = 128
 LEAST_SHIFT = 32  # rows, by which a tile may start inside an atom that it doesn't divide
 _LEAST_ELEMENTS = 128  # that are worth a copy engine's while
 _FEW_ROWS = 7  # too few for a swizzle's period

@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from tilewright.core.index import Const, Expr, equal, every, expr
 
 REG, LANE, WARP, CTA, BIT = "reg", "lane", "warp", "cta", "bit"
+MAX_SWIZZLE = 128  # bytes
 PADDING_BYTES = 16
 Coordinates = dict[Any, Expr]
 _Offset = TypeVar("_Offset", Expr, int)

@@ -120,6 +120,11 @@ class Box:
     held: Layout | None = None  # in which the threads share it out, if they transpose or gather it
     positions: Layout | None = None  # in which those that copy it hold its positions, if it is gathered
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether a panel's row is wider than its swizzle, so that a copy must take it as several rows."""
+        return 16 < self.layout.swizzle < self.panel_bytes
+
     def chunks_a_thread(self, threads: int) -> int:
         """Where all take part. The last round may overhang the tile."""
         return cdiv(self.layout.dense_bytes, threads * self.chunk_bytes)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tilewright.core.index import ZERO, divides, minimum
-from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, SharedLayout, packed, take, volume
+from tilewright.core.layouts import BIT, LANE, MAX_SWIZZLE, REG, WARP, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.hardware import Box, CopyEngine, Limit
-from tilewright.ir.ops import Access
+from tilewright.ir.ops import Access, Load
 from tilewright.ir.tensors import MAX_EXTENT
 
 MISALIGNED = "the tile's rows don't start and end on the copy engine's boundaries"
 NO_PREPASS = "Give the kernel a schedule with prepass=()."
 OUT_OF_RANGE = 2**31 - 16  # the offset that stands for a chunk of zeros
-LARGEST_BOX = 256  # of TMA, along each dimension
+LARGEST_BOX, _LARGEST_RANK = 256, 5  # of TMA's: along each dimension, and their number
 _LEAST_RUN_BYTES = 512  # of gathered rows, that are worth a copy of TMA's
 _LANES = 32
 _MOST_MATRICES = 32  # in a tile of TDM's
@@ -32,6 +32,13 @@ def _by_lanes(rows: Digit, warps: int = 1) -> Layout:
     own, shares = rows.cut(rows.extent // warps)
     lanes, rest = own.cut(math.gcd(own.extent, _LANES))
     return Layout([*packed([lanes], LANE), *packed([rest]), *packed([shares], WARP)])
+
+
+def _can_fold(access: Access, box: Box) -> bool:
+    """Atoms of shuffled codes all start in one bank. A swizzle sets them apart, if TMA has a dimension to spare."""
+    plane = access.plane
+    is_whole = plane.atom_bytes % MAX_SWIZZLE == box.panel_bytes % (8 * MAX_SWIZZLE) == 0
+    return is_whole and plane is access.tensor.data and isinstance(access, Load) and len(access.index) < _LARGEST_RANK
 
 
 class _BoxEngine(CopyEngine):
@@ -78,6 +85,8 @@ class Tma(_BoxEngine):
             if len(_rows(access, box)) != 1 or run % 8 or run * box.panel_bytes < _LEAST_RUN_BYTES:
                 return "its gathered rows don't come in runs"
             box = replace(box, positions=_by_lanes(Digit(axis, run, axis.size // run, REG, 1)))
+        elif _can_fold(access, box):
+            box = replace(box, layout=replace(box.layout, swizzle=MAX_SWIZZLE))
         return super().fit(access, box)
 
 

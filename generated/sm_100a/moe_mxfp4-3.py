@@ -118,6 +118,14 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
+def tma_load_4d_multicast2(destination, tensor_map, barrier, *coordinates):
+    text = (
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [$0], [$1, {$3, $4, $5, $6}], [$2], 3;"
+    )
+    ptx(text, destination, tensor_map, barrier, *coordinates)
+
+
 def tma_load_3d_multicast2(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -360,9 +368,9 @@ def up_kernel(
     SCALE_CHUNK = 0x400800010000  # 32 rows of 16 bytes, unswizzled
     TENSOR_BASE = 198848
     W_BARRIERS = 198704
-    W_IN_SLOT = 17408
+    W_IN_SLOT = 16384
     W_RING = 9216
-    W_SCALES_IN_SLOT = 16384
+    W_SCALES_IN_SLOT = 32768
     W_SCALES_IN_SLOT_2 = 33792
     W_SCALES_TILE_COLUMN = 64
     W_SCALES_TILE_COLUMN_2 = 80
@@ -377,7 +385,7 @@ def up_kernel(
     X_STAGES = 3
 
     # From byte 0 of shared memory, 3 slots of 3072 bytes: x at 0, x_scales at 2048.
-    # From byte 9216 of shared memory, 3 slots of 34816 bytes: w at 0, w_scales at 16384, w at 17408, w_scales at 33792.
+    # From byte 9216 of shared memory, 3 slots of 34816 bytes: w at 0, w at 16384, w_scales at 32768, w_scales at 33792.
     # From byte 113664 of shared memory, 2 slots of 18432 bytes: w_tile at 0, w_scales_tile at 16384, x_scales_tile at
     # 17408.
     # From byte 150528 of shared memory, 2 slots of 17408 bytes: w_tile at 0, w_scales_tile at 16384.
@@ -538,11 +546,12 @@ def up_kernel(
                             w_barrier = w_full + 8 * w_stage
                             mbarrier_expect(w_barrier, W_SLOT_BYTES)
                             for panel in range_constexpr(2):
-                                tma_load_3d_multicast2(
+                                tma_load_4d_multicast2(
                                     w_slot + 8192 * panel + 4096 * rank,
                                     map_address(w_map),
                                     w_barrier,
-                                    512 * k + 256 * panel,
+                                    0,
+                                    16 * k + 8 * panel,
                                     (n0 >> 4) + 4 * rank,
                                     e
                                 )
@@ -555,11 +564,12 @@ def up_kernel(
                                 e
                             )
                             for panel in range_constexpr(2):
-                                tma_load_3d_multicast2(
+                                tma_load_4d_multicast2(
                                     w_slot + 8192 * panel + 4096 * rank + W_IN_SLOT,
                                     map_address(w_map),
                                     w_barrier,
-                                    512 * k + 256 * panel,
+                                    0,
+                                    16 * k + 8 * panel,
                                     (n0 >> 4) + (hidden_shape1 >> 4) + 4 * rank,
                                     e
                                 )
@@ -881,9 +891,11 @@ def up_kernel(
                     mbarrier_wait(w_full + 8 * w_stage, w_phase)
                     w_slot = shared + w_stage * W_SLOT_BYTES + W_RING
                     w_tile = [None] * 16
-                    row = w_slot + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
+                    row = w_slot + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1) + 128 * (lane >> 4)
                     for i in range_constexpr(4):
-                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 16 * i)
+                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(
+                            row + 16 * ((4 * ((lane >> 3) & 1) + i) ^ (2 * (lane & 3) + (lane >> 4)))
+                        )
                     w_scales_tile = [None] * 8
                     row_2 = w_slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
                     for i in range_constexpr(8):
@@ -920,9 +932,11 @@ def up_kernel(
 
                     # > experts.py:76: right += rows @ (w[e, n.offset(width), k] if odd is None else odd[e, n, k]).T
                     w_tile_2 = [None] * 16
-                    row_4 = w_slot + 64 * (lane >> 3) + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1)
+                    row_4 = w_slot + 256 * (lane & 3) + 1024 * warp + 8192 * ((lane >> 2) & 1) + 128 * (lane >> 4)
                     for i in range_constexpr(4):
-                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(row_4 + 16 * i + W_IN_SLOT)
+                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(
+                            row_4 + 16 * ((4 * ((lane >> 3) & 1) + i) ^ (2 * (lane & 3) + (lane >> 4))) + W_IN_SLOT
+                        )
                     w_scales_tile_2 = [None] * 8
                     row_5 = w_slot + 256 * (warp & 3) + (lane >> 4) + 4 * (lane & 15)
                     for i in range_constexpr(8):
@@ -1103,10 +1117,10 @@ def up(
     w_map = tensor_map(
         w,
         cutlass.Uint32,
-        (64 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0),
-        (w_stride1, w_stride0),
-        box=(256, 4, 1),
-        swizzle=16
+        (32, 2 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0),
+        (128, w_stride1, w_stride0),
+        box=(32, 8, 4, 1),
+        swizzle=128
     )
     w_scales_map = tensor_map(
         w_scales,

@@ -122,6 +122,14 @@ def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
+    text = (
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$0], [$1, {$3, $4, $5, $6}], [$2];"
+    )
+    ptx(text, destination, tensor_map, barrier, *coordinates)
+
+
 def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -461,11 +469,12 @@ def grouped_by_rows_kernel(
                             mbarrier_expect(ab_barrier, AB_SLOT_BYTES)
                             tma_load_2d(ab_slot, map_address(a_map), ab_barrier, 128 * k, m0)
                             for panel in range_constexpr(2):
-                                tma_load_3d(
+                                tma_load_4d(
                                     ab_slot + 16384 * panel + B_IN_SLOT,
                                     map_address(b_map),
                                     ab_barrier,
-                                    512 * k + 256 * panel,
+                                    0,
+                                    16 * k + 8 * panel,
                                     n0 >> 4,
                                     g
                                 )
@@ -703,7 +712,10 @@ def grouped_by_rows_kernel(
                     mbarrier_arrive(a_empty + 8 * a_stage)
                     a_phase, a_stage = advance(a_phase, a_stage, A_STAGES)
                     b_tile = [None] * 32
-                    row = ab_slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 16384 * ((warp >> 1) & 1)
+                    row = (
+                        ab_slot + 512 * (warp & 1) + 1024 * (warp >> 2) + 16384 * ((warp >> 1) & 1) + 128 * (lane >> 3)
+                        + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 3)))
+                    )
                     for i in range_constexpr(8):
                         b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 2048 * i + B_IN_SLOT)
                     b_scales_tile = [None] * 8
@@ -851,10 +863,10 @@ def grouped_by_rows(
     b_map = tensor_map(
         b,
         cutlass.Uint32,
-        (64 * (b_shape2 >> 5), (b_shape1 + 15) >> 4, b_shape0),
-        (b_stride1, b_stride0),
-        box=(256, 16, 1),
-        swizzle=16
+        (32, 2 * (b_shape2 >> 5), (b_shape1 + 15) >> 4, b_shape0),
+        (128, b_stride1, b_stride0),
+        box=(32, 8, 16, 1),
+        swizzle=128
     )
     b_scales_map = tensor_map(
         b_scales,

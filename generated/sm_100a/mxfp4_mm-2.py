@@ -97,6 +97,14 @@ def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
+    text = (
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$0], [$1, {$3, $4, $5}], [$2];"
+    )
+    ptx(text, destination, tensor_map, barrier, *coordinates)
+
+
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
@@ -229,11 +237,11 @@ def matmul_kernel(
     ACC_BARRIERS = 217216
     ACC_SLOT_COLUMNS = 16
     ACC_STAGES = 2
-    A_SCALES_IN_SLOT = 2048
+    A_SCALES_IN_SLOT = 18432
     A_SCALES_TILE_COLUMN = 40
     A_SCALES_TILE_IN_SLOT = 17408
     BARRIERS = 217088
-    B_IN_SLOT = 2304
+    B_IN_SLOT = 2048
     B_SCALES_IN_SLOT = 18688
     B_SCALES_TILE_COLUMN = 32
     B_SCALES_TILE_IN_SLOT = 16384
@@ -250,7 +258,7 @@ def matmul_kernel(
     STAGES = 8
     TENSOR_BASE = 217280
 
-    # From byte 0 of shared memory, 8 slots of 20480 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 18688.
+    # From byte 0 of shared memory, 8 slots of 20480 bytes: a at 0, b at 2048, a_scales at 18432, b_scales at 18688.
     # From byte 180224 of shared memory, 2 slots of 18432 bytes: b_tile at 0, b_scales_tile at 16384, a_scales_tile at
     # 17408.
     # From column 0 of tensor memory, 2 slots of 16 columns.
@@ -316,8 +324,8 @@ def matmul_kernel(
                         tma_load_2d(slot, map_address(a_map), barrier, 128 * k, m0)
                         tma_load_2d(slot + A_SCALES_IN_SLOT, map_address(a_scales_map), barrier, 16 * (k >> 1), m0)
                         for panel in range_constexpr(2):
-                            tma_load_2d(
-                                slot + 8192 * panel + B_IN_SLOT, map_address(b_map), barrier, 512 * k + 256 * panel,
+                            tma_load_3d(
+                                slot + 8192 * panel + B_IN_SLOT, map_address(b_map), barrier, 0, 16 * k + 8 * panel,
                                 n0 >> 4
                             )
                         tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 64 * k, n0 >> 5)
@@ -419,7 +427,10 @@ def matmul_kernel(
                 slot = shared + stage * SLOT_BYTES
                 a_scales_tile = load_shared_8_i32(slot + 16 * (lane & 15) + 8 * (k & 1) + A_SCALES_IN_SLOT)
                 b_tile = [None] * 16
-                row = slot + 512 * (warp & 1) + 16 * lane + 1024 * (warp >> 2) + 8192 * ((warp >> 1) & 1)
+                row = (
+                    slot + 512 * (warp & 1) + 1024 * (warp >> 2) + 8192 * ((warp >> 1) & 1) + 128 * (lane >> 3)
+                    + 16 * ((lane & 7) ^ (4 * (warp & 1) + (lane >> 3)))
+                )
                 for i in range_constexpr(4):
                     b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 2048 * i + B_IN_SLOT)
                 b_scales_tile = [None] * 8
@@ -526,7 +537,12 @@ def matmul(
         a_scales, cutlass.Uint8, (a_shape1 >> 5, a_shape0), (a_scales_stride0,), box=(16, 16), swizzle=16
     )
     b_map = tensor_map(
-        b, cutlass.Uint32, (64 * (b_shape1 >> 5), (b_shape0 + 15) >> 4), (b_stride0,), box=(256, 8), swizzle=16
+        b,
+        cutlass.Uint32,
+        (32, 2 * (b_shape1 >> 5), (b_shape0 + 15) >> 4),
+        (128, b_stride0),
+        box=(32, 8, 8),
+        swizzle=128
     )
     b_scales_map = tensor_map(
         b_scales,

@@ -146,6 +146,14 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
+    text = (
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$0], [$1, {$3, $4, $5, $6}], [$2];"
+    )
+    ptx(text, destination, tensor_map, barrier, *coordinates)
+
+
 def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -421,8 +429,8 @@ def up_kernel(
     K_MAJOR_128 = 0x4000000000010000  # swizzle 128, leading offset 16, stride 0
     MULTIPLIER_TILE_BUFFER = 173056
     W_BARRIERS = 179200
-    W_IN_SLOT = 8704
-    W_SCALES_IN_SLOT = 8192
+    W_IN_SLOT = 8192
+    W_SCALES_IN_SLOT = 16384
     W_SCALES_IN_SLOT_2 = 16896
     W_SLOT_BYTES = 17408
     W_STAGES = 8
@@ -431,7 +439,7 @@ def up_kernel(
     X_BF16_SLOT_BYTES = 4096
     X_BF16_STAGES = 8
 
-    # From byte 0 of shared memory, 8 slots of 17408 bytes: w at 0, w_scales at 8192, w at 8704, w_scales at 16896.
+    # From byte 0 of shared memory, 8 slots of 17408 bytes: w at 0, w at 8192, w_scales at 16384, w_scales at 16896.
     # From byte 139264 of shared memory, 8 slots of 4096 bytes: x_bf16 at 0.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
@@ -564,19 +572,20 @@ def up_kernel(
                             w_barrier = w_full + 8 * w_stage
                             mbarrier_expect(w_barrier, W_SLOT_BYTES)
                             for panel in range_constexpr(2):
-                                tma_load_3d(
-                                    w_slot + 4096 * panel, map_address(w_map), w_barrier, 512 * k + 256 * panel,
+                                tma_load_4d(
+                                    w_slot + 4096 * panel, map_address(w_map), w_barrier, 0, 16 * k + 8 * panel,
                                     n0 >> 4, e
                                 )
                             tma_load_3d(
                                 w_slot + W_SCALES_IN_SLOT, map_address(w_scales_map), w_barrier, 64 * k, n0 >> 5, e
                             )
                             for panel in range_constexpr(2):
-                                tma_load_3d(
+                                tma_load_4d(
                                     w_slot + 4096 * panel + W_IN_SLOT,
                                     map_address(w_map),
                                     w_barrier,
-                                    512 * k + 256 * panel,
+                                    0,
+                                    16 * k + 8 * panel,
                                     (n0 >> 4) + (hidden_shape1 >> 4),
                                     e
                                 )
@@ -728,9 +737,11 @@ def up_kernel(
                     mbarrier_wait(w_full + 8 * w_stage, w_phase)
                     w_slot = shared + w_stage * W_SLOT_BYTES
                     w_tile = [None] * 16
-                    row = w_slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
+                    row = w_slot + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
                     for i in range_constexpr(4):
-                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 128 * i)
+                        w_tile[4 * i : 4 * i + 4] = load_shared_16_i32(
+                            row + 128 * i + 16 * ((lane >> 2) ^ (4 * (lane & 1) + i))
+                        )
                     w_scales_tile = [None] * 4
                     row_2 = w_slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
                     for i in range_constexpr(4):
@@ -779,9 +790,11 @@ def up_kernel(
 
                     # > experts.py:76: right += rows @ (w[e, n.offset(width), k] if odd is None else odd[e, n, k]).T
                     w_tile_2 = [None] * 16
-                    row_3 = w_slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
+                    row_3 = w_slot + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
                     for i in range_constexpr(4):
-                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(row_3 + 128 * i + W_IN_SLOT)
+                        w_tile_2[4 * i : 4 * i + 4] = load_shared_16_i32(
+                            row_3 + 128 * i + 16 * ((lane >> 2) ^ (4 * (lane & 1) + i)) + W_IN_SLOT
+                        )
                     w_scales_tile_2 = [None] * 4
                     row_4 = w_slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
                     for i in range_constexpr(4):
@@ -930,10 +943,10 @@ def up(
     w_map = tensor_map(
         w,
         cutlass.Uint32,
-        (64 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0),
-        (w_stride1, w_stride0),
-        box=(256, 4, 1),
-        swizzle=16
+        (32, 2 * (w_shape2 >> 5), (w_shape1 + 15) >> 4, w_shape0),
+        (128, w_stride1, w_stride0),
+        box=(32, 8, 4, 1),
+        swizzle=128
     )
     w_scales_map = tensor_map(
         w_scales,

@@ -150,6 +150,14 @@ def mbarrier_expect(barrier, nbytes):
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, nbytes)
 
 
+def tma_load_4d(destination, tensor_map, barrier, *coordinates):
+    text = (
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$0], [$1, {$3, $4, $5, $6}], [$2];"
+    )
+    ptx(text, destination, tensor_map, barrier, *coordinates)
+
+
 def tma_load_3d(destination, tensor_map, barrier, *coordinates):
     text = (
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -332,8 +340,8 @@ def grouped_by_rows_kernel(
     ptx("", a_shape1, ends_shape0, ends, c_shape0, c_shape1, c)
     ptx("", c_stride0, processors)
 
+    A_BF16_IN_SLOT = 32768
     BARRIERS = 231424
-    B_IN_SLOT = 4096
     B_SCALES_IN_SLOT = 36864
     C_STAGING = 194560
     EXPECTED_BYTES = 4096
@@ -343,7 +351,7 @@ def grouped_by_rows_kernel(
     SLOT_BYTES = 38912
     STAGES = 5
 
-    # From byte 0 of shared memory, 5 slots of 38912 bytes: a_bf16 at 0, b at 4096, b_scales at 36864.
+    # From byte 0 of shared memory, 5 slots of 38912 bytes: b at 0, a_bf16 at 32768, b_scales at 36864.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -474,13 +482,8 @@ def grouped_by_rows_kernel(
                             barrier = full + 8 * stage
                             mbarrier_expect(barrier, EXPECTED_BYTES_2)
                             for panel in range_constexpr(2):
-                                tma_load_3d(
-                                    slot + 16384 * panel + B_IN_SLOT,
-                                    map_address(b_map),
-                                    barrier,
-                                    512 * k + 256 * panel,
-                                    n0 >> 4,
-                                    g
+                                tma_load_4d(
+                                    slot + 16384 * panel, map_address(b_map), barrier, 0, 16 * k + 8 * panel, n0 >> 4, g
                                 )
                             tma_load_3d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 64 * k, n0 >> 5, g)
                             phase, stage = advance(phase, stage, STAGES)
@@ -539,7 +542,11 @@ def grouped_by_rows_kernel(
                             mbarrier_expect(barrier, EXPECTED_BYTES)
                             for panel in range_constexpr(4):
                                 tma_load_2d(
-                                    slot + 1024 * panel, map_address(a_bf16_map), barrier, 128 * k + 32 * panel, m0
+                                    slot + 1024 * panel + A_BF16_IN_SLOT,
+                                    map_address(a_bf16_map),
+                                    barrier,
+                                    128 * k + 32 * panel,
+                                    m0
                                 )
                             phase, stage = advance(phase, stage, STAGES)
 
@@ -598,9 +605,11 @@ def grouped_by_rows_kernel(
                     mbarrier_wait(full + 8 * stage, phase)
                     slot = shared + stage * SLOT_BYTES
                     b_tile = [None] * 16
-                    row = slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 16384 * ((lane >> 1) & 1)
+                    row = slot + 512 * (lane & 1) + 1024 * warp + 16384 * ((lane >> 1) & 1)
                     for i in range_constexpr(4):
-                        b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 128 * i + B_IN_SLOT)
+                        b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(
+                            row + 128 * i + 16 * ((lane >> 2) ^ (4 * (lane & 1) + i))
+                        )
                     b_scales_tile = [None] * 4
                     row_2 = slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
                     for i in range_constexpr(4):
@@ -613,7 +622,7 @@ def grouped_by_rows_kernel(
                         decoded[4 * i : 4 * i + 4] = decode_e2m1_bf16_e8m0(b_tile[i // 2 + 4 * (i % 2)], scales[i % 2])
                     n_fragments = [decoded[i // 2 % 4 + 4 * (i % 2) + 8 * (i // 8)] for i in range(16)]
                     wgmma_fence()
-                    a_bf16_descriptor = descriptor(slot)
+                    a_bf16_descriptor = descriptor(slot, A_BF16_IN_SLOT)
                     for step in range_constexpr(4):
                         acc = wgmma_n8_bf16_a_registers(
                             acc, n_fragments[4 * step : 4 * step + 4], a_bf16_descriptor + 2 * step + K_MAJOR_128
@@ -621,7 +630,7 @@ def grouped_by_rows_kernel(
                     wgmma_commit()
                     wgmma_wait_1()
                     mbarrier_arrive_if(empty + 8 * kept, lane, kept > -1)
-                    a_bf16_descriptor_2 = descriptor(slot)
+                    a_bf16_descriptor_2 = descriptor(slot, A_BF16_IN_SLOT)
                     for subtile in range_constexpr(3):
                         scales_2 = [None] * 2
                         for i in range_constexpr(2):
@@ -707,10 +716,10 @@ def grouped_by_rows(
     b_map = tensor_map(
         b,
         cutlass.Uint32,
-        (64 * (b_shape2 >> 5), (b_shape1 + 15) >> 4, b_shape0),
-        (b_stride1, b_stride0),
-        box=(256, 16, 1),
-        swizzle=16
+        (32, 2 * (b_shape2 >> 5), (b_shape1 + 15) >> 4, b_shape0),
+        (128, b_stride1, b_stride0),
+        box=(32, 8, 16, 1),
+        swizzle=128
     )
     b_scales_map = tensor_map(
         b_scales,

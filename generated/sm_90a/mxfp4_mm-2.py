@@ -80,6 +80,14 @@ def tma_load_2d(destination, tensor_map, barrier, *coordinates):
     ptx(text, destination, tensor_map, barrier, *coordinates)
 
 
+def tma_load_3d(destination, tensor_map, barrier, *coordinates):
+    text = (
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$0], [$1, {$3, $4, $5}], [$2];"
+    )
+    ptx(text, destination, tensor_map, barrier, *coordinates)
+
+
 def release_successor():
     ptx("griddepcontrol.launch_dependents;")
 
@@ -228,10 +236,10 @@ def matmul_kernel(
     # CuTe DSL drops a parameter that it can optimise away, which would mislead a loader.
     ptx("", a_shape1, c_shape0, c_shape1, processors)
 
-    A_SCALES_IN_SLOT = 2048
+    A_SCALES_IN_SLOT = 10240
     A_TILE_BUFFER = 98304
     BARRIERS = 106496
-    B_IN_SLOT = 2304
+    B_IN_SLOT = 2048
     B_SCALES_IN_SLOT = 10496
     C_STAGING = 90112
     EXPECTED_BYTES = 11008
@@ -239,7 +247,7 @@ def matmul_kernel(
     SLOT_BYTES = 11264
     STAGES = 8
 
-    # From byte 0 of shared memory, 8 slots of 11264 bytes: a at 0, a_scales at 2048, b at 2304, b_scales at 10496.
+    # From byte 0 of shared memory, 8 slots of 11264 bytes: a at 0, b at 2048, a_scales at 10240, b_scales at 10496.
     shared = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
     thread = cute.arch.thread_idx()[0]
     lane = thread & 31
@@ -286,8 +294,8 @@ def matmul_kernel(
                         tma_load_2d(slot, map_address(a_map), barrier, 128 * k, m0)
                         tma_load_2d(slot + A_SCALES_IN_SLOT, map_address(a_scales_map), barrier, 16 * (k >> 1), m0)
                         for panel in range_constexpr(2):
-                            tma_load_2d(
-                                slot + 4096 * panel + B_IN_SLOT, map_address(b_map), barrier, 512 * k + 256 * panel,
+                            tma_load_3d(
+                                slot + 4096 * panel + B_IN_SLOT, map_address(b_map), barrier, 0, 16 * k + 8 * panel,
                                 n0 >> 4
                             )
                         tma_load_2d(slot + B_SCALES_IN_SLOT, map_address(b_scales_map), barrier, 64 * k, n0 >> 5)
@@ -321,9 +329,11 @@ def matmul_kernel(
                     slot + 16 * (lane >> 3) + 64 * warp + (lane & 7) + 8 * (k & 1) + A_SCALES_IN_SLOT
                 )
                 b_tile = [None] * 16
-                row = slot + 16 * (lane >> 2) + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
+                row = slot + 512 * (lane & 1) + 1024 * warp + 4096 * ((lane >> 1) & 1)
                 for i in range_constexpr(4):
-                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(row + 128 * i + B_IN_SLOT)
+                    b_tile[4 * i : 4 * i + 4] = load_shared_16_i32(
+                        row + 128 * i + 16 * ((lane >> 2) ^ (4 * (lane & 1) + i)) + B_IN_SLOT
+                    )
                 b_scales_tile = [None] * 4
                 row_2 = slot + 128 * (lane & 1) + 256 * (warp >> 1) + (warp & 1) + 2 * (lane >> 1)
                 for i in range_constexpr(4):
@@ -409,7 +419,12 @@ def matmul(
         a_scales, cutlass.Uint8, (a_shape1 >> 5, a_shape0), (a_scales_stride0,), box=(16, 16), swizzle=16
     )
     b_map = tensor_map(
-        b, cutlass.Uint32, (64 * (b_shape1 >> 5), (b_shape0 + 15) >> 4), (b_stride0,), box=(256, 4), swizzle=16
+        b,
+        cutlass.Uint32,
+        (32, 2 * (b_shape1 >> 5), (b_shape0 + 15) >> 4),
+        (128, b_stride0),
+        box=(32, 8, 4),
+        swizzle=128
     )
     b_scales_map = tensor_map(
         b_scales,

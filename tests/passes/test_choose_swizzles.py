@@ -11,6 +11,7 @@ import tilewright as tw
 from tests.passes.test_engines import AMD
 from tests.support import calls
 from tests.support.calls import BF16, F32, SWIZZLED, TRANSPOSED
+from tests.support.operands import assert_close, operand, poisoned
 from tilewright.cli.calls import diverted, record
 from tilewright.cli.compare import check
 from tilewright.cli.problem import find_problems
@@ -67,6 +68,42 @@ def test_the_leaderboards_products_read_their_operands_without_conflicts(arch, n
         check(problem, small, torch.device("cpu"))
     conflicts = {key[1] for key, count in reports[-1].instruction_conflicts.items() if count}
     assert reports[-1].instructions["load_shared"] and conflicts <= {"store_shared"}
+
+
+@tw.kernel
+def batched(a, b, c):
+    for *batch, m, n in tw.grid(*map(tw.each, b.shape[:-2]), *c.shape[-2:]):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[1]):
+            acc += a[m, k] @ b[*batch, n, k].T
+        c[*batch, m, n] = acc
+
+
+@pytest.mark.parametrize(
+    ("arch", "form", "batch", "choices"),
+    [
+        ("sm_90a", tw.MXFP4, (), {"k": 128, "swap": True}),
+        ("sm_90a", tw.MXFP4, (2,), {"k": 256, "swap": True}),
+        ("sm_90a", tw.MXFP4, (), {"k": 128, "swap": True, "n": 128, "m": 8, "cluster": 2}),
+        ("sm_90a", tw.NVFP4, (2, 1), {"k": 128}),
+        ("sm_90a", tw.MXFP8, (), {"k": 128}),
+        ("sm_90a", tw.MXFP4, (1, 2, 1), {"k": 128}),
+        ("sm_100a", tw.MXFP4, (), {"k": 128}),
+        ("sm_120a", tw.MXFP4, (), {"k": 256}),
+    ],
+    ids=str,
+)
+def test_tma_swizzles_shuffled_codes_where_it_has_a_dimension_to_spare(arch, form, batch, choices):
+    (a, x), (b, y) = operand((20, 352), BF16), operand((*batch, 176, 352), form)
+    codes = b.data.view(torch.uint8).unflatten(-1, (-1, 16)).unflatten(-3, (-1, 16)).transpose(-2, -3)
+    b = tw.Scaled(codes.reshape(b.data.shape), b.scales, form, data_layout="16x16")
+    kernel, c = batched._with_schedule(arch, **choices, prepass=(), split_k=1), poisoned((*batch, 20, 176))
+    report = kernel.simulate(arch, a, b, c)
+    assert_close(c, x @ y.mT, x.abs() @ y.abs().mT)
+    (tensor_map,) = (x for x in kernel._lower(arch, (a, b, c), {})[0].functions[0].parameters if x.name == "b_map")
+    assert tensor_map.swizzle == (128 if len(batch) < 3 else 16)
+    conflicts = {instruction for _, instruction in +report.instruction_conflicts}
+    assert "load_shared" not in conflicts or choices["k"] > 128  # lanes are then further apart than its period
 
 
 @settings(derandomize=True, max_examples=20)

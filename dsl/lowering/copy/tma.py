@@ -94,14 +94,18 @@ def _tensor_map(thread: Thread, access: Access, box: Box, piece: int) -> Expr:
     """Of a box that has `piece` atoms along its outermost dimension."""
     plane, (inner, *outer), cut = access.plane, box_order(access, box), outermost(access, box)
     element_bytes = min(plane.atom_bytes, 4)
-    shape = (box.panel_bytes // element_bytes, *(piece if d == cut else box.atoms[d] for d in outer))
+    span = box.layout.swizzle
+    row = (span // element_bytes, box.panel_bytes // span) if box.is_folded else (box.panel_bytes // element_bytes,)
+    shape = (*row, *(piece if d == cut else box.atoms[d] for d in outer))
 
     def describe(plane: Plane) -> Expr:
         counts = [expr(1) if plane.strides[d].high == 0 else plane.atoms[d] for d in outer]
         extents = plane.atoms[inner] * (plane.atom_bytes // element_bytes), *counts
         strides = tuple(expr(16) if plane.strides[d].high == 0 else plane.strides[d] for d in outer)
+        if box.is_folded:
+            extents, strides = (expr(row[0]), extents[0] // row[0], *counts), (expr(span), *strides)
         added = plane.dtype if isinstance(access, Store) and access.merge else None
-        fields = plane.pointer, element_bytes, extents, strides, shape, box.layout.swizzle, added
+        fields = plane.pointer, element_bytes, extents, strides, shape, span, added
         return thread.maps.setdefault(fields, TensorMap(f"{plane}_map", *fields))
 
     if not plane.items:
@@ -128,10 +132,12 @@ def _load(thread: Thread, load: AsyncLoad, destination: Expr, barrier: Expr) -> 
     rows, share = box.atoms[cut], box.atoms[cut] // blocks
     piece = share if share <= LARGEST_BOX else math.gcd(share, LARGEST_BOX)
     tensor_map, row_bytes = _tensor_map(thread, load, box, piece), box.layout.dense_bytes // box.panels // rows
-    x, *rest = _coordinates(load, box, first_atoms(thread, load, box))
+    (x, *rest), element_bytes = _coordinates(load, box, first_atoms(thread, load, box)), min(plane.atom_bytes, 4)
     with write.unrolled(box.panels, "panel") as panel, write.unrolled(share // piece) as i:
         row = i * piece + (thread.place.rank * share if blocks > 1 else ZERO)
-        at = [x + panel * (box.panel_bytes // min(plane.atom_bytes, 4))]
+        at = [x + panel * (box.panel_bytes // element_bytes)]
+        if box.is_folded:
+            at = [ZERO, at[0] // (box.layout.swizzle // element_bytes)]
         at += [first + row if d == cut else first for d, first in zip(outer, rest, strict=True)]
         to = destination + (panel * rows + row) * row_bytes
         write.do("tma_load", to, tensor_map, barrier, *at, rank=len(at), blocks=blocks, pair=thread.launch.pair)

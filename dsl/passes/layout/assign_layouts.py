@@ -9,11 +9,11 @@ import math
 from dataclasses import replace
 
 from tilewright.analysis.axes import segments_along
-from tilewright.analysis.boxes import MAX_SWIZZLE, panelled, whole
+from tilewright.analysis.boxes import panelled, whole
 from tilewright.analysis.default_layouts import DefaultLayouts, followers, packed_axis, relabelled
 from tilewright.analysis.moves import after_slice, after_sort, before_slice, within_warps
 from tilewright.core.dtypes import BOOL, I32
-from tilewright.core.layouts import CTA, REG, Layout, packed, take, volume
+from tilewright.core.layouts import CTA, MAX_SWIZZLE, REG, Layout, packed, take, volume
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Bind, BlockMax, Branch, Cast, Gather, Grid, Loop, Pick, Reduce, Relabel, Slice, Store
 from tilewright.ir.planned_ops import (

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.analysis.boxes import MAX_SWIZZLE, find_box, is_large, panelled, whole
+from tilewright.analysis.boxes import find_box, is_large, panelled, whole
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.known_ahead import known_ahead
 from tilewright.analysis.matmuls import recipes
@@ -21,7 +21,7 @@ from tilewright.analysis.runs import Run, find_runs
 from tilewright.analysis.vectors import coalesced, global_order, in_memory_order, transposing
 from tilewright.core.index import ZERO, known
 from tilewright.core.integers import cdiv
-from tilewright.core.layouts import Layout
+from tilewright.core.layouts import MAX_SWIZZLE, Layout
 from tilewright.ir.hardware import GATHERED_IN_ROWS, NOT_CONTIGUOUS, ODD_ADDRESS, Box, CopyEngine
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Bind, Elementwise, Gathered, Load, Loop, Pick, Reduction, Relabel, Source, Store

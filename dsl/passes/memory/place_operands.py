@@ -7,13 +7,13 @@ needs there, the threads put there with a `LocalStore`. So they do with a first 
 import math
 from dataclasses import replace
 
-from tilewright.analysis.boxes import MAX_SWIZZLE, panelled, whole
+from tilewright.analysis.boxes import panelled, whole
 from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.vectors import by_rows
 from tilewright.core.dtypes import BOOL
 from tilewright.core.index import divides
-from tilewright.core.layouts import BIT, Digit, Layout, SharedLayout, packed, take, volume
+from tilewright.core.layouts import BIT, MAX_SWIZZLE, Digit, Layout, SharedLayout, packed, take, volume
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Access, Elementwise, Loop
 from tilewright.ir.planned_ops import AsyncLoad, LocalLoad, LocalStore, Mma, copy_behind
