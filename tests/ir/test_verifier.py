@@ -131,7 +131,7 @@ def test_an_operation_may_not_outlast_the_pass_that_replaces_it(body):
     ],
 )
 def test_a_thread_instruction_is_held_to_its_signature(inputs, attrs):
-    write, right = Writer(Location("kernel.py", 1)), {"nbytes": 4, "type": I32, "once": False}
+    write, right = Writer(Location("kernel.py", 1)), {"nbytes": 4, "type": I32, "hint": "once"}
     words = write.array("words", I32, 1).span()
     write.do("load_global", Var("pointer", I64), TRUE, out=words, **right)
     with pytest.raises(tw.CompilerBug, match="kernel.py:1: `load_global` can't take"):
