@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 ROUNDS = 5
-REPLAYS = 11  # in a round
+REPLAYS, LONGEST_TURN_SECONDS = 11, 0.5  # a turn ends at whichever comes first
 FEWEST_CALLS = 8  # in a graph, to dilute the cost of starting it
 MOST_COPIES = 256
 HOST_CALLS = 100  # too few to fill the driver's queue, which would make the host wait
@@ -101,8 +101,10 @@ def interleave(contestants: Sequence[Contestant]) -> list[list[float]]:
     for _ in range(ROUNDS):
         for contestant, times in zip(contestants, rounds):
             time.sleep(pause)
-            start = time.perf_counter()
-            times.append(statistics.median(contestant.microseconds() for _ in range(REPLAYS)))
+            start, replays = time.perf_counter(), [contestant.microseconds()]
+            while len(replays) < REPLAYS and time.perf_counter() - start < LONGEST_TURN_SECONDS:
+                replays.append(contestant.microseconds())
+            times.append(statistics.median(replays))
             pause = min(PAUSE_PER_SECOND * (time.perf_counter() - start), LONGEST_PAUSE_SECONDS)
     return rounds
 

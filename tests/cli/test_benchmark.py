@@ -99,6 +99,14 @@ def test_contestants_take_turns_after_a_pause_on_inputs_that_exceed_l2_four_time
         assert len({address for _, address, _ in graph}) * 1536 > 4 * CARD.cache_bytes
 
 
+def test_a_slow_contestant_gets_fewer_replays(log, edit, run):
+    edit("kernel.py", "len(a))\n    return c", "7000)\n    return c")
+    run("bench", "relu_gemm", gpu=CARD)
+    assert len(log[1]) == 27  # calls, which take 0.189 s
+    names = ["pause" if isinstance(entry, float) else entry[0][0] for entry in log[:16]]
+    assert names == ["pause"] + ["ours"] * 3 + ["pause"] + ["peer"] * 11
+
+
 def test_a_wrong_case_is_not_timed_and_leaves_no_mean(log, edit, run):
     edit("kernel.py", "    return c", "    c[20:21] += 1\n    return c")
     output = run("bench", "relu_gemm", "--json", "out.json", gpu=CARD, code=1)
