@@ -168,6 +168,9 @@ class Tensor:
             position, offset = None if entry.axis else next(remaining), entry.offset or index.ZERO
             axes = [entry.axis] if entry.axis else position.axes if position else ()
             own = [inside_edge(axis, x, ()) for axis in axes for x in edges.get(axis, ()) if x not in known]
+            if own and entry.axis and self._tensor.scales and d == self._known.axis:
+                fact = f"Argument {self._label} has blocks along dimension {d}, where this tile may lack elements."
+                refuse(fact, "A slice or a cat has moved a short chunk's edge. Quantize along another dimension.")
             for mask in filter(None, [*own, *masks * (d == masked)]):
                 position = position or build().map("add", build().index(axes[0]), build().scalar(offset))
                 position = build().map("select", mask, position, as_value(-1, position.dtype))

@@ -171,6 +171,12 @@ def test_the_oracle_sorts_as_torch_does(is_descending):
         assert is_exactly(found, wanted)
 
 
+def test_the_oracles_sort_puts_a_missing_element_last():
+    x = Tile(exactly(np.array([2, 0, 3, 1])), torch.int32, inside=np.array([True, False, True, True]))
+    for found, wanted in zip(x.sort(0), ([1, 2, 3], [3, 0, 2])):
+        assert found.numbers[:3].tolist() == wanted and found.inside.tolist() == [True, True, True, False]
+
+
 def test_a_sort_of_bounds_holds_the_sort_of_any_numbers_within_them():
     low, shares = np.random.default_rng(0).normal(size=(2, 9, 20))
     found = Tile(between(low, low + 0.25), torch.float32).sort(1)

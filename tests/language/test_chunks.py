@@ -143,6 +143,11 @@ def test_misuses_name_their_line():
         for _, t in tw.grid(tw.chunks(x.shape[0], 48)):
             x[t] = 0  # here
 
+    def gap_in_block(x):
+        for _, t in tw.grid(tw.chunks(x.shape[0], 64)):
+            x[t] = tw.cat([x[t][32:], x[t][:32]])  # here
+
+    assert_refused(gap_in_block, tw.Scaled.empty((96,), tw.MXFP8), match="may lack elements")
     assert_refused(no_size, torch.ones(8), match="size can't be 0")
     assert_refused(other_extent, torch.ones(8), match="t runs over", kind=tw.ArgumentError)
     assert_refused(cut_block, tw.Scaled.empty((96,), tw.MXFP8), match="may start or end within")

@@ -188,7 +188,9 @@ def output(draft, axes, kind, *, is_read=False, is_direct=False, may_turn=True):
     axes = axes[::-1] if is_transposed else axes
     if isinstance(kind, tw.Format):
         axis = draft.pick(-1, -2)
-        if take_blocks(draft, runs := blocked_axes(kind, axes, axis)):
+        runs = blocked_axes(kind, axes, axis)
+        may_have_gaps = "cat along chunks" in draft.kinds and runs.keys() & draft.chunks
+        if not may_have_gaps and take_blocks(draft, runs):
             kind = _packable(draft, kind, axes[axis])
             options = {"axis": axis} | _layout(draft, kind)
             if is_read or draft.chance(0.3):

@@ -78,9 +78,8 @@ def _integer_round_trip(x, form, global_scale, zeros):
         sizes = np.maximum(least_below, least_above), np.maximum(below, above)
         count = min(reach for reach in (codes[-1] - zero, zero - codes[0]) if reach)
     low, high = (size / count / factor * (1 + sign * rounding) for size, sign in zip(sizes, (-1, 1)))
-    is_usual = (
-        (high < float(quantizing.largest(form.scale))) & ((low > 2.0**-120) | (high == 0)) & (sizes[1] < 2.0**127)
-    )
+    fits = sizes[1] < 2.0**127 * min(factor, 1)  # a code times its scale is an fp32 too
+    is_usual = (high < float(quantizing.largest(form.scale))) & ((low > 2.0**-120) | (high == 0)) & fits
     low, high = (floats.round_numbers(end, form.scale) * factor for end in (low, high))
     steps = between(low * (1 - rounding), high * (1 + rounding))
 

@@ -302,6 +302,8 @@ class Tile:
 
     def sort(self, dim=-1, descending=False):
         values = replace(self, bounds=self._along(orders.values, dim, descending), spans=self.zeroed(dim).spans)
+        if self.inside.ndim:
+            values = replace(values, inside=~np.sort(~np.broadcast_to(self.inside, self.shape), dim))
         return Sorted(values, _over(self._along(orders.positions, dim, descending, descending), I32, values))
 
     def topk(self, k, dim=-1, largest=True):
