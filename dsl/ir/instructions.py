@@ -113,6 +113,7 @@ _TABLE = {
     "tdm_wait": "<-; pending. At most that many of this wave's TDM loads and stores have not ended",
     "copy_to_lds": "<- destination, pointer, limit, offset; nbytes. Lane l copies from pointer + offset to "
     "destination + l * nbytes, or writes zeros if offset >= limit. All but offset are uniform in the wave",
+    "keep_in_loop": "<- lane. A hint, for a build that spills: what is computed from the lane is not to be hoisted",
     "spread_loads": "<-; first, reads, multiplies. A hint for what follows the last barrier: after the first reads of "
     "shared memory, so many more go between the multiplies",
     "copy_wait": "<-; pending. At most that many of this wave's copies have not landed",

@@ -240,6 +240,8 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
         counter = Var(axis.name)
         with write.when(piece.only_if) if piece.only_if else write.loop(counter, piece.start, piece.stop):
             iteration = thread.iteration[axis] = piece.start if piece.only_if else counter
+            if thread.target.hoists_addresses:
+                write.do("keep_in_loop", thread.place.lane)
             global_memory.prefetch(thread, block, partial(move_to, iteration, 1))
             move_to(iteration, 0)
             rotation.start(iteration, block)

@@ -19,10 +19,10 @@ NAME, EXTRA = "clang", "rocm"
 Command = tuple[str, ...]
 
 # Tried in turn on what spills. The usual scheduler hides latency best, but overshoots a tight budget of registers;
-# what is hoisted out of a loop of many copies can overflow the scalar ones; and strength reduction carries addresses.
+# what is hoisted out of a loop can overflow them, or the scalar ones; and strength reduction carries addresses.
 _FRUGAL = (
-    ("-mllvm", "-amdgpu-sched-strategy=max-ilp", "-DFEW_REGISTERS"),
-    ("-mllvm", "-disable-machine-licm"),
+    ("-mllvm", "-amdgpu-sched-strategy=max-ilp", "-DFEW_REGISTERS", "-DKEEP_IN_LOOPS"),
+    ("-mllvm", "-disable-machine-licm", "-DKEEP_IN_LOOPS"),
     ("-mllvm", "-disable-machine-licm", "-mllvm", "-disable-lsr"),
 )
 # A gfx1250 kernel's first access to memory must stand by itself. Older compilers don't see to that.

@@ -95,3 +95,8 @@ def wmma(warp: Warp, *inputs: Value, **attrs: Any) -> Array:
 @instruction(on=CDNA3 + CDNA4)
 def spread_loads(warp: Warp, *, first: int, reads: int, multiplies: int) -> None:
     """Only the vendor's compiler heeds it."""
+
+
+@instruction(on=RDNA4)
+def keep_in_loop(warp: Warp, lane: Value) -> None:
+    """Nor does anything else heed this."""

@@ -52,4 +52,5 @@ TARGET = Target(
     parameter_bytes=4096,
     most_threads=2**32 - 1,
     code_dots=CODE_DOTS,
+    hoists_addresses=True,
 )

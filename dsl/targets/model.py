@@ -126,6 +126,7 @@ class Target:
     stores_matrices: bool = False
     has_shortcuts: bool = False  # has shared_div and falling_exp
     takes_hints: bool = False  # has spread_loads
+    hoists_addresses: bool = False  # has keep_in_loop
     pads_rows: bool = False  # spreads them over the banks by padding, not by a swizzle
     tensor_columns: int = 0  # of tensor memory
     served_loads: Mapping[int, Served] = field(default_factory=dict)  # by their bytes, where not as usual

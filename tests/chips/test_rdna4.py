@@ -1,6 +1,7 @@
 """A sample for gfx1200 and gfx1201. `make test ARCH=gfx1201` runs every kernel on one of them."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from tests.fuzz.cases import Case
 from tests.support import calls, casts, integer_calls
 from tests.support.calls import BF16, F16, TRANSPOSED, Call, draw, expect
 from tests.support.operands import poisoned
+from tilewright.cli.calls import record
+from tilewright.cli.problem import find_problems
 from tilewright.runtime.toolchains import compile_sources
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -126,6 +129,14 @@ def test_a_cache_is_emptied_after_the_barrier_at_which_other_waves_stores_have_e
         r"s_wait_storecnt|s_barrier_wait|global_inv|global_load", compiled(symmetric(), "gfx1201").assembly
     )
     assert re.search("s_wait_storecnt s_barrier_wait global_inv .*global_load", " ".join(steps))
+
+
+@pytest.mark.parametrize("is_causal", [0, 1])
+def test_a_crowded_loop_computes_its_addresses_afresh_and_does_not_spill(is_causal):
+    (problem,) = find_problems(["attention_backward"])
+    arguments = {"heads": 3, "length": 1000, "depth": 128, "causal": is_causal, "seed": 1}
+    for call in record(problem, replace(problem.first_case, arguments=arguments)):
+        assert not any(launch.spilled_bytes for launch in call.build("gfx1201").launches)
 
 
 def test_where_a_format_fixes_a_large_tile_its_k_shrinks():
