@@ -31,6 +31,7 @@ CALLS = {
     "block_index": "(): within the grid, which has one dimension. A cluster's blocks are consecutive",
     "shared_base": "(): the address of the block's shared memory, a multiple of 1024",
     "opaque_lane": "(lane): the same, but no compiler can tell, so what depends on it isn't computed any earlier",
+    "opaque_zero": "(stage): 0, but no compiler can tell, so what it is added to isn't computed any earlier",
     "uniform": "(x): x, which is the same throughout the warp",
 }
 

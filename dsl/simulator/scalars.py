@@ -176,5 +176,6 @@ WARP_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "block_index": lambda warp: warp.block.index,
     "shared_base": lambda warp: warp.block.shared.base,
     "opaque_lane": lambda warp, lane: lane,
+    "opaque_zero": lambda warp, stage: stage >> 8,
     "uniform": lambda warp, x: warp.uniform(x),
 }

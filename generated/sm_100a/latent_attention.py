@@ -590,8 +590,8 @@ def decode_latent_kernel(
                         adds = Int32(0)
                         acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            cache_descriptor = descriptor(cache_slot)
-                            q_descriptor = descriptor(q_slot)
+                            cache_descriptor = descriptor(cache_slot + (operand_stage >> 8))
+                            q_descriptor = descriptor(q_slot + (operand_stage >> 8))
                             for step in range_constexpr(36):
                                 tcgen05_mma_f16(
                                     acc_at,
@@ -614,8 +614,8 @@ def decode_latent_kernel(
                         adds_2 = Int32(0)
                         acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
-                            cache_descriptor = descriptor(cache_slot)
-                            p_tile_descriptor = descriptor(operand_slot)
+                            cache_descriptor = descriptor(cache_slot + (operand_stage >> 8))
+                            p_tile_descriptor = descriptor(operand_slot + (operand_stage >> 8))
                             for step in range_constexpr(8):
                                 for i in range_constexpr(4):
                                     tcgen05_mma_f16(
@@ -666,8 +666,8 @@ def decode_latent_kernel(
                         adds = Int32(0)
                         acc_at = tensor_memory + acc_stage * ACC_SLOT_COLUMNS
                         with cute.arch.elect_one():
-                            cache_descriptor = descriptor(cache_slot)
-                            q_descriptor = descriptor(q_slot)
+                            cache_descriptor = descriptor(cache_slot + (operand_stage >> 8))
+                            q_descriptor = descriptor(q_slot + (operand_stage >> 8))
                             for step in range_constexpr(36):
                                 tcgen05_mma_f16(
                                     acc_at,
@@ -690,8 +690,8 @@ def decode_latent_kernel(
                         adds_2 = Int32(0)
                         acc_at_2 = tensor_memory + acc_stage_2 * ACC_SLOT_COLUMNS_2 + ACC_COLUMN
                         with cute.arch.elect_one():
-                            cache_descriptor = descriptor(cache_slot)
-                            p_tile_descriptor = descriptor(operand_slot)
+                            cache_descriptor = descriptor(cache_slot + (operand_stage >> 8))
+                            p_tile_descriptor = descriptor(operand_slot + (operand_stage >> 8))
                             for step in range_constexpr(8):
                                 for i in range_constexpr(4):
                                     tcgen05_mma_f16(

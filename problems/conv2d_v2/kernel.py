@@ -37,7 +37,7 @@ def convolve(x: tw.Tensor, w: tw.Tensor, y: tw.Tensor, *, taps: int) -> None:
             y[b, h, s.index * STRIP + i, n] = total
 
 
-for arch in "sm_80", "sm_89", "sm_90a", "sm_100a":
+for arch in "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a":
     convolve.schedule(arch, h=4, n=64, warps=4)
 
 

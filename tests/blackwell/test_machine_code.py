@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -93,3 +94,10 @@ def test_the_multiplying_warp_keeps_its_descriptors_in_uniform_registers(name):
 @pytest.mark.parametrize("name", CONVERSIONS)
 def test_the_chip_converts_fp4_and_e8m0_itself(name):
     assert not [wanted for wanted in CONVERSIONS[name] if wanted not in sass(name)]
+
+
+def test_the_descriptors_of_deep_queries_do_not_spill():
+    (problem,) = find_problems(["attention"])
+    arguments = {"heads": 1, "length": 300, "depth": 256, "causal": 1, "seed": 1}
+    (call,) = record(problem, replace(problem.first_case, arguments=arguments))
+    assert [launch.spilled_bytes for launch in call.build("sm_100a").launches] == [0]

@@ -31,7 +31,7 @@ def address_field(address: Expr) -> Expr:
     return Call("descriptor", (address,) if offset == ZERO else (address - offset, offset), I64, 0, 2**14 - 1)
 
 
-def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis) -> Fragments:
+def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis, shift: Expr = ZERO) -> Fragments:
     """A tile's start, two strides between 8 x 16-byte matrices, and its swizzle."""
     tile, k = thread.in_shared[value], tiling.k
     bits, span, width = joined(tile.layout.bits, axis), tile.layout.swizzle, 128 // value.dtype.bits
@@ -52,7 +52,7 @@ def descriptor(thread: Thread, value: Value, tiling: Tiling, axis: Axis) -> Frag
     fields |= TENSOR_MEMORY_FORM * tiling.instruction.uses_tensor_memory
     name = f"{'mn' if is_transposed(thread, value, tiling) else 'k'}_major_{span}"
     remark = f"swizzle {span if span > 16 else 'none'}, leading offset {16 * leading.low}, stride {16 * stride.low}"
-    start = address_field(tile.address) + thread.write.constant(name, fields - (fields >> 63 << 64), remark)
+    start = address_field(tile.address + shift) + thread.write.constant(name, fields - (fields >> 63 << 64), remark)
     corner = tiling.groups.coordinates(warp=thread.place.warp)
 
     def describe(step: Expr, i: Expr) -> Expr:

@@ -22,6 +22,7 @@ _OWNER = 2  # the warp that takes the memory; the two before it have barriers an
 _TYPE_CODES = {F16: 0, BF16: 1, E4M3: 0, E5M2: 1, E2M1: 1, U8: 0, I8: 1}
 _CHUNK_FIELDS = TENSOR_MEMORY_FORM | 8 << 32 | 1 << 16
 _MOST_REPEATS = 32  # of one load
+_MOST_KEPT_STEPS = 12  # along K
 
 
 def take_memory(write: Writer, place: Place, launch: Launch) -> None:
@@ -97,7 +98,11 @@ def multiply(thread: Thread, op: TmemMma) -> None:
     down, across, steps = map(tiling.count, (*axes, tiling.k))
     (fields, kind), first = _instruction(thread, op), _first_column(thread, op, MULTIPLY)
     block = tiling.scale_block
-    a, b = (descriptor(thread, value, tiling, axis) for value, axis in zip(op.operands, axes))
+    # Where a loop keeps an operand, ptxas keeps every step's descriptor, and a long K has more than fit the registers.
+    stages = [cursor.stage for (ring, _), cursor in thread.cursors.items() if ring.stages > 1][-1:]
+    longest = max(x.tiling.count(x.tiling.k) for x in thread.launch.body.find(TmemMma))
+    zero = call("opaque_zero", I32, *stages) if stages and longest > _MOST_KEPT_STEPS else ZERO
+    a, b = (descriptor(thread, value, tiling, axis, zero) for value, axis in zip(op.operands, axes))
 
     def scales_at(side: int, step: Expr, row: Expr) -> Expr:
         """A narrow tile's rows may start half way down a chunk."""
