@@ -17,7 +17,7 @@ from tilewright.ir.ops import Access, Load
 from tilewright.ir.tile import joined_axes
 
 ROWS, COLUMNS, K = "rows", "columns", "k"
-_MOST_DIMENSIONS = 5
+MOST_DIMENSIONS = 5
 # The obstacles to a copy that an author can remove.
 ODD_ADDRESS = "its address or a stride is no multiple of {} bytes"
 NOT_CONTIGUOUS = "no axis of the tile is contiguous"
@@ -186,7 +186,7 @@ class CopyEngine(ABC):
             return GATHERED_IN_ROWS
         if plane.alignment < self.chunks[-1]:
             return ODD_ADDRESS.format(self.chunks[-1])
-        if len(plane.shape) > _MOST_DIMENSIONS or any(d not in access.dimensions for d in plane.atom.axes):
+        if len(plane.shape) > MOST_DIMENSIONS or any(d not in access.dimensions for d in plane.atom.axes):
             return "the copy engine can't describe its dimensions"
         return None
 

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from tilewright.core.index import ZERO, divides, minimum
 from tilewright.core.layouts import BIT, LANE, MAX_SWIZZLE, REG, WARP, Digit, Layout, SharedLayout, packed, take, volume
-from tilewright.ir.hardware import Box, CopyEngine, Limit
+from tilewright.ir.hardware import MOST_DIMENSIONS, Box, CopyEngine, Limit
 from tilewright.ir.ops import Access, Load
 from tilewright.ir.tensors import MAX_EXTENT
 
 MISALIGNED = "the tile's rows don't start and end on the copy engine's boundaries"
 NO_PREPASS = "Give the kernel a schedule with prepass=()."
 OUT_OF_RANGE = 2**31 - 16  # the offset that stands for a chunk of zeros
-LARGEST_BOX, _LARGEST_RANK = 256, 5  # of TMA's: along each dimension, and their number
+LARGEST_BOX = 256  # of TMA, along each dimension
 _LEAST_RUN_BYTES = 512  # of gathered rows, that are worth a copy of TMA's
 _LANES = 32
 _MOST_MATRICES = 32  # in a tile of TDM's
@@ -38,7 +38,7 @@ def _can_fold(access: Access, box: Box) -> bool:
     """Atoms of shuffled codes all start in one bank. A swizzle sets them apart, if TMA has a dimension to spare."""
     plane = access.plane
     is_whole = plane.atom_bytes % MAX_SWIZZLE == box.panel_bytes % (8 * MAX_SWIZZLE) == 0
-    return is_whole and plane is access.tensor.data and isinstance(access, Load) and len(access.index) < _LARGEST_RANK
+    return is_whole and plane is access.tensor.data and isinstance(access, Load) and len(access.index) < MOST_DIMENSIONS
 
 
 class _BoxEngine(CopyEngine):
