@@ -121,7 +121,7 @@ def _move_to(thread: Thread, op: ops.Grid, item: Expr) -> Expr:
             found[axis] = write.declare(Var(f"{axis}_place"), tile) if ranked else _start(thread, op, axis, tile)
         results += [found[axis] for axis in op.axes]
     if ranked:
-        look_up_rank(thread, op, found[ranked])
+        look_up_rank(thread, found[ranked])
         for axis, place in found.items():
             _start(thread, op, axis, place)
     return less(item, items.total)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tilewright.core.dtypes import BOOL, I32
-from tilewright.core.index import ZERO, Expr, Var, call, every, less, minimum, select
+from tilewright.core.index import ZERO, Expr, Var, call, every, expr, less, minimum, select
 from tilewright.ir.launch import MOST_RANKED, Ranking
 from tilewright.ir.ops import Grid
 from tilewright.ir.tile import Axis, Block
 from tilewright.lowering.state import Thread
+
+_UNSORTED = -1  # stays first in the order if nothing is sorted. The count would hold a register throughout every role
 
 
 def _count(thread: Thread, grid: Grid, ranking: Ranking) -> Expr:
@@ -40,6 +42,8 @@ def rank(thread: Thread, grid: Grid, lower_block: Callable[[Thread, Block], None
     write.comment(f"The order of {ranking.axis}, from its longest loop down.")
     write.do("wait_for_predecessor")
     count = _count(thread, grid, ranking)
+    with write.when(call("eq", BOOL, thread.place.index, 0)):
+        write_word(thread, _table(thread, 1, ZERO), expr(_UNSORTED))
 
     @contextmanager
     def each_index() -> Iterator[Expr]:
@@ -68,8 +72,7 @@ def ranked_axis(thread: Thread, grid: Grid) -> Axis | None:
     return grid.items.ranking.axis if grid.items.ranking and thread.launch.memory.ranks is not None else None
 
 
-def look_up_rank(thread: Thread, grid: Grid, tile: Var) -> None:
+def look_up_rank(thread: Thread, tile: Var) -> None:
     """Changes it from a place in the grid's order to the tile that has that place."""
-    assert grid.items.ranking
-    with thread.write.when(less(0, _count(thread, grid, grid.items.ranking))):
+    with thread.write.when(call("ne", BOOL, read_word(thread, "longest", _table(thread, 1, ZERO)), _UNSORTED)):
         thread.write.assign(tile, read_word(thread, "index", _table(thread, 1, tile)))

@@ -69,14 +69,14 @@ def choose_schedule(
     def best(choices: Schedule, order: Callable[[Iterator[Schedule]], Iterable[Schedule]] = iter) -> Schedule:
         listed = ranked(program, target, choices, sizes, location, assume)
         untried = [x for x in order(listed) if _tiling(x) not in map(_tiling, spilled)] if spilled else order(listed)
-        return _first_that_fits(program, target, untried or spilled, location, room, _MOST_TRIALS << len(spilled))
+        return _first_that_fits(program, target, untried, location, room, _MOST_TRIALS << len(spilled))
 
     try:
         return best(constraints)
     except ScheduleError:
-        if spilled:
-            return spilled[-1]
         if not constraints.choices.items() <= _FRUGAL.choices.items():
+            if spilled:
+                return spilled[-1]
             raise
     summary = summarize_kernel(program, target)
     shortest = {x.k.name: least_k(target, kind_of(x.left, x.right)) for x in summary.matmuls if x.is_matrix}
@@ -91,6 +91,8 @@ def choose_schedule(
             return attempt()
         except ScheduleError as error:
             refusals.append(error)
+    if spilled:
+        return spilled[-1]
     refusal = refusals[1]  # of the smallest tiles
     with suppress(ScheduleError):
         if rows := _single_rows(summary):
