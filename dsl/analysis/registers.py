@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from tilewright.analysis.dependences import find_chains
+from tilewright.analysis.early_loads import find_early_loads
 from tilewright.analysis.vectors import global_order, local_width
 from tilewright.core.dtypes import elements_a_word
 from tilewright.core.integers import cdiv
@@ -34,9 +35,17 @@ def estimate_registers(launch: Launch, target: Target) -> int:
     for load in (op for op in looped if isinstance(op, Load) and op.result.axes):
         layout, width = global_order(load, load.result.register_layout)
         total += min(_ADDRESSES, 2 * layout.registers // width)
+    for loop in (loop for loop in body.find(Loop) if loop.unroll > 1):
+        total += 2 * loop.unroll * sum(map(loaded_words, find_early_loads(loop.blocks[0], launch.stored()).loads))
     for ring in launch.rings:
         total += max(sum(op.box.engine.cost(op.box, threads)[1] for op in channel) for channel in ring.channels)
     return total
+
+
+def loaded_words(load: Load) -> int:
+    """The registers that it fills. A word holds only what one access brings."""
+    layout, width = global_order(load, load.result.register_layout.coarsen(load.result.constancy))
+    return layout.registers // min(width, elements_a_word(load.result.dtype))
 
 
 def headroom(launch: Launch, target: Target) -> int:

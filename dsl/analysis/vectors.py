@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from tilewright.analysis.boxes import row_digits, whole
 from tilewright.core.index import ZERO, divides, expr, known
+from tilewright.core.integers import cdiv, power_of_two
 from tilewright.core.layouts import BIT, LANE, REG, WARP, Digit, Layout, packed, take, volume
 from tilewright.ir.ops import Access, Load, Store
 from tilewright.ir.planned_ops import LocalLoad
@@ -198,6 +199,7 @@ def coalesced(
     if not digits:
         return everything
     first = digits[0].axis
+    width = math.gcd(width, power_of_two(cdiv(volume(digits), lanes)))  # a narrower access is better than idle lanes
     # A permuted row scatters neighbours. Keeping eight together lets their source be read in whole words.
     near = [d.stride * d.extent for d in everything.along(first) if d.weight * d.extent <= 8 and width > 1]
     own, rest = take(digits, max(width, together.get(first, 1), *near))

@@ -23,6 +23,7 @@ class Schedule:
     overlap: bool | None = None
     realign: bool | None = None
     stream_k: int | None = None
+    unroll: int | None = None
 
     @classmethod
     def parse(cls, choices: Mapping[str, object], location: Location | None) -> Self:

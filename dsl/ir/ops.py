@@ -169,6 +169,7 @@ class Loop(AlongAxis):
     part: Axis | None = None  # or the grid's axis whose work items do
     share: tuple[Expr, Expr] | None = None  # or where stream-K starts and stops this item's iterations
     is_reversed: bool = False  # it takes its tiles from the last to the first
+    unroll: int = 1  # iterations whose loads are issued together, before those of the group before them run
     pieces: Pieces | None = None  # once it is expanded: the iterations that each of its several blocks takes
 
     def is_well_typed(self) -> bool:

@@ -10,12 +10,11 @@ from typing import Any
 from tilewright.analysis.default_layouts import relabelled
 from tilewright.analysis.dependences import is_chain
 from tilewright.analysis.known_ahead import invariant_scalars
-from tilewright.core.dtypes import BOOL, F32, I32, register_type
+from tilewright.core.dtypes import I32, register_type
 from tilewright.core.index import (
     FALSE,
     TRUE,
     ZERO,
-    Const,
     Expr,
     Var,
     call,
@@ -52,6 +51,8 @@ from tilewright.lowering.rings import advance, channel_of, is_inside, name_slot,
 from tilewright.lowering.rotation import Rotation
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Lazy, Subtile, Tile
+from tilewright.lowering.unrolling import lower_unrolled
+from tilewright.lowering.writer import zero_of
 from tilewright.targets.model import WARP_GROUP
 
 _ORIGINS = "tile_origin", "Where the tiles of a work item start."
@@ -196,8 +197,7 @@ def _grid(thread: Thread, op: ops.Grid) -> None:
 
 
 def _carried(thread: Thread, value: Value, name: str) -> Held:
-    zero = FALSE if value.dtype == BOOL else Const(0.0 if value.dtype == F32 else 0, register_type(value.dtype))
-    return thread.registers(value, value.register_layout, name, zero)
+    return thread.registers(value, value.register_layout, name, zero_of(register_type(value.dtype)))
 
 
 def _carried_name(thread: Thread, loop: Op, position: int) -> str:
@@ -232,6 +232,13 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
         thread.origins[axis] = axis.start + (maximum(last - 1 - tile, 0) if op.is_reversed else tile) * axis.size
         return less(tile, last)
 
+    def run(block: Block, iteration: Expr) -> None:
+        move_to(iteration, 0)
+        lower_block(thread, block)
+
+    if op.unroll > 1:
+        lower_unrolled(thread, op, last, run, partial(_yield, thread, op.blocks[0], carried))
+        return
     rotation = Rotation(thread, op, move_to)
     rotation.begin(first)
     for block, piece in zip(op.blocks, op.pieces.ranges if op.pieces else [Piece(first, last, "")], strict=True):

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import BOOL, F32, DType
 from tilewright.core.errors import Location
 from tilewright.core.index import FALSE, TRUE, ZERO, Const, Expr, Var, expr, linear, terms_of, variables, walk
 from tilewright.ir.instructions import check_signature
@@ -92,6 +92,10 @@ class Writer:
         self.body.append(Declare(array, value, self.location))
         return array
 
+    def zeroed(self, array: Array) -> None:
+        """Declares one that statements already use."""
+        self.body.append(Declare(array, zero_of(array.type), self.location))
+
     def assign(self, target: Var | Element, value: Expr | int) -> None:
         self.body.append(Assign(target, expr(value), self.location))
 
@@ -157,6 +161,10 @@ class Writer:
         yield
         self._scopes.pop()
 
+    def scope(self) -> AbstractContextManager[None]:
+        """Nothing is hoisted out of it."""
+        return self.into(self.body)
+
     @contextmanager
     def unrolled(self, count: int, name: str = "i") -> Iterator[Expr]:
         if count == 1:
@@ -201,6 +209,10 @@ class Writer:
         with self.into(statement.body):
             yield
         self.body.append(statement)
+
+
+def zero_of(type: DType) -> Expr:
+    return FALSE if type == BOOL else Const(0.0 if type == F32 else 0, type)
 
 
 def _defined(statement: Statement) -> tuple[Var, ...]:

@@ -52,6 +52,7 @@ from tilewright.passes.pipeline.place_waits import place_waits
 from tilewright.passes.pipeline.prefetch_tiles import prefetch_tiles
 from tilewright.passes.pipeline.skew_loops import skew_loops
 from tilewright.passes.pipeline.take_turns import take_turns
+from tilewright.passes.pipeline.unroll_loops import unroll_loops
 from tilewright.passes.plan import Plan, start_plan
 from tilewright.passes.tile.accumulate import accumulate
 from tilewright.passes.tile.divide_by_constants import divide_by_constants
@@ -129,6 +130,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         gather_merges,
         coalesce_stores,
         prefetch_tiles,
+        unroll_loops,
         assign_roles,
     ),
     Phase.ALLOCATED: (allocate,),

@@ -42,9 +42,12 @@ _LATENCY = 0.3  # the power by which the time of a matmul by a small matrix fall
 
 
 def candidates(
-    summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int], *, fitted: bool
+    summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int], *, fitted: bool, frugal: bool
 ) -> Iterator[Schedule]:
-    """`fitted` adds tiles that cut these very extents into equal parts, which would cost a build for each size."""
+    """`fitted` adds tiles that cut these very extents into equal parts, which would cost a build for each size.
+
+    `frugal` adds tiles whose only merit is that they need few registers.
+    """
 
     def is_one_row(axis: Axis | None) -> bool:
         sizes = [constraints.tiles.get(x.name, extents[x] + bool(x.bounds)) for x in parts(axis) if x.is_scheduled]
@@ -65,7 +68,7 @@ def candidates(
         constraints.stages or constraints.prepass or constraints.swap or in_cluster or (constraints.stream_k or 1) > 1
     )
     if not matmuls or (not wants_matrix and all(map(suits_threads, matmuls))):
-        return vector_candidates(summary, constraints, extents)
+        return vector_candidates(summary, constraints, extents, frugal=frugal)
     return _for_matmuls(summary, constraints, extents, fitted)
 
 

@@ -64,10 +64,11 @@ def choose_schedule(
     """
     location = location or program.location
     outcome = try_schedule(program, target, spilled[-1], location) if spilled else None
-    room = min(1, outcome[0] * (_AFTER_SPILLING if spilled[1:] else 1)) if isinstance(outcome, tuple) else 1
+    share = outcome[0] if isinstance(outcome, tuple) else 1
+    room = share * _AFTER_SPILLING if spilled[1:] or share > 1 else share
 
     def best(choices: Schedule, order: Callable[[Iterator[Schedule]], Iterable[Schedule]] = iter) -> Schedule:
-        listed = ranked(program, target, choices, sizes, location, assume)
+        listed = ranked(program, target, choices, sizes, location, assume, frugal=bool(spilled))
         untried = [x for x in order(listed) if _tiling(x) not in map(_tiling, spilled)] if spilled else order(listed)
         return _first_that_fits(program, target, untried, location, room, _MOST_TRIALS << len(spilled))
 
@@ -123,12 +124,14 @@ def ranked(
     assume: Assumption | None = None,
     *,
     fitted: bool = False,
+    frugal: bool = False,
 ) -> Iterator[Schedule]:
     """The candidates, best first. `assume` may put other extents in place of the call's."""
     summary = summarize_kernel(program, narrowed(target, constraints, location))
     _check(constraints, summary, location)
     extents = rough_extents(summary.launch.body, sizes)
-    return candidates(summary, constraints, assume(summary, extents) if assume else extents, fitted=fitted)
+    extents = assume(summary, extents) if assume else extents
+    return candidates(summary, constraints, extents, fitted=fitted, frugal=frugal)
 
 
 def _tiling(schedule: Schedule) -> Schedule:

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from tilewright.analysis.axes import axes_in, segments_along
 from tilewright.analysis.default_layouts import followers
 from tilewright.analysis.dependences import is_chain
+from tilewright.analysis.early_loads import EarlyLoads, serial_loops
 from tilewright.analysis.matmuls import Matmul, find_matmuls, orient, summed_sides
 from tilewright.analysis.operands import Operand
 from tilewright.analysis.splits import can_split, fits_cluster, outer_loops, streamed_loop, summing_loop
@@ -87,6 +88,10 @@ class KernelSummary:
         """The loads and stores of tiles of data. Those of scales are too small to count."""
         accesses = self.launch.body.find(Load, Store)
         return [op for op in accesses if op.plane is op.tensor.data and op.accessed_axes]
+
+    @cached_property
+    def serial(self) -> dict[Loop, EarlyLoads]:
+        return serial_loops(self.launch)
 
     @cached_property
     def split_axes(self) -> list[Axis]:

@@ -29,6 +29,8 @@ _SHORT_LOOP = 2  # iterations of the largest block, which take no longer than on
 _MOST_PARTS, _SPLIT_WARPS = 256, 8
 _MERGED_ROW = 128  # elements of a tile's row, where its columns are merged
 _REALIGNED_ROW = 1024  # elements, from which one row keeps a block busy
+_BYTES_IN_FLIGHT = 2**15  # to a multiprocessor
+_MOST_UNROLLED = 32
 _WIDE = 64  # elements along a contiguous axis
 
 
@@ -65,13 +67,16 @@ class _Growth:
         matmuls = {(*op.result.axes, op.axis) for op in body.find(Dot)}
         return {value.axes for value in body.definitions()} | {op.accessed_axes for op in self.accesses} | matmuls
 
-    def largest(self, tiles: _Tiles) -> int:
+    def elements(self, shape: Sequence[Axis], tiles: _Tiles) -> int:
         def size(axis: Axis) -> int:
             if axis.parent:
                 return size(axis.parent) // axis.segment
             return power_of_two(axis.extent.low) if axis.whole else tiles[axis.name]
 
-        return max((math.prod(map(size, shape)) for shape in self.shapes), default=1)
+        return math.prod(map(size, shape))
+
+    def largest(self, tiles: _Tiles) -> int:
+        return max((self.elements(shape, tiles) for shape in self.shapes), default=1)
 
     def blocks(self, tiles: Mapping[str, int]) -> int:
         return math.prod(cdiv(self.extents[axis], tiles.get(axis.name, 1)) for axis in self.dealt)
@@ -81,10 +86,12 @@ class _Growth:
         axes = (loop.axis for loop in self.summary.launch.body.find(Loop))
         return max((cdiv(self.extents[axis], tiles.get(axis.name, 1)) for axis in axes), default=0)
 
+    def block_threads(self, schedule: Schedule) -> int:
+        return (schedule.warps or 1) * self.summary.target.lanes
+
     def threads(self, schedule: Schedule) -> float:
         """To a multiprocessor, before any loop is split."""
-        target = self.summary.target
-        return self.blocks(schedule.tiles) * (schedule.warps or 1) * target.lanes / target.processors
+        return self.blocks(schedule.tiles) * self.block_threads(schedule) / self.summary.target.processors
 
     def grown(self, tiles: _Tiles, names: list[str], elements: int) -> _Tiles:
         """Doubles the smallest of `names` while no tile passes `elements`, nor the chip runs short of blocks."""
@@ -101,9 +108,32 @@ class _Growth:
         return tiles
 
 
-def vector_candidates(summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int]) -> Iterator[Schedule]:
+def vector_candidates(
+    summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int], *, frugal: bool
+) -> Iterator[Schedule]:
+    """`frugal` goes on to shares that are too small to keep memory busy, but better than a spill."""
     growth = _Growth(summary, _for_odd_rows(summary, constraints, extents), extents, summary.grid)
-    schedules = list(_unsplit(growth))
+    for schedule in _tilings(growth, 1 if frugal else _LEAST_SHARE):
+        yield from [schedule] if constraints.unroll else _unrolled(growth, schedule)
+
+
+def _unrolled(growth: _Growth, schedule: Schedule) -> Iterator[Schedule]:
+    """Far enough for a multiprocessor's loads to cover memory's latency; and then less far, for fewer registers."""
+    tiles, count = dict(schedule.tiles), 1
+    blocks = min(growth.threads(schedule) * (schedule.split_k or 1), _BUSY_THREADS) / growth.block_threads(schedule)
+    for loop, parts in growth.summary.serial.items():
+        nbytes = sum(growth.elements(op.result.axes, tiles) * op.result.dtype.bits / 8 for op in parts.loads)
+        most = min(_MOST_UNROLLED, growth.extents[loop.axis] // (2 * (schedule.split_k or 1)))
+        count = max(count, power_of_two(1 + min(most, int(_BYTES_IN_FLIGHT / (blocks * nbytes)))) // 2)
+    while count > 1:
+        yield replace(schedule, unroll=count)
+        count //= 2
+    yield schedule
+
+
+def _tilings(growth: _Growth, least_share: int) -> Iterator[Schedule]:
+    summary, constraints, extents = growth.summary, growth.constraints, growth.extents
+    schedules = list(_unsplit(growth, least_share))
     is_idle = growth.threads(schedules[0]) < _BUSY_THREADS / 2
     while growth.threads(schedules[0]) < _BUSY_THREADS / 2 and (larger := _larger_block(growth, schedules[0])):
         schedules.insert(0, larger)
@@ -155,7 +185,7 @@ def _larger_block(growth: _Growth, schedule: Schedule) -> Schedule | None:
     return replace(schedule, warps=warps, tiles=tiles | {longest: 2 * tiles[longest]}) if is_long else None
 
 
-def _unsplit(growth: _Growth) -> Iterator[Schedule]:
+def _unsplit(growth: _Growth, least_share: int) -> Iterator[Schedule]:
     summary, constraints, extents, target = growth.summary, growth.constraints, growth.extents, growth.summary.target
     streamed = max(growth.accesses, key=lambda op: math.prod(extents[x] for x in op.accessed_axes), default=None)
     along = streamed and streamed.contiguous_axis
@@ -175,7 +205,7 @@ def _unsplit(growth: _Growth) -> Iterator[Schedule]:
     is_packed = len({op.contiguous_axis for op in growth.accesses if op.plane.dtype.bits < 8}) > 1
     share = _PACKED_SHARE if is_packed else _SQUARE_SHARE if is_square else _ROW_SHARE
     share = _SORTED_SHARE if any(op.new.size > share for op in summary.launch.body.find(Sort)) else share
-    while share >= _LEAST_SHARE:
+    while share >= least_share:
         # A loop that one iteration can cover leaves its row in the nearest caches, for a second loop to read again.
         # Larger blocks also merge less often.
         threads = _THREADS * (2 if across_rows or (looped and extents[looped] > _THREADS * share) else 1)
