@@ -10,7 +10,7 @@ from tilewright.core.dtypes import elements_a_word
 from tilewright.core.integers import cdiv
 from tilewright.core.layouts import Layout
 from tilewright.ir.launch import SUBTILE_REGISTERS, Launch
-from tilewright.ir.ops import Constant, Load, Loop
+from tilewright.ir.ops import Access, Constant, Load, Loop
 from tilewright.ir.planned_ops import Await, LocalLoad, LocalStore, Mma, Tallied, TmemLoad
 from tilewright.ir.tile import Block, Op, Value
 from tilewright.targets.model import Target
@@ -36,7 +36,9 @@ def estimate_registers(launch: Launch, target: Target) -> int:
         layout, width = global_order(load, load.result.register_layout)
         total += min(_ADDRESSES, 2 * layout.registers // width)
     for loop in (loop for loop in body.find(Loop) if loop.unroll > 1):
-        total += 2 * loop.unroll * sum(map(loaded_words, find_early_loads(loop.blocks[0], launch.stored()).loads))
+        loads = find_early_loads(loop.blocks[0], launch.stored()).loads
+        total += 2 * loop.unroll * sum(map(loaded_words, loads))
+        total += 2 * loop.unroll * len({op.plane for op in loop.blocks[0].find(Access)})  # each step's offsets
     for ring in launch.rings:
         total += max(sum(op.box.engine.cost(op.box, threads)[1] for op in channel) for channel in ring.channels)
     return total

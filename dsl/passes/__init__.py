@@ -79,6 +79,7 @@ Pass = Callable[[Launch, Plan], None]
 PASSES: dict[Phase, tuple[Pass, ...]] = {
     Phase.TILED: (
         name_whole_axes,
+        simplify,  # so that a tile which is computed twice counts as held
         loop_long_axes,
         expand_formats,
         size_axes,

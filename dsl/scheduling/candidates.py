@@ -75,24 +75,24 @@ def candidates(
 def _for_matmuls(
     summary: KernelSummary, constraints: Schedule, extents: Mapping[Axis, int], fitted: bool
 ) -> Iterator[Schedule]:
-    target = summary.target
+    target, least = summary.target, summary.target.instructions[0]
     stored = {op.contiguous_axis for op in summary.accesses if isinstance(op, Store)}
     written = {axis for op in summary.accesses if isinstance(op, Store) for axis in op.accessed_axes}
 
     timed: list[tuple[float, Shape, bool, Grouping]] = []
     for swap in (False, True) if constraints.swap is None else [constraints.swap]:
         matmuls = summary.oriented[swap]
-        adjacent = matmuls[0].rows if target.instructions[0].acc.of(REG)[0].axis == ROWS else matmuls[0].columns
-        # With about as many results as operands, the threads' work on those is most of it. More warps hide its latency.
+        adjacent = matmuls[0].rows if least.acc.of(REG)[0].axis == ROWS else matmuls[0].columns
+        # With about as many results as operands, the threads' work on those is most of it. More warps hide its latency,
+        # as long as each has rows of its own.
         is_latency_bound = any(x.is_by_small_matrix and written.intersection(parts(x.rows.axis)) for x in matmuls)
         price = 1 if parts(adjacent.axis)[-1] in stored else _NARROW_STORES
         for prepass in _prepasses(summary, matmuls, extents) if constraints.prepass is None else [constraints.prepass]:
             for shape in _shapes(summary, matmuls, prepass, constraints, extents, fitted):
                 groupings = _groupings(summary, shape, constraints, extents)
                 times = estimates(summary, shape, extents, groupings)
-                factor = (
-                    crowding(target, shape) * price * (_LATENCY_WARPS / shape.warps) ** (_LATENCY * is_latency_bound)
-                )
+                apart = min(shape.warps, shape.size(matmuls[0].rows.axis) * least.warps // least.rows or 1)
+                factor = crowding(target, shape) * price * (_LATENCY_WARPS / apart) ** (_LATENCY * is_latency_bound)
                 width = shape.size(matmuls[0].columns.axis)
                 factor *= _FITTED_PRICE if width > _FITTED_SIDE and width % 64 and summary.can_stream else 1
                 timed += [(time.total * factor, shape, swap, x) for time, x in zip(times, groupings, strict=True)]

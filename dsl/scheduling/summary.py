@@ -170,8 +170,8 @@ def _width(load: Load) -> int:
 def summarize_kernel(program: Program, target: Target) -> KernelSummary:
     plan = start_plan(program, target, Schedule(), program.location)
     (launch,) = plan.launches
-    name_whole_axes(launch, plan)
-    loop_long_axes(launch, plan)
+    for step in name_whole_axes, simplify, loop_long_axes:
+        step(launch, plan)
     for axis in (axis for axis in axes_in(launch.body) if axis.is_scheduled):
         axis.size = _STAND_IN_SIZE
     for axis, size in whole_sizes(launch, target).items():

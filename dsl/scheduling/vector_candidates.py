@@ -7,14 +7,16 @@ Where the grid alone would leave the chip short of threads, blocks grow; and lon
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.analysis.odd_rows import find_shifts, odd_accesses
+from tilewright.analysis.vectors import WIDEST_BITS
 from tilewright.core.integers import cdiv, power_of_two
 from tilewright.core.schedule import Schedule
-from tilewright.ir.ops import Access, Dot, Loop, Sort, Store
+from tilewright.ir.ops import Access, Dot, Load, Loop, Map, Sort, Store
 from tilewright.ir.tile import Axis
 from tilewright.scheduling.summary import KernelSummary
 
@@ -28,9 +30,13 @@ _BUSY_THREADS = 1024  # likewise
 _SHORT_LOOP = 2  # iterations of the largest block, which take no longer than one more launch does
 _MOST_PARTS, _SPLIT_WARPS = 256, 8
 _MERGED_ROW = 128  # elements of a tile's row, where its columns are merged
+_STENCIL_ROW = 512
+_LOADED_BITS = 3072  # by a thread at once
 _REALIGNED_ROW = 1024  # elements, from which one row keeps a block busy
 _BYTES_IN_FLIGHT = 2**15  # to a multiprocessor
-_MOST_UNROLLED = 32
+_MOST_UNROLLED = 16
+_SERIAL_LOOP = 8  # iterations, from which a loop over single indices sets the pace
+_SERIAL_BLOCKS, _SERIAL_SHARE = 6, 16  # to a multiprocessor, and to a thread, beside such a loop
 _WIDE = 64  # elements along a contiguous axis
 
 
@@ -67,6 +73,16 @@ class _Growth:
         matmuls = {(*op.result.axes, op.axis) for op in body.find(Dot)}
         return {value.axes for value in body.definitions()} | {op.accessed_axes for op in self.accesses} | matmuls
 
+    @cached_property
+    def is_serial(self) -> bool:
+        """If so, only other warps can hide an iteration's latency. Small blocks spread those over the chip."""
+        return any(self.extents[loop.axis] >= _SERIAL_LOOP for loop in self.summary.serial)
+
+    @cached_property
+    def bits(self) -> int:
+        """Of the widest elements that it accesses."""
+        return max((op.plane.dtype.bits for op in self.accesses), default=32)
+
     def elements(self, shape: Sequence[Axis], tiles: _Tiles) -> int:
         def size(axis: Axis) -> int:
             if axis.parent:
@@ -95,12 +111,14 @@ class _Growth:
 
     def grown(self, tiles: _Tiles, names: list[str], elements: int) -> _Tiles:
         """Doubles the smallest of `names` while no tile passes `elements`, nor the chip runs short of blocks."""
+        target, busy = self.summary.target, _SERIAL_BLOCKS if self.is_serial else _BUSY_BLOCKS
 
         def may_double(name: str) -> bool:
             doubled = tiles | {name: 2 * tiles[name]}
-            is_busy = self.blocks(doubled) >= min(self.blocks(tiles), _BUSY_BLOCKS * self.summary.target.processors)
+            is_busy = self.blocks(doubled) >= min(self.blocks(tiles), busy * target.processors)
             fits = self.largest(doubled) <= max(self.largest(tiles), elements)
-            is_narrow = name in self.inner and tiles[name] < _WIDE
+            is_short = self.largest(tiles) * self.bits < 32 * target.lanes if self.is_serial else tiles[name] < _WIDE
+            is_narrow = name in self.inner and is_short
             return tiles[name] < self.extents[self.free[name]] and fits and (is_busy or is_narrow)
 
         while name := min(filter(may_double, names), key=tiles.__getitem__, default=None):
@@ -200,11 +218,13 @@ def _unsplit(growth: _Growth, least_share: int) -> Iterator[Schedule]:
     merges = [op for op in summary.accesses if isinstance(op, Store) and op.merge and op.accessed_axes]
     across_rows = [op for op in merges if not {*summary.grid} <= {*op.named_axes}]
     merged = {x for op in across_rows for x in op.named_axes if x.name in growth.inner and extents[x] > _MERGED_ROW}
-    first = growth if is_square else replace(growth, extents={**extents, **dict.fromkeys(merged, _MERGED_ROW)})
+    rows = _reused_rows(growth) | dict.fromkeys(merged, _MERGED_ROW)
+    first = growth if is_square else replace(growth, extents={**extents, **rows})
     is_square |= bool(merged)
     is_packed = len({op.contiguous_axis for op in growth.accesses if op.plane.dtype.bits < 8}) > 1
     share = _PACKED_SHARE if is_packed else _SQUARE_SHARE if is_square else _ROW_SHARE
     share = _SORTED_SHARE if any(op.new.size > share for op in summary.launch.body.find(Sort)) else share
+    share = share if is_square else min(share, _loaded_share(growth))
     while share >= least_share:
         # A loop that one iteration can cover leaves its row in the nearest caches, for a second loop to read again.
         # Larger blocks also merge less often.
@@ -214,9 +234,30 @@ def _unsplit(growth: _Growth, least_share: int) -> Iterator[Schedule]:
         tiles, names = growth.least, list(reversed(growth.free))
         for own, order in (first, growth.inner), (first, names), (growth, names):
             tiles = own.grown(tiles, order, warps * target.lanes * share)
-        needed = power_of_two(growth.largest(tiles) // target.lanes)
+        # Any more warps would only repeat the work of others.
+        fewest = min(share, _SERIAL_SHARE if growth.is_serial else WIDEST_BITS // growth.bits if growth.inner else 1)
+        needed = power_of_two(growth.largest(tiles) // (target.lanes * fewest))
         yield replace(constraints, tiles=tiles, warps=constraints.warps or min(warps, needed))
         share //= 2
+
+
+def _reused_rows(growth: _Growth) -> dict[Axis, int]:
+    """Short rows, where a tile of several reads less: a stencil's overlap, and an outer product's share an operand."""
+    body, most = growth.summary.launch.body, max((len(op.accessed_axes) for op in growth.accesses), default=0)
+    is_product = any(len(op.result.axes) > most for op in body.find(Map))
+    shifts = {
+        (op.plane, x.axis, x.offset) for op in growth.accesses for x in op.index if x.axis and x.axis.is_scheduled
+    }
+    counts = Counter((plane, axis) for plane, axis, _ in shifts if axis.name not in growth.inner)
+    longest = _MERGED_ROW if is_product else _STENCIL_ROW if max(counts.values(), default=0) > 2 else None
+    return {x: min(n, longest) for x, n in growth.extents.items() if longest and x.name in growth.inner}
+
+
+def _loaded_share(growth: _Growth) -> int:
+    """A thread issues all of its loads before it computes, so many of them make for a smaller share."""
+    widths = [op.plane.dtype.bits for op in growth.accesses if isinstance(op, Load)] or [1]
+    least = 2 * WIDEST_BITS // min(32, max(widths))
+    return max(least, power_of_two(1 + _LOADED_BITS // sum(widths)) // 2)
 
 
 def _for_sums(growth: _Growth, axis: Axis, bits: int) -> Schedule:

@@ -11,8 +11,8 @@ from tilewright.analysis.matmuls import Sizes, fit_instruction, kind_of
 from tilewright.analysis.operands import Operand
 from tilewright.analysis.whole_sizes import PADDED_SIDE
 from tilewright.core.integers import power_of_two, round_up
-from tilewright.core.layouts import REG
-from tilewright.ir.hardware import ROWS, Kind, MatrixInstruction, Space
+from tilewright.core.layouts import LANE, REG, volume
+from tilewright.ir.hardware import COLUMNS, ROWS, Kind, MatrixInstruction, Space
 from tilewright.ir.ops import Load
 from tilewright.ir.tile import Axis
 from tilewright.ir.tiling import Joint, parts
@@ -129,6 +129,8 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
             work.meets |= (matmul.summed[0] and shape.warps > 1) or (matmul.summed[1] and across > 1)
         elif matmul.loops and ((matmul.summed[0] and down > 1) or (summed[1] and across > 1)):
             work.waiting_cycles += 3 * rates.handoff_cycles + matrix  # the warps meet in every iteration
+        if not matmul.chain and (shuffling := _shuffling_cycles(matmul, shape, one, target)):
+            by_loop[tuple(x for x in matmul.loops if x is not matmul.k)].waiting_cycles += shuffling
         shareable = {x: shape.size(x.axis) * (not is_gathered(x, shape)) for x in (left, right)}
         first = left, rows, across, columns / one.columns, one.unit.a
         second = right, columns, down, rows / one.rows, one.unit.b
@@ -155,6 +157,16 @@ def iteration_work(target: Target, shape: Shape) -> dict[tuple[Axis, ...], Work]
             seen.add(matmul.chain)
             _add_chain(work, matmul.chain, shape, target)
     return by_loop
+
+
+def _shuffling_cycles(matmul: OrientedMatmul, shape: Shape, one: MatrixInstruction, target: Target) -> float:
+    """For the lanes to join their parts of a product's sums along a whole axis. Those along a loop's meet only once."""
+    cycles, elements = 0.0, shape.size(matmul.rows.axis) * shape.size(matmul.columns.axis)
+    for operand, side, is_summed in zip((matmul.rows, matmul.columns), (ROWS, COLUMNS), matmul.summed, strict=True):
+        if is_summed and (lengths := [power_of_two(x.extent.low) for x in parts(operand.axis) if x.whole]):
+            lanes = volume(digit for digit in one.acc.of(LANE) if digit.axis == side)
+            cycles += elements / math.prod(lengths) * lanes * math.log2(lanes) / target.lanes
+    return cycles
 
 
 def _add_chain(work: Work, chain: Chain, shape: Shape, target: Target) -> None:

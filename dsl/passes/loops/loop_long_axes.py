@@ -8,18 +8,23 @@ a size in the schedule, as any other has.
 """
 
 from tilewright.analysis.axes import axes_in
+from tilewright.analysis.whole_sizes import short_rows
+from tilewright.core.integers import power_of_two
 from tilewright.ir.functions import neutral
 from tilewright.ir.launch import Launch
 from tilewright.ir.ops import Elementwise, Load, Loop, Reduce, Source, Store
 from tilewright.ir.rewrite import Builder, Rewriter, clone, remove_dead
 from tilewright.ir.tile import Axis, Block, Op, Value, joined_axes
 from tilewright.passes.plan import Plan
+from tilewright.targets import Target
 
-_LONGEST = 2**15  # 32 elements for each thread of the largest block
+_SHARE, _SPARE = 32, 32  # a thread's elements of each tile, and its registers for all else
+_LONGEST = 2**15  # that share for each thread of the largest block
+_SHORTEST = 2**13  # up to which more warps bring more registers
 
 
 def loop_long_axes(launch: Launch, plan: Plan) -> None:
-    for axis in [axis for axis in axes_in(launch.body) if axis.whole and axis.extent.low > _LONGEST]:
+    for axis in [axis for axis in axes_in(launch.body) if axis.whole and _is_too_long(axis, launch, plan.target)]:
         ops = [op for op in launch.body.walk() if axis in (*joined_axes([*op.operands, *op.results]), *op.named_axes)]
         if not (_are_streamed(ops, launch.body) and all(x.parent is not axis for x in axes_in(launch.body))):
             continue
@@ -27,6 +32,20 @@ def loop_long_axes(launch: Launch, plan: Plan) -> None:
         for sink in (op for op in ops if axis not in joined_axes(op.results)):
             _loop(sink, axis, edit)
         remove_dead(launch.body)
+
+
+def _is_too_long(axis: Axis, launch: Launch, target: Target) -> bool:
+    """Whether the tiles that must outlast a reduction along it would spill, in the block that it calls for."""
+    if not _SHORTEST < axis.extent.low <= _LONGEST:
+        return axis.extent.low > _LONGEST
+    size = power_of_two(axis.extent.low)
+    warps = min(target.warps[-1], size // (_SHARE * target.lanes))
+    live, most = set[Value](), 0
+    for op in reversed(launch.body.walk()):
+        most = max(most, len(live) * (isinstance(op, Reduce) and op.axis is axis))
+        live = live.difference(op.results) | {value for value in op.operands if axis in value.axes}
+    words = most * short_rows(launch).get(axis, size) // (warps * target.lanes)
+    return words + _SPARE > target.register_limit(warps)
 
 
 def _are_streamed(ops: list[Op], body: Block) -> bool:

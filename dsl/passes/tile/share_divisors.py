@@ -2,20 +2,23 @@
 
 A vendor's division branches for each element, and nothing is scheduled across a branch. This one has none, and rounds
 correctly unless a sum or its quotient is under 2^-100, where the sum's own last bit is no better.
+It also serves a quotient that is only quantized, as in `(x / scale[:, None]).to(fp8)`, and changes no bit of that.
 
 Scores that go on to an exponential are only multiplied by the reciprocal, which is as if they were an ulp off. So is an
 exponential whose quotient is only rounded to 16 bits.
 """
 
 from tilewright.analysis.dependences import is_only_rounded, matmul_sums
+from tilewright.core.dtypes import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, I32
 from tilewright.ir.launch import Launch
-from tilewright.ir.ops import Constant, Elementwise, Map, is_map
+from tilewright.ir.ops import Cast, Constant, Elementwise, Map, is_map
 from tilewright.ir.planned_ops import Intrinsic
 from tilewright.ir.rewrite import Builder, Rewriter
-from tilewright.ir.tile import Value
+from tilewright.ir.tile import Block, Op, Value
 from tilewright.passes.plan import Plan
 
 _TAME = 2.0**64  # a divisor within this factor of 1 has a reciprocal that is neither subnormal nor infinite
+_SHORT_RANGED = (F16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E2M1, I32)
 
 
 def share_divisors(launch: Launch, plan: Plan) -> None:
@@ -30,7 +33,7 @@ def share_divisors(launch: Launch, plan: Plan) -> None:
         if is_score or is_weight:
             with edit.replacing(op) as build:
                 _times_reciprocal(x, divisor, edit, build)
-        elif x in sums and plan.target.has_shortcuts:
+        elif (x in sums or _is_flushed(op.result, edit)) and plan.target.has_shortcuts:
             with edit.replacing(op) as build:
                 build.effect(Intrinsic("div", "shared_div"), op.operands)
 
@@ -43,6 +46,17 @@ def _is_exponentiated(value: Value, edit: Rewriter) -> bool:
             return True
         found += [op.result for op in users if op.result not in found]
     return False
+
+
+def _is_flushed(value: Value, edit: Rewriter) -> bool:
+    """Whether it is only rounded, perhaps after a clamp, to types in which anything under 2^-30 is zero."""
+
+    def flushes(op: Op | Block) -> bool:
+        if is_map(op, "min", "max"):
+            return _is_flushed(op.result, edit)
+        return is_map(op, "round") or (isinstance(op, Cast) and op.result.dtype in _SHORT_RANGED)
+
+    return all(map(flushes, edit.users[value]))
 
 
 def _times_reciprocal(x: Value, divisor: Value, edit: Rewriter, build: Builder) -> Value:

@@ -5,7 +5,7 @@ import math
 from tilewright.analysis.axes import axes_in, segments_along
 from tilewright.analysis.matmuls import find_matmuls, fit_instruction, kind_of, orient, sizes_of, summed_sides
 from tilewright.analysis.splits import summing_loop
-from tilewright.analysis.whole_sizes import PADDED_SIDE, whole_sizes
+from tilewright.analysis.whole_sizes import PADDED_SIDE, short_rows, whole_sizes
 from tilewright.core.index import ceil_div
 from tilewright.core.integers import power_of_two
 from tilewright.ir.hardware import Kind
@@ -15,6 +15,7 @@ from tilewright.ir.tile import Axis, Op
 from tilewright.passes.plan import Plan
 
 _LARGEST_TILE = 2**17
+_ROW_SHARE = 32  # elements a thread, of which three quarters are still whole accesses
 
 
 def _size(axis: Axis) -> int:
@@ -62,6 +63,14 @@ def _trim(launch: Launch, plan: Plan) -> None:
                 axis.size = padded[axis]
 
 
+def _trim_rows(launch: Launch, plan: Plan) -> None:
+    """Unless a thread's share is so small that some warps would be left without one."""
+    rows, shapes = short_rows(launch), {value.axes for value in launch.body.definitions()}
+    largest = max((math.prod(map(_size, shape)) for shape in shapes if rows.keys() & shape), default=0)
+    for axis in rows if largest >= _ROW_SHARE * launch.warps * plan.target.lanes else ():
+        axis.size = rows[axis]
+
+
 def size_axes(launch: Launch, plan: Plan) -> None:
     axes, segments = axes_in(launch.body), segments_along(launch.body.walk())
     for axis in axes:
@@ -94,6 +103,7 @@ def size_axes(launch: Launch, plan: Plan) -> None:
             fact = f"A matmul or a segment pads a whole axis that the reshape at {op.location} needs as it is."
             raise plan.refuse(fact, f"Make its extent a multiple of {least.k}, and of every segment's length.")
     _trim(launch, plan)
+    _trim_rows(launch, plan)
     for axis in axes:
         if axis.parent:
             axis.size, axis.extent = axis.parent.size // axis.segment, ceil_div(axis.parent.stop, axis.segment)
