@@ -32,8 +32,8 @@ class Fold(NamedTuple):
         return found if len(found) == len(self.steps) else []
 
 
-def find_folds(loop: Loop) -> list[Fold | None]:
-    """For each carried value, its fold of one step or more, if it is one."""
+def find_folds(loop: Loop, *, nested: bool = False) -> list[Fold | None]:
+    """For each carried value, its fold of one step or more, if it is one. Steps may be in `nested` loops, if so."""
     (body,) = loop.blocks
     users, own = body.users(), set(body.ops)
 
@@ -43,6 +43,13 @@ def find_folds(loop: Loop) -> list[Fold | None]:
             op, *others = users[running] or [body]
             if others or not isinstance(op, Op) or op not in own:
                 return None
+            if nested and isinstance(op, Loop):
+                if not (inner := find_folds(op, nested=True)[position := op.operands.index(running)]):
+                    return None
+                functions.add(inner.function)
+                steps += inner.steps
+                running = op.results[position]
+                continue
             if isinstance(op, Mma) and op.added[:1] == [running]:
                 function, term = "add", None
             elif isinstance(op, Map) and op.function in (*ASSOCIATIVE, *["sub"] * (op.operands[0] is running)):

@@ -44,23 +44,27 @@ Join = Folded | Extremum | Weighted | Chosen
 
 def find_joins(loop: Loop, definitions: dict[Value, Op]) -> list[Join] | None:
     """One for each carried value, if all have one and nothing else in the loop depends on them."""
-    (body,), carried = loop.blocks, set(loop.blocks[0].parameters)
+    (body,), folds = loop.blocks, find_folds(loop, nested=True)
+    carried = {value for value, fold in zip(body.parameters, folds, strict=True) if not fold}
     for op in body.ops:
         used = [x for inner in op.walk() for x in (*inner.operands, *(y for own in inner.blocks for y in own.yields))]
         if carried.intersection(used):
             if op.blocks or op.has_effect:
                 return None
             carried.update(op.results)
+    if any(fold and final in carried for fold, final in zip(folds, body.yields, strict=True)):
+        return None  # as a sum of running maxima is: a part wouldn't know its terms
     finder = _Finder(loop, definitions, carried)
-    found = [Folded(fold.function) if fold else finder.join(i) for i, fold in enumerate(find_folds(loop))]
+    found = [Folded(fold.function) if fold else finder.join(i) for i, fold in enumerate(folds)]
     return [join for join in found if join] if all(found) else None
 
 
 class _Finder:
     def __init__(self, loop: Loop, definitions: dict[Value, Op], carried: set[Value]) -> None:
-        """`carried` are the values that depend on an earlier iteration."""
+        """`carried` are the values that depend on an earlier iteration, other than by a fold."""
         self.loop, (self.body,), self.definitions, self.carried = loop, loop.blocks, definitions, carried
-        self.extrema = {i: own for i in range(len(loop.results)) if (own := self._extremum(i))}
+        positions = (i for i, value in enumerate(self.body.parameters) if value in carried)
+        self.extrema = {i: own for i in positions if (own := self._extremum(i))}
 
     def join(self, position: int) -> Join | None:
         followers = (find(position, i) for i in self.extrema for find in (self._chosen, self._weighted))

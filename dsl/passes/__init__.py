@@ -21,6 +21,7 @@ from tilewright.passes.loops.carry_scans import carry_scans
 from tilewright.passes.loops.deal_iterations import deal_iterations
 from tilewright.passes.loops.loop_long_axes import loop_long_axes
 from tilewright.passes.loops.resolve_bounds import resolve_bounds
+from tilewright.passes.loops.restart_sums import restart_sums
 from tilewright.passes.loops.reverse_passes import reverse_passes
 from tilewright.passes.loops.split_k import split_k
 from tilewright.passes.loops.split_loops import split_loops
@@ -81,6 +82,7 @@ PASSES: dict[Phase, tuple[Pass, ...]] = {
         name_whole_axes,
         simplify,  # so that a tile which is computed twice counts as held
         loop_long_axes,
+        restart_sums,
         expand_formats,
         size_axes,
         resolve_bounds,

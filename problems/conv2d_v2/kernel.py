@@ -37,8 +37,11 @@ def convolve(x: tw.Tensor, w: tw.Tensor, y: tw.Tensor, *, taps: int) -> None:
             y[b, h, s.index * STRIP + i, n] = total
 
 
+# A split would change the order of the sums.
 for arch in "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a":
-    convolve.schedule(arch, h=4, n=64, warps=4)
+    convolve.schedule(arch, h=4, n=64, warps=4, split_k=1)
+for arch in "gfx942", "gfx950", "gfx1200", "gfx1201", "gfx1250":
+    convolve.schedule(arch, split_k=1)
 
 
 def custom_kernel(data: tuple[torch.Tensor, ...]) -> torch.Tensor:

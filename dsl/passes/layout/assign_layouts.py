@@ -11,6 +11,7 @@ from dataclasses import replace
 from tilewright.analysis.axes import segments_along
 from tilewright.analysis.boxes import panelled, whole
 from tilewright.analysis.default_layouts import DefaultLayouts, followers, packed_axis, relabelled
+from tilewright.analysis.folds import find_folds
 from tilewright.analysis.moves import after_slice, after_sort, before_slice, within_warps
 from tilewright.core.dtypes import BOOL, I32
 from tilewright.core.layouts import CTA, MAX_SWIZZLE, REG, Layout, packed, take, volume
@@ -53,6 +54,16 @@ def _takes_most(op: Op) -> bool:
         and op.old is not None
         and 1 <= op.old.size / (op.new.size if op.new else 1) <= _MOST_UNUSED
     )
+
+
+def _reduced_axes(loop: Loop) -> list[tuple[Axis, ...]]:
+    """For each carried value that only gathers reductions, the axes of the tile that is reduced.
+
+    Held as that tile is, it needs no conversion until the loop ends.
+    """
+    reduced = {op.result: op.operands[0].axes for op in loop.blocks[0].find(Reduce)}
+    terms = (fold.steps[0].term if fold else None for fold in find_folds(loop, nested=True))
+    return [reduced.get(term, ()) if term else () for term in terms]
 
 
 class _Assignment:
@@ -180,8 +191,12 @@ class _Assignment:
 
     def place_control(self, op: Op) -> list[Layout]:
         if isinstance(op, Loop):
-            for initial, parameter, result in zip(op.operands, op.blocks[0].parameters, op.results, strict=True):
-                parameter.layout = result.layout = self.natural(parameter.axes, [initial])
+            carried = zip(op.operands, op.blocks[0].parameters, op.results, _reduced_axes(op), strict=True)
+            for initial, parameter, result, axes in carried:
+                if initial in self.rematerialized and {*axes} > {*parameter.axes}:
+                    parameter.layout = result.layout = self.defaults.of(axes).project(parameter.axes)
+                else:
+                    parameter.layout = result.layout = self.natural(parameter.axes, [initial])
         for block in op.blocks:
             self.visit(block)
         for i, result in enumerate(op.results):
