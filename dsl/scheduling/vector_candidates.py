@@ -30,7 +30,7 @@ _BUSY_THREADS = 1024  # likewise
 _SHORT_LOOP = 2  # iterations of the largest block, which take no longer than one more launch does
 _MOST_PARTS, _SPLIT_WARPS = 256, 8
 _MERGED_ROW = 128  # elements of a tile's row, where its columns are merged
-_STENCIL_ROW = 512
+_STORED_ROW = 512  # elements, which still keep memory's pages open
 _LOADED_BITS = 3072  # by a thread at once
 _REALIGNED_ROW = 1024  # elements, from which one row keeps a block busy
 _BYTES_IN_FLIGHT = 2**15  # to a multiprocessor
@@ -243,14 +243,18 @@ def _unsplit(growth: _Growth, least_share: int) -> Iterator[Schedule]:
 
 def _reused_rows(growth: _Growth) -> dict[Axis, int]:
     """Short rows, where a tile of several reads less: a stencil's overlap, and an outer product's share an operand."""
-    body, most = growth.summary.launch.body, max((len(op.accessed_axes) for op in growth.accesses), default=0)
-    is_product = any(len(op.result.axes) > most for op in body.find(Map))
+    body = growth.summary.launch.body
+    rank = max((len(op.result.axes) for op in body.find(Map)), default=0)
+    is_product = all(len(op.result.axes) < rank for op in body.find(Load)) and len(body.find(Load)) > 1
+    is_stored = any(len(op.accessed_axes) >= rank for op in growth.accesses)
     shifts = {
         (op.plane, x.axis, x.offset) for op in growth.accesses for x in op.index if x.axis and x.axis.is_scheduled
     }
     counts = Counter((plane, axis) for plane, axis, _ in shifts if axis.name not in growth.inner)
-    longest = _MERGED_ROW if is_product else _STENCIL_ROW if max(counts.values(), default=0) > 2 else None
-    return {x: min(n, longest) for x, n in growth.extents.items() if longest and x.name in growth.inner}
+    if not is_product and max(counts.values(), default=0) <= 2:
+        return {}
+    longest = _STORED_ROW if is_stored else _MERGED_ROW
+    return {x: min(n, longest) for x, n in growth.extents.items() if x.name in growth.inner}
 
 
 def _loaded_share(growth: _Growth) -> int:

@@ -8,6 +8,7 @@ import tilewright as tw
 
 MOST_STEPS = 400  # tiles times warps, since the simulator takes its time over each
 _WORDS = "stream_k", "prepass", "pair", "cluster", "split_k", "stages", "warps", "engine", "swap", "overlap", "realign"
+_WORDS += ("unroll",)
 
 
 def _draw_plain(rng, draft, target):
@@ -72,6 +73,8 @@ def draw_constraints(draft, target):
         constraints["stream_k"] = rng.choice((2, 3, 7))
     if not (draft.has_matrices or draft.aligned) and rng.random() < 0.4:
         constraints = _with_realigned_rows(rng, draft, constraints)
+    if not draft.has_matrices and rng.random() < 0.5:
+        constraints["unroll"] = rng.choice((2, 3, 4))
     return constraints | {
         axis: constraints[axis] + -constraints[axis] % run for axis, run in draft.runs.items() if axis in constraints
     }

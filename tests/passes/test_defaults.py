@@ -132,3 +132,20 @@ def column_totals(x, totals):
 def test_long_rows_that_are_merged_with_each_other_get_tiles_of_many(columns):
     call = Call(column_totals, [meta(8192, columns), meta(columns, dtype=torch.float32)], None)
     assert call.plan("sm_90a").schedule.tiles["m"] >= 64
+
+
+@tw.kernel
+def reuse(x, y, *, form):
+    for m, n in tw.grid(*y.shape):
+        if form == "a stencil":
+            y[m, n] = x[m.offset(-1), n] + x[m, n] + x[m.offset(1), n]
+        elif form == "an outer product":
+            y[m, n] = x[m, 0][:, None] * x[n, 1][None, :]
+        else:
+            y[m, n] = 2 * x[m, n]
+
+
+@pytest.mark.parametrize(("form", "has_rows"), [("a stencil", True), ("an outer product", True), ("none", False)])
+def test_a_tile_has_several_rows_if_they_share_their_loads(form, has_rows):
+    call = Call(reuse, [meta(8192, 8192), meta(8192, 8192)], None, {"form": form})
+    assert (call.plan("sm_90a").schedule.tiles["m"] >= 4) == has_rows

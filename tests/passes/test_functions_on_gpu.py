@@ -77,6 +77,46 @@ def test_a_shared_division_rounds_correctly_unless_it_is_tiny():
         assert is_within_four_ulp(y, exact).all() and ((y == exact.float()) | is_tiny | exact.isnan()).all()
 
 
+@tw.kernel
+def divide_rows(x, divisors, y):
+    for i in tw.grid(x.shape[0]):
+        y[i, :] = x[i, :] / divisors[i][:, None]
+
+
+SHORT_RANGED = [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32]
+
+
+@pytest.mark.parametrize("dtype", [*SHORT_RANGED, torch.bfloat16, torch.float32], ids=str)
+def test_a_division_is_shared_if_no_tiny_quotient_survives_its_store(dtype):
+    x, divisors = torch.empty(CHUNK // 64, 64, device="meta"), torch.empty(CHUNK // 64, device="meta")
+    arguments = x, divisors, torch.empty_like(x, dtype=dtype)
+    assert ("def shared_div(" in divide_rows.source("sm_90a", *arguments)) == (dtype in SHORT_RANGED)
+    assert divide_rows.build("sm_90a", *arguments).launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", SHORT_RANGED, ids=str)
+def test_that_changes_no_bit_of_the_stored_quotient(dtype):
+    """Both are of any size, subnormal too, and most quotients lie within the type's range."""
+    torch.manual_seed(0)
+    for _ in range(8):
+        divisors = torch.randint(-(2**31), 2**31, (CHUNK // 64,), device="cuda").int().view(torch.float32)
+        divisors[:5] = torch.tensor([0.0, -0.0, torch.inf, 2**-149, 2**127])
+        quotients = (
+            torch.randn(len(divisors), 64, device="cuda") * torch.randn(len(divisors), 64, device="cuda").mul(8).exp2()
+        )
+        quotients[:, 32:] = quotients[:, 32:].bfloat16()  # these come near to ties
+        x = quotients * divisors[:, None]
+        x[:, :4] = torch.tensor([0.0, -0.0, torch.inf, 2**-149])
+        exact = (x.double() / divisors[:, None]).float()
+        if dtype == torch.int32:
+            exact = exact.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1)
+        elif dtype.itemsize == 1:
+            exact = exact.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        divide_rows(x, divisors, y := torch.empty_like(x, dtype=dtype))
+        torch.testing.assert_close(y.double(), exact.to(dtype).double(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_cases_build():
     x, y = (torch.empty(CHUNK, device="meta") for _ in range(2))
     assembly = mapped._plan("sm_90a", [x, y], {"name": "tanh"})[1].compile().assembly

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+import tilewright as tw
 from tilewright.cli.calls import diverted, record
 from tilewright.cli.compare import check
 from tilewright.cli.problem import find_problems
@@ -186,6 +187,17 @@ def test_moe_has_the_leaderboards_twelve_items_and_its_rule_for_weights():
 def test_the_builds_that_are_shortest_of_registers_do_not_spill(name, arch):
     calls = record(PROBLEMS[name], PROBLEMS[name].first_case)
     assert not any(launch.spilled_bytes for call in calls for launch in call.build(arch).launches)
+
+
+def test_latent_decoding_with_128_heads_does_not_spill():
+    calls = record(PROBLEMS["latent_attention"], PROBLEMS["latent_attention"].task.benchmarks[1])
+    assert not any(launch.spilled_bytes for call in calls for launch in call.build("sm_100a").launches)
+
+
+def test_a_default_gives_a_thread_too_little_work_rather_than_spill():
+    _, call = record(PROBLEMS["conv2d_v2"], PROBLEMS["conv2d_v2"].task.benchmarks[1])
+    untiled = tw.kernel(call.kernel.__wrapped__)._with_schedule("sm_86", split_k=1)
+    assert not any(launch.spilled_bytes for launch in call._replace(kernel=untiled).build("sm_86").launches)
 
 
 def test_ptxas_does_not_spill_for_the_sake_of_another_block():
