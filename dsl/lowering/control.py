@@ -28,21 +28,8 @@ from tilewright.ir import ops, planned_ops
 from tilewright.ir.launch import LOAD, REGISTER_MARGIN, SUBTILE_REGISTERS, Launch, Piece
 from tilewright.ir.thread import If
 from tilewright.ir.tile import Axis, Block, Op, Value
-from tilewright.lowering import (
-    collectives,
-    decoding,
-    edges,
-    elementwise,
-    global_memory,
-    mbarriers,
-    merges,
-    moves,
-    picks,
-    scans,
-    shared_memory,
-    shifted_loads,
-    sorts,
-)
+from tilewright.lowering import collectives, decoding, elementwise, mbarriers, moves, picks, scans, sorts
+from tilewright.lowering.access import edges, global_memory, merges, shared_memory, shifted_loads
 from tilewright.lowering.copy import STORERS, loader_of
 from tilewright.lowering.listing import look_up
 from tilewright.lowering.mma import sync, tcgen05, wgmma

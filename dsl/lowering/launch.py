@@ -13,7 +13,8 @@ from tilewright.ir.naming import value_name
 from tilewright.ir.ops import Grid, Store
 from tilewright.ir.planned_ops import ClusterReduce, Mma
 from tilewright.ir.thread import PROCESSORS, Function, Statement, TensorMap
-from tilewright.lowering import mbarriers, merges
+from tilewright.lowering import mbarriers
+from tilewright.lowering.access import merges
 from tilewright.lowering.control import COMPUTATIONS, lower_block, lower_scalars
 from tilewright.lowering.copy import STORERS
 from tilewright.lowering.listing import list_items

@@ -8,7 +8,7 @@ from tilewright.core.dtypes import DType, register_type
 from tilewright.core.index import UNBOUNDED, ZERO, Const, Expr, Var, call, every, expr, less, not_negative, select
 from tilewright.core.layouts import BIT, LANE, REG, Coordinates
 from tilewright.ir.ops import Gather, Slice
-from tilewright.lowering import shared_memory
+from tilewright.lowering.access import shared_memory
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, Tile, moved
 

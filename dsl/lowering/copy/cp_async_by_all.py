@@ -6,8 +6,8 @@ from tilewright.analysis.vectors import global_order
 from tilewright.core.index import ZERO, Expr, every
 from tilewright.core.layouts import BIT
 from tilewright.ir.planned_ops import AsyncLoad
+from tilewright.lowering.access.global_memory import address_of, below, coordinates_of, scaled
 from tilewright.lowering.copy.per_lane import chunk_at, own_byte
-from tilewright.lowering.global_memory import address_of, below, coordinates_of, scaled
 from tilewright.lowering.rings import Aim, corner_address, first_atoms, in_range, is_needed
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Subtile, moved

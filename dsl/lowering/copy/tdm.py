@@ -15,7 +15,7 @@ from tilewright.core.layouts import PADDING_BYTES
 from tilewright.ir.hardware import Box, Staging
 from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.lowering import shared_memory
+from tilewright.lowering.access import shared_memory
 from tilewright.lowering.rings import Aim, corner_address, first_atoms, in_range
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import InShared

@@ -5,7 +5,7 @@ from tilewright.core.dtypes import I32, elements_a_word, register_type
 from tilewright.core.index import TRUE, ZERO, Const, Expr
 from tilewright.core.layouts import Coordinates, Layout
 from tilewright.ir.planned_ops import AsyncLoad
-from tilewright.lowering import global_memory, shared_memory
+from tilewright.lowering.access import global_memory, shared_memory
 from tilewright.lowering.copy.per_lane import chunk_at, own_byte, source_of
 from tilewright.lowering.rings import Aim, is_needed
 from tilewright.lowering.state import Thread

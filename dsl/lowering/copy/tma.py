@@ -28,7 +28,8 @@ from tilewright.ir.ops import Access, Store
 from tilewright.ir.planned_ops import AsyncLoad
 from tilewright.ir.tensors import Plane
 from tilewright.ir.thread import Array, TensorMap
-from tilewright.lowering import mbarriers, picks, shared_memory
+from tilewright.lowering import mbarriers, picks
+from tilewright.lowering.access import shared_memory
 from tilewright.lowering.rings import Aim, first_atoms, first_coordinates, gathered_rows
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, InShared, Subtile, moved

@@ -4,7 +4,7 @@ from tilewright.analysis.vectors import aligned_down, shifted_width
 from tilewright.core.dtypes import I32
 from tilewright.core.index import ZERO, Expr, call, equal, known, narrow, select
 from tilewright.ir.ops import Load
-from tilewright.lowering import global_memory
+from tilewright.lowering.access import global_memory
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held, Subtile, Tile
 

@@ -11,8 +11,8 @@ from tilewright.ir.functions import neutral
 from tilewright.ir.ops import Store
 from tilewright.ir.planned_ops import Tallied, Tally
 from tilewright.ir.thread import Array
+from tilewright.lowering.access.global_memory import address_of, stored_pieces
 from tilewright.lowering.elementwise import widened
-from tilewright.lowering.global_memory import address_of, stored_pieces
 from tilewright.lowering.state import Thread
 from tilewright.lowering.tiles import Held
 
