@@ -42,7 +42,7 @@ def rank(thread: Thread, grid: Grid, lower_block: Callable[[Thread, Block], None
     write.comment(f"The order of {ranking.axis}, from its longest loop down.")
     write.do("wait_for_predecessor")
     count = _count(thread, grid, ranking)
-    with write.when(call("eq", BOOL, thread.place.index, 0)):
+    with write.when(call("eq", BOOL, thread.place.warp, 0)):
         write_word(thread, _table(thread, 1, ZERO), expr(_UNSORTED))
 
     @contextmanager

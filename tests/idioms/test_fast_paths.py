@@ -165,7 +165,7 @@ def test_nothing_divides_by_a_constant(dtype):
 
 
 @pytest.mark.parametrize("arch", ARCHES)
-@pytest.mark.parametrize("make", [lambda: calls.rotate_pairs(999, 128), lambda: calls.normed_rotation(999, 128)])
+@pytest.mark.parametrize("make", [lambda: calls.rotate_pairs(4999, 128), lambda: calls.normed_rotation(4999, 128)])
 def test_pairs_and_halves_stay_in_registers_and_accesses_stay_wide(make, arch):
     call = make()
     assert not call.slow_paths(arch) and not instructions(call, arch, "store_shared")

@@ -13,7 +13,7 @@ ARCHS = ["sm_90a", "sm_100a"]
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_pairs_skip_nan_and_keep_subnormals(dtype, arch):
-    call = calls.largest_magnitudes(dtype, 75)
+    call = calls.largest_magnitudes(dtype, 75, 256)
     assert "= larger_" in call.source(arch)
     call.run(arch)
 

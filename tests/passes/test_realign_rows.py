@@ -28,7 +28,8 @@ def test_any_length_view_and_split_is_right(seed):
 
 @pytest.mark.parametrize("name", ["two passes", "in place", "a whole axis of bytes", "a vector"])
 def test_their_loads_are_wide(name):
-    function, *_ = CALLS[name]().lower("sm_90a").functions
+    tiles = {"in place": {"n": 256}, "a vector": {"i": 256}}.get(name, {})  # enough for every lane of a warp
+    function, *_ = CALLS[name]().lower("sm_90a", **tiles).functions
     steps = (step for step in statements(function.body) if isinstance(step, Instruction))
     assert 16 in [step.attrs["nbytes"] for step in steps if step.name == "load_global"]
 
