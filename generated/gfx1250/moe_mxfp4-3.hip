@@ -80,12 +80,6 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 4; ++i) words[i] = chunk[i];
 }
 
-DEVICE void load_global_8_i32(int *words, long address, bool valid) {
-    using Chunk = Vector<int, 2>;
-    Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 2; ++i) words[i] = chunk[i];
-}
-
 // A box of 8 rows by 512 elements, clipped to the height and the width.
 DEVICE void tdm_load_4_512_columns_8_rows(
     char *lds, int shared, long address, unsigned width, unsigned height, long stride
@@ -124,13 +118,6 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
     using Chunk = Vector<int, 4>;
     Chunk chunk;
     for (int i = 0; i < 4; ++i) chunk[i] = words[i];
-    *(SHARED Chunk *)(lds + address) = chunk;
-}
-
-DEVICE void store_shared_8_i32(char *lds, int address, const int *words) {
-    using Chunk = Vector<int, 2>;
-    Chunk chunk;
-    for (int i = 0; i < 2; ++i) chunk[i] = words[i];
     *(SHARED Chunk *)(lds + address) = chunk;
 }
 
@@ -408,7 +395,7 @@ extern "C" KERNEL(128) void up_kernel(
             int current = 0;
             int free = 2 * X_SLOT_BYTES;
             int x_next[4] = {};
-            int x_scales_next[2] = {};
+            int x_scales_next[1] = {};
 
             // > experts.py:74: rows = x[tokens[m], k]
             if (k_iterations > 0) {
@@ -431,17 +418,14 @@ extern "C" KERNEL(128) void up_kernel(
             }
             if (k_iterations > 0) {
                 int tokens_tile[1];
-                load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
-                int x_scales_2[2];
-                load_global_8_i32(
+                load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane >> 1)), m_stop - m0 - (lane >> 1) > 0);
+                int x_scales_2[1];
+                load_global_4_i32(
                     x_scales_2,
-                    x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)),
-                    ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane & 15) > 0)
+                    x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)) + long(4 * (lane & 1)),
+                    ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane >> 1) > 0)
                 );
-                #pragma unroll
-                for (int i = 0; i < 2; ++i) {
-                    x_scales_next[i] = x_scales_2[i];
-                }
+                x_scales_next[0] = x_scales_2[0];
             }
 
             // > experts.py:73: for k in tw.loop(x.shape[1]):
@@ -507,7 +491,7 @@ extern "C" KERNEL(128) void up_kernel(
             for (int k = 0; k < k_iterations; ++k) {
                 store_shared_16_i32(lds, shared + current + 544 * warp + 16 * lane + 16 * (lane >> 4), x_next);
                 if (warp == 0) {
-                    store_shared_8_i32(lds, shared + current + 8 * (lane & 15) + X_SCALES_IN_SLOT, x_scales_next);
+                    store_shared_4_i32(lds, shared + current + 4 * lane + X_SCALES_IN_SLOT, x_scales_next);
                 }
 
                 // > experts.py:74: rows = x[tokens[m], k]
@@ -532,17 +516,15 @@ extern "C" KERNEL(128) void up_kernel(
                 }
                 if (k + 1 < k_iterations) {
                     int tokens_tile[1];
-                    load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
-                    int x_scales_2[2];
-                    load_global_8_i32(
+                    load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane >> 1)), m_stop - m0 - (lane >> 1) > 0);
+                    int x_scales_2[1];
+                    load_global_4_i32(
                         x_scales_2,
-                        x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)) + long(8 * k) + 8,
-                        ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane & 15) > 0)
+                        x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)) + long(8 * k + 4 * (lane & 1))
+                        + 8,
+                        ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane >> 1) > 0)
                     );
-                    #pragma unroll
-                    for (int i = 0; i < 2; ++i) {
-                        x_scales_next[i] = x_scales_2[i];
-                    }
+                    x_scales_next[0] = x_scales_2[0];
                 }
 
                 // > experts.py:73: for k in tw.loop(x.shape[1]):

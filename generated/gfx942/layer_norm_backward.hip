@@ -18,10 +18,10 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
-    using Chunk = Vector<float, 4>;
+DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
+    using Chunk = Vector<float, 1>;
     Chunk chunk;
-    for (int i = 0; i < 4; ++i) chunk[i] = words[i];
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
@@ -38,18 +38,12 @@ extern "C" KERNEL(64) void clear_kernel(long dw, long db) {
     int n0 = 64 * item;
 
     // > kernel.py:11: dw[n] = db[n] = 0
-    bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
-    float dw_out[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        dw_out[i] = 0.0f;
-    }
-    store_global_16_f32(dw + 4 * long(n0 + 4 * (lane & 15)), dw_out, is_owner);
-    bool is_owner_2 = (lane - (lane & 15) == 0) & (warp == 0);
-    float db_out[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        db_out[i] = 0.0f;
-    }
-    store_global_16_f32(db + 4 * long(n0 + 4 * (lane & 15)), db_out, is_owner_2);
+    bool is_owner = warp == 0;
+    float dw_out[1];
+    dw_out[0] = 0.0f;
+    store_global_4_f32(dw + 4 * long(n0 + lane), dw_out, is_owner);
+    bool is_owner_2 = warp == 0;
+    float db_out[1];
+    db_out[0] = 0.0f;
+    store_global_4_f32(db + 4 * long(n0 + lane), db_out, is_owner_2);
 }

@@ -18,10 +18,10 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE void load_global_16_i32(int *words, long address, bool valid) {
-    using Chunk = Vector<int, 4>;
+DEVICE void load_global_4_i32(int *words, long address, bool valid) {
+    using Chunk = Vector<int, 1>;
     Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 4; ++i) words[i] = chunk[i];
+    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
 DEVICE float widen_bf16(unsigned word) {
@@ -62,8 +62,8 @@ template <class... Floats> DEVICE int pack_e2m1(Floats... values) {
     return word;
 }
 
-DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
-    using Chunk = Vector<int, 1>;
+DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
+    using Chunk = Vector<unsigned char, 1>;
     Chunk chunk;
     for (int i = 0; i < 1; ++i) chunk[i] = words[i];
     if (valid) *(GLOBAL Chunk *)address = chunk;
@@ -74,13 +74,6 @@ DEVICE int pack_e8m0(float low, float high) {
 }
 
 DEVICE float if_finite_f32(float x, float y) { return __builtin_fmaf(y, -0.0f, x); }
-
-DEVICE void store_global_1_i32(long address, const int *words, bool valid) {
-    using Chunk = Vector<unsigned char, 1>;
-    Chunk chunk;
-    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
-    if (valid) *(GLOBAL Chunk *)address = chunk;
-}
 
 // ---- Kernels ----
 
@@ -101,21 +94,21 @@ extern "C" KERNEL(64) void quantize_kernel(
     int m0 = rest;
 
     // > kernel.py:13: q[m, k] = x[m, k]
-    float x_f32[8];
-    int x_tile[4];
-    load_global_16_i32(x_tile, x + long(m0) * int(x_stride0) + 2 * long(k0 + 8 * (lane & 7)), true);
+    float x_f32[2];
+    int x_tile[1];
+    load_global_4_i32(x_tile, x + long(m0) * int(x_stride0) + 2 * long(k0 + 2 * (lane & 31)), true);
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        x_f32[i] = widen_bf16(x_tile[i / 2] >> (16 * (i % 2)));
+    for (int i = 0; i < 2; ++i) {
+        x_f32[i] = widen_bf16(x_tile[0] >> (16 * i));
     }
     float block_max[1];
     for (auto &block_max__ : block_max) block_max__ = (-__builtin_inff());
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 2; ++i) {
         block_max[0] = max_nan_f32(block_max[0], __builtin_fabsf(x_f32[i]));
     }
     #pragma unroll
-    for (int step = 0; step < 2; ++step) {
+    for (int step = 0; step < 4; ++step) {
         float other[1];
         shuffle_xor_f32(other[0], block_max[0], 1 << step);
         block_max[0] = max_nan_f32(block_max[0], other[0]);
@@ -128,7 +121,7 @@ extern "C" KERNEL(64) void quantize_kernel(
         )
         << int(23)
     );
-    bool is_owner = (lane - (lane & 7) == 0) & (warp == 0);
+    bool is_owner = (lane - (lane & 31) == 0) & (warp == 0);
     int exponent_field_difference[1];
     exponent_field_difference[0] = sub_i32(int(0x7F000000), exponent_field[0]);
     int exponent_field_max[1];
@@ -136,15 +129,12 @@ extern "C" KERNEL(64) void quantize_kernel(
     float multiplier[1];
     multiplier[0] = bit_cast<float>(exponent_field_max[0]);
     int q_out[1];
-    q_out[0] = pack_e2m1(
-        x_f32[0] * multiplier[0], x_f32[1] * multiplier[0], x_f32[2] * multiplier[0], x_f32[3] * multiplier[0],
-        x_f32[4] * multiplier[0], x_f32[5] * multiplier[0], x_f32[6] * multiplier[0], x_f32[7] * multiplier[0]
-    );
-    store_global_4_i32(q + long(m0) * int(q_stride0) + long((k0 >> 1) + 4 * (lane & 7)), q_out, is_owner);
-    bool is_owner_2 = (lane - 4 * ((lane >> 2) & 1) == 0) & (warp == 0);
+    q_out[0] = pack_e2m1(x_f32[0] * multiplier[0], x_f32[1] * multiplier[0], 0.0f, 0.0f, 0.0f, 0.0f, 0.0f, 0.0f);
+    store_global_1_i32(q + long(m0) * int(q_stride0) + long((k0 >> 1) + (lane & 31)), q_out, is_owner);
+    bool is_owner_2 = (lane - 16 * ((lane >> 4) & 1) == 0) & (warp == 0);
     int q_scales_out[1];
     q_scales_out[0] = pack_e8m0(if_finite_f32(bit_cast<float>(exponent_field[0]), block_max[0]), 0.0f);
     store_global_1_i32(
-        q_scales + long(m0) * int(q_scales_stride0) + long((k0 >> 5) + ((lane >> 2) & 1)), q_scales_out, is_owner_2
+        q_scales + long(m0) * int(q_scales_stride0) + long((k0 >> 5) + ((lane >> 4) & 1)), q_scales_out, is_owner_2
     );
 }

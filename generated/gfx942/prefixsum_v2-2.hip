@@ -18,10 +18,10 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE void load_global_16_f32(float *words, long address, bool valid) {
-    using Chunk = Vector<float, 4>;
+DEVICE void load_global_4_f32(float *words, long address, bool valid) {
+    using Chunk = Vector<float, 1>;
     Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 4; ++i) words[i] = chunk[i];
+    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
 // Within 16 lanes, an operand can come from another lane with no trip through LDS.
@@ -38,10 +38,10 @@ DEVICE void shuffle_xor_f32(float &result, float value, int mask) {
     result = bit_cast<float>(words);
 }
 
-DEVICE void store_global_16_f32(long address, const float *words, bool valid) {
-    using Chunk = Vector<float, 4>;
+DEVICE void store_global_4_f32(long address, const float *words, bool valid) {
+    using Chunk = Vector<float, 1>;
     Chunk chunk;
-    for (int i = 0; i < 4; ++i) chunk[i] = words[i];
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
@@ -58,39 +58,27 @@ extern "C" KERNEL(64) void running_totals_kernel(int totals_shape0, long totals,
     #pragma nounroll
     for (int c = 0; c < c_iterations; ++c) {
         // > kernel.py:20: running[c] = totals[c].cumsum(0)
-        float totals_tile[4];
-        load_global_16_f32(totals_tile, totals + 4 * long(64 * c + 4 * (lane & 15)), true);
-        float sums[4];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            sums[i] = totals_tile[i];
-        }
-        float total[1];
-        #pragma unroll
-        for (int j = 0; j < 3; ++j) {
-            sums[j + 1] = sums[j] + sums[j + 1];
-        }
-        total[0] = sums[3];
+        float totals_tile[1];
+        load_global_4_f32(totals_tile, totals + 4 * long(64 * c + lane), true);
+        float sums[1];
+        sums[0] = totals_tile[0];
         float before[1] = {};
-        float total_2[1] = {};
-        total_2[0] = total[0];
+        float total[1] = {};
+        total[0] = sums[0];
         #pragma unroll
-        for (int step = 0; step < 4; ++step) {
+        for (int step = 0; step < 6; ++step) {
             float other[1];
-            shuffle_xor_f32(other[0], total_2[0], 1 << step);
+            shuffle_xor_f32(other[0], total[0], 1 << step);
             before[0] = ((lane & (1 << step)) != 0) ? (other[0] + before[0]) : before[0];
-            total_2[0] = total_2[0] + other[0];
+            total[0] = total[0] + other[0];
         }
         float running_3[1];
-        running_3[0] = total_2[0];
+        running_3[0] = total[0];
         running_3[0] = running_3[0] + running_2[0];
         before[0] = before[0] + running_2[0];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            sums[i] = sums[i] + before[0];
-        }
-        bool is_owner = (lane - (lane & 15) == 0) & (warp == 0);
-        store_global_16_f32(running + 4 * long(64 * c + 4 * (lane & 15)), sums, is_owner);
+        sums[0] = sums[0] + before[0];
+        bool is_owner = warp == 0;
+        store_global_4_f32(running + 4 * long(64 * c + lane), sums, is_owner);
 
         // > kernel.py:19: for c in tw.loop(*totals.shape):
         running_2[0] = running_3[0];

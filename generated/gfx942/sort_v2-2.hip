@@ -36,13 +36,6 @@ DEVICE void load_global_4_i32(int *words, long address, bool valid) {
     for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
-DEVICE void store_global_16_i32(long address, const int *words, bool valid) {
-    using Chunk = Vector<int, 4>;
-    Chunk chunk;
-    for (int i = 0; i < 4; ++i) chunk[i] = words[i];
-    if (valid) *(GLOBAL Chunk *)address = chunk;
-}
-
 DEVICE void store_global_4_i32(long address, const int *words, bool valid) {
     using Chunk = Vector<int, 1>;
     Chunk chunk;
@@ -65,152 +58,74 @@ extern "C" KERNEL(64) void find_cuts_kernel(
     int c0 = 32 * item;
 
     // > kernel.py:38: before = c.index * CHUNK % (2 * run)
-    int c_scaled[4];
-    int c_first = c0 + 4 * (lane & 7);
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        c_scaled[i] = mul_i32(c_first + i, int(4096));
-    }
+    int c_scaled[1];
+    c_scaled[0] = mul_i32(c0 + (lane & 31), int(4096));
     int run_scaled = mul_i32(int(2), run);
-    int before[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        before[i] = mod_i32(c_scaled[i], run_scaled);
-    }
+    int before[1];
+    before[0] = mod_i32(c_scaled[0], run_scaled);
 
     // > kernel.py:39: left, count = c.index * CHUNK - before, before + CHUNK
-    int left[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        left[i] = sub_i32(c_scaled[i], before[i]);
-    }
-    int count[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        count[i] = add_i32(before[i], int(4096));
-    }
+    int left[1];
+    left[0] = sub_i32(c_scaled[0], before[0]);
+    int count[1];
+    count[0] = add_i32(before[0], int(4096));
 
     // > kernel.py:40: low, high = tw.maximum(count - run, 0), tw.minimum(count, run)
-    int low[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        low[i] = max_i32(sub_i32(count[i], run), int(0));
-    }
-    int high[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        high[i] = min_i32(count[i], run);
-    }
+    int low[1];
+    low[0] = max_i32(sub_i32(count[0], run), int(0));
+    int high[1];
+    high[0] = min_i32(count[0], run);
 
     // > kernel.py:41: for _ in tw.loop(tw.each(steps)):
     #pragma nounroll
     for (int x = 0; x < steps; ++x) {
         // > kernel.py:42: middle = (low + high) >> 1
-        int middle[4];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            middle[i] = add_i32(low[i], high[i]) >> int(1);
-        }
+        int middle[1];
+        middle[0] = add_i32(low[0], high[0]) >> int(1);
 
         // > kernel.py:43: is_taken = key_at(keys, left + middle) <= key_at(keys, left + run + count - 1 - middle)
-        bool is_taken[4];
-        int left_sum[4];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            left_sum[i] = add_i32(left[i], middle[i]);
-        }
+        bool is_taken[1];
+        int left_sum[1];
+        left_sum[0] = add_i32(left[0], middle[0]);
 
         // > kernel.py:23: return tw.where(at < keys.shape[0], keys[at], GREATEST)
-        int keys_tile[4];
-        int c_left = cuts_shape0 - c0 - 4 * (lane & 7);
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            load_global_4_i32(
-                &keys_tile[i],
-                keys + 4 * long(left_sum[i]),
-                ((left_sum[i] >= 0) & (left_sum[i] < keys_shape0)) & (i < c_left)
-            );
-        }
+        int keys_tile[1];
+        load_global_4_i32(
+            keys_tile,
+            keys + 4 * long(left_sum[0]),
+            ((left_sum[0] >= 0) & (left_sum[0] < keys_shape0)) & (cuts_shape0 - c0 - (lane & 31) > 0)
+        );
 
         // > kernel.py:43: is_taken = key_at(keys, left + middle) <= key_at(keys, left + run + count - 1 - middle)
-        int middle_difference[4];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            middle_difference[i] = sub_i32(sub_i32(add_i32(add_i32(left[i], run), count[i]), int(1)), middle[i]);
-        }
+        int middle_difference[1];
+        middle_difference[0] = sub_i32(sub_i32(add_i32(add_i32(left[0], run), count[0]), int(1)), middle[0]);
 
         // > kernel.py:23: return tw.where(at < keys.shape[0], keys[at], GREATEST)
-        int keys_tile_2[4];
-        int c_left_2 = cuts_shape0 - c0 - 4 * (lane & 7);
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            load_global_4_i32(
-                &keys_tile_2[i],
-                keys + 4 * long(middle_difference[i]),
-                ((middle_difference[i] >= 0) & (middle_difference[i] < keys_shape0)) & (i < c_left_2)
-            );
-        }
+        int keys_tile_2[1];
+        load_global_4_i32(
+            keys_tile_2,
+            keys + 4 * long(middle_difference[0]),
+            ((middle_difference[0] >= 0) & (middle_difference[0] < keys_shape0)) & (cuts_shape0 - c0 - (lane & 31) > 0)
+        );
 
         // > kernel.py:43: is_taken = key_at(keys, left + middle) <= key_at(keys, left + run + count - 1 - middle)
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            is_taken[i] = (
-                ((left_sum[i] < keys_shape0) ? keys_tile[i] : int(0x7FFFFFFF))
-                <= ((middle_difference[i] < keys_shape0) ? keys_tile_2[i] : int(0x7FFFFFFF))
-            );
-        }
+        is_taken[0] = (
+            ((left_sum[0] < keys_shape0) ? keys_tile[0] : int(0x7FFFFFFF))
+            <= ((middle_difference[0] < keys_shape0) ? keys_tile_2[0] : int(0x7FFFFFFF))
+        );
 
         // > kernel.py:44: low, high = tw.where(is_taken & (low < high), middle + 1, low), tw.where(is_taken, high,  ...
-        int low_2[4];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            low_2[i] = (is_taken[i] & (low[i] < high[i])) ? add_i32(middle[i], int(1)) : low[i];
-        }
-        int high_2[4];
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            high_2[i] = is_taken[i] ? high[i] : middle[i];
-        }
+        int low_2[1];
+        low_2[0] = (is_taken[0] & (low[0] < high[0])) ? add_i32(middle[0], int(1)) : low[0];
+        int high_2[1];
+        high_2[0] = is_taken[0] ? high[0] : middle[0];
 
         // > kernel.py:41: for _ in tw.loop(tw.each(steps)):
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            low[i] = low_2[i];
-        }
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            high[i] = high_2[i];
-        }
+        low[0] = low_2[0];
+        high[0] = high_2[0];
     }
 
     // > kernel.py:45: cuts[c] = low
-    bool is_owner = (lane - (lane & 7) == 0) & (warp == 0);
-    bool is_whole = (
-        (cuts_shape0 - c0 - 4 * (lane & 7) > 0)
-        & ((cuts_shape0 - c0 - 4 * (lane & 7) > 0) & (cuts_shape0 - c0 - 4 * (lane & 7) > 3))
-    );
-    store_global_16_i32(cuts + 4 * long(c0 + 4 * (lane & 7)), low, is_owner & is_whole);
-    if (!((cuts_shape0 - c0 > 0) & (cuts_shape0 - c0 > 31))) {
-        bool is_partial = is_owner & (!is_whole);
-        int element[1];
-        for (auto &element__ : element) element__ = low[0];
-        store_global_4_i32(
-            cuts + 4 * long(c0 + 4 * (lane & 7)), element, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 0)
-        );
-        int element_2[1];
-        for (auto &element_2__ : element_2) element_2__ = low[1];
-        store_global_4_i32(
-            cuts + 4 * long(c0 + 4 * (lane & 7)) + 4, element_2, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 1)
-        );
-        int element_3[1];
-        for (auto &element_3__ : element_3) element_3__ = low[2];
-        store_global_4_i32(
-            cuts + 4 * long(c0 + 4 * (lane & 7)) + 8, element_3, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 2)
-        );
-        int element_4[1];
-        for (auto &element_4__ : element_4) element_4__ = low[3];
-        store_global_4_i32(
-            cuts + 4 * long(c0 + 4 * (lane & 7)) + 12, element_4, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 3)
-        );
-    }
+    bool is_owner = (lane - (lane & 31) == 0) & (warp == 0);
+    store_global_4_i32(cuts + 4 * long(c0 + (lane & 31)), low, (cuts_shape0 - c0 - (lane & 31) > 0) & is_owner);
 }

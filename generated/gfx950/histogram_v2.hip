@@ -18,10 +18,10 @@ template <class To, class From> DEVICE To bit_cast(From value) { return __builti
 
 // ---- Instructions ----
 
-DEVICE void store_global_16_i64(long address, const long *words, bool valid) {
-    using Chunk = Vector<long, 2>;
+DEVICE void store_global_8_i64(long address, const long *words, bool valid) {
+    using Chunk = Vector<long, 1>;
     Chunk chunk;
-    for (int i = 0; i < 2; ++i) chunk[i] = words[i];
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
     if (valid) *(GLOBAL Chunk *)address = chunk;
 }
 
@@ -38,11 +38,8 @@ extern "C" KERNEL(64) void clear_kernel(long counts) {
     int n0 = 64 * item;
 
     // > kernel.py:11: counts[n] = 0
-    bool is_owner = (lane - (lane & 31) == 0) & (warp == 0);
-    long counts_out[2];
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        counts_out[i] = long(0);
-    }
-    store_global_16_i64(counts + 8 * long(n0 + 2 * (lane & 31)), counts_out, is_owner);
+    bool is_owner = warp == 0;
+    long counts_out[1];
+    counts_out[0] = long(0);
+    store_global_8_i64(counts + 8 * long(n0 + lane), counts_out, is_owner);
 }

@@ -38,10 +38,10 @@ DEVICE void load_global_16_i32(int *words, long address, bool valid) {
 
 DEVICE int mul_i32(int x, int y) { return (unsigned int)x * y; }
 
-DEVICE void load_global_8_i32(int *words, long address, bool valid) {
-    using Chunk = Vector<int, 2>;
+DEVICE void load_global_2_i32(int *words, long address, bool valid) {
+    using Chunk = Vector<unsigned short, 1>;
     Chunk chunk = valid ? *(GLOBAL Chunk *)address : Chunk{};
-    for (int i = 0; i < 2; ++i) words[i] = chunk[i];
+    for (int i = 0; i < 1; ++i) words[i] = chunk[i];
 }
 
 // Lane l's bytes land at destination + 16 * l. An offset past the limit gives zeros.
@@ -77,10 +77,10 @@ DEVICE void store_shared_16_i32(char *lds, int address, const int *words) {
     *(SHARED Chunk *)(lds + address) = chunk;
 }
 
-DEVICE void store_shared_8_i32(char *lds, int address, const int *words) {
-    using Chunk = Vector<int, 2>;
+DEVICE void store_shared_2_i32(char *lds, int address, const int *words) {
+    using Chunk = Vector<unsigned short, 1>;
     Chunk chunk;
-    for (int i = 0; i < 2; ++i) chunk[i] = words[i];
+    for (int i = 0; i < 1; ++i) chunk[i] = words[i];
     *(SHARED Chunk *)(lds + address) = chunk;
 }
 
@@ -258,7 +258,7 @@ extern "C" KERNEL(256) void up_kernel(
             int current = 0;
             int free = X_SLOT_BYTES;
             int x_next[4] = {};
-            int x_scales_next[2] = {};
+            int x_scales_next[1] = {};
 
             // > experts.py:74: rows = x[tokens[m], k]
             if (k_iterations > 0) {
@@ -282,17 +282,14 @@ extern "C" KERNEL(256) void up_kernel(
             }
             if (k_iterations > 0) {
                 int tokens_tile[1];
-                load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
-                int x_scales_2[2];
-                load_global_8_i32(
+                load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane >> 2)), m_stop - m0 - (lane >> 2) > 0);
+                int x_scales_2[1];
+                load_global_2_i32(
                     x_scales_2,
-                    x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)),
-                    ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane & 15) > 0)
+                    x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)) + long(2 * (lane & 3)),
+                    ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane >> 2) > 0)
                 );
-                #pragma unroll
-                for (int i = 0; i < 2; ++i) {
-                    x_scales_next[i] = x_scales_2[i];
-                }
+                x_scales_next[0] = x_scales_2[0];
             }
 
             // > experts.py:73: for k in tw.loop(x.shape[1]):
@@ -362,7 +359,7 @@ extern "C" KERNEL(256) void up_kernel(
                     );
                 }
                 if (warp == 0) {
-                    store_shared_8_i32(lds, shared + current + 8 * (lane & 15) + X_SCALES_IN_SLOT, x_scales_next);
+                    store_shared_2_i32(lds, shared + current + 2 * lane + X_SCALES_IN_SLOT, x_scales_next);
                 }
 
                 // > experts.py:74: rows = x[tokens[m], k]
@@ -387,17 +384,15 @@ extern "C" KERNEL(256) void up_kernel(
                 }
                 if (k + 1 < k_iterations) {
                     int tokens_tile[1];
-                    load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane & 15)), m_stop - m0 - (lane & 15) > 0);
-                    int x_scales_2[2];
-                    load_global_8_i32(
+                    load_global_4_i32(tokens_tile, tokens + 4 * long(m0 + (lane >> 2)), m_stop - m0 - (lane >> 2) > 0);
+                    int x_scales_2[1];
+                    load_global_2_i32(
                         x_scales_2,
-                        x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)) + long(8 * k) + 8,
-                        ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane & 15) > 0)
+                        x_scales + mul_i32(long(tokens_tile[0]), int(x_scales_stride0)) + long(8 * k + 2 * (lane & 3))
+                        + 8,
+                        ((tokens_tile[0] >= 0) & (tokens_tile[0] < x_shape0)) & (m_stop - m0 - (lane >> 2) > 0)
                     );
-                    #pragma unroll
-                    for (int i = 0; i < 2; ++i) {
-                        x_scales_next[i] = x_scales_2[i];
-                    }
+                    x_scales_next[0] = x_scales_2[0];
                 }
 
                 // > experts.py:73: for k in tw.loop(x.shape[1]):

@@ -57,10 +57,6 @@ def select_i32(condition, x, y):
     return Int32(cutlass.select_(Boolean(condition), Int32(x), Int32(y)))
 
 
-def store_global_16_i32(address, words, valid):
-    ptx("@$1 st.global.v4.b32 [$0], {$2, $3, $4, $5};", address, valid, *words)
-
-
 def store_global_4_i32(address, words, valid):
     ptx("@$1 st.global.b32 [$0], $2;", address, valid, *words)
 
@@ -85,89 +81,58 @@ def find_cuts_kernel(keys_shape0: Int32, keys: Int64, cuts_shape0: Int32, cuts: 
     c0 = 32 * item
 
     # > kernel.py:38: before = c.index * CHUNK % (2 * run)
-    c_first = c0 + 4 * (lane & 7)
-    c_scaled = [(c_first + i) * Int32(4096) for i in range(4)]
+    c_scaled = (c0 + lane) * Int32(4096)
     run_scaled = Int32(2) * run
-    before = [mod_i32(c_scaled[i], run_scaled) for i in range(4)]
+    before = mod_i32(c_scaled, run_scaled)
 
     # > kernel.py:39: left, count = c.index * CHUNK - before, before + CHUNK
-    left = [c_scaled[i] - before[i] for i in range(4)]
-    count = [before[i] + Int32(4096) for i in range(4)]
+    left = c_scaled - before
+    count = before + Int32(4096)
 
     # > kernel.py:40: low, high = tw.maximum(count - run, 0), tw.minimum(count, run)
-    low = [cutlass.max(count[i] - run, Int32(0)) for i in range(4)]
-    high = [cutlass.min(count[i], run) for i in range(4)]
+    low = [None] * 1
+    low[0] = cutlass.max(count - run, Int32(0))
+    high = cutlass.min(count, run)
 
     # > kernel.py:41: for _ in tw.loop(tw.each(steps)):
     for x in cutlass.range(steps, unroll=1):
         # > kernel.py:42: middle = (low + high) >> 1
-        middle = [(low[i_2] + high[i_2]) >> Int32(1) for i_2 in range(4)]
+        middle = (low[0] + high) >> Int32(1)
 
         # > kernel.py:43: is_taken = key_at(keys, left + middle) <= key_at(keys, left + run + count - 1 - middle)
-        left_sum = [left[i_2] + middle[i_2] for i_2 in range(4)]
+        left_sum = left + middle
 
         # > kernel.py:23: return tw.where(at < keys.shape[0], keys[at], GREATEST)
-        keys_tile = [None] * 4
-        c_left = cuts_shape0 - c0 - 4 * (lane & 7)
-        for i_2 in range_constexpr(4):
-            keys_tile[i_2 : i_2 + 1] = load_global_4_i32(
-                keys + 4 * Int64(left_sum[i_2]), ((left_sum[i_2] >= 0) & (left_sum[i_2] < keys_shape0)) & (i_2 < c_left)
-            )
+        keys_tile = load_global_4_i32(
+            keys + 4 * Int64(left_sum), ((left_sum >= 0) & (left_sum < keys_shape0)) & (cuts_shape0 - c0 - lane > 0)
+        )
 
         # > kernel.py:43: is_taken = key_at(keys, left + middle) <= key_at(keys, left + run + count - 1 - middle)
-        middle_difference = [left[i_2] + run + count[i_2] - Int32(1) - middle[i_2] for i_2 in range(4)]
+        middle_difference = left + run + count - Int32(1) - middle
 
         # > kernel.py:23: return tw.where(at < keys.shape[0], keys[at], GREATEST)
-        keys_tile_2 = [None] * 4
-        c_left_2 = cuts_shape0 - c0 - 4 * (lane & 7)
-        for i_2 in range_constexpr(4):
-            keys_tile_2[i_2 : i_2 + 1] = load_global_4_i32(
-                keys + 4 * Int64(middle_difference[i_2]),
-                ((middle_difference[i_2] >= 0) & (middle_difference[i_2] < keys_shape0)) & (i_2 < c_left_2)
-            )
+        keys_tile_2 = load_global_4_i32(
+            keys + 4 * Int64(middle_difference),
+            ((middle_difference >= 0) & (middle_difference < keys_shape0)) & (cuts_shape0 - c0 - lane > 0)
+        )
 
         # > kernel.py:43: is_taken = key_at(keys, left + middle) <= key_at(keys, left + run + count - 1 - middle)
-        is_taken = [
-            select_i32(left_sum[i_2] < keys_shape0, keys_tile[i_2], Int32(0x7FFFFFFF))
-            <= select_i32(middle_difference[i_2] < keys_shape0, keys_tile_2[i_2], Int32(0x7FFFFFFF))
-            for i_2 in range(4)
-        ]
+        is_taken = (
+            select_i32(left_sum < keys_shape0, keys_tile[0], Int32(0x7FFFFFFF))
+            <= select_i32(middle_difference < keys_shape0, keys_tile_2[0], Int32(0x7FFFFFFF))
+        )
 
         # > kernel.py:44: low, high = tw.where(is_taken & (low < high), middle + 1, low), tw.where(is_taken, high, m ...
-        low_2 = [
-            select_i32(is_taken[i_2] & (low[i_2] < high[i_2]), middle[i_2] + Int32(1), low[i_2]) for i_2 in range(4)
-        ]
-        high_2 = [select_i32(is_taken[i_2], high[i_2], middle[i_2]) for i_2 in range(4)]
+        low_2 = select_i32(is_taken & (low[0] < high), middle + Int32(1), low[0])
+        high_2 = select_i32(is_taken, high, middle)
 
         # > kernel.py:41: for _ in tw.loop(tw.each(steps)):
-        low = list(low_2)
-        high = list(high_2)
+        low[0] = low_2
+        high = high_2
 
     # > kernel.py:45: cuts[c] = low
-    is_owner = (lane - (lane & 7) == 0) & (warp == 0)
-    is_whole = (
-        (cuts_shape0 - c0 - 4 * (lane & 7) > 0)
-        & ((cuts_shape0 - c0 - 4 * (lane & 7) > 0) & (cuts_shape0 - c0 - 4 * (lane & 7) > 3))
-    )
-    store_global_16_i32(cuts + 4 * Int64(c0 + 4 * (lane & 7)), low, is_owner & is_whole)
-    if ((cuts_shape0 - c0 > 0) & (cuts_shape0 - c0 > 31)) ^ True:
-        is_partial = is_owner & (is_whole ^ True)
-        element = [low[0]] * 1
-        store_global_4_i32(
-            cuts + 4 * Int64(c0 + 4 * (lane & 7)), element, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 0)
-        )
-        element_2 = [low[1]] * 1
-        store_global_4_i32(
-            cuts + 4 * Int64(c0 + 4 * (lane & 7)) + 4, element_2, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 1)
-        )
-        element_3 = [low[2]] * 1
-        store_global_4_i32(
-            cuts + 4 * Int64(c0 + 4 * (lane & 7)) + 8, element_3, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 2)
-        )
-        element_4 = [low[3]] * 1
-        store_global_4_i32(
-            cuts + 4 * Int64(c0 + 4 * (lane & 7)) + 12, element_4, is_partial & (cuts_shape0 - c0 - 4 * (lane & 7) > 3)
-        )
+    is_owner = warp == 0
+    store_global_4_i32(cuts + 4 * Int64(c0 + lane), low, (cuts_shape0 - c0 - lane > 0) & is_owner)
 
 
 # ---- Host ----

@@ -317,6 +317,10 @@ def pack_e2m1(*values):
     return ptx(text, *values, outputs=[Int32], pure=True)[0]
 
 
+def store_global_8_i32(address, words, valid):
+    ptx("@$1 st.global.v2.b32 [$0], {$2, $3};", address, valid, *words)
+
+
 def pack_e8m0(low, high):
     return ptx(
         "{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; bfe.u32 a, a, 23, 8; shr.u32 b, b, 23; bfi.b32 $0, b, a, 8, "
@@ -875,24 +879,24 @@ def up_kernel(
                         tile_out[i : i + 1]
                     )
                 sync_warps_128_threads()
-                shared_tile = [None] * 32
-                row_2 = shared + 128 * ((lane >> 1) & 7) + 1024 * (lane & 1)
-                for i in range_constexpr(8):
+                shared_tile = [None] * 16
+                row_2 = shared + 128 * (lane >> 2) + 1024 * ((lane >> 1) & 1)
+                for i in range_constexpr(4):
                     shared_tile[4 * i : 4 * i + 4] = load_shared_16_f32(
-                        row_2 + 16 * (i ^ ((lane >> 1) & 7)) + MULTIPLIER_TILE_BUFFER
+                        row_2 + 16 * ((4 * (lane & 1) + i) ^ (lane >> 2)) + MULTIPLIER_TILE_BUFFER
                     )
-                is_owner = (lane - (lane & 15) == 0) & (warp == 0)
+                is_owner = warp == 0
                 hidden_out = [
                     pack_e2m1(
                         shared_tile[8 * i], shared_tile[8 * i + 1], shared_tile[8 * i + 2], shared_tile[8 * i + 3],
                         shared_tile[8 * i + 4], shared_tile[8 * i + 5], shared_tile[8 * i + 6], shared_tile[8 * i + 7]
                     )
-                    for i in range(4)
+                    for i in range(2)
                 ]
-                store_global_16_i32(
-                    hidden + Int64(m0 + ((lane >> 1) & 7)) * Int32(hidden_stride0) + Int64((n0 >> 1) + 16 * (lane & 1)),
+                store_global_8_i32(
+                    hidden + Int64(m0 + (lane >> 2)) * Int32(hidden_stride0) + Int64((n0 >> 1) + 8 * (lane & 3)),
                     hidden_out,
-                    (m_stop - m0 - ((lane >> 1) & 7) > 0) & is_owner
+                    (m_stop - m0 - (lane >> 2) > 0) & is_owner
                 )
                 is_owner_2 = (lane - (lane & 3) == 0) & (warp - 2 * (warp >> 1) == 0)
                 hidden_scales_out = [

@@ -76,13 +76,13 @@ def wait_for_predecessor():
     ptx("griddepcontrol.wait;")
 
 
+def store_shared_4_i32(address, words):
+    ptx("st.shared.b32 [$0], $1;", address, *words)
+
+
 def load_global_4_i32(address, valid):
     zeros = [Int32(0)] * 1
     return ptx("@$2 ld.global.b32 $0, [$1];", address, valid, updates=zeros)
-
-
-def store_shared_4_i32(address, words):
-    ptx("st.shared.b32 [$0], $1;", address, *words)
 
 
 def load_shared_4_i32(address):
@@ -355,6 +355,9 @@ def decode_kernel(
     # The order of b, from its longest loop down.
     wait_for_predecessor()
     ranked = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
+    if warp == 0:
+        word = [Int32(-1)] * 1
+        store_shared_4_i32(shared + RANK_TABLES + 1024, word)
     for first in cutlass.range(warp * 32, ranked, 160, unroll=1):
         index = cutlass.min(first + lane, ranked - 1)
 
@@ -418,8 +421,8 @@ def decode_kernel(
             s_tiles = o_shape0
             for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
                 b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
-                ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
-                if ranked_2 > 0:
+                longest = load_shared_4_i32(shared + RANK_TABLES + 1024)
+                if (longest[0] == -1) ^ True:
                     index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
                     b_place = index[0]
                 b = b_place
@@ -712,8 +715,8 @@ def decode_kernel(
         s_tiles = o_shape0
         for item in cutlass.range(block, b_tiles * h_tiles * s_tiles, processors, unroll=1):
             b_place, h_place, s_place = tile_place(item, processors, h_tiles, s_tiles, b_tiles)
-            ranked_2 = select_i32((o_shape1 < 257) & (processors < o_shape1 * o_shape2 * o_shape0), o_shape1, 0)
-            if ranked_2 > 0:
+            longest = load_shared_4_i32(shared + RANK_TABLES + 1024)
+            if (longest[0] == -1) ^ True:
                 index = load_shared_4_i32(shared + 4 * b_place + RANK_TABLES + 1024)
                 b_place = index[0]
             b = b_place
