@@ -29,6 +29,7 @@ _BUSY_BLOCKS, _BUSY_WARPS = 2, 64  # to a multiprocessor
 _BUSY_THREADS = 1024  # likewise
 _SHORT_LOOP = 2  # iterations of the largest block, which take no longer than one more launch does
 _MOST_PARTS, _SPLIT_WARPS = 256, 8
+_PART_ROWS = 32  # that a part reads for the one that it stores
 _MERGED_ROW = 128  # elements of a tile's row, where its columns are merged
 _STORED_ROW = 512  # elements, which still keep memory's pages open
 _LOADED_BITS = 3072  # by a thread at once
@@ -178,6 +179,10 @@ def _split(growth: _Growth, axis: Axis) -> Iterator[Schedule]:
     """The grid's own tiles stay narrow, since every part of the loop stores one of them."""
     extents = {x: min(n, 2 * _WIDE) if x in growth.summary.grid else n for x, n in growth.extents.items()}
     narrow, warps = replace(growth, extents=extents, dealt=[]), growth.constraints.warps or _SPLIT_WARPS
+    most = _MOST_PARTS
+    if any(x.whole for value in growth.summary.joined for x in value.axes):  # a tile may then have very few rows
+        rows = math.prod(growth.extents[loop.axis] for loop in growth.summary.launch.body.find(Loop))
+        most = min(most, power_of_two(cdiv(rows, _PART_ROWS)))
     for share in _ROW_SHARE, _ROW_SHARE // 2, _ROW_SHARE // 4:
         tiles = growth.least
         elements = warps * growth.summary.target.lanes * share
@@ -187,7 +192,7 @@ def _split(growth: _Growth, axis: Axis) -> Iterator[Schedule]:
         schedule = replace(growth.constraints, tiles=tiles, warps=warps)
         count, wanted = cdiv(growth.extents[axis], tiles.get(axis.name, 1)), _BUSY_THREADS / growth.threads(schedule)
         # A power of two changes seldom with the sizes.
-        parts = min(_MOST_PARTS, power_of_two(count if count <= 4 * wanted else int(wanted)))
+        parts = min(power_of_two(count if count <= 4 * wanted else int(wanted)), most)
         if parts > 1:
             yield replace(schedule, split_k=parts)
 

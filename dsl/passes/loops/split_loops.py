@@ -6,9 +6,14 @@
 
 The second launch joins the parts in a fixed order, and no block waits for another. If the rest has a loop, it is split
 in turn. One that carries nothing needs no further launch.
+
+The rest may need all of a whole axis in one block. Where that axis's parts are too much for one, a launch in between
+deals it to many, and gathers the parts into one.
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from tilewright.analysis.joins import Chosen, Extremum, Folded, Join, Weighted, find_joins
 from tilewright.analysis.matmuls import find_matmuls
@@ -24,6 +29,8 @@ from tilewright.ir.rewrite import Builder, Rewriter, clone, remove_dead
 from tilewright.ir.tensors import Plane, Tensor
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value
 from tilewright.passes.plan import Plan
+
+_MOST_JOINED = 2**15  # elements that one block joins: 32 for each thread of the largest
 
 
 def split_loops(launch: Launch, plan: Plan) -> None:
@@ -86,46 +93,97 @@ def _split_stores(loops: list[Loop], parts: int, launch: Launch, plan: Plan) -> 
         edit.erase(store)
 
 
+class _Saved(NamedTuple):
+    """The parts of one carried value."""
+
+    workspace: Tensor
+    order: list[int]  # of its dimensions after the first, among the grids' axes and then the value's
+
+
+class _Copy:
+    """The kernel's body in one of the launches, and its loop."""
+
+    def __init__(self, body: Block, position: int) -> None:
+        self.body, self.grid = body, body.find(Grid)[-1]
+        self.axes = [axis for op in body.find(Grid) for axis in op.axes]
+        self.inner = {op.contiguous_axis for op in body.find(Access)}
+        loop = self.grid.blocks[0].ops[position]
+        assert isinstance(loop, Loop)
+        joins = find_joins(loop, body.definitions())
+        assert joins
+        self.loop, self.joins = loop, joins
+
+    def end_at_loop(self) -> None:
+        (block,) = self.grid.blocks
+        del block.ops[(at := block.ops.index(self.loop)) + 1 :]
+        Rewriter(self.body).erase(*Block(block.ops[:at]).find(Store))
+
+    def save(self, values: list[Value], part: Axis, name: str, plan: Plan) -> Iterator[_Saved]:
+        after, dealt = Builder(self.grid.blocks[0].ops, self.loop.location), self.body.find(Grid)
+        for value, result in zip(values, self.loop.results, strict=True):
+            axes = [*(x for x in self.axes if x.each), *sorted(result.axes, key=self.inner.__contains__)]
+            dtype = I32 if value.dtype == BOOL else value.dtype
+            workspace = plan.workspace(f"{value.name or 'sum'}_{name}", dtype, [x.extent for x in (part, *axes)])
+            stores = Builder([], self.loop.location)
+            stores.effect(Store(*_indexed(workspace, [part, *axes])), [stores.cast(value, dtype)])
+            others = [x for grid in dealt for x in grid.axes if x not in (part, *axes)]
+            _only_if(_are_first(others, after), stores.ops, after)
+            yield _Saved(workspace, [[*self.axes, *result.axes].index(x) for x in axes])
+
+    def join(self, saved: list[_Saved], parts: int, starts: list[Value]) -> list[Value]:
+        """In place of the loop."""
+        every, loaded = Axis("parts", expr(parts), whole=True, size=power_of_two(parts)), list[Value]()
+        with (edit := Rewriter(self.body)).before(self.loop) as build:
+            for (workspace, order), result in zip(saved, self.loop.results, strict=True):
+                axes = [every, *([*self.axes, *result.axes][i] for i in order)]
+                tile = Value(workspace.data.dtype, tuple(x for x in axes if not x.each), result.name)
+                loaded.append(build.add(Load(*_indexed(workspace, axes)), [], tile))
+            joined = _joined(self.joins, starts, loaded, [x.dtype for x in self.loop.results], build)
+        for result, value in zip(self.loop.results, joined, strict=True):
+            edit.replace_uses(result, value)
+            value.name = result.name
+        edit.erase(self.loop)
+        return joined
+
+    def deal_whole_axes(self) -> None:
+        """Those of the largest carried value become the grid's."""
+        largest = max(self.loop.results, key=_whole_elements)
+        dealt = {x: Axis(x.name, x.extent, size=x.size) for x in largest.axes if x.whole}
+        self.grid.axes = (*self.grid.axes, *dealt.values())
+        self.inner |= {new for old, new in dealt.items() if old in self.inner}
+        for value in self.loop.results:
+            value.axes = tuple(dealt.get(x, x) for x in value.axes)
+
+
+def _whole_elements(value: Value) -> int:
+    return math.prod(axis.size for axis in value.axes if axis.whole)
+
+
 def _split_fold(loop: Loop, parts: int, launch: Launch, plan: Plan) -> Launch:
     """Leaves the loop in this launch, and returns a new one that has the rest."""
-    grid, rest = launch.body.find(Grid)[-1], clone(launch.body)
-    (block,), later = grid.blocks, rest.find(Grid)[-1]
-    twin = later.blocks[0].ops[at := block.ops.index(loop)]
-    joins = find_joins(loop, launch.body.definitions())
-    assert joins
-    assert isinstance(twin, Loop)
-    twin_joins = find_joins(twin, rest.definitions())
-    assert twin_joins
 
-    inner = {op.contiguous_axis for op in launch.body.find(Access)}
-    own_axes, later_axes = ([x for op in body.find(Grid) for x in op.axes] for body in (launch.body, rest))
-    del block.ops[at + 1 :]
-    Rewriter(launch.body).erase(*Block(block.ops[:at]).find(Store))
-    _start_afresh(loop, joins, Rewriter(launch.body))
-    part, after = _deal([loop], parts, grid, plan), Builder(block.ops, loop.location)
-    every, loaded = Axis("parts", expr(parts), whole=True, size=power_of_two(parts)), list[Value]()
-    with (edit := Rewriter(rest)).before(twin) as build:
-        for value, other in zip(loop.results, twin.results, strict=True):
-            names = dict(zip((*own_axes, *value.axes), (*later_axes, *other.axes), strict=True))
-            axes = [*(x for x in own_axes if x.each), *sorted(value.axes, key=inner.__contains__)]
-            dtype = I32 if value.dtype == BOOL else value.dtype
-            workspace = plan.workspace(f"{value.name or 'sum'}_parts", dtype, [x.extent for x in (part, *axes)])
-            stores = Builder([], loop.location)
-            stores.effect(Store(*_indexed(workspace, [part, *axes])), [stores.cast(value, dtype)])
-            _only_if(_are_first([x for x in own_axes if x not in axes], after), stores.ops, after)
-            tile = Value(dtype, (every, *(names[x] for x in axes if not x.each)), value.name)
-            loaded.append(build.add(Load(*_indexed(workspace, [every, *map(names.__getitem__, axes)])), [], tile))
-        joined = _joined(twin_joins, twin.operands, loaded, every, build)
-    for result, value in zip(twin.results, joined, strict=True):
-        edit.replace_uses(result, value)
-        value.name = result.name
-    edit.erase(twin)
-    for body in launch.body, rest:
+    def sequel(verb: str, body: Block) -> Launch:
         remove_dead(body)
-    number = sum(other.name.startswith("join_") for other in plan.launches)
-    sequel = Launch(f"join_{loop.axis}" + f"_{number + 1}" * bool(number), rest, launch.warps, launch.is_specialized)
-    plan.launches.append(sequel)
-    return sequel
+        number = sum(other.name.startswith(f"{verb}_") for other in plan.launches)
+        name = f"{verb}_{loop.axis}" + f"_{number + 1}" * bool(number)
+        plan.launches.append(Launch(name, body, launch.warps, launch.is_specialized))
+        return plan.launches[-1]
+
+    at = launch.body.find(Grid)[-1].blocks[0].ops.index(loop)
+    is_large = power_of_two(parts) * max(map(_whole_elements, loop.results)) > _MOST_JOINED
+    first, rest, *between = (_Copy(x, at) for x in (launch.body, *map(clone, [launch.body] * (1 + is_large))))
+    first.end_at_loop()
+    _start_afresh(loop, first.joins, Rewriter(launch.body))
+    saved = list(first.save(loop.results, _deal([loop], parts, first.grid, plan), "parts", plan))
+    remove_dead(launch.body)
+    for copy in between:
+        copy.end_at_loop()
+        copy.deal_whole_axes()
+        joined, parts = copy.join(saved, parts, []), 1
+        saved = list(copy.save(joined, _deal([], 1, copy.grid, plan), "joined", plan))
+        fit_joining_tiles(sequel("gather", copy.body), plan.target)
+    rest.join(saved, parts, rest.loop.operands)
+    return sequel("join", rest.body)
 
 
 def _indexed(workspace: Tensor, axes: list[Axis]) -> tuple[Tensor, tuple[Subscript, ...], Plane]:
@@ -153,7 +211,12 @@ def _above_nothing(top: Value, build: Builder) -> Value:
     return build.map("select", build.map("eq", top, -math.inf), 0.0, top)
 
 
-def _joined(joins: list[Join], starts: list[Value], parts: list[Value], every: Axis, build: Builder) -> list[Value]:
+def _joined(
+    joins: list[Join], starts: list[Value], parts: list[Value], dtypes: list[DType], build: Builder
+) -> list[Value]:
+    """With no `starts`, the results can serve as one part."""
+    every = parts[0].axes[0]
+
     def fold(function: str, tile: Value, dtype: DType) -> Value:
         """Bools are joined as integers."""
         return build.cast(build.reduce(tile, every, function), dtype)
@@ -161,20 +224,22 @@ def _joined(joins: list[Join], starts: list[Value], parts: list[Value], every: A
     found: dict[int, Value] = {}
     for i, join in enumerate(joins):
         if isinstance(join, Folded | Extremum):
-            found[i] = build.map(join.function, starts[i], fold(join.function, parts[i], starts[i].dtype))
+            others = fold(join.function, parts[i], dtypes[i])
+            found[i] = build.map(join.function, starts[i], others) if starts else others
     for i, join in enumerate(joins):
         if isinstance(join, Weighted):
             top = _above_nothing(found[join.extremum], build)
-            first, others = (
-                build.map("mul", x[i], _decay(join, x[join.extremum], top, build)) for x in (starts, parts)
+            *first, others = (
+                build.map("mul", x[i], _decay(join, x[join.extremum], top, build)) for x in (starts, parts) if x
             )
-            found[i] = build.map("add", first, fold("add", others, others.dtype))
+            others = fold("add", others, others.dtype)
+            found[i] = build.map("add", *first, others) if first else others
         elif isinstance(join, Chosen):  # by the first part that reaches the extremum, which may have kept its start
             is_best, number = build.map("eq", parts[join.extremum], found[join.extremum]), build.index(every)
             winner = fold("min", build.map("select", is_best, number, neutral("min", I32)), I32)
             nothing = build.constant(neutral("max", parts[i].dtype), parts[i].dtype)
             chosen = build.map("select", build.map("eq", number, winner), parts[i], nothing)
-            found[i] = fold("max", chosen, starts[i].dtype)
+            found[i] = fold("max", chosen, dtypes[i])
     return [found[i] for i in range(len(joins))]
 
 
