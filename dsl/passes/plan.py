@@ -72,6 +72,10 @@ class Plan:
         self.workspaces.append(Workspace(tensor.data.pointer, nbytes))
         return tensor
 
+    def stages(self, launch: Launch) -> int | None:
+        """The schedule's. What follows a split loop has other tiles, and takes as many as fit."""
+        return self.schedule.stages if launch is self.main or launch.is_prepass else None
+
     def told(self, *, slow: bool) -> list[str]:
         return list(dict.fromkeys(str(x) for x in self.notes if bool(x.slow) == slow))
 

@@ -106,6 +106,29 @@ def test_few_long_sums_of_whole_rows_are_split_by_default_into_a_small_workspace
     assert 16 <= parts <= tokens / 32
 
 
+@tw.kernel
+def linear_attention(q, k, v, y):
+    for h in tw.grid(tw.each(q.shape[0])):
+        state = tw.zeros(k.shape[2], v.shape[2])
+        for t in tw.loop(k.shape[1]):
+            state += k[h, t, :].T @ v[h, t, :]
+        for i in tw.loop(q.shape[1]):
+            y[h, i, :] = q[h, i, :] @ state.to(q.dtype)
+
+
+@pytest.mark.parametrize("arch", TESTED)
+def test_a_later_loop_need_not_fit_the_stages_of_the_first(arch):
+    arguments = [torch.empty(4, 65536, depth, dtype=BF16, device="meta") for depth in (64, 64, 128, 128)]
+    assert "join_t" in linear_attention.source(arch, *arguments)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_later_loop_gets_the_gathered_state(way):
+    q, k, v = (integers(-1, 2, 1, 330, depth, dtype=BF16, seed=i) for i, depth in enumerate((64, 64, 128)))
+    wanted = q.double() @ (k.double().mT @ v.double())
+    expecting(linear_attention, [q, k, v, poisoned(v.shape)], {3: wanted}).run(way, split_k=5)
+
+
 def test_joining_a_chunk_of_queries_spills_nothing():
     call = variants.sparse("ranges")
     launches = call.scheduled("gfx942", split_k=30).build("gfx942", *call.arguments, **call.constants).launches

@@ -34,7 +34,7 @@ _AMPLE_STAGES = 4
 
 def allocate(launch: Launch, plan: Plan) -> None:
     target, memory, threads = plan.target, launch.memory, launch.warps * plan.target.lanes
-    stages, fewest = (plan.schedule.stages or n for n in (target.engine.most_stages, target.engine.fewest_stages))
+    stages, fewest = (plan.stages(launch) or n for n in (target.engine.most_stages, target.engine.fewest_stages))
     handoffs = [ring for ring in launch.handoffs if ring.stores]
     for ring in launch.rings:
         for channel in ring.channels:
@@ -90,7 +90,7 @@ def allocate(launch: Launch, plan: Plan) -> None:
         memory.ranks = memory.ranks if fits(stages, room) else None
     if any(grid.items.is_listed for grid in launch.body.find(Grid)):
         memory.listing = 0
-        stages -= not (fits(stages, room) or plan.schedule.stages or stages <= _AMPLE_STAGES)
+        stages -= not (fits(stages, room) or plan.stages(launch) or stages <= _AMPLE_STAGES)
         memory.listing = memory.listing if fits(stages, room) else None
     needed = memory.shared_bytes = _lay_out(launch, stages, threads)
     if needed > target.shared_bytes:

@@ -47,7 +47,7 @@ def copy_loads(launch: Launch, plan: Plan) -> None:
         for load in (op for op in block.own(Load) if op in wanted):
             stand_ins[load] = _with_gathering(load, [op for x in load.positions if x.axes for op in recipe_of(x)])
             boxes[load] = blocked.get(load) or _box(stand_ins[load], wanted[load], engines, launch, plan.target)
-        boxes |= dict.fromkeys(_crowded_out(block, boxes, wanted, plan), "so many stages of it wouldn't fit")
+        boxes |= dict.fromkeys(_crowded_out(block, boxes, wanted, launch, plan), "so many stages of it wouldn't fit")
     copies: dict[Load, AsyncLoad] = {}
     for load, box in boxes.items():
         if isinstance(box, str):
@@ -86,7 +86,7 @@ def _wanted(launch: Launch, plan: Plan, definitions: dict[Value, Op]) -> dict[Op
     if launch.pair:  # whose slots are the matrix unit's alone
         return wanted
     others = [definitions[op.operands[0]] for op in launch.body.find(First)]
-    for loop in launch.body.find(Loop) if launch.is_specialized and plan.schedule.stages != 1 else ():
+    for loop in launch.body.find(Loop) if launch.is_specialized and plan.stages(launch) != 1 else ():
         (body,), graph = loop.blocks, Dependences(loop.blocks[0])
         indexing = graph.before(x for op in body.own(Access) for x in map(graph.definitions.get, op.positions) if x)
         loads = (op for op in body.own(Load) if op.result.axes and op not in indexing)
@@ -94,12 +94,14 @@ def _wanted(launch: Launch, plan: Plan, definitions: dict[Value, Op]) -> dict[Op
     return {op: _Uses() for op in others} | wanted
 
 
-def _crowded_out(block: Block, boxes: dict[Load, Box | str], wanted: dict[Op, _Uses], plan: Plan) -> list[Load]:
+def _crowded_out(
+    block: Block, boxes: dict[Load, Box | str], wanted: dict[Op, _Uses], launch: Launch, plan: Plan
+) -> list[Load]:
     """Where a loop's tiles don't fit the schedule's stages, the loads that threads can best make themselves."""
     own = {op: box for op in block.own(Load) if isinstance(box := boxes.get(op), Box)}
     # Of one plane's tiles, all but the largest may be views.
     largest = {op.plane: box.layout.nbytes for op, box in sorted(own.items(), key=lambda x: x[1].layout.nbytes)}
-    if block.own(Loop) or sum(largest.values()) * (plan.schedule.stages or 1) <= plan.target.shared_bytes:
+    if block.own(Loop) or sum(largest.values()) * (plan.stages(launch) or 1) <= plan.target.shared_bytes:
         return []
     return [op for op, box in own.items() if not wanted[op] or box.engine.warps or box.positions]
 
@@ -167,7 +169,7 @@ def _streamed(launch: Launch, plan: Plan) -> list[Load]:
         return []
     loads = [op for op in launch.body.find(Load) if is_large(op)]
     nbytes = sum(math.prod(axis.size for axis in op.result.axes) * op.result.dtype.bits // 8 for op in loads)
-    fits = nbytes * (plan.schedule.stages or engine.most_stages) <= plan.target.shared_bytes // 2
+    fits = nbytes * (plan.stages(launch) or engine.most_stages) <= plan.target.shared_bytes // 2
     return loads if fits and any(map(is_large, launch.body.find(Store))) else []
 
 

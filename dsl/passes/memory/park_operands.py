@@ -83,6 +83,6 @@ def _by_lanes(value: Value) -> SharedLayout:
 
 def _bytes_in_use(launch: Launch, plan: Plan) -> int:
     """Of shared memory, with the fewest stages. There are no rings yet, so no two copies are taken to share a slot."""
-    threads, stages = launch.warps * plan.target.lanes, plan.schedule.stages or plan.target.engine.fewest_stages
+    threads, stages = launch.warps * plan.target.lanes, plan.stages(launch) or plan.target.engine.fewest_stages
     copies = sum(op.box.engine.cost(op.box, threads)[0] for op in launch.body.find(AsyncLoad))
     return stages * copies + sum(op.result.shared_layout.nbytes for op in launch.body.find(LocalStore))

@@ -24,7 +24,7 @@ from tilewright.passes.plan import Plan
 
 
 def defer_releases(launch: Launch, plan: Plan) -> None:
-    for loop in launch.body.find(Loop) if plan.schedule.stages != 1 else ():
+    for loop in launch.body.find(Loop) if plan.stages(launch) != 1 else ():
         if loop.blocks[0].own(Release) and _may_run_on(loop, edit := Rewriter(launch.body)):
             _defer(nest_around(loop, launch.body), edit, launch.warps * plan.target.lanes)
 

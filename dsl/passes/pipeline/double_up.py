@@ -18,7 +18,7 @@ def double_up(launch: Launch, plan: Plan) -> None:
     if not (launch.is_specialized and launch.all_rings):
         return
     # A ring's slot holds its largest channel. `allocate` adds more stages if half of shared memory has room for them.
-    rings = sum(max(map(_nbytes, ring.channels)) * (plan.schedule.stages or 2) ** ring.looped for ring in launch.rings)
+    rings = sum(max(map(_nbytes, ring.channels)) * (plan.stages(launch) or 2) ** ring.looped for ring in launch.rings)
     nbytes = rings + _nbytes(launch.body.find(LocalStore))
     is_chained = bool(find_chains(launch.body))
     is_narrow = all(op.tiling.instruction.acc.registers <= _WIDEST for op in launch.body.find(Mma))
