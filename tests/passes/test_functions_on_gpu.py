@@ -46,6 +46,7 @@ def is_within_four_ulp(y, exact):
 def test_the_shorter_ways_are_taken(name, helper):
     kernel, arguments, constants = apply(name, *(torch.empty(CHUNK, device="meta") for _ in range(2)))
     assert f"def {helper}(" in kernel.source("sm_90a", *arguments, **constants)
+    assert kernel.build("sm_90a", *arguments, **constants).launches
 
 
 @pytest.mark.gpu
