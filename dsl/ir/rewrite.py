@@ -9,7 +9,7 @@ from tilewright.core.dtypes import F32, I32, MEMORY_TYPES, DType
 from tilewright.core.errors import Location
 from tilewright.core.index import Expr
 from tilewright.ir.functions import FUNCTIONS
-from tilewright.ir.ops import Cast, Constant, Grid, Index, Loop, Map, Reduce, Scalar
+from tilewright.ir.ops import Cast, Constant, Grid, Index, Loop, Map, Reduce, Scalar, Window
 from tilewright.ir.planned_ops import Origin
 from tilewright.ir.tile import Axis, Block, Op, Subscript, Value, joined_axes
 
@@ -146,6 +146,8 @@ def clone(block: Block, given: Mapping[Any, Axis | Value] | None = None) -> Bloc
             return copies.get(x) or copies.setdefault(x, replace(x, parent=own(x.parent), group=own(x.group)))
         if isinstance(x, Subscript):
             return Subscript(own(x.axis), x.offset)
+        if isinstance(x, Window):
+            return x._replace(axis=own(x.axis))
         return type(x)(map(own, x)) if type(x) in (tuple, list) else x
 
     def copy(block: Block) -> Block:

@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 from tests.idioms import kernels
-from tests.idioms.calls import normal
+from tests.idioms.calls import expecting, integers, normal
 from tests.support import calls, folding
 from tests.support.calls import BF16, WAYS, Call
 from tests.support.devices import to_device
@@ -204,3 +204,23 @@ def test_on_the_device(name):
     kernel = call.scheduled("sm_90a", **TILES.get(name, {}), split_k=3)
     kernel(*(arguments := [moved[id(argument)] for argument in call.arguments]), **call.constants)
     call.check(*to_device(arguments, "cpu"))
+
+
+@tw.kernel
+def two_products(a, b, ends, c):
+    """A tile of the second loop may start before its range does, and must then be cleared."""
+    for m, n in tw.grid(*c.shape):
+        acc = tw.zeros(m, n)
+        for k in tw.loop(a.shape[1]):
+            acc += a[m, k] @ b[n, k].T
+        for j in tw.loop(a.shape[1], start=ends[0], stop=ends[1]):
+            acc += a[m, j] @ b[n, j].T
+        c[m, n] = acc
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_later_loop_keeps_its_own_range(way):
+    a, b = (integers(-9, 10, rows, 400, dtype=BF16, seed=rows) for rows in (70, 40))
+    wanted = a.double() @ b.double().T + a[:, 37:301].double() @ b[:, 37:301].double().T
+    ends = torch.tensor([37, 301], dtype=torch.int32)
+    expecting(two_products, [a, b, ends, poisoned((70, 40))], {3: wanted}).run(way, split_k=3)
