@@ -210,6 +210,7 @@ def _loop(thread: Thread, op: ops.Loop) -> None:
         parameters = [block.parameters[i] for block in op.blocks]
         carried.append(thread.take_over(initial, op, result.register_layout, _carried_name(thread, op, i)))
         thread.tiles |= dict.fromkeys([result, *parameters], carried[-1])
+    assert op.split == 1 or not (op.pieces or op.is_reversed or op.unroll > 1), "these count from the first tile"
     first, last = thread.iterations(axis, op.split, op.pieces.count if op.pieces else None)
     for var, value in op.pieces.steps if op.pieces else ():
         write.declare(var, value)

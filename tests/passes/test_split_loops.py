@@ -224,3 +224,25 @@ def test_a_later_loop_keeps_its_own_range(way):
     wanted = a.double() @ b.double().T + a[:, 37:301].double() @ b[:, 37:301].double().T
     ends = torch.tensor([37, 301], dtype=torch.int32)
     expecting(two_products, [a, b, ends, poisoned((70, 40))], {3: wanted}).run(way, split_k=3)
+
+
+@tw.kernel
+def relu_attention(q, k, v, o):
+    """It carries only a matmul's sums, so a cluster can add its parts."""
+    for i in tw.grid(q.shape[0]):
+        query, acc = q[i, :], tw.zeros(i, v.shape[1])
+        for j in tw.loop(k.shape[0]):
+            acc += tw.maximum(query @ k[j, :].T, 0).to(v.dtype) @ v[j, :]
+        o[i, :] = acc
+
+
+def relu_attended():
+    q, k, v = (integers(-1, 2, rows, 64, dtype=BF16, seed=i) for i, rows in enumerate((70, 600, 600)))
+    wanted = (q.double() @ k.double().T).relu() @ v.double()
+    return expecting(relu_attention, [q, k, v, poisoned((70, 64))], {3: wanted})
+
+
+@pytest.mark.parametrize("arch", TESTED)
+@pytest.mark.parametrize("parts", [None, 2, 4])
+def test_each_block_takes_only_its_part_of_a_chain_of_matmuls(arch, parts):
+    relu_attended().run(arch, **{"j": 64, "split_k": parts} if parts else {})

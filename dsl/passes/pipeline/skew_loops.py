@@ -23,6 +23,8 @@ from tilewright.passes.plan import Plan
 def skew_loops(launch: Launch, plan: Plan) -> None:
     for loop in launch.body.find(Loop) if plan.schedule.overlap is not False else ():
         (body,) = loop.blocks
+        if loop.split > 1:  # a prologue and an epilogue are those of the whole range
+            continue
         if len(body.own(Mma)) > 1 and _may_reorder(body, launch) and _Skew(loop).apply(launch):
             plan.note(loop, f"the last matmul of the loop over {loop.axis} runs an iteration late, beside the first")
             if (one := body.own(Mma)[0].tiling.instruction).unit.is_asynchronous and launch.warps > one.warps:
