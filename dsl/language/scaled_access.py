@@ -108,10 +108,10 @@ class ScaledAccess:
         return zeros
 
     def _store(self, value: Value, plane: ir.Plane) -> None:
-        """A whole axis that is one block has one scale, which is stored at its first position."""
+        """A whole axis that is one block has one scale, at its first position. Under `amax_rows`, each row has it."""
         remaining, subscripts, operands = iter(self.positions), [], [value]
-        for entry in self.subscripts:
-            is_one_block = entry.axis and entry.axis.whole and entry.axis not in value.axes
+        for d, entry in enumerate(self.subscripts):
+            is_one_block = entry.axis and entry.axis.whole and entry.axis not in value.axes and plane.constancy(d) > 1
             subscripts.append(Subscript(None) if is_one_block else entry)
             if subscripts[-1].axis is None:
                 first = build().scalar(entry.offset) if entry.offset else None
