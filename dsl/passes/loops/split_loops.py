@@ -170,13 +170,13 @@ def _split_fold(loop: Loop, parts: int, launch: Launch, plan: Plan) -> Launch:
         return plan.launches[-1]
 
     at = launch.body.find(Grid)[-1].blocks[0].ops.index(loop)
-    is_large = power_of_two(parts) * max(map(_whole_elements, loop.results)) > _MOST_JOINED
-    first, rest, *between = (_Copy(x, at) for x in (launch.body, *map(clone, [launch.body] * (1 + is_large))))
+    first, rest = _Copy(launch.body, at), _Copy(clone(launch.body), at)
     first.end_at_loop()
     _start_afresh(loop, first.joins, Rewriter(launch.body))
     saved = list(first.save(loop.results, _deal([loop], parts, first.grid, plan), "parts", plan))
     remove_dead(launch.body)
-    for copy in between:
+    if power_of_two(parts) * max(map(_whole_elements, rest.loop.results)) > _MOST_JOINED:
+        copy = _Copy(clone(rest.body), at)
         copy.end_at_loop()
         copy.deal_whole_axes()
         joined, parts = copy.join(saved, parts, []), 1
